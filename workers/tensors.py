@@ -9,8 +9,8 @@ from math import prod
 class Stored(Enum):
     """What a tensor holds, with the safetensors types that may hold it."""
 
-    FLOATS = ("BF16", "F16", "F32")
-    MATRIX = ("BF16", "F16", "F32", "F8_E4M3")  # in FP8 it comes with scales, and is widened as it is read
+    FLOATS = ("BF16", "F16", "F32", "F64")
+    MATRIX = ("BF16", "F16", "F32", "F64", "F8_E4M3")  # in FP8 it comes with scales, and is widened as it is read
     INTEGERS = ("I32", "I64")
     FP8 = ("F8_E4M3",)
     FP4 = ("I8", "U8")  # two E2M1 codes in each byte, the lower one first

@@ -5,14 +5,16 @@ from math import prod
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
 from cluster.hub import resolve
 from tests.support.engines import generate, generate_and_check, running
+from tests.support.folders import edit_config, edit_weights, published, with_own_head
 from tests.support.models import TINY, randomised, tokens
 from workers import families
 from workers.description import ModelError
-from workers.folder import WEIGHTS_INDEX, describe, locate_tensors
+from workers.folder import WEIGHTS_INDEX, describe, describe_config, locate_tensors
+
+EMBEDDING = "transformer.wte.weight"
 
 
 @pytest.fixture
@@ -20,12 +22,13 @@ def folder(tiny, tmp_path):
     return shutil.copytree(tiny("gpt2"), tmp_path / "model")
 
 
-def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+def shard(folder, weight_map):
+    (folder / "model.safetensors").rename(folder / "part.safetensors")
+    (folder / WEIGHTS_INDEX).write_text(json.dumps({"weight_map": weight_map}))
 
 
-def edit_weights(folder, edit):
-    save_file(edit(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+def without(weights, name):
+    return {key: tensor for key, tensor in weights.items() if key != name}
 
 
 @pytest.mark.parametrize(
@@ -44,7 +47,12 @@ def edit_weights(folder, edit):
         (lambda f: edit_config(f, n_embd="wide"), "n_embd must be a positive integer"),
         (lambda f: edit_config(f, n_layer=3), r"lack the tensor transformer\.h\.2"),
         (lambda f: edit_config(f, vocab_size=300), r"wte.weight has shape \[301, 96\], but .* \[300, 96\]"),
-        (lambda f: (f / WEIGHTS_INDEX).write_text('{"weight_map": null}'), "weight_map must give a file"),
+        (lambda f: shard(f, weight_map=None), "weight_map must give a file"),
+        (lambda f: shard(f, weight_map={"a": "part.safetensors", "b": "lost.safetensors"}), "has no lost.safetensors"),
+        (lambda f: shard(f, weight_map={"a": "../part.safetensors"}), "lies outside the model's folder"),
+        (lambda f: edit_config(f, transformers_weights="adapter_model.bin"), "only safetensors weights are read"),
+        (lambda f: edit_weights(f, lambda w: w | {"lm_head.weight": torch.ones(300, 96)}), "lm_head.weight has shape"),
+        (lambda f: edit_weights(f, lambda w: without(w, EMBEDDING)), "lack the tensor transformer.wte.weight"),
         (lambda f: (f / "model.safetensors").unlink(), "has no model.safetensors"),
         (lambda f: (w := f / "model.safetensors").write_bytes(w.read_bytes()[:-100]), "is truncated"),
         (lambda f: edit_weights(f, lambda w: {name: t.char() for name, t in w.items()}), "is I8"),
@@ -71,7 +79,6 @@ def test_a_model_saved_without_its_prefix_or_with_a_byte_order_mark_is_the_same_
         ("qwen3", {"partial_rotary_factor": 0.5}, "rotating 0.5 of a head"),
         ("ministral", {"layer_types": ["full_attention", "mamba"]}, "layer_types 'mamba' is not supported"),
         ("ministral", {"layer_types": ["full_attention"]}, "layer_types has 1 entries, for 2 layers"),
-        ("qwen3", {"tie_word_embeddings": True}, "lm_head.weight differs from it; set tie_word_embeddings to false"),
         ("qwen3", {"is_causal": False}, "is_causal false is not supported"),
         ("qwen3", {"rms_norm_eps": -1}, "rms_norm_eps must be above 0"),
         ("qwen3", {"rope_parameters": {"rope_theta": 0}}, "rope_theta must be above 0"),
@@ -100,9 +107,96 @@ def test_a_gguf_file_is_refused_with_what_to_use_instead(tmp_path, name):
         resolve(str(tmp_path / name), "main")
 
 
-def test_a_tied_model_may_store_a_copy_of_its_embedding_as_its_head(folder):
-    edit_weights(folder, lambda weights: weights | {"lm_head.weight": weights["transformer.wte.weight"].clone()})
+def matches_transformers(folder, **options):
+    with running(folder, **options) as engine:
+        generate_and_check(engine, folder, [tokens(9, seed=0)], 5)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_a_stored_copy_of_the_embedding_takes_no_memory_whatever_its_type(folder, dtype):
+    def add_copy(weights):
+        embedding = weights[EMBEDDING].bfloat16()
+        return weights | {EMBEDDING: embedding, "lm_head.weight": embedding.to(dtype, copy=True)}
+
+    edit_weights(folder, add_copy)
     assert "lm_head.weight" not in locate_tensors(folder, describe(folder))
+
+
+@pytest.mark.parametrize(("family", "width"), [("gpt2", 1), ("granite", 2), ("deepseek_v4", 1)])
+def test_a_stored_head_that_differs_is_used_though_the_config_ties_it(tiny, tmp_path, family, width):
+    folder = shutil.copytree(tiny(family), tmp_path / "model")
+    if family == "deepseek_v4":
+        edit_config(folder, tie_word_embeddings=True)
+    else:
+        with_own_head(folder)
+    matches_transformers(folder, width=width)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("row", [0, 3_333, 9_999])
+def test_one_differing_element_anywhere_unties_the_head(folder, row, dtype):
+    embedding = torch.randn(10_000, 96, generator=torch.Generator().manual_seed(0)).half()
+    head = embedding.to(dtype, copy=True)
+    head[row, -1] += 1
+    edit_weights(folder, lambda weights: weights | {EMBEDDING: embedding, "lm_head.weight": head})
+    edit_config(folder, vocab_size=10_000)
+    assert "lm_head.weight" in locate_tensors(folder, describe(folder))
+
+
+def test_a_description_that_predates_the_weights_cannot_drop_their_head(folder):
+    with pytest.raises(ModelError, match=r"lm_head\.weight in .* differs from the embedding"):
+        locate_tensors(with_own_head(folder), describe_config(folder))
+
+
+def test_a_tied_model_may_store_only_its_head(folder):
+    edit_weights(folder, lambda weights: without(weights, EMBEDDING) | {"lm_head.weight": weights[EMBEDDING]})
+    assert describe(folder).head is None
+    matches_transformers(folder)
+
+
+@pytest.mark.parametrize("reference", [False, True])
+def test_weights_in_float64_are_read(folder, reference):
+    edit_weights(folder, lambda weights: {name: tensor.double() for name, tensor in weights.items()})
+    matches_transformers(folder, reference=reference)
+
+
+@pytest.mark.parametrize("index", ['{"weight_map": {"a": "model-00001-of-00002.safetensors"}}', "{"])
+def test_an_index_beside_a_single_file_is_passed_over(folder, index):
+    (folder / WEIGHTS_INDEX).write_text(index)
+    matches_transformers(folder)
+
+
+def test_the_config_may_name_the_weights_file(folder):
+    shutil.copy(folder / "model.safetensors", folder / "tuned.safetensors")
+    edit_weights(folder, lambda weights: {name: 2 * tensor for name, tensor in weights.items()})
+    edit_config(folder, transformers_weights="tuned.safetensors")
+    matches_transformers(folder)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"quant_algo": "NVFP4"},
+        {"quant_algo": "MIXED_PRECISION", "moe_quant_algo": "NVFP4"},
+        {"quantized_layers": {"layers.0.ffn.experts": {"quant_algo": "NVFP4"}}},
+        {"config_groups": {"group_0": {"weights": {"num_bits": 4, "group_size": 16}}}},
+    ],
+    ids=lambda keys: list(keys)[-1],
+)
+def test_nvfp4_is_refused_though_it_calls_itself_fp8(folder, keys):
+    edit_config(folder, quantization_config={"quant_method": "fp8"} | keys)
+    with pytest.raises(ModelError, match=r"NVFP4.* not supported"):
+        describe(folder)
+
+
+@pytest.mark.parametrize("size", ["Flash", "Pro"])
+def test_a_published_nvfp4_model_is_refused_and_its_original_is_not(size):
+    def config(name):
+        return json.loads((published() / "configs" / f"{name}_config.json").read_text())
+
+    assert families.describe(config(f"deepseek-ai--DeepSeek-V4-{size}")).fp8.block == (128, 128)
+    with pytest.raises(ModelError, match="NVFP4 weights are not supported"):
+        families.describe(config(f"nvidia--DeepSeek-V4-{size}-NVFP4"))
 
 
 def test_yarn_lengthens_a_model_whose_config_keeps_the_trained_length(tiny):
@@ -161,11 +255,11 @@ MULTIMODAL = {
 }
 
 
-@pytest.mark.parametrize("family", MULTIMODAL)
-def test_the_text_model_of_a_multimodal_checkpoint_is_served(tmp_path, family):
+@pytest.mark.parametrize(("family", "own_head"), [*((family, False) for family in MULTIMODAL), ("ministral3", True)])
+def test_the_text_model_of_a_multimodal_checkpoint_is_served(tmp_path, family, own_head):
     torch.manual_seed(0)
     model = randomised(transformers.AutoModelForImageTextToText.from_config(MULTIMODAL[family](TINY[family]())))
-    if family == "ministral3":  # as after tuning a published one: the outer config says tied, and the inner is right
+    if own_head:  # as after tuning a published one: the outer config says tied, and the inner is right
         model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight) / 8)
     model.save_pretrained(tmp_path)
     prompt = tokens(70, seed=0)

@@ -40,7 +40,8 @@ def describe(values: Mapping[str, Any]) -> ModelDescription:
     try:
         if family in MULTIMODAL:
             outer = {key: values[key] for key in ("quantization_config", "tie_word_embeddings") if key in values}
-            return describe({"model_type": MULTIMODAL[family]} | outer | values["text_config"])
+            tied = {"tie_word_embeddings": True} if values.get("tie_word_embeddings") else {}  # either level may tie
+            return describe({"model_type": MULTIMODAL[family]} | outer | values["text_config"] | tied)
         if family not in FAMILIES:
             supported = ", ".join(sorted(FAMILIES | MULTIMODAL))
             raise ModelError(f"model_type {family!r} is not supported; these are: {supported}")

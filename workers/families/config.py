@@ -96,7 +96,27 @@ class Config:
         quantisation = Config(values := self.get("quantization_config", {}))
         if values:
             _one_of("quantization_config's quant_method", quantisation.get("quant_method"), ("fp8", "mxfp4"))
+            _refuse_other_formats(values)
         return quantisation
+
+
+def _refuse_other_formats(quantisation: Mapping[str, Any]) -> None:
+    """ModelOpt keeps a checkpoint's `quant_method` when it quantises some layers again, and adds keys of its own."""
+    layers = (quantisation.get("quantized_layers") or {}).values()
+    algorithms = [
+        quantisation.get("moe_quant_algo"),
+        *(section.get("quant_algo") for section in (quantisation, *layers)),
+    ]
+    method = quantisation["quant_method"]
+    for algorithm in filter(None, algorithms):
+        if not algorithm.upper().startswith((method.upper(), "MIXED_PRECISION")):
+            raise ModelError(f"config.json: {algorithm} weights are not supported, though quant_method is {method!r}")
+    for group in (quantisation.get("config_groups") or {}).values():
+        if (weights := group.get("weights") or {}).get("num_bits") == 4 and weights.get("group_size") != FP4.block[1]:
+            raise ModelError(
+                f"config.json: 4-bit weights in groups of {weights.get('group_size')}, as in NVFP4, are not supported, "
+                f"though quant_method is {method!r}"
+            )
 
 
 def _one_of(key: str, value: Any, supported: Collection[str]) -> str:
