@@ -11,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.messages import Request
+from workers.tokenizer_files import load_tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 KEPT_GRAMMARS = 8
+_SPACE_MARK = "\u2581"  # how SentencePiece writes a space
 
 
 class Guide:
@@ -78,5 +80,13 @@ class Guides:
 
     def _read_tokenizer(self, stop_tokens: frozenset[int]) -> "LLTokenizer":
         from llguidance import LLTokenizer
+        from tokenizers.normalizers import Replace
 
-        return LLTokenizer((self._folder / "tokenizer.json").read_text("utf-8"), eos_token=sorted(stop_tokens))
+        backend = load_tokenizer(self._folder).backend_tokenizer  # with the tokens that tokenizer_config.json adds
+        backend.no_truncation()
+        backend.no_padding()
+        # llguidance tokenises the text that a grammar forces, and that must be neither normalised nor given a prefix.
+        marks_spaces = backend.normalizer and _SPACE_MARK in backend.normalizer.normalize_str("a b")
+        backend.normalizer = Replace(" ", _SPACE_MARK) if marks_spaces else None
+        known_ends = [token for token in sorted(stop_tokens) if backend.id_to_token(token) is not None]
+        return LLTokenizer(backend.to_str(), eos_token=known_ends)

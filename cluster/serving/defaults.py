@@ -36,5 +36,8 @@ def read_defaults(folder: Path) -> Defaults:
     )
     ends = (section.get("eos_token_id") for section in (values, config, config.get("text_config") or {}))
     tokens = (token for end in ends for token in (end if isinstance(end, list) else [end]))
-    stop_tokens = frozenset(token for token in tokens if token is not None)
+    given = [token for token in tokens if token is not None]
+    if wrong := [token for token in given if not isinstance(token, int)]:
+        raise ModelError(f"eos_token_id in {folder}'s {_FILE} or config.json holds {wrong[0]!r}, which is no token id")
+    stop_tokens = frozenset(token for token in given if token >= 0)  # -1 stands for none
     return Defaults(sampling, int(number("max_new_tokens", 0, 0, 2**31)) or None, stop_tokens)

@@ -7,8 +7,8 @@ from typing import Any
 
 from tokenizers import decoders
 
-from workers.description import ModelError
 from workers.folder import read_json
+from workers.tokenizer_files import load_tokenizer
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -26,12 +26,7 @@ class TooLong(Exception):
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        from transformers import PreTrainedTokenizerFast  # a second that only a model deployment should spend
-
-        try:
-            self.pretrained: Any = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
-        except Exception as error:  # the parser raises plain exceptions
-            raise ModelError(f"the tokenizer in {folder} cannot be read: {error}") from error
+        self.pretrained: Any = load_tokenizer(folder)
         if not self.pretrained.chat_template:  # a multimodal checkpoint may keep it with its processor
             self.pretrained.chat_template = read_json(folder, "chat_template.json").get("chat_template")
         self.backend = self.pretrained.backend_tokenizer
