@@ -1,65 +1,121 @@
-"""Finding a model's files, in a folder or on the hub. Only JSON, chat templates and safetensors are fetched."""
+"""Finding a model's files, in a folder or on the hub. Only settings, tokenizers and safetensors are fetched."""
 
 import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from fnmatch import fnmatch
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download
-
+from cluster.hub_client import Snapshot
 from workers import folder
 from workers.description import ModelDescription, ModelError
+from workers.tokenizer_files import SETTINGS_FILES, vocabulary_files
 
-_TEXT_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.j*", folder.WEIGHTS_INDEX]
+_TEXT_FILES = (
+    "config.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+    *SETTINGS_FILES,
+)
 _BUILT_IN_CHAT = {"deepseek_v4"}  # families that come without a chat template, and for which Muntin has one
 
 
 @dataclass(frozen=True)
 class Source:
-    """One fixed version of a model. Each node fetches the files that it needs."""
+    """One fixed version of a model. Each node fetches the files that it needs.
+
+    The methods may wait on the hub without end, so callers run them through `hub_client.unless_stalled`.
+    """
 
     location: str
     commit: str | None  # None for a folder
     description: ModelDescription
     has_chat_template: bool = False
+    text_files: tuple[str, ...] = ()  # to download, so none for a folder
+    weight_files: tuple[str, ...] = ()  # likewise
+
+    @property
+    def path(self) -> Path:
+        """Where this node has the files, once they are fetched."""
+        return Snapshot(self.location, self.commit).path if self.commit else Path(self.location)
 
     def fetch_text_files(self) -> Path:
-        return self._fetch(_TEXT_FILES)
+        return self._download(self.text_files)
 
     def fetch_weights(self) -> Path:
-        """Also checks that every tensor is there, whole and of the right shape."""
-        path = self._fetch(folder.weight_files(self.fetch_text_files()))
-        folder.locate_tensors(path, self.description)
-        return path
+        return self.fetch().path
 
-    def _fetch(self, names: list[str]) -> Path:
-        if self.commit is None:
-            return Path(self.location)
-        try:
-            return Path(snapshot_download(self.location, revision=self.commit, allow_patterns=names))
-        except (OSError, errors.HfHubHTTPError) as error:
-            raise ModelError(f"{self.location} could not be downloaded: {_first_line(error)}") from error
+    def fetch(self) -> "Source":
+        """Fetch all files, and check that every tensor is there, whole and of the right shape.
+
+        Returns the source with its final description: only the weights can tell that a head is not tied after all.
+        """
+        path = self._download(self.text_files + self.weight_files)
+        description = folder.with_stored_head(path, self.description)
+        folder.locate_tensors(path, description)
+        return replace(self, description=description)
+
+    def check_weights(self) -> "Source":
+        """Check the tensors as `fetch` does, but read only the headers of weights that are not here yet."""
+        if not self.commit or all((self.path / name).is_file() for name in self.weight_files):
+            return self.fetch()
+        tensors = Snapshot(self.location, self.commit).read_headers(self.weight_files)
+        folder.match_tensors(tensors, self.description, where=self.location)
+        return self
+
+    def _download(self, names: tuple[str, ...]) -> Path:
+        return Snapshot(self.location, self.commit).download(names) if self.commit else self.path
 
 
 def resolve(location: str, revision: str) -> Source:
     """Pin a model to a commit and describe it. Fetches no weights."""
     path = Path(location)
     if os.path.isdir(path):
-        return _with_text_files(Source(str(path.resolve()), None, folder.describe(path)))
+        description = folder.describe(path)
+        vocabulary_files(lambda name: (path / name).is_file(), where=location)
+        return Source(str(path.resolve()), None, description, has_chat_template=_can_chat(path))
     if location.lower().endswith(".gguf") or _starts_as_gguf(path):
         raise ModelError(f"{location}: {folder.GGUF_ADVICE}")
     if os.path.isfile(path) or location.startswith(("/", ".")):
         raise ModelError(
             f"{location} is not a folder; give a hub id, or a folder with config.json and safetensors files"
         )
+    snapshot = Snapshot.at(location, revision)
+    description = folder.describe_config(snapshot.path)
     try:
-        snapshot = Path(hf_hub_download(location, "config.json", revision=revision)).parent
-    except (OSError, ValueError, errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
-        cause = folder.GGUF_ADVICE if "gguf" in location.lower() else _first_line(error)
-        raise ModelError(
-            f"{location} is not a folder, and the hub gave no config.json for it at {revision}: {cause}"
-        ) from error
-    return _with_text_files(Source(location, snapshot.name, folder.describe(snapshot)))
+        files = snapshot.list_files()
+    except ModelError:
+        # Weights are fetched last, so a cache that has them has all that is needed, and serves without the hub.
+        with suppress(ModelError):
+            return _from_listing(snapshot, description, snapshot.cached_files())
+        raise
+    return _from_listing(snapshot, description, files)
+
+
+def _from_listing(snapshot: Snapshot, description: ModelDescription, files: set[str]) -> Source:
+    """Choose the files to use among a repository's `files`, and download all but the weights."""
+    where = snapshot.name
+    text_files = [name for name in sorted(files) if any(fnmatch(name, pattern) for pattern in _TEXT_FILES)]
+    text_files += vocabulary_files(files.__contains__, where)
+    entry = folder.weights_entry(snapshot.path, files.__contains__)
+    if entry.endswith(".json"):
+        text_files.append(entry)
+    path = snapshot.download(text_files)
+    weight_files = folder.shards_of(path, entry)
+    if missing := [name for name in weight_files if name not in files]:
+        is_gguf = any(name.endswith(".gguf") for name in files)
+        advice = folder.GGUF_ADVICE if is_gguf else "Only safetensors weights are read"
+        raise ModelError(f"{where} has no {missing[0]}. {advice}")
+    return Source(
+        location=snapshot.repo,
+        commit=snapshot.commit,
+        description=description,
+        has_chat_template=_can_chat(path),
+        text_files=tuple(text_files),
+        weight_files=tuple(weight_files),
+    )
 
 
 def _starts_as_gguf(path: Path) -> bool:
@@ -70,17 +126,10 @@ def _starts_as_gguf(path: Path) -> bool:
     return False
 
 
-def _with_text_files(source: Source) -> Source:
-    path = source.fetch_text_files()
-    if not (path / "tokenizer.json").is_file():
-        raise ModelError(f"{source.location} has no tokenizer.json")
-    listed = (
-        folder.read_json(path, name).get("chat_template") for name in ("tokenizer_config.json", "chat_template.json")
+def _can_chat(path: Path) -> bool:
+    settings = (folder.read_json(path, name) for name in ("tokenizer_config.json", "chat_template.json"))
+    return (
+        (path / "chat_template.jinja").is_file()
+        or any(values.get("chat_template") for values in settings)
+        or folder.read_json(path, "config.json").get("model_type") in _BUILT_IN_CHAT
     )
-    chats = (path / "chat_template.jinja").is_file() or any(listed)
-    chats = chats or folder.read_json(path, "config.json").get("model_type") in _BUILT_IN_CHAT
-    return replace(source, has_chat_template=bool(chats))
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

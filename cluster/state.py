@@ -88,6 +88,7 @@ class Ending:
 
     group: Group  # as it was last seen
     failure: str | None
+    permanent: bool = False  # the failure lies in the model, so another load would meet it too
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,9 @@ import socket
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,9 @@ import yaml
 
 from cluster import hub, local_ray
 from cluster.cli.exits import Exit, Failure
-from cluster.config import ConfigError
+from cluster.cli.text_files import check_text_files
+from cluster.config import ConfigError, ModelConfig
+from cluster.hub_client import unless_stalled
 from cluster.serve_file import ServeFile
 
 POLL_SECONDS = 0.25
@@ -49,12 +53,17 @@ def _download_pinned(file: ServeFile) -> set[str]:
     for model in (model for model in file.config.models if model.pinned):
         print(f"Fetching {model.name}", flush=True)
         try:
-            source = hub.resolve(model.location, model.model_revision)
-            source.fetch_weights()
+            source = unless_stalled(model.location, file.config.load_timeout, partial(_download, model))
+            with ProcessPoolExecutor(1) as checker:  # this process stays, and should not hold on to transformers
+                checker.submit(check_text_files, source).result()
         except ValueError as error:
             raise Failure(Exit.FAILED, f"model {model.name!r}: {error}") from None
         chatting |= {model.name} if source.has_chat_template else set()
     return chatting
+
+
+def _download(model: ModelConfig) -> hub.Source:
+    return hub.resolve(model.location, model.model_revision).fetch()
 
 
 def _check_port(host: Any, port: Any) -> None:

@@ -60,7 +60,7 @@ def check(
     gpu_memory: Annotated[str | None, typer.Option(help="Of each of those; by default 80GiB.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print what a configuration would get, loading no weights."""
+    """Check each model's files and print what it would get, downloading no weights."""
     os.environ.update(IMPORT_TIME)
     from cluster.cli import preview, show, targets
 

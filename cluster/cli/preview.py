@@ -2,15 +2,18 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from pydantic import TypeAdapter, ValidationError
 
+from cluster.cli.text_files import check_text_files
 from cluster.config import ClusterConfig, ConfigError, Size
 from cluster.control import planner, reports
-from cluster.control.fleet import Fleet
+from cluster.control.fleet import Fleet, Model
 from cluster.control.ledger import Ledger
 from cluster.hub import resolve
+from cluster.hub_client import unless_stalled
 from cluster.node.devices import DeviceSettings, count_gpus, discover, node_memory
 from cluster.state import Device, Group, GroupState, NodeReport
 from workers import host
@@ -26,24 +29,40 @@ def cache_reports(config: ClusterConfig, gpus: int | None, gpu_memory: str | Non
     disable_progress_bars()
     fleet = Fleet(config)
     fleet.update_node(NodeReport(NODE, 0, _devices(config, gpus, gpu_memory), memory=node_memory()), now=0)
+    faults = {model.name: _examine(fleet, model) for model in fleet.models.values()}
     while action := next(planner.plan(fleet, now=0), None):
         _pretend(fleet, action)
     results = []
     for model in fleet.models.values():
         fit = Ledger(fleet, model).prospect() if model.source else None
         error = model.failure.cause if model.failure else None if fit else Ledger(fleet, model).obstacle()
+        error = error or faults[model.name]
         sizes = {"dtype": fit.dtype if fit else None, "device_bytes": fit.bytes if fit else None, "error": error}
         results.append(reports.cache_report(fleet, model) | sizes)
     return results
 
 
+def _examine(fleet: Fleet, model: Model) -> str | None:
+    """Describe the model, and return the fault that a load would find in its files.
+
+    A model with such a fault is still sized, if its `config.json` allows.
+    """
+    location, seconds = model.config.location, fleet.config.load_timeout
+    try:
+        source = model.source = unless_stalled(
+            location, seconds, partial(resolve, location, model.config.model_revision)
+        )
+        model.source = unless_stalled(location, seconds, source.check_weights)
+        check_text_files(source)
+    except ModelError as error:
+        if model.source is None:
+            fleet.fail(model, str(error), now=0)
+        return str(error)
+    return None
+
+
 def _pretend(fleet: Fleet, action: planner.Action) -> None:
     match action:
-        case planner.Describe(model):
-            try:
-                model.source = resolve(model.config.location, model.config.model_revision)
-            except ModelError as error:
-                fleet.fail(model, str(error), now=0)
         case planner.Fetch(model, node):
             model.fetched.add(node)
         case planner.Refuse(model, cause):

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import os
 import time
 from collections.abc import Callable
@@ -67,6 +66,14 @@ class Controller:
             await self._wait_for(model, lambda: model.source is not None)
         assert model.source
         return model.source
+
+    async def reject_source(self, name: str, fingerprint: str, source: Source, cause: str) -> None:
+        """A deployment cannot use the source's tokenizer or settings, so the next try looks for mended ones."""
+        model = self._model(name, fingerprint)
+        if model.source == source and not model.preparing and not self._fleet.groups(model):
+            self._fleet.forget_source(model)
+            self._fleet.fail(model, cause, time.time(), permanent=True)
+            self._changed()
 
     async def acquire(self, name: str, fingerprint: str, gone: frozenset[str]) -> Routes:
         """Load the model if need be, and return once it has a group that is not known to be `gone`."""
@@ -151,7 +158,8 @@ class Controller:
         """Want the model, with the right to evict for it, until `condition` holds or the model cannot be had."""
         await self._knows_the_nodes()
         since, config = time.time(), self._fleet.config
-        patience = 2 * config.load_timeout + config.drain_timeout  # to fetch, to load, and for others to leave
+        patience = 2 * config.load_timeout + config.drain_timeout  # for others to load and leave, and to load
+        deadline = since + patience
         # A pin's lack of room is checked at every turn, so it is as good as new. Any other failure gets another try.
         standing = model.backing_off(since) or (model.config.pinned and model.lacks_room)
         past_failure = None if standing else model.failure
@@ -161,8 +169,10 @@ class Controller:
                 self._model(model.name, model.config.fingerprint)
                 failure = model.failure
                 if failure and failure is not past_failure and not self._fleet.groups(model):
-                    raise unavailable(model.name, failure.cause, max(2, math.ceil(failure.retry_at - time.time())))
-                if time.time() > since + patience:
+                    raise unavailable(model.name, failure.cause, failure.retry_after(time.time()))
+                if model.preparing:  # a download may take any time, and fails by itself if it stalls
+                    deadline = time.time() + patience
+                if time.time() > deadline:
                     raise unavailable(model.name, f"it was not ready within {patience:g} s")
                 if not model.wanted:
                     model.wanted = True

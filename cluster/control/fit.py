@@ -40,6 +40,11 @@ def served(config: ModelConfig, model: ModelDescription) -> ModelDescription:
     return replace(model, max_length=max_length(config, model))
 
 
+def weight_bytes(config: ModelConfig, model: ModelDescription, dtype: DType) -> int:
+    """On the fullest of the model's devices."""
+    return max(shard.weight_bytes(model, dtype) for shard in shards(config.tensor_parallel_size))
+
+
 class Fitter:
     """One model on one sort of device. Raises a `ValueError` that names the key if the configuration cannot work."""
 
@@ -61,8 +66,7 @@ class Fitter:
             config.swa_full_tokens_ratio,
             down_to_floor,
         )
-        weights = max(shard.weight_bytes(model, self._dtype) for shard in shards(config.tensor_parallel_size))
-        self._fixed = weights + self._working_bytes(model)
+        self._fixed = weight_bytes(config, model, self._dtype) + self._working_bytes(model)
 
     @property
     def allowance(self) -> int:

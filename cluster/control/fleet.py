@@ -4,12 +4,14 @@ It changes only through the methods here, each given the time. Nothing here wait
 """
 
 import logging
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from cluster.config import ClusterConfig, ModelConfig
+from cluster.control.fit import weight_bytes
 from cluster.control.placement import Resident
 from cluster.control.transaction import Sized, Status, Transaction
 from cluster.hub import Source
@@ -43,6 +45,11 @@ class Failure:
     cause: str
     retry_at: float
     streak: int  # failures in a row; 0 where there was merely no room, which costs nothing to check again
+    permanent: bool = False  # it lasts until someone mends the files or the configuration
+
+    def retry_after(self, now: float) -> int | None:
+        """The seconds that a client should wait before it asks again; None if that would be in vain."""
+        return None if self.permanent else max(2, math.ceil(self.retry_at - now))
 
 
 @dataclass
@@ -164,16 +171,31 @@ class Fleet:
         level = logging.WARNING if kind in ("failed", "lost", "rolled_back", "warning") else logging.INFO
         logger.log(level, "%s%s: %s", f"{model!r} " if model else "", kind, message)
 
-    def fail(self, model: Model, cause: str, now: float) -> None:
+    def note_fetch(self, model: Model, node: str, source: Source) -> None:
+        """A node has the model's weights, and `source` describes them. They may hold a head that was not counted."""
+        if model.source is None or model.is_rebuilding:  # the fetch is repeated, from the cache
+            return
+        if model.rebuilt and source.description != model.source.description:
+            fit = model.rebuilt.fit
+            before, after = (weight_bytes(model.config, each.description, fit.dtype) for each in (model.source, source))
+            model.rebuilt = replace(model.rebuilt, fit=replace(fit, fixed_bytes=fit.fixed_bytes + after - before))
+        model.source = source
+        model.fetched.add(node)
+
+    def forget_source(self, model: Model) -> None:
+        """Have the model described again, unless it is running: whoever mends its files may change any of them."""
+        if not self.groups(model):
+            model.source = None
+
+    def fail(self, model: Model, cause: str, now: float, permanent: bool = False) -> None:
         """Something was tried and failed, so the next try waits."""
         streak = 1 + (model.failure.streak if model.failure else 0)
-        self._give_up(
-            model, Failure(cause, now + min(FIRST_BACKOFF * 2 ** min(streak - 1, 10), LONGEST_BACKOFF), streak), now
-        )
+        backoff = min(FIRST_BACKOFF * 2 ** min(streak - 1, 10), LONGEST_BACKOFF)
+        self._give_up(model, Failure(cause, retry_at=now + backoff, streak=streak, permanent=permanent), now)
 
-    def refuse(self, model: Model, cause: str, now: float) -> None:
+    def refuse(self, model: Model, cause: str, now: float, permanent: bool = False) -> None:
         """No block can be had."""
-        self._give_up(model, Failure(cause, now, streak=0), now)
+        self._give_up(model, Failure(cause, retry_at=now, streak=0, permanent=permanent), now)
 
     def placed(self, spec: GroupSpec, victims: Sequence[Resident], why: str, now: float) -> None:
         """A node has taken on `spec`, and is draining `victims`."""
@@ -242,7 +264,7 @@ class Fleet:
             self.record(now, "lost", group.spec.model, f"{group.spec.id} is lost: {ending.failure}")
         else:
             if model := self._model_of(group):
-                self.fail(model, ending.failure, now)
+                self.fail(model, ending.failure, now, permanent=ending.permanent)
             for name in self.models.keys() & group.spec.displaced:
                 self.models[name].wanted = True
                 self.record(now, "restored", name, f"brought back, since {group.spec.model} failed to load")

@@ -81,9 +81,10 @@ class Ledger:
             return self._too_many_tiers(crowded) if crowded else f"the cluster has no {kind} device"
         if (widest := max(len(row.slots) for row in rows)) < width:
             return f"tensor_parallel_size is {width}, but no node has more than {widest} like {kind} devices in a row"
-        largest = max((row.slots[0] for row in rows if len(row.slots) >= width), key=lambda slot: slot.device.memory)
-        if isinstance(fit := self._fit_on(_sort_of(largest.device), 0), ValueError):
-            return str(fit)
+        if error := self.misfit():
+            return str(error)
+        largest = self._largest_slot()
+        assert largest
         residents = [resident for row in rows for slot in row.slots for resident in slot.residents]
         holders = sorted({r.model for r in residents if r.pinned and r.model != self._model.name})
         causes = [f"the pinned models {', '.join(map(repr, holders))}"] if holders else []
@@ -91,6 +92,17 @@ class Ledger:
         causes += [f"the {largest.set_aside:,} bytes set aside for host_cache"] if largest.set_aside else []
         causes += ["other Ray jobs"] if any(node.taken for node in self._fleet.nodes.values()) else []
         return f"no block of {width} {kind} device{'s' * (width > 1)} has room for it beside {' and '.join(causes)}"
+
+    def misfit(self) -> ValueError | None:
+        """Why the model could not run even alone on the largest block that is wide enough, if there is such a block."""
+        largest = self._largest_slot()
+        fit = self._fit_on(_sort_of(largest.device), 0) if largest else None
+        return fit if isinstance(fit, ValueError) else None
+
+    def _largest_slot(self) -> Slot | None:
+        rows = self._rows(lambda _: True, count_leaving=False, barred=(), with_taken=True)
+        slots = (row.slots[0] for row in rows if len(row.slots) >= self._model.config.tensor_parallel_size)
+        return max(slots, key=lambda slot: slot.device.memory, default=None)
 
     def _left_by_others(self, own: Group, device: Device) -> int:
         node = self._fleet.nodes[own.spec.node]

@@ -86,11 +86,17 @@ class Nodes:
     async def stop(self, spec: GroupSpec, leave: Leave) -> bool:
         return await self._order(spec.node, ORDER_SECONDS, "stop", spec.id, leave)
 
-    async def fetch(self, node: str, source: Source) -> None:
+    async def fetch(self, node: str, source: Source) -> Source:
+        """Wait for as long as the node's agent answers. It is the agent that gives up on a stalled download."""
         if node not in self._agents:
             raise NodeLost
+        fetching: asyncio.Future[Source] = asyncio.ensure_future(self._agents[node][1].fetch.remote(source))
+        while not (await asyncio.wait([fetching], timeout=self._fleet.config.load_timeout))[0]:
+            if not await self._order(node, ORDER_SECONDS, "refresh") and not fetching.done():
+                fetching.cancel()
+                raise TimeoutError("the node that was to fetch its files does not answer")
         try:
-            await self._agents[node][1].fetch.remote(source)
+            return fetching.result()
         except RayActorError as error:
             raise NodeLost from error
 

@@ -57,6 +57,7 @@ class Stop:
 class Refuse:
     model: Model
     cause: str
+    permanent: bool = False  # no device could hold it, even alone
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,7 @@ def _grow(fleet: Fleet, model: Model, replicas: int, promised: set[Seat], now: f
         return None
     cause = ledger.obstacle()
     is_news = not model.failure or model.failure.cause != cause
-    return Refuse(model, cause) if is_news or not model.config.pinned else None
+    return Refuse(model, cause, ledger.misfit() is not None) if is_news or not model.config.pinned else None
 
 
 def _has_its_turn(group: Group, now: float) -> bool:

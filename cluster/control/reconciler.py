@@ -5,6 +5,7 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from ray.exceptions import RayTaskError
@@ -14,7 +15,8 @@ from cluster.control import planner, reports
 from cluster.control.fleet import Fleet, Model
 from cluster.control.nodes import NodeLost, Nodes
 from cluster.control.planner import Action, Describe, Fetch, Refuse, Shelve, Start, Stop
-from cluster.errors import cause_of
+from cluster.errors import cause_of, is_permanent
+from cluster.hub_client import unless_stalled
 from cluster.signals import background
 from cluster.state import GroupSpec
 from workers.spec import DeviceKind
@@ -54,8 +56,8 @@ class Reconciler:
                 self._prepare(model, self._describe(model))
             case Fetch(model, node):
                 self._prepare(model, self._fetch(model, node))
-            case Refuse(model, cause):
-                self._fleet.refuse(model, cause, time.time())
+            case Refuse(model, cause, permanent):
+                self._fleet.refuse(model, cause, time.time(), permanent=permanent)
             case Shelve(model):
                 model.wanted = False
             case Stop(group, why, leave):
@@ -95,17 +97,13 @@ class Reconciler:
         """Slow work on a model's files goes on beside the loop."""
 
         async def run() -> None:
-            seconds = self._fleet.config.load_timeout
             try:
-                await asyncio.wait_for(work, seconds)
-            except TimeoutError:
-                self._fleet.fail(model, f"its files did not arrive within load_timeout, {seconds:g} s", time.time())
+                await work
             except NodeLost:  # no fault of the model's
                 await asyncio.sleep(1)
             except Exception as error:
-                if not self._fleet.groups(model):
-                    model.source = None  # whoever mends the files may change config.json too
-                self._fleet.fail(model, cause_of(error), time.time())
+                self._fleet.forget_source(model)
+                self._fleet.fail(model, cause_of(error), time.time(), permanent=is_permanent(error))
             finally:
                 model.preparing = False
                 self._changed()
@@ -114,12 +112,13 @@ class Reconciler:
         background(run())
 
     async def _describe(self, model: Model) -> None:
-        model.source = await asyncio.to_thread(hub.resolve, model.config.location, model.config.model_revision)
+        location, seconds = model.config.location, self._fleet.config.load_timeout
+        resolve = partial(hub.resolve, location, model.config.model_revision)
+        model.source = await asyncio.to_thread(unless_stalled, location, seconds, resolve)
 
     async def _fetch(self, model: Model, node: str) -> None:
         assert model.source
-        await self._nodes.fetch(node, model.source)
-        model.fetched.add(node)
+        self._fleet.note_fetch(model, node, await self._nodes.fetch(node, model.source))
 
     def _unmet_demand(self) -> list[dict[str, float]]:
         """While a pinned group has no room: a bundle for every pinned group, since the autoscaler counts in totals."""

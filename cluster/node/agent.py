@@ -13,7 +13,9 @@ from pathlib import Path
 import ray
 from ray.exceptions import RayError
 
+from cluster.errors import cause_of, is_permanent
 from cluster.hub import Source
+from cluster.hub_client import unless_stalled
 from cluster.node.claims import Claims
 from cluster.node.devices import DeviceSettings, discover, node_memory
 from cluster.node.group import RunningGroup, Timeouts
@@ -49,7 +51,7 @@ class NodeAgent:
         cpu_dtypes = (device.fastest_dtype for device in self._hardware.devices if device.kind is DeviceKind.CPU)
         self._spares = Spares(self._node_id, next(cpu_dtypes, None), worker)
         self._tiers, self._memory = Tiers(), node_memory()
-        self._folders: dict[tuple[str, str | None], Path] = {}
+        self._fetched: set[Path] = set()
         self._groups: dict[str, RunningGroup] = {}
         self._endings: list[tuple[int, Ending]] = []  # with the serial of the last report that lacked each
         self._serial, self._changed_at, self._changes = 0, 0, Changes()
@@ -74,8 +76,12 @@ class NodeAgent:
         await asyncio.gather(*(group.refresh() for group in self._groups.values()))
         return self._report()
 
-    async def fetch(self, source: Source) -> None:
-        self._folders[source.location, source.commit] = await asyncio.to_thread(source.fetch_weights)
+    async def fetch(self, source: Source) -> Source:
+        """Bring the model's files to this node and check them. Returns the source as its weights describe it."""
+        seconds = self._settings.timeouts.load
+        source = await asyncio.to_thread(unless_stalled, source.location, seconds, source.fetch)
+        self._fetched.add(source.path)
+        return source
 
     async def start(self, spec: GroupSpec, victims: tuple[str, ...]) -> NodeReport:
         """Claim the block, evict `victims`, and load once `spec.after` are gone. A failed claim evicts nothing."""
@@ -125,17 +131,18 @@ class NodeAgent:
             del self._groups[group.view.spec.id]
             self._tiers.give_back(group.view.spec.id, reusable=not group.has_processes)
             self._release_claims()
-        self._endings.append((self._serial, Ending(group.view, failure)))
+        ending = Ending(group.view, cause_of(failure), is_permanent(failure)) if failure else Ending(group.view, None)
+        self._endings.append((self._serial, ending))
         self._changed()
 
     async def _prepare(self, spec: GroupSpec) -> EngineSpec:
         while self._groups.keys() & spec.after:
             await self._changes.next()
-        if (key := (spec.source.location, spec.source.commit)) not in self._folders:
+        if spec.source.path not in self._fetched:
             await self.fetch(spec.source)
         seats = tuple(self._hardware.seats[device] for device in spec.devices)
         fit = spec.fit
-        engine = EngineSpec(self._folders[key], spec.source.description, fit.dtype, fit.geometry, seats, spec.revision)
+        engine = EngineSpec(spec.source.path, spec.source.description, fit.dtype, fit.geometry, seats, spec.revision)
         return replace(engine, host_tier=await self._tier_for(spec)) if spec.host_cache else engine
 
     async def _tier_for(self, spec: GroupSpec) -> Path:

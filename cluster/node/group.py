@@ -13,7 +13,6 @@ import psutil
 import ray
 from ray.exceptions import RayError
 
-from cluster.errors import cause_of
 from cluster.node.spares import Spares
 from cluster.node.watchdog import Watchdog
 from cluster.state import Group, GroupSpec, GroupState, Leave
@@ -60,8 +59,8 @@ class RunningGroup:
         self._told_to_stop.set()
         self._update(state=GroupState.DRAINING)
 
-    async def live(self, prepare: Callable[[], Awaitable[EngineSpec]], spares: Spares) -> str | None:
-        """Returns once the workers' processes are gone, with the cause if the group failed."""
+    async def live(self, prepare: Callable[[], Awaitable[EngineSpec]], spares: Spares) -> BaseException | None:
+        """Returns once the workers' processes are gone, with the error if the group failed."""
         serving = asyncio.create_task(self._serve(prepare, spares))
         tasks = [serving, asyncio.create_task(self._leave()), asyncio.create_task(self._hurried.wait())]
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -70,7 +69,7 @@ class RunningGroup:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._kill(grace=0 if failure or self._hurried.is_set() else GRACE_SECONDS)
-        return cause_of(failure) if failure else None
+        return failure
 
     async def refresh(self) -> None:
         """Bring `view` up to date now, rather than at the next check."""

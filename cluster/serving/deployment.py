@@ -9,8 +9,9 @@ from cluster.config import ModelConfig
 from cluster.control.fit import max_length
 from cluster.control.link import ControllerLink
 from cluster.control.store import Deployment
-from cluster.errors import ApiError, cause_of, unavailable
+from cluster.errors import ApiError, cause_of, is_permanent, unavailable
 from cluster.hub import Source
+from cluster.hub_client import unless_stalled
 from cluster.serving.messages import Chat, Delta, Generation, Waiting
 from cluster.serving.model import Model
 from cluster.serving.replicas import Replicas
@@ -24,6 +25,9 @@ class ModelDeployment:
         logs.configure()
         self._config, self._controller = config, ControllerLink(deployment)
         self._replicas = Replicas(config, self._controller)
+        self._load_timeout = deployment.config.load_timeout
+        self._read: tuple[Source, Model] | None = None
+        self._may_be_outdated = False
         self._reading = background(self._read_files())
         while config.pinned and deployment.config.wait_for_pinned and await self.obstacle():
             await asyncio.sleep(0.5)
@@ -47,6 +51,7 @@ class ModelDeployment:
                 async for item in items:
                     yield item
         except ApiError as error:
+            self._may_be_outdated |= error.code == "model_unavailable"  # a failed model's files may be replaced
             yield error
 
     async def tokenize(self, prompt: str | Chat, add_special_tokens: bool) -> tuple[list[int], int] | ApiError:
@@ -64,7 +69,8 @@ class ModelDeployment:
             return error
 
     async def _model(self) -> Model:
-        if self._reading.done() and isinstance(self._reading.result(), ApiError):
+        if self._reading.done() and (self._may_be_outdated or isinstance(self._reading.result(), ApiError)):
+            self._may_be_outdated = False
             self._reading = background(self._read_files())
         model = await asyncio.shield(self._reading)
         if isinstance(model, ApiError):
@@ -72,13 +78,27 @@ class ModelDeployment:
         return model
 
     async def _read_files(self) -> Model | ApiError:
+        name = self._config.name
         try:
-            source: Source = await self._controller.call("source", self._config.name, self._config.fingerprint)
-            sizes = source.description.vocabulary, max_length(self._config, source.description)
-            model = await asyncio.to_thread(lambda: Model(source.fetch_text_files(), *sizes))
-            gc.freeze()
-            return model
+            source: Source = await self._controller.call("source", name, self._config.fingerprint)
+            if self._read is None or self._read[0] != source:
+                self._read = source, await self._model_of(source)
+                gc.freeze()
+            return self._read[1]
         except ApiError as error:
             return error
         except Exception as error:
-            return unavailable(self._config.name, cause_of(error))
+            return unavailable(name, cause_of(error), retry_after=None if is_permanent(error) else 5)
+
+    async def _model_of(self, source: Source) -> Model:
+        try:
+            folder = await asyncio.to_thread(
+                unless_stalled, source.location, self._load_timeout, source.fetch_text_files
+            )
+            sizes = source.description.vocabulary, max_length(self._config, source.description)
+            return await asyncio.to_thread(Model, folder, *sizes)
+        except ValueError as error:
+            if is_permanent(error):
+                model = self._config.name, self._config.fingerprint
+                await self._controller.call("reject_source", *model, source, cause_of(error))
+            raise

@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 import subprocess
 import sys
 from urllib.error import HTTPError
@@ -12,6 +13,7 @@ from typer.testing import CliRunner
 
 from cluster.cli.main import app
 from cluster.cli.server import _refusal
+from tests.support.folders import edit_config, edit_weights, with_own_head
 from tests.support.models import GPT_NEO, SMOLLM
 from tests.support.ray_cluster import ROOT
 
@@ -26,16 +28,53 @@ def test_help_imports_nothing_heavy():
     assert not {"ray", "torch", "numpy", "pydantic", "transformers", "huggingface_hub"} & set(modules)
 
 
-def test_check_takes_keys_as_flags_and_needs_no_weights(tiny, tmp_path):
-    for name in ("config.json", "tokenizer.json"):
-        (tmp_path / name).write_bytes((tiny("gemma3") / name).read_bytes())
+def test_check_takes_keys_as_flags(tiny):
     flags = "--num-tokens", 32_768, "--swa-full-tokens-ratio=0.3", "--cpu-devices", 2, "--tensor-parallel-size", 2
-    (report,) = json.loads(muntin("check", tmp_path, *flags, "--gpus", 0, "--json").stdout)["models"]
+    (report,) = json.loads(muntin("check", tiny("gemma3"), *flags, "--gpus", 0, "--json").stdout)["models"]
     assert (report["geometry"]["num_swa_pages"], report["swa_capacity_source"], report["error"]) == (
         614,
         "explicit",
         None,
     )
+
+
+def checked(folder):
+    result = muntin("check", folder, "--gpus", 0, "--dtype", "float32", "--num-tokens", 1024, "--json")
+    (report,) = json.loads(result.stdout)["models"]
+    return result.exit_code, report
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("model.safetensors", None, "has no model.safetensors"),
+        ("model.safetensors", "version https://git-lfs.github.com/spec/v1", "is not a safetensors file"),
+        ("tokenizer.json", "{}", "the tokenizer in"),
+        ("tokenizer_config.json", "[", "tokenizer_config.json cannot be read"),
+        ("generation_config.json", '{"temperature": "warm"}', "temperature in"),
+        ("generation_config.json", '{"eos_token_id": "<end>"}', "'<end>', which is no token id"),
+        ("chat_template.jinja", "{% for message in messages %}", "chat template"),
+    ],
+)
+def test_check_finds_a_file_that_a_load_would_fail_on(tiny, tmp_path, name, content, message):
+    file = shutil.copytree(tiny("gpt2"), tmp_path / "model") / name
+    file.unlink() if content is None else file.write_text(content)
+    code, report = checked(file.parent)
+    assert code == 1 and message in report["error"]
+
+
+def test_check_finds_missing_and_misshapen_tensors_and_still_sizes_the_model(tiny, tmp_path):
+    folder = shutil.copytree(tiny("gpt2"), tmp_path / "model")
+    edit_config(folder, n_inner=100)
+    assert "c_fc.weight has shape [96, 384]" in checked(folder)[1]["error"]
+    edit_weights(folder, lambda weights: {name: tensor for name, tensor in weights.items() if "wpe" not in name})
+    code, report = checked(folder)
+    assert (code, report["geometry"]["num_pages"]) == (1, 64) and "lack the tensor transformer.wpe" in report["error"]
+
+
+def test_check_counts_a_head_that_the_config_calls_tied(tiny, tmp_path):
+    folder = with_own_head(shutil.copytree(tiny("gpt2"), tmp_path / "model"))
+    assert checked(folder)[1]["device_bytes"] - checked(tiny("gpt2"))[1]["device_bytes"] == 301 * 96 * 4
 
 
 def test_check_shows_that_both_shipped_models_fit_one_small_gpu():

@@ -3,53 +3,19 @@
 import ipaddress
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import psutil
 import pytest
-import yaml
 
 from tests.support import dashboard
 from tests.support.client import Client, wait_for
-from tests.support.ray_cluster import ROOT, family_of, free_port, is_running, kill_family, program, serve_config
-
-SPY = """
-import os, sys
-def note(event, arguments):
-    if event == "socket.getaddrinfo" or (event == "socket.connect" and isinstance(arguments[1], tuple)):
-        host = arguments[0] if event == "socket.getaddrinfo" else arguments[1][0]
-        with open(os.environ["HOSTS_FILE"], "a") as file:
-            print(host, file=file)
-        if host not in (None, "", "localhost", "127.0.0.1", "::1", "0.0.0.0", os.uname().nodename):
-            raise OSError("beyond loopback")
-sys.addaudithook(note)
-"""
-
-
-@contextmanager
-def launched(folder, args, port, **env):
-    """In a home of its own, with every Python process noting, and refusing, hosts beyond this machine."""
-    (folder / "serve.yaml").write_text(yaml.safe_dump(serve_config(args, port)))
-    (folder / "sitecustomize.py").write_text(SPY)
-    (folder / "home").mkdir(exist_ok=True)
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    env |= {
-        "HOME": str(folder / "home"),
-        "XDG_CACHE_HOME": cache,
-        "PYTHONPATH": f"{folder}:{ROOT}",
-        "HOSTS_FILE": str(folder / "hosts"),
-    }
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "PYTHON"))}
-    with (folder / "log").open("w") as log:
-        command = [program("muntin"), "serve", folder / "serve.yaml"]
-        process = subprocess.Popen(command, env=inherited | env, stdout=log, stderr=log, start_new_session=True)
-    try:
-        yield process, (folder / "log").read_text
-    finally:
-        kill_family(process)
+from tests.support.launcher import launched
+from tests.support.ray_cluster import family_of, free_port, is_running
 
 
 @pytest.mark.slow
@@ -113,6 +79,15 @@ def test_a_size_that_the_model_cannot_have_ends_it_with_the_valid_range(tiny, tm
     ):
         assert process.wait(180) == 1
     assert "model 'm': swa_num_tokens is 160; it must be a multiple of the page size 16 from 784" in log()
+
+
+@pytest.mark.slow
+def test_a_pinned_model_with_an_unreadable_tokenizer_ends_it_before_ray_starts(tiny, tmp_path):
+    folder = shutil.copytree(tiny("gpt2"), tmp_path / "model")
+    (folder / "tokenizer.json").write_text("{}")
+    with launched(tmp_path, {"models": [{"model": str(folder), "pinned": True}]}, free_port()) as (process, log):
+        assert process.wait(60) == 1
+    assert "the tokenizer in" in log() and "Starting Ray" not in log()
 
 
 def test_a_wrong_key_is_one_message_before_ray_starts(tmp_path):

@@ -63,13 +63,13 @@ def test_the_model_used_longest_ago_is_evicted_and_the_other_is_untouched(client
 def test_a_model_that_cannot_load_is_a_503_with_the_cause_and_costs_nobody_a_place(client):
     client.load("B", "C")
     before = seats(client, "B"), seats(client, "C")
-    for name, cause in [
-        ("truncated", "is truncated"),
-        ("missing", "is not a folder"),
-        ("too wide", "no node has more than 4"),
+    for name, cause, worth_retrying in [
+        ("truncated", "is truncated", False),
+        ("missing", "is not a folder", False),
+        ("too wide", "no node has more than 4", True),  # a wider node may join
     ]:
         response = client.http.post("/v1/models/load", json={"model": name})
-        assert response.status_code == 503 and int(response.headers["retry-after"]) > 0
+        assert (response.status_code, int(response.headers.get("retry-after", 0)) > 0) == (503, worth_retrying)
         assert cause in response.json()["error"]["message"]
         assert client.model(name)["state"] == "failed" and cause in client.model(name)["error"]
     response = client.http.post("/v1/completions", json=completion("too wide", [1], 1, stream=True))

@@ -43,8 +43,8 @@ class Stage:
                     model.source = SOURCE
                 case planner.Fetch(model, node):
                     model.fetched.add(node)
-                case planner.Refuse(model, cause):
-                    self.fleet.refuse(model, cause, self.now)
+                case planner.Refuse(model, cause, permanent):
+                    self.fleet.refuse(model, cause, self.now, permanent)
                 case planner.Shelve(model):
                     model.wanted = False
                 case planner.Stop(group):
@@ -79,9 +79,9 @@ class Stage:
     def groups(self, name):
         return self.fleet.groups(self[name])
 
-    def end(self, group, failure=None):
+    def end(self, group, failure=None, permanent=False):
         others = lambda groups: tuple(g for g in groups if g.spec.id != group.spec.id)  # noqa: E731
-        self._report(group.spec.node, others, endings=(Ending(group, failure),))
+        self._report(group.spec.node, others, endings=(Ending(group, failure, permanent),))
 
     def _report(self, node, edit, endings=()):
         report = self.fleet.nodes[node]

@@ -1,0 +1,9 @@
+"""Finding, before Ray starts, the faults that a model's deployment would find in its tokenizer and settings."""
+
+from cluster.hub import Source
+from cluster.serving.model import Model
+
+
+def check_text_files(source: Source) -> None:
+    """Raises `ModelError` for a tokenizer, chat template or `generation_config.json` that cannot be used."""
+    Model(source.fetch_text_files(), source.description.vocabulary, source.description.max_length)

@@ -1,0 +1,202 @@
+"""Talking to the model hub: what a repository holds, downloading its files, and saying why that failed."""
+
+import atexit
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from time import monotonic
+from typing import Any, TypeVar
+
+import psutil
+from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_download, hf_hub_url, hf_raise_for_status
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub.utils.tqdm import tqdm
+
+from cluster.errors import HubUnavailable
+from workers import tensor_files
+from workers.description import ModelError
+from workers.folder import GGUF_ADVICE
+from workers.tensor_files import LENGTH_BYTES, StoredTensor
+
+T = TypeVar("T")
+
+PARALLEL_FILES = 8
+
+# By default the client reports progress once in 10 MiB, and a slow download would look stalled in between.
+constants.DOWNLOAD_CHUNK_SIZE = None  # type: ignore[assignment]
+
+_arrivals = Counter[str]()
+"""How often this process has received bytes, by repository."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One commit of a repository, and its folder in this node's cache."""
+
+    repo: str
+    commit: str
+
+    @classmethod
+    def at(cls, repo: str, revision: str) -> "Snapshot":
+        """Pin a revision, by downloading its `config.json`. If the hub gives no answer, the cache may."""
+        with _explained(repo, revision, "config.json"):
+            config = hf_hub_download(repo, "config.json", revision=revision, tqdm_class=_progress_bar(repo))
+        return cls(repo, Path(config).parent.name)
+
+    @property
+    def path(self) -> Path:
+        return _cache_of(self.repo) / "snapshots" / self.commit
+
+    @property
+    def name(self) -> str:
+        """What a message about a missing file calls it."""
+        return f"the cached copy of {self.repo} (HF_HUB_OFFLINE is set)" if constants.HF_HUB_OFFLINE else self.repo
+
+    def list_files(self) -> set[str]:
+        """Name all of the repository's files. In offline mode, only those in the cache count."""
+        if constants.HF_HUB_OFFLINE:
+            return self.cached_files()
+        with _explained(self.repo, self.commit, "list of files"):
+            info = HfApi().model_info(self.repo, revision=self.commit, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        return {file.rfilename for file in info.siblings or ()}
+
+    def cached_files(self) -> set[str]:
+        return {file.relative_to(self.path).as_posix() for file in self.path.rglob("*") if file.is_file()}
+
+    def download(self, names: Iterable[str]) -> Path:
+        """Bring the named files into the cache. The hub is not asked about those that are there."""
+        if missing := [name for name in names if not (self.path / name).is_file()]:
+            _in_parallel(self._download, missing)
+        return self.path
+
+    def read_headers(self, names: Iterable[str]) -> list[StoredTensor]:
+        """List the tensors of the named safetensors files, without downloading their weights."""
+        return [tensor for header in _in_parallel(self._read_header, names) for tensor in header]
+
+    def _download(self, name: str) -> None:
+        with _explained(self.repo, self.commit, name):
+            hf_hub_download(self.repo, name, revision=self.commit, tqdm_class=_progress_bar(self.repo))
+
+    def _read_header(self, name: str) -> list[StoredTensor]:
+        shown = Path(self.repo, name)
+        prefix, size = self._read_range(name, range(LENGTH_BYTES))
+        length = int.from_bytes(prefix, "little")
+        if not 0 < length <= min(size - LENGTH_BYTES, constants.SAFETENSORS_MAX_HEADER_LENGTH):
+            raise tensor_files.damaged(shown, f"it has {size:,} bytes, and a header of {length:,}")
+        header, _ = self._read_range(name, range(LENGTH_BYTES, LENGTH_BYTES + length))
+        return tensor_files.parse_header(shown, header, size)
+
+    def _read_range(self, name: str, span: range) -> tuple[bytes, int]:
+        """Return some of a file's bytes, and the size of the whole file."""
+        url = hf_hub_url(self.repo, name, revision=self.commit)
+        headers = build_hf_headers() | {"Range": f"bytes={span.start}-{span.stop - 1}"}
+        with (
+            _explained(self.repo, self.commit, name),
+            get_session().stream("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response,
+        ):
+            hf_raise_for_status(response)
+            if "Content-Range" not in response.headers:
+                raise OSError("the hub would send the whole file, where only its header was asked for")
+            _arrivals[self.repo] += 1
+            return response.read(), int(response.headers["Content-Range"].rpartition("/")[2])
+
+
+def unless_stalled(location: str, seconds: float, work: Callable[[], T]) -> T:
+    """Run `work` on a model's files for as long as some of them keep arriving, and give up after `seconds` without.
+
+    Work that is given up is left to end by itself, on a thread that does not hold up the process's exit.
+    """
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="model files", daemon=True).start()
+    progress, moved_at = _progress(location), monotonic()
+    while not wait([outcome], timeout=min(1.0, seconds / 4)).done:
+        if (latest := _progress(location)) != progress:
+            progress, moved_at = latest, monotonic()
+        elif monotonic() - moved_at > seconds:
+            raise HubUnavailable(f"its files stalled: nothing of {location} arrived for load_timeout, {seconds:g} s")
+    return outcome.result()
+
+
+def _progress(repo: str) -> tuple[int, int]:
+    """Return figures that change while a repository arrives: here, or in a process whose download this one awaits."""
+    cached_bytes = 0
+    with suppress(OSError, errors.HFValidationError):  # nothing is cached yet, or the model is a folder
+        cached_bytes = sum(blob.stat().st_size for blob in (_cache_of(repo) / "blobs").iterdir())
+    return _arrivals[repo], cached_bytes
+
+
+def _progress_bar(repo: str) -> type[tqdm]:
+    class ProgressBar(tqdm):
+        def update(self, n: float | None = 1) -> Any:
+            _arrivals[repo] += 1
+            return super().update(n)
+
+    return ProgressBar
+
+
+def _in_parallel(work: Callable[[str], T], names: Iterable[str]) -> list[T]:
+    with ThreadPool(PARALLEL_FILES) as pool:  # unlike an executor's, its threads do not hold up the process's exit
+        return pool.map(work, names, chunksize=1)
+
+
+@atexit.register
+def _discard_partial_files() -> None:
+    """Remove what this process leaves half downloaded. The client never resumes such a file."""
+    if _arrivals:
+        for file in psutil.Process().open_files():
+            if file.path.endswith(".incomplete"):
+                Path(file.path).unlink(missing_ok=True)
+
+
+def _cache_of(repo: str) -> Path:
+    return Path(constants.HF_HUB_CACHE).absolute() / repo_folder_name(repo_id=repo, repo_type="model")
+
+
+@contextmanager
+def _explained(repo: str, revision: str, wanted: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client passes on those of its HTTP library, of Xet and of the disk
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+        raise _explain(cause or error, repo, revision, wanted) from error
+
+
+def _explain(error: BaseException, repo: str, revision: str, wanted: str) -> ModelError:
+    said = str(error).strip().partition("\n")[0] or type(error).__name__
+    match error:
+        case errors.HFValidationError():
+            return ModelError(f"{repo} is not a folder, nor a valid hub id: {said}")
+        case errors.OfflineModeIsEnabled():
+            return ModelError(f"HF_HUB_OFFLINE is set, and the cache has no {wanted} of {repo} at {revision}")
+        case errors.GatedRepoError():
+            return ModelError(
+                f"{repo} is gated: accept its terms on the hub, and set HF_TOKEN to a token of an account with access"
+            )
+        case errors.RepositoryNotFoundError():
+            return ModelError(
+                f"{repo} is not a folder, and was not found on the hub. If it is private, set HF_TOKEN to a token "
+                "that may read it"
+            )
+        case errors.RevisionNotFoundError():
+            return ModelError(f"{repo} has no revision {revision!r} on the hub; check model_revision")
+        case errors.RemoteEntryNotFoundError():
+            advice = f". {GGUF_ADVICE}" if "gguf" in repo.lower() else ""
+            return ModelError(f"{repo} has no {wanted} at {revision}{advice}")
+        case errors.HfHubHTTPError() if error.response.status_code in (401, 403):
+            return ModelError(f"the hub denies access to {repo}; check HF_TOKEN. It says: {said}")
+        case errors.HfHubHTTPError() if error.response.status_code in (404, 416):
+            return ModelError(f"the {wanted} of {repo} was not found on the hub, or is empty: {said}")
+    return HubUnavailable(f"the {wanted} of {repo} could not be downloaded: {said}")

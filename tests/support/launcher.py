@@ -1,0 +1,44 @@
+"""`muntin serve` in a process of its own."""
+
+import os
+import subprocess
+from contextlib import contextmanager
+
+import yaml
+
+from tests.support.ray_cluster import ROOT, kill_family, program, serve_config
+
+SPY = """
+import os, sys
+def note(event, arguments):
+    if event == "socket.getaddrinfo" or (event == "socket.connect" and isinstance(arguments[1], tuple)):
+        host = arguments[0] if event == "socket.getaddrinfo" else arguments[1][0]
+        with open(os.environ["HOSTS_FILE"], "a") as file:
+            print(host, file=file)
+        if host not in (None, "", "localhost", "127.0.0.1", "::1", "0.0.0.0", os.uname().nodename):
+            raise OSError("beyond loopback")
+sys.addaudithook(note)
+"""
+
+
+@contextmanager
+def launched(folder, args, port, **env):
+    """In a home of its own, with every Python process noting, and refusing, hosts beyond this machine."""
+    (folder / "serve.yaml").write_text(yaml.safe_dump(serve_config(args, port)))
+    (folder / "sitecustomize.py").write_text(SPY)
+    (folder / "home").mkdir(exist_ok=True)
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    env |= {
+        "HOME": str(folder / "home"),
+        "XDG_CACHE_HOME": cache,
+        "PYTHONPATH": f"{folder}:{ROOT}",
+        "HOSTS_FILE": str(folder / "hosts"),
+    }
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "PYTHON"))}
+    with (folder / "log").open("w") as log:
+        command = [program("muntin"), "serve", folder / "serve.yaml"]
+        process = subprocess.Popen(command, env=inherited | env, stdout=log, stderr=log, start_new_session=True)
+    try:
+        yield process, (folder / "log").read_text
+    finally:
+        kill_family(process)
