@@ -36,6 +36,8 @@ class Request:
     generated: Sequence[int] = ()  # the reply so far, when it was begun by another group
     grammar: str | None = None  # in llguidance's Lark; the reply follows it, and then ends with a stop token
     score_from: int | None = None  # report log-probabilities of the prompt's tokens from this position, 1 or more
+    extra_stop_tokens: frozenset[int] = frozenset()  # these end the reply too, but no grammar ends with them
+    min_tokens: int = 0  # no stop token is sampled before the reply is this long, unless its grammar allows no other
 
 
 class Finish(Enum):

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from workers.kernels.interface import Kernels
 from workers.kernels.transfer import download, upload
@@ -50,5 +51,15 @@ def _adjust(logits: torch.Tensor, job: Job) -> None:
         logits[send(tokens)] -= send(penalties.astype(np.float32))
     if bias := sampling.logit_bias:
         logits[send(np.array(list(bias)))] += send(np.array(list(bias.values()), np.float32))
-    if job.guide:
-        logits.masked_fill_(send(job.guide.forbidden(len(logits))), -torch.inf)
+    if (forbidden := _forbidden(job, len(logits))) is not None:
+        logits.masked_fill_(send(forbidden), -torch.inf)
+
+
+def _forbidden(job: Job, vocabulary: int) -> NDArray[np.bool_] | None:
+    """The tokens that the grammar or `min_tokens` rules out. A grammar that can only end does so."""
+    by_grammar = job.guide.forbidden(vocabulary) if job.guide else None
+    if len(job.tokens) - job.prompt_length >= job.request.min_tokens:
+        return by_grammar
+    forbidden = np.zeros(vocabulary, bool) if by_grammar is None else by_grammar.copy()
+    forbidden[[token for token in job.stop_tokens if 0 <= token < vocabulary]] = True
+    return by_grammar if forbidden.all() else forbidden

@@ -29,13 +29,14 @@ SCORED_ROWS = 128
 class Job(Lease):
     """A request inside the engine."""
 
-    __slots__ = ("cached_tokens", "guide", "most_tokens", "plain", "request", "unscored")
+    __slots__ = ("cached_tokens", "guide", "most_tokens", "plain", "request", "stop_tokens", "unscored")
 
     def __init__(self, request: Request, guide: Guide | None = None) -> None:
         super().__init__(request.prompt, request.cache_salt)
         self.tokens.extend(request.generated)
         self.request, self.guide = request, guide
-        self.plain = guide is None and request.sampling.plain
+        self.plain = guide is None and request.sampling.plain and not request.min_tokens
+        self.stop_tokens = request.stop_tokens | request.extra_stop_tokens
         self.most_tokens = self.prompt_length + request.max_tokens
         self.cached_tokens: int | None = None  # settled when it is first admitted
         # The rows whose logits are still wanted, each to score the token after it.
@@ -108,7 +109,7 @@ class Scheduler:
                 request, tokens = job.request, job.tokens
                 if token is None:
                     finish = Finish.GRAMMAR_FAILED if job.guide and job.guide.failed else Finish.NOT_FINITE
-                elif token in request.stop_tokens:
+                elif token in job.stop_tokens:
                     finish = Finish.STOP
                 else:
                     finish = Finish.LENGTH if len(tokens) + 1 >= job.most_tokens else None

@@ -18,9 +18,10 @@ class ChoiceBuilder:
     def __init__(self, index: int, model: Model, task: Task, stops: Sequence[str]) -> None:
         self.task, self._token_bytes = task, model.tokenizer.token_bytes
         request, self._scanner, self._stops = task.request, Scanner(), Stops(stops)
-        hidden = model.hidden_in_chats if task.expected else model.tokenizer.special
+        hidden = task.hidden_tokens
         self._detokenizer = Detokenizer(model.tokenizer.backend, request.prompt, hidden)
-        self._unshown = hidden | request.stop_tokens
+        self._unread = frozenset() if task.include_stop else request.stop_tokens | request.extra_stop_tokens
+        self._unshown = hidden | self._unread
         self._reading = (
             model.dialect.read(self._scanner, task.expected) if task.expected else self._scanner.pass_on(Kind.TEXT)
         )
@@ -50,7 +51,9 @@ class ChoiceBuilder:
                 self._choice.scores.append(self._score(token, output.logprobs[index], token not in self._unshown))
             self.completion_tokens += 1
             self.reasoning_tokens += self._scanner.kind is Kind.REASONING
-            if token not in self.task.request.stop_tokens:
+            if token in self.task.request.extra_stop_tokens:
+                self._choice.stop_token = token
+            if token not in self._unread:
                 self._read(self._detokenizer.push(token))
             if self._stops.found or self._read_all:
                 return self._finish(cut_short=False)
@@ -72,10 +75,12 @@ class ChoiceBuilder:
         except StopIteration:
             self._read_all = True
         parts, self._scanner.parts = self._scanner.parts, []
+        may_stop = self.completion_tokens > self.task.request.min_tokens
         for part in parts:
-            safe = self._stops.push(part.text) if part.kind is Kind.TEXT else self._stops.flush()
+            safe = self._stops.push(part.text, may_stop) if part.kind is Kind.TEXT else self._stops.flush()
             Part(Kind.TEXT, safe).append_to(self._choice.parts)
             if self._stops.found:
+                Part(Kind.TEXT, self._stops.found if self.task.include_stop else "").append_to(self._choice.parts)
                 return
             if part.kind is not Kind.TEXT:
                 part.append_to(self._choice.parts)

@@ -1,34 +1,39 @@
-"""The grammar that a chat's reply must follow, and the trial that it must pass before any worker sees it."""
+"""The grammar that a reply must follow, and the trial that it must pass before any worker sees it."""
 
 import asyncio
 import hashlib
+import json
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
-from cluster.errors import invalid
+from cluster.errors import ApiError, invalid
 from cluster.serving import limits
 from cluster.serving.dialects.dialect import Dialect, Start
 from cluster.serving.dialects.lark import ANY_TOKENS, Lark
-from cluster.serving.messages import Chat, Json, Tool
+from cluster.serving.messages import Chat, Constraint, Json, Tool, Toolbox
 from cluster.serving.tokenizer import Tokenizer
 
 REMEMBERED_VERDICTS = 4096
+REMEMBERED_CHARACTERS = 16 << 10
+"""A longer verdict, which holds relaxed schemas, is worked out again."""
+
 _TRIAL = Path(__file__).with_name("trial.py")
 
 
-def field_of(chat: Chat) -> str:
+def field_of(chat: Chat, constraint: Constraint | None) -> str:
     """The one to blame for a grammar."""
-    if chat.schema is not None and not chat.toolbox.required:
-        return "response_format"
+    if (answer := _answer(chat, constraint)) and not chat.toolbox.required:
+        return answer.field
     return "tools" if chat.toolbox.tools else "reasoning_effort"
 
 
 class Grammars:
     def __init__(self, dialect: Dialect, tokenizer: Tokenizer) -> None:
         self._dialect = dialect
-        markers = [dialect.opening, *dialect.markers, *(dialect.thought or ())]
+        markers = [*dialect.openings, *dialect.markers, *(dialect.thought or ())]
         self.marker_tokens = {
             text: token for text, token in tokenizer.added.items() if any(text in marker for marker in markers)
         }
@@ -42,37 +47,63 @@ class Grammars:
         self._judges = asyncio.Semaphore(2)
         self._verdicts: dict[bytes, asyncio.Future[str]] = {}
 
-    def write(self, chat: Chat, start: Start) -> str | None:
-        """None if the reply is free."""
+    def write_plain(self, constraint: Constraint) -> str:
+        """The grammar of a completion, which has no reasoning and no calls."""
+        lark = Lark(self._controls)
+        return lark.finish(lark.constraint(constraint))
+
+    def write(
+        self, chat: Chat, start: Start, constraint: Constraint | None = None, schemas: dict[str, Json] | None = None
+    ) -> str | None:
+        """The grammar of a chat's reply, or None if that is free. `schemas` replace those of some tools' arguments."""
         toolbox, lark, budget = chat.toolbox, Lark(self._controls), chat.reasoning.budget
-        if not (toolbox.required or toolbox.only or chat.schema is not None or any(t.strict for t in toolbox.tools)):
+        constraint = _answer(chat, constraint)
+        if not (toolbox.required or toolbox.only or constraint or any(tool.strict for tool in toolbox.tools)):
             if budget is None or start is Start.ANSWER:
                 return None
             return lark.finish(f"{self._dialect.thought_rule(lark, start, budget)} {ANY_TOKENS}")
         answer = calls = None
         if not toolbox.required:
-            answer = self._dialect.text_rule(lark) if chat.schema is None else lark.json(chat.schema)
+            answer = lark.constraint(constraint) if constraint else self._dialect.text_rule(lark)
         if toolbox.tools:
-            arguments = {
-                tool.name: lark.json(_arguments(tool) if tool.strict or toolbox.required else _ANY, not tool.strict)
-                for tool in toolbox.allowed
-            }
-            after_text = chat.schema is None and not toolbox.required
+            schemas = _schemas(toolbox) | (schemas or {})
+            arguments = {tool.name: lark.json(schemas[tool.name], lenient=not tool.strict) for tool in toolbox.allowed}
+            after_text = constraint is None and not toolbox.required
             calls = self._dialect.calls_rule(lark, arguments, toolbox.parallel, after_text)
         return lark.finish(self._dialect.reply_rule(lark, start, budget, answer, calls))
 
+    async def write_relaxed(self, chat: Chat, start: Start, constraint: Constraint | None) -> str:
+        """A checked grammar for a chat whose first one failed, without what its tools' schemas cannot enforce.
+
+        Only a tool that is not strict is relaxed. One that is strict is refused by name.
+        """
+        schemas = _schemas(chat.toolbox)
+        tools = [{"name": t.name, "schema": schemas[t.name], "strict": t.strict} for t in chat.toolbox.allowed]
+        verdict = json.loads(await self._verdict(self._try_tools, await asyncio.to_thread(json.dumps, tools)))
+        if fault := verdict.get("fault"):
+            raise _unenforceable("tools", fault, verdict.get("tool"))
+        grammar = await asyncio.to_thread(self.write, chat, start, constraint, verdict["relaxed"])
+        assert grammar
+        await self.check(grammar, field_of(chat, constraint))
+        return grammar
+
     async def check(self, grammar: str, field: str) -> None:
         """A schema can overflow llguidance's stack or keep it busy for minutes, so a process of its own goes first."""
-        key = hashlib.sha256(grammar.encode()).digest()
+        if fault := await self._verdict(self._try, grammar):
+            raise _unenforceable(field, fault)
+
+    async def _verdict(self, trial: Callable[[str], str], text: str) -> str:
+        key = hashlib.sha256(text.encode()).digest()
         if (verdict := self._recall(key)) is None:
             await self._judges.acquire()  # a caller who leaves meanwhile leaves no trial behind
-            verdict = self._recall(key) or asyncio.create_task(asyncio.to_thread(self._try, grammar))
+            verdict = self._recall(key) or asyncio.create_task(asyncio.to_thread(trial, text))
             verdict.add_done_callback(lambda _: self._judges.release())
         self._verdicts[key] = verdict
         if len(self._verdicts) > REMEMBERED_VERDICTS:
             del self._verdicts[next(iter(self._verdicts))]
-        if fault := await asyncio.shield(verdict):
-            raise invalid(field, f"The schema cannot be enforced: {fault}.", "invalid_schema")
+        if len(result := await asyncio.shield(verdict)) > REMEMBERED_CHARACTERS:
+            self._verdicts.pop(key, None)
+        return result
 
     def _recall(self, key: bytes) -> asyncio.Future[str] | None:
         verdict = self._verdicts.pop(key, None)
@@ -80,25 +111,49 @@ class Grammars:
 
     def _try(self, grammar: str) -> str:
         """Why the grammar is refused; empty if it is not."""
+        return str(json.loads(self._run_trial("grammar", grammar))["fault"])
+
+    def _try_tools(self, tools: str) -> str:
+        return self._run_trial("tools", tools)
+
+    def _run_trial(self, task: str, text: str) -> str:
+        """The JSON that `trial.py` prints, or would have printed about its own death."""
         sizes = self._vocabulary, limits.GRAMMAR_CPU_SECONDS, limits.GRAMMAR_BYTES
-        command = [sys.executable, "-P", str(_TRIAL), *map(str, sizes)]
-        done = subprocess.run(command, input=grammar.encode(), capture_output=True, check=False)
+        command = [sys.executable, "-P", str(_TRIAL), task, *map(str, sizes)]
+        done = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
         if done.returncode > 0:
             raise RuntimeError(f"a grammar could not be tried: {done.stderr.decode()[-500:]}")
         if done.returncode == -signal.SIGPROF:
-            return f"it takes more than {limits.GRAMMAR_CPU_SECONDS} seconds to compile"
-        return done.stdout.decode().strip() if done.stdout else "it is too deep or too large to compile"
+            return json.dumps({"fault": f"it takes more than {limits.GRAMMAR_CPU_SECONDS} seconds to compile"})
+        return done.stdout.decode() or json.dumps({"fault": "it is too deep or too large to compile"})
+
+
+def _unenforceable(field: str, fault: str, tool: str | None = None) -> ApiError:
+    subject = f"The schema of the tool {tool}" if tool else "The schema"
+    return invalid(field, f"{subject} cannot be enforced: {fault}.", "invalid_schema")
+
+
+def _answer(chat: Chat, constraint: Constraint | None) -> Constraint | None:
+    return constraint if chat.schema is None else Constraint("json", chat.schema, "response_format")
 
 
 _ANY: Json = {"type": "object"}
-_SIMPLE_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
+_OTHER_PARAMETERS = {"additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames"}
+_OTHER_PARAMETERS |= {"$ref", "allOf", "anyOf", "oneOf", "if", "const", "enum", "minProperties"}
+_OTHER_PARAMETERS |= {"dependencies", "dependentRequired", "dependentSchemas"}
+"""The keywords by which a schema can speak of parameters that its `properties` do not list."""
+
+
+def _schemas(toolbox: Toolbox) -> dict[str, Json]:
+    """What the arguments of each tool are held to."""
+    return {tool.name: _arguments(tool) if tool.strict or toolbox.required else _ANY for tool in toolbox.allowed}
 
 
 def _arguments(tool: Tool) -> Json:
-    """Where a schema only lists parameters, it allows others, but the tool has no use for them."""
-    schema = tool.parameters | _ANY
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if schema.keys() <= _SIMPLE_KEYWORDS and isinstance(listed, dict) and isinstance(required, list):
+    """Where a schema only lists parameters, or lists none, it allows others, but the tool has no use for them."""
+    schema = {keyword: value for keyword, value in tool.parameters.items() if value is not None} | _ANY
+    listed, required = schema.get("properties", {}), schema.get("required", [])
+    if not schema.keys() & _OTHER_PARAMETERS and isinstance(listed, dict) and isinstance(required, list):
         if all(isinstance(name, str) and name in listed for name in required):
             return schema | {"additionalProperties": False}
     return schema

@@ -17,6 +17,17 @@ BIASES = 1024
 TOP_LOGPROBS = 20
 TOOLS = 512
 SCHEMA_BYTES, NESTING = 256 << 10, 64
+GRAMMAR_CHARACTERS = 32 << 10
+"""Of a regular expression or a grammar that a request brings."""
+
 GRAMMAR_CPU_SECONDS, GRAMMAR_BYTES = 2, 256 << 20
 COUNTED_TOKENS = 1 << 21
 """For the routes that only tokenise."""
+
+COUNTED_OVERFLOW = 1 << 18
+"""How far past the context a prompt is counted, for a client that shortens it by the number in the refusal."""
+
+STOP_TOKENS = 1024
+ANSWER_CHOICES = 4096
+IGNORED_NAMES = 256
+"""Different names of ignored fields in one body. Each is compared with every known name."""

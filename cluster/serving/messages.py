@@ -1,9 +1,11 @@
 """What the gateway asks of a model deployment, and what it gets back, whatever protocol the client spoke."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from enum import Enum, StrEnum
 from typing import Any, Literal, NamedTuple
+
+from cluster.errors import ApiError
 
 Json = dict[str, Any]
 
@@ -17,12 +19,14 @@ class Call:
 
 @dataclass(frozen=True)
 class Message:
-    role: Literal["system", "user", "assistant", "tool"]
+    role: str  # system, user, assistant, tool, or another that the model's template names
     content: str = ""
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
     call_id: str = ""  # the call that a tool's message answers
     name: str = ""
+    path: str = field(default="messages", compare=False)  # where the request's body has it
+    template_fields: Json = field(default_factory=dict)  # what only one family's template reads
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,11 @@ class Tool:
     description: str
     parameters: Json
     strict: bool = False
+
+    def as_function(self) -> Json:
+        """The form in which chat templates take a tool."""
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": function}
 
 
 @dataclass(frozen=True)
@@ -60,9 +69,19 @@ class Chat:
     reasoning: Reasoning = Reasoning()
     continued: bool = False  # the reply goes on from the last message, which is the assistant's
     variables: Json = field(default_factory=dict)  # for the template
+    add_generation_prompt: bool = True  # the prompt ends by opening the assistant's turn, unless it is `continued`
 
 
 Prompt = str | list[int] | Chat
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What the text of an answer must match."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any  # a JSON schema, a regular expression, a list of texts, or a grammar in GBNF or Lark
+    field: str  # the one to blame if it cannot be enforced
 
 
 @dataclass(frozen=True)
@@ -76,6 +95,13 @@ class Generation:
     ignore_eos: bool = False
     cache_salt: str = ""
     stream: bool = False
+    cap_max_tokens: bool = False  # lower `max_tokens` to the room that the context has, instead of refusing it
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    include_stop: bool = False  # the text keeps the stop string or token that ended it
+    skip_special_tokens: bool = True
+    add_special_tokens: bool | None = None  # by default a text gets them, and a chat's template writes its own
+    constraint: Constraint | None = None
 
     @property
     def choices(self) -> int:
@@ -128,6 +154,7 @@ class Choice:
     scores: list[TokenScore] = field(default_factory=list)
     ending: Ending | None = None
     stop: str | None = None  # the stop string that ended it
+    stop_token: int | None = None  # the one of `stop_token_ids` that did
 
     def text(self, kind: Kind = Kind.TEXT) -> str:
         return "".join(part.text for part in self.parts if part.kind is kind)
@@ -150,6 +177,7 @@ class Delta:
     usage: Usage  # so far
     choices: list[Choice]
     last: bool
+    omitted: tuple[str, ...] = ()  # the paths of what the chat template left out of the prompt
 
 
 @dataclass(frozen=True)
@@ -157,3 +185,16 @@ class Waiting:
     """A streamed request has passed every check, but has had nothing to send for a while."""
 
     replica: str | None  # None while its model loads
+    omitted: tuple[str, ...] = ()
+
+
+@dataclass
+class ContextOverflow(ApiError):
+    """A prompt that does not fit. Clients act on the wording, so a protocol may write its own from the numbers."""
+
+    max_length: int = 0
+    prompt_tokens: int = 0
+    counted_all: bool = True  # otherwise the prompt has more tokens than that
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return ContextOverflow, astuple(self)

@@ -20,7 +20,7 @@ class Engines(Protocol):
 
 class Reply:
     def __init__(self, model: Model, generation: Generation, tasks: list[Task]) -> None:
-        self._generation = generation
+        self._generation, self._omitted = generation, tasks[0].omitted
         self._builders = [ChoiceBuilder(index, model, task, generation.stop) for index, task in enumerate(tasks)]
         self._unfinished, self._changed = len(tasks), set[int]()
         self._has_news = asyncio.Event()
@@ -37,7 +37,7 @@ class Reply:
                     async with asyncio.timeout(KEEP_ALIVE_SECONDS if self._generation.stream else None):
                         await self._has_news.wait()
                 except TimeoutError:
-                    yield Waiting(self._placed_on)
+                    yield Waiting(self._placed_on, self._omitted)
                     continue
                 if self._error:
                     raise self._error
@@ -80,4 +80,4 @@ class Reply:
             sum(builder.completion_tokens for builder in self._builders),
             sum(builder.reasoning_tokens for builder in self._builders),
         )
-        return Delta(*self._begun, usage, choices, last=not self._unfinished)
+        return Delta(*self._begun, usage, choices, last=not self._unfinished, omitted=self._omitted)

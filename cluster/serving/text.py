@@ -55,10 +55,15 @@ class Stops:
         self._stops, self._held = stops, ""
         self.found: str | None = None
 
-    def push(self, piece: str) -> str:
-        """The text that is now known to lie before any stop string. Must not be called once one is `found`."""
+    def push(self, piece: str, may_stop: bool = True) -> str:
+        """The text that is now known to lie before any stop string. Must not be called once one is `found`.
+
+        A stop string that ends in a piece with `may_stop` false is ordinary text.
+        """
         text = self._held + piece
-        at, self.found = find_first(text, self._stops)
+        starts = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops)
+        found = [(at, stop) for at, stop in starts if at >= 0] if may_stop else []
+        at, self.found = min(found) if found else (_unfinished_at(text, self._stops), None)
         self._held = "" if self.found else text[at:]
         return text[:at]
 
@@ -71,9 +76,14 @@ def find_first(text: str, markers: Sequence[str]) -> tuple[int, str | None]:
     """Where the earliest marker lies, and which it is; else where one could yet begin, and None."""
     if found := [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]:
         return min(found)
+    return _unfinished_at(text, markers), None
+
+
+def _unfinished_at(text: str, markers: Sequence[str]) -> int:
+    """Where a marker begins that more text could complete; else the text's length."""
     longest = max(map(len, markers), default=0)
     for at in range(max(0, len(text) - longest + 1), len(text)):
         rest = text[at:]
         if any(marker.startswith(rest) for marker in markers):
-            return at, None
-    return len(text), None
+            return at
+    return len(text)

@@ -1,5 +1,11 @@
-"""A program that compiles the grammar on its input, within limits, and prints a line with what is wrong with it."""
+"""A program that compiles what is on its input, within limits, and prints a verdict in JSON.
 
+`trial.py grammar` reads a grammar and prints `{fault}`, which is empty for a good one.
+`trial.py tools` reads `[{name, schema, strict}]`. It prints `{tool, fault}` for the first strict tool that cannot be
+enforced, or else `{relaxed}`: by name, a schema that can be for each other tool whose own cannot.
+"""
+
+import json
 import re
 import resource
 import signal
@@ -7,26 +13,74 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any
 
 STACK_BYTES = 512 << 10
 """Less than any worker's thread has."""
 
+Json = dict[str, Any]
 
-def fault_in(grammar: str, vocabulary: int) -> str:
-    from llguidance import LLMatcher, LLTokenizer
 
-    matcher = LLMatcher(LLTokenizer("byte", n_vocab=vocabulary), grammar, log_level=0)
-    matcher.compute_bitmask()
-    fault = matcher.get_error().partition("\n")[0].replace("NoExtensionBias", "no text satisfies it")
-    return re.sub(r"^at \S+ (failed to compile JSON schema: )?", "", fault)[:300]
+class Trial:
+    def __init__(self, vocabulary: int) -> None:
+        from llguidance import LLTokenizer
+
+        self._tokenizer = LLTokenizer("byte", n_vocab=vocabulary)
+
+    def grammar(self, text: str) -> Json:
+        return {"fault": self._fault(text)}
+
+    def tools(self, text: str) -> Json:
+        relaxed = {}
+        for tool in json.loads(text):
+            if fault := self._schema_fault(tool["schema"], lenient=not tool["strict"]):
+                if tool["strict"]:
+                    return {"tool": tool["name"], "fault": fault}
+                relaxed[tool["name"]] = self._relaxed(tool["schema"])
+        return {"relaxed": relaxed}
+
+    def _relaxed(self, schema: Json) -> Json:
+        """Give up as little as will do: the patterns that fail, then the parameters that fail, then everything."""
+        schema = self._without_bad_patterns(schema)
+        if self._schema_fault(schema) and isinstance(properties := schema.get("properties"), dict):
+            for name, own in properties.items():
+                if self._schema_fault(schema | {"properties": {name: own}, "required": [name]}):
+                    properties[name] = {}
+        return {"type": "object"} if self._schema_fault(schema) else schema
+
+    def _without_bad_patterns(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._without_bad_patterns(member) for member in value]
+        if not isinstance(value, dict):
+            return value
+        kept = {key: self._without_bad_patterns(member) for key, member in value.items()}
+        if isinstance(pattern := kept.get("pattern"), str) and self._schema_fault(
+            {"type": "string", "pattern": pattern}
+        ):
+            del kept["pattern"]
+        return kept
+
+    def _schema_fault(self, schema: Json, lenient: bool = True) -> str:
+        return self._fault(f"start: %json {json.dumps(schema | {'x-guidance': {'lenient': lenient}})}")
+
+    def _fault(self, grammar: str) -> str:
+        from llguidance import LLMatcher
+
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher.compute_bitmask()
+        error = matcher.get_error()
+        if in_a_regex := re.search(r"regex parse error:\n\s*(.*)\n(?s:.*?)error: (.*)", error):
+            return f"in the pattern {in_a_regex[1][:100]}, {in_a_regex[2][:150]}"
+        fault = error.partition("\n")[0].replace("NoExtensionBias", "no text satisfies it")
+        return re.sub(r"^at \S+ (failed to compile JSON schema: )?", "", fault)[:300]
 
 
 if __name__ == "__main__":
-    vocabulary, seconds, memory = int(sys.argv[1]), float(sys.argv[2]), int(sys.argv[3])
+    task, vocabulary, seconds, memory = sys.argv[1], int(sys.argv[2]), float(sys.argv[3]), int(sys.argv[4])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError, OSError):  # macOS has no such limit
         resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
     signal.setitimer(signal.ITIMER_PROF, seconds)
     threading.stack_size(STACK_BYTES)
-    trial = ThreadPoolExecutor().submit(fault_in, sys.stdin.buffer.read().decode(), vocabulary)
-    sys.stdout.buffer.write(f"{trial.result()}\n".encode())
+    verdict = ThreadPoolExecutor().submit(getattr(Trial(vocabulary), task), sys.stdin.buffer.read().decode())
+    print(json.dumps(verdict.result()))

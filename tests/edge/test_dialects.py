@@ -99,6 +99,43 @@ def test_text_that_is_no_call_is_left_alone(model_of, family, text):
     assert (choice.text(), len(choice.parts), choice.ending) == (text, 1, Ending.STOP)
 
 
+FIRST, SECOND = (json.dumps({"name": name, "arguments": arguments}) for name, arguments in CALLS)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "no tools", "smollm2", "granite3"])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        f"<tool_call>{FIRST}, {SECOND}</tool_call>",
+        f"<tool_call>\n{FIRST}\n{SECOND}\n</tool_call>",
+        f"<tool_call>[{FIRST}, {SECOND}]",
+        f"<tool_call>[\n{FIRST},\n{SECOND},\n]</tool_call>",
+        f"<tool_call>[{FIRST}]</tool_call>\n<tool_call>[]</tool_call><tool_call>{SECOND}</tool_call>",
+    ],
+    ids=["a comma", "a line each", "no closing", "a last comma", "several lists"],
+)
+def test_calls_are_read_however_they_are_listed(model_of, family, reply):
+    for step in (1, 10_000):
+        choice = read(model_of(family), CHAT, reply, step=step)
+        assert (calls_in(choice), choice.text(), choice.ending) == (CALLS, "", Ending.CALLS)
+
+
+def test_granite_may_call_from_within_its_answers_tags(model_of):
+    choice = read(model_of("granite3"), CHAT, f"<think>Hm.</think><response>So:<tool_call>[{FIRST}]</response>")
+    assert (calls_in(choice), choice.text()) == (CALLS[:1], "So:")
+
+
+def test_a_strict_tool_holds_under_granites_other_opening_too(model_of, folder_of):
+    model, chat = model_of("granite3"), replace(CHAT, toolbox=Toolbox((replace(TOOLS[0], strict=True),)))
+
+    def allows(text):
+        request = replace(task_for(model, chat).request, generated=[*model.tokenizer.encode(text, 1000), 0])
+        return not Guides(folder_of("granite3")).make(request).failed
+
+    call = '<tool_call>[{"name": "weather", "arguments": {"city": "Oslo"}}]'
+    assert allows(call) and allows(f"Yes. {call}") and not allows(call.replace("city", "town"))
+
+
 def test_a_broken_call_is_returned_as_text(model_of):
     for text in ("<tool_call>\n{name: weather}\n</tool_call>", "<tool_call> never mind", '<tool_call>{"name": 5}'):
         assert read(model_of("qwen3"), CHAT, text).text() == text

@@ -42,6 +42,7 @@ FAMILIES = {
         f"<think>\n{THOUGHT}\n</think>\n\n{_HERMES}",
     ),
     "no tools": Family("", "", "", _HERMES, thought=""),
+    "smollm2": Family("SmolLM", "", "", f"{TEXT}<tool_call>{_LIST}</tool_call>", thought=""),
     "llama3": Family(
         'ipython "parameters"',
         "<|python_tag|> <|eom_id|>",

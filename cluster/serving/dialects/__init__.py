@@ -2,10 +2,14 @@
 
 from collections.abc import Collection
 
-from cluster.serving.dialects import deepseek, gemma, harmony, json_calls
+from cluster.serving.dialects import deepseek, gemma, granite, harmony, instructed, json_calls, mistral
 from cluster.serving.dialects.dialect import Dialect
 
-_THOUGHTS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+_THOUGHTS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("Here is my thought process:", "Here is my response:"),  # Granite 3.2
+)
 
 
 def recognise(template: str, added_tokens: Collection[str]) -> Dialect:
@@ -15,14 +19,14 @@ def recognise(template: str, added_tokens: Collection[str]) -> Dialect:
     if harmony.CHANNEL in template:
         return harmony.Harmony()
     if gemma.Gemma.opening in template:
-        return gemma.Gemma()
+        return gemma.Gemma(template)
     thought = next((pair for pair in _THOUGHTS if any(marker in template for marker in pair)), None)
-    if json_calls.Mistral.opening in template:
-        return json_calls.NamedMistral(thought) if "[ARGS]" in template else json_calls.Mistral(thought)
-    if json_calls.Granite.opening in template:
-        return json_calls.Granite(thought)
+    if mistral.Mistral.opening in template:
+        return (mistral.NamedMistral if "[ARGS]" in template else mistral.Mistral)(thought, template)
+    if granite.Granite.opening in template:
+        return granite.Granite(thought, template)
     if json_calls.Hermes.opening in template and "tool_calls" in template and "<function=" not in template:
         return json_calls.Hermes(thought)
     if "ipython" in template and '"parameters"' in template:
         return json_calls.Llama(thought)
-    return json_calls.Instructed(thought)
+    return instructed.SmolLM(thought) if "SmolLM" in template else instructed.Instructed(thought)

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from pydantic_core import from_json
 
-from cluster.serving.dialects.dialect import Dialect, Expected, as_json, stream_arguments, with_instructions
+from cluster.serving.dialects.dialect import Dialect, Expected, stream_arguments
+from cluster.serving.dialects.history import as_json, with_instructions
 from cluster.serving.dialects.lark import Lark
 from cluster.serving.dialects.scanner import Reading, Scanner
 from cluster.serving.messages import Call, Kind, Message, Tool
@@ -60,7 +61,7 @@ class DeepSeek(Dialect):
         head, tail = f'{_INVOKE}{name}">\n', f"\n{_END_INVOKE}"
         return f"{lark.literal(head)} {arguments} {lark.literal(tail)}"
 
-    def read_calls(self, scanner: Scanner, expected: Expected) -> Reading[bool]:
+    def read_calls(self, scanner: Scanner, expected: Expected, opening: str) -> Reading[bool]:
         called = False
         while (expected.parallel or not called) and (yield from scanner.accept(_INVOKE)):
             name, marker = yield from scanner.gather('">')
@@ -76,7 +77,7 @@ class DeepSeek(Dialect):
         if called:
             yield from scanner.accept(_END_CALLS)
         else:
-            scanner.emit(Kind.TEXT, self.opening)
+            scanner.emit(Kind.TEXT, opening)
         return called
 
 

@@ -1,9 +1,8 @@
 """How a family writes reasoning and tool calls: how to read them, how to force them, and how to show it old ones."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from cluster.serving.dialects.lark import Lark
@@ -26,13 +25,14 @@ class Expected:
     start: Start = Start.ANSWER
     tools: frozenset[str] = frozenset()
     parallel: bool = True
-    json_answer: bool = False  # so a marker within the answer is text
+    constrained_answer: bool = False  # so a marker within the answer is text
 
 
 class Dialect(ABC):
     """Optional reasoning between two markers, then text, then calls."""
 
     opening: str  # begins the calls
+    other_openings: tuple[str, ...] = ()  # some models of the family write these instead
     markers: tuple[str, ...] = ()  # its other markers that may be special tokens, which are otherwise not decoded
     stop_markers: tuple[str, ...] = ()  # end a turn, whether or not the model's configuration lists them
     calls_follow_text = True
@@ -45,6 +45,14 @@ class Dialect(ABC):
     @property
     def reasons(self) -> bool:
         return self.thought is not None
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        return self.opening, *self.other_openings
+
+    def amend(self, template: str) -> str:
+        """The model's own template, as it is to be run."""
+        return template
 
     def variables(self, effort: str) -> Json:
         """What tells the template how hard to reason."""
@@ -70,16 +78,16 @@ class Dialect(ABC):
         yield from self.read_answer(scanner, expected)
 
     def read_answer(self, scanner: Scanner, expected: Expected) -> Reading[None]:
-        if not expected.tools or (expected.json_answer and not (yield from scanner.peek(self.opening))):
+        if not expected.tools or (expected.constrained_answer and not (yield from scanner.peek(*self.openings))):
             yield from scanner.pass_on(Kind.TEXT)
-        while (yield from scanner.pass_on(Kind.TEXT, [self.opening])):
-            if (yield from self.read_calls(scanner, expected)):
+        while opening := (yield from scanner.pass_on(Kind.TEXT, self.openings)):
+            if (yield from self.read_calls(scanner, expected, opening)):
                 if not expected.parallel:
                     return
                 yield from scanner.skip_space()
 
     @abstractmethod
-    def read_calls(self, scanner: Scanner, expected: Expected) -> Reading[bool]:
+    def read_calls(self, scanner: Scanner, expected: Expected, opening: str) -> Reading[bool]:
         """Read what follows `opening`. What proves to be no call is passed on as text, and the result is False."""
 
     def reply_rule(self, lark: Lark, start: Start, budget: int | None, answer: str | None, calls: str | None) -> str:
@@ -96,11 +104,14 @@ class Dialect(ABC):
 
     def text_rule(self, lark: Lark) -> str:
         """An answer without calls."""
-        return lark.text_without(self.opening)
+        return lark.text_without(self.openings)
 
     def calls_rule(self, lark: Lark, arguments: dict[str, str], parallel: bool, after_text: bool) -> str:
         """Calls of these tools, each with the rule for its arguments."""
-        opening = lark.text_until(self.opening) if after_text and self.calls_follow_text else lark.literal(self.opening)
+        if after_text and self.calls_follow_text:
+            opening = lark.text_until_any(self.openings)
+        else:
+            opening = lark.literal(self.opening)
         call = lark.either([self.call_rule(lark, name, rule) for name, rule in arguments.items()])
         before, between, after = map(lark.literal, self.punctuation)
         return f"{opening} {before} {call} {f'({between} {call})*' if parallel else ''} {after}"
@@ -124,37 +135,3 @@ def stream_arguments(scanner: Scanner, name: str) -> Reading[None]:
     value = JsonValue()
     while text := (yield from scanner.advance(value)):
         scanner.emit(Kind.CALL, text)
-
-
-def as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def with_instructions(messages: list[Message], text: str) -> list[Message]:
-    """`text` goes at the end of the opening system message."""
-    if messages[0].role == "system":
-        return [replace(messages[0], content=f"{messages[0].content}\n\n{text}"), *messages[1:]]
-    return [Message("system", text), *messages]
-
-
-def text_as_reasoning(message: Message) -> Message:
-    """For templates that have no place for text between reasoning and calls."""
-    if not (message.calls and message.content):
-        return message
-    return replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.content}".lstrip())
-
-
-def one_call_at_a_time(messages: list[Message]) -> list[Message]:
-    """For templates that take a single call in a message: each call, followed by its result."""
-    turns: list[list[Message]] = []
-    unanswered: dict[str, list[Message]] = {}
-    for message in messages:
-        if message.calls:
-            first, *others = message.calls
-            turns += [[replace(message, calls=(first,))], *([Message("assistant", calls=(call,))] for call in others)]
-            unanswered = {call.id: turn for call, turn in zip(message.calls, turns[-len(message.calls) :], strict=True)}
-        elif message.call_id in unanswered:
-            unanswered.pop(message.call_id).append(message)
-        else:
-            turns.append([message])
-    return [message for turn in turns for message in turn]

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from cluster.serving.dialects.dialect import Dialect, Expected, Start, one_call_at_a_time, text_as_reasoning
+from cluster.serving.dialects.dialect import Dialect, Expected, Start
+from cluster.serving.dialects.history import one_call_at_a_time, text_apart, text_as_reasoning
 from cluster.serving.dialects.lark import Lark
 from cluster.serving.dialects.scanner import Reading, Scanner
 from cluster.serving.messages import Json, Kind, Message, Tool
@@ -26,7 +27,10 @@ class Harmony(Dialect):
         return {"reasoning_effort": _EFFORTS.get(effort, effort)}
 
     def present(self, messages: list[Message], tools: Sequence[Tool]) -> tuple[list[Message], Sequence[Tool]]:
-        return one_call_at_a_time([*map(text_as_reasoning, messages)]), tools
+        """Text beside a call is shown as reasoning, until a final answer follows and the template drops that."""
+        answered = max((i + 1 for i, m in enumerate(messages) if m.role == "assistant" and not m.calls), default=0)
+        shown = [*text_apart(messages[:answered]), *map(text_as_reasoning, messages[answered:])]
+        return one_call_at_a_time(shown), tools
 
     def start(self, prompt: str) -> Start:
         return Start.OPEN
@@ -35,11 +39,11 @@ class Harmony(Dialect):
         if expected.start is Start.ANSWER:
             yield from scanner.pass_on(Kind.TEXT, [_END])
         while (yield from scanner.peek(CHANNEL, _START, "to=")):
-            if (yield from self.read_calls(scanner, expected)):
+            if (yield from self.read_calls(scanner, expected, "")):
                 return
         yield from scanner.pass_on(Kind.TEXT)
 
-    def read_calls(self, scanner: Scanner, expected: Expected) -> Reading[bool]:
+    def read_calls(self, scanner: Scanner, expected: Expected, opening: str) -> Reading[bool]:
         """One message, which may or may not be a call."""
         header, marker = yield from scanner.gather(_BODY)
         if marker and expected.tools and (recipient := re.search(r"to=(?:functions\.)?([^\s<]+)", header)):

@@ -2,9 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
-from cluster.serving.messages import Json
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from cluster.errors import invalid
+from cluster.serving.messages import Constraint, Json
 
 ANY_TEXT = "TEXT"
 ANY_TOKENS = "<[*]>*"
@@ -40,6 +44,23 @@ class Lark:
     def json(self, schema: Json, lenient: bool = False) -> str:
         return self._rule(f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE | {'lenient': lenient}})}")
 
+    def constraint(self, constraint: Constraint) -> str:
+        match constraint.kind:
+            case "json":
+                return self.json(constraint.value)
+            case "regex":
+                in_ascii = regex_to_lark(constraint.value, use_ascii="dw")  # as in a JSON schema's patterns
+                return self._rule(f"/{in_ascii}/")
+            case "choice":
+                return self.either(json.dumps(choice, ensure_ascii=False) for choice in constraint.value)
+        # The converter takes time in the square of a run of blank lines.
+        source = "\n".join(line for line in constraint.value.split("\n") if line.strip())
+        try:
+            return self._rule(f"%lark {{\n{any_to_lark(source)}\n}}")
+        except Exception as error:  # the converter raises plain exceptions too
+            message = f"The grammar is neither Lark, with a rule `start`, nor GBNF: {str(error)[:200]}."
+            raise invalid(constraint.field, message, "invalid_schema") from None
+
     def text_until(self, marker: str, most_tokens: int | None = None) -> str:
         """Any text, and then the marker."""
         _, *rest = self._split(marker)
@@ -50,11 +71,24 @@ class Lark:
         text = f"/(?s:.{{0,{_CHARACTERS_PER_TOKEN * most_tokens}}})/" if most_tokens else ANY_TEXT
         return self._rule(f"{text} {self.literal(marker)}", "[lazy]")
 
-    def text_without(self, marker: str) -> str:
-        if len(self._split(marker)) > 1:
+    def text_until_any(self, markers: Sequence[str]) -> str:
+        """Any text, and then the first of these markers to occur."""
+        plain = self._in_plain_text(markers)
+        options = [self.text_until(marker) for marker in plain]
+        for marker in (marker for marker in markers if marker not in plain):
+            options.append(f"{self.text_without(plain)} {self._sequence(self._split(marker)[1:])}")
+        return self.either(options)
+
+    def text_without(self, markers: Sequence[str]) -> str:
+        if not (plain := self._in_plain_text(markers)):
             return ANY_TEXT
-        self._rules.append(f"{(name := f'TEXT_{len(self._rules)}')}: TEXT & ~(TEXT {self.literal(marker)} TEXT)")
+        name = f"TEXT_{len(self._rules)}"
+        self._rules.append(f"{name}: TEXT & ~(TEXT ({' | '.join(map(self.literal, plain))}) TEXT)")
         return name
+
+    def _in_plain_text(self, markers: Sequence[str]) -> list[str]:
+        """The markers that text could match, since they hold no control token."""
+        return [marker for marker in markers if len(self._split(marker)) == 1]
 
     def _sequence(self, pieces: list[str]) -> str:
         controls = self._controls

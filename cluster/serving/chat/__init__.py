@@ -1,0 +1,1 @@
+"""From a conversation to its prompt, through the model's chat template."""

@@ -1,0 +1,88 @@
+"""Running a model's Jinja chat template on messages as they are given."""
+
+import inspect
+from collections.abc import Sequence
+from contextlib import suppress
+
+from jinja2 import TemplateSyntaxError
+
+from cluster.serving import dialects
+from cluster.serving.messages import Chat, Json, Message, Tool
+from cluster.serving.tokenizer import Tokenizer
+from workers.description import ModelError
+
+GREETING = Message("user", "Hello")
+
+
+class Refused(Exception):
+    """The template raised an error."""
+
+
+class Renderer:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._pretrained = tokenizer.pretrained
+        own = self._pretrained.chat_template or {}
+        sources = list(own.values()) if isinstance(own, dict) else [own]  # a model may have a second one for tools
+        self.dialect = dialects.recognise("".join(sources), tokenizer.added)
+        self.source = "".join(sources) or self.dialect.template or ""
+        self._amended = {source: self.dialect.amend(source) for source in sources}
+        parameters = inspect.signature(self._pretrained.apply_chat_template).parameters
+        self.reserved_variables = {*parameters, "self", "messages", "conversations"}
+        for source in sources:
+            self._check_syntax(source)
+
+    def present(self, chat: Chat) -> str:
+        """The prompt of a chat that its dialect has yet to adapt to the template."""
+        messages, tools = self.dialect.present(list(chat.messages), chat.toolbox.tools)
+        return self.render(chat, messages, tools)
+
+    def render(self, chat: Chat, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
+        """The prompt of these messages and tools. The chat gives the variables, and how the prompt ends."""
+        conversation, functions = [_as_json(message) for message in messages], [tool.as_function() for tool in tools]
+        try:
+            return self._apply(chat, conversation, functions or None)
+        except Refused:
+            if not functions:
+                with suppress(Refused):  # a template that was written for tools may loop over them unasked
+                    return self._apply(chat, conversation, [])
+            raise
+
+    def _apply(self, chat: Chat, conversation: list[Json], functions: list[Json] | None) -> str:
+        try:
+            source = self.dialect.template or self._amended[self._pretrained.get_chat_template(tools=functions)]
+            text: str = self._pretrained.apply_chat_template(
+                conversation,
+                tools=functions,
+                chat_template=source,
+                add_generation_prompt=chat.add_generation_prompt and not chat.continued,
+                continue_final_message=chat.continued,
+                tokenize=False,
+                **chat.variables,
+            )
+        except Exception as error:  # a template is a program, and may fail in any way on what it did not expect
+            raise Refused(str(error)[:300]) from error
+        return text
+
+    def _check_syntax(self, source: str) -> None:
+        try:
+            self._pretrained.apply_chat_template([_as_json(GREETING)], chat_template=source, tokenize=False)
+        except TemplateSyntaxError as error:
+            raise ModelError(f"the chat template has an error on line {error.lineno}: {error.message}") from error
+        except Exception:  # it may well take other messages
+            return
+
+
+def _as_json(message: Message) -> Json:
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in message.calls
+    ]
+    optional = {
+        "name": message.name,
+        "tool_calls": calls,
+        "tool_call_id": message.call_id,
+        "reasoning_content": message.reasoning,
+        "thinking": message.reasoning,
+    }
+    given = {key: value for key, value in optional.items() if value}
+    return {"role": message.role, "content": message.content} | given | message.template_fields

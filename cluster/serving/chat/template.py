@@ -1,0 +1,87 @@
+"""From a conversation to the text of its prompt, with nothing that the client sent lost in silence."""
+
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+from cluster.errors import invalid
+from cluster.serving import limits
+from cluster.serving.chat.arrangements import ARRANGEMENTS, with_results_matched
+from cluster.serving.chat.probe import Probe
+from cluster.serving.chat.reasoning_switch import ReasoningSwitch
+from cluster.serving.chat.renderer import GREETING, Refused, Renderer
+from cluster.serving.chat.tool_schemas import ToolSchemas
+from cluster.serving.dialects.history import roles_named_in
+from cluster.serving.messages import Chat, Message
+from cluster.serving.tokenizer import Tokenizer
+
+_USUAL_ROLES = {"system", "developer", "user", "assistant", "tool"}
+
+
+class Rendered(NamedTuple):
+    text: str
+    omitted: tuple[str, ...]  # the paths of what the template left out, one for each kind of thing
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._renderer = renderer = Renderer(tokenizer)
+        self.dialect = renderer.dialect
+        self._roles = _USUAL_ROLES | roles_named_in(renderer.source)
+        self._reasoning, self._tool_schemas = ReasoningSwitch(renderer), ToolSchemas(renderer)
+        self._is_judge = self._shows_only_the_last_turn()
+
+    def render(self, chat: Chat) -> Rendered:
+        """Use the first arrangement of the messages that the template shows whole."""
+        self._check(chat)
+        chat = self._prepared(chat)
+        probe, tried, cause = Probe(chat), [], ""
+        for arrangement in ARRANGEMENTS[:1] if self._is_judge else ARRANGEMENTS:
+            if (stand_in := arrangement.of(probe.chat, self.dialect)) in tried:
+                continue
+            tried.append(stand_in)
+            try:
+                missing = probe.missing_from(self._renderer.render(chat, *stand_in))
+                if not self._is_judge and (lost := [piece.path for piece in missing if piece.essential]):
+                    raise Refused(f"it would leave out {lost[0]}")
+                text = self._renderer.render(chat, *arrangement.of(chat, self.dialect))
+            except Refused as refusal:
+                cause = str(refusal)
+                continue
+            return Rendered(text, _one_of_each_kind([piece.path for piece in missing]))
+        raise invalid("messages", f"The model's chat template refuses these messages: {cause}")
+
+    def _check(self, chat: Chat) -> None:
+        if not self._renderer.source:
+            raise invalid("messages", "This model has no chat template; use /v1/completions.")
+        if sum(1 + len(message.calls) for message in chat.messages) > limits.MESSAGES:
+            raise invalid("messages", f"The messages and their calls are over the limit of {limits.MESSAGES}.")
+        if taken := self._renderer.reserved_variables & chat.variables.keys():
+            raise invalid("chat_template_kwargs", f"chat_template_kwargs may not set {min(taken)}.")
+        for message in chat.messages:
+            if message.role not in self._roles:
+                field, roles = f"{message.path}.role", ", ".join(sorted(self._roles))
+                raise invalid(field, f"{field} is {message.role!r}, but this model's roles are {roles}.")
+
+    def _prepared(self, chat: Chat) -> Chat:
+        variables = self.dialect.variables(chat.reasoning.effort) if chat.reasoning.effort else {}
+        toolbox = replace(chat.toolbox, tools=tuple(map(self._tool_schemas.fit, chat.toolbox.tools)))
+        messages = with_results_matched(chat.messages)
+        chat = replace(chat, messages=messages, toolbox=toolbox, variables=variables | chat.variables)
+        return self._reasoning.apply(chat)
+
+    def _shows_only_the_last_turn(self) -> bool:
+        """Whether the model judges a message, as Granite Guardian does. Text merged into it would be judged too."""
+        probe = Probe(Chat([replace(GREETING, path="first"), Message("assistant", "Hello"), GREETING]))
+        try:
+            return any(piece.path == "first" for piece in probe.missing_from(self._renderer.present(probe.chat)))
+        except Refused:
+            return False
+
+
+def _one_of_each_kind(paths: list[str]) -> tuple[str, ...]:
+    """Whole messages are all listed. Of a field that many messages have, only the first is."""
+    kinds: dict[str, str] = {}
+    for path in paths:
+        kinds.setdefault(re.sub(r"\.\d+\.", "..", path), path)
+    return tuple(kinds.values())

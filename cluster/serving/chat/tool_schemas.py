@@ -1,0 +1,92 @@
+"""Getting all of a tool's parameters into the prompt.
+
+Some templates translate a JSON schema into a notation of their own. They drop what they have no words for, such as an
+enum of numbers or a `$ref`, or fail on it. The tool's description then carries the schema.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from enum import Enum, auto
+from functools import lru_cache
+from typing import Any
+
+from cluster.serving import limits
+from cluster.serving.chat.renderer import GREETING, Refused, Renderer
+from cluster.serving.messages import Chat, Json, Tool, Toolbox
+
+_ESCAPE = re.compile(r"\\+(u00..|[a-z])?")
+_PLAIN_TYPES = ("string", "number", "integer", "boolean", "array", "object")
+
+
+class Shown(Enum):
+    WHOLE = auto()
+    IN_PART = auto()
+    REFUSED = auto()
+
+
+class ToolSchemas:
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
+        self._how_shown = lru_cache(limits.TOOLS)(self._try)  # agents send the same tools with every request
+
+    def fit(self, tool: Tool) -> Tool:
+        """The tool in a form of which the template shows everything."""
+        schema = json.dumps(tool.parameters, ensure_ascii=False)
+        if (shown := self._how_shown(schema)) is Shown.WHOLE:
+            return tool
+        return replace(
+            tool,
+            description=f"{tool.description} The JSON schema of its parameters is {schema}".lstrip(),
+            parameters=_plain(tool.parameters) if shown is Shown.REFUSED else tool.parameters,
+        )
+
+    def _try(self, schema: str) -> Shown:
+        parameters = json.loads(schema)
+        try:
+            added = _words(self._prompt(parameters)) - _words(self._prompt(_plain({})))
+        except Refused:
+            return Shown.REFUSED
+        wanted = _words(json.dumps(list(_texts(parameters)), ensure_ascii=False))
+        return Shown.WHOLE if wanted.keys() <= added.keys() else Shown.IN_PART
+
+    def _prompt(self, parameters: Json) -> str:
+        return self._renderer.present(Chat([GREETING], Toolbox((Tool("tool", "", parameters),))))
+
+
+def _words(text: str) -> Counter[str]:
+    """The same for a text and for its form inside a JSON string."""
+    return Counter(re.findall(r"\w+", _ESCAPE.sub(" ", text)))
+
+
+def _texts(schema: Any) -> Iterator[Any]:
+    """What a model must read to fill in the parameters: their names, their descriptions and the values allowed."""
+    if isinstance(schema, list):
+        for member in schema:
+            yield from _texts(member)
+    for keyword, value in schema.items() if isinstance(schema, dict) else ():
+        if keyword == "properties" and isinstance(value, dict):
+            yield from value
+            yield from _texts(list(value.values()))
+        elif keyword in ("description", "enum", "const"):
+            values = value if isinstance(value, list) else [value]
+            yield from (each for each in values if type(each) in (str, int, float))
+        elif keyword not in ("default", "examples"):
+            yield from _texts(value)
+
+
+def _plain(schema: Json) -> Json:
+    """Only what every template takes: each parameter's name, one type, description and default."""
+    properties, required = schema.get("properties"), schema.get("required")
+    listed = {}
+    for name, given in properties.items() if isinstance(properties, dict) else ():
+        given = given if isinstance(given, dict) else {}
+        types = given["type"] if isinstance(given.get("type"), list) else [given.get("type")]
+        listed[name] = {key: given[key] for key in ("default",) if key in given} | {
+            "type": next((each for each in types if each in _PLAIN_TYPES), "string"),
+            "description": str(given.get("description") or ""),
+        }
+    required = [name for name in listed if isinstance(required, list) and name in required]
+    return {"type": "object", "properties": listed, "required": required}
