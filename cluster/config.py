@@ -3,6 +3,7 @@
 import difflib
 import hashlib
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -32,12 +33,26 @@ def _off(value: Any) -> Any:
     return None if value is False or value == "off" else value
 
 
+def _listed(value: Any) -> Any:
+    """A flag gives a list as one text, with commas."""
+    return [part for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+def _origin(value: Any) -> Any:
+    """As a browser sends it: in lower case, without a closing slash or the scheme's usual port."""
+    if not isinstance(value, str):
+        return value
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", value.strip().lower().removesuffix("/"))
+
+
+ANY_ORIGIN = "*"
 _COUNT, _SECONDS, _RATIO = "a whole number from 1", "a number of seconds above 0", "a number in (0, 1]"
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_number)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
 Ratio = Annotated[float, Field(gt=0, le=1), BeforeValidator(_number)]
 Size = Annotated[ByteSize, Field(ge=1 << 20), BeforeValidator(_size)]
 Text = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
+Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+)$"), BeforeValidator(_origin)]
 
 
 class _Section(BaseModel):
@@ -101,6 +116,9 @@ class ClusterConfig(_Section):
     drain_timeout: Seconds = Field(120, description=_SECONDS)
     hang_timeout: Seconds = Field(10, description=_SECONDS)
     wait_for_pinned: bool = Field(False, description="true or false")
+    allowed_origins: Annotated[tuple[Origin, ...] | None, BeforeValidator(_listed)] = Field(
+        None, description='a list of origins without a path, such as https://chat.example.com, or "*" for any'
+    )
 
     @model_validator(mode="after")
     def _names_differ(self) -> Self:

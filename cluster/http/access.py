@@ -4,27 +4,29 @@ import hashlib
 import hmac
 import os
 import re
+from collections.abc import Collection
 from ipaddress import ip_address
 
 from starlette.requests import Request
 
+from cluster.config import ANY_ORIGIN
 from cluster.errors import ApiError
 
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 
 
 class Access:
-    def __init__(self) -> None:
+    def __init__(self, allowed_origins: Collection[str] | None = None) -> None:
         self._api_keys = _digests(os.environ.get("MUNTIN_API_KEYS", "").split(","))
         self._admin_key = _digests([os.environ.get("MUNTIN_ADMIN_KEY", "")])
+        by_default = (ANY_ORIGIN,) if self._api_keys else ()  # without a key, any page could load and evict models
+        self.origins = by_default if allowed_origins is None else allowed_origins
 
     def tenant(self, request: Request) -> str:
         """Admit an inference call. Returns a name for its key, under which its prefixes are cached."""
-        if not self._api_keys:
-            if _is_from_another_origin(request):  # a request can load one model and evict another
-                raise ApiError(403, "origin_forbidden", "Without MUNTIN_API_KEYS, pages of other origins may not call.")
-            return ""
-        return _require(request, self._api_keys).hex()
+        if _is_from_another_origin(request) and not {ANY_ORIGIN, request.headers["origin"]} & set(self.origins):
+            raise ApiError(403, "origin_forbidden", "This page may not call; add its origin to allowed_origins.")
+        return _require(request, self._api_keys).hex() if self._api_keys else ""
 
     def needs(self) -> dict[str, bool]:
         """Which keys the dashboard should ask for."""

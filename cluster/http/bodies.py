@@ -13,16 +13,16 @@ from cluster.errors import ApiError, invalid
 from cluster.serving.limits import BODY_BYTES
 
 MOST_FIELDS = 100
-"""More than any object of the API has. Each unknown one would cost an error of its own."""
+"""More than any object of the API has. Each unknown one costs time of its own."""
 
 LARGE_BYTES = 256 << 10
 """A larger body is checked on a thread, so that other calls are answered meanwhile."""
 
-_LABEL = re.compile(r"^[A-Z]|\[|^(constrained-)?str$")
+_LABEL = re.compile(r"^[A-Z]|\[|^(constrained-)?(str|int)$")
 
 
 class Body(BaseModel):
-    """A field that is null counts as absent. One that is unknown is refused, since it might have changed the result."""
+    """A field that is null counts as absent. One that is unknown is refused, unless the body is `Tolerant`."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
 
@@ -125,7 +125,7 @@ def _cause(errors: list[ErrorDetails]) -> tuple[ErrorDetails, list[ErrorDetails]
 
 
 def _is_mismatch(error: ErrorDetails) -> bool:
-    return error["loc"][-1:] == ("type",) and error["type"] in ("literal_error", "missing")
+    return error["loc"][-1:] == ("type",) and error["type"] in ("literal_error", "string_pattern_mismatch", "missing")
 
 
 def _path(error: ErrorDetails) -> list[str]:

@@ -9,9 +9,12 @@ from cluster.control.link import ControllerLink
 from cluster.http import bodies
 from cluster.http.access import Access
 from cluster.http.models import Models
-from cluster.http.protocols.fields import ModelBody
 
 DEPLOYMENT_START_SECONDS = 60.0
+
+
+class NamedModel(bodies.Body):
+    model: str
 
 
 def routes(models: Models, access: Access, controller: ControllerLink) -> APIRouter:
@@ -19,7 +22,7 @@ def routes(models: Models, access: Access, controller: ControllerLink) -> APIRou
 
     async def named_model(request: Request) -> str:
         access.check_control(request)
-        return models.check((await bodies.read(request, ModelBody)).model)
+        return models.check((await bodies.read(request, NamedModel)).model)
 
     @router.get("/health")
     async def health() -> Response:

@@ -3,7 +3,6 @@
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, contextmanager
-from dataclasses import replace
 from datetime import UTC, datetime
 from typing import TypeVar
 
@@ -12,7 +11,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from cluster.errors import ApiError
-from cluster.http import bodies
+from cluster.http import bodies, tolerance
 from cluster.http.access import Access
 from cluster.http.models import Models
 from cluster.http.protocols.anthropic_replies import MessagesWriter
@@ -28,6 +27,7 @@ from cluster.http.traffic import Traffic
 from cluster.serving.messages import Delta, Json, Waiting
 
 Items = AsyncGenerator[Delta | Waiting, None]
+M = TypeVar("M", bound=ModelBody)
 G = TypeVar("G", bound=GenerationBody)
 
 
@@ -52,11 +52,13 @@ def routes(models: Models, access: Access, traffic: Traffic) -> APIRouter:
         return JSONResponse(card(request, models.check(name)))
 
     async def generate(request: Request, shape: type[G], writer_for: Callable[[G], Writer]) -> Response:
-        tenant, body = access.tenant(request), await bodies.read(request, shape)
-        name, writer = models.check(body.model), writer_for(body)
-        items = models.generate(name, await bodies.work_on(request, lambda: body.generation(tenant)))
+        tenant = access.tenant(request)
+        body, ignored = await _read(request, shape)
+        name = models.check(body.model)
+        generation, writer = await bodies.work_on(request, lambda: (body.generation(tenant), writer_for(body)))
+        items = traffic.observe(writer.id, name, models.generate(name, generation), ignored)
         with _in_its_own_words(body):
-            return await _respond(traffic.observe(writer.id, name, items), body, writer)
+            return await _respond(items, body, writer, ignored)
 
     @router.post("/v1/completions")
     async def complete(request: Request) -> Response:
@@ -77,30 +79,43 @@ def routes(models: Models, access: Access, traffic: Traffic) -> APIRouter:
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
         access.tenant(request)
-        body = await bodies.read(request, CountBody)
+        body, ignored = await _read(request, CountBody)
         with _in_its_own_words(body):
             tokens, _ = await models.tokenize(body.model, await bodies.work_on(request, body.chat))
-        return JSONResponse({"input_tokens": len(tokens)})
+        return JSONResponse({"input_tokens": len(tokens)}, headers=tolerance.header(ignored))
 
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         access.tenant(request)
         values = await bodies.read_object(request)
+        body: TokenizeText | TokenizeChat
         if values.get("messages") is None:
-            text = bodies.validate(values, TokenizeText)
-            tokens, most = await models.tokenize(text.model, text.prompt, text.add_special_tokens)
+            body, ignored = await _validate(request, values, TokenizeText)
         else:
-            body = await bodies.work_on(request, lambda: bodies.validate(values, TokenizeChat))
-            tokens, most = await models.tokenize(body.model, await bodies.work_on(request, body.chat))
-        return JSONResponse({"count": len(tokens), "max_model_len": most, "tokens": tokens})
+            body, ignored = await _validate(request, values, TokenizeChat)
+        prompt = body.prompt if isinstance(body, TokenizeText) else await bodies.work_on(request, body.chat)
+        tokens, most = await models.tokenize(body.model, prompt, body.add_special_tokens)
+        reply = {"count": len(tokens), "max_model_len": most, "tokens": tokens}
+        return JSONResponse(reply, headers=tolerance.header(ignored))
 
     @router.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         access.tenant(request)
-        body = await bodies.read(request, Detokenize)
-        return JSONResponse({"prompt": await models.detokenize(body.model, body.tokens)})
+        body, ignored = await _read(request, Detokenize)
+        text = await models.detokenize(body.model, body.tokens)
+        return JSONResponse({"prompt": text}, headers=tolerance.header(ignored))
 
     return router
+
+
+async def _read(request: Request, shape: type[M]) -> tuple[M, list[str]]:
+    """The body, and the paths of what is ignored in it."""
+    return await _validate(request, await bodies.read_object(request), shape)
+
+
+async def _validate(request: Request, values: Json, shape: type[M]) -> tuple[M, list[str]]:
+    body = await bodies.work_on(request, lambda: bodies.validate(values, shape))
+    return body, await bodies.work_on(request, lambda: tolerance.remove_ignored(body))
 
 
 @contextmanager
@@ -108,13 +123,15 @@ def _in_its_own_words(body: ModelBody) -> Iterator[None]:
     try:
         yield
     except ApiError as error:
-        raise replace(error, field=body.names.get(error.field or "", error.field)) from None
+        raise body.in_own_words(error) from None
 
 
-async def _respond(items: Items, body: GenerationBody, writer: Writer) -> Response:
+async def _respond(items: Items, body: GenerationBody, writer: Writer, ignored: list[str]) -> Response:
     """The status waits for the first item, so whatever is wrong with a request is said before any stream starts."""
     first = await anext(items)
-    headers = {"x-muntin-replica": first.replica} if first.replica else {}
+    headers = tolerance.header([*ignored, *first.omitted])
+    if first.replica:
+        headers["x-muntin-replica"] = first.replica
     if isinstance(first, Delta) and not body.stream:
         await items.aclose()
         return JSONResponse(writer.whole(first), headers=headers)

@@ -9,9 +9,11 @@ from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 from pydantic import TypeAdapter
 
+from cluster.http import tolerance
+from cluster.http.control import NamedModel
 from cluster.http.protocols import shapes
 from cluster.http.protocols.anthropic_requests import CountBody, MessagesBody
-from cluster.http.protocols.fields import GenerationBody, ModelBody
+from cluster.http.protocols.fields import GenerationBody
 from cluster.http.protocols.openai_requests import ChatBody, CompletionBody
 from cluster.http.protocols.responses_requests import ResponsesBody
 from cluster.http.protocols.token_requests import Detokenize, TokenizeChat, TokenizeText
@@ -66,8 +68,8 @@ OPERATIONS = {
     ],
     "control": [
         Operation("/v1/cluster", "Devices, models and recent events"),
-        Operation("/v1/models/load", "Load a model, and answer when done", ModelBody),
-        Operation("/v1/models/unload", "Unload a model, and answer when done", ModelBody),
+        Operation("/v1/models/load", "Load a model, and answer when done", NamedModel),
+        Operation("/v1/models/unload", "Unload a model, and answer when done", NamedModel),
         Operation("/v1/cache/status", "The cache report", parameter={"name": "model", "in": "query"}),
         Operation("/v1/cache/rebuild", "Resize a model's cache", Rebuild, Json, frozenset(HTTP_STATUS.values())),
         Operation("/v1/cache/rebuild/cancel", "Roll back an uncommitted rebuild", CancelBody),
@@ -114,11 +116,13 @@ def _describe(group: str, operation: Operation, schemas: dict[Any, Json]) -> Jso
     success = content(operation.reply) if operation.reply else {"text/plain": _TEXT}
     if isinstance(operation.body, type) and issubclass(operation.body, GenerationBody):
         success["text/event-stream"] = {}
-    responses = {
+    responses: Json = {
         str(status): {"description": "See its `status`.", "content": content(operation.reply, shapes.Error)}
         for status in sorted(operation.other_replies)
     }
     responses["200"] = {"description": operation.summary, "content": success}
+    if group == "inference" and operation.body:
+        responses["200"]["headers"] = {tolerance.HEADER: _TEXT | {"description": "The fields that were ignored."}}
     responses["default"] = {"description": "A refusal or a failure", "content": content(shapes.Error)}
     described = {"tags": [group], "summary": operation.summary, "security": _SECURITY[group], "responses": responses}
     if operation.body:

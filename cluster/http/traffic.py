@@ -10,6 +10,7 @@ from contextlib import aclosing
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from cluster.errors import ApiError
+from cluster.http import tolerance
 from cluster.serving.messages import Delta, Ending, Usage, Waiting
 
 logger = logging.getLogger("muntin")
@@ -59,6 +60,12 @@ class Traffic:
             "muntin_cached_tokens", "Of those, the ones served from cache.", labels, registry=registry
         )
         self._generated = Counter("muntin_generated_tokens", "Tokens of replies.", labels, registry=registry)
+        self._ignoring = Counter(
+            "muntin_requests_with_ignored_fields",
+            f"Requests whose reply had the header {tolerance.HEADER}.",
+            labels,
+            registry=registry,
+        )
         self._first_token, self._duration = (
             Histogram(f"muntin_{name}_seconds", meaning, labels, registry=registry, buckets=_SECONDS)
             for name, meaning in (
@@ -72,6 +79,7 @@ class Traffic:
                 self._prompt,
                 self._cached,
                 self._generated,
+                self._ignoring,
                 self._first_token,
                 self._duration,
             ):
@@ -80,7 +88,7 @@ class Traffic:
                 self._requests.labels(model, outcome)
 
     async def observe(
-        self, request_id: str, model: str, items: AsyncGenerator[Delta | Waiting, None]
+        self, request_id: str, model: str, items: AsyncGenerator[Delta | Waiting, None], ignored: Sequence[str]
     ) -> AsyncGenerator[Delta | Waiting, None]:
         arrived, outcome, last = time.time(), "failed", None
         self._in_flight.labels(model).inc()
@@ -102,7 +110,8 @@ class Traffic:
         finally:
             if last and last.last:
                 outcome = "length" if any(choice.ending is Ending.LENGTH for choice in last.choices) else "stop"
-            self._ended(request_id, model, outcome, last, time.time() - arrived)
+            named = tolerance.header([*ignored, *last.omitted]).get(tolerance.HEADER) if last else None
+            self._ended(request_id, model, outcome, last, seconds=time.time() - arrived, ignored=named)
 
     def _begun(self, model: str, first_token_at: float, arrived: float) -> None:
         waited = max(0.0, first_token_at - arrived)
@@ -118,7 +127,9 @@ class Traffic:
         self._generated.labels(model).inc(generated := usage.completion_tokens - before.completion_tokens)
         self.histories[model].add_tokens(generated, since, time.time())
 
-    def _ended(self, request_id: str, model: str, outcome: str, last: Delta | None, seconds: float) -> None:
+    def _ended(
+        self, request_id: str, model: str, outcome: str, last: Delta | None, seconds: float, ignored: str | None
+    ) -> None:
         self._in_flight.labels(model).dec()
         self._requests.labels(model, outcome).inc()
         if last and last.last:
@@ -128,4 +139,7 @@ class Traffic:
             if last
             else ""
         )
+        if ignored:
+            self._ignoring.labels(model).inc()
+            details += f" ignored={ignored.replace(' ', '')}"
         logger.info("request id=%s model=%r outcome=%s seconds=%.3f%s", request_id, model, outcome, seconds, details)

@@ -1,6 +1,7 @@
 # The application's `args`, exactly as in a Serve config. docs/configuration.md lists every key.
 args:
   wait_for_pinned: true  # KubeRay gives a cluster traffic only once its pinned models can generate
+  # allowed_origins: [https://chat.example.com]  # pages that may call; by default any with API keys, none without
   models:
     - model: HuggingFaceTB/SmolLM2-135M-Instruct
       pinned: true

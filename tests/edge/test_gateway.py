@@ -8,42 +8,19 @@ from types import SimpleNamespace
 import pytest
 from starlette.testclient import TestClient
 
-from cluster.config import parse
 from cluster.errors import ApiError
 from cluster.http import openapi
-from cluster.http.gateway import application
-from cluster.http.models import Models
 from cluster.serving import limits, reply
-from cluster.serving.messages import Choice, Delta, Ending, Generation, Kind, Part, Usage, Waiting
+from cluster.serving.messages import Generation, Kind, Part, Waiting
 from cluster.serving.model import Model
 from tests.support.api import GENERATING, QUESTION, TOOLS, check_keys, requests
 from tests.support.dialects import write_tokenizer
+from tests.support.gateway import Handle, gateway
 from workers.messages import Finish, Output
 
 COMPLETIONS, CHAT, RESPONSES, MESSAGES = GENERATING
-
-
-class Handle:
-    """Stands in for a model's deployment, and answers with `items`."""
-
-    def __init__(self):
-        self.generations = []
-        self.items = [Delta("g", 0.0, Usage(1, 0, 1), [Choice(0, [Part(Kind.TEXT, "Hi")], ending=Ending.STOP)], True)]
-
-    def options(self, **_):
-        return self
-
-    async def remote(self, generation):
-        self.generations.append(generation)
-        for item in self.items:
-            yield item
-
-
-def gateway(handle):
-    async def no_controller(*_):
-        raise ApiError(503, "controller_unavailable", "There is none.")
-
-    return application(Models(parse({"models": [{"model": "m"}]}), {"m": handle}), SimpleNamespace(call=no_controller))
+PREFILLED = {"messages": [*QUESTION, {"role": "assistant", "content": "It is"}]}
+NAMESPACE = {"type": "namespace", "tools": [{"type": "function", "name": name} for name in ("a", "b")]}
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +86,14 @@ def schema(value):
         (COMPLETIONS, {"stop": ["x"] * 33}, "stop"),
         (COMPLETIONS, {"logit_bias": {"one": 1}}, "logit_bias.one"),
         (COMPLETIONS, {"suffix": "!"}, "suffix"),
-        (COMPLETIONS, {"stream_options": {"a[0]": 1}}, "stream_options.a[0]"),
+        (COMPLETIONS, {"min_tokens": -1}, "min_tokens"),
+        (COMPLETIONS, {"max_tokens": -2}, "max_tokens"),
+        (COMPLETIONS, {"stop_token_ids": [1] * 1025}, "stop_token_ids"),
+        (COMPLETIONS, {"guided_json": "{"}, "guided_json"),
+        (COMPLETIONS, {"guided_choice": []}, "guided_choice"),
+        (COMPLETIONS, {"guided_grammar": "x" * 40_000}, "guided_grammar"),
+        (COMPLETIONS, {"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex"),
+        (COMPLETIONS, {"structured_outputs": {}}, "structured_outputs"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "function", "content": ""}]}, "messages.0.role"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages.0.content"),
@@ -118,7 +102,10 @@ def schema(value):
         (CHAT, user({"type": "text", "text": 5}), "messages.0.content.0.text"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"functions": []}, "functions"),
-        (CHAT, {"store": True}, "store"),
+        (CHAT, {"max_tokens": 0}, "max_tokens"),
+        (CHAT, {"guided_regex": "a", "response_format": {"type": "json_object"}}, "guided_regex"),
+        (CHAT, {"messages": [{"role": "a b", "content": ""}]}, "messages.0.role"),
+        (CHAT, PREFILLED | {"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt"),
         (CHAT, {"tools": TOOLS * 2}, "tools"),
         (CHAT, {"tools": [{"type": "custom", "custom": {}}]}, "tools.0.type"),
         (CHAT, {"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, "tools.0.function.name"),
@@ -131,13 +118,18 @@ def schema(value):
         (CHAT, schema(nested(limits.NESTING + 1)), "response_format.json_schema.schema"),
         (CHAT, schema({"const": "x" * limits.SCHEMA_BYTES}), "response_format.json_schema.schema"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools.0.type"),
+        (RESPONSES, {"tools": [{"type": "local_shell"}]}, "tools.0.type"),
+        (RESPONSES, {"tools": [{"type": "function"}]}, "tools.0.name"),
+        (RESPONSES, {"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
+        (RESPONSES, {"tools": [NAMESPACE | {"name": f"n{index}"} for index in range(300)]}, "tools"),
+        (RESPONSES, {"include": ["message.output_text.logprobs"]}, "include"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "input.0.type"),
         (RESPONSES, {"input": [{"role": "robot", "content": "x"}]}, "input.0.role"),
         (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input.0.content.0.type"),
         (RESPONSES, {"input": [{"type": "function_call", "name": "f", "arguments": ""}]}, "input.0.call_id"),
         (RESPONSES, {"truncation": "auto"}, "truncation"),
         (MESSAGES, {"max_tokens": None}, "max_tokens"),
+        (MESSAGES, {"max_tokens": -1}, "max_tokens"),
         (MESSAGES, user({"type": "image", "source": {}}), "messages.0.content.0.type"),
         (MESSAGES, user({"type": "tool_result"}), "messages.0.content.0.tool_use_id"),
         (MESSAGES, user({"type": "thinking", "thinking": "x"}), "messages.0.content.0"),

@@ -14,6 +14,9 @@ RECITER = "reciter"
 THOUGHT, TEXT = "Which city?", "Café 😀 opens."
 CALLS = [("weather", {"city": "Oslo"}), ("clock", {})]
 
+FIRST_PIECE = 257
+"""The end token and one token for each byte come first."""
+
 _PIECES = [
     b"<think>\nWhich",
     b" city?\n</thi",
@@ -35,16 +38,21 @@ _TEMPLATE = (
 
 def write_reciter(folder):
     tokenizer = write_tokenizer(folder, _TEMPLATE, pieces=_PIECES)
-    script = [tokenizer.convert_tokens_to_ids("<reply>"), *range(257, 257 + len(_PIECES))]
+    script = [tokenizer.convert_tokens_to_ids("<reply>"), *range(FIRST_PIECE, FIRST_PIECE + len(_PIECES))]
+    return write_chain(folder, len(tokenizer), [*pairwise(script), (1 + ord(">"), script[4])], context=4096)
+
+
+def write_chain(folder, vocabulary, steps, context):
+    """The weights of a model that follows the first token of each step with its second, and any other with the end."""
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(**sizes, vocab_size=len(tokenizer), eos_token_id=0, max_position_embeddings=4096)
+    config = transformers.LlamaConfig(**sizes, vocab_size=vocabulary, eos_token_id=0, max_position_embeddings=context)
     model = transformers.LlamaForCausalLM(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.fill_("norm" in name)
         embedding, head = model.model.embed_tokens.weight, model.lm_head.weight
-        embedding[:, 0], head[0, 0] = 1, 10  # any other token is followed by the end
-        for state, (token, following) in enumerate([*pairwise(script), (1 + ord(">"), script[4])], start=1):
+        embedding[:, 0], head[0, 0] = 1, 10
+        for state, (token, following) in enumerate(steps, start=1):
             embedding[token, 0], embedding[token, state], head[following, state] = 0, 1, 10
     model.save_pretrained(folder)
     return folder

@@ -52,9 +52,9 @@ class MessagesWriter(BlockWriter):
     def _open(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
 
-    def _grow(self, block: Block, text: str) -> Json:
+    def _grow(self, block: Block, text: str) -> Iterator[Json]:
         kind, key = _DELTAS[block.kind]
-        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
+        yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, key: text}}
 
     def _close(self, block: Block, last: Choice | None) -> Iterator[Json]:
         yield {"type": "content_block_stop", "index": block.index}

@@ -1,128 +1,179 @@
 """Anthropic's messages, and their translation into a `Generation`."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from dataclasses import replace
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, StringConstraints
 
-from cluster.errors import invalid
-from cluster.http.bodies import Body
+from cluster.errors import ApiError, invalid
 from cluster.http.protocols import fields
-from cluster.http.protocols.fields import MANY, TOOLS, Count, Nothing, Object
-from cluster.serving.messages import Call, Chat, Generation, Json, Message, Reasoning, Tool, Toolbox
+from cluster.http.protocols.fields import MANY, TOOLS, Count, Object
+from cluster.http.protocols.unsupported import IN_A_GENERATION, unless_empty
+from cluster.http.tolerance import Tolerant
+from cluster.serving.dialects.history import as_json
+from cluster.serving.messages import Call, Chat, ContextOverflow, Generation, Json, Message, Reasoning, Tool, Toolbox
+
+_ATTRIBUTION = "x-anthropic-billing-header"
+_HOSTED = "web_search|web_fetch|code_execution|advisor|tool_search_tool_regex|tool_search_tool_bm25"
 
 
-class _Cacheable(Body):
-    cache_control: Object = {}  # every prefix is cached anyway
-
-
-class TextBlock(_Cacheable):
+class TextBlock(Tolerant):
     type: Literal["text"]
     text: str
-    # Clients send a reply's blocks back as they got them.
-    citations: Nothing = []
-    parsed_output: Any = None
 
 
-Text = str | Annotated[list[TextBlock], MANY]
+class ToolReference(Tolerant):
+    """What a client's tool search has found. The model already has every tool, so the name is enough."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    @property
+    def text(self) -> str:
+        return self.tool_name
 
 
-class ThinkingBlock(Body):
+class ThinkingBlock(Tolerant):
     type: Literal["thinking"]
     thinking: str
-    signature: str = ""
 
 
-class ToolUseBlock(_Cacheable):
+class RedactedThinkingBlock(Tolerant):
+    """Reasoning that only Anthropic can decrypt."""
+
+    type: Literal["redacted_thinking"]
+
+    def skipped_as(self) -> str:
+        return self.type
+
+
+class ToolUseBlock(Tolerant):
     type: Literal["tool_use"]
     id: str
     name: str
     input: Json
 
 
-class ToolResultBlock(_Cacheable):
+class ToolResultBlock(Tolerant):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Text = ""
+    content: str | Annotated[list[TextBlock | ToolReference], MANY] = ""
     is_error: bool = False
 
 
-class Turn(Body):
-    role: Literal["system", "user", "assistant"]
-    content: str | Annotated[list[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock], MANY]
+Block = TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock
+_OWN_BLOCKS = {"system": (), "user": ("tool_result",), "assistant": ("thinking", "redacted_thinking", "tool_use")}
 
-    def messages(self, field: str) -> Iterator[Message]:
+
+class Turn(Tolerant):
+    role: Literal["system", "user", "assistant"]
+    content: str | Annotated[list[Block], MANY]
+
+    unsupported = unless_empty("tool_calls")
+
+    def messages(self, path: str) -> Iterator[Message]:
         """Each tool result is a message of its own, before the rest of the turn."""
         blocks = [TextBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
-        own = {"system": (), "user": ("tool_result",), "assistant": ("thinking", "tool_use")}[self.role]
         for index, block in enumerate(blocks):
-            if block.type not in ("text", *own):
-                where = f"{field}.content.{index}"
+            where = f"{path}.content.{index}"
+            if block.type not in ("text", *_OWN_BLOCKS[self.role]):
                 raise invalid(where, f"{where}: a {block.type} block does not belong to the role {self.role}.")
             if isinstance(block, ToolResultBlock):
                 result = ("Error: " if block.is_error else "") + fields.joined(block.content)
-                yield Message("tool", result, call_id=block.tool_use_id)
+                yield Message("tool", result, call_id=block.tool_use_id, path=where)
         if not blocks or not all(isinstance(block, ToolResultBlock) for block in blocks):
             yield Message(
-                self.role,
-                fields.joined([block for block in blocks if isinstance(block, TextBlock)]),
-                "\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock)),
-                tuple(Call(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUseBlock)),
+                role=self.role,
+                content=fields.joined([block for block in blocks if isinstance(block, TextBlock)]),
+                reasoning="\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock)),
+                calls=tuple(Call(use.id, use.name, use.input) for use in blocks if isinstance(use, ToolUseBlock)),
+                path=path,
             )
 
 
-class CustomTool(_Cacheable):
+class CustomTool(Tolerant):
     type: Literal["custom"] = "custom"
     name: fields.ToolName
     description: str = ""
     input_schema: Object
+    input_examples: Annotated[list[Object], TOOLS] = []
     strict: bool = False
-    eager_input_streaming: bool = True
+
+    def tool(self) -> Tool:
+        examples = f"\n\nExamples of its input: {as_json(self.input_examples)}" if self.input_examples else ""
+        return Tool(self.name, self.description + examples, self.input_schema, self.strict)
 
 
-class ToolChoice(Body):
+class HostedTool(Tolerant):
+    """One that Anthropic's own servers would run. The model is not told of it."""
+
+    type: Annotated[str, StringConstraints(pattern=rf"^({_HOSTED})(_[0-9]{{8}})?$")]
+
+    def skipped_as(self) -> str:
+        return self.type
+
+
+class ToolChoice(Tolerant):
     type: Literal["auto", "none", "any", "tool"]
     name: fields.ToolName | None = None
     disable_parallel_tool_use: bool = False
 
 
-class Thinking(Body):
+class Thinking(Tolerant):
     type: Literal["disabled", "enabled", "adaptive"]
     budget_tokens: int | None = Field(default=None, ge=1, le=1 << 20)
-    display: Literal["summarized"] = "summarized"  # it is returned in full
 
 
-class OutputFormat(Body):
+class OutputFormat(Tolerant):
     type: Literal["json_schema"]
     definition: Object = Field(alias="schema")
 
 
-class OutputConfig(Body):
+class OutputConfig(Tolerant):
     effort: Literal["low", "medium", "high", "xhigh", "max"] = "medium"
     format: OutputFormat | None = None
 
 
-class CountBody(fields.ModelBody, _Cacheable):
+class CountBody(fields.ModelBody):
     messages: Annotated[list[Turn], MANY, Field(min_length=1)]
-    system: Text = ""
-    tools: Annotated[list[CustomTool], TOOLS] = []
+    system: str | Annotated[list[TextBlock], MANY] = ""
+    tools: Annotated[list[CustomTool | HostedTool], TOOLS] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None  # the earlier place of `output_config.format`
+    chat_template_kwargs: Object = {}
 
     names = {"response_format": "output_config.format", "reasoning_effort": "thinking"}
 
+    def dropped(self) -> list[str]:
+        first = self.system[0].text if isinstance(self.system, list) and self.system else self.system
+        return [f"system.{_ATTRIBUTION}"] if str(first).startswith(f"{_ATTRIBUTION}:") else []
+
     def chat(self) -> Chat:
-        messages = [Message("system", fields.joined(self.system))] if self.system else []
+        messages = [Message("system", system, path="system")] if (system := self._system()) else []
         messages += (each for index, turn in enumerate(self.messages) for each in turn.messages(f"messages.{index}"))
-        thinking, output, last = self.thinking, self.output_config, messages[-1]
-        effort = "none" if thinking.type == "disabled" else output.effort
-        reasoning = Reasoning(effort, thinking.type == "enabled", thinking.budget_tokens if effort != "none" else None)
-        schema = output.format.definition if output.format else None
-        return Chat(messages, self._toolbox(), schema, reasoning, continued=last.role == "assistant" and not last.calls)
+        thinking, last = self.thinking, messages[-1]
+        effort = "none" if thinking.type == "disabled" else self.output_config.effort
+        budget = thinking.budget_tokens if effort != "none" else None
+        output_format = self.output_config.format or self.output_format
+        return Chat(
+            messages,
+            toolbox=self._toolbox(),
+            schema=output_format.definition if output_format else None,
+            reasoning=Reasoning(effort, required=thinking.type == "enabled", budget=budget),
+            continued=last.role == "assistant" and not last.calls,
+            variables=self.chat_template_kwargs,
+        )
+
+    def _system(self) -> str:
+        """Claude Code begins with a line for Anthropic's billing. It varies, and would defeat the prefix cache."""
+        text = fields.joined(self.system)
+        return text.partition("\n")[2].lstrip("\n") if self.dropped() else text
 
     def _toolbox(self) -> Toolbox:
-        tools, choice = [Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools], self.tool_choice
+        tools, choice = [tool.tool() for tool in self.tools if isinstance(tool, CustomTool)], self.tool_choice
         if (choice.type == "tool") != bool(choice.name):
             raise invalid("tool_choice.name", "tool_choice.name goes with the type tool, and only there.")
         if choice.name:
@@ -135,5 +186,17 @@ class MessagesBody(CountBody, fields.GenerationBody):
     max_tokens: Count
     stop_sequences: fields.Stops = []
 
+    unsupported = IN_A_GENERATION
+
     def generation(self, tenant: str) -> Generation:
-        return self._generation(tenant, [self.chat()], self.max_tokens, {}, stop=tuple(self.stop_sequences))
+        """The protocol requires `max_tokens`, and its clients ask for what Anthropic's models could give."""
+        generation = self._generation(tenant, [self.chat()], self.max_tokens)
+        return replace(generation, stop=tuple(self.stop_sequences), cap_max_tokens=True)
+
+    def in_own_words(self, error: ApiError) -> ApiError:
+        """Clients shorten their conversation when they read this wording, by the difference of its numbers."""
+        if not isinstance(error, ContextOverflow):
+            return super().in_own_words(error)
+        most = min(error.max_length, error.prompt_tokens - 1)  # the reply needs one token
+        message = f"prompt is too long: {error.prompt_tokens} tokens > {most} maximum"
+        return invalid(None, message if error.counted_all else f"{message} (counting stopped there)", error.code)

@@ -4,17 +4,23 @@ import json
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, StringConstraints
 from pydantic_core import from_json
 
-from cluster.errors import invalid
-from cluster.http.bodies import Body
+from cluster.errors import ApiError, invalid
+from cluster.http.protocols.unsupported import IN_A_GENERATION, IN_A_PROMPT, unless_empty
+from cluster.http.tolerance import Tolerant
 from cluster.serving import limits
 from cluster.serving.messages import Generation, Json, Prompt, Reasoning, Tool, Toolbox
 from workers.messages import Sampling
+
+FILL_THE_CONTEXT = -1
+"""As the most tokens of a reply, on OpenAI's routes."""
+
+_MOST_TOKENS = 2**31 - 1
 
 
 def _within_limits(value: Json) -> Json:
@@ -35,20 +41,26 @@ Stop = Annotated[str, StringConstraints(min_length=1, max_length=limits.STOP_CHA
 Stops = Annotated[list[Stop], Field(max_length=limits.STOPS, fail_fast=True)]
 Tokens = Annotated[list[int], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
+MaxTokens = Count | Literal[-1]
 TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 ToolName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Nothing = Annotated[list[Any], Field(max_length=0)]
 
 MANY = Field(max_length=limits.MESSAGES, fail_fast=True)
 TOOLS = Field(max_length=limits.TOOLS, fail_fast=True)
 
 
-class ModelBody(Body):
+class ModelBody(Tolerant):
     model: str
+
+    unsupported = IN_A_PROMPT
 
     names: ClassVar[dict[str, str]] = {}
     """This protocol's names for the fields that a deployment can blame, where they are not those of a chat."""
+
+    def in_own_words(self, error: ApiError) -> ApiError:
+        """A deployment's refusal, as this protocol would put it."""
+        return replace(error, field=self.names.get(error.field or "", error.field))
 
 
 class GenerationBody(ModelBody):
@@ -65,27 +77,46 @@ class GenerationBody(ModelBody):
     stream: bool = False
     ignore_eos: bool = False
     cache_salt: str = Field("", max_length=1024)
-    # These change nothing in a reply.
-    metadata: Object = {}
-    service_tier: str = ""
+    min_tokens: int = Field(0, ge=0, lt=2**31)
+    stop_token_ids: Annotated[Tokens, Field(max_length=limits.STOP_TOKENS)] = []
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    unsupported = IN_A_GENERATION
 
     @abstractmethod
     def generation(self, tenant: str) -> Generation: ...
 
-    def _generation(
-        self, tenant: str, prompts: Sequence[Prompt], max_tokens: int | None, sampling: Json, **others: Any
-    ) -> Generation:
-        given = self.model_dump(include={field.name for field in fields(Sampling)}, exclude_none=True)
-        salt = f"{tenant}/{self.cache_salt}"  # a tenant's name has no slash, so no salt leads to another's
-        others |= {"ignore_eos": self.ignore_eos, "cache_salt": salt, "stream": self.stream}
-        return Generation(prompts, max_tokens, given | sampling, **others)
+    def _generation(self, tenant: str, prompts: Sequence[Prompt], max_tokens: int | None) -> Generation:
+        """What the fields of this class ask for. A protocol adds its own."""
+        return Generation(
+            prompts,
+            max_tokens=_MOST_TOKENS if max_tokens == FILL_THE_CONTEXT else max_tokens,
+            cap_max_tokens=max_tokens == FILL_THE_CONTEXT,
+            sampling=self._sampling(),
+            ignore_eos=self.ignore_eos,
+            cache_salt=f"{tenant}/{self.cache_salt}",  # a tenant's name has no slash, so no salt leads to another's
+            stream=self.stream,
+            min_tokens=self.min_tokens,
+            stop_token_ids=frozenset(self.stop_token_ids),
+            include_stop=self.include_stop_str_in_output,
+            skip_special_tokens=self.skip_special_tokens,
+        )
+
+    def _sampling(self) -> Json:
+        return self.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
 
 
-class Function(Body):
+_SAMPLING_FIELDS = GenerationBody.model_fields.keys() & {field.name for field in fields(Sampling)}
+
+
+class Function(Tolerant):
     name: ToolName
     description: str = ""
     parameters: Object = {"type": "object", "properties": {}}
     strict: bool = False
+
+    unsupported = unless_empty("input_schema")
 
     def tool(self) -> Tool:
         return Tool(self.name, self.description, self.parameters, self.strict)
@@ -93,6 +124,8 @@ class Function(Body):
 
 def toolbox(tools: list[Tool], mode: str, only: list[str] | None, parallel: bool) -> Toolbox:
     """`mode` is auto, none or required."""
+    if len(tools) > limits.TOOLS:
+        raise invalid("tools", f"tools has more than the limit of {limits.TOOLS}, with those in namespaces.")
     names = Counter(tool.name for tool in tools)
     if twice := [name for name, count in names.items() if count > 1]:
         raise invalid("tools", f"tools has more than one tool named {twice[0]}.")

@@ -51,6 +51,8 @@ class ChoicesWriter(Writer):
     def _choice(self, choice: Choice) -> Json:
         logprobs = self._logprobs(choice) if choice.scores else None
         written = {"index": choice.index, **self._content(choice), "logprobs": logprobs, "finish_reason": choice.ending}
+        if (reason := choice.stop or choice.stop_token) is not None:
+            written["stop_reason"] = reason
         return written | {"token_ids": choice.tokens} if self._body.return_token_ids else written
 
     @abstractmethod

@@ -1,53 +1,87 @@
 """OpenAI's completions and chat completions, and their translation into a `Generation`."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, StringConstraints
 
 from cluster.errors import invalid
-from cluster.http.bodies import Body
 from cluster.http.protocols import fields
-from cluster.http.protocols.fields import MANY, TOOLS, Count, Nothing, Object, Stop, Stops, Tokens, TopCount
+from cluster.http.protocols.constraints import Constrainable
+from cluster.http.protocols.fields import MANY, TOOLS, Count, MaxTokens, Object, Stop, Stops, Tokens, TopCount
+from cluster.http.protocols.unsupported import unless_empty
+from cluster.http.tolerance import Tolerant
 from cluster.serving import limits
-from cluster.serving.messages import Call, Chat, Generation, Json, Message, Prompt, Toolbox
+from cluster.serving.messages import Call, Chat, Constraint, Generation, Json, Message, Prompt, Toolbox
 
 TokenKey = Annotated[str, StringConstraints(pattern=r"^-?[0-9]{1,10}$")]
+Role = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_]{1,64}$")]
 PROMPTS = Field(min_length=1, max_length=limits.CHOICES, fail_fast=True)
 
 
-class StreamOptions(Body):
+class StreamOptions(Tolerant):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: Literal[False] = False
 
 
-class OpenAIBody(fields.GenerationBody):
-    stream_options: StreamOptions = StreamOptions()
-    store: Literal[False] = False
-    # These change nothing in a reply.
-    user: str = ""
-    safety_identifier: str = ""
-    prompt_cache_key: str = ""
-    prompt_cache_retention: str = ""
+class PlainFormat(Tolerant):
+    type: Literal["text", "json_object"]
+
+    unsupported = unless_empty("schema json_schema")
+
+    def constraint(self) -> Json | None:
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class NamedSchema(Tolerant):
+    name: str = ""
+    description: str = ""
+    definition: Object = Field(alias="schema")
+    strict: bool = True  # a schema is enforced either way
+
+
+class SchemaFormat(Tolerant):
+    type: Literal["json_schema"]
+    json_schema: NamedSchema
+
+    def constraint(self) -> Json:
+        return self.json_schema.definition
+
+
+class OpenAIBody(fields.GenerationBody, Constrainable):
+    logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=limits.BIASES)
+    stop: Stop | Stops = []
+
+    def _generation(self, tenant: str, prompts: Sequence[Prompt], max_tokens: int | None) -> Generation:
+        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        return replace(super()._generation(tenant, prompts, max_tokens), stop=stop)
+
+    def _sampling(self) -> Json:
+        return super()._sampling() | {"logit_bias": {int(token): bias for token, bias in self.logit_bias.items()}}
 
 
 class ChoicesBody(OpenAIBody):
     n: int = Field(1, ge=1, le=limits.CHOICES_PER_PROMPT)
-    logit_bias: dict[TokenKey, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=limits.BIASES)
-    stop: Stop | Stops = []
+    stream_options: StreamOptions = StreamOptions()
+    response_format: PlainFormat | SchemaFormat = PlainFormat(type="text")
     return_token_ids: bool = False
+    add_special_tokens: bool | None = None
 
-    def _choices(self, tenant: str, prompts: list[Any], most: int | None, top: int | None, echo: bool) -> Generation:
+    def _generation(self, tenant: str, prompts: Sequence[Prompt], max_tokens: int | None) -> Generation:
         if len(prompts) * self.n > limits.CHOICES:
             raise invalid("n", f"n times the number of prompts is over the limit of {limits.CHOICES}.")
-        sampling = {"logit_bias": {int(token): bias for token, bias in self.logit_bias.items()}, "logprobs": top}
-        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
-        return self._generation(tenant, prompts, most, sampling, n=self.n, stop=stop, echo=echo)
+        return replace(
+            super()._generation(tenant, prompts, max_tokens),
+            n=self.n,
+            add_special_tokens=self.add_special_tokens,
+            constraint=self.constraint("response_format", has_format=self.response_format.type != "text"),
+        )
 
 
 class CompletionBody(ChoicesBody):
     prompt: str | Tokens | Annotated[list[str], PROMPTS] | Annotated[list[Tokens], PROMPTS]
-    max_tokens: int = Field(16, ge=0, lt=2**31)
+    max_tokens: int = Field(16, ge=fields.FILL_THE_CONTEXT, lt=2**31)
     logprobs: TopCount | None = None
     echo: bool = False
     best_of: Count | None = None
@@ -59,43 +93,46 @@ class CompletionBody(ChoicesBody):
             raise invalid("max_tokens", "max_tokens may be 0 only with echo.")
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts: list[Any] = list(self.prompt) if several else [self.prompt]
-        return self._choices(tenant, prompts, self.max_tokens, self.logprobs, self.echo)
+        generation = replace(self._generation(tenant, prompts, self.max_tokens), echo=self.echo)
+        if (schema := self.response_format.constraint()) is None:
+            return generation
+        return replace(generation, constraint=Constraint("json", schema, "response_format"))
+
+    def _sampling(self) -> Json:
+        return super()._sampling() | {"logprobs": self.logprobs}
 
 
-class TextPart(Body):
+class TextPart(Tolerant):
     type: Literal["text"]
     text: str
-    cache_control: Object = {}
 
 
-class CalledFunction(Body):
+class CalledFunction(Tolerant):
     name: str
     arguments: str
-    parsed_arguments: Any = None  # added by the official client
 
 
-class ToolCall(Body):
+class ToolCall(Tolerant):
     type: Literal["function"] = "function"
     id: str
     function: CalledFunction
-    index: int = 0
 
 
-class ChatMessage(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+class ChatMessage(Tolerant):
+    role: Role  # the model's deployment knows which roles its template has
     content: str | Annotated[list[TextPart], MANY] | None = None
     name: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
     tool_calls: Annotated[list[ToolCall], TOOLS] = []
     tool_call_id: str = ""
-    # Clients send a reply's message back as they got it.
-    annotations: Nothing = []
-    parsed: Any = None
 
-    def message(self, field: str) -> Message:
+    unsupported = unless_empty("function_call audio images refusal prefix partial tool_responses")
+
+    def message(self, path: str) -> Message:
         reasoning = self.reasoning_content or self.reasoning
         for name, wrong, rule in (
+            ("role", self.role == "function", "function is not supported; use tools, and the role tool"),
             ("content", self.content is None and not (self.tool_calls or reasoning), "is missing"),
             ("tool_calls", self.tool_calls and self.role != "assistant", "belongs in an assistant's message"),
             ("reasoning_content", reasoning and self.role != "assistant", "belongs in an assistant's message"),
@@ -106,59 +143,44 @@ class ChatMessage(Body):
             ),
         ):
             if wrong:
-                raise invalid(f"{field}.{name}", f"{field}.{name} {rule}.")
+                raise invalid(f"{path}.{name}", f"{path}.{name} {rule}.")
         calls = tuple(Call(c.id, c.function.name, fields.arguments_of(c.function.arguments)) for c in self.tool_calls)
-        role = "system" if self.role == "developer" else self.role
-        return Message(role, fields.joined(self.content or ""), reasoning, calls, self.tool_call_id, self.name)
+        return Message(
+            role="system" if self.role == "developer" else self.role,
+            content=fields.joined(self.content or ""),
+            reasoning=reasoning,
+            calls=calls,
+            call_id=self.tool_call_id,
+            name=self.name,
+            path=path,
+        )
 
 
-class ChatTool(Body):
+class ChatTool(Tolerant):
     type: Literal["function"]
     function: fields.Function
 
 
-class ChosenFunction(Body):
+class ChosenFunction(Tolerant):
     name: fields.ToolName
 
 
-class ChosenTool(Body):
+class ChosenTool(Tolerant):
     type: Literal["function"]
     function: ChosenFunction
 
 
-class AllowedList(Body):
+class AllowedList(Tolerant):
     mode: Literal["auto", "required"]
     tools: Annotated[list[ChosenTool], TOOLS, Field(min_length=1)]
 
 
-class AllowedTools(Body):
+class AllowedTools(Tolerant):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedList
 
 
-class PlainFormat(Body):
-    type: Literal["text", "json_object"]
-
-    def constraint(self) -> Json | None:
-        return {"type": "object"} if self.type == "json_object" else None
-
-
-class NamedSchema(Body):
-    name: str = ""
-    description: str = ""
-    definition: Object = Field(alias="schema")
-    strict: bool = True  # a schema is enforced either way
-
-
-class SchemaFormat(Body):
-    type: Literal["json_schema"]
-    json_schema: NamedSchema
-
-    def constraint(self) -> Json:
-        return self.json_schema.definition
-
-
-class Conversation(Body):
+class Conversation(Tolerant):
     """The fields of a chat that decide its prompt."""
 
     messages: Annotated[list[ChatMessage], MANY, Field(min_length=1)]
@@ -168,14 +190,22 @@ class Conversation(Body):
     reasoning_effort: fields.Effort | None = None
     chat_template_kwargs: Object = {}
     continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # by default, unless the final message is continued
 
     def chat(self, schema: Json | None = None) -> Chat:
         messages = [message.message(f"messages.{index}") for index, message in enumerate(self.messages)]
         if self.continue_final_message and messages[-1].role != "assistant":
             raise invalid("continue_final_message", "continue_final_message needs the assistant's message last.")
-        reasoning = fields.reasoning(self.reasoning_effort)
+        if self.continue_final_message and self.add_generation_prompt:
+            raise invalid("add_generation_prompt", "add_generation_prompt does not go with continue_final_message.")
         return Chat(
-            messages, self._toolbox(), schema, reasoning, self.continue_final_message, self.chat_template_kwargs
+            messages,
+            toolbox=self._toolbox(),
+            schema=schema,
+            reasoning=fields.reasoning(self.reasoning_effort),
+            continued=self.continue_final_message,
+            variables=self.chat_template_kwargs,
+            add_generation_prompt=self.add_generation_prompt is not False,
         )
 
     def _toolbox(self) -> Toolbox:
@@ -189,17 +219,17 @@ class Conversation(Body):
 
 
 class ChatBody(ChoicesBody, Conversation):
-    max_completion_tokens: Count | None = None
-    max_tokens: Count | None = None
+    max_completion_tokens: MaxTokens | None = None
+    max_tokens: MaxTokens | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    response_format: PlainFormat | SchemaFormat = PlainFormat(type="text")
     modalities: Annotated[list[Literal["text"]], MANY] = ["text"]
-    verbosity: Literal["medium"] = "medium"
 
     def generation(self, tenant: str) -> Generation:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "top_logprobs needs logprobs: true.")
-        prompts: list[Prompt] = [self.chat(self.response_format.constraint())]
-        top = self.top_logprobs if self.logprobs else None
-        return self._choices(tenant, prompts, self.max_completion_tokens or self.max_tokens, top, echo=False)
+        chat = self.chat(self.response_format.constraint())
+        return self._generation(tenant, [chat], self.max_completion_tokens or self.max_tokens)
+
+    def _sampling(self) -> Json:
+        return super()._sampling() | {"logprobs": self.top_logprobs if self.logprobs else None}

@@ -7,11 +7,12 @@ from itertools import count
 from cluster.errors import ApiError
 from cluster.http.protocols.openai_replies import error_body
 from cluster.http.protocols.responses_requests import ResponsesBody
+from cluster.http.protocols.responses_tools import custom_input
 from cluster.http.protocols.writers import Block, BlockWriter, new_id
 from cluster.serving.messages import Choice, Ending, Json, Kind, Usage
 
-_REPEATED = {"model", "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "store"}
-_REPEATED |= {"temperature", "text", "tool_choice", "tools", "top_p", "truncation"}
+_REPEATED = {"model", "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"}
+_REPEATED |= {"temperature", "text", "tool_choice", "top_p", "truncation"}
 _PREFIXES = {Kind.TEXT: "msg_", Kind.REASONING: "rs_", Kind.CALL: "fc_"}
 _EVENTS = {
     Kind.TEXT: "response.output_text",
@@ -24,8 +25,11 @@ class ResponsesWriter(BlockWriter):
     def __init__(self, body: ResponsesBody) -> None:
         super().__init__()
         self.id, self._sequence = new_id("resp_"), count()
+        self._tools = body.flat_tools
         self._head: Json = body.model_dump(include=_REPEATED, by_alias=True) | {
             "id": self.id,
+            "store": False,
+            "tools": [tool.model_dump() for tool in body.tools if not tool.skipped_as()],
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
@@ -48,7 +52,7 @@ class ResponsesWriter(BlockWriter):
         return self._head | {
             "status": _status(last),
             "incomplete_details": {"reason": "max_output_tokens"} if last.ending is Ending.LENGTH else None,
-            "output": [*(_item(block, "completed") for block in earlier), _item(final, _status(last))],
+            "output": [*(self._item(block, "completed") for block in earlier), self._item(final, _status(last))],
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -63,24 +67,50 @@ class ResponsesWriter(BlockWriter):
         yield {"type": "response.in_progress", "response": self._head}
 
     def _open(self, block: Block) -> Iterator[Json]:
-        item: Json = _item(block, "in_progress") | ({} if block.kind is Kind.CALL else {"content": []})
+        item: Json = self._item(block, "in_progress") | ({} if block.kind is Kind.CALL else {"content": []})
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if block.kind is not Kind.CALL:
             yield {"type": "response.content_part.added", **_place(block), "part": _part(block)}
 
-    def _grow(self, block: Block, text: str) -> Json:
-        return _text_event(block, "delta") | {"delta": text}
+    def _grow(self, block: Block, text: str) -> Iterator[Json]:
+        if not self._is_custom_call(block):  # its input is a JSON string, which is decoded once it is whole
+            yield _text_event(block, "delta") | {"delta": text}
 
     def _close(self, block: Block, last: Choice | None) -> Iterator[Json]:
-        if block.kind is Kind.CALL:
-            yield _text_event(block, "done") | {"name": block.name, "arguments": block.text}
+        if self._is_custom_call(block):
+            text = custom_input(block.text)
+            yield {"type": "response.custom_tool_call_input.delta", **_place(block), "delta": text}
+            yield {"type": "response.custom_tool_call_input.done", **_place(block), "input": text}
+        elif block.kind is Kind.CALL:
+            yield _text_event(block, "done") | {"name": self._tools.callee(block.name).name, "arguments": block.text}
         else:
             yield _text_event(block, "done") | {"text": block.text}
             yield {"type": "response.content_part.done", **_place(block), "part": _part(block)}
-        yield {"type": "response.output_item.done", "output_index": block.index, "item": _item(block, _status(last))}
+        yield {
+            "type": "response.output_item.done",
+            "output_index": block.index,
+            "item": self._item(block, _status(last)),
+        }
 
     def _end(self, last: Choice, usage: Usage) -> Iterator[Json]:
         yield {"type": f"response.{_status(last)}", "response": self._reply(last, usage)}
+
+    def _is_custom_call(self, block: Block) -> bool:
+        return block.kind is Kind.CALL and self._tools.callee(block.name).is_custom
+
+    def _item(self, block: Block, status: str) -> Json:
+        item = {"id": _PREFIXES[block.kind] + block.id, "status": status}
+        if block.kind is Kind.REASONING:
+            return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
+        if block.kind is Kind.TEXT:
+            return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+        callee = self._tools.callee(block.name)
+        item |= {"call_id": f"call_{block.id}", "name": callee.name}
+        if callee.namespace:
+            item["namespace"] = callee.namespace
+        if callee.is_custom:
+            return item | {"type": "custom_tool_call", "input": custom_input(block.text)}
+        return item | {"type": "function_call", "arguments": block.text}
 
 
 def _status(last: Choice | None) -> str:
@@ -101,13 +131,3 @@ def _part(block: Block) -> Json:
     if block.kind is Kind.REASONING:
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": []}
-
-
-def _item(block: Block, status: str) -> Json:
-    item = {"id": _PREFIXES[block.kind] + block.id, "status": status}
-    if block.kind is Kind.CALL:
-        call = {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}
-        return item | {"type": "function_call"} | call
-    if block.kind is Kind.REASONING:
-        return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
-    return item | {"type": "message", "role": "assistant", "content": [_part(block)]}

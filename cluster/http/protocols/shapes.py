@@ -53,6 +53,7 @@ class CompletionUsage(TypedDict):
 class _Choice(TypedDict):
     index: int
     finish_reason: Ending
+    stop_reason: NotRequired[str | int]
     token_ids: NotRequired[list[int]]
 
 
@@ -140,6 +141,15 @@ class TextOutput(_Output):
 class CallOutput(_Output, Invocation):
     type: Literal["function_call"]
     call_id: str
+    namespace: NotRequired[str]
+
+
+class CustomCallOutput(_Output):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    input: str
+    namespace: NotRequired[str]
 
 
 class ResponseUsage(TypedDict):
@@ -157,7 +167,7 @@ class Response(_Output):
     created_at: int
     model: str
     incomplete_details: dict[str, str] | None
-    output: list[TextOutput | CallOutput]
+    output: list[TextOutput | CallOutput | CustomCallOutput]
     usage: ResponseUsage
 
 

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from cluster.http.protocols.fields import ModelBody, Tokens
 from cluster.http.protocols.openai_requests import Conversation
+from cluster.http.protocols.unsupported import unless_empty
 from cluster.serving import limits
 
 
@@ -15,8 +16,10 @@ class TokenizeText(ModelBody):
 
 
 class TokenizeChat(ModelBody, Conversation):
-    pass
+    add_special_tokens: bool = False
 
 
 class Detokenize(ModelBody):
     tokens: Annotated[Tokens, Field(max_length=limits.COUNTED_TOKENS)]
+
+    unsupported = unless_empty("skip_special_tokens")

@@ -87,7 +87,7 @@ class BlockWriter(Writer):
                 yield from self._open(blocks[-1])
             if part.text:
                 blocks[-1].text += part.text
-                yield self._grow(blocks[-1], part.text)
+                yield from self._grow(blocks[-1], part.text)
         if delta.last:
             yield from self._close(blocks[-1], choice)
             yield from self._end(choice, delta.usage)
@@ -105,7 +105,7 @@ class BlockWriter(Writer):
     def _open(self, block: Block) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _grow(self, block: Block, text: str) -> Json: ...
+    def _grow(self, block: Block, text: str) -> Iterator[Json]: ...
 
     @abstractmethod
     def _close(self, block: Block, last: Choice | None) -> Iterator[Json]:

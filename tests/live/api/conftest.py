@@ -3,17 +3,25 @@ import openai
 import pytest
 import yaml
 
+from tests.support.agent import AGENT, write_agent
 from tests.support.models import GPT_NEO
-from tests.support.ray_cluster import ROOT
+from tests.support.ray_cluster import ROOT, free_port
 from tests.support.reciter import RECITER, write_reciter
 
 
 @pytest.fixture(scope="session")
-def client(ray, tmp_path_factory):
-    """One deployment for this whole folder: the shipped configuration, and two more models that load on first use."""
+def allowed_origin():
+    return f"http://127.0.0.1:{free_port()}"
+
+
+@pytest.fixture(scope="session")
+def client(ray, allowed_origin, tmp_path_factory):
+    """One deployment for this whole folder: the shipped configuration, and three more models that load on first use."""
     args = yaml.safe_load((ROOT / "deploy/serve.yaml").read_text())["applications"][0]["args"]
     args["models"].append({"name": RECITER, "model": str(write_reciter(tmp_path_factory.mktemp(RECITER)))})
     args["models"].append({"name": "exact", "model": GPT_NEO, "dtype": "float32"})
+    args["models"].append({"name": AGENT, "model": str(write_agent(tmp_path_factory.mktemp(AGENT)))})
+    args["allowed_origins"] = [allowed_origin]
     return ray.deploy(args, "run")
 
 

@@ -18,12 +18,20 @@ def test_refusals_come_before_any_stream_starts(client, path, stream):
         response = client.http.post(path, json=requests(*arguments, **options)[path] | {"stream": stream})
         return response.status_code, response.json()["error"]["message"]
 
-    for (status, message), expected in (
-        (refusal("Hi", model="gpt-5"), (404, "no model 'gpt-5'")),
-        (refusal(" word" * 9000), (400, "is 8192 tokens, but the prompt has 90")),
-        (refusal(" word" * 8000, most=193), (400, "and the reply may take 193")),
-        (refusal(" word" * 100_000), (400, "is 8192 tokens, but the prompt has far more")),
-    ):
+    refusals = [(refusal("Hi", model="gpt-5"), (404, "no model 'gpt-5'"))]
+    if path == "/v1/messages":
+        refusals += [
+            (refusal(" word" * 9000), (400, "prompt is too long: 9030 tokens > 8192 maximum")),
+            (refusal(" word" * 100_000), (400, "prompt is too long: 100030 tokens > 8192 maximum")),
+            (refusal(" word" * 500_000), (400, "tokens > 8192 maximum (counting stopped there)")),
+        ]
+    else:
+        refusals += [
+            (refusal(" word" * 9000), (400, "is 8192 tokens, but the prompt has 90")),
+            (refusal(" word" * 8000, most=193), (400, "and the reply may take 193")),
+            (refusal(" word" * 100_000), (400, "is 8192 tokens, but the prompt has far more")),
+        ]
+    for (status, message), expected in refusals:
         assert status == expected[0] and expected[1] in message
 
 
@@ -125,7 +133,7 @@ def test_generated_requests_get_no_5xx_and_replies_match_the_document(client, tm
     """Left to itself, schemathesis would never hit a model's name, and so never get past the gateway."""
     document = client.get("/openapi.json")
     for schema in document["components"]["schemas"].values():
-        if schema.get("additionalProperties") is False and "model" in schema["properties"]:
+        if "additionalProperties" in schema and "model" in schema["properties"]:  # a request's body
             schema["properties"]["model"] = {"enum": [RECITER]}
             for name in {"max_tokens", "max_output_tokens", "max_completion_tokens"} & schema["properties"].keys():
                 schema["properties"][name] = {"type": "integer", "minimum": 1, "maximum": 20}

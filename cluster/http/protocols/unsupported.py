@@ -1,0 +1,60 @@
+"""Fields of OpenAI's, Anthropic's and other servers' APIs that would change a reply, with the values that do not.
+
+A route refuses those of them that it does not read. So a field of one route, sent to another, is refused as well.
+"""
+
+from typing import Any
+
+Fields = dict[str, tuple[Any, ...]]
+
+
+def at_any_value(names: str) -> Fields:
+    return dict.fromkeys(names.split(), ())
+
+
+def unless_empty(names: str) -> Fields:
+    """False, zero and empty values turn these off."""
+    return dict.fromkeys(names.split(), (False, "", [], {}))
+
+
+IN_A_PROMPT: Fields = {
+    # Stored state
+    **unless_empty("previous_response_id previous_response previous_input_messages conversation container thread"),
+    # Other forms of input
+    **unless_empty("prompt messages input instructions system suffix documents images image_data prompt_embeds"),
+    # Tools
+    **at_any_value("functions function_call"),
+    **unless_empty("tools mcp_servers"),
+    # Templates and reasoning
+    **unless_empty("chat_template chat_template_kwargs continue_final_message reasoning"),
+    **at_any_value("thinking think enable_thinking reasoning_effort add_special_tokens"),
+    "add_generation_prompt": (True,),
+    # Shortening
+    **unless_empty("truncate_prompt_tokens compaction"),
+}
+
+IN_A_GENERATION: Fields = IN_A_PROMPT | {
+    # Length and stopping
+    **at_any_value(
+        "max_tokens max_completion_tokens max_output_tokens max_new_tokens n_predict num_predict max_length"
+    ),
+    **unless_empty("min_new_tokens stop stop_sequences stop_regex no_stop_trim repetition_detection"),
+    **at_any_value("thinking_token_budget thinking_budget"),
+    # Sampling
+    **unless_empty("logit_bias allowed_token_ids bad_words logits_processors custom_logit_processor use_beam_search"),
+    **unless_empty("top_a mirostat dry_multiplier xtc_probability dynatemp_range no_repeat_ngram_size watermarking"),
+    **dict.fromkeys(("n", "best_of", "num_beams", "length_penalty", "repeat_penalty", "typical_p", "tfs_z"), (1,)),
+    **unless_empty("lora lora_path sampling_params options extra_body moderation"),
+    "do_sample": (True,),
+    # Formats
+    **unless_empty(
+        "structured_outputs guided_json guided_regex guided_choice guided_grammar guided_whitespace_pattern"
+    ),
+    **unless_empty("structural_tag json_schema grammar regex ebnf format output_format output_config text"),
+    "response_format": ({"type": "text"},),
+    # What the reply holds
+    **unless_empty("audio echo logprobs top_logprobs logprob_token_ids n_probs return_token_ids"),
+    **unless_empty("return_tokens_as_token_ids return_prompt_text"),
+    **at_any_value("prompt_logprobs"),
+    **dict.fromkeys(("include_reasoning", "separate_reasoning"), (True,)),
+}

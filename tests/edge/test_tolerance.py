@@ -1,0 +1,237 @@
+"""Bodies with fields that Muntin does not read: which are ignored and named, and which are refused."""
+
+import json
+import logging
+import typing
+
+import pytest
+from anthropic.types.beta import message_create_params
+from openai.types import completion_create_params
+from openai.types.chat import completion_create_params as chat_create_params
+from openai.types.responses import response_create_params
+from starlette.testclient import TestClient
+
+from cluster.errors import ApiError
+from cluster.serving.messages import Call, Kind, Part
+from tests.support.api import GENERATING, QUESTION, TOOLS, requests
+from tests.support.gateway import Handle, gateway
+
+COMPLETIONS, CHAT, RESPONSES, MESSAGES = GENERATING
+
+
+@pytest.fixture(scope="module")
+def handle():
+    return Handle()
+
+
+@pytest.fixture(scope="module")
+def http(handle):
+    with TestClient(gateway(handle)) as http:
+        yield http
+
+
+@pytest.fixture
+def post(http):
+    return lambda path, body: http.post(path, json=requests("Hi", "m")[path] | body)
+
+
+def ignored(response):
+    assert response.status_code == 200, response.text
+    return response.headers["x-muntin-ignored"].split(", ") if "x-muntin-ignored" in response.headers else []
+
+
+def objects_in(value, path=""):
+    """Each object of a body with its path, but not the schemas and arguments, whose keys are the client's own."""
+    if isinstance(value, dict):
+        yield path, value
+    for key, member in value.items() if isinstance(value, dict) else enumerate(value) if type(value) is list else ():
+        if key not in ("parameters", "input_schema", "schema") and (key, type(member)) != ("input", dict):
+            yield from objects_in(member, f"{path}{key}.")
+
+
+TEXT, SCHEMA = [{"type": "text", "text": "Hi"}], {"schema": {"type": "object"}}
+FULL_BODIES = {
+    COMPLETIONS: {"stream_options": {"include_usage": True}, "structured_outputs": {"regex": "a"}},
+    CHAT: {
+        "messages": [
+            {"role": "user", "content": TEXT},
+            {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "clock", "arguments": "{}"}}]},
+        ],
+        "tools": TOOLS,
+        "tool_choice": {"type": "function", "function": {"name": "clock"}},
+        "response_format": {"type": "json_schema", "json_schema": SCHEMA},
+    },
+    RESPONSES: {
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]},
+            {"type": "custom_tool_call", "call_id": "1", "name": "edit", "input": "x"},
+            {"type": "custom_tool_call_output", "call_id": "1", "output": "done"},
+        ],
+        "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "edit"}]}],
+        "reasoning": {"effort": "low"},
+        "text": {"format": {"type": "json_schema"} | SCHEMA},
+    },
+    MESSAGES: {
+        "system": TEXT,
+        "messages": [
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "clock", "input": {}}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": TEXT}]},
+        ],
+        "tools": [{"name": "clock", "input_schema": {}}],
+        "tool_choice": {"type": "auto"},
+        "thinking": {"type": "adaptive"},
+        "output_config": {"format": {"type": "json_schema"} | SCHEMA},
+    },
+}
+
+
+@pytest.mark.parametrize("path", GENERATING)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_new_field_at_any_level_is_named_and_changes_nothing(post, handle, path, stream):
+    text = json.dumps(FULL_BODIES[path] | {"stream": stream})
+    assert ignored(post(path, json.loads(text))) == []
+    plain = handle.generations[-1]
+    for place, _ in objects_in(json.loads(text)):
+        body = json.loads(text)
+        dict(objects_in(body))[place]["novelty"] = {"of": ["any", 1]}
+        assert (ignored(post(path, body)), handle.generations[-1]) == ([f"{place}novelty"], plain)
+
+
+OFFICIAL = {  # with the fields that would change the reply, or that need stored state
+    COMPLETIONS: (completion_create_params.CompletionCreateParamsBase, "suffix"),
+    CHAT: (chat_create_params.CompletionCreateParamsBase, "audio function_call functions moderation"),
+    RESPONSES: (
+        response_create_params.ResponseCreateParamsBase,
+        "conversation moderation previous_response_id prompt top_logprobs",
+    ),
+    MESSAGES: (message_create_params.MessageCreateParamsBase, "compaction container mcp_servers thread"),
+}
+
+
+@pytest.mark.parametrize("path", GENERATING)
+def test_no_field_of_the_official_clients_passes_for_a_misspelling(post, path):
+    shape, unsupported = OFFICIAL[path]
+    messages = {name: (post(path, {name: [1.5]}).json().get("error") or {}) for name in typing.get_type_hints(shape)}
+    assert not [name for name, error in messages.items() if "did you mean" in error.get("message", "")]
+    refused = {name for name, error in messages.items() if "would change the reply" in error.get("message", "")}
+    assert refused == set(unsupported.split())
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "field", "meant"),
+    [
+        (COMPLETIONS, {"temprature": 0}, "temprature", "temperature"),
+        (COMPLETIONS, {"stpo": "."}, "stpo", "stop"),
+        (CHAT, {"maxTokens": 5}, "maxTokens", "max_tokens"),
+        (CHAT, {"top-p": 0.5}, "top-p", "top_p"),
+        (CHAT, {"tool": []}, "tool", "tools"),
+        (CHAT, {"stream_options": {"include_useage": True}}, "stream_options.include_useage", "include_usage"),
+        (CHAT, {"messages": [QUESTION[0] | {"toolCalls": []}]}, "messages.0.toolCalls", "tool_calls"),
+        (RESPONSES, {"reasoning": {"efort": "low"}}, "reasoning.efort", "effort"),
+        (MESSAGES, {"stop_sequence": ["."]}, "stop_sequence", "stop_sequences"),
+    ],
+)
+def test_a_near_miss_is_refused_with_the_field_that_was_meant(post, path, body, field, meant):
+    response = post(path, body)
+    assert response.status_code == 400
+    assert response.json()["error"]["message"] == f"{field} is unknown; did you mean {meant}?"
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "harmless", "harmful"),
+    [
+        (COMPLETIONS, "suffix", "", "!"),
+        (CHAT, "length_penalty", 1.0, 2.0),
+        (CHAT, "bad_words", [], ["no"]),
+        (CHAT, "system", "", "Be brief."),
+        (RESPONSES, "n", 1, 2),
+        (RESPONSES, "response_format", {"type": "text"}, {"type": "json_object"}),
+        (MESSAGES, "stop", [], ["."]),
+    ],
+)
+def test_an_unsupported_field_is_refused_only_at_a_value_that_would_change_the_reply(
+    post, path, field, harmless, harmful
+):
+    assert ignored(post(path, {field: harmless})) == [field]
+    response = post(path, {field: harmful})
+    assert response.status_code == 400 and f"{field} is not supported" in response.json()["error"]["message"]
+
+
+def test_the_header_is_short_and_holds_the_clients_names_as_text(post, http, caplog):
+    caplog.set_level(logging.INFO)
+    sent_back = {"role": "assistant", "content": "Hi", "provider_specific_fields": {"refusal": None}}
+    response = post(CHAT, {"messages": [*QUESTION, sent_back] * 50, "a\r\nb: é, c": 1})
+    assert ignored(response) == ["a%0D%0Ab%3A%20%C3%A9%2C%20c", "messages.1.provider_specific_fields"]
+    assert "ignored=a%0D%0Ab%3A%20%C3%A9%2C%20c,messages.1.provider_specific_fields\n" in caplog.text
+    long = post(CHAT, {f"{index}{'x' * 5000}": 1 for index in range(90)})
+    assert len(long.headers["x-muntin-ignored"]) < 2100 and ignored(long)[-1] == "..."
+    many = post(CHAT, {"messages": [QUESTION[0] | {f"x{index}": 1} for index in range(257)]})
+    assert many.status_code == 400 and "more than 256" in many.text
+
+
+def test_requests_with_ignored_fields_are_counted():
+    with TestClient(gateway(Handle())) as http:
+        for extra in ({}, {"user": "ann"}, {"store": True}):
+            assert http.post(CHAT, json=requests("Hi", "m")[CHAT] | extra).status_code == 200
+        assert 'muntin_requests_with_ignored_fields_total{model="m"} 2.0' in http.get("/metrics").text
+
+
+def test_control_routes_take_no_unknown_field(monkeypatch):
+    monkeypatch.setenv("MUNTIN_ADMIN_KEY", "secret")
+    with TestClient(gateway(Handle()), headers={"x-api-key": "secret"}) as http:
+        assert http.post("/v1/models/unload", json={"model": "m", "force": True}).status_code == 400
+
+
+@pytest.mark.parametrize(
+    "system",
+    [
+        [{"type": "text", "text": "x-anthropic-billing-header: cch=1;"}, {"type": "text", "text": "Be brief."}],
+        [{"type": "text", "text": "x-anthropic-billing-header: cch=2;\n\nBe brief."}],
+        "x-anthropic-billing-header: cch=3;\nBe brief.",
+    ],
+)
+def test_claude_codes_billing_line_is_dropped_and_nothing_beside_it(post, handle, system):
+    assert ignored(post(MESSAGES, {"system": system})) == ["system.x-anthropic-billing-header"]
+    assert [message.content for message in handle.generations[-1].prompts[0].messages] == ["Be brief.", "Hi"]
+
+
+def test_hosted_tools_and_encrypted_reasoning_are_skipped_by_name(post, handle):
+    hidden = {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "x"}, *TEXT]}
+    body = {"messages": [*QUESTION, hidden], "tools": [{"type": "web_search_20250305", "name": "web_search"}]}
+    assert ignored(post(MESSAGES, body)) == ["messages.1.content.redacted_thinking", "tools.web_search_20250305"]
+    hosted = [{"type": "web_search_preview_2025_03_11"}, {"type": "file_search", "vector_store_ids": []}]
+    response = post(RESPONSES, {"input": [{"type": "reasoning", "encrypted_content": "x"}, *QUESTION], "tools": hosted})
+    assert ignored(response) == ["input.reasoning", "tools.web_search_preview_2025_03_11", "tools.file_search"]
+    (chat,) = handle.generations[-1].prompts
+    assert (response.json()["tools"], chat.toolbox.tools, len(chat.messages)) == ([], (), 1)
+
+
+def test_tools_of_one_name_in_two_namespaces_stay_apart():
+    find = {"type": "function", "name": "find"}
+    tools = [
+        {"type": "namespace", "name": "mcp__mail__", "description": "Letters.", "tools": [find]},
+        {"type": "namespace", "name": "files", "tools": [find, {"type": "custom", "name": "edit"}]},
+    ]
+    earlier = {"type": "function_call", "call_id": "1", "namespace": "files", "name": "find", "arguments": "{}"}
+    handle = Handle()
+    handle.items[0].choices[0].parts = [
+        Part(Kind.CALL, "{}", "mcp__mail__find"),
+        Part(Kind.CALL, '{"input": "a\\n\\"b', "edit"),  # cut short, and without its namespace
+    ]
+    with TestClient(gateway(handle)) as http:
+        first, second = http.post(RESPONSES, json={"model": "m", "input": [earlier], "tools": tools}).json()["output"]
+    (chat,) = handle.generations[-1].prompts
+    assert [tool.name for tool in chat.toolbox.tools] == ["mcp__mail__find", "files__find", "files__edit"]
+    assert "Letters." in chat.toolbox.tools[0].description and chat.messages[0].calls == (Call("1", "files__find", {}),)
+    assert (first["type"], first["namespace"], first["name"]) == ("function_call", "mcp__mail__", "find")
+    assert (second["type"], second["namespace"], second["input"]) == ("custom_tool_call", "files", 'a\n"b')
+
+
+@pytest.mark.parametrize(("retry_after", "headers"), [(5, {"retry-after": "5"}), (None, {"x-should-retry": "false"})])
+def test_clients_are_told_whether_to_try_again(retry_after, headers):
+    handle = Handle()
+    handle.items = [ApiError(503, "model_unavailable", "No.", retry_after=retry_after)]
+    with TestClient(gateway(handle)) as http:
+        response = http.post(CHAT, json=requests("Hi", "m")[CHAT])
+    assert {name: value for name, value in response.headers.items() if "retry" in name} == headers
