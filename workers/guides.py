@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workers.messages import Request
-from workers.tokenizer_files import load_tokenizer
+from workers.tokenizer_files import load_backend
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -82,7 +82,7 @@ class Guides:
         from llguidance import LLTokenizer
         from tokenizers.normalizers import Replace
 
-        backend = load_tokenizer(self._folder).backend_tokenizer  # with the tokens that tokenizer_config.json adds
+        backend = load_backend(self._folder)
         backend.no_truncation()
         backend.no_padding()
         # llguidance tokenises the text that a grammar forces, and that must be neither normalised nor given a prefix.

@@ -1,10 +1,10 @@
-"""Reading a model's tokenizer as transformers' `AutoTokenizer` does.
+"""Reading a model's tokenizer, from `tokenizer.json` or from the older files that transformers converts.
 
-`AutoTokenizer` itself imports torch, which a model's deployment must not. The tokenizer classes do not, so only the
-choice among them is made here, for the families that are served.
+A `tokenizer.json` is taken as it stands, since the model was trained with it. For the older files the class is chosen
+as `AutoTokenizer` would choose it. That class itself imports torch, which a model's deployment must not.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,40 @@ def load_tokenizer(folder: Path) -> Any:
     return tokenizer
 
 
+def load_backend(folder: Path) -> Any:
+    """Return the `tokenizers.Tokenizer` alone. This spares most workers the pause of importing transformers."""
+    from tokenizers import Tokenizer
+
+    if (folder / TOKENIZER).is_file():
+        backend = Tokenizer.from_file(str(folder / TOKENIZER))
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        if added.issuperset(_tokens_in_settings(folder)):
+            return backend
+    return load_tokenizer(folder).backend_tokenizer
+
+
+def _tokens_in_settings(folder: Path) -> Iterator[str]:
+    """The tokens that the settings files name, which transformers adds if `tokenizer.json` has not."""
+    yield from read_json(folder, "added_tokens.json")
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        for key, value in read_json(folder, name).items():
+            if key.endswith(("_token", "_tokens", "_tokens_decoder")):
+                yield from _texts_in(value)
+
+
+def _texts_in(tokens: Any) -> Iterator[str]:
+    """A token is a text or an object with `content`, and may stand in a list or a mapping."""
+    if isinstance(tokens, dict):
+        tokens = tokens.get("content", list(tokens.values()))
+    if isinstance(tokens, str):
+        yield tokens
+    for token in tokens if isinstance(tokens, list) else ():
+        yield from _texts_in(token)
+
+
 def _class_name(folder: Path, files: list[str]) -> str:
+    if files == [TOKENIZER]:
+        return _GENERIC
     config = read_json(folder, "config.json")
     family = config.get("model_type", "")
     named = read_json(folder, "tokenizer_config.json").get("tokenizer_class") or config.get("tokenizer_class")
@@ -70,7 +103,4 @@ def _class_name(folder: Path, files: list[str]) -> str:
         return _FAMILY_CLASSES[family]
     if family in _GENERIC_FAMILIES and files != ["vocab.json", "merges.txt"]:  # which the generic class cannot read
         return _GENERIC
-    name = str(named or _FAMILY_CLASSES.get(family, _GENERIC)).removesuffix("Fast")
-    if name == "LlamaTokenizer" and files == [TOKENIZER] and b'"ByteLevel"' in (folder / TOKENIZER).read_bytes():
-        return _GENERIC  # that class would treat a byte-level vocabulary as SentencePiece's
-    return name
+    return str(named or _FAMILY_CLASSES.get(family, _GENERIC)).removesuffix("Fast")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import tokenizers
 from transformers import AutoTokenizer
 
 from cluster.serving.model import Model
@@ -61,23 +62,27 @@ def test_each_form_tokenises_as_in_transformers(tmp_path, form):
 
 
 @pytest.mark.parametrize("family", FAMILIES | MULTIMODAL)
-def test_each_family_tokenises_as_in_transformers_whatever_class_its_files_name(tmp_path, family):
-    for write_vocabulary, classes in [
-        (
-            forms.write_byte_level_json,
-            [None, "PreTrainedTokenizerFast", "GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizerFast"],
-        ),
-        (forms.write_sentencepiece_json, [None, "LlamaTokenizer", "GemmaTokenizer", "NoSuchTokenizer"]),
-    ]:
-        for name in classes:
-            folder = tmp_path / f"{write_vocabulary.__name__}-{name}"
-            folder.mkdir()
-            assert_tokenises_as_transformers(write(folder, family, write_vocabulary, {"tokenizer_class": name}))
+def test_each_familys_sentencepiece_file_tokenises_as_in_transformers_whatever_class_is_named(tmp_path, family):
+    for name in ["LlamaTokenizer", "LlamaTokenizerFast", "GemmaTokenizer"] if family != "qwen2" else ["Qwen2Tokenizer"]:
+        (folder := tmp_path / name).mkdir()
+        write_vocabulary = forms.write_vocab_and_merges if family == "qwen2" else forms.write_sentencepiece
+        assert_tokenises_as_transformers(write(folder, family, write_vocabulary, {"tokenizer_class": name}))
 
 
 @pytest.mark.parametrize("name", [SMOLLM, GPT_NEO, GPT2])
-def test_real_models_tokenise_as_in_transformers(name):
-    assert_tokenises_as_transformers(download(name))
+def test_a_tokenizer_json_is_followed_as_it_stands(name):
+    """`AutoTokenizer` would replace SmolLM2's rule for digits, with which the model was trained, by GPT-2's."""
+    ours, file = Tokenizer(download(name)), tokenizers.Tokenizer.from_file(str(download(name) / "tokenizer.json"))
+    assert [ours.encode(text, 10_000) for text in TEXTS] == [file.encode(text).ids for text in TEXTS]
+
+
+def test_a_worker_reads_a_complete_tokenizer_json_without_transformers():
+    script = """
+import pathlib, sys
+from workers.tokenizer_files import load_backend
+print(load_backend(pathlib.Path(sys.argv[1])).token_to_id("<|im_end|>"), "transformers" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, download(SMOLLM)], cwd=ROOT) == b"2 False\n"
 
 
 def test_granite_in_older_files_is_read_by_the_class_that_they_name(tmp_path):

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import sentencepiece
 from tokenizers import ByteLevelBPETokenizer
-from transformers import LlamaTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 PROSE = (Path(__file__).parent / "prose.txt").read_text().splitlines()
@@ -57,11 +56,6 @@ def write_vocab_and_merges(folder):
 
 def write_sentencepiece(folder):
     (folder / "tokenizer.model").write_bytes(_sentencepiece())
-
-
-def write_sentencepiece_json(folder):
-    write_sentencepiece(folder)
-    LlamaTokenizer.from_pretrained(folder, legacy=True).backend_tokenizer.save(str(folder / "tokenizer.json"))
 
 
 def write_tiktoken(folder):
