@@ -8,7 +8,7 @@ applications:
   - name: muntin
     import_path: cluster.app:build
     args:
-      load_timeout: 1800  # large downloads
+      load_timeout: 1800  # large models
       models:
         - name: chat
           model: meta-llama/Llama-3.1-8B-Instruct  # gated: set HF_TOKEN

@@ -12,7 +12,7 @@ from openai.types.responses import response_create_params
 from starlette.testclient import TestClient
 
 from cluster.errors import ApiError
-from cluster.serving.messages import Call, Kind, Part
+from cluster.serving.messages import Call, Kind, Message, Part
 from tests.support.api import GENERATING, QUESTION, TOOLS, requests
 from tests.support.gateway import Handle, gateway
 
@@ -205,6 +205,12 @@ def test_hosted_tools_and_encrypted_reasoning_are_skipped_by_name(post, handle):
     assert ignored(response) == ["input.reasoning", "tools.web_search_preview_2025_03_11", "tools.file_search"]
     (chat,) = handle.generations[-1].prompts
     assert (response.json()["tools"], chat.toolbox.tools, len(chat.messages)) == ([], (), 1)
+
+
+def test_a_result_that_answers_no_call_is_taken(post, handle):
+    event = {"type": "function_call_output", "namespace": "goals", "name": "goal", "output": "Go on."}
+    assert ignored(post(RESPONSES, {"input": [*QUESTION, event]})) == []
+    assert handle.generations[-1].prompts[0].messages[-1] == Message("tool", "Go on.", name="goals__goal")
 
 
 def test_tools_of_one_name_in_two_namespaces_stay_apart():

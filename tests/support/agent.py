@@ -32,7 +32,7 @@ def write_agent(folder):
     replies = {"<answer>": ANSWER, "<lost>": "The tool failed."}
     for word, (name, arguments) in _CALLS.items():
         call = json.dumps({"name": name, "arguments": arguments})
-        replies[f"<{word}>"] = f"<think>{THOUGHT}</think><tool_call>{call}</tool_call>"
+        replies[f"<{word}>"] = f"<think>{THOUGHT}</think><tool_call>\n{call}\n</tool_call>"
     template = _TEMPLATE.replace("WORDS", json.dumps(list(_CALLS)))
     tokenizer = write_tokenizer(folder, template, special=replies, pieces=[text.encode() for text in replies.values()])
     steps = [(tokenizer.convert_tokens_to_ids(cue), FIRST_PIECE + index) for index, cue in enumerate(replies)]

@@ -77,11 +77,15 @@ class CustomCallItem(_CallItem):
 
 class ResultItem(Tolerant):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
     output: str | Texts
+    call_id: str = ""
+    name: str = ""
+    namespace: str | None = None
 
     def message(self) -> Message:
-        return Message("tool", fields.joined(self.output), call_id=self.call_id)
+        """A result may answer no call: Codex CLI reports its own events so."""
+        name = self.name and flat_name(self.name, self.namespace)
+        return Message("tool", fields.joined(self.output), call_id=self.call_id, name=name)
 
 
 Item = MessageItem | ReasoningItem | CallItem | CustomCallItem | ResultItem

@@ -76,4 +76,4 @@ def _with_short_ids(message: Message) -> Message:
         return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
     calls = tuple(replace(call, id=short(call.id)) for call in message.calls)
-    return replace(message, call_id=message.call_id and short(message.call_id), calls=calls)
+    return replace(message, call_id=short(message.call_id) if message.role == "tool" else "", calls=calls)

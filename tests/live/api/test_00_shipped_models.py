@@ -10,7 +10,7 @@ from tests.support.reciter import RECITER
 def test_every_configured_model_is_listed_and_only_the_pinned_one_is_loaded(client, sdk):
     assert [model.id for model in sdk.models.list()] == [SMOLLM, GPT_NEO, RECITER, "exact", "agent"]
     assert sdk.models.retrieve(GPT_NEO).id == GPT_NEO
-    assert client.states() == {SMOLLM: "ready", GPT_NEO: "unloaded", RECITER: "unloaded", "exact": "unloaded"}
+    assert client.states() == {SMOLLM: "ready"} | dict.fromkeys([GPT_NEO, RECITER, "exact", "agent"], "unloaded")
     assert client.cache(GPT_NEO)["geometry"]["num_swa_pages"] > 0
 
 
