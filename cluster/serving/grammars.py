@@ -43,7 +43,7 @@ class Grammars:
             for text, token in self.marker_tokens.items()
             if token in tokenizer.special or (text.startswith("<") and text.endswith(">"))
         }
-        self._vocabulary = max([512, *self._controls.values()]) + 1
+        self._vocabulary = max(self._controls.values(), default=0) + 1
         self._judges = asyncio.Semaphore(2)
         self._verdicts: dict[bytes, asyncio.Future[str]] = {}
 

@@ -21,11 +21,24 @@ STACK_BYTES = 512 << 10
 Json = dict[str, Any]
 
 
+class ByteTokenizer:
+    """Stands in for the model's tokenizer, which is slow to read. Empty tokens fill it up to the markers' ids."""
+
+    bos_token_id, eos_token_id = None, 256
+
+    def __init__(self, vocabulary: int) -> None:
+        tokens = [*(bytes([byte]) for byte in range(256)), b"\xff<end>"]  # llguidance marks a special token so
+        self.tokens = tokens + [b""] * (vocabulary - len(tokens))
+
+    def __call__(self, text: bytes) -> list[int]:
+        return list(text)
+
+
 class Trial:
     def __init__(self, vocabulary: int) -> None:
-        from llguidance import LLTokenizer
+        from llguidance import LLTokenizer, TokenizerWrapper
 
-        self._tokenizer = LLTokenizer("byte", n_vocab=vocabulary)
+        self._tokenizer = LLTokenizer(TokenizerWrapper(ByteTokenizer(vocabulary)))
 
     def grammar(self, text: str) -> Json:
         return {"fault": self._fault(text)}

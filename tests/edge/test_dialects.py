@@ -5,6 +5,7 @@ import json
 import random
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import jsonschema
 import numpy as np
@@ -269,6 +270,15 @@ def test_a_large_toolbox_compiles_within_the_limits_and_a_grammar_that_outlasts_
     monkeypatch.setattr(limits, "GRAMMAR_CPU_SECONDS", 0.001)
     with pytest.raises(ApiError, match="seconds to compile"):
         force(127)
+
+
+@every_family
+def test_a_grammar_passes_its_trial_where_the_markers_follow_a_large_vocabulary(tmp_path, family):
+    pieces = [bytes(pair) for pair in product(range(128), repeat=2)]
+    model = Model(write_family(family, tmp_path, pieces), len(pieces) + VOCABULARY, 10_000)
+    chat = replace(CHAT, toolbox=Toolbox(TOOLS, required=True), reasoning=Reasoning("high", budget=8))
+    (task,) = asyncio.run(model.tasks(Generation([chat])))
+    assert not Guides(tmp_path).make(task.request).failed
 
 
 def test_a_model_that_always_reasons_does_not_pretend_to_stop(model_of):

@@ -107,8 +107,8 @@ def write_tokenizer(folder, template, special=(), added=(), pieces=(), **options
     return wrapped
 
 
-def write_family(name, folder):
+def write_family(name, folder, pieces=()):
     family = FAMILIES[name]
     template = None if family.template is None else f"{{# {family.template} #}}{SHOW_EVERYTHING}"
-    write_tokenizer(folder, template, family.special.split(), family.added.split())
+    write_tokenizer(folder, template, family.special.split(), family.added.split(), pieces)
     return folder
