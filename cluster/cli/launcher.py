@@ -55,10 +55,13 @@ def _download_pinned(file: ServeFile) -> set[str]:
         try:
             source = unless_stalled(model.location, file.config.load_timeout, partial(_download, model))
             with ProcessPoolExecutor(1) as checker:  # this process stays, and should not hold on to transformers
-                checker.submit(check_text_files, source).result()
+                template_error = checker.submit(check_text_files, source).result()
         except ValueError as error:
             raise Failure(Exit.FAILED, f"model {model.name!r}: {error}") from None
-        chatting |= {model.name} if source.has_chat_template else set()
+        if template_error:
+            print(f"Warning: {model.name} will refuse chats, since {template_error}", flush=True)
+        elif source.has_chat_template:
+            chatting.add(model.name)
     return chatting
 
 

@@ -43,7 +43,7 @@ def cache_reports(config: ClusterConfig, gpus: int | None, gpu_memory: str | Non
 
 
 def _examine(fleet: Fleet, model: Model) -> str | None:
-    """Describe the model, and return the fault that a load would find in its files.
+    """Describe the model, and return the fault that a load or a chat would find in its files.
 
     A model with such a fault is still sized, if its `config.json` allows.
     """
@@ -53,12 +53,11 @@ def _examine(fleet: Fleet, model: Model) -> str | None:
             location, seconds, partial(resolve, location, model.config.model_revision)
         )
         model.source = unless_stalled(location, seconds, source.check_weights)
-        check_text_files(source)
+        return check_text_files(source)
     except ModelError as error:
         if model.source is None:
             fleet.fail(model, str(error), now=0)
         return str(error)
-    return None
 
 
 def _pretend(fleet: Fleet, action: planner.Action) -> None:

@@ -4,6 +4,9 @@ from cluster.hub import Source
 from cluster.serving.model import Model
 
 
-def check_text_files(source: Source) -> None:
-    """Raises `ModelError` for a tokenizer, chat template or `generation_config.json` that cannot be used."""
-    Model(source.fetch_text_files(), source.description.vocabulary, source.description.max_length)
+def check_text_files(source: Source) -> str | None:
+    """Raises `ModelError` for a tokenizer or `generation_config.json` that cannot be used.
+
+    An error in the chat template is returned instead, since the model still serves completions.
+    """
+    return Model(source.fetch_text_files(), source.description.vocabulary, source.description.max_length).template_error

@@ -38,7 +38,7 @@ class Model:
         self.tokenizer = tokenizer = Tokenizer(folder)
         self.vocabulary, self.max_length = vocabulary, max_length
         self._defaults, self._template = read_defaults(folder), ChatTemplate(tokenizer)
-        self.dialect = self._template.dialect
+        self.dialect, self.template_error = self._template.dialect, self._template.syntax_error
         self._grammars = Grammars(self.dialect, tokenizer)
         ends = tokenizer.pretrained.eos_token_id, *map(tokenizer.added.get, self.dialect.stop_markers)
         self.stop_tokens = self._defaults.stop_tokens | {token for token in ends if token is not None}

@@ -9,7 +9,6 @@ from jinja2 import TemplateSyntaxError
 from cluster.serving import dialects
 from cluster.serving.messages import Chat, Json, Message, Tool
 from cluster.serving.tokenizer import Tokenizer
-from workers.description import ModelError
 
 GREETING = Message("user", "Hello")
 
@@ -28,8 +27,7 @@ class Renderer:
         self._amended = {source: self.dialect.amend(source) for source in sources}
         parameters = inspect.signature(self._pretrained.apply_chat_template).parameters
         self.reserved_variables = {*parameters, "self", "messages", "conversations"}
-        for source in sources:
-            self._check_syntax(source)
+        self.syntax_error = next(filter(None, map(self._syntax_error_in, sources)), None)
 
     def present(self, chat: Chat) -> str:
         """The prompt of a chat that its dialect has yet to adapt to the template."""
@@ -59,17 +57,24 @@ class Renderer:
                 tokenize=False,
                 **chat.variables,
             )
+        except TemplateSyntaxError as error:
+            raise Refused(f"it has {_described(error)}") from error
         except Exception as error:  # a template is a program, and may fail in any way on what it did not expect
             raise Refused(str(error)[:300]) from error
         return text
 
-    def _check_syntax(self, source: str) -> None:
+    def _syntax_error_in(self, source: str) -> str | None:
         try:
             self._pretrained.apply_chat_template([_as_json(GREETING)], chat_template=source, tokenize=False)
         except TemplateSyntaxError as error:
-            raise ModelError(f"the chat template has an error on line {error.lineno}: {error.message}") from error
+            return f"the chat template has {_described(error)}"
         except Exception:  # it may well take other messages
-            return
+            pass
+        return None
+
+
+def _described(error: TemplateSyntaxError) -> str:
+    return f"an error on line {error.lineno}: {error.message}"
 
 
 def _as_json(message: Message) -> Json:

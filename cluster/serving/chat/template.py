@@ -26,7 +26,7 @@ class Rendered(NamedTuple):
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._renderer = renderer = Renderer(tokenizer)
-        self.dialect = renderer.dialect
+        self.dialect, self.syntax_error = renderer.dialect, renderer.syntax_error
         self._roles = _USUAL_ROLES | roles_named_in(renderer.source)
         self._reasoning, self._tool_schemas = ReasoningSwitch(renderer), ToolSchemas(renderer)
         self._is_judge = self._shows_only_the_last_turn()
