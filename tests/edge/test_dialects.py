@@ -121,6 +121,20 @@ def test_calls_are_read_however_they_are_listed(model_of, family, reply):
         assert (calls_in(choice), choice.text(), choice.ending) == (CALLS, "", Ending.CALLS)
 
 
+@pytest.mark.parametrize("family", ["qwen3", "no tools", "smollm2"])
+@pytest.mark.parametrize("calls", [f"[{FIRST}], [{SECOND}]", f"[{FIRST}]\n[{SECOND}]", f"{FIRST}; {SECOND}"])
+def test_all_calls_between_two_markers_are_read(model_of, family, calls):
+    for step in (1, 10_000):
+        choice = read(model_of(family), CHAT, f"<tool_call>{calls}</tool_call>[1] Done.", step=step)
+        assert (calls_in(choice), choice.text()) == (CALLS, "[1] Done.")
+
+
+def test_an_empty_list_is_not_the_one_call_that_a_reply_may_have(model_of):
+    single = replace(CHAT, toolbox=Toolbox(TOOLS, parallel=False))
+    choice = read(model_of("smollm2"), single, "<tool_call>[]</tool_call>Hello.")
+    assert (calls_in(choice), choice.text(), choice.ending) == ([], "Hello.", Ending.STOP)
+
+
 def test_granite_may_call_from_within_its_answers_tags(model_of):
     choice = read(model_of("granite3"), CHAT, f"<think>Hm.</think><response>So:<tool_call>[{FIRST}]</response>")
     assert (calls_in(choice), choice.text()) == (CALLS[:1], "So:")
@@ -303,6 +317,15 @@ def test_what_a_template_cannot_do_is_refused(tmp_path, chat, field):
     with pytest.raises(ApiError) as refusal:
         asyncio.run(Model(tmp_path, VOCABULARY, 1000).tasks(Generation([chat])))
     assert (refusal.value.status, refusal.value.field) == (400, field)
+
+
+def test_a_template_that_does_not_compile_refuses_chats_and_nothing_else(tmp_path):
+    write_tokenizer(tmp_path, "<think>\n{% for message in messages %}")
+    model = Model(tmp_path, VOCABULARY, 1000)
+    assert asyncio.run(model.tasks(Generation(["Hi"])))
+    with pytest.raises(ApiError, match="it has an error on line 2") as refusal:
+        asyncio.run(model.tasks(Generation([CHAT])))
+    assert refusal.value.status == 400
 
 
 def test_a_grammar_is_tried_once_and_not_at_all_if_its_callers_left_before_its_turn(tmp_path):

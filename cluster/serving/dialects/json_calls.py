@@ -28,17 +28,23 @@ class JsonCalls(Dialect):
     def read_calls(self, scanner: Scanner, expected: Expected, opening: str) -> Reading[bool]:
         """Models write one call or several, with or without a list's brackets and commas, whatever they were told."""
         bracket = (yield from scanner.accept("[")) or ""
-        if not (bracket and (yield from scanner.peek("]"))):  # an empty list says that no call is needed
+        is_empty = bool(bracket and (yield from scanner.peek("]")))  # which says that no call is needed
+        if not is_empty:
             if not (yield from self.read_call(scanner, opening + bracket)):
                 return False
-            while expected.parallel:
-                yield from scanner.accept(",")
-                if not ((yield from scanner.peek("{")) and (yield from self.read_call(scanner, ""))):
+            while expected.parallel and (yield from self._another_call_follows(scanner)):
+                if not (yield from self.read_call(scanner, "")):
                     break
         yield from scanner.accept("]")
         if self.closing:
             yield from scanner.accept(self.closing)
-        return True
+        return not is_empty
+
+    def _another_call_follows(self, scanner: Scanner) -> Reading[bool]:
+        """Reads past separators. Only before a closing marker can a second list be told from text."""
+        while (yield from scanner.accept(",", ";", *("][" if self.closing else ""))):
+            pass
+        return bool((yield from scanner.peek("{")))
 
     def read_call(self, scanner: Scanner, before: str, known: frozenset[str] | None = None) -> Reading[bool]:
         """With its name first, a call streams. If what comes is no call, it is text, and so is what came `before`."""

@@ -20,6 +20,9 @@ _PREAMBLE = '%llguidance {"no_forcing": true}\nTEXT: /(?s:.*)/\nSPACE: /\\s{1,4}
 # With free white space, a schema that bounds every value would still not bound the reply.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
+# Lark's `?` and `!` shape only the parse tree. With one before `start`, the converter would take the grammar for GBNF.
+_SHAPED_START = re.compile(r"^[ \t]*[?!]start[ \t]*:", re.MULTILINE)
+
 
 class Lark:
     """Each method returns an expression, and adds any rules that it needs."""
@@ -55,6 +58,7 @@ class Lark:
                 return self.either(json.dumps(choice, ensure_ascii=False) for choice in constraint.value)
         # The converter takes time in the square of a run of blank lines.
         source = "\n".join(line for line in constraint.value.split("\n") if line.strip())
+        source = _SHAPED_START.sub("start:", source)
         try:
             return self._rule(f"%lark {{\n{any_to_lark(source)}\n}}")
         except Exception as error:  # the converter raises plain exceptions too

@@ -80,6 +80,7 @@ CONSTRAINTS = [
     ("choice", ['say "no"', "Tromsø"], 'say "no"|Tromsø'),
     ("grammar", 'root ::= "SELECT " column\n\ncolumn ::= "a" | "b"', "SELECT [ab]"),
     ("grammar", 'start: "SELECT " COLUMN\nCOLUMN: /[ab]/', "SELECT [ab]"),
+    ("grammar", '?start: "SELECT " column\n?column: "a" | "b"', "SELECT [ab]"),
 ]
 
 
