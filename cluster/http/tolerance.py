@@ -6,7 +6,7 @@ like a misspelling of a field that is read.
 
 import re
 from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 from functools import cache
 from typing import Any, ClassVar
 from urllib.parse import quote
@@ -93,7 +93,10 @@ def _meant_by(name: str, shape: type[Tolerant]) -> str | None:
     known, letters = _fields_by_letters(shape), _letters(name)
     transposed = [each for each in known if sorted(each) == sorted(letters)]
     close = transposed or get_close_matches(letters, known, n=1, cutoff=0.8)
-    return known[close[0]] if close else None
+    if not close or re.fullmatch(rf"{known[close[0]]}_\w+", name):  # `reasoning_id` is a field of its own
+        return None
+    shared = sum(block.size for block in SequenceMatcher(a=letters, b=close[0]).get_matching_blocks())
+    return known[close[0]] if transposed or max(len(letters), len(close[0])) - shared <= 2 else None
 
 
 @cache

@@ -101,7 +101,7 @@ def schema(value):
         (CHAT, user({"type": "image_url", "image_url": {"url": "x"}}), "messages.0.content.0.type"),
         (CHAT, user({"type": "text", "text": 5}), "messages.0.content.0.text"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
-        (CHAT, {"functions": []}, "functions"),
+        (CHAT, {"functions": [{"name": "clock"}]}, "functions"),
         (CHAT, {"max_tokens": 0}, "max_tokens"),
         (CHAT, {"guided_regex": "a", "response_format": {"type": "json_object"}}, "guided_regex"),
         (CHAT, {"messages": [{"role": "a b", "content": ""}]}, "messages.0.role"),

@@ -145,9 +145,13 @@ def test_a_near_miss_is_refused_with_the_field_that_was_meant(post, path, body, 
         (CHAT, "length_penalty", 1.0, 2.0),
         (CHAT, "bad_words", [], ["no"]),
         (CHAT, "system", "", "Be brief."),
+        (CHAT, "functions", [], [{"name": "clock"}]),
+        (CHAT, "function_call", "none", {"name": "clock"}),
+        (CHAT, "reasoning_format", "parsed", "hidden"),
         (RESPONSES, "n", 1, 2),
         (RESPONSES, "response_format", {"type": "text"}, {"type": "json_object"}),
         (MESSAGES, "stop", [], ["."]),
+        (MESSAGES, "parallel_tool_calls", True, False),
     ],
 )
 def test_an_unsupported_field_is_refused_only_at_a_value_that_would_change_the_reply(
@@ -205,6 +209,48 @@ def test_hosted_tools_and_encrypted_reasoning_are_skipped_by_name(post, handle):
     assert ignored(response) == ["input.reasoning", "tools.web_search_preview_2025_03_11", "tools.file_search"]
     (chat,) = handle.generations[-1].prompts
     assert (response.json()["tools"], chat.toolbox.tools, len(chat.messages)) == ([], (), 1)
+
+
+def test_the_earlier_work_of_hosted_tools_is_skipped_by_name(post, handle):
+    blocks = [{"type": "server_tool_use", "id": "1"}, {"type": "web_search_tool_result", "content": []}]
+    response = post(MESSAGES, {"messages": [*QUESTION, {"role": "assistant", "content": blocks + TEXT}, *QUESTION]})
+    assert ignored(response) == [f"messages.1.content.{block['type']}" for block in blocks]
+    assert handle.generations[-1].prompts[0].messages[1] == Message("assistant", "Hi")
+    kinds = ["web_search_call", "tool_search_output", "mcp_list_tools", "mcp_approval_response"]
+    response = post(RESPONSES, {"input": [*({"type": kind, "id": "1"} for kind in kinds), *QUESTION]})
+    assert ignored(response) == [f"input.{kind}" for kind in kinds]
+    assert len(handle.generations[-1].prompts[0].messages) == 1
+
+
+@pytest.mark.parametrize("name", ["reasoning_id", "reasoning_text", "reasoning_details", "tool_call_index"])
+def test_another_servers_field_that_begins_like_a_known_one_is_no_near_miss(post, name):
+    assert ignored(post(CHAT, {"messages": [{"role": "assistant", "content": "Hi", name: "x"}]})) == [
+        f"messages.0.{name}"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, Message("assistant")),
+        ([{"type": "thinking", "thinking": "Hm."}, *TEXT], Message("assistant", "Hi", "Hm.")),
+        ([{"type": "thinking", "thinking": TEXT}], Message("assistant", "", "Hi")),
+    ],
+)
+def test_an_earlier_reply_is_taken_as_its_client_kept_it(post, handle, content, message):
+    assert ignored(post(CHAT, {"messages": [*QUESTION, {"role": "assistant", "content": content}, *QUESTION]})) == []
+    assert handle.generations[-1].prompts[0].messages[1] == message
+
+
+def test_parameters_beside_their_function_are_refused(post):
+    response = post(CHAT, {"tools": [{"type": "function", "function": {"name": "clock"}, "parameters": SCHEMA}]})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "tools.0.parameters")
+
+
+@pytest.mark.parametrize(("value", "cause"), [(0, "at least 1, or -1"), (2**31, "less than"), ("5", "integer")])
+def test_a_wrong_max_tokens_is_told_what_is_wrong(post, value, cause):
+    for path, field in ((CHAT, "max_tokens"), (CHAT, "max_completion_tokens"), (RESPONSES, "max_output_tokens")):
+        assert cause in post(path, {field: value}).json()["error"]["message"]
 
 
 def test_a_result_that_answers_no_call_is_taken(post, handle):

@@ -39,10 +39,10 @@ class ThinkingBlock(Tolerant):
     thinking: str
 
 
-class RedactedThinkingBlock(Tolerant):
-    """Reasoning that only Anthropic can decrypt."""
+class HostedBlock(Tolerant):
+    """What Anthropic's own servers added to an earlier reply: encrypted reasoning, and the work of hosted tools."""
 
-    type: Literal["redacted_thinking"]
+    type: Annotated[str, StringConstraints(pattern=r"^(redacted_thinking|(server|mcp)_tool_use|\w{1,40}_tool_result)$")]
 
     def skipped_as(self) -> str:
         return self.type
@@ -62,8 +62,8 @@ class ToolResultBlock(Tolerant):
     is_error: bool = False
 
 
-Block = TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock
-_OWN_BLOCKS = {"system": (), "user": ("tool_result",), "assistant": ("thinking", "redacted_thinking", "tool_use")}
+Block = TextBlock | ThinkingBlock | HostedBlock | ToolUseBlock | ToolResultBlock
+_OWN_BLOCKS = {"system": (), "user": ("tool_result",), "assistant": ("thinking", "tool_use")}
 
 
 class Turn(Tolerant):
@@ -77,7 +77,7 @@ class Turn(Tolerant):
         blocks = [TextBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
         for index, block in enumerate(blocks):
             where = f"{path}.content.{index}"
-            if block.type not in ("text", *_OWN_BLOCKS[self.role]):
+            if not (isinstance(block, TextBlock | HostedBlock) or block.type in _OWN_BLOCKS[self.role]):
                 raise invalid(where, f"{where}: a {block.type} block does not belong to the role {self.role}.")
             if isinstance(block, ToolResultBlock):
                 result = ("Error: " if block.is_error else "") + fields.joined(block.content)

@@ -36,12 +36,18 @@ def _within_limits(value: Json) -> Json:
     return value
 
 
+def _not_zero(most_tokens: int) -> int:
+    if most_tokens == 0:
+        raise ValueError(f"it must be at least 1, or {FILL_THE_CONTEXT} to fill the context")
+    return most_tokens
+
+
 Object = Annotated[Json, AfterValidator(_within_limits)]
 Stop = Annotated[str, StringConstraints(min_length=1, max_length=limits.STOP_CHARACTERS)]
 Stops = Annotated[list[Stop], Field(max_length=limits.STOPS, fail_fast=True)]
 Tokens = Annotated[list[int], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
-MaxTokens = Count | Literal[-1]
+MaxTokens = Annotated[int, Field(ge=FILL_THE_CONTEXT, lt=2**31), AfterValidator(_not_zero)]
 TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 ToolName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

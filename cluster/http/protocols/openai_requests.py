@@ -107,6 +107,13 @@ class TextPart(Tolerant):
     text: str
 
 
+class ThinkingPart(Tolerant):
+    """Earlier reasoning, as LangChain keeps Anthropic's and as Mistral's clients send it."""
+
+    type: Literal["thinking"]
+    thinking: str | Annotated[list[TextPart], MANY]
+
+
 class CalledFunction(Tolerant):
     name: str
     arguments: str
@@ -120,7 +127,7 @@ class ToolCall(Tolerant):
 
 class ChatMessage(Tolerant):
     role: Role  # the model's deployment knows which roles its template has
-    content: str | Annotated[list[TextPart], MANY] | None = None
+    content: str | Annotated[list[TextPart | ThinkingPart], MANY] | None = None
     name: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
@@ -130,10 +137,13 @@ class ChatMessage(Tolerant):
     unsupported = unless_empty("function_call audio images refusal prefix partial tool_responses")
 
     def message(self, path: str) -> Message:
-        reasoning = self.reasoning_content or self.reasoning
+        parts = [TextPart(type="text", text=self.content)] if isinstance(self.content, str) else self.content or []
+        thoughts = [fields.joined(part.thinking) for part in parts if isinstance(part, ThinkingPart)]
+        reasoning = self.reasoning_content or self.reasoning or "\n".join(thoughts)
         for name, wrong, rule in (
             ("role", self.role == "function", "function is not supported; use tools, and the role tool"),
-            ("content", self.content is None and not (self.tool_calls or reasoning), "is missing"),
+            ("content", self.content is None and self.role != "assistant", "is missing"),
+            ("content", thoughts and self.role != "assistant", "may hold thinking only in an assistant's message"),
             ("tool_calls", self.tool_calls and self.role != "assistant", "belongs in an assistant's message"),
             ("reasoning_content", reasoning and self.role != "assistant", "belongs in an assistant's message"),
             (
@@ -147,7 +157,7 @@ class ChatMessage(Tolerant):
         calls = tuple(Call(c.id, c.function.name, fields.arguments_of(c.function.arguments)) for c in self.tool_calls)
         return Message(
             role="system" if self.role == "developer" else self.role,
-            content=fields.joined(self.content or ""),
+            content=fields.joined([part for part in parts if isinstance(part, TextPart)]),
             reasoning=reasoning,
             calls=calls,
             call_id=self.tool_call_id,
@@ -159,6 +169,8 @@ class ChatMessage(Tolerant):
 class ChatTool(Tolerant):
     type: Literal["function"]
     function: fields.Function
+
+    unsupported = unless_empty("parameters input_schema strict")  # they belong inside `function`
 
 
 class ChosenFunction(Tolerant):

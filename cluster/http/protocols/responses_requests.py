@@ -10,7 +10,7 @@ from cluster.errors import invalid
 from cluster.http.protocols import fields
 from cluster.http.protocols.fields import MANY, TOOLS, MaxTokens, Object
 from cluster.http.protocols.openai_requests import NamedSchema, OpenAIBody, PlainFormat
-from cluster.http.protocols.responses_tools import AnyTool, FlatTools, custom_arguments, flat_name
+from cluster.http.protocols.responses_tools import AnyTool, FlatTools, HostedItem, custom_arguments, flat_name
 from cluster.http.protocols.unsupported import at_any_value, unless_empty
 from cluster.http.tolerance import Tolerant
 from cluster.serving.messages import Call, Chat, Generation, Json, Message, Toolbox
@@ -88,7 +88,7 @@ class ResultItem(Tolerant):
         return Message("tool", fields.joined(self.output), call_id=self.call_id, name=name)
 
 
-Item = MessageItem | ReasoningItem | CallItem | CustomCallItem | ResultItem
+Item = MessageItem | ReasoningItem | CallItem | CustomCallItem | ResultItem | HostedItem
 
 
 class NamedTool(Tolerant):
@@ -169,7 +169,7 @@ class ResponsesBody(OpenAIBody):
         if isinstance(self.input, str):
             return [*messages, Message("user", self.input, path="input")]
         for index, item in enumerate(self.input):
-            if item.skipped_as():
+            if isinstance(item, HostedItem) or item.skipped_as():
                 continue
             new = replace(item.message(), path=f"input.{index}")
             if messages and new.role == (last := messages[-1]).role == "assistant" and not new.reasoning:

@@ -62,6 +62,15 @@ class HostedTool(Tolerant):
         return self.type
 
 
+class HostedItem(Tolerant):
+    """What a hosted tool did earlier in a conversation that began at OpenAI."""
+
+    type: Annotated[str, StringConstraints(pattern=rf"^({_HOSTED})_(call|output|list_tools|approval_\w{{1,8}})$")]
+
+    def skipped_as(self) -> str:
+        return self.type
+
+
 AnyTool = FunctionTool | CustomTool | Namespace | HostedTool
 
 

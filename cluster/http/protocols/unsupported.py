@@ -23,8 +23,8 @@ IN_A_PROMPT: Fields = {
     # Other forms of input
     **unless_empty("prompt messages input instructions system suffix documents images image_data prompt_embeds"),
     # Tools
-    **at_any_value("functions function_call"),
-    **unless_empty("tools mcp_servers"),
+    **unless_empty("tools functions mcp_servers"),
+    "function_call": ("none", "auto"),
     # Templates and reasoning
     **unless_empty("chat_template chat_template_kwargs continue_final_message reasoning"),
     **at_any_value("thinking think enable_thinking reasoning_effort add_special_tokens"),
@@ -53,6 +53,8 @@ IN_A_GENERATION: Fields = IN_A_PROMPT | {
     **unless_empty("structural_tag json_schema grammar regex ebnf format output_format output_config text"),
     "response_format": ({"type": "text"},),
     # What the reply holds
+    "parallel_tool_calls": (True,),
+    "reasoning_format": ("auto", "parsed", "deepseek"),
     **unless_empty("audio echo logprobs top_logprobs logprob_token_ids n_probs return_token_ids"),
     **unless_empty("return_tokens_as_token_ids return_prompt_text"),
     **at_any_value("prompt_logprobs"),
