@@ -125,6 +125,22 @@ def test_reasoning_and_a_speakers_name_are_shown_or_named_as_left_out(model_of, 
     assert set(omitted) == {path for path, text in pieces.items() if text not in prompt}
 
 
+@pytest.mark.parametrize("name", CHATTING)
+def test_text_that_a_template_cuts_at_a_marker_is_named(model_of, name):
+    for text in ("<think>NOTE1</think> NOTE2", "NOTE1 ends at </think>, NOTE2", "NOTE1 <|channel> NOTE2"):
+        for later in ([AGAIN], [calls(None, 1), result(1)]):
+            prompt, omitted = render(model_of(name), [ASK, say("assistant", text), *later])
+            assert omitted == (() if "NOTE1" in prompt and "NOTE2" in prompt else ("messages.1.content",)), prompt
+
+
+@pytest.mark.parametrize("name", CHATTING)
+def test_a_schemas_bounds_and_defaults_are_shown_or_named_as_left_out(model_of, name):
+    details = {"pattern": "SHAPE1", "default": "USUAL1", "maxLength": 7001}
+    tools = [tool("find", "", format={"type": "string", "description": "MEANING1"} | details)]
+    prompt, omitted = render(model_of(name), [ASK], tools=tools)
+    assert set(omitted) == {f"tools.parameters.{key}" for key, value in details.items() if str(value) not in prompt}
+
+
 SCHEMAS = {
     "an enum with a number as default": {"type": "integer", "enum": [1, 7001], "default": 1},
     "an enum of numbers": {"type": "integer", "enum": [7001, 7002]},

@@ -5,12 +5,14 @@ question is put to a stand-in: a conversation of the same shape, in which each t
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from cluster.serving.messages import Call, Chat, Message, Tool
 
 _MARK = re.compile(r"mark\d+end")
+_SPLIT = re.compile(r"""split\(['"]([^'"]+)['"]""")
 
 
 class Piece(NamedTuple):
@@ -50,3 +52,22 @@ class Probe:
         mark = f"mark{len(self._pieces)}end"
         self._pieces[mark] = Piece(path, essential)
         return mark
+
+
+class Cuts:
+    """What a stand-in cannot show: templates split the assistant's text at markers like `</think>`, and drop a side."""
+
+    def __init__(self, template: str) -> None:
+        markers = {found[1] for found in _SPLIT.finditer(template)}
+        self._marker = re.compile("|".join(map(re.escape, sorted(markers))) or "(?!)")
+
+    def first_in(self, messages: Sequence[Message], prompt: str) -> list[str]:
+        """The path of the first text that has lost a part, if any has."""
+        position = 0
+        for message in messages:
+            if message.role == "assistant" and self._marker.search(message.content):
+                for part in map(str.strip, self._marker.split(message.content)):
+                    if (position := prompt.find(part, position)) < 0:
+                        return [f"{message.path}.content"]
+                    position += len(part)
+        return []

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cluster.errors import invalid
 from cluster.serving import limits
 from cluster.serving.chat.arrangements import ARRANGEMENTS, with_results_matched
-from cluster.serving.chat.probe import Probe
+from cluster.serving.chat.probe import Cuts, Probe
 from cluster.serving.chat.reasoning_switch import ReasoningSwitch
 from cluster.serving.chat.renderer import GREETING, Refused, Renderer
 from cluster.serving.chat.tool_schemas import ToolSchemas
@@ -29,11 +29,13 @@ class ChatTemplate:
         self.dialect, self.syntax_error = renderer.dialect, renderer.syntax_error
         self._roles = _USUAL_ROLES | roles_named_in(renderer.source)
         self._reasoning, self._tool_schemas = ReasoningSwitch(renderer), ToolSchemas(renderer)
+        self._cuts = Cuts(renderer.source)
         self._is_judge = self._shows_only_the_last_turn()
 
     def render(self, chat: Chat) -> Rendered:
         """Use the first arrangement of the messages that the template shows whole."""
         self._check(chat)
+        dropped_keywords = self._tool_schemas.dropped(chat.toolbox.tools)
         chat = self._prepared(chat)
         probe, tried, cause = Probe(chat), [], ""
         for arrangement in ARRANGEMENTS[:1] if self._is_judge else ARRANGEMENTS:
@@ -48,7 +50,8 @@ class ChatTemplate:
             except Refused as refusal:
                 cause = str(refusal)
                 continue
-            return Rendered(text, _one_of_each_kind([piece.path for piece in missing]))
+            omitted = [piece.path for piece in missing] + self._cuts.first_in(chat.messages, text) + dropped_keywords
+            return Rendered(text, _one_of_each_kind(omitted))
         raise invalid("messages", f"The model's chat template refuses these messages: {cause}")
 
     def _check(self, chat: Chat) -> None:

@@ -1,17 +1,18 @@
 """Getting all of a tool's parameters into the prompt.
 
 Some templates translate a JSON schema into a notation of their own. They drop what they have no words for, such as an
-enum of numbers or a `$ref`, or fail on it. The tool's description then carries the schema.
+enum of numbers or a `$ref`, or fail on it. The tool's description then carries the schema. Bounds and
+annotations are not worth that doubling, so those that a template drops are only named.
 """
 
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from cluster.serving import limits
 from cluster.serving.chat.renderer import GREETING, Refused, Renderer
@@ -19,6 +20,9 @@ from cluster.serving.messages import Chat, Json, Tool, Toolbox
 
 _ESCAPE = re.compile(r"\\+(u00..|[a-z])?")
 _PLAIN_TYPES = ("string", "number", "integer", "boolean", "array", "object")
+_DETAILS = {"title", "default", "examples", "format", "pattern", "minLength", "maxLength", "multipleOf"}
+_DETAILS |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minItems", "maxItems", "uniqueItems"}
+_DETAILS |= {"additionalProperties", "minProperties", "maxProperties"}
 
 
 class Shown(Enum):
@@ -27,15 +31,20 @@ class Shown(Enum):
     REFUSED = auto()
 
 
+class Outcome(NamedTuple):
+    shown: Shown
+    dropped: frozenset[str] = frozenset()  # keywords that will be nowhere in the prompt
+
+
 class ToolSchemas:
     def __init__(self, renderer: Renderer) -> None:
         self._renderer = renderer
-        self._how_shown = lru_cache(limits.TOOLS)(self._try)  # agents send the same tools with every request
+        self._outcome = lru_cache(limits.TOOLS)(self._try)  # agents send the same tools with every request
 
     def fit(self, tool: Tool) -> Tool:
         """The tool in a form of which the template shows everything."""
         schema = json.dumps(tool.parameters, ensure_ascii=False)
-        if (shown := self._how_shown(schema)) is Shown.WHOLE:
+        if (shown := self._outcome(schema).shown) is Shown.WHOLE:
             return tool
         return replace(
             tool,
@@ -43,14 +52,22 @@ class ToolSchemas:
             parameters=_plain(tool.parameters) if shown is Shown.REFUSED else tool.parameters,
         )
 
-    def _try(self, schema: str) -> Shown:
+    def dropped(self, tools: Sequence[Tool]) -> list[str]:
+        """The bounds and annotations in these tools' schemas that the prompt will lack."""
+        outcomes = (self._outcome(json.dumps(tool.parameters, ensure_ascii=False)) for tool in tools)
+        return sorted({f"tools.parameters.{keyword}" for outcome in outcomes for keyword in outcome.dropped})
+
+    def _try(self, schema: str) -> Outcome:
         parameters = json.loads(schema)
         try:
             added = _words(self._prompt(parameters)) - _words(self._prompt(_plain({})))
         except Refused:
-            return Shown.REFUSED
+            return Outcome(Shown.REFUSED)
         wanted = _words(json.dumps(list(_texts(parameters)), ensure_ascii=False))
-        return Shown.WHOLE if wanted.keys() <= added.keys() else Shown.IN_PART
+        if not wanted.keys() <= added.keys():
+            return Outcome(Shown.IN_PART)
+        details = {keyword for keyword, _ in _keywords(parameters) if keyword in _DETAILS}
+        return Outcome(Shown.WHOLE, dropped=frozenset(details - added.keys()))
 
     def _prompt(self, parameters: Json) -> str:
         return self._renderer.present(Chat([GREETING], Toolbox((Tool("tool", "", parameters),))))
@@ -61,20 +78,27 @@ def _words(text: str) -> Counter[str]:
     return Counter(re.findall(r"\w+", _ESCAPE.sub(" ", text)))
 
 
-def _texts(schema: Any) -> Iterator[Any]:
-    """What a model must read to fill in the parameters: their names, their descriptions and the values allowed."""
+def _keywords(schema: Any) -> Iterator[tuple[str, Any]]:
+    """Each keyword with its value, at any depth."""
     if isinstance(schema, list):
         for member in schema:
-            yield from _texts(member)
+            yield from _keywords(member)
     for keyword, value in schema.items() if isinstance(schema, dict) else ():
+        yield keyword, value
+        if keyword == "properties" and isinstance(value, dict):
+            yield from _keywords(list(value.values()))
+        elif keyword not in ("description", "enum", "const", "default", "examples"):
+            yield from _keywords(value)
+
+
+def _texts(schema: Json) -> Iterator[Any]:
+    """What a model must read to fill in the parameters: their names, their descriptions and the values allowed."""
+    for keyword, value in _keywords(schema):
         if keyword == "properties" and isinstance(value, dict):
             yield from value
-            yield from _texts(list(value.values()))
         elif keyword in ("description", "enum", "const"):
             values = value if isinstance(value, list) else [value]
             yield from (each for each in values if type(each) in (str, int, float))
-        elif keyword not in ("default", "examples"):
-            yield from _texts(value)
 
 
 def _plain(schema: Json) -> Json:
