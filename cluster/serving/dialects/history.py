@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import groupby
 
@@ -27,12 +28,18 @@ def result_as_text(result: Message) -> str:
     return f"<tool_response>\n{result.content}\n</tool_response>"
 
 
-def calls_as_text(messages: list[Message]) -> list[Message]:
+def _results_in_tags(results: Iterable[Message]) -> str:
+    return "\n".join(map(result_as_text, results))
+
+
+def calls_as_text(
+    messages: list[Message], write_results: Callable[[Iterable[Message]], str] = _results_in_tags
+) -> list[Message]:
     """For templates that know no tools: calls go into the assistant's text, and results into the user's."""
     shown: list[Message] = []
     for are_results, run in groupby(messages, key=lambda message: message.role == "tool"):
         if are_results:
-            shown.append(Message("user", "\n".join(map(result_as_text, run))))
+            shown.append(Message("user", write_results(run)))
             continue
         for message in run:
             calls = [f"<tool_call>\n{call_as_json(call)}\n</tool_call>" for call in message.calls]

@@ -1,6 +1,6 @@
 """The dialects of models whose templates know nothing of tools. The system message lists them and asks for a form."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from cluster.serving.dialects.history import as_json, calls_as_list, calls_as_text, with_instructions
 from cluster.serving.dialects.json_calls import Hermes
@@ -39,7 +39,14 @@ class SmolLM(Instructed):
     punctuation = "[", ", ", f"]{Hermes.closing}"
 
     def present(self, messages: list[Message], tools: Sequence[Tool]) -> tuple[list[Message], Sequence[Tool]]:
-        return super().present([calls_as_list(message, self.opening, self.closing) for message in messages], tools)
+        listed = [calls_as_list(message, self.opening, self.closing) for message in messages]
+        return super().present(calls_as_text(listed, write_results=_results_in_words), tools)
 
     def instructions(self, tools: Sequence[Tool]) -> str:
         return _SMOLLM_PROMPT.replace("TOOLS", as_json([tool.as_function() for tool in tools]))
+
+
+def _results_in_words(results: Iterable[Message]) -> str:
+    """SmolLM2's tool prompt has no form for results. Given them in tags, it copies the tags or repeats its calls."""
+    lines = "\n".join(f"{result.name or 'A tool'} returned: {result.content}" for result in results)
+    return f"{lines}\n\nUse this to answer me in a plain sentence."
