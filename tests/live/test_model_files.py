@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from tests.support import oracle, tokenizer_forms
@@ -82,7 +83,10 @@ def test_a_stored_head_is_used_and_a_stale_index_is_not(server, model):
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_a_tokenizer_in_any_form_tokenises_and_follows_a_grammar(server, name):
     client, model, text = server.client, f"hub/{name}", "the  end of 1234"
-    expected = AutoTokenizer.from_pretrained(server.root / name).encode(text)
+    if (file := server.root / name / "tokenizer.json").exists():  # `AutoTokenizer` would replace its rule for splitting
+        expected = Tokenizer.from_file(str(file)).encode(text).ids
+    else:
+        expected = AutoTokenizer.from_pretrained(server.root / name).encode(text)
     assert client.post("/tokenize", model=model, prompt=text)["tokens"] == expected
     schema = {"type": "json_schema", "json_schema": {"name": "word", "schema": {"enum": ["the end", "an end"]}}}
     messages = [{"role": "user", "content": text}]
