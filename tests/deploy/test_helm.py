@@ -140,6 +140,7 @@ def test_the_schema_and_the_configuration_agree_on_values(key):
     fields = ClusterConfig.model_fields | ModelConfig.model_fields
     values = [None, True, False, -1, 0.5, 1.5, 2, 1024, 1025, 1 << 20, 2**31 - 1, 2**31, [], {}, "", " ", "a\nb"]
     values += ["word", "4Gi", "4 GB", "1.5GiB", "0Gi", "4Ki", "x" * 1025]
+    values += ["*", "https://a.example, http://b.example:81"] if key == "allowed_origins" else []
     values += [] if fields[key].annotation is bool else [0, 1]
     for field in fields.values():
         values += [choice for choice in getattr(field.annotation, "__args__", ()) if isinstance(choice, str)]
