@@ -42,6 +42,15 @@ class Tolerant(Body):
         return []
 
 
+class Skipped(Tolerant):
+    """An object that is ignored whole, and named by its type."""
+
+    type: str
+
+    def skipped_as(self) -> str:
+        return self.type
+
+
 def remove_ignored(body: Tolerant) -> list[str]:
     """Take the unknown fields out of a body, and return their paths. One that recurs in a list counts once."""
     found: dict[tuple[str, str], str] = {}

@@ -10,7 +10,7 @@ from cluster.errors import ApiError, invalid
 from cluster.http.protocols import fields
 from cluster.http.protocols.fields import MANY, TOOLS, Count, Object
 from cluster.http.protocols.unsupported import IN_A_GENERATION, unless_empty
-from cluster.http.tolerance import Tolerant
+from cluster.http.tolerance import Skipped, Tolerant
 from cluster.serving.dialects.history import as_json
 from cluster.serving.messages import Call, Chat, ContextOverflow, Generation, Json, Message, Reasoning, Tool, Toolbox
 
@@ -39,13 +39,10 @@ class ThinkingBlock(Tolerant):
     thinking: str
 
 
-class HostedBlock(Tolerant):
+class HostedBlock(Skipped):
     """What Anthropic's own servers added to an earlier reply: encrypted reasoning, and the work of hosted tools."""
 
     type: Annotated[str, StringConstraints(pattern=r"^(redacted_thinking|(server|mcp)_tool_use|\w{1,40}_tool_result)$")]
-
-    def skipped_as(self) -> str:
-        return self.type
 
 
 class ToolUseBlock(Tolerant):
@@ -105,13 +102,10 @@ class CustomTool(Tolerant):
         return Tool(self.name, self.description + examples, self.input_schema, self.strict)
 
 
-class HostedTool(Tolerant):
+class HostedTool(Skipped):
     """One that Anthropic's own servers would run. The model is not told of it."""
 
     type: Annotated[str, StringConstraints(pattern=rf"^({_HOSTED})(_[0-9]{{8}})?$")]
-
-    def skipped_as(self) -> str:
-        return self.type
 
 
 class ToolChoice(Tolerant):

@@ -137,7 +137,8 @@ class ChatMessage(Tolerant):
     unsupported = unless_empty("function_call audio images refusal prefix partial tool_responses")
 
     def message(self, path: str) -> Message:
-        parts = [TextPart(type="text", text=self.content)] if isinstance(self.content, str) else self.content or []
+        parts = self.content if isinstance(self.content, list) else []
+        texts = self.content if isinstance(self.content, str) else [p for p in parts if isinstance(p, TextPart)]
         thoughts = [fields.joined(part.thinking) for part in parts if isinstance(part, ThinkingPart)]
         reasoning = self.reasoning_content or self.reasoning or "\n".join(thoughts)
         for name, wrong, rule in (
@@ -157,7 +158,7 @@ class ChatMessage(Tolerant):
         calls = tuple(Call(c.id, c.function.name, fields.arguments_of(c.function.arguments)) for c in self.tool_calls)
         return Message(
             role="system" if self.role == "developer" else self.role,
-            content=fields.joined([part for part in parts if isinstance(part, TextPart)]),
+            content=fields.joined(texts),
             reasoning=reasoning,
             calls=calls,
             call_id=self.tool_call_id,

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from cluster.http.protocols import fields
 from cluster.http.protocols.fields import TOOLS
-from cluster.http.tolerance import Tolerant
+from cluster.http.tolerance import Skipped, Tolerant
 from cluster.serving.messages import Json, Tool
 
 _HOSTED = "web_search|file_search|code_interpreter|image_generation|mcp|tool_search|programmatic_tool_calling"
@@ -53,22 +53,16 @@ class Namespace(Tolerant):
     tools: Annotated[list[FunctionTool | CustomTool], TOOLS]
 
 
-class HostedTool(Tolerant):
+class HostedTool(Skipped):
     """One that OpenAI's own servers would run. The model is not told of it."""
 
     type: Annotated[str, StringConstraints(pattern=rf"^({_HOSTED})(_preview)?[0-9_]{{0,11}}$")]
 
-    def skipped_as(self) -> str:
-        return self.type
 
-
-class HostedItem(Tolerant):
+class HostedItem(Skipped):
     """What a hosted tool did earlier in a conversation that began at OpenAI."""
 
     type: Annotated[str, StringConstraints(pattern=rf"^({_HOSTED})_(call|output|list_tools|approval_\w{{1,8}})$")]
-
-    def skipped_as(self) -> str:
-        return self.type
 
 
 AnyTool = FunctionTool | CustomTool | Namespace | HostedTool

@@ -55,7 +55,10 @@ class Probe:
 
 
 class Cuts:
-    """What a stand-in cannot show: templates split the assistant's text at markers like `</think>`, and drop a side."""
+    """Finds assistant text that a template drops when it splits a message at a marker such as `</think>`.
+
+    The stand-in holds no markers, so this looks at the real prompt.
+    """
 
     def __init__(self, template: str) -> None:
         markers = {found[1] for found in _SPLIT.finditer(template)}

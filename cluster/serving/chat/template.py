@@ -35,8 +35,8 @@ class ChatTemplate:
     def render(self, chat: Chat) -> Rendered:
         """Use the first arrangement of the messages that the template shows whole."""
         self._check(chat)
-        dropped_keywords = self._tool_schemas.dropped(chat.toolbox.tools)
-        chat = self._prepared(chat)
+        tools, dropped_keywords = self._tool_schemas.fit(chat.toolbox.tools)
+        chat = self._prepared(replace(chat, toolbox=replace(chat.toolbox, tools=tools)))
         probe, tried, cause = Probe(chat), [], ""
         for arrangement in ARRANGEMENTS[:1] if self._is_judge else ARRANGEMENTS:
             if (stand_in := arrangement.of(probe.chat, self.dialect)) in tried:
@@ -68,9 +68,8 @@ class ChatTemplate:
 
     def _prepared(self, chat: Chat) -> Chat:
         variables = self.dialect.variables(chat.reasoning.effort) if chat.reasoning.effort else {}
-        toolbox = replace(chat.toolbox, tools=tuple(map(self._tool_schemas.fit, chat.toolbox.tools)))
         messages = with_results_matched(chat.messages)
-        chat = replace(chat, messages=messages, toolbox=toolbox, variables=variables | chat.variables)
+        chat = replace(chat, messages=messages, variables=variables | chat.variables)
         return self._reasoning.apply(chat)
 
     def _shows_only_the_last_turn(self) -> bool:

@@ -1,8 +1,8 @@
 """Getting all of a tool's parameters into the prompt.
 
 Some templates translate a JSON schema into a notation of their own. They drop what they have no words for, such as an
-enum of numbers or a `$ref`, or fail on it. The tool's description then carries the schema. Bounds and
-annotations are not worth that doubling, so those that a template drops are only named.
+enum of numbers or a `$ref`, or fail on it. The tool's description then carries the schema. That costs tokens, so a
+dropped bound or annotation, such as `minimum` or `title`, is only reported to the client.
 """
 
 import json
@@ -41,21 +41,21 @@ class ToolSchemas:
         self._renderer = renderer
         self._outcome = lru_cache(limits.TOOLS)(self._try)  # agents send the same tools with every request
 
-    def fit(self, tool: Tool) -> Tool:
-        """The tool in a form of which the template shows everything."""
-        schema = json.dumps(tool.parameters, ensure_ascii=False)
-        if (shown := self._outcome(schema).shown) is Shown.WHOLE:
-            return tool
-        return replace(
-            tool,
-            description=f"{tool.description} The JSON schema of its parameters is {schema}".lstrip(),
-            parameters=_plain(tool.parameters) if shown is Shown.REFUSED else tool.parameters,
-        )
-
-    def dropped(self, tools: Sequence[Tool]) -> list[str]:
-        """The bounds and annotations in these tools' schemas that the prompt will lack."""
-        outcomes = (self._outcome(json.dumps(tool.parameters, ensure_ascii=False)) for tool in tools)
-        return sorted({f"tools.parameters.{keyword}" for outcome in outcomes for keyword in outcome.dropped})
+    def fit(self, tools: Sequence[Tool]) -> tuple[tuple[Tool, ...], list[str]]:
+        """The tools in a form that the template can show, and the paths of the keywords that it will still drop."""
+        fitted, dropped = [], set[str]()
+        for tool in tools:
+            schema = json.dumps(tool.parameters, ensure_ascii=False)
+            outcome = self._outcome(schema)
+            dropped |= outcome.dropped
+            if outcome.shown is not Shown.WHOLE:
+                tool = replace(
+                    tool,
+                    description=f"{tool.description} The JSON schema of its parameters is {schema}".lstrip(),
+                    parameters=_plain(tool.parameters) if outcome.shown is Shown.REFUSED else tool.parameters,
+                )
+            fitted.append(tool)
+        return tuple(fitted), [f"tools.parameters.{keyword}" for keyword in sorted(dropped)]
 
     def _try(self, schema: str) -> Outcome:
         parameters = json.loads(schema)

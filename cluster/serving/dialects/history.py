@@ -28,12 +28,12 @@ def result_as_text(result: Message) -> str:
     return f"<tool_response>\n{result.content}\n</tool_response>"
 
 
-def _results_in_tags(results: Iterable[Message]) -> str:
+def results_in_tags(results: Iterable[Message]) -> str:
     return "\n".join(map(result_as_text, results))
 
 
 def calls_as_text(
-    messages: list[Message], write_results: Callable[[Iterable[Message]], str] = _results_in_tags
+    messages: list[Message], write_results: Callable[[Iterable[Message]], str] = results_in_tags
 ) -> list[Message]:
     """For templates that know no tools: calls go into the assistant's text, and results into the user's."""
     shown: list[Message] = []

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from cluster.serving.dialects.history import as_json, calls_as_list, calls_as_text, with_instructions
+from cluster.serving.dialects.history import as_json, calls_as_list, calls_as_text, results_in_tags, with_instructions
 from cluster.serving.dialects.json_calls import Hermes
 from cluster.serving.messages import Message, Tool
 
@@ -24,13 +24,16 @@ _SMOLLM_PROMPT = (
 
 class Instructed(Hermes):
     def present(self, messages: list[Message], tools: Sequence[Tool]) -> tuple[list[Message], Sequence[Tool]]:
-        shown = calls_as_text(messages)
+        shown = calls_as_text(messages, self.write_results)
         return with_instructions(shown, self.instructions(tools)) if tools else shown, ()
 
     def instructions(self, tools: Sequence[Tool]) -> str:
         listed = "\n".join(as_json(tool.as_function()["function"]) for tool in tools)
         example = f'{self.opening}\n{{"name": "TOOL", "arguments": {{"PARAMETER": "VALUE"}}}}\n{self.closing}'
         return f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}"
+
+    def write_results(self, results: Iterable[Message]) -> str:
+        return results_in_tags(results)
 
 
 class SmolLM(Instructed):
@@ -39,14 +42,12 @@ class SmolLM(Instructed):
     punctuation = "[", ", ", f"]{Hermes.closing}"
 
     def present(self, messages: list[Message], tools: Sequence[Tool]) -> tuple[list[Message], Sequence[Tool]]:
-        listed = [calls_as_list(message, self.opening, self.closing) for message in messages]
-        return super().present(calls_as_text(listed, write_results=_results_in_words), tools)
+        return super().present([calls_as_list(message, self.opening, self.closing) for message in messages], tools)
 
     def instructions(self, tools: Sequence[Tool]) -> str:
         return _SMOLLM_PROMPT.replace("TOOLS", as_json([tool.as_function() for tool in tools]))
 
-
-def _results_in_words(results: Iterable[Message]) -> str:
-    """SmolLM2's tool prompt has no form for results. Given them in tags, it copies the tags or repeats its calls."""
-    lines = "\n".join(f"{result.name or 'A tool'} returned: {result.content}" for result in results)
-    return f"{lines}\n\nUse this to answer me in a plain sentence."
+    def write_results(self, results: Iterable[Message]) -> str:
+        """Its tool prompt has no form for results. Given them in tags, it copies the tags or repeats its calls."""
+        lines = "\n".join(f"{result.name or 'A tool'} returned: {result.content}" for result in results)
+        return f"{lines}\n\nUse this to answer me in a plain sentence."

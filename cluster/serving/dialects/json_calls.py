@@ -42,7 +42,8 @@ class JsonCalls(Dialect):
 
     def _another_call_follows(self, scanner: Scanner) -> Reading[bool]:
         """Reads past separators. Only before a closing marker can a second list be told from text."""
-        while (yield from scanner.accept(",", ";", *("][" if self.closing else ""))):
+        separators = (",", ";", "]", "[") if self.closing else (",", ";")
+        while (yield from scanner.accept(*separators)):
             pass
         return bool((yield from scanner.peek("{")))
 
