@@ -242,6 +242,29 @@ def test_an_earlier_reply_is_taken_as_its_client_kept_it(post, handle, content, 
     assert handle.generations[-1].prompts[0].messages[1] == message
 
 
+@pytest.mark.parametrize(
+    ("reasoning_content", "reasoning", "thinking", "kept"),
+    [
+        ("A", "A", "A", "A"),
+        ("A", "B", "C", "A\nB\nC"),
+        ("A", "", "B", "A\nB"),
+        ("", "A", "B", "A\nB"),
+        ("A", "B", "A", "A\nB"),
+    ],
+)
+def test_reasoning_under_several_names_is_neither_lost_nor_repeated(
+    post, handle, reasoning_content, reasoning, thinking, kept
+):
+    reply = {
+        "role": "assistant",
+        "reasoning_content": reasoning_content,
+        "reasoning": reasoning,
+        "content": [{"type": "thinking", "thinking": thinking}, *TEXT],
+    }
+    assert ignored(post(CHAT, {"messages": [*QUESTION, reply, *QUESTION]})) == []
+    assert handle.generations[-1].prompts[0].messages[1] == Message("assistant", "Hi", kept)
+
+
 def test_parameters_beside_their_function_are_refused(post):
     response = post(CHAT, {"tools": [{"type": "function", "function": {"name": "clock"}, "parameters": SCHEMA}]})
     assert (response.status_code, response.json()["error"]["param"]) == (400, "tools.0.parameters")

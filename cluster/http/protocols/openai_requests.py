@@ -140,7 +140,9 @@ class ChatMessage(Tolerant):
         parts = self.content if isinstance(self.content, list) else []
         texts = self.content if isinstance(self.content, str) else [p for p in parts if isinstance(p, TextPart)]
         thoughts = [fields.joined(part.thinking) for part in parts if isinstance(part, ThinkingPart)]
-        reasoning = self.reasoning_content or self.reasoning or "\n".join(thoughts)
+        # Clients often repeat the same reasoning under several names, so each different text is kept once.
+        given = dict.fromkeys((self.reasoning_content, self.reasoning, "\n".join(thoughts)))
+        reasoning = "\n".join(filter(None, given))
         for name, wrong, rule in (
             ("role", self.role == "function", "function is not supported; use tools, and the role tool"),
             ("content", self.content is None and self.role != "assistant", "is missing"),
