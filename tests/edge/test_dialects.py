@@ -129,6 +129,15 @@ def test_all_calls_between_two_markers_are_read(model_of, family, calls):
         assert (calls_in(choice), choice.text()) == (CALLS, "[1] Done.")
 
 
+@pytest.mark.parametrize("family", ["qwen3", "no tools", "smollm2", "granite3"])
+@pytest.mark.parametrize("calls", [f"[{FIRST}, {SECOND}]", f"{FIRST}\n{SECOND}"])
+@pytest.mark.parametrize("text", ["[1] Done.", "[ ] To do", "[[Oslo]], then"])
+def test_text_that_follows_unclosed_calls_keeps_its_brackets(model_of, family, calls, text):
+    for step in (1, 10_000):
+        choice = read(model_of(family), CHAT, f"<tool_call>{calls}\n{text}", step=step)
+        assert (calls_in(choice), choice.text()) == (CALLS, text)
+
+
 def test_an_empty_list_is_not_the_one_call_that_a_reply_may_have(model_of):
     single = replace(CHAT, toolbox=Toolbox(TOOLS, parallel=False))
     choice = read(model_of("smollm2"), single, "<tool_call>[]</tool_call>Hello.")

@@ -43,9 +43,15 @@ class JsonCalls(Dialect):
     def _another_call_follows(self, scanner: Scanner) -> Reading[bool]:
         """Reads past separators. Only before a closing marker can a second list be told from text."""
         separators = (",", ";", "]", "[") if self.closing else (",", ";")
-        while (yield from scanner.accept(*separators)):
-            pass
-        return bool((yield from scanner.peek("{")))
+        passed = ""
+        while separator := (yield from scanner.peek(*separators)):
+            space, _ = yield from scanner.gather(separator)
+            passed += space + separator
+        if (yield from scanner.peek("{")):
+            return True
+        if "[" in passed and not (yield from scanner.peek(self.closing)):  # the bracket began text, such as a citation
+            scanner.unread = passed[passed.index("[") :] + scanner.unread
+        return False
 
     def read_call(self, scanner: Scanner, before: str, known: frozenset[str] | None = None) -> Reading[bool]:
         """With its name first, a call streams. If what comes is no call, it is text, and so is what came `before`."""
