@@ -265,6 +265,20 @@ def test_reasoning_under_several_names_is_neither_lost_nor_repeated(
     assert handle.generations[-1].prompts[0].messages[1] == Message("assistant", "Hi", kept)
 
 
+@pytest.mark.parametrize(
+    ("content", "summary", "kept", "named"),
+    [("Long", None, "Long", []), (None, "Short", "Short", []), ("Long", "Short", "Long", ["input.1.summary"])],
+)
+def test_a_summary_is_named_where_the_whole_reasoning_replaces_it(post, handle, content, summary, kept, named):
+    item = {
+        "type": "reasoning",
+        "content": [{"type": "reasoning_text", "text": content}] if content else [],
+        "summary": [{"type": "summary_text", "text": summary}] if summary else [],
+    }
+    assert ignored(post(RESPONSES, {"input": [*QUESTION, item, *QUESTION, item, *QUESTION]})) == named
+    assert handle.generations[-1].prompts[0].messages[1].reasoning == kept
+
+
 def test_parameters_beside_their_function_are_refused(post):
     response = post(CHAT, {"tools": [{"type": "function", "function": {"name": "clock"}, "parameters": SCHEMA}]})
     assert (response.status_code, response.json()["error"]["param"]) == (400, "tools.0.parameters")

@@ -147,8 +147,16 @@ class ResponsesBody(OpenAIBody):
         return FlatTools(self.tools)
 
     def dropped(self) -> list[str]:
-        """Reasoning comes in the clear, and the rest of what can be included belongs to hosted tools."""
-        return ["include"] if self.include else []
+        """Names `include`, and the first summary that gives way to its whole reasoning.
+
+        Reasoning comes in the clear, and the rest of what can be included belongs to hosted tools.
+        """
+        summaries = [
+            f"input.{index}.summary"
+            for index, item in enumerate([] if isinstance(self.input, str) else self.input)
+            if isinstance(item, ReasoningItem) and item.summary and item.content
+        ]
+        return (["include"] if self.include else []) + summaries[:1]
 
     def generation(self, tenant: str) -> Generation:
         if _LOGPROBS in self.include:
