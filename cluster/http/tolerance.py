@@ -38,7 +38,7 @@ class Tolerant(Body):
         return None
 
     def dropped(self) -> list[str]:
-        """The paths of any parts of its known fields that it ignores."""
+        """The paths, relative to this object, of any parts of its known fields that it ignores."""
         return []
 
 
@@ -55,7 +55,7 @@ def remove_ignored(body: Tolerant) -> list[str]:
     """Take the unknown fields out of a body, and return their paths. One that recurs in a list counts once."""
     found: dict[tuple[str, str], str] = {}
     _visit(body, path="", kind="", found=found)
-    return [*found.values(), *body.dropped()]
+    return list(found.values())
 
 
 def header(paths: Iterable[str]) -> dict[str, str]:
@@ -87,6 +87,8 @@ def _visit(part: Tolerant, path: str, kind: str, found: dict[tuple[str, str], st
         elif isinstance(value, list) and value and isinstance(value[0], Tolerant):
             for index, member in enumerate(value):
                 _visit(member, f"{path}{name}.{index}.", f"{kind}{name}.", found)
+    for name in part.dropped():
+        _note(found, kind, name, path + name)
 
 
 def _note(found: dict[tuple[str, str], str], kind: str, name: str, path: str) -> None:

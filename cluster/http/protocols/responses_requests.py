@@ -46,6 +46,10 @@ class ReasoningItem(Tolerant):
         """Without text it holds only what another server encrypted."""
         return None if self.summary or self.content else self.type
 
+    def dropped(self) -> list[str]:
+        """The summary is used only when the full reasoning is missing."""
+        return ["summary"] if self.summary and self.content else []
+
     def message(self) -> Message:
         return Message("assistant", reasoning=fields.joined(self.content or self.summary))
 
@@ -147,16 +151,8 @@ class ResponsesBody(OpenAIBody):
         return FlatTools(self.tools)
 
     def dropped(self) -> list[str]:
-        """Names `include`, and the first summary that gives way to its whole reasoning.
-
-        Reasoning comes in the clear, and the rest of what can be included belongs to hosted tools.
-        """
-        summaries = [
-            f"input.{index}.summary"
-            for index, item in enumerate([] if isinstance(self.input, str) else self.input)
-            if isinstance(item, ReasoningItem) and item.summary and item.content
-        ]
-        return (["include"] if self.include else []) + summaries[:1]
+        """Reasoning comes in the clear, and the rest of what can be included belongs to hosted tools."""
+        return ["include"] if self.include else []
 
     def generation(self, tenant: str) -> Generation:
         if _LOGPROBS in self.include:
