@@ -5,11 +5,11 @@ from itertools import count
 from statistics import fmean, median
 
 from benchmarks.client import tokens
-from kvcache.cache import HybridCache
-from kvcache.geometry import PageCost
+from kvcache.cache import HybridKVCache
 from kvcache.sizing import Defaults, Sizing, solve
+from tests.support.simulation import cost_of
+from workers.engine.scheduler import Scheduler
 from workers.messages import Request
-from workers.scheduler import Scheduler
 
 RUNNING, PROMPT, STEPS = 64, 1000, 2000
 
@@ -19,7 +19,7 @@ class Load:
 
     def __init__(self, cached_tokens: int) -> None:
         sizing = Sizing(2048, RUNNING, 512, num_tokens=(cached_tokens + RUNNING * (PROMPT + 200)) // 16 * 16)
-        self.scheduler = Scheduler(HybridCache(solve(sizing, PageCost(16, 128, 1, 1), 1 << 40, Defaults(1, 1))))
+        self.scheduler = Scheduler(HybridKVCache(solve(sizing, cost_of(16, 128, 1, 1), 1 << 40, Defaults(1, 1))))
         self._ids = count()
         while self.scheduler.cache.usage()[0].free > RUNNING:
             self.step()

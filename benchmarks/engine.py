@@ -8,14 +8,15 @@ from uuid import uuid4
 
 from benchmarks.client import SMOLLM, tokens
 from cluster import hub
-from cluster.control.fit import DEFAULTS
+from cluster.control.memory_planner import DEFAULTS
+from kvcache.dtype import DType
 from kvcache.sizing import Sizing, solve
-from workers.channel import PlanChannel, Rendezvous
-from workers.description import DType, ModelDescription
-from workers.engine import Engine
+from workers.distributed.channel import PlanChannel, Rendezvous
+from workers.engine.core import Engine
+from workers.engine.model_runner import ModelRunner
 from workers.messages import Request, Sampling
-from workers.rank import Rank
-from workers.sharding import Shard, page_cost
+from workers.model.description import ModelDescription
+from workers.model.sharding import Shard, page_cost
 from workers.spec import DeviceKind, EngineSpec, Seat
 
 SAMPLED = Sampling(temperature=0.8, top_p=0.95)
@@ -38,7 +39,7 @@ def start(
 
 
 def _follow(spec: EngineSpec, rank: int, rendezvous: Rendezvous) -> None:
-    Rank(spec, PlanChannel(Shard(rank, len(spec.seats)), rendezvous)).follow()
+    ModelRunner(spec, PlanChannel(Shard(rank, len(spec.seats)), rendezvous)).follow()
 
 
 def step_seconds(engine: Engine, prompts: list[list[int]], sampling: Sampling = Sampling(), steps: int = 32) -> float:

@@ -6,7 +6,7 @@ from statistics import median
 
 from cluster.control.placement import Demand, Resident, Row, Slot, choose_block
 from cluster.state import Device
-from workers.description import DType
+from kvcache.dtype import DType
 from workers.spec import DeviceKind
 
 

@@ -11,7 +11,7 @@ from benchmarks.engine import prefill_seconds, start, step_seconds
 from benchmarks.server import URL, serving
 from benchmarks.speed import Server, measure
 from benchmarks.workloads import STANDARD
-from workers.host import usable_cores
+from workers.cpu_info import usable_cores
 from workers.spec import Seat
 
 Rates = dict[tuple[str, int], list[float]]

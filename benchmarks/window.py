@@ -6,7 +6,7 @@ from statistics import median
 
 from benchmarks.client import GPT_NEO, tokens
 from benchmarks.engine import start, step_seconds
-from workers.description import ModelDescription
+from workers.model.description import ModelDescription
 
 
 def _only(windowed: bool, model: ModelDescription) -> ModelDescription:

@@ -8,8 +8,7 @@ from typing import Any
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
-from cluster.config import ConfigError, ModelConfig, parse
-from cluster.control.store import Deployment
+from cluster.config import ConfigError, DeployedConfig, ModelConfig, parse
 from cluster.http.gateway import Gateway
 from cluster.http.turnstile import Turnstile
 from cluster.identity import ON_THE_HEAD
@@ -32,7 +31,7 @@ _COMMON: dict[str, Any] = {
 def build(args: dict[str, Any]) -> serve.Application:
     """The application for `args`, whose keys `docs/configuration.md` lists."""
     try:
-        deployment = Deployment(parse(args), built_at=time.time())
+        deployment = DeployedConfig(parse(args), built_at=time.time())
     except ConfigError as error:
         raise RayServeException(f"Muntin's configuration is wrong:\n{error}") from None  # Serve retries any other
     models = {model.name: _model(model, deployment) for model in deployment.config.models}
@@ -43,7 +42,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     return gateway.bind(deployment, models)
 
 
-def _model(model: ModelConfig, deployment: Deployment) -> serve.Application:
+def _model(model: ModelConfig, deployment: DeployedConfig) -> serve.Application:
     from_zero = {
         "min_replicas": 0,
         "max_replicas": 1,

@@ -6,6 +6,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError, model_validator
@@ -126,6 +127,17 @@ class ClusterConfig(_Section):
             if count > 1:
                 raise ValueError(f"{count} models have the name {name!r}; give each its own `name`")
         return self
+
+
+@dataclass(frozen=True)
+class DeployedConfig:
+    """A configuration, with the time when its application was built.
+
+    The time tells the controller which one is the newest, since replicas of an older one may still be starting.
+    """
+
+    config: ClusterConfig
+    built_at: float
 
 
 def parse(args: Any) -> ClusterConfig:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvcache.sizing import SizingError
-from workers.description import ModelError
+from workers.model.description import ModelError
 
 
 @dataclass

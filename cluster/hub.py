@@ -7,9 +7,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from cluster.hub_client import Snapshot
-from workers import folder
-from workers.description import ModelDescription, ModelError
-from workers.tokenizer_files import SETTINGS_FILES, vocabulary_files
+from workers.model import folder
+from workers.model.description import ModelDescription, ModelError
+from workers.model.tokenizer_files import SETTINGS_FILES, vocabulary_files
 
 _TEXT_FILES = (
     "config.json",

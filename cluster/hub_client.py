@@ -19,10 +19,10 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from cluster.errors import HubUnavailable
-from workers import tensor_files
-from workers.description import ModelError
-from workers.folder import GGUF_ADVICE
-from workers.tensor_files import LENGTH_BYTES, StoredTensor
+from workers.model import tensor_files
+from workers.model.description import ModelError
+from workers.model.folder import GGUF_ADVICE
+from workers.model.tensor_files import LENGTH_BYTES, StoredTensor
 
 T = TypeVar("T")
 

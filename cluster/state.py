@@ -1,13 +1,13 @@
 """What node agents, the controller and the deployments tell each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum, StrEnum
 from typing import Any
 
 from cluster.hub import Source
-from kvcache.geometry import Geometry
+from cluster.memory_plan import MemoryPlan
+from kvcache.dtype import DType
 from kvcache.host_tier import TierUsage
-from workers.description import DType
 from workers.spec import DeviceKind
 from workers.status import EngineStatus
 
@@ -29,31 +29,26 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Fit:
-    """How a model sits on each device of its block. All its replicas have the same."""
-
-    dtype: DType
-    geometry: Geometry
-    fixed_bytes: int  # weights and working memory
-
-    @property
-    def bytes(self) -> int:
-        return self.fixed_bytes + self.geometry.bytes
-
-
-@dataclass(frozen=True)
 class GroupSpec:
     id: str
     model: str
     fingerprint: str  # of the model's configuration
     source: Source
-    fit: Fit
+    memory_plan: MemoryPlan
     node: str
     devices: tuple[Device, ...]
-    revision: int = 0  # of `fit`. Both are as they were when the group started.
+    revision: int = 0  # of `memory_plan`. Both are as they were when the group started.
     after: tuple[str, ...] = ()  # groups that must be gone before this one loads
     displaced: tuple[str, ...] = ()  # the models that were evicted for it
     host_cache: int = 0  # bytes
+
+
+class ModelState(StrEnum):
+    UNLOADED = "unloaded"
+    LOADING = "loading"
+    READY = "ready"
+    DRAINING = "draining"
+    FAILED = "failed"
 
 
 class GroupState(StrEnum):
@@ -81,9 +76,15 @@ class Group:
     leader: Any = None  # rank 0's actor handle
     engine: EngineStatus | None = None
 
+    @property
+    def memory_plan(self) -> MemoryPlan:
+        """The plan that it started with, at the size that its engine last reported."""
+        plan = self.spec.memory_plan
+        return replace(plan, geometry=self.engine.geometry) if self.engine else plan
+
 
 @dataclass(frozen=True)
-class Ending:
+class EndedGroup:
     """A group that is gone."""
 
     group: Group  # as it was last seen
@@ -108,7 +109,7 @@ class NodeReport:
     cpus_per_device: float = 1.0  # what a claim on a CPU device takes of Ray's CPUs
     taken: frozenset[Device] = frozenset()  # by another Ray job
     groups: tuple[Group, ...] = ()
-    endings: tuple[Ending, ...] = ()  # repeated until the controller has seen them
+    endings: tuple[EndedGroup, ...] = ()  # repeated until the controller has seen them
     memory: int = 0  # of the host, CPU devices included
     tiers: tuple[Tier, ...] = ()
 

@@ -1,1 +1,1 @@
-"""The hybrid paged cache: sizing, page bookkeeping, prefix reuse and slab storage."""
+"""The hybrid paged KV cache: sizing, page bookkeeping, prefix caching and slab storage. Start reading at `cache`."""

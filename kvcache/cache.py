@@ -1,30 +1,36 @@
-"""The hybrid cache as the scheduler sees it: match, admit, extend, advance, release.
+"""The hybrid paged KV cache as the scheduler sees it: match, admit, extend, advance and release.
 
-A running request locks its whole full prefix but only its current window. A prefix can be resumed wherever
-all its full pages and the window that ends there are present.
+This is bookkeeping only; `kvcache.slabs` holds the tensors. A running request locks its whole prefix in the full pool,
+but only its current window in a sliding-window pool. A cached prefix can be resumed wherever all its full pages are
+present, together with the window that ends there.
 """
 
 from array import array
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kvcache.geometry import Geometry, pages_for
-from kvcache.layout import Pool
-from kvcache.lease import Lease
-from kvcache.pools import Moves, PairedPools
+from kvcache.layout import FULL_POOL
+from kvcache.pools import Moves, PageAllocator
 from kvcache.retention import WindowRetention
-from kvcache.tree import Node, PrefixTree
+from kvcache.sequence import PagedSequence
+from kvcache.tree import PrefixTree, TreeNode
 
 EDIT_MARGIN = 64
-"""Tokens before a prompt's end from which it stays resumable, for resends and small edits."""
+"""A prompt stays resumable from this many tokens before its end, for resends and small edits."""
 
-LEAST_INTERVAL = 512
+MIN_RESUME_INTERVAL = 512
+"""The fewest tokens between the regular resume points of a long prompt."""
 
 
 @dataclass(frozen=True)
 class PoolUsage:
-    """Pages; they add up to the pool."""
+    """The pages of one pool by state. They add up to the pool's size."""
 
     free: int
     cached: int
@@ -32,222 +38,272 @@ class PoolUsage:
 
 
 @dataclass(frozen=True)
-class Match:
-    """Valid until the cache next changes."""
+class PrefixMatch:
+    """The cached prefix of a sequence. It is valid until the cache next changes."""
 
-    lease: Lease  # whose tokens were looked for; they may be only the first of the one that is then admitted
-    path: list[Node]  # every full page of the prefix that the tree holds
-    resumable: int  # how many of them need no recomputing
+    sequence: PagedSequence  # what was looked for, which may be only the start of the sequence that is then admitted
+    path: list[TreeNode]  # every full page of the prefix that the tree holds
+    resumable: int  # how many of those pages need no recomputing
 
 
-class HybridCache:
+@dataclass(frozen=True)
+class Relocation:
+    """The pages that a resize has renumbered, which the storage of every rank must now move."""
+
+    moves: tuple[Moves, ...]  # by pool
+    locked_pages: int  # how many of the moved pages belong to running requests
+
+
+class HybridKVCache:
+    """Manages the pages of every pool, with prefix caching. It plays the part of vLLM's `KVCacheManager`."""
+
     def __init__(self, geometry: Geometry) -> None:
         self.geometry = geometry
-        self.limits = geometry  # what running requests may lock; narrower than `geometry` only during a rebuild
+        self.limits = geometry  # what running requests may lock; it is narrower than `geometry` only during a rebuild
         self.page_size = geometry.page_size
-        self.pools = PairedPools(geometry.full_pages, geometry.window_pages)
-        self._window = geometry.cost.window
-        self._interval = pages_for(max(LEAST_INTERVAL, 4 * (self._window or 0)), self.page_size)
+        self.pools = PageAllocator(geometry.pages)
+        self.transfers_ended = 0  # Each ended copy of the host tier may let in a request that was turned away.
         self._tree = PrefixTree()
-        self._retention = WindowRetention()
-        self.transfers_ended = 0  # with a host tier; each may let in a request that `admit` had turned away
+        self._retentions = [
+            WindowRetention(spec, pool, self.page_size)
+            for spec, pool in zip(geometry.cost.pools[1:], self.pools.paired, strict=True)
+        ]
+        interval_tokens = max(MIN_RESUME_INTERVAL, 4 * (geometry.cost.window or 0))
+        self._resume_interval = pages_for(interval_tokens, self.page_size)
 
-    def usage(self) -> tuple[PoolUsage, PoolUsage]:
-        """Of the full pool and of the window pool."""
-        full, window = self._locked()
-        return (
-            PoolUsage(self.pools.full.free, self._tree.evictable, full),
-            PoolUsage(self.pools.window.free, self._retention.reclaimable, window),
+    def usage(self) -> tuple[PoolUsage, ...]:
+        """Return the usage of each pool."""
+        return tuple(
+            PoolUsage(free=pool.free, cached=pool.used - locked, locked=locked)
+            for pool, locked in zip(self.pools.all, self._locked(), strict=True)
         )
 
     def excess(self) -> str | None:
-        """What running requests lock beyond `limits`, if anything. Each pool is asked by itself."""
+        """Say what running requests lock beyond `limits` in any pool, or return None if they are within them."""
         return self._excess("running requests")
 
     def finish_transfers(self) -> None:
-        """Wait for the copies to and from a host tier. Without one there are none."""
+        """Wait for the copies to and from the host tier. This class has no tier, so there are none."""
 
-    def match(self, lease: Lease) -> Match:
-        path: list[Node] = []
-        most = (len(lease.tokens) - 1) // self.page_size  # the last token must run, to yield logits
-        while len(path) < most and (node := self._tree.find(lease.key(path, self.page_size))):
+    def page_table(self, full_pages: Sequence[int]) -> NDArray[np.int32]:
+        """Return the ids of these full pages and of their partners, as [pool, page]."""
+        table = np.empty((len(self.pools.all), len(full_pages)), np.int32)
+        table[FULL_POOL] = full_pages
+        for index, pool in enumerate(self.pools.paired, start=1):
+            pool.partner_of.take(table[FULL_POOL], out=table[index], mode="clip")
+        return table
+
+    def match(self, sequence: PagedSequence) -> PrefixMatch:
+        """Find the longest cached prefix of a sequence. This changes nothing."""
+        path: list[TreeNode] = []
+        most_pages = (len(sequence.tokens) - 1) // self.page_size  # The last token must run, to yield logits.
+        while len(path) < most_pages and (node := self._tree.find(sequence.key(path, self.page_size))):
             path.append(node)
-        return Match(lease, path, self._resumable(len(path), lambda index: self.pools.is_paired(path[index].page)))
+        resumable = self._resumable(len(path), lambda retention, index: retention.pool.is_paired(path[index].page))
+        return PrefixMatch(sequence=sequence, path=path, resumable=resumable)
 
-    def admit(self, lease: Lease, match: Match, chunk: int, headroom: int = 0) -> int:
-        """Start an empty lease at its match, with pages for up to `chunk` more tokens; return how many that is.
+    def admit(self, sequence: PagedSequence, match: PrefixMatch, chunk: int, headroom: int = 0) -> int:
+        """Start an empty sequence at its match, give it pages for up to `chunk` more tokens, and return that count.
 
-        Returns 0 and changes nothing unless all its tokens would fit with `headroom` full pages to spare.
+        It returns 0 and changes nothing unless all the sequence's tokens would fit with `headroom` full pages to spare.
         """
         path = match.path[: match.resumable]
-        window = self._window_of(path)
         start = len(path) * self.page_size
-        count = min(chunk, len(lease.tokens) - start)
-        full_pages = pages_for(len(lease.tokens) - start, self.page_size) + sum(not node.locks for node in path)
-        window_pages = pages_for(count, self.page_size) + sum(not node.window_locks for node in window)
-        if not self._has_room(full_pages + headroom, window_pages, newcomer=True):
+        remaining = len(sequence.tokens) - start
+        count = min(chunk, remaining)
+        # A cached page that nobody locks yet needs room just as a new page does.
+        needed = [pages_for(remaining, self.page_size) + sum(not node.locks for node in path) + headroom]
+        for retention in self._retentions:
+            needed.append(pages_for(count, self.page_size) + retention.count_unlocked(retention.window_of(path)))
+        if not self._has_room(needed, newcomer=True):
             return 0
 
         self._tree.lock(path)
         self._tree.touch(match.path)
-        self._retention.lock(window)
-        lease.nodes, lease.computed = path, start
-        lease.pages.extend(node.page for node in path)
-        self._retention.checkpoints.count_request()
-        if len(path) < len(match.path):
-            lease.branches.add(len(match.path))
-            if path and path[-1] in self._retention.checkpoints:
-                self._retention.checkpoints.touch(path[-1])
-        else:
-            self._keep(lease, len(path))
-        self.extend(lease, count)
+        for retention in self._retentions:
+            retention.lock(retention.window_of(path))
+            retention.resume_points.count_request()
+        sequence.nodes = path
+        sequence.computed = start
+        sequence.pages.extend(node.page for node in path)
+        if len(path) == len(match.path):
+            self._keep_resume_point(sequence, end=len(path))
+        else:  # Prompts part where the match ends, so that place gets a resume point once it has been recomputed.
+            sequence.branches.add(len(match.path))
+            for retention in self._retentions if path else ():
+                retention.resume_points.touch(path[-1])
+        self.extend(sequence, count)
         return count
 
-    def extend(self, lease: Lease, count: int) -> bool:
-        """Provide pages for `count` more tokens, evicting what it takes. False if too much is locked."""
-        missing = pages_for(lease.computed + count, self.page_size) - len(lease.pages)
+    def extend(self, sequence: PagedSequence, count: int) -> bool:
+        """Provide pages for `count` more tokens, evicting cached pages as needed. False means too much is locked."""
+        missing = pages_for(sequence.computed + count, self.page_size) - len(sequence.pages)
         if missing <= 0:
             return True
-        if not self._has_room(missing, missing, newcomer=False):
+        needed = [missing] * len(self.pools.all)
+        if not self._has_room(needed, newcomer=False):
             return False
-        self.evict_full(missing - self.pools.full.free)
-        if self._window is not None:
-            self.evict_windows(missing - self.pools.window.free)
-        lease.pages.extend(self.pools.allocate(missing))
+        self._make_free(needed)
+        sequence.pages.extend(self.pools.allocate(missing))
         return True
 
-    def settling(self) -> AbstractContextManager[None]:
-        """Wraps one batch's calls of `advance` and `release`, so that their frees are flushed once."""
+    def committing(self) -> AbstractContextManager[None]:
+        """Wrap one batch's calls of `advance` and `release`, so that the pages they free are flushed once."""
         return self.pools.grouped_frees()
 
-    def advance(self, lease: Lease, count: int) -> None:
-        """`count` more tokens were computed: share the pages that they completed and slide the window."""
-        lease.computed += count
-        before, after = len(lease.nodes), lease.computed // self.page_size
+    def advance(self, sequence: PagedSequence, count: int) -> None:
+        """Record that `count` more tokens were computed: share the pages that they completed, and slide the window."""
+        sequence.computed += count
+        before = len(sequence.nodes)
+        after = sequence.computed // self.page_size
         if after == before:
             return
         for _ in range(before, after):
-            self._share_next_page(lease)
-        if self._window is not None:
-            self._keep_checkpoints(lease, before, after)
-            self._retention.unlock(lease.nodes[self._window_start(before) : self._window_start(after)])
+            self._share_next_page(sequence)
+        if self._retentions:
+            self._keep_passed_resume_points(sequence, before, after)
+        for retention in self._retentions:
+            retention.unlock(sequence.nodes[retention.window_start(before) : retention.window_start(after)])
 
-    def release(self, lease: Lease) -> None:
-        """Empty a lease, whether it finished, was cancelled or was preempted. It can resume from its last page."""
-        self._keep(lease, len(lease.nodes))
-        self._retention.unlock(self._window_of(lease.nodes))
-        self._tree.unlock(lease.nodes)
-        self.pools.free(lease.pages[len(lease.nodes) :])
-        lease.nodes, lease.computed = [], 0
-        del lease.pages[:]
+    def release(self, sequence: PagedSequence) -> None:
+        """Unlock the pages of a finished, cancelled or preempted sequence. It can resume from its last whole page."""
+        self._keep_resume_point(sequence, end=len(sequence.nodes))
+        for retention in self._retentions:
+            retention.unlock(retention.window_of(sequence.nodes))
+        self._tree.unlock(sequence.nodes)
+        self.pools.free(sequence.pages[len(sequence.nodes) :])
+        sequence.nodes = []
+        sequence.computed = 0
+        del sequence.pages[:]
 
-    def evict_full(self, count: int) -> None:
-        """Free that many cached full pages, coldest first."""
-        if count > 0:
-            leaves = self._tree.evict(count)
+    def evict(self, pool: int, count: int) -> None:
+        """Free that many cached pages of one pool. A full page takes its partners with it, but not the reverse."""
+        if count <= 0:
+            return
+        if pool != FULL_POOL:
+            retention = self._retentions[pool - 1]
+            self.pools.free_partners(retention.pool, [node.page for node in retention.reclaim(count)])
+            return
+        leaves = self._tree.evict(count)
+        for retention in self._retentions:
             for leaf in leaves:
-                if self.pools.is_paired(leaf.page):
-                    self._retention.forget(leaf)
-            self.pools.free([leaf.page for leaf in leaves])
+                if retention.pool.is_paired(leaf.page):
+                    retention.forget(leaf)
+        self.pools.free([leaf.page for leaf in leaves])
 
-    def evict_windows(self, count: int) -> None:
-        """Free that many cached window pages. Their full pages stay."""
-        if count > 0:
-            self.pools.free_windows([node.page for node in self._retention.reclaim(count)])
+    def resize(self, geometry: Geometry, sequences: Collection[PagedSequence]) -> Relocation:
+        """Evict from each pool only what exceeds its new size, and renumber the pages that lie beyond that size.
 
-    def resize(self, geometry: Geometry, leases: Collection[Lease]) -> tuple[tuple[Moves, Moves], int]:
-        """Evict from each pool only what exceeds its new size, and renumber the pages that lie beyond it.
-
-        `leases` are all that hold pages. Returns the moves that storage must make, and how many are of locked pages.
+        `sequences` must be all those that hold pages.
         """
-        self.evict_full(self.pools.full.used - geometry.full_pages)
-        self.evict_windows(self.pools.window.used - geometry.window_pages)
-        full_moves, _ = moves = self.pools.resize(geometry.full_pages, geometry.window_pages)
+        for index, pool in enumerate(self.pools.all):
+            self.evict(index, pool.used - geometry.pages[index])
+        moves = self.pools.resize(geometry.pages)
         self.geometry = geometry
-        for node in self._tree if full_moves else ():
-            node.page = full_moves.get(node.page, node.page)
-        locked: tuple[set[int], set[int]] = set(), set()
-        for lease in leases:
-            lease.pages = array("i", (full_moves.get(page, page) for page in lease.pages))
-            locked[Pool.FULL].update(lease.pages)
-            if self._window is not None:
-                locked[Pool.WINDOW].update(
-                    self.pools.window_of[lease.pages[self._window_start(len(lease.nodes)) :]].tolist()
-                )
-        return moves, sum(len(pages.intersection(moved.values())) for pages, moved in zip(locked, moves, strict=True))
+        if full_moves := moves[FULL_POOL]:
+            for node in self._tree:
+                node.page = full_moves.get(node.page, node.page)
+            for sequence in sequences:
+                sequence.pages = array("i", (full_moves.get(page, page) for page in sequence.pages))
+        locked_pages = sum(
+            len(self._pages_held(sequences, pool).intersection(moved.values())) for pool, moved in enumerate(moves)
+        )
+        return Relocation(moves=moves, locked_pages=locked_pages)
 
-    def _locked(self) -> tuple[int, int]:
-        return self.pools.full.used - self._tree.evictable, self.pools.window.used - self._retention.reclaimable
+    def _pages_held(self, sequences: Collection[PagedSequence], pool: int) -> set[int]:
+        spec = self.geometry.cost.pools[pool]
+        held: set[int] = set()
+        for sequence in sequences:
+            first = spec.first_needed_page(len(sequence.nodes), self.page_size)
+            held.update(self.page_table(sequence.pages[first:])[pool].tolist())
+        return held
+
+    def _locked(self) -> list[int]:
+        """Count the locked pages of each pool."""
+        paired = [retention.pool.used - retention.reclaimable for retention in self._retentions]
+        return [self.pools.full.used - self._tree.evictable, *paired]
 
     def _excess(self, holders: str) -> str | None:
-        for pool, locked in zip(Pool, self._locked(), strict=True):
-            if locked > (limit := self.limits.pages(pool)):
-                return f"{holders} lock {locked} {pool.name.lower()} pages, and the target is {limit}"
+        for spec, locked, limit in zip(self.limits.cost.pools, self._locked(), self.limits.pages, strict=True):
+            if locked > limit:
+                return f"{holders} lock {locked} {spec.name} pages, and the target is {limit}"
         return None
 
-    def _resumable(self, pages: int, has_window_page: Callable[[int], bool]) -> int:
-        """The most of a prefix's `pages` that end in a whole window."""
-        end = index = pages
-        while self._window is not None and index > self._window_start(end):
-            index -= 1
-            if not has_window_page(index):
-                end = index
-        return end
+    def _resumable(self, pages: int, has_page: Callable[[WindowRetention, int], bool]) -> int:
+        """Return the most of a prefix's `pages` that end in a whole window in every paired pool."""
+        while True:
+            ends = [retention.resumable(pages, partial(has_page, retention)) for retention in self._retentions]
+            if len(set(ends)) <= 1:
+                return min(ends, default=pages)
+            pages = min(ends)
 
-    def _has_room(self, full_pages: int, window_pages: int, newcomer: bool) -> bool:
-        """Requests that were already beyond the limits when those were narrowed may go on to fill the pool."""
-        full, window = self._locked()
-        most_full, most_window = self.limits.full_pages, self.limits.window_pages
-        if not newcomer and (full > most_full or window > most_window):
-            most_full, most_window = self.geometry.full_pages, self.geometry.window_pages
-        return full + full_pages <= most_full and (self._window is None or window + window_pages <= most_window)
+    def _has_room(self, needed: Sequence[int], newcomer: bool) -> bool:
+        """Say whether that many more pages of each pool may be locked.
 
-    def _share_next_page(self, lease: Lease) -> None:
-        index = len(lease.nodes)
-        own, key = lease.pages[index], lease.key(lease.nodes, self.page_size)
+        Requests that were already beyond the limits when a rebuild narrowed them may go on to fill the pools.
+        """
+        locked = self._locked()
+        limits = self.limits.pages
+        if not newcomer and any(count > limit for count, limit in zip(locked, limits, strict=True)):
+            limits = self.geometry.pages
+        return all(count + more <= limit for count, more, limit in zip(locked, needed, limits, strict=True))
+
+    def _make_free(self, needed: Sequence[int]) -> None:
+        """Evict until each pool has that many free pages. The full pool goes first, since that frees partners too."""
+        for index, pool in enumerate(self.pools.all):
+            self.evict(index, needed[index] - pool.free)
+
+    def _share_next_page(self, sequence: PagedSequence) -> None:
+        """Enter a sequence's next whole page into the prefix tree."""
+        index = len(sequence.nodes)
+        own_page = sequence.pages[index]
+        key = sequence.key(sequence.nodes, self.page_size)
         node = self._tree.find(key)
         if node is None:
-            node = self._tree.insert(key, own)
-            if self._window is not None:
-                self._retention.adopt(node)
-        else:  # a recomputed page: the tree's stays, and gets its window page back if it had lost it
+            node = self._tree.insert(key, own_page)
+            for retention in self._retentions:
+                retention.adopt(node)
+        else:  # The page was recomputed. The tree's copy stays, and gets back any partner that it had lost.
             self._tree.lock([node])
-            if self.pools.is_paired(node.page):
-                self._retention.lock([node])
-            elif self._window is not None:
-                self.pools.hand_over_window(own, node.page)
-                self._retention.adopt(node)
-            self.pools.free([own])
-            lease.pages[index] = node.page
-        lease.nodes.append(node)
+            for retention in self._retentions:
+                if retention.pool.is_paired(node.page):
+                    retention.lock([node])
+                else:
+                    retention.pool.pair(node.page, retention.pool.unpair(own_page))
+                    retention.adopt(node)
+            self.pools.free([own_page])
+            sequence.pages[index] = node.page
+        sequence.nodes.append(node)
 
-    def _window_start(self, pages: int) -> int:
-        """The first page that the token after `pages` whole pages can see in a window layer."""
-        assert self._window is not None
-        return max(0, (pages * self.page_size - self._window + 1) // self.page_size)
-
-    def _window_of(self, path: list[Node]) -> list[Node]:
-        return [] if self._window is None else path[self._window_start(len(path)) :]
-
-    def _keep_checkpoints(self, lease: Lease, before: int, after: int) -> None:
-        """Make the checkpoints that a step has passed, from `before` whole pages to `after`."""
-        prompt_end = lease.prompt_length // self.page_size
-        for i in range(before // self._interval + 1, min(after, prompt_end) // self._interval + 1):
-            # Worth the largest power of two in i: pressure takes every second one, then every fourth.
-            self._keep(lease, i * self._interval, worth=self._interval * (i & -i))
-        for branch in lease.branches:
+    def _keep_passed_resume_points(self, sequence: PagedSequence, before: int, after: int) -> None:
+        """Make the resume points that a step has passed on its way from `before` whole pages to `after`."""
+        interval = self._resume_interval
+        prompt_end = sequence.prompt_length // self.page_size
+        for number in range(before // interval + 1, min(after, prompt_end) // interval + 1):
+            # Worth follows the largest power of two that divides the number. Memory pressure then takes every second
+            # resume point, then every fourth, and so thins them evenly.
+            self._keep_resume_point(sequence, end=number * interval, worth=interval * (number & -number))
+        for branch in sequence.branches:
             if before < branch <= after:
-                self._keep(lease, branch)
+                self._keep_resume_point(sequence, end=branch)
         if before < prompt_end <= after:
-            self._keep(lease, prompt_end, resumable_from=(lease.prompt_length - EDIT_MARGIN) // self.page_size)
+            before_an_edit = (sequence.prompt_length - EDIT_MARGIN) // self.page_size
+            self._keep_resume_point(sequence, end=prompt_end, resumable_from=before_an_edit)
 
-    def _keep(self, lease: Lease, end: int, worth: int | None = None, resumable_from: int | None = None) -> list[Node]:
-        """Make and return a checkpoint after `end` pages, by default worth its position."""
-        if self._window is None:
-            return []
-        start, earliest = end, self._window_start(end if resumable_from is None else min(end, resumable_from))
-        while start > earliest and self.pools.is_paired(lease.nodes[start - 1].page):
-            start -= 1
-        if window := lease.nodes[start:end]:
-            self._retention.keep(window, worth or end)
-        return window
+    def _keep_resume_point(
+        self, sequence: PagedSequence, end: int, worth: int | None = None, resumable_from: int | None = None
+    ) -> list[range]:
+        """Make a resume point after `end` pages, and return the positions that it covers in each paired pool.
+
+        By default it is worth its position, which is the work that it saves.
+        """
+        covered = []
+        for retention in self._retentions:
+            earliest = retention.window_start(end if resumable_from is None else min(end, resumable_from))
+            start = end
+            while start > earliest and retention.pool.is_paired(sequence.nodes[start - 1].page):
+                start -= 1
+            if start < end:
+                retention.keep(sequence.nodes[start:end], worth or end)
+            covered.append(range(start, end))
+        return covered

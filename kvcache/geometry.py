@@ -1,18 +1,24 @@
-"""The size of both pools, and the prefill limit that follows from it."""
+"""The size of every pool of a KV cache, and the limit on chunked prefill that follows from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import cached_property
 
-from kvcache.layout import Pool
+from kvcache.layout import FULL_POOL, PoolSpec
 
 
 class CapacitySource(StrEnum):
+    """Where the window pool's size came from."""
+
     EXPLICIT = "explicit"
     DERIVED = "derived"
     NONE = "none"
 
 
 class LimitingReason(StrEnum):
+    """What sets the most prompt tokens of one step."""
+
     WINDOW_POOL = "swa_pool"
     BOTH = "requested_and_swa_pool"
     REQUESTED = "requested_limit"
@@ -24,31 +30,57 @@ def pages_for(tokens: int, page_size: int) -> int:
 
 @dataclass(frozen=True)
 class PageCost:
-    """All that sizing needs to know of a model: what a page costs on its most loaded rank."""
+    """All that sizing needs to know of a model: its pools, and what a page of each takes on the most loaded rank.
+
+    Operators give two sizes. `num_tokens` sizes every pool that keeps whole prefixes, and `swa_num_tokens` every pool
+    that keeps a sliding window. The names with `full` and `window` in them refer to those two sets of pools.
+    """
 
     page_size: int
-    window: int | None
-    full_bytes: int
-    window_bytes: int
+    pools: tuple[PoolSpec, ...]
+    page_bytes: tuple[int, ...]  # by pool
 
-    def bytes(self, full_pages: int, window_pages: int) -> int:
-        return full_pages * self.full_bytes + window_pages * self.window_bytes
+    @cached_property
+    def window(self) -> int | None:
+        """The widest sliding window, if any pool has one."""
+        return max((pool.window for pool in self.pools if pool.window), default=None)
+
+    @cached_property
+    def full_bytes(self) -> int:
+        return self.bytes(self.pages_by_pool(full_pages=1, window_pages=0))
+
+    @cached_property
+    def window_bytes(self) -> int:
+        return self.bytes(self.pages_by_pool(full_pages=0, window_pages=1))
+
+    def pages_by_pool(self, full_pages: int, window_pages: int) -> tuple[int, ...]:
+        """Spread the two sizes that an operator can give over the list of pools."""
+        return tuple(window_pages if pool.window else full_pages for pool in self.pools)
+
+    def window_count(self, by_pool: Sequence[int]) -> int:
+        """Pick the count of the sliding-window pools: the least if there are several, and 0 if there is none."""
+        return min((count for pool, count in zip(self.pools, by_pool, strict=True) if pool.window), default=0)
+
+    def bytes(self, pages: Sequence[int]) -> int:
+        """Return what that many pages of each pool take."""
+        return sum(count * size for count, size in zip(pages, self.page_bytes, strict=True))
 
     def reserve(self, running: int) -> int:
-        """Window pages set aside for running windows, retained windows and one spare."""
-        w = pages_for(self.window or 0, self.page_size)
-        return (w + 1) * (running + 1) + (w + 2) * running + 1
+        """Return the window pages that are set aside for running windows, retained windows and one spare."""
+        pages = pages_for(self.window or 0, self.page_size)
+        return (pages + 1) * (running + 1) + (pages + 2) * running + 1
 
     def minimum(self, running: int, prefill: int) -> int:
-        """The fewest window pages that do not lower the prefill limit. At one page of prefill, the floor."""
+        """Return the fewest window pages that do not lower the prefill limit. With a `prefill` of 1 it is the floor."""
         return self.reserve(running) + 2 * pages_for(prefill, self.page_size)
 
 
 @dataclass(frozen=True)
 class Geometry:
+    """The size of a KV cache, with the batch limits that it was sized for."""
+
     cost: PageCost
-    full_pages: int
-    window_pages: int
+    pages: tuple[int, ...]  # by pool
     source: CapacitySource
     max_running_requests: int
     requested_prefill: int
@@ -59,29 +91,35 @@ class Geometry:
 
     @property
     def bytes(self) -> int:
-        return self.cost.bytes(self.full_pages, self.window_pages)
+        return self.cost.bytes(self.pages)
 
-    def pages(self, pool: Pool) -> int:
-        return self.full_pages if pool is Pool.FULL else self.window_pages
+    @property
+    def full_pages(self) -> int:
+        return self.pages[FULL_POOL] if self.pages else 0
+
+    @cached_property
+    def window_pages(self) -> int:
+        return self.cost.window_count(self.pages)
 
     def narrowed_to(self, other: "Geometry") -> "Geometry":
-        """The largest that lies within both."""
+        """Return the largest geometry that lies within both this one and `other`."""
         return replace(
             self,
-            full_pages=min(self.full_pages, other.full_pages),
-            window_pages=min(self.window_pages, other.window_pages),
+            pages=tuple(map(min, self.pages, other.pages)),
             requested_prefill=min(self.requested_prefill, other.requested_prefill),
         )
 
     @property
     def prefill_cap(self) -> int:
-        """The most prompt tokens that the window pool allows in one step; 0 without one."""
-        if self.window_pages in (0, self.full_pages):  # with a window page for every full page it cannot bind
+        """The most prompt tokens that the window pool allows in one step, or 0 without such a pool."""
+        if self.window_pages in (0, self.full_pages):  # With a window page for every full page, it cannot bind.
             return self.window_pages * self.page_size
-        return (self.window_pages - self.cost.reserve(self.max_running_requests)) // 2 * self.page_size
+        spare_pages = self.window_pages - self.cost.reserve(self.max_running_requests)
+        return spare_pages // 2 * self.page_size
 
-    @property
+    @cached_property
     def effective_prefill(self) -> int:
+        """The most prompt tokens that one step computes, which is the chunk size of chunked prefill."""
         return min(self.requested_prefill, self.prefill_cap or self.requested_prefill)
 
     @property

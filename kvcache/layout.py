@@ -1,22 +1,40 @@
-"""What each layer stores, and where that lies inside a page."""
+"""The pools of a KV cache, what each layer stores in them, and where that lies inside a page.
 
+A model declares a list of pools. Everything that exists once per pool, such as sizes, page tables and usage, is a
+sequence in the order of that list, and a pool is named by its index there.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import IntEnum
 from math import prod
 
+from kvcache.dtype import DType
 
-class Pool(IntEnum):
-    """The values index everything that exists once per pool."""
+FULL_POOL = 0
+"""The first pool keeps whole prefixes, and the prefix tree indexes its pages. The others pair theirs with those."""
 
-    FULL = 0
-    WINDOW = 1
+
+@dataclass(frozen=True)
+class PoolSpec:
+    """One pool of pages, with its element type and its retention rule."""
+
+    name: str
+    dtype: DType
+    window: int | None = None
+    """The retention rule: a request needs the pages of its last `window` tokens, or with None all of its pages."""
+
+    def first_needed_page(self, whole_pages: int, page_size: int) -> int:
+        """Return the first page that the token after `whole_pages` pages attends to."""
+        if self.window is None:
+            return 0
+        return max(0, (whole_pages * page_size - self.window + 1) // page_size)
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One thing that a layer stores for every `tokens` tokens."""
+    """One thing that a layer stores for every `tokens` tokens, such as a key and a value for each KV head."""
 
-    pool: Pool
+    pool: int
     shape: tuple[int, ...]
     tokens: int = 1
 
@@ -26,7 +44,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class LayerCache:
-    """A layer's own entries, or else the index of the layer whose entries it reads."""
+    """What one layer needs of the cache: its own entries, or else the index of the layer whose entries it reads."""
 
     entries: tuple[Entry, ...] = ()
     reads: int | None = None
@@ -36,35 +54,38 @@ class LayerCache:
 class Region:
     """The elements of every page of `pool` that hold one layer's entries."""
 
-    pool: Pool
+    pool: int
     start: int
     stop: int
 
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """One rank's cache. A page holds all layers of its pool side by side, so it moves in one copy."""
+    """One rank's KV cache. A page holds all layers of its pool side by side, so that it moves in one copy."""
 
+    pools: tuple[PoolSpec, ...]
     layers: tuple[LayerCache, ...]
-    window: int | None
     page_size: int
-    element_bytes: int
 
-    def page_elements(self, pool: Pool) -> int:
-        return self._elements([entry for layer in self.layers for entry in layer.entries], pool)
+    def page_elements(self, pool: int) -> int:
+        return self._elements(_entries_of(self.layers), pool)
 
-    def page_bytes(self, pool: Pool) -> int:
-        return self.page_elements(pool) * self.element_bytes
+    def page_bytes(self, pool: int) -> int:
+        return self.page_elements(pool) * self.pools[pool].dtype.bytes
 
     def region(self, layer: int, index: int = 0) -> Region:
-        """Where `layer` finds its entry number `index`."""
+        """Return where `layer` finds its entry number `index` within a page."""
         if (owner := self.layers[layer].reads) is not None:
             return self.region(owner, index)
         entries = self.layers[layer].entries
         entry = entries[index]
-        before = [*(other for earlier in self.layers[:layer] for other in earlier.entries), *entries[:index]]
-        start = self._elements(before, entry.pool)
-        return Region(entry.pool, start, start + entry.elements_per_page(self.page_size))
+        earlier_entries = [*_entries_of(self.layers[:layer]), *entries[:index]]
+        start = self._elements(earlier_entries, entry.pool)
+        return Region(pool=entry.pool, start=start, stop=start + entry.elements_per_page(self.page_size))
 
-    def _elements(self, entries: list[Entry], pool: Pool) -> int:
-        return sum(entry.elements_per_page(self.page_size) for entry in entries if entry.pool is pool)
+    def _elements(self, entries: Iterable[Entry], pool: int) -> int:
+        return sum(entry.elements_per_page(self.page_size) for entry in entries if entry.pool == pool)
+
+
+def _entries_of(layers: Iterable[LayerCache]) -> list[Entry]:
+    return [entry for layer in layers for entry in layer.entries]

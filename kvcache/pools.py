@@ -1,9 +1,9 @@
-"""Which page ids are taken, and which window page pairs with which full page.
+"""The page allocator: which page ids are taken in each pool, and which pages pair with which full page.
 
-Callers name a page by its full page id alone, one id per page. Nothing here looks at a token or a tensor.
+Callers name a page by its id in the full pool alone. Nothing here looks at a token or a tensor.
 """
 
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 UNPAIRED = -1
 
 Moves = dict[int, int]
-"""Pages' new ids by their old ones."""
+"""The new ids of the pages that a resize moves, by their old ids."""
 
 
 class OutOfPages(Exception):
@@ -19,11 +19,11 @@ class OutOfPages(Exception):
 
 
 class PageError(RuntimeError):
-    """A page was freed twice, or used as if paired. Always a bug in the caller."""
+    """A page was freed twice, or was used as if it were paired. This is always a bug in the caller."""
 
 
 class PagePool:
-    """The ids 0 to size - 1. Freed pages are reused first, so memory that was never needed is never touched."""
+    """Hands out the ids 0 to size - 1. Freed pages are reused first, so memory that is not needed is never touched."""
 
     def __init__(self, size: int) -> None:
         self._free = list(reversed(range(size)))
@@ -43,21 +43,21 @@ class PagePool:
         return len(self._taken) - len(self._free)
 
     def resize(self, size: int) -> Moves:
-        """Pages in use beyond `size` take the ids of free ones within it."""
+        """Change the pool's size. Pages in use beyond `size` take the ids of free pages within it."""
         assert not self._retired, "frees are still grouped"
         if self.used > size:
             raise OutOfPages(f"{self.used} pages are in use, which is more than {size}")
         stranded = [page for page in range(size, self.size) if self._taken[page]]
-        self._free = [*reversed(range(self.size, size)), *(page for page in self._free if page < size)]
+        added = reversed(range(self.size, size))
+        self._free = [*added, *(page for page in self._free if page < size)]
         self._taken = self._taken[:size].ljust(size, b"\0")
         return dict(zip(stranded, self.take(len(stranded)), strict=True))
 
     def take(self, count: int) -> list[int]:
         if count > len(self._free):
             raise OutOfPages(f"{count} pages wanted, {len(self._free)} free")
-        pages = []
-        for _ in range(count):
-            pages.append(page := self._free.pop())
+        pages = [self._free.pop() for _ in range(count)]
+        for page in pages:
             self._taken[page] = True
         return pages
 
@@ -73,96 +73,103 @@ class PagePool:
             self._free += reversed(self._retired)
             self._retired.clear()
 
-    def undo(self, pages: Set[int]) -> None:
-        """Return what a failed allocation took. No other free has this shape."""
-        for page in sorted(pages):
-            self.retire(page)
-        self.flush()
+
+class PairedPool(PagePool):
+    """A pool other than the full one. Unless it is being loaded, each of its pages is the partner of one full page."""
+
+    def __init__(self, size: int, full_pages: int) -> None:
+        super().__init__(size)
+        self.partner_of = np.full(full_pages, UNPAIRED, np.int32)  # by full page
+
+    def is_paired(self, full_page: int) -> bool:
+        return self.partner_of.item(full_page) != UNPAIRED
+
+    def pair(self, full_page: int, partner: int) -> None:
+        if self.is_paired(full_page):
+            raise PageError(f"page {full_page} already has a window page")
+        self.partner_of[full_page] = partner
+
+    def unpair(self, full_page: int) -> int:
+        """Take a full page's partner from it, and return that partner."""
+        partner: int = self.partner_of.item(full_page)
+        if partner == UNPAIRED:
+            raise PageError(f"page {full_page} has no window page")
+        self.partner_of[full_page] = UNPAIRED
+        return partner
+
+    def resize_with(self, size: int, full_pages: int, full_moves: Moves) -> Moves:
+        """Change the pool's size just after the full pool has changed its own. Partners stay partners."""
+        moves = self.resize(size)
+        for page in np.flatnonzero(self.partner_of >= size):
+            self.partner_of[page] = moves[self.partner_of.item(page)]
+        self.partner_of[list(full_moves.values())] = self.partner_of[list(full_moves)]
+        added = np.full(max(0, full_pages - len(self.partner_of)), UNPAIRED, np.int32)
+        self.partner_of = np.concatenate([self.partner_of[:full_pages], added])
+        return moves
 
 
-class PairedPools:
-    """The full pool and the window pool. Unless it is being loaded, a window page is the partner of one full page."""
+class PageAllocator:
+    """All pools of one cache. A new page is taken in every pool at once, and its partners can be freed before it."""
 
-    def __init__(self, full_pages: int, window_pages: int) -> None:
+    def __init__(self, sizes: Sequence[int]) -> None:
+        full_pages, *paired_sizes = sizes
         self.full = PagePool(full_pages)
-        self.window = PagePool(window_pages)
-        self.window_of = np.full(full_pages, UNPAIRED, np.int32)
+        self.paired = [PairedPool(size, full_pages) for size in paired_sizes]
+        self.all: list[PagePool] = [self.full, *self.paired]
         self._grouping = False
 
-    def is_paired(self, page: int) -> bool:
-        return self.window_of.item(page) != UNPAIRED
-
     def allocate(self, count: int) -> Sequence[int]:
-        """Take full pages, each with a window page if there is a window pool; all or none."""
+        """Take full pages, each with a partner in every other pool. If any pool is short, nothing is taken."""
+        for pool in self.all:
+            if pool.free < count:
+                raise OutOfPages(f"{count} pages wanted, {pool.free} free")
         pages = self.full.take(count)
-        if self.window.size:
-            try:
-                partners = self.window.take(count)
-            except OutOfPages:
-                self.full.undo(set(pages))
-                raise
-            for page, partner in zip(pages, partners, strict=True):
-                self.window_of[page] = partner
+        for pool in self.paired:
+            for page, partner in zip(pages, pool.take(count), strict=True):
+                pool.partner_of[page] = partner
         return pages
 
     def free(self, pages: Iterable[int]) -> None:
-        """Free full pages, with any window pages that they still have."""
+        """Free full pages, with any partners that they still have."""
         for page in pages:
             self.full.retire(page)
-            if self.is_paired(page):
-                self.window.retire(self._unpair(page))
+            for pool in self.paired:
+                if pool.is_paired(page):
+                    pool.retire(pool.unpair(page))
         self._flush()
 
-    def free_windows(self, pages: Iterable[int]) -> None:
-        """Free the window pages of full pages, which stay."""
+    def free_partners(self, pool: PairedPool, full_pages: Iterable[int]) -> None:
+        """Free the partners that these full pages have in `pool`. The full pages stay."""
+        self.free_unpaired(pool, map(pool.unpair, full_pages))
+
+    def free_unpaired(self, pool: PairedPool, pages: Iterable[int]) -> None:
+        """Free pages of `pool` that are the partner of no full page."""
         for page in pages:
-            self.window.retire(self._unpair(page))
+            pool.retire(page)
         self._flush()
 
-    def free_unpaired(self, window_pages: Iterable[int]) -> None:
-        """Free window pages that were taken for a load, and found no partner."""
-        for page in window_pages:
-            self.window.retire(page)
-        self._flush()
-
-    def pair(self, page: int, window_page: int) -> None:
-        if self.is_paired(page):
-            raise PageError(f"page {page} already has a window page")
-        self.window_of[page] = window_page
-
-    def hand_over_window(self, source: int, target: int) -> None:
-        """Pair `source`'s window page with `target` instead."""
-        self.pair(target, self.window_of.item(source))
-        self._unpair(source)
-
-    def resize(self, full_pages: int, window_pages: int) -> tuple[Moves, Moves]:
-        """Partners stay partners."""
-        full_moves, window_moves = self.full.resize(full_pages), self.window.resize(window_pages)
-        for page in np.flatnonzero(self.window_of >= window_pages):
-            self.window_of[page] = window_moves[self.window_of.item(page)]
-        self.window_of[list(full_moves.values())] = self.window_of[list(full_moves)]
-        added = np.full(max(0, full_pages - len(self.window_of)), UNPAIRED, np.int32)
-        self.window_of = np.concatenate([self.window_of[:full_pages], added])
-        return full_moves, window_moves
+    def resize(self, sizes: Sequence[int]) -> tuple[Moves, ...]:
+        """Change the size of every pool, and return the pages that moved in each."""
+        full_pages, *paired_sizes = sizes
+        full_moves = self.full.resize(full_pages)
+        paired_moves = [
+            pool.resize_with(size, full_pages=full_pages, full_moves=full_moves)
+            for pool, size in zip(self.paired, paired_sizes, strict=True)
+        ]
+        return full_moves, *paired_moves
 
     @contextmanager
     def grouped_frees(self) -> Iterator[None]:
-        """Pages freed inside return to their pools together at the end, and cannot be handed out before."""
-        outer, self._grouping = self._grouping, True
+        """Hold back the pages that are freed inside, and return them to their pools together at the end."""
+        was_grouping = self._grouping
+        self._grouping = True
         try:
             yield
         finally:
-            self._grouping = outer
+            self._grouping = was_grouping
             self._flush()
-
-    def _unpair(self, page: int) -> int:
-        partner: int = self.window_of.item(page)
-        if partner == UNPAIRED:
-            raise PageError(f"page {page} has no window page")
-        self.window_of[page] = UNPAIRED
-        return partner
 
     def _flush(self) -> None:
         if not self._grouping:
-            self.full.flush()
-            self.window.flush()
+            for pool in self.all:
+                pool.flush()

@@ -1,119 +1,166 @@
-"""Which window pages stay once they have slid out of every running window.
+"""Decides which pages of a sliding-window pool stay once they have slid out of every running window.
 
-A window page is locked, or part of a checkpoint, or loose. Loose pages go first, oldest first; then the
-checkpoint with the least worth for its age is dissolved into loose pages.
+A resume point is the window of pages from which a cached prefix can be continued. Each page is locked, or part of a
+resume point, or loose. Loose pages are evicted first, oldest first. After that, the resume point with the least worth
+for its age is dissolved into loose pages.
 """
 
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from kvcache.tree import Node
+from kvcache.layout import PoolSpec
+from kvcache.pools import PairedPool
+from kvcache.tree import TreeNode
 
 
-class Checkpoints:
+class ResumePoint(NamedTuple):
+    window: Sequence[TreeNode]
+    worth: float
+
+
+class ResumePoints:
     """The windows worth keeping, each known by its last node. Scores lie in arrays, so ranking them is one division."""
 
     def __init__(self) -> None:
-        self._slots: dict[Node, int] = {}
-        self._windows: list[Sequence[Node]] = []
+        self._slots: dict[TreeNode, int] = {}
+        self._windows: list[Sequence[TreeNode]] = []
         self._worth = np.zeros(64)
         self._last_use = np.zeros(64)
-        self._requests = 0
+        self._requests = 0  # The clock: age is counted in admitted requests.
 
-    def __contains__(self, end: Node) -> bool:
+    def __contains__(self, end: TreeNode) -> bool:
         return end in self._slots
 
     def count_request(self) -> None:
         self._requests += 1
 
-    def add(self, window: Sequence[Node], worth: float) -> None:
-        slot = self._slots[window[-1]] = len(self._windows)
+    def add(self, window: Sequence[TreeNode], worth: float) -> None:
+        slot = len(self._windows)
         if slot == len(self._worth):
-            self._worth, self._last_use = np.tile(self._worth, 2), np.tile(self._last_use, 2)
+            self._worth = np.tile(self._worth, 2)
+            self._last_use = np.tile(self._last_use, 2)
+        self._slots[window[-1]] = slot
         self._windows.append(window)
-        self._worth[slot], self._last_use[slot] = worth, self._requests
+        self._worth[slot] = worth
+        self._last_use[slot] = self._requests
 
-    def touch(self, end: Node) -> None:
-        self._last_use[self._slots[end]] = self._requests
+    def touch(self, end: TreeNode) -> None:
+        """Count the resume point that ends at `end`, if there is one, as just used."""
+        if end in self._slots:
+            self._last_use[self._slots[end]] = self._requests
 
-    def remove(self, end: Node) -> tuple[Sequence[Node], float]:
+    def remove(self, end: TreeNode) -> ResumePoint:
         slot = self._slots.pop(end)
-        removed = self._windows[slot], float(self._worth[slot])
-        last = self._windows.pop()
-        if slot < (count := len(self._windows)):
-            self._windows[slot], self._slots[last[-1]] = last, slot
-            self._worth[slot], self._last_use[slot] = self._worth[count], self._last_use[count]
+        removed = ResumePoint(window=self._windows[slot], worth=float(self._worth[slot]))
+        last_window = self._windows.pop()
+        last_slot = len(self._windows)
+        if slot < last_slot:  # The last one fills the gap.
+            self._windows[slot] = last_window
+            self._slots[last_window[-1]] = slot
+            self._worth[slot] = self._worth[last_slot]
+            self._last_use[slot] = self._last_use[last_slot]
         return removed
 
-    def least_valuable(self) -> Node:
-        """The end of the checkpoint to give up next. One that is wholly locked would free nothing, and is spared."""
+    def least_valuable(self, locked: Container[TreeNode]) -> TreeNode:
+        """Return the end of the resume point to give up next. One that is wholly locked would free nothing."""
         count = len(self._windows)
         scores = self._worth[:count] / (1 + self._requests - self._last_use[:count])
         for _ in range(count):
             slot = scores.argmin()
-            if not all(node.window_locks for node in self._windows[slot]):
+            if not all(node in locked for node in self._windows[slot]):
                 return self._windows[slot][-1]
             scores[slot] = np.inf
-        raise LookupError("no checkpoint holds an unlocked page")
+        raise LookupError("no resume point holds an unlocked page")
 
 
 class WindowRetention:
-    """Every node passed to this class must have a window page."""
+    """Applies the retention rule of one paired pool. The nodes that it locks or keeps must have a page in that pool."""
 
-    def __init__(self) -> None:
-        self.checkpoints = Checkpoints()
-        self.reclaimable = 0
-        self._loose: OrderedDict[Node, None] = OrderedDict()
+    def __init__(self, spec: PoolSpec, pool: PairedPool, page_size: int) -> None:
+        self.pool = pool
+        self.resume_points = ResumePoints()
+        self.reclaimable = 0  # pages that no running request locks
+        self._spec = spec
+        self._page_size = page_size
+        self._locks: dict[TreeNode, int] = {}  # for each locked node, the requests whose window includes it
+        self._memberships: Counter[TreeNode] = Counter()  # for each kept node, the resume points that include it
+        self._loose: OrderedDict[TreeNode, None] = OrderedDict()
 
-    def adopt(self, node: Node) -> None:
-        """`node` has just been given a window page, which its request holds."""
-        node.window_locks = 1
+    def window_start(self, whole_pages: int) -> int:
+        """Return the first page that is needed to continue after `whole_pages` pages."""
+        return self._spec.first_needed_page(whole_pages, self._page_size)
 
-    def lock(self, nodes: Iterable[Node]) -> None:
+    def window_of(self, path: list[TreeNode]) -> list[TreeNode]:
+        """Return the nodes that are needed to continue after `path`."""
+        return path[self.window_start(len(path)) :]
+
+    def resumable(self, pages: int, has_page: Callable[[int], bool]) -> int:
+        """Return the most of a prefix's `pages` that end in a whole window."""
+        end = index = pages
+        while index > self.window_start(end):
+            index -= 1
+            if not has_page(index):
+                end = index
+        return end
+
+    def count_unlocked(self, nodes: Iterable[TreeNode]) -> int:
+        return sum(node not in self._locks for node in nodes)
+
+    def adopt(self, node: TreeNode) -> None:
+        """Start to track a node that has just been given a page. The caller holds its first lock."""
+        self._locks[node] = 1
+
+    def lock(self, nodes: Iterable[TreeNode]) -> None:
         for node in nodes:
-            if not node.window_locks:
+            locks = self._locks.get(node, 0)
+            if not locks:
                 self.reclaimable -= 1
                 self._loose.pop(node, None)
-            node.window_locks += 1
+            self._locks[node] = locks + 1
 
-    def unlock(self, nodes: Iterable[Node]) -> None:
+    def unlock(self, nodes: Iterable[TreeNode]) -> None:
         for node in nodes:
-            node.window_locks -= 1
-            if not node.window_locks:
+            self._locks[node] -= 1
+            if not self._locks[node]:
+                del self._locks[node]
                 self.reclaimable += 1
-                if not node.checkpoints:
+                if node not in self._memberships:
                     self._loose[node] = None
 
-    def keep(self, window: Sequence[Node], worth: float) -> None:
-        """Make a checkpoint of consecutive nodes. Two that end together merge."""
-        if window[-1] in self.checkpoints:
-            former, former_worth = self._dissolve(window[-1])
-            window, worth = max(window, former, key=len), max(worth, former_worth)
-        self.checkpoints.add(window, worth)
+    def keep(self, window: Sequence[TreeNode], worth: float) -> None:
+        """Make a resume point of consecutive nodes. Two that end at the same node are merged."""
+        if window[-1] in self.resume_points:
+            former = self._dissolve(window[-1])
+            window = max(window, former.window, key=len)
+            worth = max(worth, former.worth)
+        self.resume_points.add(window, worth)
+        self._memberships.update(window)
         for node in window:
-            node.checkpoints += 1
             self._loose.pop(node, None)
 
-    def reclaim(self, count: int) -> list[Node]:
-        """Choose `count` unlocked nodes to lose their window pages."""
+    def reclaim(self, count: int) -> list[TreeNode]:
+        """Choose `count` unlocked nodes to lose their pages in this pool."""
         while len(self._loose) < count:
-            self._dissolve(self.checkpoints.least_valuable())
+            self._dissolve(self.resume_points.least_valuable(locked=self._locks))
         self.reclaimable -= count
         return [self._loose.popitem(last=False)[0] for _ in range(count)]
 
-    def forget(self, leaf: Node) -> None:
-        """`leaf` is leaving the tree, and its window page with it."""
-        if leaf in self.checkpoints:
+    def forget(self, leaf: TreeNode) -> None:
+        """Stop tracking a node that is leaving the tree, and takes its page with it."""
+        if leaf in self.resume_points:
             self._dissolve(leaf)
         del self._loose[leaf]
         self.reclaimable -= 1
 
-    def _dissolve(self, end: Node) -> tuple[Sequence[Node], float]:
-        window, worth = self.checkpoints.remove(end)
-        for node in window:
-            node.checkpoints -= 1
-            if not node.checkpoints and not node.window_locks:
-                self._loose[node] = None
-        return window, worth
+    def _dissolve(self, end: TreeNode) -> ResumePoint:
+        point = self.resume_points.remove(end)
+        for node in point.window:
+            self._memberships[node] -= 1
+            if not self._memberships[node]:
+                del self._memberships[node]
+                if node not in self._locks:
+                    self._loose[node] = None
+        return point

@@ -1,4 +1,4 @@
-"""From an operator's keys and a byte budget to a geometry. `docs/cache.md` states these rules."""
+"""Sizes a KV cache from an operator's keys and a byte budget. `docs/cache.md` states these rules."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
@@ -24,14 +24,13 @@ class Sizing:
     num_tokens: int | None = None
     swa_num_tokens: int | None = None
     swa_full_tokens_ratio: float | None = None
-    down_to_floor: bool = (
-        False  # as in a rebuild: the window key stands even below the minimum, and lowers the prefill cap
-    )
+    down_to_floor: bool = False
+    """If set, as in a rebuild, the window key stands even below the minimum, and lowers the prefill cap."""
 
 
 @dataclass(frozen=True)
 class Defaults:
-    """What suits the kind of device and the model where the operator is silent."""
+    """The values that suit the kind of device and the model, for the keys that the operator leaves out."""
 
     max_running_requests: int
     max_prefill_length: int
@@ -40,8 +39,8 @@ class Defaults:
 
 
 def solve(sizing: Sizing, cost: PageCost, budget: int, defaults: Defaults) -> Geometry:
-    """The geometry that `sizing` gives within `budget` bytes."""
-    *generous, last = (_Solver(sizing, cost, defaults, *limits) for limits in _limits(sizing, cost, defaults))
+    """Return the geometry that `sizing` gives within `budget` bytes, or raise a `SizingError`."""
+    *generous, last = _solvers(sizing, cost, defaults)
     for solver in generous:
         try:
             return solver.within(budget)
@@ -51,18 +50,17 @@ def solve(sizing: Sizing, cost: PageCost, budget: int, defaults: Defaults) -> Ge
 
 
 def least_bytes(sizing: Sizing, cost: PageCost, defaults: Defaults) -> int:
-    """The smallest budget in which `solve` succeeds, provided that the keys are valid."""
-    *_, limits = _limits(sizing, cost, defaults)
-    solver = _Solver(sizing, cost, defaults, *limits)
+    """Return the smallest budget in which `solve` succeeds, provided that the keys are valid."""
+    *_, solver = _solvers(sizing, cost, defaults)
     return solver.bytes(solver.least_full_pages())
 
 
-def _limits(sizing: Sizing, cost: PageCost, defaults: Defaults) -> Iterator[tuple[int, int]]:
-    """Running requests and prefill length, halving at each turn the defaulted one that frees more window pages."""
+def _solvers(sizing: Sizing, cost: PageCost, defaults: Defaults) -> Iterator["_Solver"]:
+    """Yield solvers with ever lower batch limits. Each halves the defaulted limit that frees more window pages."""
     running = sizing.max_running_requests or defaults.max_running_requests
     prefill = sizing.max_prefill_length or defaults.max_prefill_length
     while True:
-        yield running, prefill
+        yield _Solver(sizing=sizing, cost=cost, defaults=defaults, running=running, prefill=prefill)
         lower = []
         if sizing.max_running_requests is None and running > 1:
             lower.append((running // 2, prefill))
@@ -75,7 +73,7 @@ def _limits(sizing: Sizing, cost: PageCost, defaults: Defaults) -> Iterator[tupl
 
 @dataclass(frozen=True)
 class _Solver:
-    """Sizing once the number of running requests and the prefill length are settled."""
+    """Sizes the pools once the number of running requests and the prefill length are settled."""
 
     sizing: Sizing
     cost: PageCost
@@ -84,8 +82,10 @@ class _Solver:
     prefill: int
 
     def within(self, budget: int) -> Geometry:
-        """Each check takes the earlier ones for granted, so that a refusal blames the right key."""
+        """Solve for `budget` bytes. Each check relies on the earlier ones, so that a refusal blames the right key."""
         self._check_window_keys()
+        if not self.cost.pools:
+            return self._geometry(full=0, window=0, source=CapacitySource.NONE)
         if self._leanest_bytes(self._one_request) > budget:
             raise self._too_little(budget)
         given = self._given_full_pages(budget)
@@ -96,15 +96,29 @@ class _Solver:
             raise self._wrong_num_tokens(budget)
         window, source = self._window_pages(full)
         if not (self.cost.full_bytes or self.sizing.swa_num_tokens or self.sizing.swa_full_tokens_ratio):
+            # Every layer has a sliding window, so the window pool gets the whole budget.
             window = max(window, min(full, self._default_budget(budget) // self.cost.window_bytes))
-        return Geometry(self.cost, full, window, source, self.running, self.prefill)
+        return self._geometry(full=full, window=window, source=source)
 
     def bytes(self, full: int) -> int:
-        return self.cost.bytes(full, self._window_pages(full)[0])
+        """Return what the cache takes with `full` full pages and the window pages that follow from them."""
+        return self._bytes_of(full, self._window_pages(full)[0])
 
     def least_full_pages(self) -> int:
         tokens = self.sizing.num_tokens or max(self.sizing.max_model_len, self.sizing.swa_num_tokens or 0)
         return pages_for(tokens, self.cost.page_size)
+
+    def _geometry(self, full: int, window: int, source: CapacitySource) -> Geometry:
+        return Geometry(
+            cost=self.cost,
+            pages=self.cost.pages_by_pool(full_pages=full, window_pages=window),
+            source=source,
+            max_running_requests=self.running,
+            requested_prefill=self.prefill,
+        )
+
+    def _bytes_of(self, full: int, window: int) -> int:
+        return full * self.cost.full_bytes + window * self.cost.window_bytes
 
     def _window_pages(self, full: int) -> tuple[int, CapacitySource]:
         if self.cost.window is None:
@@ -112,7 +126,8 @@ class _Solver:
         if self.sizing.swa_num_tokens is not None:
             return self.sizing.swa_num_tokens // self.cost.page_size, CapacitySource.EXPLICIT
         given = self.sizing.swa_full_tokens_ratio
-        pages = round(full * (given or (self.defaults.ratio if self.cost.full_bytes else 0)))
+        default = self.defaults.ratio if self.cost.full_bytes else 0
+        pages = round(full * (given or default))
         if pages < (minimum := self._minimum(full)):
             return minimum, CapacitySource.DERIVED
         return pages, CapacitySource.EXPLICIT if given else CapacitySource.DERIVED
@@ -127,7 +142,7 @@ class _Solver:
         return min(full, self.cost.minimum(self.running, 1 if self.sizing.down_to_floor else self.prefill))
 
     def _leanest_bytes(self, full: int) -> int:
-        return self.cost.bytes(full, self._minimum(full))
+        return self._bytes_of(full, self._minimum(full))
 
     def _default_budget(self, budget: int) -> int:
         return min(budget, self.defaults.cache_bytes or budget)
@@ -152,7 +167,8 @@ class _Solver:
         return pages
 
     def _check_window_keys(self) -> None:
-        ratio, count = self.sizing.swa_full_tokens_ratio, self.sizing.swa_num_tokens
+        ratio = self.sizing.swa_full_tokens_ratio
+        count = self.sizing.swa_num_tokens
         if ratio is not None and not 0 < ratio <= 1:
             raise SizingError(f"swa_full_tokens_ratio is {ratio}; it must be a number in (0, 1]")
         if count is not None and ratio is not None:
@@ -161,12 +177,13 @@ class _Solver:
             raise SizingError("swa_num_tokens is set, but this model has no window layers; remove it")
 
     def _check_window_count(self, given_full: int | None, budget: int) -> None:
-        """A defaulted full pool makes way for the window pool, down to one request or to that pool's size."""
-        count, size = self.sizing.swa_num_tokens, self.cost.page_size
+        """Check `swa_num_tokens`. A defaulted full pool makes way for it, down to one request or to that count."""
+        count = self.sizing.swa_num_tokens
+        size = self.cost.page_size
         if count is None:
             return
         most = self._most_pages(
-            budget, lambda pages: self.cost.bytes(given_full or max(pages, self._one_request), pages)
+            budget, lambda pages: self._bytes_of(given_full or max(pages, self._one_request), pages)
         )
         most = min(most, given_full or most)
         least = self._minimum(given_full or most)
@@ -177,11 +194,12 @@ class _Solver:
             )
 
     def _check_ratio(self, full: int, budget: int) -> None:
-        """If a smaller full pool would do, a ratio that does not fit is blamed on `num_tokens` instead."""
+        """Check `swa_full_tokens_ratio`. If a smaller full pool would make it fit, `num_tokens` is blamed instead."""
         ratio = self.sizing.swa_full_tokens_ratio
         if ratio is None or self.cost.window is None:
             return
-        least, most = self._minimum(full), min(full, (budget - self.cost.bytes(full, 0)) // self.cost.window_bytes)
+        least = self._minimum(full)
+        most = min(full, (budget - self._bytes_of(full, 0)) // self.cost.window_bytes)
         if (self.sizing.down_to_floor and round(full * ratio) < least) or self.bytes(self._one_request) > budget:
             raise SizingError(
                 f"swa_full_tokens_ratio is {ratio}; with {full * self.cost.page_size} full tokens it must be from "

@@ -1,4 +1,4 @@
-"""A pool's memory: separately allocated slabs of whole pages, found through an address table."""
+"""The tensors of the KV cache. A pool is made of separately allocated slabs, so that it can be resized in place."""
 
 import mmap
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvcache.geometry import Geometry, pages_for
-from kvcache.layout import CacheLayout, Pool, Region
+from kvcache.layout import CacheLayout, Region
 from kvcache.pools import Moves
 from kvcache.slab_size import slab_pages
 
@@ -17,7 +17,7 @@ MOST_SLABS = 1 << 16
 
 
 def allocate(elements: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Zeroed memory that returns to the system when dropped, which torch's CPU allocator does not promise."""
+    """Allocate zeroed memory that returns to the system when dropped, which torch's CPU allocator does not promise."""
     if device.type != "cpu" or not elements:
         return torch.zeros(elements, dtype=dtype, device=device)
     memory = mmap.mmap(-1, elements * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -28,14 +28,18 @@ def allocate(elements: int, dtype: torch.dtype, device: torch.device) -> torch.T
 
 
 class Slabs:
-    """Page p is row p % slab_pages of slab p // slab_pages. Only the last slab may be shorter."""
+    """One pool's memory, which kernels reach through a table of the slabs' addresses.
+
+    Page p is row p % slab_pages of slab p // slab_pages. Only the last slab may be shorter.
+    """
 
     def __init__(self, pages: int, page_elements: int, dtype: torch.dtype, device: torch.device) -> None:
         self.page_elements = page_elements
         self.slab_pages = slab_pages(page_elements * dtype.itemsize, on_gpu=device.type == "cuda")
         # Allocated once and updated in place, so that compiled steps may keep its address.
         self.addresses = torch.zeros(MOST_SLABS, dtype=torch.int64, device=device)
-        self.dtype, self._device = dtype, device
+        self.dtype = dtype
+        self._device = device
         self._slabs: list[torch.Tensor] = []
         self.resize(pages)
 
@@ -44,7 +48,7 @@ class Slabs:
         return sum(map(len, self._slabs))
 
     def page(self, page: int) -> torch.Tensor:
-        """A view of one page, valid until the next `resize`."""
+        """Return a view of one page, which is valid until the next `resize`."""
         return self._slabs[page // self.slab_pages][page % self.slab_pages]
 
     def move(self, moves: Moves) -> None:
@@ -52,7 +56,7 @@ class Slabs:
             self.page(target).copy_(self.page(source))
 
     def resize(self, pages: int) -> None:
-        """Keep the first `pages`. At most one slab exists twice, and after an error the pool can be resized again."""
+        """Grow or shrink to `pages`. At most one slab exists twice, and an error leaves the pool resizable."""
         count = pages_for(pages, self.slab_pages)
         if count > MOST_SLABS:
             raise MemoryError(f"a pool has at most {MOST_SLABS} slabs")
@@ -70,14 +74,14 @@ class Slabs:
             self.addresses[index].fill_(slab.data_ptr())  # an assignment would wait for a GPU
 
     def read(self, pages: NDArray[np.int32], region: Region) -> torch.Tensor:
-        """A copy of `region` of each page: [pages, elements]."""
+        """Copy out `region` of each page, as [pages, elements]."""
         result = torch.empty(len(pages), region.stop - region.start, dtype=self.dtype, device=self._device)
         for slab, chosen, rows in self._by_slab(pages):
             result[chosen] = slab[rows, region.start : region.stop]
         return result
 
     def gather(self, pages: NDArray[np.int32], region: Region, slots: NDArray[np.int32], width: int) -> torch.Tensor:
-        """A copy of one entry of each page, with `region` seen as a row of entries: [pages, width]."""
+        """Copy out one entry of each page, with `region` seen as a row of entries, as [pages, width]."""
         result = torch.empty(len(pages), width, dtype=self.dtype, device=self._device)
         for slab, chosen, rows in self._by_slab(pages):
             result[chosen] = slab[:, region.start : region.stop].unflatten(1, (-1, width))[rows, slots[chosen]]
@@ -96,15 +100,16 @@ class Slabs:
             yield self._slabs[index], chosen, rows[chosen]
 
 
-class Storage:
-    """One rank's shard of the cache. A pool in which no layer stores anything has no slabs."""
+class KVStorage:
+    """One rank's shard of the KV cache. A pool in which no layer stores anything has no slabs."""
 
-    def __init__(self, layout: CacheLayout, geometry: Geometry, dtype: torch.dtype, device: torch.device) -> None:
-        self.layout, self.device = layout, device
+    def __init__(self, layout: CacheLayout, geometry: Geometry, device: torch.device) -> None:
+        self.layout = layout
+        self.device = device
         self.move_pages: Callable[[Slabs, Moves], None] = Slabs.move  # a back end may put a faster one here
         self.pools = {
-            pool: Slabs(geometry.pages(pool), elements, dtype, device)
-            for pool in Pool
+            pool: Slabs(geometry.pages[pool], elements, getattr(torch, spec.dtype), device)
+            for pool, spec in enumerate(layout.pools)
             if (elements := layout.page_elements(pool))
         }
 
@@ -113,10 +118,11 @@ class Storage:
             self.move_pages(slabs, moves[pool])
 
     def resize(self, geometry: Geometry) -> None:
-        """Releases before it grows, so bytes can pass from one pool to the other on a full device."""
+        """Resize every pool. Shrinking comes first, so that bytes can pass between pools on a full device."""
         self._release_spare_memory()  # or a slab may be cut from a larger block, which could then never be released
-        for pool, slabs in sorted(self.pools.items(), key=lambda item: geometry.pages(item[0]) - item[1].pages):
-            slabs.resize(geometry.pages(pool))
+        growth = {pool: geometry.pages[pool] - slabs.pages for pool, slabs in self.pools.items()}
+        for pool in sorted(growth, key=growth.__getitem__):
+            self.pools[pool].resize(geometry.pages[pool])
             self._release_spare_memory()
 
     def _release_spare_memory(self) -> None:

@@ -1,4 +1,4 @@
-"""The cache with a host tier behind it: which pages are copied there, which come back, and when.
+"""KV cache offloading: decides which pages are copied to the host tier, which come back from it, and when.
 
 Pages are saved soon after they are computed, so that eviction, a shrink or a kill finds nothing left to do. A transfer
 locks its pages just as a running request does.
@@ -11,13 +11,13 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import Enum
 
-from kvcache.cache import HybridCache, Match
+from kvcache.cache import HybridKVCache, PrefixMatch, Relocation
 from kvcache.geometry import Geometry, pages_for
-from kvcache.host_tier import HostTier
-from kvcache.layout import Pool
-from kvcache.lease import Lease
-from kvcache.pools import Moves
-from kvcache.tree import Node
+from kvcache.host_tier import HostTier, PageHash, TierPool
+from kvcache.layout import FULL_POOL
+from kvcache.retention import WindowRetention
+from kvcache.sequence import PagedSequence
+from kvcache.tree import TreeNode
 
 
 class Direction(Enum):
@@ -27,193 +27,245 @@ class Direction(Enum):
 
 @dataclass(frozen=True)
 class Transfer:
-    """What every rank copies."""
+    """The pages that every rank copies to or from the host tier."""
 
     direction: Direction
-    slots: tuple[dict[int, int], dict[int, int]]  # by pool: the tier's slot for each page
+    slots: tuple[dict[int, int], ...]  # by pool: the tier's slot for each page
 
 
-Carry = Callable[[Transfer], Future[bool]]
-"""Starts a transfer on every rank; the result is whether all of it was copied.
+StartTransfer = Callable[[Transfer], Future[bool]]
+"""Starts a transfer on every rank. The result says whether all of it was copied.
 
 Each rank copies in the order of the calls, so a slot may be given away while a load has yet to read it.
 """
 
 
 @dataclass(frozen=True)
-class _Pending:
+class _PendingTransfer:
     transfer: Transfer
     copied: Future[bool]
     end: Callable[[bool], None]
 
 
-class TieredCache(HybridCache):
-    def __init__(self, geometry: Geometry, tier: HostTier, carry: Carry) -> None:
-        super().__init__(geometry)
-        self._tier, self._carry = tier, carry
-        self._full_shelf, self._window_shelf = tier.shelves
-        self._pending: deque[_Pending] = deque()
-        self._running: set[Lease] = set()
-        self._checkpointed: set[int] = set()  # which of a lease's window pages the present step has yet to save
+@dataclass(frozen=True)
+class _WindowSave:
+    """One paired pool's part of a save."""
 
-    def admit(self, lease: Lease, match: Match, chunk: int, headroom: int = 0) -> int:
-        """Also returns 0 while a longer prefix is on its way; unless nothing is running, when it waits for it."""
-        while not (count := self._admit_or_load(lease, match, chunk, headroom)):
+    retention: WindowRetention
+    hashes: list[PageHash]  # of all pages in the new resume points
+    slots: dict[int, int]  # the tier's slots for those that it lacks, by index into `hashes`
+    nodes: list[TreeNode]  # the nodes that are read, in the order of `slots`
+
+    def slots_by_page(self) -> dict[int, int]:
+        pages = [self.retention.pool.partner_of.item(node.page) for node in self.nodes]
+        return dict(zip(pages, self.slots.values(), strict=True))
+
+
+@dataclass(frozen=True)
+class _WindowLoad:
+    """One paired pool's part of a load."""
+
+    retention: WindowRetention
+    present: list[TreeNode]  # the nodes of the window that still have their pages
+    absent: list[int]  # the positions of the pages that must be loaded
+
+
+class TieredKVCache(HybridKVCache):
+    """A KV cache with a host tier behind it."""
+
+    def __init__(self, geometry: Geometry, tier: HostTier, start_transfer: StartTransfer) -> None:
+        super().__init__(geometry)
+        self._tier = tier
+        self._start_transfer = start_transfer
+        self._tier_full = tier.pools[FULL_POOL]
+        self._tier_paired: dict[WindowRetention, TierPool] = dict(zip(self._retentions, tier.pools[1:], strict=True))
+        self._pending: deque[_PendingTransfer] = deque()
+        self._running: set[PagedSequence] = set()
+        # For each paired pool, the positions in new resume points that the present step has yet to save.
+        self._unsaved: list[set[int]] = [set() for _ in self._retentions]
+
+    def admit(self, sequence: PagedSequence, match: PrefixMatch, chunk: int, headroom: int = 0) -> int:
+        """Admit a sequence, or return 0 while a longer prefix is being loaded. An idle cache waits for that load."""
+        while not (count := self._admit_or_load(sequence, match, chunk, headroom)):
             if self._running or not self._pending:
                 return 0
             self.finish_transfers()
-            match = self.match(match.lease)
-        self._running.add(lease)
+            match = self.match(match.sequence)
+        self._running.add(sequence)
         return count
 
-    def extend(self, lease: Lease, count: int) -> bool:
-        """No request is preempted for a transfer's pages, or let past a rebuild's limits because of them."""
-        if not self.excess() and super().extend(lease, count):
+    def extend(self, sequence: PagedSequence, count: int) -> bool:
+        """Provide pages, after waiting for transfers if their pages are in the way.
+
+        So no request is preempted for a transfer's pages, or is let past a rebuild's limits because of them.
+        """
+        if not self.excess() and super().extend(sequence, count):
             return True
         self.finish_transfers()
-        return super().extend(lease, count)
+        return super().extend(sequence, count)
 
     def excess(self) -> str | None:
         self._end_transfers(wait=False)
         return self._excess("running requests and transfers" if self._pending else "running requests")
 
-    def settling(self) -> AbstractContextManager[None]:
+    def committing(self) -> AbstractContextManager[None]:
         self._end_transfers(wait=False)
-        return super().settling()
+        return super().committing()
 
-    def advance(self, lease: Lease, count: int) -> None:
-        super().advance(lease, count)
-        if count > 1 or self._checkpointed:  # a prompt is saved chunk by chunk, and a reply at its end
-            self._save(lease)
+    def advance(self, sequence: PagedSequence, count: int) -> None:
+        super().advance(sequence, count)
+        if count > 1 or any(self._unsaved):  # A prompt is saved chunk by chunk, and a reply at its end.
+            self._save(sequence)
 
-    def release(self, lease: Lease) -> None:
-        super().release(lease)
-        self._running.discard(lease)
+    def release(self, sequence: PagedSequence) -> None:
+        super().release(sequence)
+        self._running.discard(sequence)
 
-    def resize(self, geometry: Geometry, leases: Collection[Lease]) -> tuple[tuple[Moves, Moves], int]:
+    def resize(self, geometry: Geometry, sequences: Collection[PagedSequence]) -> Relocation:
         self.finish_transfers()
-        return super().resize(geometry, leases)
+        return super().resize(geometry, sequences)
 
     def finish_transfers(self) -> None:
         self._end_transfers(wait=True)
 
-    def _keep(self, lease: Lease, end: int, worth: int | None = None, resumable_from: int | None = None) -> list[Node]:
-        window = super()._keep(lease, end, worth, resumable_from)
-        self._checkpointed.update(range(end - len(window), end))
-        if end == len(lease.nodes):
-            self._save(lease)
-        return window
+    def _keep_resume_point(
+        self, sequence: PagedSequence, end: int, worth: int | None = None, resumable_from: int | None = None
+    ) -> list[range]:
+        covered = super()._keep_resume_point(sequence, end, worth, resumable_from)
+        for unsaved, positions in zip(self._unsaved, covered, strict=True):
+            unsaved.update(positions)
+        if end == len(sequence.nodes):
+            self._save(sequence)
+        return covered
 
-    def _save(self, lease: Lease) -> None:
-        """Copy what the tier lacks of a lease's pages and new checkpoints. It walks all the path, so once a step."""
-        path, names = lease.nodes.copy(), lease.names(len(lease.nodes), self.page_size)
-        positions, self._checkpointed = sorted(self._checkpointed), set()
-        window, window_names = [path[at] for at in positions], [names[at] for at in positions]
-        full_slots, window_slots = self._full_shelf.reserve(names), self._window_shelf.reserve(window_names)
-        if not full_slots and not window_slots:
+    def _save(self, sequence: PagedSequence) -> None:
+        """Copy what the tier lacks of a sequence's pages and new resume points.
+
+        This walks the whole path, so it is called only once a step.
+        """
+        path = sequence.nodes.copy()
+        hashes = sequence.page_hashes(len(path), self.page_size)
+        full_slots = self._tier_full.reserve(hashes)
+        windows = []
+        for retention, unsaved in zip(self._retentions, self._unsaved, strict=True):
+            positions = sorted(unsaved)
+            unsaved.clear()
+            window_hashes = [hashes[position] for position in positions]
+            slots = self._tier_paired[retention].reserve(window_hashes)
+            nodes = [path[positions[index]] for index in slots]
+            windows.append(_WindowSave(retention=retention, hashes=window_hashes, slots=slots, nodes=nodes))
+        if not full_slots and not any(window.slots for window in windows):
             return
-        read = [window[index] for index in window_slots]
         self._tree.lock(path)
-        self._retention.lock(read)
+        for window in windows:
+            window.retention.lock(window.nodes)
 
         def end_save(copied: bool) -> None:
-            self._full_shelf.settle(names, full_slots, copied)
-            self._window_shelf.settle(window_names, window_slots, copied)
-            self._retention.unlock(read)
+            self._tier_full.settle(hashes, full_slots, copied)
+            for window in windows:
+                self._tier_paired[window.retention].settle(window.hashes, window.slots, copied)
+                window.retention.unlock(window.nodes)
             self._tree.unlock(path)
 
-        slots = (
-            {path[index].page: slot for index, slot in full_slots.items()},
-            {self.pools.window_of.item(window[index].page): slot for index, slot in window_slots.items()},
-        )
-        self._start(Transfer(Direction.SAVE, slots), end_save)
+        slots_by_pool = [{path[index].page: slot for index, slot in full_slots.items()}]
+        slots_by_pool += [window.slots_by_page() for window in windows]
+        self._start(Transfer(Direction.SAVE, tuple(slots_by_pool)), end_save)
 
-    def _admit_or_load(self, lease: Lease, match: Match, chunk: int, headroom: int) -> int:
-        names = match.lease.names((len(match.lease.tokens) - 1) // self.page_size, self.page_size)
+    def _admit_or_load(self, sequence: PagedSequence, match: PrefixMatch, chunk: int, headroom: int) -> int:
+        """Start a load and return 0 if the tier holds a longer prefix than `match`; otherwise admit the sequence."""
+        most_pages = (len(match.sequence.tokens) - 1) // self.page_size
+        hashes = match.sequence.page_hashes(most_pages, self.page_size)
         held = len(match.path)
-        while held < len(names) and names[held] in self._full_shelf.slots:
+        while held < len(hashes) and hashes[held] in self._tier_full.slots:
             held += 1
-        end = self._resumable(held, lambda i: self._is_paired(match.path, i) or names[i] in self._window_shelf.slots)
+
+        def has_page(retention: WindowRetention, index: int) -> bool:
+            return _is_paired(retention, match.path, index) or hashes[index] in self._tier_paired[retention].slots
+
+        end = self._resumable(held, has_page)
         if end > match.resumable:
             loading = any(pending.transfer.direction is Direction.LOAD for pending in self._pending)
-            if loading or self._load(lease, match.path[:end], end, headroom) or self._pending:
+            if loading or self._load(sequence, match.path[:end], end, headroom) or self._pending:
                 return 0
         if end < held:
-            lease.branches.add(held)
-        return super().admit(lease, match, chunk, headroom)
+            sequence.branches.add(held)
+        return super().admit(sequence, match, chunk, headroom)
 
-    def _load(self, lease: Lease, path: list[Node], end: int, headroom: int) -> bool:
-        """Start to bring back what `path` lacks for a checkpoint after `end` pages, if the lease would then fit.
+    def _load(self, sequence: PagedSequence, path: list[TreeNode], end: int, headroom: int) -> bool:
+        """Start to load what `path` lacks for a resume point after `end` pages, if the sequence would then fit.
 
         The new pages join the tree only when they have arrived.
         """
-        span = range(end if self._window is None else self._window_start(end), end)
-        present = [path[index] for index in span if self._is_paired(path, index)]
-        absent = [index for index in span if not self._is_paired(path, index)]
-        full_pages = pages_for(len(lease.tokens), self.page_size) - sum(bool(node.locks) for node in path)
-        window_pages = len(span) + 1 - sum(bool(node.window_locks) for node in present)
-        if not self._has_room(full_pages + headroom, window_pages, newcomer=True):
+        windows = [_plan_window_load(retention, path, end) for retention in self._retentions]
+        needed = [pages_for(len(sequence.tokens), self.page_size) - sum(bool(node.locks) for node in path) + headroom]
+        needed += [len(window.absent) + 1 + window.retention.count_unlocked(window.present) for window in windows]
+        if not self._has_room(needed, newcomer=True):
             return False
         self._tree.lock(path)
-        self._retention.lock(present)
-        self.evict_full(end - len(path) - self.pools.full.free)
-        self.evict_windows(len(absent) - self.pools.window.free)
-        pages, partners = self.pools.full.take(end - len(path)), self.pools.window.take(len(absent))
-        names = lease.names(end, self.page_size)
-        full_names, window_names = names[len(path) :], [names[index] for index in absent]
+        for window in windows:
+            window.retention.lock(window.present)
+
+        hashes = sequence.page_hashes(end, self.page_size)
+        hashes_by_pool = [hashes[len(path) :]]
+        hashes_by_pool += [[hashes[index] for index in window.absent] for window in windows]
+        self._make_free([len(wanted) for wanted in hashes_by_pool])
+        pages_by_pool = [pool.take(len(wanted)) for pool, wanted in zip(self.pools.all, hashes_by_pool, strict=True)]
+        full_pages, *window_pages = pages_by_pool
 
         def end_load(copied: bool) -> None:
             if copied:
-                self._graft(lease, path, pages)
-                self._pair([path[index] for index in absent], partners)
-                if window := self._window_of(path):
-                    self._retention.keep(window, end)
-                self._retention.unlock(window)
+                self._graft(sequence, path, full_pages)
+                for window, pages in zip(windows, window_pages, strict=True):
+                    self._pair_loaded(window, path, pages)
             else:
-                self._full_shelf.forget(full_names)
-                self._window_shelf.forget(window_names)
-                self.pools.free(pages)
-                self.pools.free_unpaired(partners)
-                self._retention.unlock(present)
+                for tier_pool, wanted in zip(self._tier.pools, hashes_by_pool, strict=True):
+                    tier_pool.forget(wanted)
+                self.pools.free(full_pages)
+                for window, pages in zip(windows, window_pages, strict=True):
+                    self.pools.free_unpaired(window.retention.pool, pages)
+                    window.retention.unlock(window.present)
             self._tree.unlock(path)
 
-        slots = (
-            {page: self._full_shelf.slots[name] for page, name in zip(pages, full_names, strict=True)},
-            {page: self._window_shelf.slots[name] for page, name in zip(partners, window_names, strict=True)},
+        slots_by_pool = tuple(
+            {page: tier_pool.slots[page_hash] for page, page_hash in zip(pages, wanted, strict=True)}
+            for tier_pool, pages, wanted in zip(self._tier.pools, pages_by_pool, hashes_by_pool, strict=True)
         )
-        self._start(Transfer(Direction.LOAD, slots), end_load)
+        self._start(Transfer(Direction.LOAD, slots_by_pool), end_load)
         return True
 
-    def _graft(self, lease: Lease, path: list[Node], pages: Sequence[int]) -> None:
-        """Lengthen a locked path by loaded pages. Where one was computed meanwhile, that one stays."""
+    def _graft(self, sequence: PagedSequence, path: list[TreeNode], pages: Sequence[int]) -> None:
+        """Lengthen a locked path by loaded full pages. Where a page was computed meanwhile, that one stays."""
         for page in pages:
-            key = lease.key(path, self.page_size)
+            key = sequence.key(path, self.page_size)
             if node := self._tree.find(key):
                 self._tree.lock([node])
                 self.pools.free([page])
             path.append(node or self._tree.insert(key, page))
 
-    def _pair(self, nodes: Sequence[Node], partners: Sequence[int]) -> None:
-        """Likewise for loaded window pages. Every node ends with a window page, and a lock on it."""
-        for node, partner in zip(nodes, partners, strict=True):
-            if self.pools.is_paired(node.page):
-                self._retention.lock([node])
-                self.pools.free_unpaired([partner])
+    def _pair_loaded(self, load: _WindowLoad, path: list[TreeNode], pages: Sequence[int]) -> None:
+        """Pair loaded window pages with their full pages, and leave the window as an unlocked resume point."""
+        retention = load.retention
+        for position, page in zip(load.absent, pages, strict=True):
+            node = path[position]
+            if retention.pool.is_paired(node.page):  # It was computed meanwhile.
+                retention.lock([node])
+                self.pools.free_unpaired(retention.pool, [page])
             else:
-                self.pools.pair(node.page, partner)
-                self._retention.adopt(node)
-
-    def _is_paired(self, path: list[Node], index: int) -> bool:
-        return index < len(path) and self.pools.is_paired(path[index].page)
+                retention.pool.pair(node.page, page)
+                retention.adopt(node)
+        if window := retention.window_of(path):
+            retention.keep(window, worth=len(path))
+        retention.unlock(window)
 
     def _start(self, transfer: Transfer, end: Callable[[bool], None]) -> None:
-        self._pending.append(_Pending(transfer, self._carry(transfer), end))
+        self._pending.append(_PendingTransfer(transfer=transfer, copied=self._start_transfer(transfer), end=end))
 
     def _end_transfers(self, wait: bool) -> None:
         while self._pending and (wait or self._pending[0].copied.done()):
             pending = self._pending.popleft()
-            pending.end(copied := pending.copied.result())
-            pages = [len(pending.transfer.slots[pool]) for pool in Pool]
+            copied = pending.copied.result()
+            pending.end(copied)
+            pages = [len(slots) for slots in pending.transfer.slots]
             if not copied:
                 self._tier.count(failed=1)
             elif pending.transfer.direction is Direction.SAVE:
@@ -221,3 +273,16 @@ class TieredCache(HybridCache):
             else:
                 self._tier.count(loaded=pages)
             self.transfers_ended += 1
+
+
+def _plan_window_load(retention: WindowRetention, path: list[TreeNode], end: int) -> _WindowLoad:
+    positions = range(retention.window_start(end), end)
+    return _WindowLoad(
+        retention=retention,
+        present=[path[index] for index in positions if _is_paired(retention, path, index)],
+        absent=[index for index in positions if not _is_paired(retention, path, index)],
+    )
+
+
+def _is_paired(retention: WindowRetention, path: list[TreeNode], index: int) -> bool:
+    return index < len(path) and retention.pool.is_paired(path[index].page)

@@ -1,1 +1,4 @@
-"""The engine: scheduling, models, kernels and collectives. Only `workers.actor` knows of Ray."""
+"""The inference engine, and the Ray actor that hosts it.
+
+The modules at this level are the contracts that other packages import. `docs/architecture.md` maps the folders.
+"""

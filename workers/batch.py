@@ -7,6 +7,9 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+MAX_PROMPT_LOGPROB_ROWS = 128
+"""The most prompt tokens whose log-probabilities one step computes. Each takes a row of logits."""
+
 
 @dataclass(frozen=True)
 class Batch:

@@ -40,7 +40,7 @@ class Request:
     min_tokens: int = 0  # no stop token is sampled before the reply is this long, unless its grammar allows no other
 
 
-class Finish(Enum):
+class FinishReason(Enum):
     STOP = "stop"
     LENGTH = "length"
     NOT_FINITE = "not_finite"  # the model's scores overflowed
@@ -57,17 +57,17 @@ class Logprobs:
 
 
 @dataclass(slots=True)
-class Output:
+class RequestOutput:
     """A request's new tokens or, before the first of them, the scores of more of its prompt."""
 
     request_id: str
     tokens: list[int]
     logprobs: list[Logprobs]
     cached_tokens: int
-    finish: Finish | None
+    finish: FinishReason | None
     prompt_logprobs: tuple[Logprobs, ...] = ()
 
-    def merge_into(self, outputs: dict[str, "Output"]) -> None:
+    def merge_into(self, outputs: dict[str, "RequestOutput"]) -> None:
         if (earlier := outputs.setdefault(self.request_id, self)) is not self:
             earlier.tokens += self.tokens
             earlier.logprobs += self.logprobs

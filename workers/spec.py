@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+from kvcache.dtype import DType
 from kvcache.geometry import Geometry
-from workers.description import DType, ModelDescription
+from workers.model.description import ModelDescription
 
 
 class DeviceKind(StrEnum):

@@ -14,8 +14,7 @@ class EngineStatus:
     revision: int
     running: int
     waiting: int
-    full: PoolUsage
-    window: PoolUsage
+    usage: tuple[PoolUsage, ...]  # by pool
 
 
 @dataclass(frozen=True)

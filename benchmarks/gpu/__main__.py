@@ -17,7 +17,7 @@ from benchmarks.gpu import timing
 from tests.gpu import rig, serving
 from tests.gpu.cases import CASES
 from tests.support.models import TINY, write_tiny
-from workers.kernels.choice import device_of
+from workers.kernels.selection import device_of
 from workers.spec import DeviceKind, Seat
 
 

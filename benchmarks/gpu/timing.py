@@ -14,21 +14,22 @@ import transformers
 from torch.nn import functional
 from triton.testing import do_bench
 
-from kvcache.layout import CacheLayout, Entry, LayerCache, Pool
-from tests.gpu.rig import TOLERANCES, Rig, storage_of
+from kvcache.layout import FULL_POOL, Entry, LayerCache
+from tests.gpu.rig import TOLERANCES, Rig, layout_of, storage_of
 from tests.support.engines import running
 from tests.support.models import tokens
 from workers.batch import Batch
-from workers.description import Activation, Curve
-from workers.folder import describe
-from workers.kernels.gpu import attention, draw, pages, rowwise
+from workers.kernels.gpu import attention, pages, rowwise
 from workers.kernels.gpu.chip import Chip
-from workers.kernels.gpu.step import Step
+from workers.kernels.gpu.device_batch import DeviceBatch
+from workers.kernels.gpu.sampling import sample
 from workers.kernels.interface import AttentionLayer, Expert, PackedWeights, Weights
 from workers.messages import Request, Sampling
-from workers.sharding import HeadShard
+from workers.model.description import Activation, ActivationKind
+from workers.model.folder import describe
+from workers.model.sharding import HeadShard
+from workers.model.tensors import FP4
 from workers.spec import DeviceKind
-from workers.tensors import FP4
 
 PAGE_SIZE = 16
 HEADS = [(64, 8, 64), (32, 8, 128), (8, 4, 256), (8, 2, 512)]
@@ -76,15 +77,15 @@ class Bench:
 
     def _attention(self, heads: int, kv_heads: int, width: int, requests: int, length: int, rows: int) -> None:
         """PyTorch has the same entries side by side, where Muntin has them in pages out of order."""
-        entry, group, count = Entry(Pool.FULL, (2, kv_heads, width)), heads // kv_heads, requests * length // PAGE_SIZE
-        layout = CacheLayout((LayerCache((entry,)),), None, PAGE_SIZE, self._dtype.itemsize)
-        storage, ids = storage_of(layout, count, self._dtype, self._device), torch.randperm(count).int().numpy()
+        entry, group, count = Entry(FULL_POOL, (2, kv_heads, width)), heads // kv_heads, requests * length // PAGE_SIZE
+        layout = layout_of([LayerCache((entry,))], self._dtype, page_size=PAGE_SIZE)
+        storage, ids = storage_of(layout, count, self._device), torch.randperm(count).int().numpy()
         entries, slots = self._random(requests * length, *entry.shape), np.arange(requests * length) % PAGE_SIZE
-        storage.pools[Pool.FULL].write(ids.repeat(PAGE_SIZE), layout.region(0), slots, entries)
+        storage.pools[FULL_POOL].write(ids.repeat(PAGE_SIZE), layout.region(0), slots, entries)
         positions = np.tile(np.arange(length - rows, length), requests)
         tables = np.arange(requests).repeat(rows) * (length // PAGE_SIZE)
         batch = Batch(positions, positions, tables, np.stack([ids, ids]), positions[:0])
-        step = Step(batch, pages.tables(storage, count), length)
+        step = DeviceBatch(batch, pages.tables(storage, count), length)
         pages.locate(batch, storage, step.pages)
         layer = AttentionLayer(
             HeadShard(range(heads), range(kv_heads), group), width, width**-0.5, None, layout.region(0)
@@ -112,12 +113,12 @@ class Bench:
 
     def _small_kernels(self) -> None:
         rig, count = Rig(self._dtype), self._size(8192, 4)
-        kernels, norm = rig.start(Entry(Pool.FULL, (self._size(1 << 16, 64),))), rig.norm(4096)
+        kernels, norm = rig.start(Entry(FULL_POOL, (self._size(1 << 16, 64),))), rig.norm(4096)
         stream, inner = self._random(count, 4096).float(), self._random(count, 2 * 14336)
         self._report("norm", self._seconds(lambda: kernels.norm(stream, norm)), stream.nbytes * 3 // 2)
-        activate = partial(rowwise.activate, inner, Activation(Curve.SILU), gated=True)
+        activate = partial(rowwise.activate, inner, Activation(ActivationKind.SILU), gated=True)
         self._report("activation", self._seconds(activate), inner.nbytes * 3 // 2)
-        slabs = rig.storage.pools[Pool.FULL]
+        slabs = rig.storage.pools[FULL_POOL]
         move = partial(pages.move, slabs, {page: page - 30 for page in range(30, 60)})
         self._report("30 page moves", self._seconds(move), 60 * slabs.page(0).nbytes)
         logits = 3 * self._random(self._size(64, 1), self._size(128_256, 300)).float()
@@ -126,7 +127,7 @@ class Bench:
             ("top-p", Sampling(0.8, top_p=0.95)),
             ("top-k", Sampling(1, 50)),
         ):
-            work = partial(draw.draw, logits, [sampling] * len(logits), range(len(logits)))
+            work = partial(sample, logits, [sampling] * len(logits), range(len(logits)))
             self._report(f"{len(logits)} draws, {label}", self._seconds(work), logits.nbytes)
 
     def _experts(self) -> None:
@@ -141,7 +142,7 @@ class Bench:
             for rows in (1, 32, 4096) if self._on_card else (2,):
                 shares, chosen = torch.rand(rows, count, device=self._device).topk(4)
                 inputs = self._random(rows, width), torch.cat([chosen, shares], dim=1)
-                seconds = self._seconds(partial(kernels.mix, *inputs, experts, Activation(Curve.SILU)))
+                seconds = self._seconds(partial(kernels.mix, *inputs, experts, Activation(ActivationKind.SILU)))
                 speed = f"{24 * rows * width**2 / seconds / 1e12:6.1f} TFLOP/s"
                 self._report(f"{label}, {rows:,} rows", seconds, len(chosen.unique()) * 3 * width * size, speed)
 

@@ -80,7 +80,9 @@ class Inspector:
         def unexpected_processes() -> Counter[str] | None:
             kinds = Counter(processes(self._cluster).values())
             return (
-                kinds if (kinds["Worker"], kinds["NodeAgent"], kinds["Controller"]) != (ranks + spares, 1, 1) else None
+                kinds
+                if (kinds["Worker"], kinds["NodeAgent"], kinds["ControllerActor"]) != (ranks + spares, 1, 1)
+                else None
             )
 
         self._expect_none("leaked or missing processes", unexpected_processes)

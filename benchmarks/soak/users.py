@@ -8,10 +8,10 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from benchmarks.soak.tally import Tally
-from kvcache.geometry import PageCost
 from tests.support import oracle
 from tests.support.client import PATIENCE, Client, completion
 from tests.support.models import tokens
+from tests.support.simulation import cost_of
 
 LONGEST, WIDEST_WINDOW = 1024, 48
 DOCUMENTS = 12
@@ -129,4 +129,4 @@ def _size(report: dict) -> tuple[int, int]:
 def _floor(report: dict) -> int:
     """Of the window pool, for a window of at most `WIDEST_WINDOW`."""
     size = report["geometry"]["page_size"]
-    return PageCost(size, WIDEST_WINDOW, 0, 0).minimum(report["max_running_requests"], size)
+    return cost_of(size, WIDEST_WINDOW, 0, 0).minimum(report["max_running_requests"], size)

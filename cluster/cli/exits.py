@@ -16,7 +16,7 @@ class Exit(IntEnum):
     BUSY = 4
 
 
-class Failure(Exception):
+class CommandError(Exception):
     def __init__(self, code: Exit, message: str, reply: Any = None) -> None:
         super().__init__(message)
         self.code, self.reply = code, reply
@@ -33,6 +33,6 @@ def reporting() -> Iterator[None]:
 
     try:
         yield
-    except (Failure, ConfigError) as error:
+    except (CommandError, ConfigError) as error:
         print(printable(str(error)), file=sys.stderr)
-        raise typer.Exit(error.code if isinstance(error, Failure) else Exit.WRONG_INPUT) from None
+        raise typer.Exit(error.code if isinstance(error, CommandError) else Exit.WRONG_INPUT) from None

@@ -18,7 +18,7 @@ import psutil
 import yaml
 
 from cluster import hub, local_ray
-from cluster.cli.exits import Exit, Failure
+from cluster.cli.exits import CommandError, Exit
 from cluster.cli.text_files import check_text_files
 from cluster.config import ConfigError, ModelConfig
 from cluster.hub_client import unless_stalled
@@ -57,7 +57,7 @@ def _download_pinned(file: ServeFile) -> set[str]:
             with ProcessPoolExecutor(1) as checker:  # this process stays, and should not hold on to transformers
                 template_error = checker.submit(check_text_files, source).result()
         except ValueError as error:
-            raise Failure(Exit.FAILED, f"model {model.name!r}: {error}") from None
+            raise CommandError(Exit.FAILED, f"model {model.name!r}: {error}") from None
         if template_error:
             print(f"Warning: {model.name} will refuse chats, since {template_error}", flush=True)
         elif source.has_chat_template:
@@ -107,14 +107,14 @@ def _wait_until_ready(file: ServeFile) -> None:
     name = file.application.get("name", "default")
     while (status := serve.status().applications.get(name)) is None or status.status != "RUNNING":
         if status and status.status == "DEPLOY_FAILED":
-            raise Failure(Exit.FAILED, status.message)
+            raise CommandError(Exit.FAILED, status.message)
         time.sleep(POLL_SECONDS)
     controller: Any = ray.get_actor(Identity(name, code_version()).controller, NAMESPACE)
     print("Loading. The first start on a machine also compiles the CPU kernels.", flush=True)
     while True:
-        pinned = [model for model in ray.get(controller.cluster.remote())["models"] if model["pinned"]]
+        pinned = [model for model in ray.get(controller.call.remote("cluster"))["models"] if model["pinned"]]
         if failures := [f"model {model['name']!r}: {model['error']}" for model in pinned if model["error"]]:
-            raise Failure(Exit.FAILED, "\n".join(failures))
+            raise CommandError(Exit.FAILED, "\n".join(failures))
         if all(model["state"] == "ready" for model in pinned):
             return
         time.sleep(POLL_SECONDS)

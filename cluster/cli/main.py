@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cluster.cli.exits import Exit, Failure, reporting
+from cluster.cli.exits import CommandError, Exit, reporting
 from cluster.local_ray import IMPORT_TIME
 
 app = typer.Typer(
@@ -68,7 +68,7 @@ def check(
         reports = preview.cache_reports(targets.read(target, context.args).config, gpus, gpu_memory)
         show.reply({"models": reports}, show.preview, as_json)
         if failed := [repr(report["model"]) for report in reports if report["error"]]:
-            raise Failure(Exit.FAILED, f"These could not be served: {', '.join(failed)}")
+            raise CommandError(Exit.FAILED, f"These could not be served: {', '.join(failed)}")
 
 
 @app.command()
@@ -160,8 +160,8 @@ def _calling(url: str, as_json: bool) -> Iterator[None]:
         try:
             yield
         except (LookupError, TypeError):
-            raise Failure(Exit.NO_SERVER, f"{url} answers, but not as Muntin does.") from None
-        except Failure as failure:
+            raise CommandError(Exit.NO_SERVER, f"{url} answers, but not as Muntin does.") from None
+        except CommandError as failure:
             if as_json and failure.reply:
                 show.as_json(failure.reply)
             raise

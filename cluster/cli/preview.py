@@ -10,14 +10,15 @@ from pydantic import TypeAdapter, ValidationError
 from cluster.cli.text_files import check_text_files
 from cluster.config import ClusterConfig, ConfigError, Size
 from cluster.control import planner, reports
-from cluster.control.fleet import Fleet, Model
+from cluster.control.fleet import Fleet, ModelRecord
 from cluster.control.ledger import Ledger
 from cluster.hub import resolve
 from cluster.hub_client import unless_stalled
 from cluster.node.devices import DeviceSettings, count_gpus, discover, node_memory
 from cluster.state import Device, Group, GroupState, NodeReport
-from workers import host
-from workers.description import DType, ModelError
+from kvcache.dtype import DType
+from workers import cpu_info
+from workers.model.description import ModelError
 from workers.spec import DeviceKind
 
 NODE = "here"
@@ -34,15 +35,19 @@ def cache_reports(config: ClusterConfig, gpus: int | None, gpu_memory: str | Non
         _pretend(fleet, action)
     results = []
     for model in fleet.models.values():
-        fit = Ledger(fleet, model).prospect() if model.source else None
-        error = model.failure.cause if model.failure else None if fit else Ledger(fleet, model).obstacle()
+        memory_plan = Ledger(fleet, model).prospect() if model.source else None
+        error = model.failure.cause if model.failure else None if memory_plan else Ledger(fleet, model).obstacle()
         error = error or faults[model.name]
-        sizes = {"dtype": fit.dtype if fit else None, "device_bytes": fit.bytes if fit else None, "error": error}
+        sizes = {
+            "dtype": memory_plan.dtype if memory_plan else None,
+            "device_bytes": memory_plan.bytes if memory_plan else None,
+            "error": error,
+        }
         results.append(reports.cache_report(fleet, model) | sizes)
     return results
 
 
-def _examine(fleet: Fleet, model: Model) -> str | None:
+def _examine(fleet: Fleet, model: ModelRecord) -> str | None:
     """Describe the model, and return the fault that a load or a chat would find in its files.
 
     A model with such a fault is still sized, if its `config.json` allows.
@@ -66,7 +71,7 @@ def _pretend(fleet: Fleet, action: planner.Action) -> None:
             model.fetched.add(node)
         case planner.Refuse(model, cause):
             fleet.refuse(model, cause, now=0)
-        case planner.Start():
+        case planner.StartGroup():
             report = fleet.nodes[NODE]
             group = Group(action.spec(str(len(report.groups))), GroupState.LOADING)
             fleet.nodes[NODE] = replace(report, groups=(*report.groups, group))
@@ -75,7 +80,7 @@ def _pretend(fleet: Fleet, action: planner.Action) -> None:
 
 
 def _devices(config: ClusterConfig, gpus: int | None, gpu_memory: str | None) -> tuple[Device, ...]:
-    settings, cpus = DeviceSettings(config.cpu_devices, config.cpu_device_memory), len(host.usable_cores())
+    settings, cpus = DeviceSettings(config.cpu_devices, config.cpu_device_memory), len(cpu_info.usable_cores())
     if gpus is None:
         if gpu_memory:
             raise ConfigError("--gpu-memory goes with --gpus")

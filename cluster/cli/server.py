@@ -11,7 +11,7 @@ from urllib.error import HTTPError
 from urllib.parse import urlencode
 from urllib.request import Request, urlopen
 
-from cluster.cli.exits import Exit, Failure
+from cluster.cli.exits import CommandError, Exit
 
 Json = dict[str, Any]
 
@@ -42,9 +42,9 @@ class Server:
                 if line.startswith(b"data: "):
                     chunk = json.loads(line.removeprefix(b"data: "))
                     if "error" in chunk:
-                        raise Failure(Exit.FAILED, chunk["error"]["message"], chunk)
+                        raise CommandError(Exit.FAILED, chunk["error"]["message"], chunk)
                     yield chunk
-        raise Failure(Exit.FAILED, "The reply was cut off.")
+        raise CommandError(Exit.FAILED, "The reply was cut off.")
 
     @contextmanager
     def _open(self, path: str, body: Json | None) -> Iterator[HTTPResponse]:
@@ -57,21 +57,25 @@ class Server:
         except HTTPError as error:
             raise _refusal(error) from None
         except (OSError, HTTPException, ValueError) as error:
-            raise Failure(Exit.NO_SERVER, f"No Muntin answers at {base}: {getattr(error, 'reason', error)}") from None
+            raise CommandError(
+                Exit.NO_SERVER, f"No Muntin answers at {base}: {getattr(error, 'reason', error)}"
+            ) from None
 
 
 def _checked(variable: str) -> str:
     value = os.environ.get(variable, "").strip()
     if not (value.isascii() and value.isprintable()):
-        raise Failure(Exit.WRONG_INPUT, f"{variable} must hold printable ASCII only.")
+        raise CommandError(Exit.WRONG_INPUT, f"{variable} must hold printable ASCII only.")
     return value
 
 
-def _refusal(error: HTTPError) -> Failure:
+def _refusal(error: HTTPError) -> CommandError:
     code = Exit.BUSY if error.code in (409, 429) else Exit.WRONG_INPUT if error.code < 500 else Exit.FAILED
     try:
         reply = json.load(error)
         message = f"{reply['status']}: {reply['error']}" if "status" in reply else reply["error"]["message"]
     except (ValueError, KeyError, TypeError):
-        return Failure(Exit.NO_SERVER, f"{error.url} answered {error.code} {error.reason}, and not as Muntin does.")
-    return Failure(code, message, reply)
+        return CommandError(
+            Exit.NO_SERVER, f"{error.url} answered {error.code} {error.reason}, and not as Muntin does."
+        )
+    return CommandError(code, message, reply)

@@ -10,16 +10,17 @@ from contextlib import suppress
 import ray
 from ray import serve
 
+from cluster.config import DeployedConfig
 from cluster.control import reports
-from cluster.control.fleet import Fleet, Model
+from cluster.control.fleet import Fleet, ModelRecord
 from cluster.control.nodes import Nodes
-from cluster.control.rebuilds import Rebuilds
+from cluster.control.rebuild.coordinator import RebuildCoordinator
 from cluster.control.reconciler import Reconciler
-from cluster.control.resizing import RebuildRequest
-from cluster.control.store import Deployment, Store
+from cluster.control.store import Store
 from cluster.errors import ApiError, unavailable
 from cluster.hub import Source
 from cluster.identity import Identity
+from cluster.rebuild_request import RebuildRequest
 from cluster.signals import Changes, background
 from cluster.state import SHUN_SECONDS, GroupState, Routes
 from workers import logs
@@ -36,7 +37,7 @@ WATCH_SECONDS = 30.0
 class Controller:
     """Every method is safe to repeat: Ray calls it again on the restarted actor if this one dies."""
 
-    def __init__(self, identity: Identity, deployment: Deployment) -> None:
+    def __init__(self, identity: Identity, deployment: DeployedConfig) -> None:
         logs.configure()
         self._identity, self._store = identity, Store(identity.controller)
         stored = self._store.load()
@@ -47,10 +48,10 @@ class Controller:
         self._nodes = Nodes(identity, self._fleet, self._changed)
         self._reconciler = Reconciler(self._fleet, self._nodes, self._save, self._changed)
         self._ledger = asyncio.Lock()
-        self._rebuilds = Rebuilds(self._fleet, self._nodes, self._ledger, self._save, self._changed)
+        self._rebuilds = RebuildCoordinator(self._fleet, self._nodes, self._ledger, self._save, self._changed)
         self._loops = [background(self._keep_reconciling()), background(self._keep_surveying())]
 
-    async def configure(self, deployment: Deployment) -> None:
+    async def configure(self, deployment: DeployedConfig) -> None:
         if deployment.built_at > self._deployment.built_at:
             self._deployment = deployment
             self._fleet.configure(deployment.config)
@@ -148,13 +149,13 @@ class Controller:
             return outcome
         raise ApiError(409, "no_rebuild", f"No rebuild of model {name!r} is under way.", "model")
 
-    def _model(self, name: str, fingerprint: str | None = None) -> Model:
+    def _model(self, name: str, fingerprint: str | None = None) -> ModelRecord:
         model = self._fleet.models.get(name)
         if model is None or fingerprint not in (None, model.config.fingerprint):
             raise unavailable(name, "its configuration is being changed", retry_after=2)
         return model
 
-    async def _wait_for(self, model: Model, condition: Callable[[], bool]) -> None:
+    async def _wait_for(self, model: ModelRecord, condition: Callable[[], bool]) -> None:
         """Want the model, with the right to evict for it, until `condition` holds or the model cannot be had."""
         await self._knows_the_nodes()
         since, config = time.time(), self._fleet.config

@@ -8,28 +8,20 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from enum import StrEnum
 
 from cluster.config import ClusterConfig, ModelConfig
-from cluster.control.fit import weight_bytes
+from cluster.control.memory_planner import weight_bytes
 from cluster.control.placement import Resident
-from cluster.control.transaction import Sized, Status, Transaction
+from cluster.control.rebuild.transaction import Sized, Transaction
 from cluster.hub import Source
-from cluster.state import Device, Ending, Group, GroupSpec, GroupState, NodeReport, Route, Routes
+from cluster.rebuild_request import RebuildStatus
+from cluster.state import Device, EndedGroup, Group, GroupSpec, GroupState, ModelState, NodeReport, Route, Routes
 from workers.spec import DeviceKind
 
 logger = logging.getLogger("muntin")
 
 FIRST_BACKOFF, LONGEST_BACKOFF = 2.0, 60.0
 EVENTS_KEPT = 200
-
-
-class ModelState(StrEnum):
-    UNLOADED = "unloaded"
-    LOADING = "loading"
-    READY = "ready"
-    DRAINING = "draining"
-    FAILED = "failed"
 
 
 @dataclass(frozen=True)
@@ -41,7 +33,7 @@ class Event:
 
 
 @dataclass(frozen=True)
-class Failure:
+class LoadFailure:
     cause: str
     retry_at: float
     streak: int  # failures in a row; 0 where there was merely no room, which costs nothing to check again
@@ -53,12 +45,12 @@ class Failure:
 
 
 @dataclass
-class Model:
+class ModelRecord:
     config: ModelConfig
     source: Source | None = None
     wanted: bool = False  # it should have its replicas, where there is room without evicting
     last_used: float | None = None  # by groups that are gone
-    failure: Failure | None = None
+    failure: LoadFailure | None = None
     revision: int = 0  # rebuilds committed
     rebuilt: Sized | None = None  # by the last of those
     rebuild: Transaction | None = None  # the latest attempt
@@ -86,7 +78,7 @@ class Model:
 class Fleet:
     def __init__(self, config: ClusterConfig) -> None:
         self.config = config
-        self.models: dict[str, Model] = {}
+        self.models: dict[str, ModelRecord] = {}
         self.nodes: dict[str, NodeReport] = {}
         self.events: deque[Event] = deque(maxlen=EVENTS_KEPT)
         self.event_counts: defaultdict[str | None, Counter[str]] = defaultdict(Counter)  # by model and kind
@@ -98,9 +90,9 @@ class Fleet:
         """A model whose groups could serve its new keys keeps its record; any other starts afresh."""
         former, self.config, self.models = self.models, config, {}
         for keys in config.models:
-            model = former.get(keys.name) or Model(keys)
+            model = former.get(keys.name) or ModelRecord(keys)
             if model.config.fingerprint != keys.fingerprint:
-                model = Model(keys, wanted=model.wanted, last_used=model.last_used)
+                model = ModelRecord(keys, wanted=model.wanted, last_used=model.last_used)
             model.config = keys
             if model.lacks_room:
                 model.failure = None
@@ -110,7 +102,7 @@ class Fleet:
     def all_groups(self) -> Iterator[Group]:
         return (group for node in self.nodes.values() for group in node.groups)
 
-    def groups(self, model: Model, *states: GroupState) -> list[Group]:
+    def groups(self, model: ModelRecord, *states: GroupState) -> list[Group]:
         """Those of the model's present configuration; by default in any state."""
         fingerprint = model.config.fingerprint
         return [g for g in self.all_groups() if g.spec.fingerprint == fingerprint and (not states or g.state in states)]
@@ -119,10 +111,10 @@ class Fleet:
         """On each of its devices. During a rebuild, the larger of both sizes: a rollback always has its memory."""
         model = self._model_of(group)
         if model and model.rebuild and model.is_rebuilding:
-            return max(model.rebuild.former.bytes, model.rebuild.target.fit.bytes)
+            return max(model.rebuild.former.bytes, model.rebuild.target.memory_plan.bytes)
         if model and model.rebuilt and group.state is not GroupState.DRAINING:
-            return model.rebuilt.fit.bytes
-        return group.spec.fit.fixed_bytes + (group.engine or group.spec.fit).geometry.bytes
+            return model.rebuilt.memory_plan.bytes
+        return group.memory_plan.bytes
 
     def host_bytes(self, node: NodeReport) -> int:
         """Of its memory, for host tiers. They outlive their groups, so each counts wherever it could come to be."""
@@ -140,12 +132,12 @@ class Fleet:
         cpus = [each.memory for each in node.devices if each.kind is DeviceKind.CPU]
         return min(device.memory, max(0, wanted - max(0, node.memory - sum(cpus))) // len(cpus))
 
-    def kind_for(self, model: Model) -> DeviceKind:
+    def kind_for(self, model: ModelRecord) -> DeviceKind:
         if model.config.device != "auto":
             return DeviceKind(model.config.device)
         return DeviceKind.GPU if self._gpu_nodes or self.can_grow_gpus else DeviceKind.CPU
 
-    def state(self, model: Model) -> ModelState:
+    def state(self, model: ModelRecord) -> ModelState:
         states = {group.state for group in self.groups(model)}
         if GroupState.READY in states:
             return ModelState.READY
@@ -155,13 +147,13 @@ class Fleet:
             return ModelState.DRAINING
         return ModelState.FAILED if model.failure else ModelState.UNLOADED
 
-    def last_used(self, model: Model, now: float) -> float | None:
+    def last_used(self, model: ModelRecord, now: float) -> float | None:
         uses = [now if group.in_flight else group.last_used for group in self.groups(model)]
         return max(filter(None, [model.last_used, *uses]), default=None)
 
-    def routes(self, model: Model) -> Routes:
+    def routes(self, model: ModelRecord) -> Routes:
         ready = self.groups(model, GroupState.READY)
-        routes = tuple(Route(g.spec.id, g.leader, g.spec.fit.geometry.max_running_requests) for g in ready)
+        routes = tuple(Route(g.spec.id, g.leader, g.spec.memory_plan.geometry.max_running_requests) for g in ready)
         state = self.state(model)
         return Routes(routes, model.failure.cause if model.failure and state is ModelState.FAILED else f"it is {state}")
 
@@ -171,31 +163,31 @@ class Fleet:
         level = logging.WARNING if kind in ("failed", "lost", "rolled_back", "warning") else logging.INFO
         logger.log(level, "%s%s: %s", f"{model!r} " if model else "", kind, message)
 
-    def note_fetch(self, model: Model, node: str, source: Source) -> None:
+    def note_fetch(self, model: ModelRecord, node: str, source: Source) -> None:
         """A node has the model's weights, and `source` describes them. They may hold a head that was not counted."""
         if model.source is None or model.is_rebuilding:  # the fetch is repeated, from the cache
             return
         if model.rebuilt and source.description != model.source.description:
-            fit = model.rebuilt.fit
-            before, after = (weight_bytes(model.config, each.description, fit.dtype) for each in (model.source, source))
-            model.rebuilt = replace(model.rebuilt, fit=replace(fit, fixed_bytes=fit.fixed_bytes + after - before))
+            plan = model.rebuilt.memory_plan
+            plan = replace(plan, weight_bytes=weight_bytes(model.config, source.description, plan.dtype))
+            model.rebuilt = replace(model.rebuilt, memory_plan=plan)
         model.source = source
         model.fetched.add(node)
 
-    def forget_source(self, model: Model) -> None:
+    def forget_source(self, model: ModelRecord) -> None:
         """Have the model described again, unless it is running: whoever mends its files may change any of them."""
         if not self.groups(model):
             model.source = None
 
-    def fail(self, model: Model, cause: str, now: float, permanent: bool = False) -> None:
+    def fail(self, model: ModelRecord, cause: str, now: float, permanent: bool = False) -> None:
         """Something was tried and failed, so the next try waits."""
         streak = 1 + (model.failure.streak if model.failure else 0)
         backoff = min(FIRST_BACKOFF * 2 ** min(streak - 1, 10), LONGEST_BACKOFF)
-        self._give_up(model, Failure(cause, retry_at=now + backoff, streak=streak, permanent=permanent), now)
+        self._give_up(model, LoadFailure(cause, retry_at=now + backoff, streak=streak, permanent=permanent), now)
 
-    def refuse(self, model: Model, cause: str, now: float, permanent: bool = False) -> None:
+    def refuse(self, model: ModelRecord, cause: str, now: float, permanent: bool = False) -> None:
         """No block can be had."""
-        self._give_up(model, Failure(cause, retry_at=now, streak=0, permanent=permanent), now)
+        self._give_up(model, LoadFailure(cause, retry_at=now, streak=0, permanent=permanent), now)
 
     def placed(self, spec: GroupSpec, victims: Sequence[Resident], why: str, now: float) -> None:
         """A node has taken on `spec`, and is draining `victims`."""
@@ -209,13 +201,18 @@ class Fleet:
             if (owner := self.models.get(victim.model)) and not owner.waiting:
                 owner.wanted = bool(self.groups(owner, GroupState.LOADING, GroupState.READY))
 
-    def note_rebuild(self, model: Model, now: float) -> None:
+    def note_rebuild(self, model: ModelRecord, now: float) -> None:
         """Take in where the model's rebuild has got to. Storing what this changes is the commit."""
         attempt = model.rebuild
-        if attempt and attempt.verdict and attempt.verdict.status is Status.OK and model.rebuilt is not attempt.target:
+        if (
+            attempt
+            and attempt.verdict
+            and attempt.verdict.status is RebuildStatus.OK
+            and model.rebuilt is not attempt.target
+        ):
             model.rebuilt, model.revision = attempt.target, model.revision + 1
         if attempt and attempt.verdict and not attempt.is_open:
-            geometry = attempt.target.fit.geometry
+            geometry = attempt.target.memory_plan.geometry
             full, window = (pages * geometry.page_size for pages in (geometry.full_pages, geometry.window_pages))
             sizes = f"{full:,} full and {window:,} window tokens, prefill limit {geometry.effective_prefill:,}"
             if attempt.verdict.error:
@@ -248,14 +245,14 @@ class Fleet:
             self._note_use(group)
             self.record(now, "lost", group.spec.model, f"{group.spec.id} is lost: {cause}")
 
-    def _give_up(self, model: Model, failure: Failure, now: float) -> None:
+    def _give_up(self, model: ModelRecord, failure: LoadFailure, now: float) -> None:
         if model.failure is None or model.failure.cause != failure.cause:
             self.record(now, "failed", model.name, failure.cause)
         model.failure = failure
         model.fetched.clear()
         model.wanted = model.config.pinned or bool(self.groups(model, GroupState.LOADING, GroupState.READY))
 
-    def _ended(self, ending: Ending, now: float) -> None:
+    def _ended(self, ending: EndedGroup, now: float) -> None:
         group = ending.group
         self._note_use(group)
         if ending.failure is None:
@@ -273,6 +270,6 @@ class Fleet:
         if group.last_used and (model := self.models.get(group.spec.model)):
             model.last_used = max(model.last_used or 0, group.last_used)
 
-    def _model_of(self, group: Group) -> Model | None:
+    def _model_of(self, group: Group) -> ModelRecord | None:
         model = self.models.get(group.spec.model)
         return model if model and model.config.fingerprint == group.spec.fingerprint else None

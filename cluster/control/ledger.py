@@ -7,13 +7,14 @@ from functools import cache
 from itertools import groupby
 from math import ceil, inf
 
-from cluster.control.fit import Fitter
-from cluster.control.fleet import Fleet, Model
+from cluster.control.fleet import Fleet, ModelRecord
+from cluster.control.memory_planner import MemoryPlanner
 from cluster.control.placement import Demand, Placement, Resident, Row, Slot, choose_block, pinned_bytes
-from cluster.state import Device, Fit, Group, GroupState, NodeReport
+from cluster.memory_plan import MemoryPlan
+from cluster.state import Device, Group, GroupState, NodeReport
 from kvcache.host_tier import TierLayout
 
-Seat = tuple[str, Device]
+NodeDevice = tuple[str, Device]
 """A node and one of its devices."""
 
 
@@ -29,33 +30,37 @@ class Room:
 class Ledger:
     """Valid until the fleet changes. The model must have its source."""
 
-    def __init__(self, fleet: Fleet, model: Model) -> None:
+    def __init__(self, fleet: Fleet, model: ModelRecord) -> None:
         self._fleet, self._model, self._kind = fleet, model, fleet.kind_for(model)
         self._replicas = fleet.groups(model, GroupState.LOADING, GroupState.READY)
         # Replicas are all of one size, and a rebuilt size outlives them.
-        self._settled = model.rebuilt.fit if model.rebuilt else next((group.spec.fit for group in self._replicas), None)
-        self._fit_on = cache(self._try_fit)
+        self._settled = (
+            model.rebuilt.memory_plan
+            if model.rebuilt
+            else next((group.spec.memory_plan for group in self._replicas), None)
+        )
+        self._plan_on = cache(self._try_plan)
 
     def place(
-        self, evictable: Callable[[Group], bool], count_leaving: bool = False, barred: Collection[Seat] = ()
+        self, evictable: Callable[[Group], bool], count_leaving: bool = False, barred: Collection[NodeDevice] = ()
     ) -> Placement | None:
         """Draining groups count as gone already, unless `count_leaving`. Pinned ones are never evicted."""
         nodes = Counter(group.spec.node for group in self._replicas)
         demand = Demand(self._model.name, self._model.config.tensor_parallel_size, self._bytes_on)
         return choose_block(list(self._rows(evictable, count_leaving, barred)), demand, nodes.__getitem__)
 
-    def fit_at(self, placement: Placement) -> Fit:
+    def plan_at(self, placement: Placement) -> MemoryPlan:
         slot = placement.slots[0]
-        fit = self._fit_on(_sort_of(slot.device), pinned_bytes(slot))
-        assert isinstance(fit, Fit)
-        return fit
+        memory_plan = self._plan_on(_sort_of(slot.device), pinned_bytes(slot))
+        assert isinstance(memory_plan, MemoryPlan)
+        return memory_plan
 
-    def prospect(self) -> Fit | None:
+    def prospect(self) -> MemoryPlan | None:
         """What the model has, or would have if it were loaded now."""
         if self._settled:
             return self._settled
         placement = self.place(lambda _: True)
-        return self.fit_at(placement) if placement else None
+        return self.plan_at(placement) if placement else None
 
     def room(self) -> Room | None:
         """On the fullest of its devices; or, if it is not loaded, where it would be placed."""
@@ -70,17 +75,17 @@ class Ledger:
         else:
             return None
         device, free = min(rooms, key=lambda room: min(room[1], room[0].memory * self._model.config.memory_ratio))
-        return Room(device, free, min(free, self._pinned_room(_fitter(self._model, device), device)))
+        return Room(device, free, min(free, self._pinned_room(_memory_planner(self._model, device), device)))
 
     def obstacle(self) -> str:
         """Why `place` finds nothing, even if every unpinned group may go."""
-        kind, width = self._kind.upper(), self._model.config.tensor_parallel_size
+        kind, tp_size = self._kind.upper(), self._model.config.tensor_parallel_size
         rows = list(self._rows(lambda _: True, count_leaving=False, barred=(), with_taken=True))
         if not rows:
             crowded = next((node for node in self._fleet.nodes.values() if not self._holds_tiers(node)), None)
             return self._too_many_tiers(crowded) if crowded else f"the cluster has no {kind} device"
-        if (widest := max(len(row.slots) for row in rows)) < width:
-            return f"tensor_parallel_size is {width}, but no node has more than {widest} like {kind} devices in a row"
+        if (widest := max(len(row.slots) for row in rows)) < tp_size:
+            return f"tensor_parallel_size is {tp_size}, but no node has more than {widest} like {kind} devices in a row"
         if error := self.misfit():
             return str(error)
         largest = self._largest_slot()
@@ -91,13 +96,13 @@ class Ledger:
         causes += ["its own other replicas"] if self._replicas else []
         causes += [f"the {largest.set_aside:,} bytes set aside for host_cache"] if largest.set_aside else []
         causes += ["other Ray jobs"] if any(node.taken for node in self._fleet.nodes.values()) else []
-        return f"no block of {width} {kind} device{'s' * (width > 1)} has room for it beside {' and '.join(causes)}"
+        return f"no block of {tp_size} {kind} device{'s' * (tp_size > 1)} has room for it beside {' and '.join(causes)}"
 
     def misfit(self) -> ValueError | None:
         """Why the model could not run even alone on the largest block that is wide enough, if there is such a block."""
         largest = self._largest_slot()
-        fit = self._fit_on(_sort_of(largest.device), 0) if largest else None
-        return fit if isinstance(fit, ValueError) else None
+        memory_plan = self._plan_on(_sort_of(largest.device), 0) if largest else None
+        return memory_plan if isinstance(memory_plan, ValueError) else None
 
     def _largest_slot(self) -> Slot | None:
         rows = self._rows(lambda _: True, count_leaving=False, barred=(), with_taken=True)
@@ -120,7 +125,7 @@ class Ledger:
         self,
         evictable: Callable[[Group], bool],
         count_leaving: bool,
-        barred: Collection[Seat],
+        barred: Collection[NodeDevice],
         with_taken: bool = False,
     ) -> Iterator[Row]:
         for node in filter(self._holds_tiers, self._fleet.nodes.values()):
@@ -152,24 +157,24 @@ class Ledger:
         return Resident(spec.id, spec.model, len(spec.devices), size, pinned, may_go, last_used, group.loaded_at)
 
     def _bytes_on(self, device: Device, pinned: int) -> int | None:
-        fit = self._fit_on(_sort_of(device), pinned)
-        return fit.bytes if isinstance(fit, Fit) else None
+        memory_plan = self._plan_on(_sort_of(device), pinned)
+        return memory_plan.bytes if isinstance(memory_plan, MemoryPlan) else None
 
-    def _try_fit(self, device: Device, pinned: int) -> Fit | ValueError:
+    def _try_plan(self, device: Device, pinned: int) -> MemoryPlan | ValueError:
         try:
-            fitter = _fitter(self._model, device)
+            planner = _memory_planner(self._model, device)
             if not self._settled:
-                fit = fitter.fit(min(device.memory - pinned, self._pinned_room(fitter, device)))
+                memory_plan = planner.plan(min(device.memory - pinned, self._pinned_room(planner, device)))
                 if size := self._model.config.host_cache:  # raises if that is too small
-                    TierLayout.within(size, fit.geometry.cost, self._model.config.tensor_parallel_size)
-                return fit
+                    TierLayout.within(size, memory_plan.geometry.cost, self._model.config.tensor_parallel_size)
+                return memory_plan
         except ValueError as error:
             return error
-        if self._settled.bytes > min(fitter.allowance, device.memory - pinned):
+        if self._settled.bytes > min(planner.allowance, device.memory - pinned):
             return ValueError(f"its geometry takes {self._settled.bytes:,} bytes of a device, more than any allows it")
         return self._settled
 
-    def _pinned_room(self, fitter: Fitter, device: Device) -> int:
+    def _pinned_room(self, planner: MemoryPlanner, device: Device) -> int:
         """A pinned model's default pool leaves room for those who would otherwise find every device pinned and full."""
         config = self._model.config
         if not config.pinned or config.tensor_parallel_size > 1 or config.num_tokens:
@@ -184,9 +189,13 @@ class Ledger:
         others = [
             model for model in rivals if model.name != self._model.name and model.config.tensor_parallel_size == 1
         ]
-        pinned = sorted(_fitters([m for m in others if m.config.pinned], device), key=lambda other: -other.least_bytes)
+        pinned = sorted(
+            _memory_planners([m for m in others if m.config.pinned], device), key=lambda other: -other.least_bytes
+        )
         beside = pinned[: ceil(narrow_pins / max(devices, 1)) - 1]
-        return fitter.fair_share(beside, _fitters([model for model in others if not model.config.pinned], device))
+        return planner.fair_share(
+            beside, _memory_planners([model for model in others if not model.config.pinned], device)
+        )
 
 
 @cache
@@ -195,17 +204,17 @@ def _sort_of(device: Device) -> Device:
     return replace(device, index=0)
 
 
-def _fitter(model: Model, device: Device) -> Fitter:
+def _memory_planner(model: ModelRecord, device: Device) -> MemoryPlanner:
     assert model.source
-    return Fitter(model.config, model.source.description, device)
+    return MemoryPlanner(model.config, model.source.description, device)
 
 
-def _fitters(models: list[Model], device: Device) -> list[Fitter]:
+def _memory_planners(models: list[ModelRecord], device: Device) -> list[MemoryPlanner]:
     """Of those that are described and validly configured."""
-    fitters = []
+    planners = []
     for model in models:
         try:
-            fitters += [_fitter(model, device)] if model.source else []
+            planners += [_memory_planner(model, device)] if model.source else []
         except ValueError:
             continue
-    return fitters
+    return planners

@@ -20,7 +20,7 @@ from cluster.node.devices import DeviceSettings
 from cluster.node.group import Timeouts
 from cluster.signals import background
 from cluster.state import GroupSpec, Leave, NodeReport
-from workers.actor import OFTEN_CALLED
+from workers.server.actor import OFTEN_CALLED
 
 ORDER_SECONDS = 60.0
 REFRESH_SECONDS = 3.0

@@ -13,7 +13,7 @@ from cluster.state import Device
 class Resident:
     group: str
     model: str
-    width: int
+    tp_size: int
     bytes: int  # on each of its devices
     pinned: bool = False
     evictable: bool = True
@@ -37,7 +37,7 @@ class Row(NamedTuple):
 @dataclass(frozen=True)
 class Demand:
     model: str
-    width: int
+    tp_size: int
     bytes_on: Callable[[Device, int], int | None]
     """What it would take of such a device, given the bytes pinned there; None if the device is too small."""
 
@@ -59,21 +59,21 @@ def pinned_bytes(slot: Slot) -> int:
 
 def choose_block(rows: Sequence[Row], demand: Demand, replicas_on: Callable[[str], int]) -> Placement | None:
     """`replicas_on` counts the model's groups on a node."""
-    rows = [row for row in rows if len(row.slots) >= demand.width]
+    rows = [row for row in rows if len(row.slots) >= demand.tp_size]
     rows = [row for row in rows if demand.bytes_on(row.slots[0].device, row.slots[0].set_aside)]
     # Taking the shortest free run that fits leaves the widest ones whole.
     runs = [
         (replicas_on(row.node), length, i, start) for i, row in enumerate(rows) for start, length in _free_runs(row)
     ]
-    if best_run := min((run for run in runs if run[1] >= demand.width), default=None):
+    if best_run := min((run for run in runs if run[1] >= demand.tp_size), default=None):
         _, _, index, start = best_run
-        return Placement(rows[index].node, rows[index].slots[start : start + demand.width], ())
+        return Placement(rows[index].node, rows[index].slots[start : start + demand.tp_size], ())
 
     best, best_cost = None, (inf, 0, inf, inf)
     for row in rows:
-        for start in range(len(row.slots) - demand.width + 1):
-            block = row.slots[start : start + demand.width]
-            victims = _make_room(block[0], demand) if demand.width == 1 else _clear(block, demand.model)
+        for start in range(len(row.slots) - demand.tp_size + 1):
+            block = row.slots[start : start + demand.tp_size]
+            victims = _make_room(block[0], demand) if demand.tp_size == 1 else _clear(block, demand.model)
             if victims is None or len(victims) > best_cost[0]:
                 continue
             cost = len(victims), 0 if victims else replicas_on(row.node), *_recency(victims or block[0].residents)
@@ -119,7 +119,7 @@ def _make_room(slot: Slot, demand: Demand) -> list[Resident] | None:
     excess = slot.set_aside - slot.device.memory
     pinned = slot.set_aside
     for resident in slot.residents:
-        if resident.width > 1 or resident.model == demand.model:
+        if resident.tp_size > 1 or resident.model == demand.model:
             return _clear([slot], demand.model)
         excess += resident.bytes
         pinned += resident.bytes if resident.pinned else 0

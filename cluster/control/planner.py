@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from cluster.control.fit import served
-from cluster.control.fleet import Fleet, Model
-from cluster.control.ledger import Ledger, Seat
+from cluster.control.fleet import Fleet, ModelRecord
+from cluster.control.ledger import Ledger, NodeDevice
 from cluster.control.placement import Placement
-from cluster.state import Fit, Group, GroupSpec, GroupState, Leave
+from cluster.memory_plan import MemoryPlan
+from cluster.state import Group, GroupSpec, GroupState, Leave
 
 TURN_SECONDS = 5.0
 """A model in steady use keeps a contested block this long after loading, so that one swap serves many requests."""
@@ -20,34 +20,34 @@ FAILURES_TO_LOSE_PRECEDENCE = 2
 
 @dataclass(frozen=True)
 class Describe:
-    model: Model
+    model: ModelRecord
 
 
 @dataclass(frozen=True)
 class Fetch:
-    model: Model
+    model: ModelRecord
     node: str
 
 
 @dataclass(frozen=True)
-class Start:
-    model: Model
+class StartGroup:
+    model: ModelRecord
     placement: Placement
-    fit: Fit
+    memory_plan: MemoryPlan
     after: tuple[str, ...] = ()  # groups that must be gone first
 
     def spec(self, group: str) -> GroupSpec:
         model, placement = self.model, self.placement
         assert model.source
         devices, displaced = tuple(slot.device for slot in placement.slots), tuple(v.model for v in placement.victims)
-        source = replace(model.source, description=served(model.config, model.source.description))
+        source = replace(model.source, description=model.source.description.limited_to(model.config.max_model_len))
         identity = group, model.name, model.config.fingerprint, source
-        place = self.fit, placement.node, devices
+        place = self.memory_plan, placement.node, devices
         return GroupSpec(*identity, *place, model.revision, self.after, displaced, model.config.host_cache or 0)
 
 
 @dataclass(frozen=True)
-class Stop:
+class StopGroup:
     group: Group
     why: str
     leave: Leave = Leave.DRAIN
@@ -55,7 +55,7 @@ class Stop:
 
 @dataclass(frozen=True)
 class Refuse:
-    model: Model
+    model: ModelRecord
     cause: str
     permanent: bool = False  # no device could hold it, even alone
 
@@ -64,10 +64,10 @@ class Refuse:
 class Shelve:
     """Nobody waits for this model, and it could only come back by evicting another."""
 
-    model: Model
+    model: ModelRecord
 
 
-Action = Describe | Fetch | Start | Stop | Refuse | Shelve
+Action = Describe | Fetch | StartGroup | StopGroup | Refuse | Shelve
 
 
 def plan(fleet: Fleet, now: float) -> Iterator[Action]:
@@ -77,7 +77,7 @@ def plan(fleet: Fleet, now: float) -> Iterator[Action]:
         # Even unwanted models are described, once: pinned ones are sized around them, and their faults show early.
         if not (model.source or model.preparing or model.backing_off(now)) and (model.wanted or not model.failure):
             yield Describe(model)
-    promised: set[Seat] = set()
+    promised: set[NodeDevice] = set()
     for model in sorted(fleet.models.values(), key=_urgency):
         replicas = len(fleet.groups(model, GroupState.LOADING, GroupState.READY))
         if model.wanted and model.source and replicas < model.config.replicas and not model.backing_off(now):
@@ -86,26 +86,26 @@ def plan(fleet: Fleet, now: float) -> Iterator[Action]:
                 yield action
 
 
-def _urgency(model: Model) -> tuple[bool, bool, int, float]:
+def _urgency(model: ModelRecord) -> tuple[bool, bool, int, float]:
     """Pins first, the widest of them first; then whoever has waited longest."""
     pinned = model.config.pinned
     return not pinned, not model.waiting, -model.config.tensor_parallel_size * pinned, min(model.waiting, default=0.0)
 
 
-def _surplus(fleet: Fleet) -> Iterator[Stop]:
+def _surplus(fleet: Fleet) -> Iterator[StopGroup]:
     kept: set[str] = set()
     for model in fleet.models.values():
         groups = sorted(fleet.groups(model, GroupState.LOADING, GroupState.READY), key=lambda group: -group.last_used)
         kept |= {group.spec.id for group in groups}
         if not model.wanted:
-            yield from (Stop(group, "it was unloaded", Leave.FOR_GOOD) for group in groups)
-        yield from (Stop(group, "fewer replicas are configured") for group in groups[model.config.replicas :])
+            yield from (StopGroup(group, "it was unloaded", Leave.FOR_GOOD) for group in groups)
+        yield from (StopGroup(group, "fewer replicas are configured") for group in groups[model.config.replicas :])
     for group in fleet.all_groups():
         if group.spec.id not in kept and group.state is not GroupState.DRAINING:
-            yield Stop(group, "its configuration has changed", Leave.FOR_GOOD)
+            yield StopGroup(group, "its configuration has changed", Leave.FOR_GOOD)
 
 
-def _grow(fleet: Fleet, model: Model, replicas: int, promised: set[Seat], now: float) -> Action | None:
+def _grow(fleet: Fleet, model: ModelRecord, replicas: int, promised: set[NodeDevice], now: float) -> Action | None:
     """The next step towards one more replica. Devices that it has to wait for are added to `promised`."""
     if model.config.pinned and any(not other.source and not other.failure for other in fleet.models.values()):
         return None
@@ -127,7 +127,7 @@ def _grow(fleet: Fleet, model: Model, replicas: int, promised: set[Seat], now: f
             g for g in fleet.nodes[placement.node].groups if any(s.device in g.spec.devices for s in placement.slots)
         )
         leaving = () if at_once else (*victims, *(g.spec.id for g in on_block if g.state is GroupState.DRAINING))
-        return Start(model, placement, ledger.fit_at(placement), leaving)
+        return StartGroup(model, placement, ledger.plan_at(placement), leaving)
     if not insistent:
         return None if replicas or model.config.pinned else Shelve(model)
     if later := ledger.place(lambda _: True):
@@ -144,5 +144,5 @@ def _has_its_turn(group: Group, now: float) -> bool:
     return now < group.loaded_at + TURN_SECONDS and (bool(group.in_flight) or now < group.last_used + PAUSE_SECONDS)
 
 
-def _seats(placement: Placement) -> set[Seat]:
+def _seats(placement: Placement) -> set[NodeDevice]:
     return {(placement.node, slot.device) for slot in placement.slots}

@@ -12,9 +12,9 @@ from ray.exceptions import RayTaskError
 
 from cluster import hub
 from cluster.control import planner, reports
-from cluster.control.fleet import Fleet, Model
+from cluster.control.fleet import Fleet, ModelRecord
 from cluster.control.nodes import NodeLost, Nodes
-from cluster.control.planner import Action, Describe, Fetch, Refuse, Shelve, Start, Stop
+from cluster.control.planner import Action, Describe, Fetch, Refuse, Shelve, StartGroup, StopGroup
 from cluster.errors import cause_of, is_permanent
 from cluster.hub_client import unless_stalled
 from cluster.signals import background
@@ -32,7 +32,7 @@ class Reconciler:
         """Returns when nothing is left to do but wait."""
         fresh: set[str] = set()
         while action := next(filter(self._can_act, planner.plan(self._fleet, time.time())), None):
-            if isinstance(action, Start) and action.placement.victims and action.placement.node not in fresh:
+            if isinstance(action, StartGroup) and action.placement.victims and action.placement.node not in fresh:
                 # Last use decides who goes, so it must be that of this moment.
                 fresh.add(action.placement.node)
                 await self._nodes.refresh([action.placement.node])
@@ -60,15 +60,15 @@ class Reconciler:
                 self._fleet.refuse(model, cause, time.time(), permanent=permanent)
             case Shelve(model):
                 model.wanted = False
-            case Stop(group, why, leave):
+            case StopGroup(group, why, leave):
                 self._fleet.record(time.time(), "draining", group.spec.model, f"{group.spec.id} is draining: {why}")
                 self._save()
                 return await self._nodes.stop(group.spec, leave)
-            case Start():
+            case StartGroup():
                 return await self._start(action)
         return True
 
-    async def _start(self, start: Start) -> bool:
+    async def _start(self, start: StartGroup) -> bool:
         spec, victims = start.spec(f"g-{secrets.token_hex(4)}"), start.placement.victims
         self._save()
         try:
@@ -81,11 +81,11 @@ class Reconciler:
             self._log_cache(start.model, spec)
         return answered
 
-    def _log_cache(self, model: Model, spec: GroupSpec) -> None:
+    def _log_cache(self, model: ModelRecord, spec: GroupSpec) -> None:
         report = reports.cache_report(self._fleet, model)
         if not report["geometry"]:
             return
-        logger.info("Cache of %r (%s): %s", model.name, spec.fit.dtype, reports.cache_line(report))
+        logger.info("Cache of %r (%s): %s", model.name, spec.memory_plan.dtype, reports.cache_line(report))
         if model.config.swa_full_tokens_ratio and not model.rebuilt and report["swa_capacity_source"] == "derived":
             message = (
                 f"swa_full_tokens_ratio {model.config.swa_full_tokens_ratio} is below the window pool's minimum, "
@@ -93,7 +93,7 @@ class Reconciler:
             )
             self._fleet.record(time.time(), "warning", model.name, message)
 
-    def _prepare(self, model: Model, work: Coroutine[Any, Any, None]) -> None:
+    def _prepare(self, model: ModelRecord, work: Coroutine[Any, Any, None]) -> None:
         """Slow work on a model's files goes on beside the loop."""
 
         async def run() -> None:
@@ -111,12 +111,12 @@ class Reconciler:
         model.preparing = True
         background(run())
 
-    async def _describe(self, model: Model) -> None:
+    async def _describe(self, model: ModelRecord) -> None:
         location, seconds = model.config.location, self._fleet.config.load_timeout
         resolve = partial(hub.resolve, location, model.config.model_revision)
         model.source = await asyncio.to_thread(unless_stalled, location, seconds, resolve)
 
-    async def _fetch(self, model: Model, node: str) -> None:
+    async def _fetch(self, model: ModelRecord, node: str) -> None:
         assert model.source
         self._fleet.note_fetch(model, node, await self._nodes.fetch(node, model.source))
 
@@ -127,10 +127,10 @@ class Reconciler:
             return []
         return [self._bundle(model) for model in pinned for _ in range(model.config.replicas)]
 
-    def _bundle(self, model: Model) -> dict[str, float]:
-        width = model.config.tensor_parallel_size
+    def _bundle(self, model: ModelRecord) -> dict[str, float]:
+        tp_size = model.config.tensor_parallel_size
         if self._fleet.kind_for(model) is DeviceKind.GPU:
-            return {"GPU": width}
+            return {"GPU": tp_size}
         return {
-            "CPU": max(1, int(width * max((node.cpus_per_device for node in self._fleet.nodes.values()), default=1)))
+            "CPU": max(1, int(tp_size * max((node.cpus_per_device for node in self._fleet.nodes.values()), default=1)))
         }

@@ -1,13 +1,14 @@
 """The fleet as the control routes and the log show it. The field names are public."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from cluster.control.fleet import Fleet, Model
+from cluster.control.fleet import Fleet, ModelRecord
 from cluster.control.ledger import Ledger
 from cluster.control.placement import Placement
-from cluster.control.resizing import config_drift
-from cluster.control.transaction import Transaction
+from cluster.control.rebuild.target import config_drift
+from cluster.control.rebuild.transaction import Transaction
 from cluster.state import Device, Group, GroupState
 from kvcache.cache import PoolUsage
 from kvcache.geometry import Geometry
@@ -67,7 +68,7 @@ def overview(fleet: Fleet, now: float) -> Json:
     return report
 
 
-def model_report(fleet: Fleet, model: Model, now: float) -> Json:
+def model_report(fleet: Fleet, model: ModelRecord, now: float) -> Json:
     replicas = [
         {
             "id": group.spec.id,
@@ -87,10 +88,10 @@ def model_report(fleet: Fleet, model: Model, now: float) -> Json:
     }
 
 
-def cache_report(fleet: Fleet, model: Model) -> Json:
+def cache_report(fleet: Fleet, model: ModelRecord) -> Json:
     """For an unloaded model, the geometry is the one that it would get now, or null if it could not be placed."""
     serving = sorted(fleet.groups(model, GroupState.READY), key=lambda group: group.spec.id)
-    fit = Ledger(fleet, model).prospect() if model.source else None
+    memory_plan = Ledger(fleet, model).prospect() if model.source else None
     replicas = [_replica(group, model.rebuild) for group in serving]
     if model.is_rebuilding:
         state = "deferred" if any(replica["waits_for"] for replica in replicas) else "rebuilding"
@@ -101,7 +102,7 @@ def cache_report(fleet: Fleet, model: Model) -> Json:
         "revision": model.revision,
         "last_rebuild": _rebuild(model.rebuild) if model.rebuild else None,
         "state": state,
-        **_sizes(fit.geometry if fit else None),
+        **_sizes(memory_plan.geometry if memory_plan else None),
         "config_drift": config_drift(fleet, model),
         "host_cache": _host_cache(fleet, model) if model.config.host_cache else None,
         "replicas": replicas,
@@ -112,12 +113,13 @@ def plan_report(target: Geometry, groups: list[Group]) -> Json:
     """`evicted_tokens` counts, over all replicas, the cached tokens that each pool would have no room for."""
     engines = [group.engine for group in groups if group.engine]
 
-    def evicted(usages: list[PoolUsage], pages: int) -> int:
-        return target.page_size * sum(min(u.cached, max(0, u.cached + u.locked - pages)) for u in usages)
+    def evicted_tokens(pool: int) -> int:
+        usages = [engine.usage[pool] for engine in engines]
+        size = target.pages[pool]
+        return target.page_size * sum(min(each.cached, max(0, each.cached + each.locked - size)) for each in usages)
 
-    full, window = [engine.full for engine in engines], [engine.window for engine in engines]
-    tokens = {"full": evicted(full, target.full_pages), "swa": evicted(window, target.window_pages)}
-    return _sizes(target) | {"evicted_tokens": tokens}
+    by_pool = [evicted_tokens(pool) for pool in range(len(target.pages))]
+    return _sizes(target) | {"evicted_tokens": _by_pool_name(target, by_pool, absent=0)}
 
 
 def cache_line(report: Json) -> str:
@@ -159,7 +161,7 @@ def _rebuild(transaction: Transaction) -> Json:
         "error": verdict.error if verdict else None,
         "started_at": transaction.started_at,
         "ended_at": transaction.ended_at,
-        "target": _geometry(transaction.target.fit.geometry),
+        "target": _geometry(transaction.target.memory_plan.geometry),
         "moved_pages": sum(answer.moved_pages for answer in transaction.answers.values()),
         "moved_locked_pages": sum(answer.moved_locked_pages for answer in transaction.answers.values()),
     }
@@ -172,12 +174,12 @@ def _geometry(geometry: Geometry) -> Json:
         "num_tokens": geometry.full_pages * geometry.page_size,
         "num_swa_pages": geometry.window_pages,
         "swa_num_tokens": geometry.window_pages * geometry.page_size,
-        "swa_full_tokens_ratio": geometry.window_pages / geometry.full_pages,
+        "swa_full_tokens_ratio": geometry.window_pages / (geometry.full_pages or 1),
         "bytes": geometry.bytes,
     }
 
 
-def _host_cache(fleet: Fleet, model: Model) -> Json:
+def _host_cache(fleet: Fleet, model: ModelRecord) -> Json:
     tiers = [
         {
             "node": node.node,
@@ -205,6 +207,15 @@ def _replica(group: Group, rebuild: Transaction | None) -> Json:
         "geometry": _geometry(group.engine.geometry),
         "running": group.engine.running,
         "waiting": group.engine.waiting,
-        "full": asdict(group.engine.full),
-        "swa": asdict(group.engine.window),
+        **_by_pool_name(
+            group.engine.geometry,
+            [asdict(usage) for usage in group.engine.usage],
+            absent=asdict(PoolUsage(free=0, cached=0, locked=0)),
+        ),
     }
+
+
+def _by_pool_name(geometry: Geometry, values: Sequence[object], absent: object) -> Json:
+    """Key one value for each pool by that pool's public name. Clients rely on `full` and `swa` being there."""
+    names = ["swa" if pool.name == "window" else pool.name for pool in geometry.cost.pools]
+    return {"full": absent, "swa": absent} | dict(zip(names, values, strict=True))

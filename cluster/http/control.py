@@ -5,7 +5,7 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from cluster.control.link import ControllerLink
+from cluster.controller_link import ControllerLink
 from cluster.http import bodies
 from cluster.http.access import Access
 from cluster.http.models import Models

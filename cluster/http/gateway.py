@@ -9,8 +9,8 @@ from fastapi.responses import JSONResponse
 from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
 
-from cluster.control.link import ControllerLink
-from cluster.control.store import Deployment
+from cluster.config import DeployedConfig
+from cluster.controller_link import ControllerLink
 from cluster.errors import ApiError
 from cluster.http import control, inference, observation, openapi, rebuild
 from cluster.http.access import Access
@@ -22,7 +22,7 @@ from workers import logs
 
 
 class Gateway:
-    def __init__(self, deployment: Deployment, handles: dict[str, DeploymentHandle[Any]]) -> None:
+    def __init__(self, deployment: DeployedConfig, handles: dict[str, DeploymentHandle[Any]]) -> None:
         logs.configure()
         self._models, self._controller = Models(deployment.config, handles), ControllerLink(deployment)
         self._allowed_origins = deployment.config.allowed_origins

@@ -7,7 +7,7 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from cluster.control.fleet import ModelState
+from cluster.state import ModelState
 
 COUNTED_EVENTS = ("placed", "evicted", "lost", "failed", "rebuilt", "rolled_back")
 

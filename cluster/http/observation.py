@@ -10,7 +10,7 @@ import prometheus_client
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, RedirectResponse
 
-from cluster.control.link import ControllerLink
+from cluster.controller_link import ControllerLink
 from cluster.errors import ApiError
 from cluster.http.access import Access
 from cluster.http.metrics import Overview

@@ -7,22 +7,21 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field
 
-from cluster.control.link import ControllerLink
-from cluster.control.resizing import RebuildRequest
-from cluster.control.transaction import Status
+from cluster.controller_link import ControllerLink
 from cluster.errors import ApiError
 from cluster.http import bodies
 from cluster.http.access import Access
 from cluster.http.models import Models
+from cluster.rebuild_request import RebuildRequest, RebuildStatus
 
 HTTP_STATUS = {
-    Status.OK: 200,
-    Status.DRY_RUN: 200,
-    Status.BUSY: 409,
-    Status.STALE: 409,
-    Status.REJECTED: 422,
-    Status.ROLLED_BACK: 503,
-    Status.TIMEOUT: 504,
+    RebuildStatus.OK: 200,
+    RebuildStatus.DRY_RUN: 200,
+    RebuildStatus.BUSY: 409,
+    RebuildStatus.STALE: 409,
+    RebuildStatus.REJECTED: 422,
+    RebuildStatus.ROLLED_BACK: 503,
+    RebuildStatus.TIMEOUT: 504,
 }
 
 _TOKENS = "a multiple of the page size"
@@ -58,7 +57,9 @@ def routes(models: Models, access: Access, controller: ControllerLink) -> APIRou
         try:
             body = bodies.validate(values, RebuildBody)
         except ApiError as error:
-            return _reply(await controller.call("cache", name) | {"status": Status.REJECTED, "error": error.message})
+            return _reply(
+                await controller.call("cache", name) | {"status": RebuildStatus.REJECTED, "error": error.message}
+            )
         return _reply(await controller.call("rebuild", RebuildRequest(name, secrets.token_hex(8), **body.model_dump())))
 
     @router.post("/v1/cache/rebuild/cancel")

@@ -22,8 +22,8 @@ from cluster.node.group import RunningGroup, Timeouts
 from cluster.node.spares import Spares
 from cluster.node.tiers import Tiers
 from cluster.signals import Changes, background
-from cluster.state import Ending, GroupSpec, GroupState, Leave, NodeReport
-from workers.actor import Worker
+from cluster.state import EndedGroup, GroupSpec, GroupState, Leave, NodeReport
+from workers.server.actor import Worker
 from workers.spec import DeviceKind, EngineSpec
 
 REPORT_SECONDS = 2.0
@@ -53,7 +53,7 @@ class NodeAgent:
         self._tiers, self._memory = Tiers(), node_memory()
         self._fetched: set[Path] = set()
         self._groups: dict[str, RunningGroup] = {}
-        self._endings: list[tuple[int, Ending]] = []  # with the serial of the last report that lacked each
+        self._endings: list[tuple[int, EndedGroup]] = []  # with the serial of the last report that lacked each
         self._serial, self._changed_at, self._changes = 0, 0, Changes()
         self._following: asyncio.Task[None] | None = None
         background(self._keep_trying_taken_devices())
@@ -131,7 +131,11 @@ class NodeAgent:
             del self._groups[group.view.spec.id]
             self._tiers.give_back(group.view.spec.id, reusable=not group.has_processes)
             self._release_claims()
-        ending = Ending(group.view, cause_of(failure), is_permanent(failure)) if failure else Ending(group.view, None)
+        ending = (
+            EndedGroup(group.view, cause_of(failure), is_permanent(failure))
+            if failure
+            else EndedGroup(group.view, None)
+        )
         self._endings.append((self._serial, ending))
         self._changed()
 
@@ -141,8 +145,10 @@ class NodeAgent:
         if spec.source.path not in self._fetched:
             await self.fetch(spec.source)
         seats = tuple(self._hardware.seats[device] for device in spec.devices)
-        fit = spec.fit
-        engine = EngineSpec(spec.source.path, spec.source.description, fit.dtype, fit.geometry, seats, spec.revision)
+        memory_plan = spec.memory_plan
+        engine = EngineSpec(
+            spec.source.path, spec.source.description, memory_plan.dtype, memory_plan.geometry, seats, spec.revision
+        )
         return replace(engine, host_tier=await self._tier_for(spec)) if spec.host_cache else engine
 
     async def _tier_for(self, spec: GroupSpec) -> Path:

@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 from cluster.state import Device
-from workers import host
-from workers.description import DType
+from kvcache.dtype import DType
+from workers import cpu_info
 from workers.spec import DeviceKind, Seat
 
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -41,11 +41,11 @@ def discover(resources: Mapping[str, float], settings: DeviceSettings) -> Hardwa
     seats = {gpu: Seat(DeviceKind.GPU, gpu.index) for gpu in _levelled(measured)}
 
     count = (settings.cpu_devices or (0 if gpus else 1)) if cpus else 0
-    cores = host.usable_cores()
+    cores = cpu_info.usable_cores()
     share = max(1, min(len(cores), math.ceil(cpus)) // (count or 1))
     # Under a CPU quota the cores are shared with other containers, and no fixed ones are ours.
     owned = cpus >= len(cores) >= count
-    dtype = DType.BFLOAT16 if host.has_tuned_kernels() else DType.FLOAT32
+    dtype = DType.BFLOAT16 if cpu_info.has_tuned_kernels() else DType.FLOAT32
     for index in range(count):
         device = Device(DeviceKind.CPU, index, settings.cpu_device_memory or node_memory() // count, dtype)
         seats[device] = Seat(DeviceKind.CPU, index, share, cores[index * share : (index + 1) * share] if owned else ())

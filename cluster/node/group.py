@@ -16,7 +16,7 @@ from ray.exceptions import RayError
 from cluster.node.spares import Spares
 from cluster.node.watchdog import Watchdog
 from cluster.state import Group, GroupSpec, GroupState, Leave
-from workers.channel import Rendezvous
+from workers.distributed.channel import Rendezvous
 from workers.spec import EngineSpec
 from workers.status import RankStatus
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import ray
 
-from workers import actor
-from workers.description import DType
+from kvcache.dtype import DType
+from workers.server import actor
 
 
 class Spares:

@@ -7,15 +7,15 @@ import math
 from collections.abc import Sequence
 
 from cluster.errors import ApiError, invalid
-from cluster.serving.dialects.scanner import Scanner
 from cluster.serving.messages import Choice, Ending, Kind, Part, TokenScore
-from cluster.serving.model import Model, Task
+from cluster.serving.model import ServedModel, Task
+from cluster.serving.parsers.scanner import Scanner
 from cluster.serving.text import Detokenizer, Stops
-from workers.messages import Finish, Logprobs, Output
+from workers.messages import FinishReason, Logprobs, RequestOutput
 
 
 class ChoiceBuilder:
-    def __init__(self, index: int, model: Model, task: Task, stops: Sequence[str]) -> None:
+    def __init__(self, index: int, model: ServedModel, task: Task, stops: Sequence[str]) -> None:
         self.task, self._token_bytes = task, model.tokenizer.token_bytes
         request, self._scanner, self._stops = task.request, Scanner(), Stops(stops)
         hidden = task.hidden_tokens
@@ -23,7 +23,7 @@ class ChoiceBuilder:
         self._unread = frozenset() if task.include_stop else request.stop_tokens | request.extra_stop_tokens
         self._unshown = hidden | self._unread
         self._reading = (
-            model.dialect.read(self._scanner, task.expected) if task.expected else self._scanner.pass_on(Kind.TEXT)
+            model.parser.read(self._scanner, task.expected) if task.expected else self._scanner.pass_on(Kind.TEXT)
         )
         self._choice = Choice(index)
         self._called = self._read_all = self.finished = False
@@ -36,10 +36,10 @@ class ChoiceBuilder:
             added = request.prompt[0] in hidden and not (task.echo or "").startswith(first.text)  # by the tokenizer
             self._choice.scores.append(first._replace(shown=not added))
 
-    def add(self, output: Output) -> None:
-        if output.finish is Finish.NOT_FINITE:
+    def add(self, output: RequestOutput) -> None:
+        if output.finish is FinishReason.NOT_FINITE:
             raise _not_finite()
-        if output.finish is Finish.GRAMMAR_FAILED:
+        if output.finish is FinishReason.GRAMMAR_FAILED:
             message = "The schema cannot be followed further: it has a dead end, or has grown too complex."
             raise invalid(self.task.grammar_field, message, "invalid_schema")
         if self.cached_tokens is None:
@@ -60,7 +60,7 @@ class ChoiceBuilder:
         if output.finish:
             self._scanner.ended = True
             self._read(self._detokenizer.flush())
-            self._finish(cut_short=output.finish is Finish.LENGTH or not self.completion_tokens)
+            self._finish(cut_short=output.finish is FinishReason.LENGTH or not self.completion_tokens)
 
     def take(self) -> Choice:
         """All that was added since the previous call."""

@@ -8,7 +8,7 @@ from ray.exceptions import RayError
 
 from cluster.signals import background
 from cluster.state import Route
-from workers.messages import Output, Request
+from workers.messages import Request, RequestOutput
 
 
 class NotTaken(Exception):
@@ -23,14 +23,14 @@ class Connection:
     def __init__(self, route: Route) -> None:
         self.route = route
         self._client = secrets.token_hex(8)
-        self._inboxes: dict[str, asyncio.Queue[Output | None]] = {}
+        self._inboxes: dict[str, asyncio.Queue[RequestOutput | None]] = {}
         self._collecting: asyncio.Task[None] | None = None
 
     @property
     def in_flight(self) -> int:
         return len(self._inboxes)
 
-    async def stream(self, request: Request) -> AsyncGenerator[Output, None]:
+    async def stream(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
         """Closing the generator early cancels the request."""
         inbox = self._inboxes[request.id] = asyncio.Queue()
         accepted, finished = self.route.leader.submit.remote(self._client, request), False

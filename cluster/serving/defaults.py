@@ -4,21 +4,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workers.description import ModelError
-from workers.folder import read_json
 from workers.messages import Sampling
+from workers.model.description import ModelError
+from workers.model.folder import read_json
 
 _FILE = "generation_config.json"
 
 
 @dataclass(frozen=True)
-class Defaults:
+class GenerationDefaults:
     sampling: Sampling
     max_tokens: int | None
     stop_tokens: frozenset[int]
 
 
-def read_defaults(folder: Path) -> Defaults:
+def read_defaults(folder: Path) -> GenerationDefaults:
     values, config = read_json(folder, _FILE), read_json(folder, "config.json")
 
     def number(key: str, default: float, least: float, most: float) -> Any:
@@ -40,4 +40,4 @@ def read_defaults(folder: Path) -> Defaults:
     if wrong := [token for token in given if not isinstance(token, int)]:
         raise ModelError(f"eos_token_id in {folder}'s {_FILE} or config.json holds {wrong[0]!r}, which is no token id")
     stop_tokens = frozenset(token for token in given if token >= 0)  # -1 stands for none
-    return Defaults(sampling, int(number("max_new_tokens", 0, 0, 2**31)) or None, stop_tokens)
+    return GenerationDefaults(sampling, int(number("max_new_tokens", 0, 0, 2**31)) or None, stop_tokens)

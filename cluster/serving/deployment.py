@@ -5,15 +5,13 @@ import gc
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from cluster.config import ModelConfig
-from cluster.control.fit import max_length
-from cluster.control.link import ControllerLink
-from cluster.control.store import Deployment
+from cluster.config import DeployedConfig, ModelConfig
+from cluster.controller_link import ControllerLink
 from cluster.errors import ApiError, cause_of, is_permanent, unavailable
 from cluster.hub import Source
 from cluster.hub_client import unless_stalled
 from cluster.serving.messages import Chat, Delta, Generation, Waiting
-from cluster.serving.model import Model
+from cluster.serving.model import ServedModel
 from cluster.serving.replicas import Replicas
 from cluster.serving.reply import Reply
 from cluster.signals import background
@@ -21,12 +19,12 @@ from workers import logs
 
 
 class ModelDeployment:
-    async def __init__(self, config: ModelConfig, deployment: Deployment) -> None:  # type: ignore[misc]
+    async def __init__(self, config: ModelConfig, deployment: DeployedConfig) -> None:  # type: ignore[misc]
         logs.configure()
         self._config, self._controller = config, ControllerLink(deployment)
         self._replicas = Replicas(config, self._controller)
         self._load_timeout = deployment.config.load_timeout
-        self._read: tuple[Source, Model] | None = None
+        self._read: tuple[Source, ServedModel] | None = None
         self._may_be_outdated = False
         self._reading = background(self._read_files())
         while config.pinned and deployment.config.wait_for_pinned and await self.obstacle():
@@ -68,7 +66,7 @@ class ModelDeployment:
         except ApiError as error:
             return error
 
-    async def _model(self) -> Model:
+    async def _model(self) -> ServedModel:
         if self._reading.done() and (self._may_be_outdated or isinstance(self._reading.result(), ApiError)):
             self._may_be_outdated = False
             self._reading = background(self._read_files())
@@ -77,7 +75,7 @@ class ModelDeployment:
             raise model
         return model
 
-    async def _read_files(self) -> Model | ApiError:
+    async def _read_files(self) -> ServedModel | ApiError:
         name = self._config.name
         try:
             source: Source = await self._controller.call("source", name, self._config.fingerprint)
@@ -90,13 +88,13 @@ class ModelDeployment:
         except Exception as error:
             return unavailable(name, cause_of(error), retry_after=None if is_permanent(error) else 5)
 
-    async def _model_of(self, source: Source) -> Model:
+    async def _model_of(self, source: Source) -> ServedModel:
         try:
             folder = await asyncio.to_thread(
                 unless_stalled, source.location, self._load_timeout, source.fetch_text_files
             )
-            sizes = source.description.vocabulary, max_length(self._config, source.description)
-            return await asyncio.to_thread(Model, folder, *sizes)
+            sizes = source.description.vocabulary, source.description.limited_to(self._config.max_model_len).max_length
+            return await asyncio.to_thread(ServedModel, folder, *sizes)
         except ValueError as error:
             if is_permanent(error):
                 model = self._config.name, self._config.fingerprint

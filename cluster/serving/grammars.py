@@ -11,9 +11,9 @@ from pathlib import Path
 
 from cluster.errors import ApiError, invalid
 from cluster.serving import limits
-from cluster.serving.dialects.dialect import Dialect, Start
-from cluster.serving.dialects.lark import ANY_TOKENS, Lark
 from cluster.serving.messages import Chat, Constraint, Json, Tool, Toolbox
+from cluster.serving.parsers.base import ReplyParser, ReplyStart
+from cluster.serving.parsers.lark import ANY_TOKENS, Lark
 from cluster.serving.tokenizer import Tokenizer
 
 REMEMBERED_VERDICTS = 4096
@@ -31,9 +31,9 @@ def field_of(chat: Chat, constraint: Constraint | None) -> str:
 
 
 class Grammars:
-    def __init__(self, dialect: Dialect, tokenizer: Tokenizer) -> None:
-        self._dialect = dialect
-        markers = [*dialect.openings, *dialect.markers, *(dialect.thought or ())]
+    def __init__(self, parser: ReplyParser, tokenizer: Tokenizer) -> None:
+        self._parser = parser
+        markers = [*parser.openings, *parser.markers, *(parser.thought or ())]
         self.marker_tokens = {
             text: token for text, token in tokenizer.added.items() if any(text in marker for marker in markers)
         }
@@ -53,26 +53,30 @@ class Grammars:
         return lark.finish(lark.constraint(constraint))
 
     def write(
-        self, chat: Chat, start: Start, constraint: Constraint | None = None, schemas: dict[str, Json] | None = None
+        self,
+        chat: Chat,
+        start: ReplyStart,
+        constraint: Constraint | None = None,
+        schemas: dict[str, Json] | None = None,
     ) -> str | None:
         """The grammar of a chat's reply, or None if that is free. `schemas` replace those of some tools' arguments."""
         toolbox, lark, budget = chat.toolbox, Lark(self._controls), chat.reasoning.budget
         constraint = _answer(chat, constraint)
         if not (toolbox.required or toolbox.only or constraint or any(tool.strict for tool in toolbox.tools)):
-            if budget is None or start is Start.ANSWER:
+            if budget is None or start is ReplyStart.ANSWER:
                 return None
-            return lark.finish(f"{self._dialect.thought_rule(lark, start, budget)} {ANY_TOKENS}")
+            return lark.finish(f"{self._parser.thought_rule(lark, start, budget)} {ANY_TOKENS}")
         answer = calls = None
         if not toolbox.required:
-            answer = lark.constraint(constraint) if constraint else self._dialect.text_rule(lark)
+            answer = lark.constraint(constraint) if constraint else self._parser.text_rule(lark)
         if toolbox.tools:
             schemas = _schemas(toolbox) | (schemas or {})
             arguments = {tool.name: lark.json(schemas[tool.name], lenient=not tool.strict) for tool in toolbox.allowed}
             after_text = constraint is None and not toolbox.required
-            calls = self._dialect.calls_rule(lark, arguments, toolbox.parallel, after_text)
-        return lark.finish(self._dialect.reply_rule(lark, start, budget, answer, calls))
+            calls = self._parser.calls_rule(lark, arguments, toolbox.parallel, after_text)
+        return lark.finish(self._parser.reply_rule(lark, start, budget, answer, calls))
 
-    async def write_relaxed(self, chat: Chat, start: Start, constraint: Constraint | None) -> str:
+    async def write_relaxed(self, chat: Chat, start: ReplyStart, constraint: Constraint | None) -> str:
         """A checked grammar for a chat whose first one failed, without what its tools' schemas cannot enforce.
 
         Only a tool that is not strict is relaxed. One that is strict is refused by name.

@@ -18,7 +18,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Message:
+class ConversationMessage:
     role: str  # system, user, assistant, tool, or another that the model's template names
     content: str = ""
     reasoning: str = ""
@@ -63,7 +63,7 @@ class Reasoning:
 
 @dataclass(frozen=True)
 class Chat:
-    messages: Sequence[Message]
+    messages: Sequence[ConversationMessage]
     toolbox: Toolbox = Toolbox()
     schema: Json | None = None  # of the answer
     reasoning: Reasoning = Reasoning()

@@ -10,9 +10,9 @@ from cluster.errors import ApiError, invalid
 from cluster.serving import limits
 from cluster.serving.chat.template import ChatTemplate
 from cluster.serving.defaults import read_defaults
-from cluster.serving.dialects.dialect import Expected, Start
 from cluster.serving.grammars import Grammars, field_of
 from cluster.serving.messages import Chat, ContextOverflow, Generation, Prompt, Reasoning
+from cluster.serving.parsers.base import Expected, ReplyStart
 from cluster.serving.tokenizer import Tokenizer, TooLong
 from workers.messages import Request, Sampling
 
@@ -33,14 +33,14 @@ class Task:
     omitted: tuple[str, ...] = ()  # the paths of what the chat template left out
 
 
-class Model:
+class ServedModel:
     def __init__(self, folder: Path, vocabulary: int, max_length: int) -> None:
         self.tokenizer = tokenizer = Tokenizer(folder)
         self.vocabulary, self.max_length = vocabulary, max_length
         self._defaults, self._template = read_defaults(folder), ChatTemplate(tokenizer)
-        self.dialect, self.template_error = self._template.dialect, self._template.syntax_error
-        self._grammars = Grammars(self.dialect, tokenizer)
-        ends = tokenizer.pretrained.eos_token_id, *map(tokenizer.added.get, self.dialect.stop_markers)
+        self.parser, self.template_error = self._template.parser, self._template.syntax_error
+        self._grammars = Grammars(self.parser, tokenizer)
+        ends = tokenizer.pretrained.eos_token_id, *map(tokenizer.added.get, self.parser.stop_markers)
         self.stop_tokens = self._defaults.stop_tokens | {token for token in ends if token is not None}
         self._hidden_in_chats = tokenizer.special - set(self._grammars.marker_tokens.values())
 
@@ -122,7 +122,7 @@ class Model:
     def _chat_task(self, chat: Chat, generation: Generation, sampling: Sampling) -> Task:
         text, omitted = self._template.render(chat)
         request = self._request(self._encode(text, generation, "messages"), generation, sampling, "messages")
-        start = Start.ANSWER if chat.continued else self.dialect.start(text)
+        start = ReplyStart.ANSWER if chat.continued else self.parser.start(text)
         self._check_reasoning(chat.reasoning, start)
         grammar = self._grammars.write(chat, start, generation.constraint)
         field = field_of(chat, generation.constraint)
@@ -161,9 +161,9 @@ class Model:
             min_tokens=generation.min_tokens,
         )
 
-    def _check_reasoning(self, reasoning: Reasoning, start: Start) -> None:
-        always = start is Start.REASONING or self.dialect.always_reasons
-        if reasoning.required and (always if reasoning.effort == "none" else not self.dialect.reasons):
+    def _check_reasoning(self, reasoning: Reasoning, start: ReplyStart) -> None:
+        always = start is ReplyStart.REASONING or self.parser.always_reasons
+        if reasoning.required and (always if reasoning.effort == "none" else not self.parser.reasons):
             message = f"This model {'always reasons' if always else 'does not reason'} before it answers."
             raise invalid("reasoning_effort", message, "unsupported_parameter")
 

@@ -10,13 +10,13 @@ from dataclasses import replace
 from ray.exceptions import RayError
 
 from cluster.config import ModelConfig
-from cluster.control.link import ControllerLink
+from cluster.controller_link import ControllerLink
 from cluster.errors import ApiError, unavailable
 from cluster.serving.connection import Connection, GroupLost, NotTaken
-from cluster.serving.router import Candidate, Router
+from cluster.serving.router import Candidate, ReplicaRouter
 from cluster.signals import background
 from cluster.state import SHUN_SECONDS, Routes
-from workers.messages import Finish, Output, Request
+from workers.messages import FinishReason, Request, RequestOutput
 
 SUSPECT_AFTER = 2
 """Groups lost under a request with no token in between. It then runs apart from other suspects, to find the cause."""
@@ -29,7 +29,7 @@ _OUTLASTED = "it was unloaded, and this request outlasted drain_timeout"
 class Replicas:
     def __init__(self, config: ModelConfig, controller: ControllerLink) -> None:
         self._model, self._controller = (config.name, config.fingerprint), controller
-        self._router = Router()
+        self._router = ReplicaRouter()
         self._connections: dict[str, Connection] = {}
         self._shunned_until: dict[str, float] = {}
         self._cause = Routes().cause
@@ -43,7 +43,7 @@ class Replicas:
             return None
         return "its groups are being replaced" if self._connections else self._cause
 
-    async def generate(self, request: Request, placed: Callable[[str], None]) -> AsyncGenerator[Output, None]:
+    async def generate(self, request: Request, placed: Callable[[str], None]) -> AsyncGenerator[RequestOutput, None]:
         """`placed` hears of each group that it goes to. A draw depends on seed and position, so a move is unseen."""
         generated: list[int] = []
         scored = losses = 0
@@ -58,7 +58,7 @@ class Replicas:
                 try:
                     async with aclosing(connection.stream(attempt)) as outputs:
                         async for output in outputs:
-                            if output.finish is Finish.UNLOADED:
+                            if output.finish is FinishReason.UNLOADED:
                                 raise unavailable(self._model[0], _OUTLASTED)
                             generated += output.tokens
                             scored += len(output.prompt_logprobs)

@@ -8,18 +8,18 @@ from typing import Protocol
 
 from cluster.serving.choice import ChoiceBuilder
 from cluster.serving.messages import Delta, Generation, Usage, Waiting
-from cluster.serving.model import Model, Task
-from workers.messages import Output, Request
+from cluster.serving.model import ServedModel, Task
+from workers.messages import Request, RequestOutput
 
 KEEP_ALIVE_SECONDS = 10.0
 
 
 class Engines(Protocol):
-    def generate(self, request: Request, placed: Callable[[str], None]) -> AsyncGenerator[Output, None]: ...
+    def generate(self, request: Request, placed: Callable[[str], None]) -> AsyncGenerator[RequestOutput, None]: ...
 
 
 class Reply:
-    def __init__(self, model: Model, generation: Generation, tasks: list[Task]) -> None:
+    def __init__(self, model: ServedModel, generation: Generation, tasks: list[Task]) -> None:
         self._generation, self._omitted = generation, tasks[0].omitted
         self._builders = [ChoiceBuilder(index, model, task, generation.stop) for index, task in enumerate(tasks)]
         self._unfinished, self._changed = len(tasks), set[int]()

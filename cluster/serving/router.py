@@ -24,7 +24,7 @@ class _Memory:
     chosen_at: int = 0
 
 
-class Router:
+class ReplicaRouter:
     def __init__(self) -> None:
         self._memories: dict[str, _Memory] = {}
         self._choices = 0

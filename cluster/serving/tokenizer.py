@@ -7,8 +7,8 @@ from typing import Any
 
 from tokenizers import decoders
 
-from workers.folder import read_json
-from workers.tokenizer_files import load_tokenizer
+from workers.model.folder import read_json
+from workers.model.tokenizer_files import load_tokenizer
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {

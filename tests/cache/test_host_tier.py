@@ -2,13 +2,13 @@
 
 import pytest
 
-from kvcache.geometry import PageCost
 from kvcache.host_tier import TierLayout
 from kvcache.sizing import SizingError
-from tests.support.simulation import geometry
+from tests.support.simulation import cost_of, geometry
 from tests.support.tiers import Host, TieredSimulation
+from workers.engine.rebuild_participant import RebuildParticipant
 from workers.messages import Request
-from workers.rebuild import Order, Participant, Phase, Step
+from workers.rebuild import RebuildOrder, RebuildPhase, RebuildStep
 
 HYBRID = geometry(128, 100, window=64)
 
@@ -90,35 +90,38 @@ def test_running_requests_go_on_while_a_prefix_comes_back_and_a_failed_copy_is_a
 
 def test_a_shrink_waits_for_a_save_and_what_it_evicts_comes_back():
     cache, target = group(size=geometry(128)), geometry(64)
-    replica = Participant(cache.scheduler, cache.resize_ranks, revision=0)
+    replica = RebuildParticipant(cache.scheduler, cache.resize_ranks, revision=0)
     for seed in (1, 2):
         cache.add(prompt(seed), reply=1)
     while cache.busy:
         cache.step()
-    answer = replica.obey(Order(1, Step.PREPARE, target))
+    answer = replica.obey(RebuildOrder(1, RebuildStep.PREPARE, target))
     assert (answer.phase, answer.detail) == (
-        Phase.DEFERRED,
+        RebuildPhase.DEFERRED,
         "running requests and transfers lock 124 full pages, and the target is 64",
     )
     while cache.copies:
         cache.copy_one_page()
-    phases = [replica.obey(Order(1, step, target)).phase for step in (Step.PREPARE, Step.APPLY, Step.COMMIT)]
-    assert phases == [Phase.PREPARED, Phase.APPLIED, Phase.COMMITTED]
+    phases = [
+        replica.obey(RebuildOrder(1, step, target)).phase
+        for step in (RebuildStep.PREPARE, RebuildStep.APPLY, RebuildStep.COMMIT)
+    ]
+    assert phases == [RebuildPhase.PREPARED, RebuildPhase.APPLIED, RebuildPhase.COMMITTED]
     assert [cache.cached(prompt(seed)) for seed in (1, 2)] == [992, 992]
 
 
 def test_a_shrink_that_a_transfer_defers_lets_no_running_request_grow_past_it():
     cache, target = group(size=geometry(128)), geometry(64)
-    replica = Participant(cache.scheduler, cache.resize_ranks, revision=0)
+    replica = RebuildParticipant(cache.scheduler, cache.resize_ranks, revision=0)
     older, _, brief = (cache.add(prompt(*shape), reply=n) for *shape, n in ((1, 500, 100), (2, 500, 100), (3, 320, 1)))
     while brief not in cache.outputs:
         cache.step()
-    assert replica.obey(Order(1, Step.PREPARE, target)).phase is Phase.DEFERRED
+    assert replica.obey(RebuildOrder(1, RebuildStep.PREPARE, target)).phase is RebuildPhase.DEFERRED
     for _ in range(20):
         cache.step()
     assert list(cache.scheduler.running) == [older]
     cache.cache.finish_transfers()
-    assert replica.obey(Order(1, Step.PREPARE, target)).phase is Phase.PREPARED
+    assert replica.obey(RebuildOrder(1, RebuildStep.PREPARE, target)).phase is RebuildPhase.PREPARED
 
 
 def test_the_checkpoints_that_one_step_passes_are_saved_in_one_transfer():
@@ -132,10 +135,10 @@ def test_the_checkpoints_that_one_step_passes_are_saved_in_one_transfer():
 
 
 @pytest.mark.parametrize("width", [1, 3])
-@pytest.mark.parametrize("cost", [PageCost(16, None, 999, 0), PageCost(16, 40, 70, 5001), PageCost(128, 128, 0, 777)])
+@pytest.mark.parametrize("cost", [cost_of(16, None, 999, 0), cost_of(16, 40, 70, 5001), cost_of(128, 128, 0, 777)])
 def test_the_layout_fills_its_size_and_names_the_least_that_would_do(cost, width):
     layout = TierLayout.within(1 << 20, cost, width)
     assert 0.95 * (1 << 20) < layout.share(width - 1).stop <= 1 << 20
-    assert cost.bytes(*layout.slots) <= len(layout.share(0))
+    assert cost.bytes(layout.slots) <= len(layout.share(0))
     with pytest.raises(SizingError, match="host_cache is 100 bytes; it must be at least"):
         TierLayout.within(100, cost, width)

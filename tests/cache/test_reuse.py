@@ -5,17 +5,17 @@ import random
 import pytest
 
 from kvcache.cache import PoolUsage
-from kvcache.geometry import PageCost
-from kvcache.lease import Lease
+from kvcache.sequence import PagedSequence
 from kvcache.sizing import Defaults, Sizing, solve
-from tests.support.simulation import Simulation, geometry
+from tests.support.simulation import Simulation, cost_of, geometry
+from workers.model.sharding import WINDOW_POOL
 
 LENGTH = 12_000
 
 
 def simulation(window=128, num_tokens=32_768, max_model_len=16_384):
     sizing = Sizing(max_model_len, max_running_requests=4, max_prefill_length=512, num_tokens=num_tokens)
-    return Simulation(solve(sizing, PageCost(16, window, 1, 5), 1 << 40, Defaults(4, 512)))
+    return Simulation(solve(sizing, cost_of(16, window, 1, 5), 1 << 40, Defaults(4, 512)))
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def test_recomputing_brings_evicted_window_pages_back_without_new_full_pages(fre
     server, prompt = simulation(), fresh(1000)
     server.cached(prompt, reply=1)
     full, window = server.cache.usage()
-    server.cache.evict_windows(window.cached)
+    server.cache.evict(WINDOW_POOL, window.cached)
     assert server.cached(prompt, reply=1) == 0
     assert server.cache.usage() == (full, window)
     assert server.cached(prompt) == 992
@@ -86,7 +86,7 @@ def test_window_pages_behind_a_running_request_are_reclaimable_while_its_full_pa
         server.step()
     full, window = server.cache.usage()
     assert (full.locked, full.cached, window.locked, window.cached) == (201, 0, 9, 192)
-    server.cache.evict_windows(192)
+    server.cache.evict(WINDOW_POOL, 192)
     server.run()
 
 
@@ -121,11 +121,11 @@ def test_a_window_shrink_evicts_only_the_shortfall_and_whole_checkpoints_last(fr
         server.step()
     full, window = server.cache.usage()
     assert (full.locked, full.cached, window.free) == (512, 0, 0)
-    checkpoints = 15 * 8 + 4  # of 8 pages every 512 tokens, and the margin before the prompt's end
-    for size in (300, window.locked + checkpoints, window.locked + checkpoints - 20):
+    resume_points = 15 * 8 + 4  # of 8 pages every 512 tokens, and the margin before the prompt's end
+    for size in (300, window.locked + resume_points, window.locked + resume_points - 20):
         server.cache.resize(geometry(512, size, window=128), server.scheduler.running.values())
         assert server.cache.usage() == (full, PoolUsage(free=0, cached=size - window.locked, locked=window.locked))
         resumable = [
-            server.cache.match(Lease(prompt[: end + 1])).resumable * 16 == end for end in range(512, 8000, 512)
+            server.cache.match(PagedSequence(prompt[: end + 1])).resumable * 16 == end for end in range(512, 8000, 512)
         ]
-        assert resumable.count(False) == (3 if size < window.locked + checkpoints else 0)
+        assert resumable.count(False) == (3 if size < window.locked + resume_points else 0)

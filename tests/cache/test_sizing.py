@@ -5,15 +5,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvcache.geometry import PageCost
 from kvcache.sizing import Defaults, Sizing, SizingError, least_bytes, solve
-from tests.support.simulation import Simulation
+from tests.support.simulation import Simulation, cost_of
 
 PLENTY = 1 << 50
 DEFAULTS = Defaults(max_running_requests=32, max_prefill_length=512)
-HYBRID = PageCost(page_size=16, window=256, full_bytes=1000, window_bytes=1000)
+HYBRID = cost_of(page_size=16, window=256, full_bytes=1000, window_bytes=1000)
 
-PUBLISHED_COST = PageCost(page_size=128, window=128, full_bytes=1, window_bytes=1)
+PUBLISHED_COST = cost_of(page_size=128, window=128, full_bytes=1, window_bytes=1)
 PUBLISHED = Sizing(131_072, max_running_requests=4, max_prefill_length=24_576, num_tokens=4096 * 128)
 
 
@@ -43,7 +42,7 @@ def test_a_smaller_window_pool_lowers_the_prefill_limit_as_published():
 
 @pytest.mark.parametrize(("ratio", "full", "window"), [(0.3, 113_410, 34_023), (0.2, 129_604, 25_921)])
 def test_the_ratio_divides_the_same_bytes_as_published(ratio, full, window):
-    cost, budget = PageCost(page_size=1, window=512, full_bytes=1, window_bytes=2), 113_410 + 2 * 34_023
+    cost, budget = cost_of(page_size=1, window=512, full_bytes=1, window_bytes=2), 113_410 + 2 * 34_023
     geometry = solve(Sizing(65_536, 4, 512, swa_full_tokens_ratio=ratio), cost, budget, DEFAULTS)
     assert (geometry.full_pages, geometry.window_pages) == pytest.approx((full, window), rel=1e-3)
     assert geometry.source == "explicit"
@@ -61,19 +60,19 @@ def test_a_window_pool_stops_at_the_full_pool_where_it_cannot_bind():
 
 
 def test_without_window_layers_there_is_no_window_pool_whatever_the_ratio():
-    geometry = solve(Sizing(2048, swa_full_tokens_ratio=0.5), PageCost(16, None, 1000, 0), PLENTY, DEFAULTS)
+    geometry = solve(Sizing(2048, swa_full_tokens_ratio=0.5), cost_of(16, None, 1000, 0), PLENTY, DEFAULTS)
     assert (geometry.window_pages, geometry.prefill_cap, geometry.effective_prefill) == (0, 0, 512)
     assert (geometry.source, geometry.limiting_reason) == ("none", "requested_limit")
     assert geometry.full_pages * 16 == 2 * 32 * 2048
 
 
 def test_without_full_layers_the_budget_goes_to_the_window_pool():
-    geometry = solve(Sizing(32_768, 4, 512), PageCost(16, 256, 0, 1000), 3_000_000, DEFAULTS)
+    geometry = solve(Sizing(32_768, 4, 512), cost_of(16, 256, 0, 1000), 3_000_000, DEFAULTS)
     assert (geometry.full_pages * 16, geometry.window_pages) == (2 * 4 * 32_768, 3000)
 
 
 def test_a_default_pool_stops_at_its_limit_unless_one_request_needs_more():
-    cost, defaults = PageCost(16, None, 1000, 0), replace(DEFAULTS, cache_bytes=200_000)
+    cost, defaults = cost_of(16, None, 1000, 0), replace(DEFAULTS, cache_bytes=200_000)
     assert solve(Sizing(2048), cost, PLENTY, defaults).full_pages == 200
     assert solve(Sizing(8192), cost, PLENTY, defaults).full_pages == 512
 
@@ -108,7 +107,7 @@ def test_a_wrong_size_is_refused_with_the_valid_range(keys, message):
 
 
 @given(
-    cost=st.builds(PageCost, st.sampled_from([1, 16, 128]), st.integers(1, 600), st.integers(0, 9), st.integers(1, 9)),
+    cost=st.builds(cost_of, st.sampled_from([1, 16, 128]), st.integers(1, 600), st.integers(0, 9), st.integers(1, 9)),
     sizing=st.builds(
         Sizing,
         st.integers(2, 9000),
@@ -136,7 +135,7 @@ wild_counts = st.none() | st.integers(-300, 9000) | st.integers(-20, 600).map(la
 
 @settings(max_examples=500)
 @given(
-    cost=st.builds(PageCost, st.just(16), st.integers(1, 300), st.integers(0, 3), st.integers(1, 3)),
+    cost=st.builds(cost_of, st.just(16), st.integers(1, 300), st.integers(0, 3), st.integers(1, 3)),
     sizing=st.builds(
         Sizing,
         st.integers(2, 3000),

@@ -14,11 +14,12 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from kvcache.layout import Pool
+from kvcache.layout import FULL_POOL
 from kvcache.transfers import Direction
-from tests.support.simulation import geometry
+from tests.support.simulation import geometry_of_pools, resized
 from tests.support.tiers import Host, TieredSimulation
-from workers.rebuild import Order, Participant, Phase, Step
+from workers.engine.rebuild_participant import RebuildParticipant
+from workers.rebuild import RebuildOrder, RebuildPhase, RebuildStep
 
 LONGEST = 48
 STORIES = [[story] * 6 + [(story * i) % 3 for i in range(34)] for story in range(3)] + [[0] * 20 + [1] * 20]
@@ -29,15 +30,15 @@ seen = Counter()
 class TransferMachine(RuleBasedStateMachine):
     @initialize(
         page_size=st.sampled_from([1, 4]),
-        window=st.sampled_from([None, 1, 5, 8]),
+        windows=st.sampled_from([(), (1,), (5,), (8,), (3, 8), (None, 5)]),
         size=sizes,
         host_tokens=st.sampled_from([24, 80, 400]),
     )
-    def start(self, page_size, window, size, host_tokens):
-        self.page_size, self.window = page_size, window
+    def start(self, page_size, windows, size, host_tokens):
+        self.page_size, self.windows = page_size, windows
         self.committed = self.sized(*size)
         slots = host_tokens // page_size
-        self.host = Host(self.committed.cost, slots, slots // 2 if window else 0)
+        self.host = Host(self.committed.cost, slots, slots // 2)
         self.start_group()
         for story in STORIES:
             self.group.cached(story)
@@ -45,15 +46,15 @@ class TransferMachine(RuleBasedStateMachine):
 
     def sized(self, tokens, share):
         full = tokens // self.page_size
-        bare = geometry(full, 0, self.window, self.page_size, running=2, prefill=16)
+        bare = geometry_of_pools(self.windows, full, 0, self.page_size, running=2, prefill=16)
         floor = min(full, bare.cost.minimum(2, 1))
-        return replace(bare, window_pages=floor + int(share * (full - floor)) if self.window else 0)
+        return resized(bare, window_pages=floor + int(share * (full - floor)))
 
     def start_group(self):
         self.group = TieredSimulation(self.committed, self.host)
-        self.replica = Participant(self.group.scheduler, self.group.resize_ranks, revision=0)
+        self.replica = RebuildParticipant(self.group.scheduler, self.group.resize_ranks, revision=0)
         self.expected, self.order, self.attempts = {}, None, 0
-        for pool, pages in zip(Pool, (self.group.cache.pools.full, self.group.cache.pools.window), strict=True):
+        for pool, pages in enumerate(self.group.cache.pools.all):
             self.watch(pool, pages)
 
     def watch(self, pool, pages):
@@ -106,8 +107,8 @@ class TransferMachine(RuleBasedStateMachine):
     @rule(size=sizes, preempt=st.booleans())
     def begin_rebuild(self, size, preempt):
         self.attempts += 1
-        self.order = Order(self.attempts, Step.PREPARE, self.sized(*size), preempt)
-        self.obey(Step.PREPARE)
+        self.order = RebuildOrder(self.attempts, RebuildStep.PREPARE, self.sized(*size), preempt)
+        self.obey(RebuildStep.PREPARE)
 
     @precondition(lambda self: not self.order)
     @rule(
@@ -130,17 +131,23 @@ class TransferMachine(RuleBasedStateMachine):
     @precondition(lambda self: self.order)
     @rule(roll_back=st.booleans())
     def go_on_with_rebuild(self, roll_back):
-        following = {Phase.DEFERRED: Step.PREPARE, Phase.PREPARED: Step.APPLY, Phase.APPLIED: Step.COMMIT}
-        self.obey(Step.ROLL_BACK if roll_back else following[self.phase])
+        following = {
+            RebuildPhase.DEFERRED: RebuildStep.PREPARE,
+            RebuildPhase.PREPARED: RebuildStep.APPLY,
+            RebuildPhase.APPLIED: RebuildStep.COMMIT,
+        }
+        self.obey(RebuildStep.ROLL_BACK if roll_back else following[self.phase])
 
     def obey(self, step):
         shrinks = self.order.target.full_pages < self.committed.full_pages
-        self.note({Step.APPLY: "shrink" if shrinks else "growth", Step.ROLL_BACK: "rollback"}.get(step, step))
+        self.note(
+            {RebuildStep.APPLY: "shrink" if shrinks else "growth", RebuildStep.ROLL_BACK: "rollback"}.get(step, step)
+        )
         answer = self.replica.obey(replace(self.order, step=step))
         self.phase = answer.phase
         seen["deferred"] += "transfers" in answer.detail
-        if self.phase >= Phase.COMMITTED:
-            self.committed = self.order.target if self.phase is Phase.COMMITTED else self.committed
+        if self.phase >= RebuildPhase.COMMITTED:
+            self.committed = self.order.target if self.phase is RebuildPhase.COMMITTED else self.committed
             self.order = None
             assert self.group.cache.geometry == self.committed
 
@@ -155,8 +162,9 @@ class TransferMachine(RuleBasedStateMachine):
     @invariant()
     def the_tier_stays_inside_its_size(self):
         usage = self.host.usage
-        for tokens, slots in zip((usage.full_tokens, usage.window_tokens), self.host.layout.slots, strict=True):
-            assert tokens <= slots * self.page_size
+        layout = self.host.layout
+        assert usage.full_tokens <= layout.slots[FULL_POOL] * self.page_size
+        assert usage.window_tokens <= layout.cost.window_count(layout.slots) * self.page_size
 
     def teardown(self):
         self.group.run()
@@ -165,7 +173,7 @@ class TransferMachine(RuleBasedStateMachine):
             self.go_on_with_rebuild(roll_back=False)
             assert self.phase > before
         assert {request: len(self.group.outputs[request].tokens) for request in self.expected} == self.expected
-        assert [usage.locked for usage in self.group.cache.usage()] == [0, 0]
+        assert [usage.locked for usage in self.group.cache.usage()] == [0] * (1 + len(self.windows))
         self.start_group()
         for story in STORIES:  # reads, and so checks, what the tier has been left with
             self.group.cached(story)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from cluster.control.ledger import Ledger
-from cluster.control.transaction import Sized
+from cluster.control.rebuild.transaction import Sized
 from tests.support.fleet import GIB, SOURCE, Stage
 
 

@@ -20,8 +20,8 @@ from tests.support.folders import edit_config, with_own_head
 from tests.support.mock_hub import TOKEN, mock_hub
 from tests.support.ray_cluster import ROOT, free_port, program
 from tests.support.tokenizer_forms import write_vocab_and_merges
-from workers.description import ModelError
-from workers.folder import WEIGHTS, WEIGHTS_INDEX
+from workers.model.description import ModelError
+from workers.model.folder import WEIGHTS, WEIGHTS_INDEX
 
 MODEL = "maker/model"
 

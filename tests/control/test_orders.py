@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from cluster.control import resizing
-from cluster.control.rebuilds import Rebuilds
+from cluster.control.rebuild.coordinator import RebuildCoordinator
+from cluster.control.rebuild.target import plan_rebuild
+from cluster.control.rebuild.transaction import Transaction
 from cluster.control.reconciler import Reconciler
-from cluster.control.resizing import RebuildRequest
-from cluster.control.transaction import Transaction
+from cluster.rebuild_request import RebuildRequest
 from cluster.state import Group, GroupState
 from kvcache.cache import PoolUsage
 from tests.support.fleet import SOURCE, Stage
@@ -27,18 +27,18 @@ def test_a_report_agrees_with_its_replicas_although_a_rebuild_ends_while_they_ar
     stage = Stage({"m": KEYS})
     stage.load("m")
     model = stage["m"]
-    present, target = resizing.plan(stage.fleet, model, RebuildRequest("m", "", num_pages=4000))
+    present, target = plan_rebuild(stage.fleet, model, RebuildRequest("m", "", num_pages=4000))
 
     async def refresh(_):
-        geometry, idle = (model.rebuilt or present).fit.geometry, PoolUsage(0, 0, 0)
-        answer = EngineStatus(geometry, model.revision, 0, 0, idle, idle)
+        geometry, idle = (model.rebuilt or present).memory_plan.geometry, PoolUsage(0, 0, 0)
+        answer = EngineStatus(geometry, model.revision, 0, 0, (idle, idle))
         if model.is_rebuilding:  # it ends while the answer is on its way
             model.rebuild.advance({}, stage.now, 1)
             stage.fleet.note_rebuild(model, stage.now)
         stage.change("m", engine=answer)
 
-    rebuilds = Rebuilds(stage.fleet, SimpleNamespace(refresh=refresh), asyncio.Lock(), nothing, nothing)
-    model.rebuild = Transaction(1, "", present.fit, target, (), False, stage.now, 1)
+    rebuilds = RebuildCoordinator(stage.fleet, SimpleNamespace(refresh=refresh), asyncio.Lock(), nothing, nothing)
+    model.rebuild = Transaction(1, "", present.memory_plan, target, (), False, stage.now, 1)
     report = asyncio.run(rebuilds.report(model))
     sizes = [(each["revision"], each["geometry"]["num_pages"]) for each in (report, *report["replicas"])]
     assert sizes == [(1, 4000), (1, 4000)]

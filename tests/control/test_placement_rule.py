@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from cluster.control.placement import Demand, Resident, Row, Slot, choose_block
 from cluster.state import Device
-from workers.description import DType
+from kvcache.dtype import DType
 from workers.spec import DeviceKind
 
 
@@ -19,7 +19,7 @@ def clusters(draw):
         return Resident(
             group="",
             model=draw(st.sampled_from(["wanted", *"abcdefg"])),
-            width=width,
+            tp_size=width,
             bytes=size,
             pinned=pinned,
             evictable=not pinned and draw(st.integers(0, 7)) > 0,
@@ -61,7 +61,7 @@ def options(rows, width, size):
                 staying = present - victims
                 if any(r.model == "wanted" for r in present) or not all(r.evictable for r in victims):
                     continue
-                if staying and (width > 1 or any(r.width > 1 for r in staying)):
+                if staying and (width > 1 or any(r.tp_size > 1 for r in staying)):
                     continue
                 if size + sum(r.bytes for r in staying) > block[0].device.memory:
                     continue

@@ -26,11 +26,11 @@ def test_a_pinned_default_pool_leaves_room_for_the_others():
     )
     assert stage.settle() == ["pin", "other pin"]
     stage.load("guest")
-    assert 0.8 * 12 * GIB < sum(group.spec.fit.bytes for group in stage.fleet.all_groups()) <= 12 * GIB
+    assert 0.8 * 12 * GIB < sum(group.spec.memory_plan.bytes for group in stage.fleet.all_groups()) <= 12 * GIB
 
     roomy = Stage({"pin": {"pinned": True}, "guest": {}}, nodes=(2,), memory=12 * GIB, kind=DeviceKind.GPU)
     roomy.settle()
-    assert roomy.groups("pin")[0].spec.fit.bytes > 0.89 * 12 * GIB
+    assert roomy.groups("pin")[0].spec.memory_plan.bytes > 0.89 * 12 * GIB
 
 
 def test_replicas_spread_over_nodes_and_come_back_after_a_node_is_lost():

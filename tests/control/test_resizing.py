@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.control import resizing
-from cluster.control.resizing import RebuildRequest
-from cluster.control.transaction import Transaction
+from cluster.control.rebuild.target import config_drift, plan_rebuild
+from cluster.control.rebuild.transaction import Transaction
+from cluster.rebuild_request import RebuildRequest
 from tests.support.fleet import GIB, Stage
 from workers.spec import DeviceKind
 
@@ -18,9 +18,9 @@ def loaded(keys=KEYS, **options):
 
 
 def begin(stage, **fields):
-    present, target = resizing.plan(stage.fleet, stage["m"], RebuildRequest("m", "", **fields))
-    stage["m"].rebuild = Transaction(1, "", present.fit, target, (), False, stage.now, 1)
-    return target.fit.geometry
+    present, target = plan_rebuild(stage.fleet, stage["m"], RebuildRequest("m", "", **fields))
+    stage["m"].rebuild = Transaction(1, "", present.memory_plan, target, (), False, stage.now, 1)
+    return target.memory_plan.geometry
 
 
 def commit(stage, **fields):
@@ -32,7 +32,10 @@ def commit(stage, **fields):
 
 def test_what_is_left_out_keeps_its_rule():
     stage = loaded()
-    assert (commit(stage, num_pages=4000).window_pages, stage["m"].rebuilt.fit.geometry.source) == (800, "derived")
+    assert (commit(stage, num_pages=4000).window_pages, stage["m"].rebuilt.memory_plan.geometry.source) == (
+        800,
+        "derived",
+    )
     assert commit(stage, max_prefill_length=8192).window_pages == 158 + 2 * 512
     assert commit(stage, swa_full_tokens_ratio=0.1).window_pages == 400
     assert commit(stage, num_pages=2000).window_pages == 200
@@ -71,8 +74,8 @@ def test_bytes_move_between_the_pools_of_a_full_device_as_they_would_at_start():
     options = {"memory": 4 * GIB, "kind": DeviceKind.GPU}
     at_start = loaded({"swa_full_tokens_ratio": 0.9, "max_running_requests": 64, "max_prefill_length": 64}, **options)
     stage = loaded({"max_running_requests": 64, "max_prefill_length": 64}, **options)
-    assert stage.groups("m")[0].spec.fit.bytes > 0.899 * 4 * GIB
-    assert commit(stage, swa_full_tokens_ratio=0.9) == at_start.groups("m")[0].spec.fit.geometry
+    assert stage.groups("m")[0].spec.memory_plan.bytes > 0.899 * 4 * GIB
+    assert commit(stage, swa_full_tokens_ratio=0.9) == at_start.groups("m")[0].spec.memory_plan.geometry
 
 
 def test_the_ledger_holds_the_larger_size_until_the_end_and_then_another_model_gets_the_rest():
@@ -94,11 +97,11 @@ def test_a_replica_starts_at_the_outcome_and_editing_the_keys_returns_to_the_con
     assert stage.settle() == []
     committed = commit(stage, num_tokens=8192)
     assert stage.settle() == ["m"]
-    assert (stage.groups("m")[0].spec.fit.geometry, stage.groups("m")[0].spec.revision) == (committed, 1)
+    assert (stage.groups("m")[0].spec.memory_plan.geometry, stage.groups("m")[0].spec.revision) == (committed, 1)
 
     stage.fleet.configure(Stage({"m": KEYS | {"num_tokens": 16_384}}).fleet.config)
     assert stage.settle() == ["m"]
-    assert (stage.groups("m")[0].spec.fit.geometry.full_pages, stage["m"].revision) == (1024, 0)
+    assert (stage.groups("m")[0].spec.memory_plan.geometry.full_pages, stage["m"].revision) == (1024, 0)
 
 
 @pytest.mark.parametrize(
@@ -107,9 +110,9 @@ def test_a_replica_starts_at_the_outcome_and_editing_the_keys_returns_to_the_con
 def test_the_drift_written_into_the_configuration_gives_the_live_pools(fields):
     keys = KEYS | {"swa_full_tokens_ratio": 0.5}
     stage = loaded(keys)
-    assert resizing.config_drift(stage.fleet, stage["m"]) == {}
+    assert config_drift(stage.fleet, stage["m"]) == {}
     live = commit(stage, **fields)
-    restarted = loaded(keys | resizing.config_drift(stage.fleet, stage["m"])).groups("m")[0].spec.fit.geometry
+    restarted = loaded(keys | config_drift(stage.fleet, stage["m"])).groups("m")[0].spec.memory_plan.geometry
     assert restarted == replace(live, requested_prefill=live.effective_prefill)
 
 

@@ -7,19 +7,22 @@ from dataclasses import replace
 import pytest
 
 from cluster.config import ModelConfig
-from cluster.control.transaction import Sized, Status, Transaction
-from cluster.state import Fit, GroupState
+from cluster.control.rebuild.transaction import Sized, Transaction
+from cluster.memory_plan import MemoryPlan
+from cluster.rebuild_request import RebuildStatus
+from cluster.state import GroupState
+from kvcache.dtype import DType
 from kvcache.geometry import CapacitySource
 from tests.support.simulation import Simulation, geometry
-from workers.description import DType
-from workers.rebuild import AllocationFailed, Answer, Participant, Phase
+from workers.engine.rebuild_participant import AllocationFailed, RebuildParticipant
+from workers.rebuild import RebuildAnswer, RebuildPhase
 
 
 class Replica(Simulation):
     def __init__(self, geometry, revision, luck):
         super().__init__(geometry)
         self.storage, self.luck = geometry, luck
-        self.participant = Participant(self.scheduler, self.resize_ranks, revision)
+        self.participant = RebuildParticipant(self.scheduler, self.resize_ranks, revision)
 
     def resize_ranks(self, resize):
         if self.luck.random() < 0.05:
@@ -50,7 +53,7 @@ class World:
         while len(self.replicas) < 3:
             self.started += 1
             self.replicas[f"g{self.started}"] = Replica(self.committed, self.revision, self.luck)
-        former, target = (Fit(DType.FLOAT32, each, 0) for each in (self.committed, self.some_geometry()))
+        former, target = (MemoryPlan(DType.FLOAT32, 0, 0, each) for each in (self.committed, self.some_geometry()))
         sized, preempt = Sized(ModelConfig(model="m"), target), self.luck.random() < 0.5
         timeout = self.luck.choice([12, 45, 45])
         transaction = Transaction(attempt, "", former, sized, tuple(self.replicas), preempt, self.now, timeout)
@@ -72,7 +75,7 @@ class World:
                     transaction.resume()
                 elif self.replicas:
                     del self.replicas[self.luck.choice(list(self.replicas))]
-        if transaction.verdict.status is Status.OK:
+        if transaction.verdict.status is RebuildStatus.OK:
             self.committed, self.revision = target.geometry, self.revision + 1
         return transaction.verdict
 
@@ -108,19 +111,22 @@ def test_every_attempt_ends_with_all_replicas_at_one_revision_and_geometry(first
             replica.run()
             assert all(output.finish for output in replica.outputs.values())
             assert [usage.locked for usage in replica.cache.usage()] == [0, 0]
-    assert sum(verdict.status is Status.OK for verdict in verdicts) > len(verdicts) / 3
+    assert sum(verdict.status is RebuildStatus.OK for verdict in verdicts) > len(verdicts) / 3
     for cause in ("failed: injected", "was lost", "restarted", "timeout"):
         assert any(cause in (verdict.error or "") for verdict in verdicts), cause
 
 
 def test_the_shortest_timeout_ends_a_wait_for_requests_but_leaves_time_for_the_work():
     def status_after(seconds, answer):
-        fit = Fit(DType.FLOAT32, World(0).committed, 0)
+        fit = MemoryPlan(DType.FLOAT32, 0, 0, World(0).committed)
         transaction = Transaction(1, "", fit, Sized(ModelConfig(model="m"), fit), ("g",), False, 0, 5e-324)
         transaction.hear("g", answer)
         transaction.advance({"g": GroupState.READY}, seconds, patience=25)
         return transaction.verdict and transaction.verdict.status
 
-    assert status_after(0.01, Answer(1, Phase.DEFERRED, "requests hold 9 pages")) is Status.TIMEOUT
-    assert [status_after(seconds, Answer(1, Phase.PREPARED)) for seconds in (1, 4)] == [None, Status.TIMEOUT]
-    assert status_after(1, Answer(1, Phase.APPLIED)) is Status.OK
+    assert status_after(0.01, RebuildAnswer(1, RebuildPhase.DEFERRED, "requests hold 9 pages")) is RebuildStatus.TIMEOUT
+    assert [status_after(seconds, RebuildAnswer(1, RebuildPhase.PREPARED)) for seconds in (1, 4)] == [
+        None,
+        RebuildStatus.TIMEOUT,
+    ]
+    assert status_after(1, RebuildAnswer(1, RebuildPhase.APPLIED)) is RebuildStatus.OK

@@ -12,11 +12,11 @@ from cluster.errors import ApiError
 from cluster.http import openapi
 from cluster.serving import limits, reply
 from cluster.serving.messages import Generation, Kind, Part, Waiting
-from cluster.serving.model import Model
+from cluster.serving.model import ServedModel
 from tests.support.api import GENERATING, QUESTION, TOOLS, check_keys, requests
-from tests.support.dialects import write_tokenizer
 from tests.support.gateway import Handle, gateway
-from workers.messages import Finish, Output
+from tests.support.parsers import write_tokenizer
+from workers.messages import FinishReason, RequestOutput
 
 COMPLETIONS, CHAT, RESPONSES, MESSAGES = GENERATING
 PREFILLED = {"messages": [*QUESTION, {"role": "assistant", "content": "It is"}]}
@@ -197,7 +197,7 @@ def test_only_a_stream_says_that_it_is_waiting(tmp_path, monkeypatch):
         async def generate(request, placed):
             await loaded.wait()
             placed("g")
-            yield Output("", [5], [], 0, Finish.LENGTH)
+            yield RequestOutput("", [5], [], 0, FinishReason.LENGTH)
 
         generation, loaded, items = Generation(["Hi"], stream=stream), asyncio.Event(), []
         if not stream:
@@ -212,6 +212,6 @@ def test_only_a_stream_says_that_it_is_waiting(tmp_path, monkeypatch):
 
     monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", 0.001)
     write_tokenizer(tmp_path, None)
-    model = Model(tmp_path, 300, 100)
+    model = ServedModel(tmp_path, 300, 100)
     streamed, (whole,) = asyncio.run(scenario(True)), asyncio.run(scenario(False))
     assert streamed[:2] == [Waiting(None)] * 2 and streamed[-1].choices == whole.choices and whole.replica == "g"

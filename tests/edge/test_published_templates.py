@@ -12,8 +12,8 @@ import pytest
 from cluster.errors import ApiError
 from cluster.http.protocols.anthropic_requests import MessagesBody
 from cluster.http.protocols.openai_requests import ChatBody
-from cluster.serving.model import Model
-from tests.support.dialects import write_tokenizer
+from cluster.serving.model import ServedModel
+from tests.support.parsers import write_tokenizer
 
 PUBLISHED = Path(os.environ.get("MUNTIN_PUBLISHED", "absent"))
 TEMPLATES = {path.stem: path for path in sorted(PUBLISHED.glob("templates/*.jinja"))}
@@ -29,7 +29,7 @@ def model_of(tmp_path_factory):
     def model(name):
         folder = tmp_path_factory.mktemp("template")
         write_tokenizer(folder, TEMPLATES[name].read_text(), special=["<begin>"], bos_token="<begin>")
-        return Model(folder, 300, 100_000)
+        return ServedModel(folder, 300, 100_000)
 
     return cache(model)
 

@@ -7,9 +7,9 @@ from cluster.config import ModelConfig
 from cluster.errors import ApiError
 from cluster.serving.connection import Connection, GroupLost
 from cluster.serving.replicas import Replicas
-from cluster.serving.router import Candidate, Router
+from cluster.serving.router import Candidate, ReplicaRouter
 from cluster.state import Route, Routes
-from workers.messages import Finish, Logprobs, Output, Request
+from workers.messages import FinishReason, Logprobs, Request, RequestOutput
 
 
 def choose(router, prompt, a=0, b=0, salt=""):
@@ -17,7 +17,7 @@ def choose(router, prompt, a=0, b=0, salt=""):
 
 
 def test_a_conversation_stays_on_its_replica_until_it_would_queue_there():
-    router, first = Router(), list(range(20))
+    router, first = ReplicaRouter(), list(range(20))
     assert choose(router, first) == "a"
     assert choose(router, [*first, 1, 2, 3], a=7) == "a"
     assert choose(router, [*first, 1, 2, 3], a=7, salt="another user") == "b"
@@ -25,7 +25,7 @@ def test_a_conversation_stays_on_its_replica_until_it_would_queue_there():
 
 
 def test_a_long_shared_prefix_attracts_and_a_short_one_does_not():
-    router, system = Router(), list(range(2000))
+    router, system = ReplicaRouter(), list(range(2000))
     assert [choose(router, [*system[:40], -user, -user]) for user in range(1, 5)] == ["a", "b", "a", "b"]
     assert choose(router, [*system, -1, -1]) == "a"
     assert choose(router, [*system, -2, -2], a=3) == "a"
@@ -53,7 +53,7 @@ class Leader:
         self.dead |= any(request.prompt == [13] for request in batch)
         if self.dead:
             raise ActorDiedError
-        return [Output(request.id, list(request.prompt), [], 0, Finish.LENGTH) for request in batch]
+        return [RequestOutput(request.id, list(request.prompt), [], 0, FinishReason.LENGTH) for request in batch]
 
     async def _cancel(self, request_id):
         pass
@@ -97,7 +97,7 @@ def test_groups_that_were_dead_before_a_request_reached_them_are_not_held_agains
 
 def test_a_request_that_moves_asks_only_for_what_it_has_not_had(monkeypatch):
     score = Logprobs(-1.0, ())
-    outputs = [Output("", [], [], 0, None, (score,) * 2), Output("", [7], [score], 0, None, (score,))]
+    outputs = [RequestOutput("", [], [], 0, None, (score,) * 2), RequestOutput("", [7], [score], 0, None, (score,))]
     attempts = []
 
     async def stream(connection, request):

@@ -11,14 +11,14 @@ from cluster.http.protocols.openai_replies import CompletionWriter
 from cluster.http.protocols.openai_requests import CompletionBody
 from cluster.serving.choice import ChoiceBuilder
 from cluster.serving.defaults import read_defaults
-from cluster.serving.messages import Chat, Generation, Message
-from cluster.serving.model import Model
+from cluster.serving.messages import Chat, ConversationMessage, Generation
+from cluster.serving.model import ServedModel
 from cluster.serving.text import Detokenizer, Stops
 from cluster.serving.tokenizer import Tokenizer, TooLong
-from tests.support.dialects import write_tokenizer
 from tests.support.models import GPT2, GPT_NEO, SMOLLM, download
-from workers.description import ModelError
-from workers.messages import Finish, Logprobs, Output
+from tests.support.parsers import write_tokenizer
+from workers.messages import FinishReason, Logprobs, RequestOutput
+from workers.model.description import ModelError
 
 texts = st.text("ab .\né😀字", max_size=30)
 
@@ -81,7 +81,7 @@ def test_a_reply_keeps_its_first_space_under_a_decoder_that_strips_one():
 @pytest.mark.parametrize("name", [SMOLLM, GPT_NEO, GPT2])
 def test_text_is_tokenised_as_transformers_does(name):
     text = "  Hello, wörld!\n\nIn 1234 <|endoftext|> isn't 😀"
-    theirs, ours = AutoTokenizer.from_pretrained(download(name)), Model(download(name), 60_000, 100)
+    theirs, ours = AutoTokenizer.from_pretrained(download(name)), ServedModel(download(name), 60_000, 100)
     assert ours.tokenize(text, add_special_tokens=True) == theirs.encode(text)
     assert ours.stop_tokens == {theirs.eos_token_id}
 
@@ -101,7 +101,9 @@ def test_a_prompt_has_one_start_token_whoever_writes_it(tmp_path):
     start, backend = wrapped.bos_token_id, wrapped.backend_tokenizer
     backend.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", start)])
     backend.save(str(tmp_path / "tokenizer.json"))
-    tasks = Model(tmp_path, 300, 100)._tasks(Generation(["a", "<bos>a", Chat([Message("user", "a")])]))
+    tasks = ServedModel(tmp_path, 300, 100)._tasks(
+        Generation(["a", "<bos>a", Chat([ConversationMessage("user", "a")])])
+    )
     assert [task.request.prompt for task in tasks] == [[start, 1 + ord("a")]] * 3
 
 
@@ -115,11 +117,13 @@ def test_offsets_skip_the_tokens_that_the_text_does_not_show(tmp_path):
     start, backend = wrapped.bos_token_id, wrapped.backend_tokenizer
     backend.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", start)])
     backend.save(str(tmp_path / "tokenizer.json"))
-    model, score = Model(tmp_path, 300, 100), Logprobs(-1.0, [])
+    model, score = ServedModel(tmp_path, 300, 100), Logprobs(-1.0, [])
     for prompt, expected in (("ab", [0, 0, 1, 2, 2]), ("<bos>ab", [0, 5, 6, 7, 7])):
         body = CompletionBody(model="m", prompt=prompt, echo=True, logprobs=0, max_tokens=2)
         builder = ChoiceBuilder(0, model, model._tasks(body.generation(""))[0], [])
-        builder.add(Output("", [start, 1 + ord("c")], [score] * 2, 0, Finish.LENGTH, prompt_logprobs=[score] * 2))
+        builder.add(
+            RequestOutput("", [start, 1 + ord("c")], [score] * 2, 0, FinishReason.LENGTH, prompt_logprobs=[score] * 2)
+        )
         written = CompletionWriter(body)._choice(builder.take())
         assert (written["text"], written["logprobs"]["text_offset"]) == (prompt + "c", expected)
 
@@ -127,8 +131,8 @@ def test_offsets_skip_the_tokens_that_the_text_does_not_show(tmp_path):
 def test_a_template_is_found_where_a_processor_keeps_it(tmp_path):
     write_tokenizer(tmp_path, None)
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages[0].content }}!"}))
-    model = Model(tmp_path, 300, 100)
-    assert model.detokenize(model.tokenize(Chat([Message("user", "Hi")]), False)) == "Hi!"
+    model = ServedModel(tmp_path, 300, 100)
+    assert model.detokenize(model.tokenize(Chat([ConversationMessage("user", "Hi")]), False)) == "Hi!"
 
 
 def test_defaults_come_from_the_models_files_and_yield_to_the_request(tmp_path):
@@ -136,7 +140,7 @@ def test_defaults_come_from_the_models_files_and_yield_to_the_request(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"text_config": {"eos_token_id": [5, 6]}}))
     file, values = tmp_path / "generation_config.json", {"temperature": 0.6, "top_k": 20, "max_new_tokens": 9}
     file.write_text(json.dumps(values | {"eos_token_id": 7, "top_p": None}))
-    model = Model(tmp_path, 300, 100)
+    model = ServedModel(tmp_path, 300, 100)
     plain, given = (model._tasks(Generation(["a"], *rest))[0].request for rest in ((), (50, {"top_k": -1})))
     assert (plain.sampling.temperature, plain.sampling.top_k, plain.max_tokens) == (0.6, 20, 9)
     assert (given.sampling.temperature, given.sampling.top_k, given.max_tokens) == (0.6, None, 50)

@@ -12,7 +12,7 @@ from openai.types.responses import response_create_params
 from starlette.testclient import TestClient
 
 from cluster.errors import ApiError
-from cluster.serving.messages import Call, Kind, Message, Part
+from cluster.serving.messages import Call, ConversationMessage, Kind, Part
 from tests.support.api import GENERATING, QUESTION, TOOLS, requests
 from tests.support.gateway import Handle, gateway
 
@@ -215,7 +215,7 @@ def test_the_earlier_work_of_hosted_tools_is_skipped_by_name(post, handle):
     blocks = [{"type": "server_tool_use", "id": "1"}, {"type": "web_search_tool_result", "content": []}]
     response = post(MESSAGES, {"messages": [*QUESTION, {"role": "assistant", "content": blocks + TEXT}, *QUESTION]})
     assert ignored(response) == [f"messages.1.content.{block['type']}" for block in blocks]
-    assert handle.generations[-1].prompts[0].messages[1] == Message("assistant", "Hi")
+    assert handle.generations[-1].prompts[0].messages[1] == ConversationMessage("assistant", "Hi")
     kinds = ["web_search_call", "tool_search_output", "mcp_list_tools", "mcp_approval_response"]
     response = post(RESPONSES, {"input": [*({"type": kind, "id": "1"} for kind in kinds), *QUESTION]})
     assert ignored(response) == [f"input.{kind}" for kind in kinds]
@@ -232,9 +232,9 @@ def test_another_servers_field_that_begins_like_a_known_one_is_no_near_miss(post
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, Message("assistant")),
-        ([{"type": "thinking", "thinking": "Hm."}, *TEXT], Message("assistant", "Hi", "Hm.")),
-        ([{"type": "thinking", "thinking": TEXT}], Message("assistant", "", "Hi")),
+        (None, ConversationMessage("assistant")),
+        ([{"type": "thinking", "thinking": "Hm."}, *TEXT], ConversationMessage("assistant", "Hi", "Hm.")),
+        ([{"type": "thinking", "thinking": TEXT}], ConversationMessage("assistant", "", "Hi")),
     ],
 )
 def test_an_earlier_reply_is_taken_as_its_client_kept_it(post, handle, content, message):
@@ -262,7 +262,7 @@ def test_reasoning_under_several_names_is_neither_lost_nor_repeated(
         "content": [{"type": "thinking", "thinking": thinking}, *TEXT],
     }
     assert ignored(post(CHAT, {"messages": [*QUESTION, reply, *QUESTION]})) == []
-    assert handle.generations[-1].prompts[0].messages[1] == Message("assistant", "Hi", kept)
+    assert handle.generations[-1].prompts[0].messages[1] == ConversationMessage("assistant", "Hi", kept)
 
 
 @pytest.mark.parametrize(
@@ -293,7 +293,7 @@ def test_a_wrong_max_tokens_is_told_what_is_wrong(post, value, cause):
 def test_a_result_that_answers_no_call_is_taken(post, handle):
     event = {"type": "function_call_output", "namespace": "goals", "name": "goal", "output": "Go on."}
     assert ignored(post(RESPONSES, {"input": [*QUESTION, event]})) == []
-    assert handle.generations[-1].prompts[0].messages[-1] == Message("tool", "Go on.", name="goals__goal")
+    assert handle.generations[-1].prompts[0].messages[-1] == ConversationMessage("tool", "Go on.", name="goals__goal")
 
 
 def test_tools_of_one_name_in_two_namespaces_stay_apart():

@@ -6,16 +6,18 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from cluster.config import ModelConfig
-from cluster.control.fit import Fitter
+from cluster.control.memory_planner import MemoryPlanner
 from cluster.state import Device
-from kvcache.layout import Pool
+from kvcache.dtype import DType
+from kvcache.layout import FULL_POOL
 from tests.support import oracle
 from tests.support.engines import generate, generate_and_check, rebuild, running
 from tests.support.models import tokens
-from workers.description import DType, ModelError
-from workers.folder import describe
 from workers.kernels import compressed
-from workers.messages import Finish, Request, Sampling
+from workers.messages import FinishReason, Request, Sampling
+from workers.model.description import ModelError
+from workers.model.folder import describe
+from workers.model.sharding import WINDOW_POOL
 from workers.spec import DeviceKind
 
 WINDOW_ENTRIES = 3 * 128 * 32 * 4  # layers, tokens, width, bytes
@@ -29,7 +31,7 @@ def folder(tiny):
 
 def fit(folder, **keys):
     device = Device(DeviceKind.CPU, 0, 8 << 30, DType.BFLOAT16)
-    return Fitter(ModelConfig(model="m", **keys), describe(folder), device).fit(8 << 30)
+    return MemoryPlanner(ModelConfig(model="m", **keys), describe(folder), device).plan(8 << 30)
 
 
 def test_with_no_ratio_given_the_prefill_length_alone_sizes_the_window_pool(folder):
@@ -52,9 +54,9 @@ def test_no_way_of_cutting_a_prompt_changes_its_entries(folder, chunk, page_size
 @pytest.mark.parametrize("reference", [False, True], ids=["tuned", "reference"])
 def test_queries_are_taken_in_tiles_each_of_which_shows_progress(folder, monkeypatch, reference):
     def progress_of_one_step(salt):
-        before = engine.rank.progress
+        before = engine.runner.progress
         generate_and_check(engine, folder, [tokens(300, seed=1)], 1, salt)
-        return engine.rank.progress - before
+        return engine.runner.progress - before
 
     with running(folder, max_prefill_length=300, reference=reference) as engine:
         in_whole_tiles = progress_of_one_step("whole")
@@ -88,7 +90,7 @@ def test_a_running_request_keeps_its_state_when_its_pages_move_and_regains_it_af
 
 def test_a_window_shrink_frees_snapshots_with_their_pages(folder):
     def held():
-        slabs = engine.rank.storage.pools[Pool.WINDOW]
+        slabs = engine.runner.storage.pools[WINDOW_POOL]
         return sum(slabs.page(page).nbytes for page in range(slabs.pages))
 
     prompts = [tokens(300, seed) for seed in range(12)]
@@ -97,10 +99,10 @@ def test_a_window_shrink_frees_snapshots_with_their_pages(folder):
     ) as engine:
         generate(engine, prompts, 1)
         assert held() == 32 * (WINDOW_ENTRIES + STATE)
-        full = engine.cache.usage()[Pool.FULL]
+        full = engine.cache.usage()[FULL_POOL]
         rebuild(engine, window_pages=10)
-        assert held() == engine.cache.geometry.cost.bytes(0, 10) == 10 * (WINDOW_ENTRIES + STATE)
-        assert engine.cache.usage()[Pool.FULL] == full
+        assert held() == engine.cache.geometry.cost.bytes([0, 10]) == 10 * (WINDOW_ENTRIES + STATE)
+        assert engine.cache.usage()[FULL_POOL] == full
         kept, lost = (generate_and_check(engine, folder, [prompts[index]], 3)[0] for index in (-1, 0))
         assert (kept.cached_tokens, lost.cached_tokens) == (256, 0)
 
@@ -113,6 +115,6 @@ def test_a_request_that_overflows_spoils_neither_its_neighbour_nor_the_pages_bef
     start = tokens(130, seed=1)
     with running(broken, max_prefill_length=512, max_model_len=384, num_tokens=512) as engine:
         poisoned, beside = generate(engine, [[*start, 0, *start], tokens(5, seed=2)], 3, logit_bias={0: -100})
-        assert (poisoned.finish, beside.finish) == (Finish.NOT_FINITE, Finish.LENGTH)
+        assert (poisoned.finish, beside.finish) == (FinishReason.NOT_FINITE, FinishReason.LENGTH)
         outputs = generate_and_check(engine, folder, [start, tokens(200, seed=3)], 1)
         assert outputs[0].cached_tokens == 128

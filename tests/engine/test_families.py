@@ -12,16 +12,16 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvcache.layout import Pool
+from kvcache.dtype import DType
+from kvcache.layout import FULL_POOL
 from tests.support import oracle
 from tests.support.cases import sampled
 from tests.support.engines import generate, generate_and_check, rebuild, running
 from tests.support.models import GPT_NEO, SMOLLM, TINY, download, tokens
-from workers.description import DType
-from workers.folder import describe
-from workers.messages import Finish, Request
-from workers.sharding import Shard, page_cost, shards
-from workers.weights import WeightReader
+from workers.layers.weight_reader import WeightReader
+from workers.messages import FinishReason, Request
+from workers.model.folder import describe
+from workers.model.sharding import Shard, page_cost, shards
 
 PROMPTS = [tokens(length, seed=length) for length in (1, 16, 17, 130, 700)]
 both_back_ends = pytest.mark.parametrize("reference", [False, True], ids=["tuned", "reference"])
@@ -61,9 +61,9 @@ def test_a_chunk_that_samples_nothing_skips_the_layers_that_own_no_entries(tiny)
     with running(tiny("gemma4"), max_prefill_length=64) as engine:
         engine.scheduler.add(Request("", tokens(128, seed=1), 1))
         engine.step()
-        first = engine.rank.progress
+        first = engine.runner.progress
         (output,) = engine.step()
-        assert output.finish and first < 0.6 * (engine.rank.progress - first)
+        assert output.finish and first < 0.6 * (engine.runner.progress - first)
 
 
 @both_back_ends
@@ -91,7 +91,7 @@ def test_each_rank_reads_and_stores_only_its_shard(monkeypatch):
     with running(folder, width=2, dtype="bfloat16") as engine:
         assert 0.48 < sum(elements) / 134_515_008 < 0.52
         assert 2 * sum(elements) == pytest.approx(Shard(0, 2).weight_bytes(model, DType.BFLOAT16), rel=0.01)
-        assert engine.rank.storage.layout.page_bytes(Pool.FULL) == 16 * 30 * 2 * 2 * 64 * 2
+        assert engine.runner.storage.layout.page_bytes(FULL_POOL) == 16 * 30 * 2 * 2 * 64 * 2
 
 
 def test_layers_that_read_other_layers_entries_cost_no_bytes_and_neither_do_missing_kinds_of_layer(tiny):
@@ -148,7 +148,7 @@ def test_a_request_whose_scores_overflow_ends_alone_and_spoils_no_page(tiny, tmp
     save_file(weights, folder / "model.safetensors")
     with running(folder, reference=reference, max_model_len=96, num_tokens=112) as engine:
         poisoned, beside = generate(engine, [tokens(60, seed=1), tokens(5, seed=2)], 9)
-        assert (poisoned.finish, poisoned.tokens, beside.finish) == (Finish.NOT_FINITE, [], Finish.LENGTH)
+        assert (poisoned.finish, poisoned.tokens, beside.finish) == (FinishReason.NOT_FINITE, [], FinishReason.LENGTH)
         (sharing,) = generate_and_check(engine, tiny("gpt_neo"), [tokens(60, seed=1)[:40]], 4)
         assert sharing.cached_tokens == 32
         generate_and_check(engine, tiny("gpt_neo"), [tokens(3, seed) for seed in range(4)], 20)
@@ -160,11 +160,13 @@ import json, sys
 sys.modules |= dict.fromkeys(["ray", "pydantic", "transformers"])
 from itertools import product
 from pathlib import Path
+from kvcache.dtype import DType
 from kvcache.sizing import Defaults, Sizing, solve
-from workers import description, engine, folder, messages, sharding, spec
+from workers import engine, messages, spec
+from workers.model import folder, sharding
 from workers.kernels.cpu.tile import ROWS
 
-path, dtype = Path(sys.argv[1]), description.DType.BFLOAT16
+path, dtype = Path(sys.argv[1]), DType.BFLOAT16
 model = folder.describe(path)
 geometry = solve(Sizing(1024), sharding.page_cost(model, 1, 16, dtype), 1 << 30, Defaults(4, 64))
 request = messages.Request("", json.loads(sys.argv[2]), 20, messages.Sampling(logprobs=0))

@@ -10,9 +10,9 @@ from cluster.hub import resolve
 from tests.support.engines import generate, generate_and_check, running
 from tests.support.folders import edit_config, edit_weights, published, with_own_head
 from tests.support.models import TINY, randomised, tokens
-from workers import families
-from workers.description import ModelError
-from workers.folder import WEIGHTS_INDEX, describe, describe_config, locate_tensors
+from workers.model import families
+from workers.model.description import ModelError
+from workers.model.folder import WEIGHTS_INDEX, describe, describe_config, locate_tensors
 
 EMBEDDING = "transformer.wte.weight"
 

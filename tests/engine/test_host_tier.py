@@ -12,7 +12,7 @@ from kvcache.host_tier import HEADER, TierUsage
 from tests.support.cases import sampled
 from tests.support.engines import engine_spec, generate, generate_and_check, running
 from tests.support.models import TINY, tokens
-from workers.engine import Engine
+from workers.engine.core import Engine
 from workers.spec import DeviceKind, Seat
 
 PROMPT = tokens(650, seed=1)

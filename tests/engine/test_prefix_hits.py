@@ -57,8 +57,8 @@ def test_an_edit_at_46600_of_55000_tokens_computes_only_from_the_last_checkpoint
     with running(tiny("long_gemma3"), dtype="bfloat16", **sizes) as engine:
         assert engine.cache.geometry.window_pages * 16 == 25_920
         generate(engine, [first], 1)
-        run, rows = engine.rank.run, []
-        monkeypatch.setattr(engine.rank, "run", lambda batch: rows.append(len(batch)) or run(batch))
+        run, rows = engine.runner.run, []
+        monkeypatch.setattr(engine.runner, "run", lambda batch: rows.append(len(batch)) or run(batch))
         (output,) = generate(engine, [second], 1)
     assert output.cached_tokens >= 44_000
     assert sum(rows) == 55_000 - output.cached_tokens

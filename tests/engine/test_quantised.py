@@ -6,15 +6,16 @@ from itertools import product
 import pytest
 from safetensors.torch import load_file, save_file
 
+from kvcache.dtype import DType
 from tests.support.cases import sampled
 from tests.support.engines import generate, generate_and_check, running
 from tests.support.models import tokens
 from tests.support.quantised import QUANTISED, write_quantised
-from workers.description import DType, ModelError, find
-from workers.folder import describe, locate_tensors
 from workers.kernels.cpu.backend import CpuKernels
-from workers.sharding import Shard
-from workers.tensors import ExpertMatrices
+from workers.model.description import ModelError, find
+from workers.model.folder import describe, locate_tensors
+from workers.model.sharding import Shard
+from workers.model.tensors import ExpertMatrices
 
 PROMPTS = [tokens(length, seed=length) for length in (3, 200)]
 CASES = list(product(QUANTISED, ["tuned", "reference"], [1, 2]))

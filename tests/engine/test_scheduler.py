@@ -1,11 +1,11 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvcache.geometry import PageCost
-from tests.support.simulation import Simulation, geometry
-from workers.messages import Finish, Output, Request
-from workers.outbox import Outbox
-from workers.rebuild import Order, Participant, Phase, Step
+from tests.support.simulation import Simulation, cost_of, geometry
+from workers.engine.rebuild_participant import RebuildParticipant
+from workers.messages import FinishReason, Request, RequestOutput
+from workers.rebuild import RebuildOrder, RebuildPhase, RebuildStep
+from workers.server.outbox import Outbox
 
 
 def locked(simulation):
@@ -55,8 +55,8 @@ def test_a_stop_token_ends_a_request_and_a_resumed_one_counts_its_earlier_tokens
     simulation.scheduler.add(Request("stops", [1], 10, stop_tokens=frozenset({7})))
     simulation.scheduler.add(Request("resumed", [1], 10, generated=[3] * 8))
     simulation.run()
-    assert (simulation.outputs["stops"].tokens, simulation.outputs["stops"].finish) == ([7], Finish.STOP)
-    assert (simulation.outputs["resumed"].tokens, simulation.outputs["resumed"].finish) == ([7, 7], Finish.LENGTH)
+    assert (simulation.outputs["stops"].tokens, simulation.outputs["stops"].finish) == ([7], FinishReason.STOP)
+    assert (simulation.outputs["resumed"].tokens, simulation.outputs["resumed"].finish) == ([7, 7], FinishReason.LENGTH)
 
 
 @settings(max_examples=150)
@@ -75,7 +75,7 @@ def test_every_mix_of_requests_finishes_with_the_window_pool_at_its_floor(
     page_size, window, running, spare_full_pages, arrivals
 ):
     full = 320 // page_size + spare_full_pages
-    floor = min(full, PageCost(page_size, window, 1, 1).reserve(running) + 2)
+    floor = min(full, cost_of(page_size, window, 1, 1).reserve(running) + 2)
     simulation = Simulation(geometry(full, floor, window, page_size, running))
     replies = {}
     for index, (pause, shared, length, reply) in enumerate(arrivals):
@@ -95,7 +95,10 @@ def test_first_and_last_tokens_leave_at_once_and_others_are_gathered_longer_unde
     def departures(streams, step_seconds=1 / 64, pace=40):
         outbox, left = Outbox(chunks_per_second=pace), []
         for step in range(41):
-            outputs = [Output(str(i), [step], [], 0, Finish.LENGTH if step == 40 else None) for i in range(streams)]
+            outputs = [
+                RequestOutput(str(i), [step], [], 0, FinishReason.LENGTH if step == 40 else None)
+                for i in range(streams)
+            ]
             leaving = outbox.pass_on(outputs, now=step * step_seconds)
             left += [output.tokens for output in leaving if output.request_id == "0"]
         return left
@@ -119,18 +122,18 @@ def test_a_blocked_request_is_not_matched_again_until_there_could_be_room():
 
 def test_a_rebuild_defers_to_running_requests_admits_none_meanwhile_and_then_sets_the_prefill_limit():
     simulation, target = Simulation(geometry(100, 100, window=16)), geometry(40, 27, window=16)
-    replica = Participant(simulation.scheduler, lambda resize: None, revision=0)
+    replica = RebuildParticipant(simulation.scheduler, lambda resize: None, revision=0)
     long, short = simulation.add([1] * 500, reply=100), simulation.add([2] * 300, reply=30)
     while short not in simulation.outputs:
         simulation.step()
     late = simulation.add([3] * 200, reply=1)
-    while replica.obey(Order(1, Step.PREPARE, target)).phase is Phase.DEFERRED:
+    while replica.obey(RebuildOrder(1, RebuildStep.PREPARE, target)).phase is RebuildPhase.DEFERRED:
         assert list(simulation.scheduler.running) == [long, short]
         simulation.step()
     assert simulation.outputs[short].finish and late not in simulation.outputs
-    assert [replica.obey(Order(1, step, target)).phase for step in (Step.APPLY, Step.COMMIT)] == [
-        Phase.APPLIED,
-        Phase.COMMITTED,
+    assert [replica.obey(RebuildOrder(1, step, target)).phase for step in (RebuildStep.APPLY, RebuildStep.COMMIT)] == [
+        RebuildPhase.APPLIED,
+        RebuildPhase.COMMITTED,
     ]
     simulation.run()
     assert simulation.chunks[-7:] == [32] * 6 + [8]

@@ -7,12 +7,13 @@ import pytest
 import torch
 from tokenizers import Tokenizer
 
+from kvcache.layout import FULL_POOL
 from tests.support import oracle
 from tests.support.engines import running
 from tests.support.models import tokens
-from workers.messages import Finish, Request, Sampling
-from workers.scheduler import SCORED_ROWS
-from workers.service import EngineService
+from workers.batch import MAX_PROMPT_LOGPROB_ROWS
+from workers.messages import FinishReason, Request, Sampling
+from workers.server.service import EngineService
 
 PATTERN = "([a-f]{3}-[0-9]{2} ){6}"
 
@@ -39,7 +40,7 @@ def check_scores(folder, request, output):
 def run_with_preemptions(engine, requests):
     outputs = {}
     for request in requests:
-        engine.scheduler.add(request, engine.guides.make(request))
+        engine.scheduler.add(request, engine.grammars.make(request))
     for step in range(10_000):
         for output in engine.step():
             output.merge_into(outputs)
@@ -47,7 +48,7 @@ def run_with_preemptions(engine, requests):
             return outputs
         if step % 3 == 1 and engine.scheduler.running:
             engine.scheduler.preempt_newest()
-            engine.cache.evict_full(engine.cache.usage()[0].cached * (step % 2))
+            engine.cache.evict(FULL_POOL, engine.cache.usage()[0].cached * (step % 2))
     raise AssertionError("the requests never finished")
 
 
@@ -58,18 +59,18 @@ def test_prompts_are_scored_as_transformers_does_in_any_company_and_despite_the_
     requests = [
         scored("long", long),
         scored("pair", long[:2]),
-        scored("one row over", tokens(SCORED_ROWS + 2, seed=1)),
+        scored("one row over", tokens(MAX_PROMPT_LOGPROB_ROWS + 2, seed=1)),
         scored("resumed", long, score_from=333),
     ]
     with running(folder, reference=reference, max_prefill_length=1024) as engine:
-        run, rows = engine.rank.run, []
-        engine.rank.run = lambda batch: rows.append(len(batch.sampled)) or run(batch)
+        run, rows = engine.runner.run, []
+        engine.runner.run = lambda batch: rows.append(len(batch.sampled)) or run(batch)
         outputs = engine.generate([plain, *requests, scored("single", [5])])
     for request in requests:
         check_scores(folder, request, outputs[request.id])
     oracle.check(folder, long, outputs["plain"].tokens)
     assert outputs["plain"].prompt_logprobs == outputs["single"].prompt_logprobs == ()
-    assert max(rows) <= SCORED_ROWS + len(outputs)
+    assert max(rows) <= MAX_PROMPT_LOGPROB_ROWS + len(outputs)
 
 
 def test_scores_and_grammars_survive_preemption_and_a_move(tiny):
@@ -80,7 +81,7 @@ def test_scores_and_grammars_survive_preemption_and_a_move(tiny):
         check_scores(folder, request, run_with_preemptions(engine, [request])["scored"])
         preempted = run_with_preemptions(engine, [guided("guided", 1)])["guided"]
     assert re.fullmatch(PATTERN, Tokenizer.from_file(str(folder / "tokenizer.json")).decode(calm.tokens))
-    assert calm.finish is Finish.STOP
+    assert calm.finish is FinishReason.STOP
     assert calm.tokens == preempted.tokens == calm.tokens[:17] + moved.tokens
 
 
@@ -91,17 +92,17 @@ def test_a_grammar_that_fails_ends_its_own_request_only(tiny, reference):
     with running(folder, reference=reference) as engine:
         outputs = engine.generate([*broken, plain, guided("sound", 3)])
         assert engine.cache.usage()[0].locked == 0
-    assert [outputs[request.id].finish for request in broken] == [Finish.GRAMMAR_FAILED] * 2
-    assert outputs["sound"].finish is Finish.STOP
+    assert [outputs[request.id].finish for request in broken] == [FinishReason.GRAMMAR_FAILED] * 2
+    assert outputs["sound"].finish is FinishReason.STOP
     oracle.check(folder, plain.prompt, outputs["plain"].tokens)
 
 
 def test_others_are_served_while_a_grammar_compiles_and_a_request_cancelled_meanwhile_never_runs(tiny):
     async def scenario(engine):
-        service, compiled, make = EngineService(engine, asyncio.get_running_loop(), 100), Event(), engine.guides.make
-        engine.guides.make = lambda request: compiled.wait() and make(request)
+        service, compiled, make = EngineService(engine, asyncio.get_running_loop(), 100), Event(), engine.grammars.make
+        engine.grammars.make = lambda request: compiled.wait() and make(request)
         add, added = engine.scheduler.add, []
-        engine.scheduler.add = lambda request, guide: added.append(request.id) or add(request, guide)
+        engine.scheduler.add = lambda request, matcher: added.append(request.id) or add(request, matcher)
         Thread(target=service.run, daemon=True).start()
         for request in (guided("cancelled", 1), replace(guided("kept", 2), max_tokens=1), Request("plain", [5], 1)):
             service.submit("client", request)

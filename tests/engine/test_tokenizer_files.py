@@ -10,16 +10,16 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer
 
-from cluster.serving.model import Model
+from cluster.serving.model import ServedModel
 from cluster.serving.tokenizer import Tokenizer
 from tests.support import tokenizer_forms as forms
 from tests.support.engines import running
 from tests.support.folders import edit_config
 from tests.support.models import GPT2, GPT_NEO, SMOLLM, VOCABULARY, download
 from tests.support.ray_cluster import ROOT
-from workers.description import ModelError
-from workers.families import FAMILIES, MULTIMODAL
-from workers.messages import Finish, Request, Sampling
+from workers.messages import FinishReason, Request, Sampling
+from workers.model.description import ModelError
+from workers.model.families import FAMILIES, MULTIMODAL
 
 TEXTS = [forms.PROSE[0], " the  end\n\n  1234, it's", "cafe\u0301 \u4e16\u754c \U0001f600", "a</s>the<|endoftext|> the"]
 
@@ -79,7 +79,7 @@ def test_a_tokenizer_json_is_followed_as_it_stands(name):
 def test_a_worker_reads_a_complete_tokenizer_json_without_transformers():
     script = """
 import pathlib, sys
-from workers.tokenizer_files import load_backend
+from workers.model.tokenizer_files import load_backend
 print(load_backend(pathlib.Path(sys.argv[1])).token_to_id("<|im_end|>"), "transformers" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script, download(SMOLLM)], cwd=ROOT) == b"2 False\n"
@@ -100,12 +100,12 @@ def test_a_grammar_is_followed_to_the_end_token(tiny, tmp_path, form):
     write_vocabulary(folder)
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     edit_config(folder, eos_token_id=None if "eos_token" in settings else 50_256)  # one that no tokenizer here has
-    pattern, model = "<(the|and) [0-9]{3} e\u0301>", Model(folder, VOCABULARY, 100)
+    pattern, model = "<(the|and) [0-9]{3} e\u0301>", ServedModel(folder, VOCABULARY, 100)
     request = Request("", [9], 40, Sampling(seed=1), model.stop_tokens, grammar=f"start: /{pattern}/")
     with running(folder) as engine:
         output = engine.generate([request])[""]
     theirs = AutoTokenizer.from_pretrained(folder)
-    assert (output.finish, output.tokens[-1]) == (Finish.STOP, theirs.eos_token_id)
+    assert (output.finish, output.tokens[-1]) == (FinishReason.STOP, theirs.eos_token_id)
     assert re.fullmatch(pattern, theirs.decode(output.tokens[:-1]))
 
 
@@ -132,8 +132,8 @@ def test_no_form_imports_torch_or_the_folders_own_code(tmp_path):
         folders.append(write(folder, *form))
     script = """
 import pathlib, sys
-from cluster.serving.model import Model
-models = [Model(pathlib.Path(folder), 301, 100) for folder in sys.argv[1:]]
+from cluster.serving.model import ServedModel
+models = [ServedModel(pathlib.Path(folder), 301, 100) for folder in sys.argv[1:]]
 print([bool(model.tokenizer.encode("the", 9)) for model in models], "torch" in sys.modules)
 """
     printed = subprocess.check_output([sys.executable, "-c", script, *folders], cwd=ROOT, text=True)

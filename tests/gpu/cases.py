@@ -5,8 +5,7 @@ from functools import partial
 
 import torch
 
-from kvcache.layout import Entry, Pool
-from workers.description import Activation, Curve
+from kvcache.layout import FULL_POOL, Entry
 from workers.kernels.interface import (
     AttentionLayer,
     CompressedLayer,
@@ -17,13 +16,14 @@ from workers.kernels.interface import (
     Weights,
 )
 from workers.messages import Sampling
-from workers.sharding import HeadShard
-from workers.tensors import FP4, Packing
+from workers.model.description import Activation, ActivationKind
+from workers.model.sharding import WINDOW_POOL, HeadShard
+from workers.model.tensors import FP4, Packing
 
 STEPS = [(141, 3, 0), (21, 1, 1), (1, 1, 1), (1, 0, 0)]
 """Rows by request: more than a tile, a continued prompt beside decoding, and decoding with and without padding."""
 
-CLAMPED = Activation(Curve.SILU, limit=1.5, offset=1.0, sharpness=1.702)
+CLAMPED = Activation(ActivationKind.SILU, limit=1.5, offset=1.0, sharpness=1.702)
 
 
 def norms(rig, width):
@@ -43,15 +43,15 @@ def activations(rig, width):
     k, rows = rig.start(), rig.random(19, 64)
     rows[3] = torch.nan
     up, gate = (Weights(rig.random(width, 64, scale=0.2), rig.random(width)) for _ in range(2))
-    plain, gated, gelu = k.matrix(up), k.matrix(up, gate), Activation(Curve.GELU_TANH)
-    uses = (plain, gelu), (gated, gelu), (gated, Activation(Curve.SILU)), (gated, CLAMPED)
+    plain, gated, gelu = k.matrix(up), k.matrix(up, gate), Activation(ActivationKind.GELU_TANH)
+    uses = (plain, gelu), (gated, gelu), (gated, Activation(ActivationKind.SILU)), (gated, CLAMPED)
     return torch.cat([k.linear(rows, *use) for use in uses])
 
 
 def attention(rig, width, heads=range(4), group=2, window=None, page_size=16, extras=False, overflow=False):
     """With `extras`: norms, sinks, a soft cap, and a second layer that writes nothing."""
     kv_heads = range(heads[0] // group, heads[-1] // group + 1)
-    entry = Entry(Pool.WINDOW if window else Pool.FULL, (2, len(kv_heads), width))
+    entry = Entry(WINDOW_POOL if window else FULL_POOL, (2, len(kv_heads), width))
     k, shard = rig.start(entry, window=window, page_size=page_size), HeadShard(heads, kv_heads, group)
     layer = AttentionLayer(
         shard, width, width**-0.5, window, rig.layout.region(1), rig.angles(width), rig.angles(width)
@@ -73,10 +73,10 @@ def attention(rig, width, heads=range(4), group=2, window=None, page_size=16, ex
 def compressed_attention(rig, rate=None, heads=3, width=32, turning=8, index=None, page_size=16, steps=STEPS):
     """`index` is the indexer's heads, their width, and the entries that it keeps."""
     parts, widths = 2 if index else 1, [width] * bool(rate) + ([index[1]] if index else [])
-    entries = [Entry(Pool.WINDOW, (width,))]
+    entries = [Entry(WINDOW_POOL, (width,))]
     for each in widths:
         state = (2, parts, each, 4 // rig.dtype.itemsize)
-        entries += [Entry(Pool.FULL, (each,), rate), Entry(Pool.WINDOW, state, page_size)]
+        entries += [Entry(FULL_POOL, (each,), rate), Entry(WINDOW_POOL, state, page_size)]
     k = rig.start(*entries, window=page_size, page_size=page_size)
 
     def compressor(width, entry):
@@ -117,7 +117,7 @@ def experts(rig, packing=None, hidden=160, inner=96):
         chosen[:, 0] = 1
         rows = rig.random(count, hidden)
         rows[1] = torch.nan
-        results.append(k.mix(rows, torch.cat([chosen, rig.random(count, 3).abs()], dim=1), held, CLAMPED))
+        results.append(k.moe(rows, torch.cat([chosen, rig.random(count, 3).abs()], dim=1), held, CLAMPED))
     return torch.cat(results)
 
 
@@ -130,12 +130,12 @@ def draws(rig, vocabulary):
     logits[::2] = logits[::2].round()  # ties
     logits[:, ::7] = -torch.inf
     logits[-12::4, 3], logits[-11::4, -1], logits[-10::4] = torch.nan, torch.inf, -torch.inf
-    tokens = rig.start().draw(logits, samplings, range(len(samplings)))
+    tokens = rig.start().sample(logits, samplings, range(len(samplings)))
     return torch.tensor([-1 if token is None else token for token in tokens])[:, None] == torch.arange(-1, vocabulary)
 
 
 def moves(rig):
-    rig.start(Entry(Pool.FULL, (2, 5, 136)))
+    rig.start(Entry(FULL_POOL, (2, 5, 136)))
     pools = rig.storage.pools.values()
     for slabs in pools:
         for page in range(slabs.pages):

@@ -39,12 +39,12 @@ class Compiler:
         """What is compiled while it loads, and then what is compiled while it serves."""
         self._occasion = "load"
         with (
-            patch("workers.rank.device_of", return_value=torch.device("cpu")),
+            patch("workers.engine.model_runner.device_of", return_value=torch.device("cpu")),
             patch.object(Chip, "of", return_value=self._chip),
-            patch("workers.kernels.gpu.draw.fetch", lambda drawn: [1] * len(drawn)),
+            patch("workers.kernels.gpu.sampling.fetch", lambda drawn: [1] * len(drawn)),
             running(folder, dtype=self._dtype, kind=DeviceKind.GPU, max_prefill_length=256) as engine,
         ):
-            engine.rank.kernels.rehearse(engine.rank.run)
+            engine.runner.kernels.warm_up(engine.runner.run)
             self._occasion = "request"
             for lengths in ([1], [2], [16, 17, 1], [700, 33, 5, 5, 5]):
                 generate(engine, [tokens(length, seed) for seed, length in enumerate(lengths)], 3, temperature=1.0)

@@ -7,23 +7,25 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from kvcache.dtype import DType
 from kvcache.geometry import CapacitySource, Geometry, PageCost, pages_for
-from kvcache.layout import CacheLayout, Entry, LayerCache, Pool
-from kvcache.slabs import Storage
+from kvcache.layout import FULL_POOL, CacheLayout, Entry, LayerCache, PoolSpec
+from kvcache.slabs import KVStorage
 from workers.batch import Batch
-from workers.channel import PlanChannel, Rendezvous
-from workers.kernels.choice import device_of
-from workers.kernels.distributed import ProcessGroup
+from workers.distributed.channel import PlanChannel, Rendezvous
+from workers.distributed.collectives import ProcessGroup
 from workers.kernels.gpu.backend import TritonKernels
 from workers.kernels.gpu.chip import Chip
 from workers.kernels.gpu.graphs import DecodeGraphs
 from workers.kernels.interface import NormWeights
 from workers.kernels.reference import ReferenceKernels
-from workers.sharding import Shard
+from workers.kernels.selection import device_of
+from workers.model.sharding import WINDOW_POOL, Shard
 from workers.spec import DeviceKind, Seat
 
 LONGEST = 320
 REQUESTS = 3
+POOLS = FULL_POOL, WINDOW_POOL
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 """Of the largest value of a row."""
 
@@ -33,9 +35,15 @@ DTYPES = ["float16"] if _BEFORE_AMPERE else ["float32", "float16", "bfloat16"]
 """Those in which every case can run here."""
 
 
-def storage_of(layout, pages, dtype, device):
-    cost = PageCost(layout.page_size, layout.window, *(layout.page_bytes(pool) for pool in Pool))
-    return Storage(layout, Geometry(cost, pages, pages, CapacitySource.DERIVED, 1, 1), dtype, device)
+def layout_of(layers, dtype, window=None, page_size=16):
+    """It always has both pools, so that a kernel that reads the wrong one is found out."""
+    dtype = DType(str(dtype).removeprefix("torch."))
+    return CacheLayout((PoolSpec("full", dtype), PoolSpec("window", dtype, window)), tuple(layers), page_size)
+
+
+def storage_of(layout, pages, device):
+    cost = PageCost(layout.page_size, layout.pools, tuple(map(layout.page_bytes, POOLS)))
+    return KVStorage(layout, Geometry(cost, (pages, pages), CapacitySource.DERIVED, 1, 1), device)
 
 
 def one_rank(device):
@@ -52,15 +60,15 @@ class Rig:
 
     def start(self, *entries, window=None, page_size=16):
         """The back end, for a layer that stores `entries`. Pages lie in many slabs, out of order, and hold NaN."""
-        before = LayerCache(tuple(Entry(pool, (16,)) for pool in Pool))
-        self.layout = CacheLayout((before, LayerCache(entries)), window, page_size, self.dtype.itemsize)
+        before = LayerCache(tuple(Entry(pool, (16,)) for pool in POOLS))
+        self.layout = layout_of([before, LayerCache(entries)], self.dtype, window, page_size)
         pages = REQUESTS * pages_for(LONGEST, page_size)
         with patch("kvcache.slabs.slab_pages", return_value=5):
-            self.storage = storage_of(self.layout, pages, self.dtype, self.device)
+            self.storage = storage_of(self.layout, pages, self.device)
         for slabs in self.storage.pools.values():
             for page in range(pages):
                 slabs.page(page).view(torch.int16).fill_(-1)
-        self._ids = np.stack([torch.randperm(pages, generator=self.generator).int().numpy() for _ in Pool])
+        self._ids = np.stack([torch.randperm(pages, generator=self.generator).int().numpy() for _ in POOLS])
         kind, last = (ReferenceKernels, self.device) if self._reference else (TritonKernels, self._chip)
         self.kernels = kind(self.storage, one_rank(self.device), self.dtype, last)
         return self.kernels
@@ -99,7 +107,9 @@ class Rig:
     def _batch(self, computed, counts):
         ids, size = self._ids.reshape(2, REQUESTS, -1).copy(), self.layout.page_size
         for request, start in enumerate(computed):
-            ids[Pool.WINDOW, request, : max(0, start - (self.layout.window or LONGEST) + 1) // size] = -1
+            ids[
+                WINDOW_POOL, request, : max(0, start - (self.layout.pools[WINDOW_POOL].window or LONGEST) + 1) // size
+            ] = -1
         requests = np.repeat(np.arange(REQUESTS, dtype=np.int32), counts)
         positions = np.concatenate([np.arange(a, a + n, dtype=np.int32) for a, n in zip(computed, counts, strict=True)])
         rows = np.arange(len(requests), dtype=np.int32)

@@ -8,7 +8,7 @@ import torch
 from tests.support import oracle
 from tests.support.engines import generate, generate_and_check, rebuild, running
 from tests.support.models import tokens
-from workers.kernels.gpu import draw
+from workers.kernels.gpu import sampling
 from workers.kernels.gpu.serving import ServingKernels
 from workers.messages import Request, Sampling
 from workers.spec import DeviceKind
@@ -21,14 +21,14 @@ def on_triton(folder, **options):
         patch("kvcache.slabs.slab_pages", return_value=4),
         running(folder, kind=DeviceKind.GPU, **{"max_running_requests": 4} | options) as engine,
     ):
-        assert isinstance(engine.rank.kernels, ServingKernels)
+        assert isinstance(engine.runner.kernels, ServingKernels)
         yield engine
 
 
 def strand(engine):
     """Has the next requests begin beyond the first pages. Returns the pools' sizes without those beyond, and as now."""
     pools, geometry, kept = engine.cache.pools, engine.cache.geometry, 12
-    for pool in (pools.full, pools.window):
+    for pool in pools.all:
         pool._free.sort(key=lambda page: page >= kept)
     return [{"full_pages": pages, "window_pages": geometry.window_pages} for pages in (kept, geometry.full_pages)]
 
@@ -94,11 +94,11 @@ def check_that_only_the_fetch_waits(folder):
         with _sync_debug_mode("default", "error"):
             return fetch(drawn)
 
-    fetch, penalties = draw.fetch, {"repetition_penalty": 1.2, "presence_penalty": 0.1, "logit_bias": {3: 1.0}}
+    fetch, penalties = sampling.fetch, {"repetition_penalty": 1.2, "presence_penalty": 0.1, "logit_bias": {3: 1.0}}
     samplings = Sampling(), Sampling(0.8, top_k=20, top_p=0.9, logprobs=2, **penalties)
     with (
         on_triton(folder, max_model_len=128, num_tokens=256) as engine,
-        patch.object(draw, "fetch", side_effect=excused) as fetches,
+        patch.object(sampling, "fetch", side_effect=excused) as fetches,
         _sync_debug_mode("error", "default"),
     ):
         (small, large), steps = strand(engine), 0

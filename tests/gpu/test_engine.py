@@ -16,7 +16,7 @@ from tests.support.cases import sampled
 from tests.support.engines import generate, generate_and_check
 from tests.support.models import TINY, tokens
 from tests.support.quantised import write_quantised
-from workers.messages import Finish
+from workers.messages import FinishReason
 
 GPUS = torch.cuda.device_count()
 with_graphs = nullcontext if GPUS else recorded_graphs
@@ -36,9 +36,9 @@ def test_two_ranks_match_transformers_across_a_rebuild(tiny, family):
 
 
 @pytest.mark.parametrize("family", sampled(["gemma4", "gemma4_experts", "gpt_oss", "deepseek_v4"], ["deepseek_v4"]))
-def test_a_rehearsal_leaves_no_trace(tiny, family):
+def test_the_warm_up_leaves_no_trace(tiny, family):
     with with_graphs(), on_triton(tiny(family), max_running_requests=1, max_prefill_length=16) as engine:
-        engine.rank.kernels.rehearse(engine.rank.run)
+        engine.runner.kernels.warm_up(engine.runner.run)
         generate_and_check(engine, tiny(family), [tokens(6, seed=0)], 3)
 
 
@@ -58,7 +58,7 @@ def test_a_request_whose_scores_overflow_ends_alone_and_spoils_no_page(tiny, tmp
     save_file(weights, folder / "model.safetensors")
     with on_triton(folder, max_model_len=96, num_tokens=112) as engine:
         poisoned, beside = generate(engine, [tokens(60, seed=1), tokens(5, seed=2)], 3)
-        assert (poisoned.finish, poisoned.tokens, beside.finish) == (Finish.NOT_FINITE, [], Finish.LENGTH)
+        assert (poisoned.finish, poisoned.tokens, beside.finish) == (FinishReason.NOT_FINITE, [], FinishReason.LENGTH)
         (sharing,) = generate_and_check(engine, tiny("gpt_neo"), [tokens(60, seed=1)[:40]], 2)
         assert sharing.cached_tokens == 32
         generate_and_check(engine, tiny("gpt_neo"), [tokens(15, seed) for seed in range(3)], 3)

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cluster.node.devices import DeviceSettings, discover
-from kvcache.geometry import PageCost
 from kvcache.slab_size import gpu_slab_overhead, slab_pages
+from tests.support.simulation import cost_of
 
 MIB = 1 << 20
 
@@ -38,5 +38,5 @@ def test_the_ledger_covers_the_allocators_rounding_and_a_slab_held_twice(kibibyt
         whole, rest = divmod(int(room) // size, per_slab)
         lost += whole * (-per_slab * size % (2 * MIB)) + (20 * MIB if rest else 0)  # a short slab may take a segment
         largest = max(largest, per_slab * size)
-    overhead = gpu_slab_overhead(PageCost(16, 128, *sizes), memory)
+    overhead = gpu_slab_overhead(cost_of(16, 128, *sizes), memory)
     assert lost + largest <= overhead <= 300 * MIB + memory // 100

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from workers.description import DType
-from workers.folder import describe
+from kvcache.dtype import DType
 from workers.kernels.gpu.needs import unmet_need
+from workers.model.folder import describe
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from pathlib import Path
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from cluster import hub
 from cluster.config import ModelConfig
-from cluster.control.fit import Fitter
+from cluster.control.memory_planner import MemoryPlanner
 from cluster.node.agent import AgentSettings, NodeAgent
 from cluster.node.devices import DeviceSettings
 from cluster.node.group import Timeouts
@@ -49,7 +49,7 @@ def until(condition):
     return report
 
 def start(name, devices):
-    fit = Fitter(ModelConfig(model="m", tensor_parallel_size=2), source.description, devices[0]).fit(1 << 40)
+    fit = MemoryPlanner(ModelConfig(model="m", tensor_parallel_size=2), source.description, devices[0]).plan(1 << 40)
     return ray.get(agent.start.remote(GroupSpec(name, "m", "", source, fit, node, devices), ()))
 
 node = next(n["NodeID"] for n in ray.nodes() if n["Alive"] and n["Resources"].get("GPU"))
@@ -80,7 +80,7 @@ print(json.dumps({
 @pytest.mark.slow
 def test_each_rank_gets_the_card_that_the_ledger_names_and_no_other_job_can(ray, tiny, tmp_path, monkeypatch):
     ray.delete_application()
-    wait_for(lambda: "Controller" not in {actor["class_name"] for actor in ray.actors()}, pause=0.5)
+    wait_for(lambda: "ControllerActor" not in {actor["class_name"] for actor in ray.actors()}, pause=0.5)
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'Logical GPU, 16384, 8.0'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setitem(ray.env, "PATH", f"{tmp_path}:{os.environ['PATH']}")

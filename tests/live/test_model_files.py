@@ -11,6 +11,7 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
+from kvcache.dtype import DType
 from tests.support import oracle, tokenizer_forms
 from tests.support.client import Client, completion, wait_for
 from tests.support.folders import edit_config, edit_json, with_own_head
@@ -18,9 +19,8 @@ from tests.support.launcher import launched
 from tests.support.mock_hub import mock_hub
 from tests.support.models import tokens
 from tests.support.ray_cluster import family_of, free_port
-from workers.description import DType
-from workers.folder import WEIGHTS_INDEX
-from workers.kernels.choice import warm_up
+from workers.kernels.selection import warm_up
+from workers.model.folder import WEIGHTS_INDEX
 
 pytestmark = pytest.mark.slow
 

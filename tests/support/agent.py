@@ -5,7 +5,7 @@ Its template ends the prompt with a token that says where the conversation stand
 
 import json
 
-from tests.support.dialects import write_tokenizer
+from tests.support.parsers import write_tokenizer
 from tests.support.reciter import FIRST_PIECE, write_chain
 
 AGENT = "agent"

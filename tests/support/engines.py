@@ -2,18 +2,18 @@
 
 import multiprocessing
 from contextlib import contextmanager
-from dataclasses import replace
 
+from kvcache.dtype import DType
 from kvcache.sizing import Defaults, Sizing, solve
 from tests.support import oracle
-from workers.channel import PlanChannel, Rendezvous
-from workers.description import DType
-from workers.engine import Engine
-from workers.folder import describe
+from tests.support.simulation import resized
+from workers.distributed.channel import PlanChannel, Rendezvous
+from workers.engine.core import Engine
+from workers.engine.model_runner import ModelRunner
 from workers.messages import Request, Sampling
-from workers.rank import Rank
-from workers.rebuild import Order, Phase, Step
-from workers.sharding import Shard, page_cost
+from workers.model.folder import describe
+from workers.model.sharding import Shard, page_cost
+from workers.rebuild import RebuildOrder, RebuildPhase, RebuildStep
 from workers.spec import DeviceKind, EngineSpec, Seat
 
 _processes = multiprocessing.get_context("forkserver")
@@ -40,7 +40,7 @@ def engine_spec(
 
 
 def _follow(spec, rank, rendezvous):
-    Rank(spec, PlanChannel(Shard(rank, len(spec.seats)), rendezvous)).follow()
+    ModelRunner(spec, PlanChannel(Shard(rank, len(spec.seats)), rendezvous)).follow()
 
 
 @contextmanager
@@ -65,11 +65,10 @@ def running(folder, **options):
 
 def rebuild(engine, **pages):
     """Commit a rebuild to the given `full_pages` or `window_pages`, and return the last answer."""
-    target = replace(engine.cache.geometry, **pages)
-    target = replace(target, window_pages=min(target.window_pages, target.full_pages))
-    for step in (Step.PREPARE, Step.APPLY, Step.COMMIT):
-        answer = engine.rebuilds.obey(Order(engine.rebuilds.revision + 1, step, target))
-    assert answer.phase is Phase.COMMITTED
+    target = resized(engine.cache.geometry, **pages)
+    for step in (RebuildStep.PREPARE, RebuildStep.APPLY, RebuildStep.COMMIT):
+        answer = engine.rebuilds.obey(RebuildOrder(engine.rebuilds.revision + 1, step, target))
+    assert answer.phase is RebuildPhase.COMMITTED
     return answer
 
 

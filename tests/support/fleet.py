@@ -7,9 +7,9 @@ from cluster.config import parse
 from cluster.control import planner
 from cluster.control.fleet import Fleet
 from cluster.hub import Source
-from cluster.state import Device, Ending, Group, GroupState, NodeReport
-from workers.description import DType
-from workers.families import describe
+from cluster.state import Device, EndedGroup, Group, GroupState, NodeReport
+from kvcache.dtype import DType
+from workers.model.families import describe
 from workers.spec import DeviceKind
 
 GIB = 1 << 30
@@ -47,9 +47,9 @@ class Stage:
                     self.fleet.refuse(model, cause, self.now, permanent)
                 case planner.Shelve(model):
                     model.wanted = False
-                case planner.Stop(group):
+                case planner.StopGroup(group):
                     self.end(group)
-                case planner.Start(model, placement):
+                case planner.StartGroup(model, placement):
                     spec = action.spec(f"g{next(self._ids)}")
                     for group in list(self.fleet.all_groups()):
                         if group.spec.id in {victim.group for victim in placement.victims}:
@@ -81,7 +81,7 @@ class Stage:
 
     def end(self, group, failure=None, permanent=False):
         others = lambda groups: tuple(g for g in groups if g.spec.id != group.spec.id)  # noqa: E731
-        self._report(group.spec.node, others, endings=(Ending(group, failure, permanent),))
+        self._report(group.spec.node, others, endings=(EndedGroup(group, failure, permanent),))
 
     def _report(self, node, edit, endings=()):
         report = self.fleet.nodes[node]

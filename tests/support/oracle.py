@@ -5,8 +5,8 @@ from functools import lru_cache
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from workers.kernels.choice import settle_vector_math
-from workers.kernels.noise import draw_key, token_bits
+from workers.kernels.noise import sample_key, token_bits
+from workers.kernels.selection import settle_vector_math
 
 TOLERANCE = 1e-3
 
@@ -40,7 +40,7 @@ def check(folder, prompt, reply, reported=None, temperature=0, seed=0):
         torch.testing.assert_close(torch.tensor(reported), scores.gather(1, chosen)[:, 0], atol=TOLERANCE, rtol=0)
     if temperature:
         vocabulary = torch.arange(scores.shape[1])
-        bits = torch.stack([token_bits(draw_key(seed, len(prompt) + i), vocabulary) for i in range(len(reply))])
+        bits = torch.stack([token_bits(sample_key(seed, len(prompt) + i), vocabulary) for i in range(len(reply))])
         scores = scores / temperature - (-(1 - (bits.double() + 0.5) / 2**32).log()).log()
     behind = scores.max(dim=1).values - scores.gather(1, chosen)[:, 0]
     assert behind.max() <= TOLERANCE, f"token {behind.argmax()} of the reply is not the best"

@@ -2,9 +2,9 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+from kvcache.dtype import DType
 from tests.support.models import GPT2, GPT_NEO, SMOLLM, download
-from workers.description import DType
-from workers.kernels.choice import warm_up
+from workers.kernels.selection import warm_up
 
 with ThreadPoolExecutor() as pool:
     downloads = pool.map(download, [SMOLLM, GPT_NEO, GPT2])

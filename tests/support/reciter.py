@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 import transformers
 
-from tests.support.dialects import write_tokenizer
+from tests.support.parsers import write_tokenizer
 
 RECITER = "reciter"
 THOUGHT, TEXT = "Which city?", "Café 😀 opens."

@@ -1,23 +1,51 @@
 """The real scheduler and cache, without tensors."""
 
+from dataclasses import replace
 from itertools import count
 
-from kvcache.cache import HybridCache
+from kvcache.cache import HybridKVCache
+from kvcache.dtype import DType
 from kvcache.geometry import CapacitySource, Geometry, PageCost
+from kvcache.layout import PoolSpec
+from workers.engine.scheduler import Scheduler
 from workers.messages import Request
-from workers.scheduler import Scheduler
+
+
+def pools_of(windows):
+    """A full pool, and a paired pool for each of `windows`. One whose window is None keeps whole prefixes."""
+    return PoolSpec("full", DType.FLOAT32), *(PoolSpec("window", DType.FLOAT32, window) for window in windows)
+
+
+def cost_of(page_size, window, full_bytes, window_bytes):
+    """A full pool and, if there is a window, a window pool."""
+    pools = pools_of([window] if window else [])
+    return PageCost(page_size, pools, (full_bytes, window_bytes)[: len(pools)])
 
 
 def geometry(full_pages, window_pages=0, window=None, page_size=16, running=4, prefill=512):
     source = CapacitySource.EXPLICIT if window else CapacitySource.NONE
-    return Geometry(PageCost(page_size, window, 1, 1), full_pages, window_pages, source, running, prefill)
+    cost = cost_of(page_size, window, 1, 1)
+    return Geometry(cost, cost.pages_by_pool(full_pages, window_pages), source, running, prefill)
+
+
+def geometry_of_pools(windows, full_pages, window_pages, page_size, running=4, prefill=512):
+    pools = pools_of(windows)
+    cost = PageCost(page_size, pools, (1,) * len(pools))
+    return Geometry(cost, cost.pages_by_pool(full_pages, window_pages), CapacitySource.DERIVED, running, prefill)
+
+
+def resized(geometry, full_pages=None, window_pages=None):
+    """The same geometry at other sizes. The window pool never outgrows the full pool."""
+    full_pages = full_pages or geometry.full_pages
+    window_pages = min(window_pages or geometry.window_pages, full_pages)
+    return replace(geometry, pages=geometry.cost.pages_by_pool(full_pages, window_pages))
 
 
 class Simulation:
     """Every sampled token is 7."""
 
     def __init__(self, geometry):
-        self.cache = HybridCache(geometry)
+        self.cache = HybridKVCache(geometry)
         self.scheduler = Scheduler(self.cache)
         self.outputs = {}
         self.chunks = []  # rows computed in each step

@@ -4,17 +4,17 @@ from collections import deque
 from concurrent.futures import Future
 
 from kvcache.host_tier import HEADER, HostTier, TierLayout, TierUsage
-from kvcache.layout import Pool
-from kvcache.transfers import Direction, TieredCache
+from kvcache.layout import FULL_POOL
+from kvcache.transfers import Direction, TieredKVCache
 from tests.support.simulation import Simulation
-from workers.scheduler import Scheduler
+from workers.engine.scheduler import Scheduler
 
 
 class Host:
     """What outlives a group."""
 
     def __init__(self, cost, full_slots, window_slots=0):
-        self.layout = TierLayout(cost, (full_slots, window_slots))
+        self.layout = TierLayout(cost, cost.pages_by_pool(full_slots, window_slots))
         self.index = bytearray(self.layout.index_bytes)
         self.pages = {}  # by (pool, slot)
 
@@ -27,8 +27,8 @@ class Copy(Future):
     def __init__(self, group, transfer):
         super().__init__()
         self.group, self.direction = group, transfer.direction
-        self.pages = {(pool, page) for pool in Pool for page in transfer.slots[pool]}
-        self.left = deque((pool, *pair) for pool in Pool for pair in transfer.slots[pool].items())
+        self.pages = {(pool, page) for pool, slots in enumerate(transfer.slots) for page in slots}
+        self.left = deque((pool, *pair) for pool, slots in enumerate(transfer.slots) for pair in slots.items())
 
     def result(self, timeout=None):
         while not self.done():
@@ -42,7 +42,7 @@ class TieredSimulation(Simulation):
     def __init__(self, geometry, host, identity="weights"):
         super().__init__(geometry)
         self.host, self.pages, self.copies = host, {}, deque()
-        self.cache = TieredCache(geometry, HostTier(host.index, host.layout, 1, identity), self.carry)
+        self.cache = TieredKVCache(geometry, HostTier(host.index, host.layout, 1, identity), self.carry)
         self.scheduler = Scheduler(self.cache)
 
     def carry(self, transfer):
@@ -62,9 +62,11 @@ class TieredSimulation(Simulation):
     def resize_ranks(self, resize):
         assert not self.copies, "pages were moved under a transfer"
         moved = {
-            (pool, new): self.pages.get((pool, old), {}) for pool in Pool for old, new in resize.moves[pool].items()
+            (pool, new): self.pages.get((pool, old), {})
+            for pool, moves in enumerate(resize.moves)
+            for old, new in moves.items()
         }
-        self.pages = {at: held for at, held in (self.pages | moved).items() if at[1] < resize.geometry.pages(at[0])}
+        self.pages = {at: held for at, held in (self.pages | moved).items() if at[1] < resize.geometry.pages[at[0]]}
 
     def step(self):
         """A step may be empty while a request's prefix is on its way, or just after a preemption."""
@@ -76,14 +78,15 @@ class TieredSimulation(Simulation):
         return step
 
     def compute(self, job, count):
-        size, window = self.cache.page_size, self.cache.geometry.cost.window
+        size, specs = self.cache.page_size, self.cache.geometry.cost.pools
         busy = set().union(*(copy.pages for copy in self.copies))
         held = hash(job.salt)
         for position, token in enumerate(job.tokens[: job.computed + count]):
             page, held = job.pages[position // size], hash((held, token))
-            places = [(Pool.FULL, page)]
-            if window and job.computed - position < window:
-                places.append((Pool.WINDOW, self.cache.pools.window_of.item(page)))
+            places = [(FULL_POOL, page)]
+            for pool, paired in enumerate(self.cache.pools.paired, start=1):
+                if not specs[pool].window or job.computed - position < specs[pool].window:
+                    places.append((pool, paired.partner_of.item(page)))
             for place in places:
                 if position >= job.computed:
                     assert place not in busy, "a page was written under a transfer"

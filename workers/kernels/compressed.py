@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from kvcache.layout import Region
-from kvcache.slabs import Storage
+from kvcache.slabs import KVStorage
 from workers.batch import Batch
-from workers.description import TILE_FLOATS
 from workers.kernels.formulas import normed, softmax_with_sinks
 from workers.kernels.interface import CompressedLayer, CompressorLayer, IndexerLayer
+from workers.model.description import TILE_FLOATS
 
 NO_GATE = -1e30
 """Finite, so that an entry which has received nothing has the value 0 and not NaN."""
@@ -34,27 +34,27 @@ def attend(
     sources: torch.Tensor,
     layer: CompressedLayer,
     batch: Batch,
-    storage: Storage,
+    storage: KVStorage,
     progressed: Callable[[], None] = lambda: None,
 ) -> torch.Tensor:
     """See `Kernels.attend_compressed`. `progressed` is called after each tile of queries."""
-    step, width, angles = _Step(batch, storage, progressed), layer.head_width, layer.angles[batch.positions]
+    step, width, cos_sin = _Step(batch, storage, progressed), layer.head_dim, layer.cos_sin[batch.positions]
     entry, sources = sources[:, :width], sources[:, width:]
-    step.write(layer.region, 1, batch.tables, batch.positions, _turned(normed(entry, layer.entry_norm), angles))
+    step.write(layer.region, 1, batch.tables, batch.positions, _turned(normed(entry, layer.entry_norm), cos_sin))
     for compressor in (layer.compressor, layer.indexer and layer.indexer.keys):
         if compressor:
             used = 2 * compressor.position_gates[0].numel()
-            _compress(sources[:, :used], compressor, layer.angles, step)
+            _compress(sources[:, :used], compressor, layer.cos_sin, step)
             sources = sources[:, used:]
 
     queries, index_queries = queries.tensor_split([len(layer.sinks) * width], dim=1)
     queries = functional.rms_norm(queries.unflatten(1, (-1, width)), [width], eps=layer.entry_norm.epsilon)
-    queries = _turned(queries, angles[:, None]) * width**-0.5
+    queries = _turned(queries, cos_sin[:, None]) * width**-0.5
     rate = len(layer.compressor.position_gates) if layer.compressor else 1
     counts = (batch.positions + 1) // rate * bool(layer.compressor)  # of the compressed entries that each row may see
     most, chosen = int(counts.max()), None
     if layer.indexer and most > layer.indexer.keep:
-        index_queries = _turned(index_queries.unflatten(1, (layer.indexer.heads, -1)), angles[:, None])
+        index_queries = _turned(index_queries.unflatten(1, (layer.indexer.heads, -1)), cos_sin[:, None])
         most, chosen = layer.indexer.keep, _choose(index_queries, sources, counts, layer.indexer, step)
 
     attended = torch.empty_like(queries)
@@ -66,10 +66,10 @@ def attend(
             more, seen = step.gather(layer.compressor.entries, rate, tables, older, older < counts[rows, None])
             entries, visible = torch.cat([entries, more], dim=1), torch.cat([visible, seen], dim=1)
         attended[rows] = softmax_with_sinks(queries[rows] @ entries.mT, visible, layer.sinks) @ entries
-    return _turned(attended, angles[:, None], back=True).flatten(1)
+    return _turned(attended, cos_sin[:, None], back=True).flatten(1)
 
 
-def _compress(sources: torch.Tensor, compressor: CompressorLayer, angles: torch.Tensor, step: "_Step") -> None:
+def _compress(sources: torch.Tensor, compressor: CompressorLayer, cos_sin: torch.Tensor, step: "_Step") -> None:
     """Write the entries that this step completes, and the state in each window page that it touches."""
     batch, (rate, parts, width) = step.batch, compressor.position_gates.shape
     values, gates = sources.unflatten(1, (2, parts, width)).unbind(1)
@@ -89,7 +89,7 @@ def _compress(sources: torch.Tensor, compressor: CompressorLayer, angles: torch.
         step.state(compressor.state, table, start).copy_(torch.cat([means[finished:], totals[finished:]]).flatten())
         if finished:
             numbers = start // rate + np.arange(finished, dtype=np.int32)
-            entries = _turned(normed(means[:finished], compressor.norm), angles[numbers * rate])
+            entries = _turned(normed(means[:finished], compressor.norm), cos_sin[numbers * rate])
             step.write(compressor.entries, rate, table, numbers, entries)
 
 
@@ -112,10 +112,10 @@ def _choose(
     return chosen
 
 
-def _turned(heads: torch.Tensor, angles: torch.Tensor, back: bool = False) -> torch.Tensor:
-    cos, sin = angles.chunk(2, dim=-1)
+def _turned(heads: torch.Tensor, cos_sin: torch.Tensor, back: bool = False) -> torch.Tensor:
+    cos, sin = cos_sin.chunk(2, dim=-1)
     sin = -sin if back else sin
-    still, turning = heads.tensor_split([heads.shape[-1] - angles.shape[-1]], dim=-1)
+    still, turning = heads.tensor_split([heads.shape[-1] - cos_sin.shape[-1]], dim=-1)
     even, odd = turning[..., 0::2], turning[..., 1::2]
     return torch.cat([still, torch.stack([even * cos - odd * sin, odd * cos + even * sin], dim=-1).flatten(-2)], dim=-1)
 
@@ -123,7 +123,7 @@ def _turned(heads: torch.Tensor, angles: torch.Tensor, back: bool = False) -> to
 class _Step:
     """A step's rows, and its requests' entries by each request's column in the page table and the entry's number."""
 
-    def __init__(self, batch: Batch, storage: Storage, progressed: Callable[[], None]) -> None:
+    def __init__(self, batch: Batch, storage: KVStorage, progressed: Callable[[], None]) -> None:
         self.batch, self._pools, self._size = batch, storage.pools, storage.layout.page_size
         self._progressed = progressed
 

@@ -8,10 +8,10 @@ import torch
 
 from kvcache.layout import Region
 from workers.batch import Batch
-from workers.description import Activation
 from workers.messages import Sampling
-from workers.sharding import HeadShard
-from workers.tensors import Packing
+from workers.model.description import Activation
+from workers.model.sharding import HeadShard
+from workers.model.tensors import Packing
 
 Rows = Any
 """A back end's handle on one vector per row of the batch. Only that back end may look inside."""
@@ -54,15 +54,15 @@ class NormWeights:
 
 @dataclass(frozen=True)
 class AttentionLayer:
-    """See `workers.description.Attention`."""
+    """See `workers.model.description.Attention`."""
 
     heads: HeadShard
-    head_width: int
+    head_dim: int
     scale: float
     window: int | None
     region: Region  # the order of elements within it is the back end's choice
-    query_angles: torch.Tensor | None = None  # [position, head_width]: rotary cosines, then sines
-    key_angles: torch.Tensor | None = None
+    query_cos_sin: torch.Tensor | None = None  # [position, head_width]: rotary cosines, then sines
+    key_cos_sin: torch.Tensor | None = None
     query_norm: NormWeights | None = None
     key_norm: NormWeights | None = None
     value_norm: NormWeights | None = None
@@ -73,7 +73,7 @@ class AttentionLayer:
 
 @dataclass(frozen=True)
 class CompressorLayer:
-    """See `workers.description.Compressor`, and `workers.kernels.compressed` for the state."""
+    """See `workers.model.description.Compressor`, and `workers.kernels.compressed` for the state."""
 
     position_gates: torch.Tensor  # [rate, parts, width]
     norm: NormWeights
@@ -90,12 +90,12 @@ class IndexerLayer:
 
 @dataclass(frozen=True)
 class CompressedLayer:
-    """See `workers.description.CompressedAttention`. Queries are normed too, without a weight."""
+    """See `workers.model.description.CompressedAttention`. Queries are normed too, without a weight."""
 
-    head_width: int
+    head_dim: int
     window: int
     region: Region
-    angles: torch.Tensor  # [position, elements that turn]: cosines, then sines
+    cos_sin: torch.Tensor  # [position, elements that turn]: cosines, then sines
     entry_norm: NormWeights
     sinks: torch.Tensor  # [this rank's heads]
     compressor: CompressorLayer | None
@@ -131,16 +131,20 @@ class Kernels(Protocol):
     def look_up(self, table: torch.Tensor) -> Rows:
         """Each token's row of a table."""
 
-    def norm(self, stream: Rows, norm: NormWeights) -> Rows: ...
+    def norm(self, hidden_states: Rows, norm: NormWeights) -> Rows: ...
 
     def add(
-        self, stream: Rows, update: Rows, update_norm: NormWeights | None = None, scales: tuple[float, float] = (1, 1)
+        self,
+        hidden_states: Rows,
+        update: Rows,
+        update_norm: NormWeights | None = None,
+        scales: tuple[float, float] = (1, 1),
     ) -> Rows:
         """The stream and the normed update, each times its scale. Both may be overwritten."""
 
     def linear(self, rows: Rows, matrix: Matrix, activation: Activation | None = None) -> Rows: ...
 
-    def mix(self, rows: Rows, routes: Rows, experts: Matrix, activation: Activation) -> Rows:
+    def moe(self, rows: Rows, routes: Rows, experts: Matrix, activation: Activation) -> Rows:
         """The weighted sum of each row's experts.
 
         A row of `routes` holds k indices into `experts`, and then their k weights. An index beyond either end stands
@@ -166,16 +170,16 @@ class Kernels(Protocol):
     def columns(self, rows: Rows, columns: range) -> Rows:
         """A view."""
 
-    def sampled(self, stream: Rows) -> Rows:
+    def sampled(self, hidden_states: Rows) -> Rows:
         """Only the rows that need logits."""
 
-    def sum_ranks(self, rows: Rows) -> Rows:
+    def all_reduce(self, rows: Rows) -> Rows:
         """The sum over ranks, the same to the bit on each."""
 
-    def gather_ranks(self, rows: Rows, width: int) -> Rows:
+    def gather(self, rows: Rows, width: int) -> Rows:
         """On rank 0, every rank's `Shard.of(width)` columns side by side."""
 
-    def draw(self, logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> list[int | None]:
+    def sample(self, logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> list[int | None]:
         """A token for each row, by the rule in `workers.kernels.noise`; None for a row that is not finite."""
 
     def close(self) -> None: ...

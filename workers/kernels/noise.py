@@ -12,7 +12,7 @@ from typing import Any
 WORD = 0xFFFFFFFF
 
 
-def draw_key(seed: int, position: int) -> int:
+def sample_key(seed: int, position: int) -> int:
     """63 bits for one draw."""
     return int.from_bytes(blake2b(b"%d %d" % (seed, position), digest_size=8).digest(), "little") >> 1
 

@@ -7,23 +7,23 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from kvcache.slabs import Storage
+from kvcache.slabs import KVStorage
 from workers.batch import Batch
-from workers.description import Activation, Curve
+from workers.distributed.collectives import ProcessGroup
 from workers.kernels import compressed
-from workers.kernels.distributed import ProcessGroup
 from workers.kernels.formulas import normed, softmax_with_sinks
 from workers.kernels.interface import AttentionLayer, CompressedLayer, Expert, NormWeights, PackedWeights, Weights
-from workers.kernels.noise import WORD, draw_key, token_bits
+from workers.kernels.noise import WORD, sample_key, token_bits
 from workers.kernels.packing import widened
 from workers.messages import Sampling
+from workers.model.description import Activation, ActivationKind
 
 QUERY_TILE = 256
 """Queries attended at once, which bounds the memory for scores."""
 
 
 @dataclass(frozen=True)
-class _Matrix:
+class _ReferenceMatrix:
     weights: Weights | PackedWeights
     gate: Weights | PackedWeights | None
 
@@ -33,15 +33,18 @@ class ReferenceKernels:
 
     _batch: Batch
 
-    def __init__(self, storage: Storage, ranks: ProcessGroup, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, storage: KVStorage, ranks: ProcessGroup, dtype: torch.dtype, device: torch.device) -> None:
         self.progress = 0
         self._storage, self._ranks, self._dtype, self._device = storage, ranks, dtype, device
 
-    def matrix(self, weights: Weights, gate: Weights | None = None) -> _Matrix:
-        return _Matrix(self._kept(weights), self._kept(gate) if gate else None)
+    def matrix(self, weights: Weights, gate: Weights | None = None) -> _ReferenceMatrix:
+        return _ReferenceMatrix(self._kept(weights), self._kept(gate) if gate else None)
 
-    def experts(self, experts: Sequence[Expert]) -> list[tuple[_Matrix, _Matrix]]:
-        return [(_Matrix(self._kept(e.up), self._kept(e.gate)), _Matrix(self._kept(e.down), None)) for e in experts]
+    def experts(self, experts: Sequence[Expert]) -> list[tuple[_ReferenceMatrix, _ReferenceMatrix]]:
+        return [
+            (_ReferenceMatrix(self._kept(e.up), self._kept(e.gate)), _ReferenceMatrix(self._kept(e.down), None))
+            for e in experts
+        ]
 
     def _kept(self, weights: Weights | PackedWeights) -> Weights | PackedWeights:
         def copy(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -62,7 +65,9 @@ class ReferenceKernels:
 
         return run
 
-    def embed(self, embedding: _Matrix, tokens: range, scale: float, positions: torch.Tensor | None) -> torch.Tensor:
+    def embed(
+        self, embedding: _ReferenceMatrix, tokens: range, scale: float, positions: torch.Tensor | None
+    ) -> torch.Tensor:
         index = torch.tensor(self._batch.tokens, device=self._device) - tokens.start
         inside = index.clamp(0, len(tokens) - 1)
         rows = embedding.weights.matrix[inside].float() * scale * (inside == index)[:, None]
@@ -71,19 +76,21 @@ class ReferenceKernels:
     def look_up(self, table: torch.Tensor) -> torch.Tensor:
         return table[self._batch.tokens]
 
-    def norm(self, stream: torch.Tensor, norm: NormWeights) -> torch.Tensor:
-        return normed(stream, norm)
+    def norm(self, hidden_states: torch.Tensor, norm: NormWeights) -> torch.Tensor:
+        return normed(hidden_states, norm)
 
     def add(
         self,
-        stream: torch.Tensor,
+        hidden_states: torch.Tensor,
         update: torch.Tensor,
         update_norm: NormWeights | None = None,
         scales: tuple[float, float] = (1, 1),
     ) -> torch.Tensor:
-        return scales[0] * stream + scales[1] * normed(update, update_norm)
+        return scales[0] * hidden_states + scales[1] * normed(update, update_norm)
 
-    def linear(self, rows: torch.Tensor, matrix: _Matrix, activation: Activation | None = None) -> torch.Tensor:
+    def linear(
+        self, rows: torch.Tensor, matrix: _ReferenceMatrix, activation: Activation | None = None
+    ) -> torch.Tensor:
         def product(weights: Weights | PackedWeights) -> torch.Tensor:
             plain = widened(weights).to(self._dtype) if isinstance(weights, PackedWeights) else weights.matrix
             result = functional.linear(rows.to(self._dtype), plain).float()
@@ -100,8 +107,12 @@ class ReferenceKernels:
             result.clamp(-limit, limit) + activation.offset
         )
 
-    def mix(
-        self, rows: torch.Tensor, routes: torch.Tensor, experts: list[tuple[_Matrix, _Matrix]], activation: Activation
+    def moe(
+        self,
+        rows: torch.Tensor,
+        routes: torch.Tensor,
+        experts: list[tuple[_ReferenceMatrix, _ReferenceMatrix]],
+        activation: Activation,
     ) -> torch.Tensor:
         chosen, weights = routes.chunk(2, dim=1)
         total = torch.zeros_like(rows)
@@ -114,11 +125,11 @@ class ReferenceKernels:
 
     def attend(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
         batch, page_size = self._batch, self._storage.layout.page_size
-        heads, count = qkv.unflatten(1, (-1, layer.head_width)), len(layer.heads.heads)
-        queries = self._rotated(normed(heads[:, :count], layer.query_norm), layer.query_angles)
+        heads, count = qkv.unflatten(1, (-1, layer.head_dim)), len(layer.heads.heads)
+        queries = self._rotated(normed(heads[:, :count], layer.query_norm), layer.query_cos_sin)
         if layer.writes:
             keys, values = heads[:, count:].chunk(2, dim=1)
-            keys = self._rotated(normed(keys, layer.key_norm), layer.key_angles)
+            keys = self._rotated(normed(keys, layer.key_norm), layer.key_cos_sin)
             entries = torch.stack([keys, normed(values, layer.value_norm)], dim=1)  # [rows, 2, kv heads, width]
             pages = batch.pages[layer.region.pool, batch.tables + batch.positions // page_size]
             slabs = self._storage.pools[layer.region.pool]
@@ -130,10 +141,10 @@ class ReferenceKernels:
         )
         return torch.cat([self._attend_tile(queries[tile], tile.start, layer) for tile in tiles]).flatten(1)
 
-    def _rotated(self, heads: torch.Tensor, angles: torch.Tensor | None) -> torch.Tensor:
-        if angles is None:
+    def _rotated(self, heads: torch.Tensor, cos_sin: torch.Tensor | None) -> torch.Tensor:
+        if cos_sin is None:
             return heads
-        cos, sin = angles[self._batch.positions][:, None].chunk(2, dim=-1)
+        cos, sin = cos_sin[self._batch.positions][:, None].chunk(2, dim=-1)
         first, second = heads.chunk(2, dim=-1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
@@ -146,7 +157,7 @@ class ReferenceKernels:
         first = max(0, start - window + 1)
         pages = batch.pages[layer.region.pool, table + first // page_size : table + (stop - 1) // page_size + 1]
         stored = self._storage.pools[layer.region.pool].read(pages, layer.region)
-        entries = stored.view(-1, 2, len(layer.heads.kv_heads), layer.head_width)[first % page_size :][: stop - first]
+        entries = stored.view(-1, 2, len(layer.heads.kv_heads), layer.head_dim)[first % page_size :][: stop - first]
         seen = torch.arange(first, stop, device=self._device)
         own = seen[start - first :, None]
         visible = (seen <= own) & (seen > own - window)
@@ -177,16 +188,16 @@ class ReferenceKernels:
     def columns(self, rows: torch.Tensor, columns: range) -> torch.Tensor:
         return rows[:, columns.start : columns.stop]
 
-    def sampled(self, stream: torch.Tensor) -> torch.Tensor:
-        return stream[self._batch.sampled]
+    def sampled(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        return hidden_states[self._batch.sampled]
 
-    def sum_ranks(self, rows: torch.Tensor) -> torch.Tensor:
-        return self._ranks.sum(rows)
+    def all_reduce(self, rows: torch.Tensor) -> torch.Tensor:
+        return self._ranks.all_reduce(rows)
 
-    def gather_ranks(self, rows: torch.Tensor, width: int) -> torch.Tensor:
+    def gather(self, rows: torch.Tensor, width: int) -> torch.Tensor:
         return self._ranks.gather(rows, width)
 
-    def draw(self, logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> list[int | None]:
+    def sample(self, logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> list[int | None]:
         best, tokens = logits.max(dim=-1)
         for row, (sampling, position) in enumerate(zip(samplings, positions, strict=True)):
             if sampling.temperature:
@@ -198,7 +209,7 @@ class ReferenceKernels:
 
 
 def _curve(x: torch.Tensor, activation: Activation) -> torch.Tensor:
-    if activation.curve is Curve.GELU_TANH:
+    if activation.curve is ActivationKind.GELU_TANH:
         return functional.gelu(x, approximate="tanh")
     return x * torch.sigmoid(activation.sharpness * x)
 
@@ -213,5 +224,5 @@ def _race(logits: torch.Tensor, sampling: Sampling, position: int) -> torch.Tens
         last = (ranked.cumsum(0) < sampling.top_p * ranked.sum()).sum().clamp(max=len(ranked) - 1)
         weights[weights < ranked[last]] = 0
     weights[weights < sampling.min_p] = 0
-    bits = token_bits(draw_key(sampling.seed, position), torch.arange(len(weights), device=weights.device))
+    bits = token_bits(sample_key(sampling.seed, position), torch.arange(len(weights), device=weights.device))
     return (weights / -torch.log1p(-(bits.double() + 0.5) / (WORD + 1))).argmax()

@@ -11,8 +11,18 @@ from cluster.http.protocols import fields
 from cluster.http.protocols.fields import MANY, TOOLS, Count, Object
 from cluster.http.protocols.unsupported import IN_A_GENERATION, unless_empty
 from cluster.http.tolerance import Skipped, Tolerant
-from cluster.serving.dialects.history import as_json
-from cluster.serving.messages import Call, Chat, ContextOverflow, Generation, Json, Message, Reasoning, Tool, Toolbox
+from cluster.serving.messages import (
+    Call,
+    Chat,
+    ContextOverflow,
+    ConversationMessage,
+    Generation,
+    Json,
+    Reasoning,
+    Tool,
+    Toolbox,
+)
+from cluster.serving.parsers.history import as_json
 
 _ATTRIBUTION = "x-anthropic-billing-header"
 _HOSTED = "web_search|web_fetch|code_execution|advisor|tool_search_tool_regex|tool_search_tool_bm25"
@@ -69,7 +79,7 @@ class Turn(Tolerant):
 
     unsupported = unless_empty("tool_calls")
 
-    def messages(self, path: str) -> Iterator[Message]:
+    def messages(self, path: str) -> Iterator[ConversationMessage]:
         """Each tool result is a message of its own, before the rest of the turn."""
         blocks = [TextBlock(type="text", text=self.content)] if isinstance(self.content, str) else self.content
         for index, block in enumerate(blocks):
@@ -78,9 +88,9 @@ class Turn(Tolerant):
                 raise invalid(where, f"{where}: a {block.type} block does not belong to the role {self.role}.")
             if isinstance(block, ToolResultBlock):
                 result = ("Error: " if block.is_error else "") + fields.joined(block.content)
-                yield Message("tool", result, call_id=block.tool_use_id, path=where)
+                yield ConversationMessage("tool", result, call_id=block.tool_use_id, path=where)
         if not blocks or not all(isinstance(block, ToolResultBlock) for block in blocks):
-            yield Message(
+            yield ConversationMessage(
                 role=self.role,
                 content=fields.joined([block for block in blocks if isinstance(block, TextBlock)]),
                 reasoning="\n".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock)),
@@ -89,7 +99,7 @@ class Turn(Tolerant):
             )
 
 
-class CustomTool(Tolerant):
+class AnthropicTool(Tolerant):
     type: Literal["custom"] = "custom"
     name: fields.ToolName
     description: str = ""
@@ -102,7 +112,7 @@ class CustomTool(Tolerant):
         return Tool(self.name, self.description + examples, self.input_schema, self.strict)
 
 
-class HostedTool(Skipped):
+class AnthropicHostedTool(Skipped):
     """One that Anthropic's own servers would run. The model is not told of it."""
 
     type: Annotated[str, StringConstraints(pattern=rf"^({_HOSTED})(_[0-9]{{8}})?$")]
@@ -132,7 +142,7 @@ class OutputConfig(Tolerant):
 class CountBody(fields.ModelBody):
     messages: Annotated[list[Turn], MANY, Field(min_length=1)]
     system: str | Annotated[list[TextBlock], MANY] = ""
-    tools: Annotated[list[CustomTool | HostedTool], TOOLS] = []
+    tools: Annotated[list[AnthropicTool | AnthropicHostedTool], TOOLS] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
@@ -146,7 +156,7 @@ class CountBody(fields.ModelBody):
         return [f"system.{_ATTRIBUTION}"] if str(first).startswith(f"{_ATTRIBUTION}:") else []
 
     def chat(self) -> Chat:
-        messages = [Message("system", system, path="system")] if (system := self._system()) else []
+        messages = [ConversationMessage("system", system, path="system")] if (system := self._system()) else []
         messages += (each for index, turn in enumerate(self.messages) for each in turn.messages(f"messages.{index}"))
         thinking, last = self.thinking, messages[-1]
         effort = "none" if thinking.type == "disabled" else self.output_config.effort
@@ -167,7 +177,7 @@ class CountBody(fields.ModelBody):
         return text.partition("\n")[2].lstrip("\n") if self.dropped() else text
 
     def _toolbox(self) -> Toolbox:
-        tools, choice = [tool.tool() for tool in self.tools if isinstance(tool, CustomTool)], self.tool_choice
+        tools, choice = [tool.tool() for tool in self.tools if isinstance(tool, AnthropicTool)], self.tool_choice
         if (choice.type == "tool") != bool(choice.name):
             raise invalid("tool_choice.name", "tool_choice.name goes with the type tool, and only there.")
         if choice.name:

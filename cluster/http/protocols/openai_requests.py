@@ -13,7 +13,7 @@ from cluster.http.protocols.fields import MANY, TOOLS, Count, MaxTokens, Object,
 from cluster.http.protocols.unsupported import unless_empty
 from cluster.http.tolerance import Tolerant
 from cluster.serving import limits
-from cluster.serving.messages import Call, Chat, Constraint, Generation, Json, Message, Prompt, Toolbox
+from cluster.serving.messages import Call, Chat, Constraint, ConversationMessage, Generation, Json, Prompt, Toolbox
 
 TokenKey = Annotated[str, StringConstraints(pattern=r"^-?[0-9]{1,10}$")]
 Role = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_]{1,64}$")]
@@ -136,7 +136,7 @@ class ChatMessage(Tolerant):
 
     unsupported = unless_empty("function_call audio images refusal prefix partial tool_responses")
 
-    def message(self, path: str) -> Message:
+    def message(self, path: str) -> ConversationMessage:
         parts = self.content if isinstance(self.content, list) else []
         texts = self.content if isinstance(self.content, str) else [p for p in parts if isinstance(p, TextPart)]
         thoughts = [fields.joined(part.thinking) for part in parts if isinstance(part, ThinkingPart)]
@@ -158,7 +158,7 @@ class ChatMessage(Tolerant):
             if wrong:
                 raise invalid(f"{path}.{name}", f"{path}.{name} {rule}.")
         calls = tuple(Call(c.id, c.function.name, fields.arguments_of(c.function.arguments)) for c in self.tool_calls)
-        return Message(
+        return ConversationMessage(
             role="system" if self.role == "developer" else self.role,
             content=fields.joined(texts),
             reasoning=reasoning,

@@ -13,7 +13,7 @@ from cluster.http.protocols.openai_requests import NamedSchema, OpenAIBody, Plai
 from cluster.http.protocols.responses_tools import AnyTool, FlatTools, HostedItem, custom_arguments, flat_name
 from cluster.http.protocols.unsupported import at_any_value, unless_empty
 from cluster.http.tolerance import Tolerant
-from cluster.serving.messages import Call, Chat, Generation, Json, Message, Toolbox
+from cluster.serving.messages import Call, Chat, ConversationMessage, Generation, Json, Toolbox
 
 _LOGPROBS = "message.output_text.logprobs"
 
@@ -33,8 +33,8 @@ class MessageItem(Tolerant):
 
     unsupported = unless_empty("tool_calls")
 
-    def message(self) -> Message:
-        return Message("system" if self.role == "developer" else self.role, fields.joined(self.content))
+    def message(self) -> ConversationMessage:
+        return ConversationMessage("system" if self.role == "developer" else self.role, fields.joined(self.content))
 
 
 class ReasoningItem(Tolerant):
@@ -50,8 +50,8 @@ class ReasoningItem(Tolerant):
         """The summary is used only when the full reasoning is missing."""
         return ["summary"] if self.summary and self.content else []
 
-    def message(self) -> Message:
-        return Message("assistant", reasoning=fields.joined(self.content or self.summary))
+    def message(self) -> ConversationMessage:
+        return ConversationMessage("assistant", reasoning=fields.joined(self.content or self.summary))
 
 
 class _CallItem(Tolerant):
@@ -59,15 +59,17 @@ class _CallItem(Tolerant):
     name: str
     namespace: str | None = None
 
-    def _message(self, arguments: Json | str) -> Message:
-        return Message("assistant", calls=(Call(self.call_id, flat_name(self.name, self.namespace), arguments),))
+    def _message(self, arguments: Json | str) -> ConversationMessage:
+        return ConversationMessage(
+            "assistant", calls=(Call(self.call_id, flat_name(self.name, self.namespace), arguments),)
+        )
 
 
 class CallItem(_CallItem):
     type: Literal["function_call"]
     arguments: str
 
-    def message(self) -> Message:
+    def message(self) -> ConversationMessage:
         return self._message(fields.arguments_of(self.arguments))
 
 
@@ -75,7 +77,7 @@ class CustomCallItem(_CallItem):
     type: Literal["custom_tool_call"]
     input: str
 
-    def message(self) -> Message:
+    def message(self) -> ConversationMessage:
         return self._message(custom_arguments(self.input))
 
 
@@ -86,10 +88,10 @@ class ResultItem(Tolerant):
     name: str = ""
     namespace: str | None = None
 
-    def message(self) -> Message:
+    def message(self) -> ConversationMessage:
         """A result may answer no call: Codex CLI reports its own events so."""
         name = self.name and flat_name(self.name, self.namespace)
-        return Message("tool", fields.joined(self.output), call_id=self.call_id, name=name)
+        return ConversationMessage("tool", fields.joined(self.output), call_id=self.call_id, name=name)
 
 
 Item = MessageItem | ReasoningItem | CallItem | CustomCallItem | ResultItem | HostedItem
@@ -167,11 +169,11 @@ class ResponsesBody(OpenAIBody):
         constraint = self.constraint("text.format", has_format=chat.schema is not None)
         return replace(self._generation(tenant, [chat], self.max_output_tokens), constraint=constraint)
 
-    def _messages(self) -> list[Message]:
+    def _messages(self) -> list[ConversationMessage]:
         """The assistant's reasoning, text and calls are separate items here, and one message for a template."""
-        messages = [Message("system", self.instructions, path="instructions")] if self.instructions else []
+        messages = [ConversationMessage("system", self.instructions, path="instructions")] if self.instructions else []
         if isinstance(self.input, str):
-            return [*messages, Message("user", self.input, path="input")]
+            return [*messages, ConversationMessage("user", self.input, path="input")]
         for index, item in enumerate(self.input):
             if isinstance(item, HostedItem) or item.skipped_as():
                 continue

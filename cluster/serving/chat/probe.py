@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from cluster.serving.messages import Call, Chat, Message, Tool
+from cluster.serving.messages import Call, Chat, ConversationMessage, Tool
 
 _MARK = re.compile(r"mark\d+end")
 _SPLIT = re.compile(r"""split\(['"]([^'"]+)['"]""")
@@ -32,7 +32,7 @@ class Probe:
         shown = set(_MARK.findall(prompt))
         return [piece for mark, piece in self._pieces.items() if mark not in shown]
 
-    def _message(self, message: Message) -> Message:
+    def _message(self, message: ConversationMessage) -> ConversationMessage:
         path = message.path
         named = message.name and message.role != "tool"  # a result's name repeats that of its call
         return replace(
@@ -64,7 +64,7 @@ class Cuts:
         markers = {found[1] for found in _SPLIT.finditer(template)}
         self._marker = re.compile("|".join(map(re.escape, sorted(markers))) or "(?!)")
 
-    def first_in(self, messages: Sequence[Message], prompt: str) -> list[str]:
+    def first_in(self, messages: Sequence[ConversationMessage], prompt: str) -> list[str]:
         """The path of the first text that has lost a part, if any has."""
         position = 0
         for message in messages:

@@ -7,8 +7,8 @@ message out when the conversation has its own, and Ministral's has no switch at 
 from dataclasses import replace
 
 from cluster.serving.chat.renderer import GREETING, Refused, Renderer
-from cluster.serving.dialects.history import with_instructions
-from cluster.serving.messages import Chat, Message
+from cluster.serving.messages import Chat, ConversationMessage
+from cluster.serving.parsers.history import with_instructions
 
 _PLACEHOLDER = "the-system-message"
 _SWITCHES = ("enable_thinking", "thinking")
@@ -16,12 +16,12 @@ _SWITCHES = ("enable_thinking", "thinking")
 
 class ReasoningSwitch:
     def __init__(self, renderer: Renderer) -> None:
-        self._renderer, dialect = renderer, renderer.dialect
-        on = self._default_system(Chat([], variables=dialect.variables("high")))
-        off = self._default_system(Chat([], variables=dialect.variables("none")))
+        self._renderer, parser = renderer, renderer.parser
+        on = self._default_system(Chat([], variables=parser.variables("high")))
+        off = self._default_system(Chat([], variables=parser.variables("none")))
         self._on_by_default = on == off
         instruction = (on if self._on_by_default else on.removeprefix(off)).strip()
-        self._instruction = instruction if dialect.thought and dialect.thought[0] in instruction else None
+        self._instruction = instruction if parser.thought and parser.thought[0] in instruction else None
 
     def apply(self, chat: Chat) -> Chat:
         """The chat with the system message that its choice of reasoning needs."""
@@ -31,7 +31,9 @@ class ReasoningSwitch:
         system = [message.content for message in messages if message.role == "system"]
         if not wanted:
             return (
-                replace(chat, messages=[Message("system"), *messages]) if self._on_by_default and not system else chat
+                replace(chat, messages=[ConversationMessage("system"), *messages])
+                if self._on_by_default and not system
+                else chat
             )
         default = "" if system else self._default_system(chat)
         if any(self._instruction in text for text in (default, *system)):
@@ -43,7 +45,9 @@ class ReasoningSwitch:
         chat = replace(chat, continued=False)
         try:
             without = self._renderer.present(replace(chat, messages=[GREETING]))
-            filled = self._renderer.present(replace(chat, messages=[Message("system", _PLACEHOLDER), GREETING]))
+            filled = self._renderer.present(
+                replace(chat, messages=[ConversationMessage("system", _PLACEHOLDER), GREETING])
+            )
         except Refused:
             return ""
         before, found, after = filled.partition(_PLACEHOLDER)

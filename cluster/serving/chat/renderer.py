@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from jinja2 import TemplateSyntaxError
 
-from cluster.serving import dialects
-from cluster.serving.messages import Chat, Json, Message, Tool
+from cluster.serving import parsers
+from cluster.serving.messages import Chat, ConversationMessage, Json, Tool
 from cluster.serving.tokenizer import Tokenizer
 
-GREETING = Message("user", "Hello")
+GREETING = ConversationMessage("user", "Hello")
 
 
 class Refused(Exception):
@@ -22,19 +22,19 @@ class Renderer:
         self._pretrained = tokenizer.pretrained
         own = self._pretrained.chat_template or {}
         sources = list(own.values()) if isinstance(own, dict) else [own]  # a model may have a second one for tools
-        self.dialect = dialects.recognise("".join(sources), tokenizer.added)
-        self.source = "".join(sources) or self.dialect.template or ""
-        self._amended = {source: self.dialect.amend(source) for source in sources}
+        self.parser = parsers.recognise("".join(sources), tokenizer.added)
+        self.source = "".join(sources) or self.parser.template or ""
+        self._amended = {source: self.parser.amend(source) for source in sources}
         parameters = inspect.signature(self._pretrained.apply_chat_template).parameters
         self.reserved_variables = {*parameters, "self", "messages", "conversations"}
         self.syntax_error = next(filter(None, map(self._syntax_error_in, sources)), None)
 
     def present(self, chat: Chat) -> str:
         """The prompt of a chat that its dialect has yet to adapt to the template."""
-        messages, tools = self.dialect.present(list(chat.messages), chat.toolbox.tools)
+        messages, tools = self.parser.present(list(chat.messages), chat.toolbox.tools)
         return self.render(chat, messages, tools)
 
-    def render(self, chat: Chat, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
+    def render(self, chat: Chat, messages: Sequence[ConversationMessage], tools: Sequence[Tool]) -> str:
         """The prompt of these messages and tools. The chat gives the variables, and how the prompt ends."""
         conversation, functions = [_as_json(message) for message in messages], [tool.as_function() for tool in tools]
         try:
@@ -47,7 +47,7 @@ class Renderer:
 
     def _apply(self, chat: Chat, conversation: list[Json], functions: list[Json] | None) -> str:
         try:
-            source = self.dialect.template or self._amended[self._pretrained.get_chat_template(tools=functions)]
+            source = self.parser.template or self._amended[self._pretrained.get_chat_template(tools=functions)]
             text: str = self._pretrained.apply_chat_template(
                 conversation,
                 tools=functions,
@@ -77,7 +77,7 @@ def _described(error: TemplateSyntaxError) -> str:
     return f"an error on line {error.lineno}: {error.message}"
 
 
-def _as_json(message: Message) -> Json:
+def _as_json(message: ConversationMessage) -> Json:
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         for call in message.calls

@@ -11,8 +11,8 @@ from cluster.serving.chat.probe import Cuts, Probe
 from cluster.serving.chat.reasoning_switch import ReasoningSwitch
 from cluster.serving.chat.renderer import GREETING, Refused, Renderer
 from cluster.serving.chat.tool_schemas import ToolSchemas
-from cluster.serving.dialects.history import roles_named_in
-from cluster.serving.messages import Chat, Message
+from cluster.serving.messages import Chat, ConversationMessage
+from cluster.serving.parsers.history import roles_named_in
 from cluster.serving.tokenizer import Tokenizer
 
 _USUAL_ROLES = {"system", "developer", "user", "assistant", "tool"}
@@ -26,7 +26,7 @@ class Rendered(NamedTuple):
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._renderer = renderer = Renderer(tokenizer)
-        self.dialect, self.syntax_error = renderer.dialect, renderer.syntax_error
+        self.parser, self.syntax_error = renderer.parser, renderer.syntax_error
         self._roles = _USUAL_ROLES | roles_named_in(renderer.source)
         self._reasoning, self._tool_schemas = ReasoningSwitch(renderer), ToolSchemas(renderer)
         self._cuts = Cuts(renderer.source)
@@ -39,14 +39,14 @@ class ChatTemplate:
         chat = self._prepared(replace(chat, toolbox=replace(chat.toolbox, tools=tools)))
         probe, tried, cause = Probe(chat), [], ""
         for arrangement in ARRANGEMENTS[:1] if self._is_judge else ARRANGEMENTS:
-            if (stand_in := arrangement.of(probe.chat, self.dialect)) in tried:
+            if (stand_in := arrangement.of(probe.chat, self.parser)) in tried:
                 continue
             tried.append(stand_in)
             try:
                 missing = probe.missing_from(self._renderer.render(chat, *stand_in))
                 if not self._is_judge and (lost := [piece.path for piece in missing if piece.essential]):
                     raise Refused(f"it would leave out {lost[0]}")
-                text = self._renderer.render(chat, *arrangement.of(chat, self.dialect))
+                text = self._renderer.render(chat, *arrangement.of(chat, self.parser))
             except Refused as refusal:
                 cause = str(refusal)
                 continue
@@ -67,14 +67,14 @@ class ChatTemplate:
                 raise invalid(field, f"{field} is {message.role!r}, but this model's roles are {roles}.")
 
     def _prepared(self, chat: Chat) -> Chat:
-        variables = self.dialect.variables(chat.reasoning.effort) if chat.reasoning.effort else {}
+        variables = self.parser.variables(chat.reasoning.effort) if chat.reasoning.effort else {}
         messages = with_results_matched(chat.messages)
         chat = replace(chat, messages=messages, variables=variables | chat.variables)
         return self._reasoning.apply(chat)
 
     def _shows_only_the_last_turn(self) -> bool:
         """Whether the model judges a message, as Granite Guardian does. Text merged into it would be judged too."""
-        probe = Probe(Chat([replace(GREETING, path="first"), Message("assistant", "Hello"), GREETING]))
+        probe = Probe(Chat([replace(GREETING, path="first"), ConversationMessage("assistant", "Hello"), GREETING]))
         try:
             return any(piece.path == "first" for piece in probe.missing_from(self._renderer.present(probe.chat)))
         except Refused:

@@ -44,9 +44,13 @@ class Arm:
 
     @staticmethod
     def find_spec(name, path, target=None):
-        if name == "workers.outbox":
-            before(sys.modules["workers.rebuild"].Participant, "obey", lambda order: order.step.value)
-            before(sys.modules["kvcache.slabs"].Storage, "resize", lambda _: "resize")
+        if name == "workers.server.outbox":
+            before(
+                sys.modules["workers.engine.rebuild_participant"].RebuildParticipant,
+                "obey",
+                lambda order: order.step.value,
+            )
+            before(sys.modules["kvcache.slabs"].KVStorage, "resize", lambda _: "resize")
 
 
 sys.meta_path.insert(0, Arm)

@@ -30,7 +30,7 @@ from workers.kernels.cpu.simd import (
     store,
     total,
 )  # fmt: skip
-from workers.kernels.cpu.tape import Instruction, Step
+from workers.kernels.cpu.tape import Instruction, StepRecord
 from workers.kernels.cpu.tile import COLUMNS, ROWS, Tile, accumulate, by_rows, store_tile
 
 BLOCK = LANES
@@ -44,41 +44,41 @@ STATE = 3 * LANES
 by which the last chunk shrank what came before."""
 
 
-def scratch_bytes(head_width: int, heads_per_kv_head: int) -> int:
+def scratch_bytes(head_dim: int, heads_per_kv_head: int) -> int:
     queries = BLOCK * heads_per_kv_head + ROWS
-    return 4 * (ROWS * (2 * CHUNK + COLUMNS) + 4 * LANES + head_width + queries * (2 * head_width + STATE))
+    return 4 * (ROWS * (2 * CHUNK + COLUMNS) + 4 * LANES + head_dim + queries * (2 * head_dim + STATE))
 
 
 @kernel
-def _block(op: Instruction, step: Step, row: int, block: int, kv_head: int, example: Pointer) -> Pointer:
+def _block(op: Instruction, step: StepRecord, row: int, block: int, kv_head: int, example: Pointer) -> Pointer:
     """The keys of one block of `row`'s request."""
     per_page = op.page_size // BLOCK
     page = integers(step.pages)[op.pool * step.columns + integers(step.tables)[row] + block // per_page]
     region = addresses(op.slabs)[page // op.slab_pages] + page % op.slab_pages * op.page_bytes + op.region
-    return elements(region, example) + (block % per_page * op.kv_heads + kv_head) * 2 * BLOCK * op.head_width
+    return elements(region, example) + (block % per_page * op.kv_heads + kv_head) * 2 * BLOCK * op.head_dim
 
 
 @kernel
-def _place(op: Instruction, step: Step, row: int, head: int, target: Pointer) -> None:
+def _place(op: Instruction, step: StepRecord, row: int, head: int, target: Pointer) -> None:
     """Norm and rotate one head of a source row, in which query, key and value heads follow each other."""
-    source, half = floats(op.source) + (row * op.source_stride + head * op.head_width), op.head_width // 2
+    source, half = floats(op.source) + (row * op.source_stride + head * op.head_dim), op.head_dim // 2
     if op.weights:
-        normalise(op.weights, op.bias, op.epsilon, source, target, op.head_width)
+        normalise(op.weights, op.bias, op.epsilon, source, target, op.head_dim)
         source = target
-    angles = floats(op.table) + integers(step.positions)[row] * op.head_width
+    cos_sin = floats(op.table) + integers(step.positions)[row] * op.head_dim
     for i in range(0, half, LANES):
         first, second = load(source + i), load(source + (half + i))
         if op.table:
-            cos, sin = load(angles + i), load(angles + (half + i))
+            cos, sin = load(cos_sin + i), load(cos_sin + (half + i))
             first, second = first * cos - second * sin, second * cos + first * sin
         store(target + i, first)
         store(target + (half + i), second)
 
 
 @kernel
-def write_pages(op: Instruction, step: Step, task: int, scratch: Pointer) -> None:
+def write_pages(op: Instruction, step: StepRecord, task: int, scratch: Pointer) -> None:
     span, kv_head = task // op.kv_heads, task % op.kv_heads
-    first, width, pair = addresses(step.spans)[span], op.head_width, per_word(scratch)
+    first, width, pair = addresses(step.spans)[span], op.head_dim, per_word(scratch)
     position = integers(step.positions)[first]
     keys = _block(op, step, first, position // BLOCK, kv_head, scratch)
     values, key = keys + BLOCK * width, floats(address_of(scratch))
@@ -169,8 +169,8 @@ def _soften(scores: Pointer, weights: Pointer, count: int, start: int, stop: int
 
 
 @kernel
-def attend(op: Instruction, step: Step, task: int, scratch: Pointer) -> None:
-    span, kv_head, width = task // op.kv_heads, task % op.kv_heads, op.head_width
+def attend(op: Instruction, step: StepRecord, task: int, scratch: Pointer) -> None:
+    span, kv_head, width = task // op.kv_heads, task % op.kv_heads, op.head_dim
     first = addresses(step.spans)[span]
     position, tokens = integers(step.positions)[first], addresses(step.spans)[span + 1] - first
     # This rank's first KV head may serve other ranks' query heads too.

@@ -7,28 +7,30 @@ from itertools import cycle
 import numpy as np
 import torch
 
-from kvcache.slabs import Storage
+from kvcache.dtype import DType
+from kvcache.slabs import KVStorage
 from workers.batch import Batch
-from workers.channel import PlanChannel
-from workers.description import Activation, DType
+from workers.distributed.channel import PlanChannel
 from workers.kernels import compressed
-from workers.kernels.cpu import draw, interpreter, memory
+from workers.kernels.cpu import interpreter, memory
 from workers.kernels.cpu.memory import Buffer, PackedMatrix
 from workers.kernels.cpu.program import Fields, Program
+from workers.kernels.cpu.sampling import NOT_FINITE, sample_token
 from workers.kernels.cpu.simd import HAS_BFLOAT
-from workers.kernels.cpu.tape import INSTRUCTION, MOST_ROWS, Code, Curve
+from workers.kernels.cpu.tape import INSTRUCTION, MOST_ROWS, ActivationCode, Code
 from workers.kernels.cpu.team import Team, torch_threads
 from workers.kernels.cpu.tile import COLUMNS, ROWS
 from workers.kernels.interface import AttentionLayer, CompressedLayer, Expert, NormWeights, Weights
-from workers.kernels.noise import draw_key
+from workers.kernels.noise import sample_key
 from workers.messages import Sampling
+from workers.model.description import Activation
 
 NO_WINDOW = 1 << 30
 ROWS_WORTH_THREADS = 64
 
 
 class CpuKernels:
-    def __init__(self, storage: Storage, channel: PlanChannel, dtype: DType, threads: int) -> None:
+    def __init__(self, storage: KVStorage, channel: PlanChannel, dtype: DType, threads: int) -> None:
         self._storage, self._channel, self._shard = storage, channel, channel.shard
         self._dtype, self._threads = dtype, threads
         self._element = getattr(torch, dtype) if HAS_BFLOAT else torch.float32  # of `simd.operands`
@@ -36,9 +38,9 @@ class CpuKernels:
         self._program = Program()
         self._record = self._program.record
         self._exchanges = cache(self._make_exchanges)
-        self._draw_scratch = cache(lambda size: np.zeros(size + 2 * COLUMNS, np.float32))
-        if self._shard.width > 1:
-            self._arrivals = memory.shared(channel, self._shard.width, interpreter.LINE, torch.int64)
+        self._sample_scratch = cache(lambda size: np.zeros(size + 2 * COLUMNS, np.float32))
+        if self._shard.tp_size > 1:
+            self._arrivals = memory.shared(channel, self._shard.tp_size, interpreter.LINE, torch.int64)
 
     @property
     def progress(self) -> int:
@@ -64,7 +66,7 @@ class CpuKernels:
                 self._program.run(batch)
                 return logits[: len(batch.sampled)]
             whole = torch.cat([run(part).clone() for part in batch.split(MOST_ROWS)])
-            return torch.nn.functional.pad(whole, (0, COLUMNS))[:, : result.width]  # `draw` reads past a row's end
+            return torch.nn.functional.pad(whole, (0, COLUMNS))[:, : result.width]  # `sample` reads past a row's end
 
         return run
 
@@ -77,29 +79,29 @@ class CpuKernels:
         target = self._buffers.take(table.shape[1], torch.float32, sampled=False)
         return self._program.call(lambda batch: table[batch.tokens], [], target)
 
-    def norm(self, stream: Buffer, norm: NormWeights) -> Buffer:
+    def norm(self, hidden_states: Buffer, norm: NormWeights) -> Buffer:
         # One pass adds and norms. It goes row by row, so the target may be the update.
-        stream = self._widened(stream)
-        update = self._program.take_back_sum(stream)
-        target = self._buffers.take(stream.width, self._element, stream.sampled)
-        return self._record(Code.NORM, stream, target, update=update, **_norm_fields(norm))
+        hidden_states = self._widened(hidden_states)
+        update = self._program.take_back_sum(hidden_states)
+        target = self._buffers.take(hidden_states.width, self._element, hidden_states.sampled)
+        return self._record(Code.NORM, hidden_states, target, update=update, **_norm_fields(norm))
 
     def add(
         self,
-        stream: Buffer,
+        hidden_states: Buffer,
         update: Buffer,
         update_norm: NormWeights | None = None,
         scales: tuple[float, float] = (1, 1),
     ) -> Buffer:
         fields: Fields = {"scale": scales[0], "update_scale": scales[1], **_norm_fields(update_norm)}
-        return self._record(Code.ADD, self._widened(update), self._widened(stream), **fields)
+        return self._record(Code.ADD, self._widened(update), self._widened(hidden_states), **fields)
 
     def linear(self, rows: Buffer, matrix: PackedMatrix, activation: Activation | None = None) -> Buffer:
         rows = self._narrowed(rows)
         target = self._buffers.take(matrix.outputs, self._element if activation else torch.float32, rows.sampled)
         return self._record(Code.LINEAR, rows, target, **_matrix_fields(matrix, activation))
 
-    def mix(
+    def moe(
         self, rows: Buffer, routes: Buffer, experts: tuple[PackedMatrix, PackedMatrix], activation: Activation
     ) -> Buffer:
         (up, down), chosen, rows = experts, routes.width // 2, self._narrowed(rows)
@@ -125,7 +127,7 @@ class CpuKernels:
             "count": len(heads.heads),
             "kv_heads": len(heads.kv_heads),
             "group": heads.heads_per_kv_head,
-            "head_width": layer.head_width,
+            "head_dim": layer.head_dim,
             "window": layer.window or NO_WINDOW,
             "scale": layer.scale,
             "cap": layer.soft_cap,
@@ -137,15 +139,15 @@ class CpuKernels:
             "page_size": self._storage.layout.page_size,
             "region": layer.region.start * self._dtype.bytes,
         }
-        target = self._buffers.take(len(heads.heads) * layer.head_width, self._element, sampled=False)
+        target = self._buffers.take(len(heads.heads) * layer.head_dim, self._element, sampled=False)
         if layer.writes:
             norm = layer.value_norm
             values: Fields = {"value_weights": norm.weight, "value_epsilon": norm.epsilon} if norm else {}
-            keys: Fields = {"table": layer.key_angles, **_norm_fields(layer.key_norm)}
+            keys: Fields = {"table": layer.key_cos_sin, **_norm_fields(layer.key_norm)}
             self._record(Code.WRITE_PAGES, qkv, target, **fields, **keys, **values)
             self._program.note_cache_write()
         return self._record(
-            Code.ATTEND, qkv, target, table=layer.query_angles, **fields, **_norm_fields(layer.query_norm)
+            Code.ATTEND, qkv, target, table=layer.query_cos_sin, **fields, **_norm_fields(layer.query_norm)
         )
 
     def attend_compressed(self, queries: Buffer, sources: Buffer, layer: CompressedLayer) -> Buffer:
@@ -153,7 +155,7 @@ class CpuKernels:
             with torch_threads(self._threads if len(batch) >= ROWS_WORTH_THREADS else 1):
                 return compressed.attend(queries, sources, layer, batch, self._storage, self._program.count_work)
 
-        target = self._buffers.take(len(layer.sinks) * layer.head_width, self._element, sampled=False)
+        target = self._buffers.take(len(layer.sinks) * layer.head_dim, self._element, sampled=False)
         self._program.call(attend, [queries, sources], target)
         self._program.note_cache_write()
         return target
@@ -165,41 +167,45 @@ class CpuKernels:
     def columns(self, rows: Buffer, columns: range) -> Buffer:
         return Buffer(rows.memory[:, columns.start :], len(columns), rows.sampled, whole=rows)
 
-    def sampled(self, stream: Buffer) -> Buffer:
-        return self._record(Code.SELECT, stream, self._buffers.take(stream.width, torch.float32, sampled=True))
+    def sampled(self, hidden_states: Buffer) -> Buffer:
+        return self._record(
+            Code.SELECT, hidden_states, self._buffers.take(hidden_states.width, torch.float32, sampled=True)
+        )
 
-    def sum_ranks(self, rows: Buffer) -> Buffer:
-        if self._shard.width == 1:
+    def all_reduce(self, rows: Buffer) -> Buffer:
+        if self._shard.tp_size == 1:
             return rows
         exchange = next(self._exchanges(rows.width))
         self._share(rows, exchange, self._shard.rank * rows.width)
-        return self._record(Code.SUM, Buffer(exchange, rows.width, rows.sampled), rows, count=self._shard.width)
+        return self._record(Code.SUM, Buffer(exchange, rows.width, rows.sampled), rows, count=self._shard.tp_size)
 
-    def gather_ranks(self, rows: Buffer, width: int) -> Buffer:
-        if self._shard.width == 1:
+    def gather(self, rows: Buffer, width: int) -> Buffer:
+        if self._shard.tp_size == 1:
             return rows
         whole = memory.shared(self._channel, MOST_ROWS, width + COLUMNS, torch.float32)
         self._share(rows, whole, self._shard.of(width).start)
         return Buffer(whole, width, rows.sampled)
 
-    def draw(self, logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> list[int | None]:
+    def sample(self, logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> list[int | None]:
         size, address, stride = logits.shape[1], logits.data_ptr(), 4 * logits.stride(0)
         tokens = (
-            _draw(address + row * stride, size, sampling, position, self._draw_scratch(size))
+            _sample(address + row * stride, size, sampling, position, self._sample_scratch(size))
             for row, (sampling, position) in enumerate(zip(samplings, positions, strict=True))
         )
-        return [None if token == draw.NOT_FINITE else token for token in tokens]
+        return [None if token == NOT_FINITE else token for token in tokens]
 
     def close(self) -> None:
         self._program.close()
 
     def _make_exchanges(self, width: int) -> Iterator[torch.Tensor]:
         """Two, used in turn: a rank may be one barrier ahead of the others, but never two."""
-        return cycle([memory.shared(self._channel, MOST_ROWS, self._shard.width * width, torch.float32) for _ in "ab"])
+        return cycle(
+            [memory.shared(self._channel, MOST_ROWS, self._shard.tp_size * width, torch.float32) for _ in "ab"]
+        )
 
     def _share(self, rows: Buffer, whole: torch.Tensor, column: int) -> None:
         self._record(Code.COPY, rows, Buffer(whole[:, column:], rows.width, rows.sampled))
-        meeting: Fields = {"source": self._arrivals, "first": self._shard.rank, "count": self._shard.width}
+        meeting: Fields = {"source": self._arrivals, "first": self._shard.rank, "count": self._shard.tp_size}
         self._program.append({"code": Code.MEET, **meeting})
 
     def _narrowed(self, rows: Buffer) -> Buffer:
@@ -219,13 +225,13 @@ def warm_up(dtype: DType) -> None:
     team.run(Batch(nothing, nothing, nothing, nothing.reshape(2, 0), nothing), range(1))
     team.close()
     scratch = np.zeros(4 * COLUMNS, np.float32)
-    _draw(scratch.ctypes.data, 1, Sampling(), 0, scratch)
+    _sample(scratch.ctypes.data, 1, Sampling(), 0, scratch)
 
 
-def _draw(row: int, size: int, sampling: Sampling, position: int, scratch: np.ndarray) -> int:
-    key = draw_key(sampling.seed, position) if sampling.temperature else 0
+def _sample(row: int, size: int, sampling: Sampling, position: int, scratch: np.ndarray) -> int:
+    key = sample_key(sampling.seed, position) if sampling.temperature else 0
     cuts = min(sampling.top_k or 0, size), float(sampling.top_p), float(sampling.min_p)
-    token: int = draw.draw(row, size, float(sampling.temperature), *cuts, key, scratch)
+    token: int = sample_token(row, size, float(sampling.temperature), *cuts, key, scratch)
     return token
 
 
@@ -239,6 +245,6 @@ def _matrix_fields(matrix: PackedMatrix, activation: Activation | None) -> Field
     if matrix.packing:
         fields |= {"bits": matrix.packing.bits, "block": matrix.packing.block[1], "scales": matrix.scales}
     if activation:
-        fields |= {"curve": Curve[activation.curve.name], "sharpness": activation.sharpness}
+        fields |= {"curve": ActivationCode[activation.curve.name], "sharpness": activation.sharpness}
         fields |= {"limit": activation.limit, "offset": activation.offset}
     return fields

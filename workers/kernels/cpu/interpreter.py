@@ -9,11 +9,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from workers.kernels.cpu import attention, experts, linear, rowwise
+from workers.kernels.cpu import attention, linear, moe, rowwise
 from workers.kernels.cpu.jit import entry, kernel
 from workers.kernels.cpu.simd import Pointer, addresses, elements, floats, integers, operands, store
 from workers.kernels.cpu.sync import claim, increase, observe, sleep_while, wait_until, wake_all
-from workers.kernels.cpu.tape import Code, Instruction, Step
+from workers.kernels.cpu.tape import Code, Instruction, StepRecord
 
 LINE = 16
 """Words between two counters, so that no two share a cache line."""
@@ -26,7 +26,7 @@ THREAD_YIELDS, RANK_YIELDS = 100, 1000
 
 
 @kernel
-def _count_tasks(op: Instruction, step: Step) -> int:
+def _count_tasks(op: Instruction, step: StepRecord) -> int:
     rows = step.sampled_rows if op.sampled else step.rows
     if op.code == Code.LINEAR:
         return linear.count_tasks(op, rows, step.threads)
@@ -47,7 +47,7 @@ def _meet(op: Instruction) -> None:
 
 
 @kernel
-def _run_task(op: Instruction, step: Step, task: int, scratch: Pointer) -> None:
+def _run_task(op: Instruction, step: StepRecord, task: int, scratch: Pointer) -> None:
     rows = step.sampled_rows if op.sampled else step.rows
     if op.code == Code.LINEAR:
         linear.run(op, rows, step.threads, task, scratch)
@@ -56,9 +56,9 @@ def _run_task(op: Instruction, step: Step, task: int, scratch: Pointer) -> None:
     elif op.code == Code.ATTEND:
         attention.attend(op, step, step.span_count * op.kv_heads - 1 - task, scratch)  # the longest first
     elif op.code == Code.SORT:
-        experts.sort(op, rows)
+        moe.sort(op, rows)
     elif op.code == Code.EXPERTS:
-        experts.multiply(op, step.threads, task, scratch)
+        moe.multiply(op, step.threads, task, scratch)
     elif op.code == Code.MEET:
         _meet(op)
     else:
@@ -68,13 +68,13 @@ def _run_task(op: Instruction, step: Step, task: int, scratch: Pointer) -> None:
             elif op.code == Code.ADD:
                 rowwise.add(op, row)
             elif op.code == Code.SUM:
-                rowwise.sum_ranks(op, row)
+                rowwise.all_reduce(op, row)
             elif op.code == Code.EMBED:
                 rowwise.embed(op, step, row, scratch)
             elif op.code == Code.SPREAD:
-                experts.spread(op, row, scratch)
+                moe.spread(op, row, scratch)
             elif op.code == Code.COMBINE:
-                experts.combine(op, row)
+                moe.combine(op, row)
             elif op.code == Code.NARROW:
                 rowwise.copy(op, row, operands(op.target, scratch), row)
             else:
@@ -82,7 +82,7 @@ def _run_task(op: Instruction, step: Step, task: int, scratch: Pointer) -> None:
 
 
 @kernel
-def _publish(tape: NDArray[Any], step: Step, firsts: Pointer, counters: Pointer) -> None:
+def _publish(tape: NDArray[Any], step: StepRecord, firsts: Pointer, counters: Pointer) -> None:
     """Cut the step's rows into spans, number its tasks, and wake the helpers."""
     spans, tables = addresses(step.spans), integers(step.tables)
     step.span_count = 0

@@ -25,7 +25,7 @@ from workers.kernels.cpu.simd import (
     splat,
     store,
 )  # fmt: skip
-from workers.kernels.cpu.tape import Curve, Instruction
+from workers.kernels.cpu.tape import ActivationCode, Instruction
 from workers.kernels.cpu.tile import COLUMNS, ROWS, Tile, accumulate, by_rows, store_tile
 
 BLOCK_ROWS = 160
@@ -86,7 +86,7 @@ def _multiply(
 @kernel
 def _activate(op: Instruction, x: Vector) -> Vector:
     """Both activations are x times a logistic function."""
-    exponent = x * -op.sharpness if op.curve == Curve.SILU else (x * x * (_GELU * 0.044715) + _GELU) * x
+    exponent = x * -op.sharpness if op.curve == ActivationCode.SILU else (x * x * (_GELU * 0.044715) + _GELU) * x
     return x / (exp(exponent) + 1.0)
 
 

@@ -12,14 +12,14 @@ import torch
 from torch.nn import functional
 
 from kvcache.slabs import allocate
-from workers.channel import PlanChannel
+from workers.distributed.channel import PlanChannel
 from workers.kernels.cpu.linear import STRANDS
 from workers.kernels.cpu.simd import LANES
 from workers.kernels.cpu.tape import MOST_ROWS
 from workers.kernels.cpu.team import torch_threads
 from workers.kernels.cpu.tile import COLUMNS
 from workers.kernels.interface import PackedWeights, Weights
-from workers.tensors import Packing
+from workers.model.tensors import Packing
 
 ARENA_BYTES = 64 << 20
 ROWS_AT_ONCE = 4096  # of a matrix that is being packed, which bounds its temporary copies

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from kvcache.dtype import DType
 from workers.batch import Batch
-from workers.description import DType
-from workers.kernels.cpu import attention, experts
+from workers.kernels.cpu import attention, moe
 from workers.kernels.cpu.memory import Buffer
 from workers.kernels.cpu.tape import INSTRUCTION, Code
 from workers.kernels.cpu.team import Team
@@ -68,10 +68,10 @@ class Program:
         """What follows the last of these serves only the logits, so a step that samples nothing leaves it out."""
         self._storing = len(self._tape), len(self._calls)
 
-    def take_back_sum(self, stream: Buffer) -> torch.Tensor | None:
-        """If the last thing recorded is a plain sum into `stream`: drop it, and return what it would have added."""
+    def take_back_sum(self, hidden_states: Buffer) -> torch.Tensor | None:
+        """Drop the last instruction if it is a plain sum into `hidden_states`, and return what it would add."""
         last, called_since = self._tape[-1], self._calls and self._calls[-1][0] == len(self._tape)
-        if called_since or last["code"] != Code.ADD or last["target"] is not stream.memory:
+        if called_since or last["code"] != Code.ADD or last["target"] is not hidden_states.memory:
             return None
         if "weights" in last or (last["scale"], last["update_scale"]) != (1, 1):
             return None
@@ -84,8 +84,8 @@ class Program:
         for instruction, fields in zip(tape, self._tape, strict=True):
             for name, value in fields.items():
                 instruction[name] = value.data_ptr() if isinstance(value, torch.Tensor) else value or 0
-        for_attention = attention.scratch_bytes(int(tape["head_width"].max()), int(tape["group"].max()))
-        for_experts = experts.scratch_bytes(int(tape["depth"].max(initial=0, where=tape["bits"] > 0)))
+        for_attention = attention.scratch_bytes(int(tape["head_dim"].max()), int(tape["group"].max()))
+        for_experts = moe.scratch_bytes(int(tape["depth"].max(initial=0, where=tape["bits"] > 0)))
         self._team = Team(tape, dtype, threads, max(for_attention, for_experts))
 
     def run(self, batch: Batch) -> None:

@@ -15,7 +15,7 @@ from workers.kernels.cpu.simd import (
     store,
     total,
 )
-from workers.kernels.cpu.tape import Instruction, Step
+from workers.kernels.cpu.tape import Instruction, StepRecord
 
 
 @kernel
@@ -52,7 +52,7 @@ def copy_elements(source: Pointer, target: Pointer, width: int) -> None:
 
 
 @kernel
-def embed(op: Instruction, step: Step, row: int, example: Pointer) -> None:
+def embed(op: Instruction, step: StepRecord, row: int, example: Pointer) -> None:
     """Reads a token's row out of the packed matrix, so that a tied head needs no second copy."""
     target, token = floats(op.target) + row * op.target_stride, integers(step.tokens)[row] - op.first
     for i in range(op.width):
@@ -85,7 +85,7 @@ def copy(op: Instruction, source_row: int, target: Pointer, row: int) -> None:
 
 
 @kernel
-def sum_ranks(op: Instruction, row: int) -> None:
+def all_reduce(op: Instruction, row: int) -> None:
     """A source row holds every rank's part side by side. All ranks add them in the same order."""
     source, target = floats(op.source) + row * op.source_stride, floats(op.target) + row * op.target_stride
     copy_elements(source, target, op.width)

@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from workers.host import cpu_features
+from workers.cpu_info import cpu_features
 from workers.kernels.cpu.jit import Compiled, kernel
 
 LANES = 16

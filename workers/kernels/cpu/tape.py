@@ -27,7 +27,7 @@ class Code(IntEnum):
     COMBINE = 14
 
 
-class Curve(IntEnum):
+class ActivationCode(IntEnum):
     """The activation of a linear layer."""
 
     NONE = 0
@@ -51,7 +51,7 @@ INSTRUCTION = _record(
     " table"  # EMBED: the positions' rows; attention: the rotary angles; experts: the sorting
     " first count"  # EMBED: this rank's tokens; attention: its query heads; SUM and MEET: this rank and the width
     # for experts, `count` is how many a row chooses
-    " kv_heads group head_width window sinks"  # `group` query heads read each KV head
+    " kv_heads group head_dim window sinks"  # `group` query heads read each KV head
     " pool slabs slab_pages page_bytes page_size region",  # `region`: where the layer begins in a page, in bytes
     floats="scale update_scale epsilon value_epsilon cap limit offset sharpness",
 )
@@ -64,4 +64,4 @@ STEP = _record(
 )
 
 Instruction = Any
-Step = Any
+StepRecord = Any

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from kvcache.dtype import DType
 from workers.batch import Batch
-from workers.description import DType
 from workers.kernels.cpu import interpreter
 from workers.kernels.cpu.tape import MOST_ROWS, STEP
 

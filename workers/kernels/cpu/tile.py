@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import models, register_model
 
-from workers.host import cpu_features
+from workers.cpu_info import cpu_features
 from workers.kernels.cpu.jit import Compiled, kernel
 from workers.kernels.cpu.simd import (
     FLOATS,

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from workers.kernels.gpu.chip import Chip, block_for
+from workers.kernels.gpu.device_batch import DeviceBatch
 from workers.kernels.gpu.pages import entry_at
 from workers.kernels.gpu.softmax import LOG2_E, Launch, absorb, begin, fill, finish, own_split
-from workers.kernels.gpu.step import Step
 from workers.kernels.interface import AttentionLayer
 
 
@@ -78,7 +78,7 @@ def _attend(
     finish(top, total, weighted, present, target, query, states, tile * HEADS + head, WIDTH, BLOCK)
 
 
-def attend(queries: torch.Tensor, layer: AttentionLayer, step: Step, page_size: int, chip: Chip) -> torch.Tensor:
+def attend(queries: torch.Tensor, layer: AttentionLayer, step: DeviceBatch, page_size: int, chip: Chip) -> torch.Tensor:
     """From and to [rows, heads, width]. The step's own entries are in their pages already."""
     target, (_, heads, width) = torch.empty_like(queries), queries.shape
     kv_heads, group = len(layer.heads.kv_heads), layer.heads.heads_per_kv_head

@@ -6,20 +6,20 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from kvcache.slabs import Storage
+from kvcache.slabs import KVStorage
 from workers.batch import Batch
-from workers.description import Activation
-from workers.kernels.distributed import ProcessGroup
-from workers.kernels.gpu import attention, compressed, draw, heads, pages, rowwise
+from workers.distributed.collectives import ProcessGroup
+from workers.kernels.gpu import attention, compressed, heads, pages, rowwise, sampling
 from workers.kernels.gpu.chip import Chip
-from workers.kernels.gpu.experts import Experts, mix
-from workers.kernels.gpu.step import Step
+from workers.kernels.gpu.device_batch import DeviceBatch
+from workers.kernels.gpu.moe import Experts, fused_moe
 from workers.kernels.interface import AttentionLayer, CompressedLayer, Expert, NormWeights, Weights
 from workers.messages import Sampling
+from workers.model.description import Activation
 
 
 @dataclass(frozen=True)
-class _Matrix:
+class _TritonMatrix:
     matrix: torch.Tensor  # the gate's outputs come first
     bias: torch.Tensor | None
     gated: bool
@@ -28,15 +28,15 @@ class _Matrix:
 class TritonKernels:
     """Rows are tensors whose columns are adjacent. The stream is float32, and the rest has the model's type."""
 
-    _step: Step
+    _step: DeviceBatch
 
-    def __init__(self, storage: Storage, ranks: ProcessGroup, dtype: torch.dtype, chip: Chip) -> None:
+    def __init__(self, storage: KVStorage, ranks: ProcessGroup, dtype: torch.dtype, chip: Chip) -> None:
         self.progress = 0
         self._storage, self._ranks, self._dtype, self._chip = storage, ranks, dtype, chip
         self._device, self._page_size = storage.device, storage.layout.page_size
         storage.move_pages = pages.move
 
-    def matrix(self, weights: Weights, gate: Weights | None = None) -> _Matrix:
+    def matrix(self, weights: Weights, gate: Weights | None = None) -> _TritonMatrix:
         def stacked(parts: list[torch.Tensor]) -> torch.Tensor:
             whole = torch.empty(len(parts), *parts[0].shape, dtype=self._dtype, device=self._device)
             for place, part in zip(whole, parts, strict=True):
@@ -45,7 +45,7 @@ class TritonKernels:
 
         parts = [gate, weights] if gate else [weights]
         biases = [part.bias for part in parts if part.bias is not None]
-        return _Matrix(stacked([part.matrix for part in parts]), stacked(biases) if biases else None, bool(gate))
+        return _TritonMatrix(stacked([part.matrix for part in parts]), stacked(biases) if biases else None, bool(gate))
 
     def experts(self, experts: Sequence[Expert]) -> Experts:
         return Experts.of(experts, self._dtype, self._device)
@@ -57,15 +57,17 @@ class TritonKernels:
         def run(batch: Batch) -> torch.Tensor:
             tables = pages.tables(self._storage, batch.pages.shape[1])
             pages.locate(batch, self._storage, tables)
-            return self.run(forward, Step(batch, tables, int(batch.positions.max()) + 1)).float()
+            return self.run(forward, DeviceBatch(batch, tables, int(batch.positions.max()) + 1)).float()
 
         return run
 
-    def run(self, forward: Callable[[], torch.Tensor], step: Step) -> torch.Tensor:
+    def run(self, forward: Callable[[], torch.Tensor], step: DeviceBatch) -> torch.Tensor:
         self._step = step
         return forward()
 
-    def embed(self, embedding: _Matrix, tokens: range, scale: float, positions: torch.Tensor | None) -> torch.Tensor:
+    def embed(
+        self, embedding: _TritonMatrix, tokens: range, scale: float, positions: torch.Tensor | None
+    ) -> torch.Tensor:
         index = self._step.tokens - tokens.start
         inside = index.clamp(0, len(tokens) - 1)
         rows = embedding.matrix.index_select(0, inside).float() * ((inside == index) * scale)[:, None]
@@ -74,25 +76,25 @@ class TritonKernels:
     def look_up(self, table: torch.Tensor) -> torch.Tensor:
         return table.index_select(0, self._step.tokens)
 
-    def norm(self, stream: torch.Tensor, norm: NormWeights) -> torch.Tensor:
-        return rowwise.add_normed(None, stream, norm, (0, 1), self._dtype)
+    def norm(self, hidden_states: torch.Tensor, norm: NormWeights) -> torch.Tensor:
+        return rowwise.add_normed(None, hidden_states, norm, (0, 1), self._dtype)
 
     def add(
         self,
-        stream: torch.Tensor,
+        hidden_states: torch.Tensor,
         update: torch.Tensor,
         update_norm: NormWeights | None = None,
         scales: tuple[float, float] = (1, 1),
     ) -> torch.Tensor:
-        return rowwise.add_normed(stream, update, update_norm, scales, torch.float32)
+        return rowwise.add_normed(hidden_states, update, update_norm, scales, torch.float32)
 
-    def linear(self, rows: torch.Tensor, matrix: _Matrix, activation: Activation | None = None) -> torch.Tensor:
+    def linear(self, rows: torch.Tensor, matrix: _TritonMatrix, activation: Activation | None = None) -> torch.Tensor:
         self.progress += 1
         result = functional.linear(rows.to(self._dtype), matrix.matrix, matrix.bias)
         return rowwise.activate(result, activation, matrix.gated) if activation else result
 
-    def mix(self, rows: torch.Tensor, routes: torch.Tensor, experts: Experts, activation: Activation) -> torch.Tensor:
-        return mix(rows.to(self._dtype), routes, experts, activation, self._chip)
+    def moe(self, rows: torch.Tensor, routes: torch.Tensor, experts: Experts, activation: Activation) -> torch.Tensor:
+        return fused_moe(rows.to(self._dtype), routes, experts, activation, self._chip)
 
     def attend(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
         queries = heads.prepare(qkv.to(self._dtype), layer, self._step, self._page_size)
@@ -108,17 +110,17 @@ class TritonKernels:
     def columns(self, rows: torch.Tensor, columns: range) -> torch.Tensor:
         return rows[:, columns.start : columns.stop]
 
-    def sampled(self, stream: torch.Tensor) -> torch.Tensor:
-        return stream.index_select(0, self._step.sampled)
+    def sampled(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        return hidden_states.index_select(0, self._step.sampled)
 
-    def sum_ranks(self, rows: torch.Tensor) -> torch.Tensor:
-        return self._ranks.sum(rows)
+    def all_reduce(self, rows: torch.Tensor) -> torch.Tensor:
+        return self._ranks.all_reduce(rows)
 
-    def gather_ranks(self, rows: torch.Tensor, width: int) -> torch.Tensor:
+    def gather(self, rows: torch.Tensor, width: int) -> torch.Tensor:
         return self._ranks.gather(rows, width)
 
-    def draw(self, logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> list[int | None]:
-        return draw.fetch(draw.draw(logits, samplings, positions)) if len(logits) else []
+    def sample(self, logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> list[int | None]:
+        return sampling.fetch(sampling.sample(logits, samplings, positions)) if len(logits) else []
 
     def close(self) -> None:
         self._ranks.close()

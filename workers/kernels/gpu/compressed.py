@@ -11,10 +11,10 @@ import triton.language as tl
 from workers.kernels.gpu import indexer
 from workers.kernels.gpu.chip import Chip, block_for
 from workers.kernels.gpu.compressor import compress, write_window
+from workers.kernels.gpu.device_batch import DeviceBatch
 from workers.kernels.gpu.pages import entry_at
+from workers.kernels.gpu.rope import turn
 from workers.kernels.gpu.softmax import LOG2_E, Launch, absorb, begin, fill, finish, own_split
-from workers.kernels.gpu.step import Step
-from workers.kernels.gpu.turning import turn
 from workers.kernels.interface import CompressedLayer
 
 
@@ -79,27 +79,32 @@ def _attend_compressed(
 
 
 def attend(
-    queries: torch.Tensor, sources: torch.Tensor, layer: CompressedLayer, step: Step, page_size: int, chip: Chip
+    queries: torch.Tensor, sources: torch.Tensor, layer: CompressedLayer, step: DeviceBatch, page_size: int, chip: Chip
 ) -> torch.Tensor:
     """See `Kernels.attend_compressed`."""
-    heads, width = len(layer.sinks), layer.head_width
+    heads, width = len(layer.sinks), layer.head_dim
     write_window(sources, layer, step, page_size)
     sources = sources[:, width:]
     for compressor in (layer.compressor, layer.indexer and layer.indexer.keys):
         if compressor:
-            compress(sources, compressor, layer.angles, step, page_size)
+            compress(sources, compressor, layer.cos_sin, step, page_size)
             sources = sources[:, 2 * compressor.position_gates[0].numel() :]
     chosen = None
     if layer.indexer:
-        index_queries = turn(queries[:, heads * width :], layer.indexer.heads, layer.angles, step)
+        index_queries = turn(queries[:, heads * width :], layer.indexer.heads, layer.cos_sin, step)
         chosen = indexer.choose(index_queries, sources, layer.indexer, step, page_size, chip)
-    queries = turn(queries[:, : heads * width], heads, layer.angles, step, float(layer.entry_norm.epsilon))
+    queries = turn(queries[:, : heads * width], heads, layer.cos_sin, step, float(layer.entry_norm.epsilon))
     attended = _attended(queries, chosen, layer, step, page_size, chip)
-    return turn(attended, heads, layer.angles, step, back=True).flatten(1)
+    return turn(attended, heads, layer.cos_sin, step, back=True).flatten(1)
 
 
 def _attended(
-    queries: torch.Tensor, chosen: torch.Tensor | None, layer: CompressedLayer, step: Step, page_size: int, chip: Chip
+    queries: torch.Tensor,
+    chosen: torch.Tensor | None,
+    layer: CompressedLayer,
+    step: DeviceBatch,
+    page_size: int,
+    chip: Chip,
 ) -> torch.Tensor:
     target, (_, heads, width) = torch.empty_like(queries), queries.shape
     region, rate = (layer.compressor.entries, len(layer.compressor.position_gates)) if layer.compressor else (None, 0)

@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 
 from workers.kernels.gpu.chip import block_for, cdiv, row_blocks
+from workers.kernels.gpu.device_batch import DeviceBatch
 from workers.kernels.gpu.pages import entry_at
+from workers.kernels.gpu.rope import turned
 from workers.kernels.gpu.rowwise import norm_arguments, normed
 from workers.kernels.gpu.softmax import NO_SCORE
-from workers.kernels.gpu.step import Step
-from workers.kernels.gpu.turning import turned
 from workers.kernels.interface import CompressedLayer, CompressorLayer
 
 
@@ -27,7 +27,7 @@ def _write_window(
     tables: tl.tensor,
     pages: tl.tensor,
     region: tl.tensor,
-    angles: tl.tensor,
+    cos_sin: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     epsilon: tl.tensor,
@@ -42,17 +42,17 @@ def _write_window(
     position, inside = tl.load(positions + row, present, 0), present[:, None] & (columns < WIDTH)
     entries = tl.load(sources + row[:, None] * stride + columns, inside, 0.0).to(tl.float32)
     entries = normed(entries, columns, weight, bias, epsilon, WIDTH)
-    entries = turned(entries, position[:, None], angles, 1, TURNING, WIDTH, BLOCK, ROWS)
+    entries = turned(entries, position[:, None], cos_sin, 1, TURNING, WIDTH, BLOCK, ROWS)
     target = entry_at(pages + tl.load(tables + row, present, 0), position, present, sources, PAGE_SIZE, WIDTH) + region
     tl.store(target[:, None] + columns, entries, inside)
 
 
-def write_window(sources: torch.Tensor, layer: CompressedLayer, step: Step, page_size: int) -> None:
-    blocks = row_blocks(layer.head_width)
+def write_window(sources: torch.Tensor, layer: CompressedLayer, step: DeviceBatch, page_size: int) -> None:
+    blocks = row_blocks(layer.head_dim)
     _write_window[(cdiv(len(sources), blocks["ROWS"]),)](
         *(sources, sources.stride(0), step.live, step.positions, step.tables),
-        *(step.pages[layer.region.pool], layer.region.start, layer.angles, *norm_arguments(layer.entry_norm)),
-        *(layer.angles.shape[1], page_size),
+        *(step.pages[layer.region.pool], layer.region.start, layer.cos_sin, *norm_arguments(layer.entry_norm)),
+        *(layer.cos_sin.shape[1], page_size),
         **blocks,
     )
 
@@ -131,7 +131,7 @@ def _compress(
     state_pages: tl.tensor,
     state_region: tl.tensor,
     position_gates: tl.tensor,
-    angles: tl.tensor,
+    cos_sin: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     epsilon: tl.tensor,
@@ -155,7 +155,7 @@ def _compress(
         number = position // RATE
         entry, _ = _received(number, start, stop, former, sources, stride, position_gates, RATE, PARTS, WIDTH, BLOCK)
         entry = normed(entry, columns, weight, bias, epsilon, WIDTH)
-        entry = turned(entry, number * RATE, angles, 1, TURNING, WIDTH, BLOCK, 1)
+        entry = turned(entry, number * RATE, cos_sin, 1, TURNING, WIDTH, BLOCK, 1)
         target = entry_at(entry_pages + table, number, True, sources, PAGE_SIZE // RATE, WIDTH) + entry_region
         tl.store(target + columns, entry, columns < WIDTH)
     if (stop % PAGE_SIZE == 0) | (row + 1 == tl.load(starts + request + 1)):
@@ -168,7 +168,9 @@ def _compress(
             tl.store(state + (PARTS + slot) * WIDTH + columns, gate, columns < WIDTH)
 
 
-def compress(sources: torch.Tensor, layer: CompressorLayer, angles: torch.Tensor, step: Step, page_size: int) -> None:
+def compress(
+    sources: torch.Tensor, layer: CompressorLayer, cos_sin: torch.Tensor, step: DeviceBatch, page_size: int
+) -> None:
     """`sources` begins with the values and the gates."""
     rate, parts, width = layer.position_gates.shape
     former = sources.new_empty(len(step.starts) - 1, 2 * parts * width, dtype=torch.float32)
@@ -180,6 +182,6 @@ def compress(sources: torch.Tensor, layer: CompressorLayer, angles: torch.Tensor
     _compress[(len(sources),)](
         *(sources, sources.stride(0), former, step.live, step.requests, step.starts, step.positions, step.tables),
         *(step.pages[layer.entries.pool], layer.entries.start, *state),
-        *(layer.position_gates, angles, *norm_arguments(layer.norm)),
-        *(angles.shape[1], page_size, rate, parts, width, block_for(width)),
+        *(layer.position_gates, cos_sin, *norm_arguments(layer.norm)),
+        *(cos_sin.shape[1], page_size, rate, parts, width, block_for(width)),
     )

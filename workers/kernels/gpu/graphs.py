@@ -1,7 +1,7 @@
 """CUDA graphs for the steps that only decode, whose time would otherwise go to launching kernels.
 
-A graph holds the addresses of the weights, of its padded `Step` and of the tables of page addresses. A rebuild moves
-none of these, so the graphs outlive it. Without CUDA, the same padded steps are run as they are.
+A graph holds the addresses of the weights, of its padded `DeviceBatch` and of the tables of page addresses.
+A rebuild moves none of these, so the graphs outlive it. Without CUDA, the same padded steps are run as they are.
 """
 
 from bisect import bisect_left
@@ -10,24 +10,24 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from kvcache.slabs import Storage
+from kvcache.slabs import KVStorage
 from workers.batch import Batch
 from workers.kernels.gpu import pages
+from workers.kernels.gpu.device_batch import DeviceBatch, only_decodes
 from workers.kernels.gpu.needs import GRAPH_PAGES
-from workers.kernels.gpu.step import Step, only_decodes
 
 
 class DecodeGraphs:
     """Every rank has the same sizes, and picks among them by the batch alone: NCCL needs that."""
 
     def __init__(
-        self, run: Callable[[Step], torch.Tensor], storage: Storage, logits: torch.Tensor, longest: int
+        self, run: Callable[[DeviceBatch], torch.Tensor], storage: KVStorage, logits: torch.Tensor, longest: int
     ) -> None:
         """`logits` has room for the largest step. The first page of each pool is overwritten."""
         self._run, self._storage, self._logits = run, storage, logits
-        self._sizes, example = _sizes(len(logits)), rehearsal(1, 1, 1)
+        self._sizes, example = _sizes(len(logits)), dummy_batch(storage, rows=1, sampled=1, longest=1)
         self._pages = pages.tables(storage, GRAPH_PAGES)
-        self._steps = {size: Step(example, self._pages, longest, size) for size in self._sizes}
+        self._steps = {size: DeviceBatch(example, self._pages, longest, size) for size in self._sizes}
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         pages.locate(example, storage, self._pages)
         if storage.device.type == "cuda":
@@ -67,10 +67,10 @@ class DecodeGraphs:
         torch.cuda.current_stream().wait_stream(stream)
 
 
-def rehearsal(rows: int, sampled: int, longest: int) -> Batch:
+def dummy_batch(storage: KVStorage, rows: int, sampled: int, longest: int) -> Batch:
     """A batch for a cache that holds nothing yet. Its requests have `longest` rows, and all use page 0."""
     requests, positions = np.divmod(np.arange(rows, dtype=np.int32), longest)
-    page_ids = np.zeros((2, rows + longest), np.int32)
+    page_ids = np.zeros((len(storage.layout.pools), rows + longest), np.int32)
     return Batch(np.zeros(rows, np.int32), positions, requests, page_ids, np.arange(sampled, dtype=np.int32))
 
 

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 
 from workers.kernels.gpu.chip import Chip, block_for, cdiv
+from workers.kernels.gpu.device_batch import DeviceBatch
 from workers.kernels.gpu.needs import INDEXER_FLOATS
 from workers.kernels.gpu.pages import entry_at
 from workers.kernels.gpu.ranking import bound_of_greatest, ordinals
-from workers.kernels.gpu.step import Step
 from workers.kernels.interface import IndexerLayer
 
 _BLOCK = 2048
@@ -85,7 +85,12 @@ def _select(
 
 
 def choose(
-    queries: torch.Tensor, head_weights: torch.Tensor, layer: IndexerLayer, step: Step, page_size: int, chip: Chip
+    queries: torch.Tensor,
+    head_weights: torch.Tensor,
+    layer: IndexerLayer,
+    step: DeviceBatch,
+    page_size: int,
+    chip: Chip,
 ) -> torch.Tensor:
     """[rows, keep]: the numbers of the best entries, or of all that a row has, which then need no scores."""
     (rows, heads, width), rate, region = queries.shape, len(layer.keys.position_gates), layer.keys.entries

@@ -6,10 +6,11 @@ import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
+from kvcache.dtype import DType
 from kvcache.geometry import PageCost
 from kvcache.slab_size import gpu_slab_overhead
-from workers.description import DType, Indexer, ModelDescription, find
-from workers.scheduler import SCORED_ROWS
+from workers.batch import MAX_PROMPT_LOGPROB_ROWS
+from workers.model.description import Indexer, ModelDescription, find
 
 MOST_SPLITS = 32
 GRAPH_ROWS = 512
@@ -28,7 +29,7 @@ _SPLIT_BYTES = 96 << 20
 
 def unmet_need(model: ModelDescription, dtype: DType, capability: tuple[int, int] | None) -> str | None:
     """In Triton's interpreter there is no `capability`."""
-    widths = [layer.attention.head_width for layer in model.layers] + [each.keys.width for each in find(model, Indexer)]
+    widths = [layer.attention.head_dim for layer in model.layers] + [each.keys.width for each in find(model, Indexer)]
     if any(width % 8 or width > 512 for width in widths):
         return "head widths that are multiples of 8, up to 512"
     if not find_spec("triton"):
@@ -51,4 +52,4 @@ def extra_bytes(model: ModelDescription, ranks: int, running: int, row_bytes: in
     logit_bytes = 3 * 4 * model.vocabulary  # as made, as capped or gathered, and as kept
     graphs = min(running, GRAPH_ROWS) * (row_bytes + logit_bytes) + 2 * 8 * GRAPH_PAGES + scratch
     runtime = _CONTEXT_BYTES + _NCCL_BYTES * (ranks > 1)
-    return runtime + scratch + graphs + SCORED_ROWS * logit_bytes + gpu_slab_overhead(cost, card)
+    return runtime + scratch + graphs + MAX_PROMPT_LOGPROB_ROWS * logit_bytes + gpu_slab_overhead(cost, card)

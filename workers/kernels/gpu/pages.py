@@ -9,9 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from kvcache.layout import Pool
 from kvcache.pools import Moves
-from kvcache.slabs import MOST_SLABS, Slabs, Storage
+from kvcache.slabs import MOST_SLABS, KVStorage, Slabs
 from workers.batch import Batch
 from workers.kernels.gpu.chip import cdiv
 from workers.kernels.transfer import upload
@@ -55,11 +54,11 @@ def _addresses(target: torch.Tensor, ids: torch.Tensor, first: int, count: int, 
     )
 
 
-def tables(storage: Storage, columns: int) -> dict[Pool, torch.Tensor]:
+def tables(storage: KVStorage, columns: int) -> dict[int, torch.Tensor]:
     return {pool: slabs.addresses.new_empty(columns) for pool, slabs in storage.pools.items()}
 
 
-def locate(batch: Batch, storage: Storage, into: dict[Pool, torch.Tensor]) -> None:
+def locate(batch: Batch, storage: KVStorage, into: dict[int, torch.Tensor]) -> None:
     ids, columns = upload(batch.pages.ravel(), storage.device), batch.pages.shape[1]
     for pool, slabs in storage.pools.items():
         _addresses(into[pool], ids, pool * columns, columns, slabs)

@@ -6,9 +6,9 @@ import torch
 import triton
 import triton.language as tl
 
-from workers.description import Activation, Curve
 from workers.kernels.gpu.chip import block_for, cdiv, row_blocks
 from workers.kernels.interface import NormWeights
+from workers.model.description import Activation, ActivationKind
 
 _ACTIVATION_ELEMENTS = 2048
 
@@ -36,7 +36,7 @@ def normed(
 def _add_normed(
     target: tl.tensor,
     count: tl.tensor,
-    stream: tl.tensor,
+    hidden_states: tl.tensor,
     stream_stride: tl.tensor,
     update: tl.tensor,
     update_stride: tl.tensor,
@@ -54,13 +54,13 @@ def _add_normed(
     inside = (rows < count) & (columns < WIDTH)
     result = tl.load(update + rows * update_stride + columns, inside, 0.0).to(tl.float32)
     result = normed(result, columns, weight, bias, epsilon, WIDTH) * update_scale
-    if stream is not None:
-        result += tl.load(stream + rows * stream_stride + columns, inside, 0.0).to(tl.float32) * stream_scale
+    if hidden_states is not None:
+        result += tl.load(hidden_states + rows * stream_stride + columns, inside, 0.0).to(tl.float32) * stream_scale
     tl.store(target + rows * WIDTH + columns, result, inside)
 
 
 def add_normed(
-    stream: torch.Tensor | None,
+    hidden_states: torch.Tensor | None,
     update: torch.Tensor,
     norm: NormWeights | None,
     scales: tuple[float, float],
@@ -68,7 +68,7 @@ def add_normed(
 ) -> torch.Tensor:
     """As `Kernels.add`; without a stream it is a norm."""
     target, blocks = update.new_empty(update.shape, dtype=dtype), row_blocks(update.shape[1])
-    sources = stream, 0 if stream is None else stream.stride(0), update, update.stride(0)
+    sources = hidden_states, 0 if hidden_states is None else hidden_states.stride(0), update, update.stride(0)
     _add_normed[(cdiv(len(update), blocks["ROWS"]),)](
         target, len(update), *sources, *map(float, scales), *norm_arguments(norm), **blocks
     )
@@ -106,7 +106,7 @@ def _activate(
 def activate(source: torch.Tensor, activation: Activation, gated: bool) -> torch.Tensor:
     """If `gated`, the first half of each row is the gate. Both curves are x * sigmoid(linear * x + cubic * x ** 3)."""
     gelu = 2 * sqrt(2 / pi)
-    curve = (gelu, 0.044715 * gelu) if activation.curve is Curve.GELU_TANH else (activation.sharpness, 0)
+    curve = (gelu, 0.044715 * gelu) if activation.curve is ActivationKind.GELU_TANH else (activation.sharpness, 0)
     width = source.shape[1] // (1 + gated)
     block = min(block_for(width), _ACTIVATION_ELEMENTS)
     target, rows = source.new_empty(len(source), width), _ACTIVATION_ELEMENTS // block

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
-from kvcache.slabs import Storage
+from kvcache.slabs import KVStorage
 from workers.batch import Batch
-from workers.kernels.distributed import ProcessGroup
+from workers.distributed.collectives import ProcessGroup
 from workers.kernels.gpu.backend import TritonKernels
 from workers.kernels.gpu.chip import Chip
-from workers.kernels.gpu.graphs import DecodeGraphs, rehearsal
+from workers.kernels.gpu.graphs import DecodeGraphs, dummy_batch
 from workers.kernels.gpu.needs import GRAPH_ROWS
 from workers.messages import Sampling
 from workers.spec import EngineSpec
@@ -24,7 +24,7 @@ logger = logging.getLogger("muntin")
 class ServingKernels(TritonKernels):
     _graphs: DecodeGraphs
 
-    def __init__(self, storage: Storage, ranks: ProcessGroup, spec: EngineSpec) -> None:
+    def __init__(self, storage: KVStorage, ranks: ProcessGroup, spec: EngineSpec) -> None:
         super().__init__(storage, ranks, getattr(torch, spec.dtype), Chip.of(storage.device))
         self._spec = spec
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -43,20 +43,20 @@ class ServingKernels(TritonKernels):
             return self._graphs.replay(batch) if self._graphs.takes(batch) else launch(batch)
 
         if self._device.type == "cuda":
-            self.rehearse(run)
+            self.warm_up(run)
             free, _ = torch.cuda.mem_get_info()
             held = torch.cuda.memory_reserved()
             logger.info("%s: this rank holds %d MiB, and %d MiB are free.", self._device, held >> 20, free >> 20)
         return run
 
-    def rehearse(self, run: Callable[[Batch], torch.Tensor]) -> None:
+    def warm_up(self, run: Callable[[Batch], torch.Tensor]) -> None:
         """Run the largest step and the least. A lack of memory then fails the load, and no request has to compile."""
         geometry, longest = self._spec.geometry, self._spec.model.max_length
         running = geometry.max_running_requests
         for rows, sampled in ((running + geometry.effective_prefill, running), (1, 1)):
-            logits = run(rehearsal(rows, sampled, longest))
-        self.draw(logits, [Sampling()], [0])
-        self._storage.move([{0: 0}, {0: 0}])
+            logits = run(dummy_batch(self._storage, rows=rows, sampled=sampled, longest=longest))
+        self.sample(logits, [Sampling()], [0])
+        self._storage.move([{0: 0} for _ in self._storage.layout.pools])
 
     def close(self) -> None:
         self._graphs.close()

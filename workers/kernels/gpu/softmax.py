@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 
 from workers.kernels.gpu.chip import LEAST_SIDE, Chip, block_for, cdiv, row_blocks
+from workers.kernels.gpu.device_batch import TILE_ROWS, DeviceBatch
 from workers.kernels.gpu.needs import MOST_SPLITS
-from workers.kernels.gpu.step import TILE_ROWS, Step
 
 LOG2_E = tl.constexpr(log2(e))
 NO_SCORE = tl.constexpr(-1e30)
@@ -45,7 +45,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Launch:
-    tiles: torch.Tensor  # see `Step`
+    tiles: torch.Tensor  # see `DeviceBatch`
     blocks: int  # programs for the queries of one tile
     splits: int
     states: torch.Tensor | None  # [tiles, heads, splits, width + 4]: the weighted values, top, total, and padding
@@ -55,7 +55,7 @@ class Launch:
 def fill(
     target: torch.Tensor,
     launch: Callable[[Launch], None],
-    step: Step,
+    step: DeviceBatch,
     chip: Chip,
     *,
     groups: int,

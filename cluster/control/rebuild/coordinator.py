@@ -1,0 +1,145 @@
+"""Running rebuilds: checking a request, then carrying its transaction's orders to the replicas until it ends."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from ray.exceptions import RayError
+
+from cluster.control import reports
+from cluster.control.fleet import Fleet, ModelRecord
+from cluster.control.nodes import Nodes
+from cluster.control.rebuild.target import plan_rebuild
+from cluster.control.rebuild.transaction import Transaction
+from cluster.rebuild_request import RebuildRequest, RebuildStatus
+from cluster.signals import background
+from cluster.state import Group, GroupState, Leave
+from workers.rebuild import RebuildOrder, RebuildPhase
+
+logger = logging.getLogger("muntin")
+
+POLL_SECONDS = 0.05
+
+
+class RebuildCoordinator:
+    def __init__(
+        self, fleet: Fleet, nodes: Nodes, ledger: asyncio.Lock, save: Callable[[], None], changed: Callable[[], None]
+    ) -> None:
+        """`ledger` is held by whoever is promising a device's bytes."""
+        self._fleet, self._nodes, self._ledger, self._save, self._changed = fleet, nodes, ledger, save, changed
+        self._drivers: dict[str, asyncio.Task[None]] = {}  # by model
+        for model in fleet.models.values():
+            if model.rebuild and model.rebuild.is_open:
+                model.rebuild.resume()
+                self._drivers[model.name] = background(self._drive(model, model.rebuild))
+
+    async def request(self, model: ModelRecord, request: RebuildRequest) -> reports.Json:
+        if not model.rebuild or model.rebuild.token != request.token:
+            await self._refresh(model)
+            async with self._ledger:
+                if answer := self._begin(model, request):
+                    return reports.cache_report(self._fleet, model) | answer
+        return await self._outcome(model)
+
+    async def cancel(self, model: ModelRecord) -> reports.Json | None:
+        """None if no rebuild is under way."""
+        if not model.rebuild or not model.rebuild.is_open:
+            return None
+        model.rebuild.abort("it was cancelled")
+        return await self._outcome(model)
+
+    async def report(self, model: ModelRecord) -> reports.Json:
+        """The cache report. If a rebuild ends while the replicas are asked, they are asked again."""
+        asked_at = None
+        while asked_at != (stage := (model.revision, model.is_rebuilding)):
+            asked_at = stage
+            await self._refresh(model)
+        return reports.cache_report(self._fleet, model)
+
+    def _begin(self, model: ModelRecord, request: RebuildRequest) -> reports.Json | None:
+        """Start the transaction; or else return the answer of a request that ends here, having changed nothing."""
+        if model.is_rebuilding:
+            return {"status": RebuildStatus.BUSY, "error": "another rebuild of this model is under way"}
+        if request.if_revision not in (None, model.revision):
+            return {
+                "status": RebuildStatus.STALE,
+                "error": f"if_revision is {request.if_revision}, not {model.revision}",
+            }
+        try:
+            present, target = plan_rebuild(self._fleet, model, request)
+        except ValueError as error:
+            return {"status": RebuildStatus.REJECTED, "error": str(error)}
+        groups = self._fleet.groups(model, GroupState.LOADING, GroupState.READY)
+        if request.dry_run:
+            return {
+                "status": RebuildStatus.DRY_RUN,
+                "error": None,
+                "plan": reports.plan_report(target.memory_plan.geometry, groups),
+            }
+        if request.mode == "if_idle" and (running := sum(group.in_flight for group in groups)):
+            return {"status": RebuildStatus.BUSY, "error": f"mode is if_idle, and {running} requests are in flight"}
+        model.rebuild = Transaction(
+            attempt=model.rebuild.attempt + 1 if model.rebuild else 1,
+            token=request.token,
+            former=present.memory_plan,
+            target=target,
+            groups=tuple(sorted(group.spec.id for group in groups)),
+            preempt=request.mode == "preempt",
+            started_at=time.time(),
+            timeout=request.timeout,
+        )
+        self._drivers[model.name] = background(self._drive(model, model.rebuild))
+        return None
+
+    async def _outcome(self, model: ModelRecord) -> reports.Json:
+        transaction = model.rebuild
+        if driver := self._drivers.get(model.name):
+            await asyncio.shield(driver)  # a caller that goes away changes nothing
+        assert transaction and transaction.verdict
+        return await self.report(model) | {"status": transaction.verdict.status, "error": transaction.verdict.error}
+
+    async def _drive(self, model: ModelRecord, transaction: Transaction) -> None:
+        while not self._nodes.settled:
+            await asyncio.sleep(POLL_SECONDS)
+        sending: dict[str, asyncio.Task[None]] = {}
+        while transaction.is_open:
+            try:
+                await self._advance(model, transaction, sending)
+            except Exception:
+                logger.exception("A step of a rebuild failed, and will be tried again.")
+                await asyncio.sleep(1)
+        self._changed()
+
+    async def _advance(
+        self, model: ModelRecord, transaction: Transaction, sending: dict[str, asyncio.Task[None]]
+    ) -> None:
+        groups = {group.spec.id: group for group in self._fleet.all_groups() if group.spec.id in transaction.groups}
+        states = {name: group.state for name, group in groups.items()}
+        orders = transaction.advance(states, time.time(), patience=self._fleet.config.drain_timeout)
+        self._fleet.note_rebuild(model, time.time())
+        self._save()
+        for name, order in orders.items():
+            if order is None:
+                await self._nodes.stop(groups[name].spec, Leave.AT_ONCE)
+            elif name not in sending or sending[name].done():
+                sending[name] = background(self._send(transaction, groups[name], order))
+        if transaction.is_open:
+            unanswered = [task for task in sending.values() if not task.done()]
+            await asyncio.wait(
+                [background(asyncio.sleep(POLL_SECONDS)), *unanswered], return_when=asyncio.FIRST_COMPLETED
+            )
+
+    async def _send(self, transaction: Transaction, group: Group, order: RebuildOrder) -> None:
+        """Returns at once only with news. A group that does not answer is left to its agent, or to a deadline."""
+        with suppress(RayError):
+            if group.leader:
+                answer = await group.leader.rebuild.remote(order)
+                transaction.hear(group.spec.id, answer)
+                if answer.phase is not RebuildPhase.DEFERRED:
+                    return
+        await asyncio.sleep(POLL_SECONDS)
+
+    async def _refresh(self, model: ModelRecord) -> None:
+        await self._nodes.refresh(group.spec.node for group in self._fleet.groups(model))

@@ -1,0 +1,77 @@
+"""What a rebuild asks for, and the size that would follow."""
+
+from dataclasses import replace
+
+from cluster.control.fleet import Fleet, ModelRecord
+from cluster.control.ledger import Ledger
+from cluster.control.memory_planner import DEFAULTS, MemoryPlanner
+from cluster.control.rebuild.transaction import Sized
+from cluster.rebuild_request import RebuildRequest
+from cluster.state import GroupState
+from kvcache.sizing import SizingError
+
+_FULL_FIELDS = ("num_tokens", "num_pages")
+_WINDOW_FIELDS = ("swa_num_tokens", "num_swa_pages", "swa_full_tokens_ratio")
+_KEYS = ("num_tokens", "swa_num_tokens", "swa_full_tokens_ratio", "max_prefill_length")
+
+
+def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> tuple[Sized, Sized]:
+    """The present size and the target. Raises a `ValueError` that gives the valid range."""
+    if model.source is None:
+        raise SizingError(model.failure.cause if model.failure else "the model's config.json has not been read yet")
+    ledger = Ledger(fleet, model)
+    present = model.rebuilt or ((memory_plan := ledger.prospect()) and Sized(model.config, memory_plan))
+    if model.rebuilt and not fleet.groups(model, GroupState.LOADING, GroupState.READY):
+        ledger = Ledger(fleet, replace(model, rebuilt=None))  # the size that it has may be what no longer fits
+    room = ledger.room()
+    if not present or not room:
+        raise SizingError(f"the model cannot be placed: {ledger.obstacle()}")
+    changes = _changes(request, present)
+    keys = present.keys.model_copy(update=changes)
+    live_ratio = request.swa_full_tokens_ratio is not None or (present.live_ratio and "swa_num_tokens" not in changes)
+    # Limits that were defaulted stay as they are: lowering one to make room would change more than was asked.
+    limits = {
+        "max_running_requests": present.memory_plan.geometry.max_running_requests,
+        "max_prefill_length": keys.max_prefill_length or present.memory_plan.geometry.requested_prefill,
+        "dtype": present.memory_plan.dtype,
+    }
+    down_to_floor = live_ratio or keys.swa_num_tokens is not None
+    planner = MemoryPlanner(keys.model_copy(update=limits), model.source.description, room.device, down_to_floor)
+    return present, Sized(keys, planner.plan(room.free if keys.num_tokens is not None else room.share), live_ratio)
+
+
+def config_drift(fleet: Fleet, model: ModelRecord) -> dict[str, float | None]:
+    """The keys to set, or where None to remove, for a start to give the live geometry."""
+    if model.rebuilt is None:
+        return {}
+    geometry, defaults = model.rebuilt.memory_plan.geometry, DEFAULTS[fleet.kind_for(model)]
+    wanted = {key: getattr(model.rebuilt.keys, key) for key in _KEYS}
+    if geometry.effective_prefill != (wanted["max_prefill_length"] or defaults.max_prefill_length):
+        wanted["max_prefill_length"] = geometry.effective_prefill  # a start refuses a window pool that lowers it
+    if geometry.max_running_requests != defaults.max_running_requests:
+        wanted["max_running_requests"] = geometry.max_running_requests
+    return {key: value for key, value in wanted.items() if value != getattr(model.config, key)}
+
+
+def _changes(request: RebuildRequest, present: Sized) -> dict[str, float | None]:
+    full, window = (
+        [name for name in names if getattr(request, name) is not None] for names in (_FULL_FIELDS, _WINDOW_FIELDS)
+    )
+    for given in (full, window):
+        if len(given) > 1:
+            raise SizingError(f"give only one of {' and '.join(given)}")
+    if window and not present.memory_plan.geometry.window_pages:
+        raise SizingError(f"{window[0]} is set, but this model has no window layers")
+
+    def tokens(count: int | None, pages: int | None) -> int | None:
+        return count if pages is None else pages * present.memory_plan.geometry.page_size
+
+    changes: dict[str, float | None] = {}
+    if full:
+        changes["num_tokens"] = tokens(request.num_tokens, request.num_pages)
+    if window:
+        changes["swa_num_tokens"] = tokens(request.swa_num_tokens, request.num_swa_pages)
+        changes["swa_full_tokens_ratio"] = request.swa_full_tokens_ratio
+    if request.max_prefill_length is not None:
+        changes["max_prefill_length"] = request.max_prefill_length
+    return changes

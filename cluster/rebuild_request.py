@@ -1,0 +1,31 @@
+"""What the gateway asks of the controller for a live rebuild, and how that request can end."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class RebuildRequest:
+    model: str
+    token: str  # tells a call that Ray repeats after the controller's restart from a new one
+    num_tokens: int | None = None
+    num_pages: int | None = None
+    swa_num_tokens: int | None = None
+    num_swa_pages: int | None = None
+    swa_full_tokens_ratio: float | None = None
+    max_prefill_length: int | None = None
+    mode: Literal["wait", "preempt", "if_idle"] = "wait"
+    timeout: float = 300.0
+    dry_run: bool = False
+    if_revision: int | None = None
+
+
+class RebuildStatus(StrEnum):
+    OK = "ok"
+    DRY_RUN = "dry_run"
+    BUSY = "busy"
+    STALE = "stale"
+    REJECTED = "rejected"
+    ROLLED_BACK = "rolled_back"
+    TIMEOUT = "timeout"

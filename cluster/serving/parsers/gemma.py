@@ -1,0 +1,92 @@
+"""Gemma 4: `call:name{key:<|"|>text<|"|>}`. A forced call has JSON in the braces, which a schema can constrain."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from pydantic_core import from_json
+
+from cluster.serving.messages import ConversationMessage, Kind, Tool
+from cluster.serving.parsers.base import Expected, ReplyParser, stream_arguments
+from cluster.serving.parsers.history import as_json, roles_named_in, text_apart, text_as_reasoning
+from cluster.serving.parsers.lark import Lark
+from cluster.serving.parsers.scanner import Reading, Scanner
+
+QUOTE = '<|"|>'
+_BARE_KEY = re.compile(r"(?<=[{,])\s*([^{}\[\],:\s][^{}\[\],:]*?)\s*:")
+
+
+class Gemma(ReplyParser):
+    opening, closing = "<|tool_call>", "<tool_call|>"
+    markers = (closing, QUOTE)
+    stop_markers = ("<|tool_response>", "<turn|>")
+    punctuation = "", closing + opening, closing
+
+    def __init__(self, template: str) -> None:
+        super().__init__(("<|channel>thought", "<channel|>"))
+        # The first templates that Google published take a result only inside the message that made the call.
+        self._embeds_results = "tool_responses" in template and "tool" not in roles_named_in(template)
+
+    def present(
+        self, messages: list[ConversationMessage], tools: Sequence[Tool]
+    ) -> tuple[list[ConversationMessage], Sequence[Tool]]:
+        """Text beside a call would end the model's turn, so it is shown as reasoning while the template keeps that."""
+        if self._embeds_results:
+            return _with_results_embedded(text_apart(messages)), tools
+        *finished, current = (list(run) for _, run in groupby(messages, key=lambda message: message.role == "user"))
+        return [*(m for turn in finished for m in _with_text_last(turn)), *map(text_as_reasoning, current)], tools
+
+    def call_rule(self, lark: Lark, name: str, arguments: str) -> str:
+        return f"{lark.literal(f'call:{name}')} {arguments}"
+
+    def read_calls(self, scanner: Scanner, expected: Expected, opening: str) -> Reading[bool]:
+        head, brace = yield from scanner.gather("{")
+        if not (brace and (named := re.fullmatch(r"\s*call:(\S+)", head))):
+            scanner.emit(Kind.TEXT, opening + head + brace)
+            return False
+        if (yield from scanner.peek('"')):
+            scanner.unread = brace + scanner.unread
+            yield from stream_arguments(scanner, named[1])
+            yield from scanner.accept(self.closing)
+            return True
+        scanner.emit(Kind.CALL, "", named[1])
+        body, _ = yield from scanner.gather(self.closing)
+        scanner.emit(Kind.CALL, _to_json(brace + body))
+        return True
+
+
+def _with_results_embedded(messages: list[ConversationMessage]) -> list[ConversationMessage]:
+    """A message with calls takes in their results, and the text that follows those."""
+    shown: list[ConversationMessage] = []
+    for message in messages:
+        caller = shown[-1] if shown and shown[-1].calls and not shown[-1].content else None
+        results = caller.template_fields.get("tool_responses", []) if caller else []
+        if caller and message.role == "tool":
+            result = {"name": message.name, "response": message.content}
+            shown[-1] = replace(caller, template_fields={"tool_responses": [*results, result]})
+        elif caller and results and message.role == "assistant" and not message.calls:
+            shown[-1] = replace(caller, content=message.content)
+        else:
+            shown.append(message)
+    return shown
+
+
+def _with_text_last(turn: list[ConversationMessage]) -> list[ConversationMessage]:
+    """One turn of the model's, with any text that stood beside calls moved into its last message."""
+    if not any(message.calls and message.content for message in turn):
+        return turn
+    replies = [message for message in turn if message.role == "assistant"]
+    text = "\n\n".join(reply.content for reply in replies if reply.content)
+    return [replace(m, content=text if m is replies[-1] else "") if m.role == "assistant" else m for m in turn]
+
+
+def _to_json(text: str) -> str:
+    """What cannot be converted stays as it was written."""
+    pieces = text.split(QUOTE)
+    pieces[::2] = [_BARE_KEY.sub(lambda key: f"{as_json(key[1])}:", piece) for piece in pieces[::2]]
+    pieces[1::2] = map(as_json, pieces[1::2])
+    try:
+        return as_json(from_json("".join(pieces)))
+    except ValueError:
+        return text

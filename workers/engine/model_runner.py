@@ -1,0 +1,73 @@
+"""One rank of a group: its shard of the weights and of the cache, and the kernels that run them."""
+
+import os
+from concurrent.futures import Future
+
+import torch
+
+from kvcache.slabs import KVStorage
+from kvcache.transfers import Transfer
+from workers.distributed.channel import PlanChannel
+from workers.engine.rebuild_participant import ResizePlan
+from workers.engine.tier_copier import TierCopier
+from workers.kernels.selection import choose_kernels, device_of
+from workers.layers.decoder import Decoder
+from workers.layers.weight_reader import WeightReader
+from workers.spec import EngineSpec
+
+
+class ModelRunner:
+    """Make it on the thread that will run it: that thread takes the seat's cores, and those it starts inherit them."""
+
+    def __init__(self, spec: EngineSpec, channel: PlanChannel) -> None:
+        shard, seat = channel.shard, spec.seats[channel.shard.rank]
+        if seat.cores and hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, seat.cores)
+        device = device_of(seat)
+        layout = shard.cache_layout(spec.model, spec.geometry.page_size, spec.dtype)
+        self.storage = KVStorage(layout, spec.geometry, device)
+        self.kernels = choose_kernels(spec, channel, self.storage, device)
+        decoder = Decoder(spec.model, shard, WeightReader(spec.folder, spec.model), layout, self.kernels)
+        self.run = self.kernels.compile(decoder.forward)
+        self.copier = (
+            TierCopier(spec.host_tier, spec, self.storage, channel.sibling(), device) if spec.host_tier else None
+        )
+        self._channel = channel
+
+    @property
+    def progress(self) -> int:
+        """Rises while this rank is at work."""
+        return self.kernels.progress + (self.copier.progress if self.copier else 0)
+
+    def follow(self) -> None:
+        """Run rank 0's plans until it goes. A follower reads no clock and makes no choice."""
+        while True:
+            try:
+                (plan,) = self._channel.receive()
+            except (EOFError, ConnectionResetError):
+                return
+            if isinstance(plan, ResizePlan):
+                self._channel.send(self.resize(plan))
+            elif isinstance(plan, Transfer):
+                self.carry(plan)
+            else:
+                self.run(plan)
+
+    def resize(self, resize: ResizePlan) -> str | None:
+        """Returns why memory could not be had, if it could not."""
+        self.storage.move(resize.moves)
+        try:
+            self.storage.resize(resize.geometry)
+        except (MemoryError, OSError, torch.OutOfMemoryError) as error:
+            return f"rank {self._channel.shard.rank} could not allocate memory: {error}"
+        return None
+
+    def carry(self, transfer: Transfer) -> Future[bool]:
+        assert self.copier
+        return self.copier.start(transfer)
+
+    def close(self) -> None:
+        if self.copier:
+            self.copier.close()
+        self._channel.close()
+        self.kernels.close()

@@ -1,0 +1,1 @@
+"""What a model is, without torch: its description, its files, and how tensor parallelism divides it."""

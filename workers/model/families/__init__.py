@@ -1,0 +1,55 @@
+"""Model families. Each maps its `config.json` and weight names onto a `ModelDescription`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from workers.model.description import ModelDescription, ModelError
+from workers.model.families import deepseek_v4, gemma, gemma4, gpt2, gpt_neo, gpt_oss, granite, llama, mistral, qwen
+from workers.model.families.config import Config
+
+FAMILIES: dict[str, Callable[[Config], ModelDescription]] = {
+    "deepseek_v4": deepseek_v4.describe,
+    "gemma2": gemma.describe_2,
+    "gemma3_text": gemma.describe_3,
+    "gemma4_text": gemma4.describe,
+    "gemma4_unified_text": gemma4.describe_unified,
+    "gpt2": gpt2.describe,
+    "gpt_neo": gpt_neo.describe,
+    "gpt_oss": gpt_oss.describe,
+    "granite": granite.describe,
+    "llama": llama.describe,
+    "ministral": mistral.describe,
+    "ministral3": mistral.describe_3,
+    "mistral": mistral.describe,
+    "qwen2": qwen.describe_2,
+    "qwen3": qwen.describe_3,
+}
+
+MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "mistral3": "mistral",
+}
+"""Of these only the text model is served. Each has the family that it takes if it names none."""
+
+
+def describe(values: Mapping[str, Any]) -> ModelDescription:
+    family = values.get("model_type")
+    try:
+        if family in MULTIMODAL:
+            outer = {key: values[key] for key in ("quantization_config", "tie_word_embeddings") if key in values}
+            tied = {"tie_word_embeddings": True} if values.get("tie_word_embeddings") else {}  # either level may tie
+            return describe({"model_type": MULTIMODAL[family]} | outer | values["text_config"] | tied)
+        if family not in FAMILIES:
+            supported = ", ".join(sorted(FAMILIES | MULTIMODAL))
+            raise ModelError(f"model_type {family!r} is not supported; these are: {supported}")
+        config = Config(values)
+        if config.get("is_causal") is False:
+            raise ModelError("config.json: is_causal false is not supported")
+        return replace(FAMILIES[family](config), fp8=config.fp8())
+    except ModelError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"config.json is not a valid {family} configuration: {error!r}") from error

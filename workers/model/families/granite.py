@@ -1,0 +1,21 @@
+"""Granite: Llama with four multipliers."""
+
+from dataclasses import replace
+
+from workers.model.description import Layer, ModelDescription
+from workers.model.families import llama
+from workers.model.families.config import FULL, Config
+
+
+def describe(config: Config) -> ModelDescription:
+    model = llama.model(config, [FULL] * config.count("num_hidden_layers"), _layer)
+    final_norm = replace(model.final_norm, scale=1 / config.positive("logits_scaling", 1))  # divides the logits
+    return replace(model, embedding_scale=config.number("embedding_multiplier", 1), final_norm=final_norm)
+
+
+def _layer(config: Config, at: str, kind: str) -> Layer:
+    return replace(
+        llama.layer(config, at, kind),
+        attention=replace(llama.attention(config, at, kind), scale=config.number("attention_multiplier", 1)),
+        update_scale=config.number("residual_multiplier", 1),
+    )

@@ -1,0 +1,106 @@
+"""Reading a model's tokenizer, from `tokenizer.json` or from the older files that transformers converts.
+
+A `tokenizer.json` is taken as it stands, since the model was trained with it. For the older files the class is chosen
+as `AutoTokenizer` would choose it. That class itself imports torch, which a model's deployment must not.
+"""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from workers.model.description import ModelError
+from workers.model.folder import read_json
+
+TOKENIZER = "tokenizer.json"
+SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+
+_CONVERTIBLE = (("tekken.json",), ("tokenizer.model",), ("tiktoken.model",), ("vocab.json", "merges.txt"))
+"""Without a `tokenizer.json`, transformers converts one of these sets of files."""
+
+_GENERIC = "TokenizersBackend"
+"""This class takes `tokenizer.json` as it stands. The others take its vocabulary, and split text in their own way."""
+
+_FAMILY_CLASSES = {
+    "gpt2": "GPT2Tokenizer",
+    "gpt_neo": "GPT2Tokenizer",
+    "qwen2": "Qwen2Tokenizer",
+    "qwen3": "Qwen2Tokenizer",
+    "gemma2": "GemmaTokenizer",
+    "gemma3": "GemmaTokenizer",
+    "gemma3_text": "GemmaTokenizer",
+}
+_GENERIC_FAMILIES = {"granite", "mistral", "mistral3", "ministral", "ministral3"}
+"""For these, transformers passes over the class that the files name."""
+
+
+def vocabulary_files(exists: Callable[[str], bool], where: str) -> list[str]:
+    """Name the files that the vocabulary may be read from. Raises if there are none."""
+    if exists(TOKENIZER):
+        return [TOKENIZER]
+    if names := [name for group in _CONVERTIBLE if all(map(exists, group)) for name in group]:
+        return names
+    forms = ", ".join(" with ".join(group) for group in _CONVERTIBLE)
+    raise ModelError(f"{where} has no {TOKENIZER}, nor any of these: {forms}")
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """Return the folder's tokenizer, with the tokens that its settings add. No code from the folder is run."""
+    import transformers  # a second that only those who tokenise should spend
+
+    files = vocabulary_files(lambda name: (folder / name).is_file(), where=str(folder))
+    try:
+        chosen: Any = getattr(transformers, _class_name(folder, files), None)
+        if transformers.TokenizersBackend not in getattr(chosen, "__mro__", ()):  # such as one in the folder's own code
+            chosen = transformers.TokenizersBackend
+        tokenizer = chosen.from_pretrained(folder, local_files_only=True)
+    except ModelError:
+        raise
+    except Exception as error:  # the parsers raise plain exceptions
+        raise ModelError(f"the tokenizer in {folder} cannot be read: {error}") from error
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # a class that finds none of its files starts empty
+        raise ModelError(f"the tokenizer in {folder} cannot be read: {chosen.__name__} finds no vocabulary in {files}")
+    return tokenizer
+
+
+def load_backend(folder: Path) -> Any:
+    """Return the `tokenizers.Tokenizer` alone. This spares most workers the pause of importing transformers."""
+    from tokenizers import Tokenizer
+
+    if (folder / TOKENIZER).is_file():
+        backend = Tokenizer.from_file(str(folder / TOKENIZER))
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        if added.issuperset(_tokens_in_settings(folder)):
+            return backend
+    return load_tokenizer(folder).backend_tokenizer
+
+
+def _tokens_in_settings(folder: Path) -> Iterator[str]:
+    """The tokens that the settings files name, which transformers adds if `tokenizer.json` has not."""
+    yield from read_json(folder, "added_tokens.json")
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        for key, value in read_json(folder, name).items():
+            if key.endswith(("_token", "_tokens", "_tokens_decoder")):
+                yield from _texts_in(value)
+
+
+def _texts_in(tokens: Any) -> Iterator[str]:
+    """A token is a text or an object with `content`, and may stand in a list or a mapping."""
+    if isinstance(tokens, dict):
+        tokens = tokens.get("content", list(tokens.values()))
+    if isinstance(tokens, str):
+        yield tokens
+    for token in tokens if isinstance(tokens, list) else ():
+        yield from _texts_in(token)
+
+
+def _class_name(folder: Path, files: list[str]) -> str:
+    if files == [TOKENIZER]:
+        return _GENERIC
+    config = read_json(folder, "config.json")
+    family = config.get("model_type", "")
+    named = read_json(folder, "tokenizer_config.json").get("tokenizer_class") or config.get("tokenizer_class")
+    if family == "qwen2":  # whose published files often name a wrong class
+        return _FAMILY_CLASSES[family]
+    if family in _GENERIC_FAMILIES and files != ["vocab.json", "merges.txt"]:  # which the generic class cannot read
+        return _GENERIC
+    return str(named or _FAMILY_CLASSES.get(family, _GENERIC)).removesuffix("Fast")

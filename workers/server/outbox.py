@@ -1,0 +1,48 @@
+"""Gathering tokens on their way out of an engine.
+
+Each streamed chunk costs the Serve processes a millisecond or two of CPU, which on a small machine is taken from the
+engine. So a request's first and last tokens leave at once, and the rest at a pace that slows as streams are added.
+"""
+
+from workers.messages import RequestOutput
+
+LEAST_INTERVAL = 0.05
+MOST_INTERVAL = 0.4
+
+FEWEST_CHUNKS = 4
+"""Waking those processes for one chunk costs about as much as this many chunks that travel together."""
+
+
+class Outbox:
+    def __init__(self, chunks_per_second: float) -> None:
+        self._chunks_per_second = chunks_per_second
+        self._held: dict[str, RequestOutput] = {}
+        self._begun: set[str] = set()
+        self._emptied_at = self._stepped_at = 0.0
+
+    def pass_on(self, outputs: list[RequestOutput], now: float) -> list[RequestOutput]:
+        """Take a step's outputs, and return those that should leave now."""
+        if not self._begun:
+            self._emptied_at = self._stepped_at = now
+        step, self._stepped_at = now - self._stepped_at, now
+        leaving = []
+        for output in outputs:
+            output.merge_into(self._held)
+            if output.finish:
+                self._begun.discard(output.request_id)
+            elif output.request_id in self._begun:
+                continue
+            else:
+                self._begun.add(output.request_id)
+            leaving.append(self._held.pop(output.request_id))
+        chunks = max(len(self._begun), FEWEST_CHUNKS)
+        interval = min(max(chunks / self._chunks_per_second, LEAST_INTERVAL), MOST_INTERVAL)
+        if now + step / 2 >= self._emptied_at + interval:  # the step that ends nearest to the due time
+            leaving += self._held.values()
+            self._held.clear()
+            self._emptied_at = now
+        return leaving
+
+    def forget(self, request_id: str) -> None:
+        self._held.pop(request_id, None)
+        self._begun.discard(request_id)
