@@ -1,4 +1,4 @@
-# From the repository's root:
+# Build the CPU or the CUDA image from the repository's root:
 #   docker build -f deploy/Dockerfile -t muntin:0.1.0 .
 #   docker build -f deploy/Dockerfile -t muntin:0.1.0-cuda --build-arg DEVICE=cuda .
 ARG DEVICE=cpu
@@ -18,12 +18,12 @@ FROM base AS cuda
 # Triton builds its launchers with a C compiler.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 RUN pip install --constraint /opt/muntin/constraints.txt torch
-# The node supplies the driver, and nvidia-smi, by which Muntin finds its devices.
+# The node supplies the driver and nvidia-smi, which Muntin uses to find its GPUs.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 FROM ${DEVICE}
 RUN --mount=target=/source,readwrite pip install --constraint /opt/muntin/constraints.txt /source
-# Unless that file is in its home, Ray's head asks the cloud metadata addresses where it is running.
+# Without ray_bootstrap_config.yaml in the home folder, Ray's head queries the cloud metadata addresses.
 RUN useradd --uid 1000 --create-home muntin \
     && echo '{}' >/home/muntin/ray_bootstrap_config.yaml \
     && install --directory --owner muntin --group muntin /cache

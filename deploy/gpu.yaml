@@ -1,4 +1,5 @@
-# One node with four GPUs. A pinned model holds two of them, and the others take turns on the rest.
+# This configuration is for one node with four GPUs.
+# A pinned model holds two of them, and the others take turns on the rest.
 # Run it with `muntin serve deploy/gpu.yaml`. Muntin has not been run on a GPU, so neither has this file.
 http_options:
   host: 127.0.0.1
@@ -8,10 +9,10 @@ applications:
   - name: muntin
     import_path: cluster.app:build
     args:
-      load_timeout: 1800  # large models
+      load_timeout: 1800  # Large models take longer to load.
       models:
         - name: chat
-          model: meta-llama/Llama-3.1-8B-Instruct  # gated: set HF_TOKEN
+          model: meta-llama/Llama-3.1-8B-Instruct  # This model is gated, so set HF_TOKEN.
           device: gpu
           pinned: true
           tensor_parallel_size: 2
@@ -19,8 +20,8 @@ applications:
         - name: small
           model: HuggingFaceTB/SmolLM2-1.7B-Instruct
           device: gpu
-          memory_ratio: 0.45  # leaves room for another model on its GPU
+          memory_ratio: 0.45  # This leaves room for another model on the same GPU.
         - name: gemma
-          model: google/gemma-3-1b-it  # gated too; most of its layers slide
+          model: google/gemma-3-1b-it  # This one is gated too. Most of its layers use a sliding window.
           device: gpu
           memory_ratio: 0.45

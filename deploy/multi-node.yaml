@@ -1,21 +1,22 @@
-# A Ray cluster of several CPU nodes, each with the same version of Muntin. docs/deployment.md shows how to start it.
-# Submit it on the head with `serve deploy deploy/multi-node.yaml`.
-proxy_location: HeadOnly  # where the gateway is
+# This configuration is for a Ray cluster of several CPU nodes, each with the same version of Muntin.
+# docs/deployment.md shows how to start the cluster.
+# Then submit this file on the head with `serve deploy deploy/multi-node.yaml`.
+proxy_location: HeadOnly  # The gateway runs on the head, so only the head needs a proxy.
 http_options:
-  host: 0.0.0.0  # reachable from other machines: set MUNTIN_API_KEYS and MUNTIN_ADMIN_KEY where the head is started
+  host: 0.0.0.0  # Other machines can reach this, so set MUNTIN_API_KEYS and MUNTIN_ADMIN_KEY on the head.
   port: 8000
 
 applications:
   - name: muntin
     import_path: cluster.app:build
     args:
-      cpu_devices: 2  # on each node
+      cpu_devices: 2  # Each node is divided into two CPU devices.
       cpu_device_memory: 4GiB
       models:
         - name: chat
           model: HuggingFaceTB/SmolLM2-135M-Instruct
           pinned: true
-          replicas: 2  # spread over the nodes; if one is lost, its streams go on from the other
+          replicas: 2  # These go on different nodes. If one is lost, the other continues its streams.
         - model: EleutherAI/gpt-neo-125m
-          tensor_parallel_size: 2  # both devices of one node
+          tensor_parallel_size: 2  # This takes both devices of one node.
         - model: distilbert/distilgpt2

@@ -1,4 +1,4 @@
-# Two small models on this machine: on its GPUs if it has any, else on its CPU.
+# This configuration serves two small models on this machine's GPUs, or on its CPU if it has none.
 # Run it with `make serve`, or with `serve run deploy/serve.yaml`. docs/configuration.md lists every key.
 http_options:
   host: 127.0.0.1
@@ -10,5 +10,5 @@ applications:
     args:
       models:
         - model: HuggingFaceTB/SmolLM2-135M-Instruct
-          pinned: true  # loaded at start, never evicted
-        - model: EleutherAI/gpt-neo-125m  # loaded on first use; half its layers slide
+          pinned: true  # It is loaded at start and is never evicted.
+        - model: EleutherAI/gpt-neo-125m  # It is loaded on first use. Half of its layers use a sliding window.

@@ -1,7 +1,8 @@
-# The application's `args`, exactly as in a Serve config. docs/configuration.md lists every key.
+# Muntin's configuration, written exactly like `args` in a Serve config. docs/configuration.md lists every key.
 args:
-  wait_for_pinned: true  # KubeRay gives a cluster traffic only once its pinned models can generate
-  # allowed_origins: [https://chat.example.com]  # pages that may call; by default any with API keys, none without
+  wait_for_pinned: true  # KubeRay sends traffic to a cluster only once its pinned models can generate.
+  # The web pages that may call the API. By default, every origin may if API keys are set, and otherwise none may.
+  # allowed_origins: [https://chat.example.com]
   models:
     - model: HuggingFaceTB/SmolLM2-135M-Instruct
       pinned: true
@@ -10,86 +11,89 @@ args:
 # No image is published: build deploy/Dockerfile and push it where your nodes can pull it.
 image:
   repository: muntin
-  tag: ""  # default: the chart's appVersion
+  tag: ""  # The default is the chart's appVersion.
   pullPolicy: IfNotPresent
-  pullSecrets: []  # names of Secrets
-  rayVersion: 2.61.0  # the Ray in the image
+  pullSecrets: []  # The names of the Secrets that hold the registry's credentials.
+  rayVersion: 2.61.0  # The version of Ray in the image.
 
-# The name of the RayService, and the prefix of all else. Default: RELEASE-muntin.
+# The name of the RayService, which is also the prefix of every other object's name. The default is RELEASE-muntin.
 fullnameOverride: ""
 
-# The head runs the gateway, the controller and one process for each model in use. It offers no device.
-# It takes the keys of a worker group too, except enabled, replicas, maxReplicas and gpus.
+# The head runs the gateway, the controller and one process for each model in use. It holds no model weights.
+# It accepts the same keys as a worker group, except enabled, replicas, maxReplicas and gpus.
 head:
   cpus: 2
   memory: 8Gi
 
-# Worker groups, by name; add your own. A group may also have:
+# The worker groups, by name. You can add your own. A group may also have these keys:
 #   imageTag, sharedMemory, annotations, nodeSelector, tolerations, affinity, priorityClassName, runtimeClassName
 workers:
   cpu:
     enabled: true
-    replicas: 1  # with autoscaling, the fewest
-    maxReplicas: 4  # read only with autoscaling
+    replicas: 1  # With autoscaling, this is the minimum.
+    maxReplicas: 4  # This is used only with autoscaling.
     cpus: 4
     memory: 8Gi
   gpu:
     enabled: false
     replicas: 1
     maxReplicas: 4
-    gpus: 1  # for each pod; a model's tensor_parallel_size must fit in one pod
+    gpus: 1  # The GPUs of each pod. A model's tensor_parallel_size must fit in one pod.
     cpus: 4
     memory: 32Gi
     sharedMemory: 4Gi
     tolerations:
       - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
-# Adds workers while a pinned model has no room.
+# The autoscaler adds workers while a pinned model has no room.
 autoscaling:
   enabled: false
   idleTimeoutSeconds: 600
 
 upgrade:
-  # What a change to the pods does.
+  # The strategy decides what happens when you change the pods.
   #   NewCluster: a second cluster starts beside the first, and takes over when it is ready.
-  #   None: nothing, until you delete the RayCluster. For clusters without spare GPUs.
+  #   None: nothing happens until you delete the RayCluster. Use this if you have no spare GPUs.
   strategy: NewCluster
-  drainSeconds: 900  # how long the old cluster stays, so that its streams finish
+  drainSeconds: 900  # The old cluster stays this long, so that its streams can finish.
 
 secrets:
-  apiKeys: []  # none: whoever reaches the Service may generate
-  adminKey: ""  # default: generated at install, and kept across upgrades
+  apiKeys: []  # If this is empty, anyone who can reach the Service may generate.
+  adminKey: ""  # By default, a key is generated at install and is kept across upgrades.
   hubToken: ""
-  # Instead of the three above: a Secret with MUNTIN_ADMIN_KEY and, if wanted, MUNTIN_API_KEYS and HF_TOKEN.
+  # Instead of the three values above, you can name a Secret. It must have MUNTIN_ADMIN_KEY, and may have
+  # MUNTIN_API_KEYS and HF_TOKEN.
   existingSecret: ""
 
-# Downloads and compiled kernels. By default each pod has its own, and loses it when it ends.
+# The model cache holds downloads and compiled kernels. By default, each pod has its own, which is lost when it ends.
 modelCache:
-  existingClaim: ""  # every pod mounts it, so on several nodes it must be ReadWriteMany
-  create: false  # make such a claim
+  existingClaim: ""  # Every pod mounts this claim, so on several nodes it must be ReadWriteMany.
+  create: false  # If true, the chart creates such a claim.
   size: 100Gi
   storageClassName: ""
   accessMode: ReadWriteMany
 
-# Keeps Ray's own state in a Redis that you run.
+# GCS fault tolerance keeps Ray's own state in a Redis that you run.
 gcsFaultTolerance:
   enabled: false
   redisAddress: ""  # host:port
-  passwordSecret: ""  # a Secret with the key `password`
+  passwordSecret: ""  # The name of a Secret that has the key `password`.
 
-# Ray's ports are open only among this release's pods, and Ray's dashboard also to KubeRay.
+# The policy opens Ray's ports only to this release's pods. It also opens Ray's dashboard to KubeRay.
 networkPolicy:
   enabled: true
-  clients: []  # NetworkPolicy peers that may reach port 8000, Prometheus and the ingress included; none: everyone
-  operator:  # peers that are the KubeRay operator
+  # The NetworkPolicy peers that may reach port 8000, including Prometheus and the ingress. If empty, everyone may.
+  clients: []
+  operator:  # The peers that identify the KubeRay operator.
     - namespaceSelector: {}
       podSelector:
         matchLabels: {app.kubernetes.io/component: kuberay-operator}
 
-# A node drain may take one worker of a group at a time.
+# A node drain may evict only one pod of a worker group at a time.
 disruptionBudget:
   enabled: true
-  protectHead: true  # and not the head, whose loss ends every request; a drain of its node then waits for you
+  # Losing the head ends every request. If this is true, a drain of the head's node waits until you move the head.
+  protectHead: true
 
 ingress:
   enabled: false
@@ -97,16 +101,16 @@ ingress:
   className: ""
   tlsSecret: ""
   annotations: {}
-  # Add /dashboard to publish the page; /metrics asks for no key.
+  # Add /dashboard to publish the dashboard. Before you add /metrics, note that it asks for no key.
   paths: [/v1, /tokenize, /detokenize, /openapi.json]
-  allowAnonymous: false  # publish without API keys
+  allowAnonymous: false  # If true, the ingress may be enabled without API keys.
 
 podMonitor:
   enabled: false
   interval: 15s
   labels: {}
 
-# For every Ray container.
+# These apply to every Ray container.
 env: []
 volumes: []
 volumeMounts: []

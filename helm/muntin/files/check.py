@@ -1,4 +1,4 @@
-"""What `helm test` runs: wait for the server at MUNTIN_URL, then have each pinned model generate a token."""
+"""The script of `helm test`. It waits for the server at MUNTIN_URL, then has each pinned model generate a token."""
 
 import json
 import os
@@ -7,7 +7,7 @@ import time
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
-PATIENCE = 240  # within Helm's own five minutes
+PATIENCE = 240  # seconds, which is less than Helm's own limit of five minutes
 
 
 def call(path, body=None):

@@ -1,4 +1,4 @@
-{{/* Mistakes that span several keys, which values.schema.json cannot name. */}}
+{{/* Fail on mistakes that involve several keys, for which values.schema.json cannot give a clear message. */}}
 {{- define "muntin.checks" -}}
 {{- $name := include "muntin.name" . }}
 {{- if not (regexMatch "^[a-z]([-a-z0-9]{0,45}[a-z0-9])?$" $name) }}

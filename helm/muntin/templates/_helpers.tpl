@@ -3,8 +3,8 @@
 {{- end }}
 
 {{/*
-Where clients call. KubeRay points this Service at the head of the cluster in use. Its other one, for Serve, selects
-every ready worker too, and workers run no proxy.
+The name of the Service that clients call. KubeRay points it at the head of the cluster in use. KubeRay's other Service,
+for Serve, is unusable because it also selects every ready worker, and workers run no proxy.
 */}}
 {{- define "muntin.service" -}}
 {{ include "muntin.name" . }}-head-svc
@@ -22,13 +22,16 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- end }}
 
-{{/* No version, since any change to a pod replaces the cluster; and no app.kubernetes.io/name, which KubeRay sets. */}}
+{{/*
+The labels of the Ray pods. They omit the version, because any change to a pod replaces the cluster, and
+app.kubernetes.io/name, because KubeRay sets it.
+*/}}
 {{- define "muntin.podLabels" -}}
 app.kubernetes.io/part-of: muntin
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/* Takes (list $ GROUP). */}}
+{{/* The image of the head or of a worker group. Takes (list $ GROUP). */}}
 {{- define "muntin.image" -}}
 {{- $ := first . }}
 {{- printf "%s:%s" $.Values.image.repository ((last .).imageTag | default $.Values.image.tag | default $.Chart.AppVersion) | quote }}
@@ -57,7 +60,10 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- $widest }}
 {{- end }}
 
-{{/* `device: auto` is settled here: Muntin would take a CPU worker that joins before the first GPU worker. */}}
+{{/*
+The Serve config. If any worker group has GPUs, `device: auto` becomes `gpu` here. Otherwise Muntin would place models
+on a CPU worker that happened to join before the first GPU worker.
+*/}}
 {{- define "muntin.serveConfig" -}}
 {{- $args := deepCopy .Values.args }}
 {{- if include "muntin.widestPod" . | int }}
@@ -76,14 +82,14 @@ applications:
       {{- toYaml $args | nindent 6 }}
 {{- end }}
 
-{{/* Takes (list $ KEY OPTIONAL). */}}
+{{/* An environment variable that is read from the Secret. Takes (list $ KEY OPTIONAL). */}}
 {{- define "muntin.secretVariable" -}}
 - name: {{ index . 1 }}
   valueFrom:
     secretKeyRef: {name: {{ include "muntin.secret" (first .) | quote }}, key: {{ index . 1 }}, optional: {{ last . }}}
 {{- end }}
 
-{{/* What every pod has, the test's too. Takes (list $ GROUP). */}}
+{{/* The security and scheduling settings of every pod, including the test pod. Takes (list $ GROUP). */}}
 {{- define "muntin.podPolicy" -}}
 {{- $ := first . -}}
 securityContext: {{ toJson $.Values.podSecurityContext }}

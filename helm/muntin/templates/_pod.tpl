@@ -8,7 +8,7 @@ metadata:
   labels:
     {{- include "muntin.podLabels" $ | nindent 4 }}
   annotations:
-    {{- /* KubeRay notices neither a changed Secret nor changed counts of workers, but it does notice these. */}}
+    {{- /* KubeRay ignores a changed Secret or number of workers, so these annotations make it see the change. */}}
     {{- if $head }}
     muntin/secrets: {{ toJson $values.secrets | sha256sum | trunc 12 | quote }}
     {{- else }}
@@ -46,7 +46,7 @@ spec:
         - {name: RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP, value: "0"}
         - {name: RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD, value: "0"}
         - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
-        {{- /* A head would otherwise report that statistics are off. */}}
+        {{- /* Without this, the head would send one report to say that usage statistics are off. */}}
         - {name: RAY_USAGE_STATS_REPORT_URL, value: "http://127.0.0.1:9/"}
         - {name: HF_HUB_DISABLE_TELEMETRY, value: "1"}
         - {name: HF_HUB_DISABLE_PROGRESS_BARS, value: "1"}
@@ -62,8 +62,8 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
       {{- /*
-      These ask Ray's agent on the pod. KubeRay's own probe would look for a proxy on each worker; and the head must be
-      ready before it is given the application, so its probe cannot be /health.
+      The probes ask Ray's agent on the pod. KubeRay's own probe would look for a proxy on each worker, where there is
+      none. The head's probe cannot be /health, because the head must be ready before it is given the application.
       */}}
       {{- range $probe, $failures := dict "startupProbe" 60 "readinessProbe" 6 "livenessProbe" 24 }}
       {{ $probe }}:

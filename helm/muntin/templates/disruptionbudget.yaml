@@ -1,4 +1,4 @@
-{{- /* For pods that KubeRay owns, Kubernetes can work only with a whole minAvailable. */}}
+{{- /* For pods that KubeRay owns, Kubernetes supports only an integer minAvailable. */}}
 {{- if .Values.disruptionBudget.enabled }}
 {{- $budgets := list }}
 {{- if .Values.disruptionBudget.protectHead }}

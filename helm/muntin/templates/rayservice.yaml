@@ -13,7 +13,7 @@ spec:
   upgradeStrategy:
     type: {{ .Values.upgrade.strategy }}
   rayClusterDeletionDelaySeconds: {{ int .Values.upgrade.drainSeconds }}
-  {{- /* KubeRay always makes this Service. See "muntin.service" for why nobody should find it under its usual name. */}}
+  {{- /* KubeRay always creates this Service. It is renamed so that nobody uses it; "muntin.service" says why. */}}
   serveService:
     metadata:
       name: {{ include "muntin.name" . }}-unused
