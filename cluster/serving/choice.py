@@ -1,6 +1,7 @@
-"""Building one choice from an engine's outputs.
+"""Builds one choice of a reply from an engine's outputs.
 
-It goes token by token, so the text does not depend on how the tokens were gathered, or on whether it is streamed.
+Each token passes through the detokenizer, then the tool and reasoning parser, then the stop checker. Tokens go through
+one at a time, so the text does not depend on how they were batched, or on whether the reply is streamed.
 """
 
 import math
@@ -8,35 +9,48 @@ from collections.abc import Sequence
 
 from cluster.errors import ApiError, invalid
 from cluster.serving.messages import Choice, Ending, Kind, Part, TokenScore
-from cluster.serving.model import ServedModel, Task
-from cluster.serving.parsers.scanner import Scanner
-from cluster.serving.text import Detokenizer, Stops
+from cluster.serving.model import ChoiceTask, ServedModel
+from cluster.serving.parsers.scanner import ReplyScanner
+from cluster.serving.text import Detokenizer, StopChecker
 from workers.messages import FinishReason, Logprobs, RequestOutput
 
 
 class ChoiceBuilder:
-    def __init__(self, index: int, model: ServedModel, task: Task, stops: Sequence[str]) -> None:
-        self.task, self._token_bytes = task, model.tokenizer.token_bytes
-        request, self._scanner, self._stops = task.request, Scanner(), Stops(stops)
-        hidden = task.hidden_tokens
-        self._detokenizer = Detokenizer(model.tokenizer.backend, request.prompt, hidden)
-        self._unread = frozenset() if task.include_stop else request.stop_tokens | request.extra_stop_tokens
-        self._unshown = hidden | self._unread
-        self._reading = (
+    """Accumulates one choice's text, reasoning, tool calls and log-probabilities, and decides when it has ended."""
+
+    def __init__(self, index: int, model: ServedModel, task: ChoiceTask, stops: Sequence[str]) -> None:
+        request = task.request
+        self.task = task
+        self.finished = False
+        self.cached_tokens: int | None = None  # as the first output reports them
+        self.completion_tokens = 0
+        self.reasoning_tokens = 0
+
+        self._token_bytes = model.tokenizer.token_bytes
+        self._detokenizer = Detokenizer(model.tokenizer.backend, request.prompt, task.hidden_tokens)
+        self._undecoded_tokens = frozenset() if task.include_stop else request.stop_tokens | request.extra_stop_tokens
+        self._unshown_tokens = task.hidden_tokens | self._undecoded_tokens
+        self._stop_checker = StopChecker(stops)
+
+        # The parser is a generator. Each `next` lets it consume the text that has been added to the scanner.
+        self._scanner = ReplyScanner()
+        self._parsing = (
             model.parser.read(self._scanner, task.expected) if task.expected else self._scanner.pass_on(Kind.TEXT)
         )
-        self._choice = Choice(index)
-        self._called = self._read_all = self.finished = False
-        self._scored = 1  # of the prompt's tokens; nothing predicts the first
-        self.cached_tokens: int | None = None
-        self.completion_tokens = self.reasoning_tokens = 0
-        Part(Kind.TEXT, task.echo or "").append_to(self._choice.parts)
+        self._parser_done = False  # whether the parser has found the end of the reply
+        self._has_calls = False
+
+        self._choice = Choice(index)  # what is new since the last `take`
+        self._next_scored_position = 1  # in the prompt, whose first token nothing predicts
+        echo = task.echo or ""
+        self._append_text(echo)
         if request.score_from:
-            first = TokenScore(self._token_bytes(request.prompt[0]), None)
-            added = request.prompt[0] in hidden and not (task.echo or "").startswith(first.text)  # by the tokenizer
-            self._choice.scores.append(first._replace(shown=not added))
+            first = TokenScore(bytes=self._token_bytes(request.prompt[0]), logprob=None)
+            added_by_tokenizer = request.prompt[0] in task.hidden_tokens and not echo.startswith(first.text)
+            self._choice.scores.append(first._replace(shown=not added_by_tokenizer))
 
     def add(self, output: RequestOutput) -> None:
+        """Take in one output of the engine. Any tokens after the end of the choice are dropped."""
         if output.finish is FinishReason.NOT_FINITE:
             raise _not_finite()
         if output.finish is FinishReason.GRAMMAR_FAILED:
@@ -45,65 +59,85 @@ class ChoiceBuilder:
         if self.cached_tokens is None:
             self.cached_tokens = output.cached_tokens
         self._score_prompt(output.prompt_logprobs)
-        for index, token in enumerate(output.tokens[: self.task.request.max_tokens]):  # an engine always draws one
+        tokens = output.tokens[: self.task.request.max_tokens]  # An engine samples one even if `max_tokens` is 0.
+        for index, token in enumerate(tokens):
             self._choice.tokens.append(token)
             if output.logprobs:
-                self._choice.scores.append(self._score(token, output.logprobs[index], token not in self._unshown))
+                shown = token not in self._unshown_tokens
+                self._choice.scores.append(self._score(token, output.logprobs[index], shown))
             self.completion_tokens += 1
-            self.reasoning_tokens += self._scanner.kind is Kind.REASONING
+            if self._scanner.kind is Kind.REASONING:
+                self.reasoning_tokens += 1
             if token in self.task.request.extra_stop_tokens:
                 self._choice.stop_token = token
-            if token not in self._unread:
-                self._read(self._detokenizer.push(token))
-            if self._stops.found or self._read_all:
-                return self._finish(cut_short=False)
+            if token not in self._undecoded_tokens:
+                self._parse(self._detokenizer.push(token))
+            if self._stop_checker.found or self._parser_done:
+                self._finish(cut_short=False)
+                return
         if output.finish:
             self._scanner.ended = True
-            self._read(self._detokenizer.flush())
+            self._parse(self._detokenizer.flush())
             self._finish(cut_short=output.finish is FinishReason.LENGTH or not self.completion_tokens)
 
     def take(self) -> Choice:
-        """All that was added since the previous call."""
-        choice, self._choice = self._choice, Choice(self._choice.index)
+        """Return all that has been added since the previous call."""
+        choice = self._choice
+        self._choice = Choice(choice.index)
         return choice
 
-    def _read(self, text: str) -> None:
-        """Stop strings are looked for in the answer only, not in reasoning or in calls."""
+    def _parse(self, text: str) -> None:
+        """Run the parser over more text, and add the parts that it finds to the choice.
+
+        Stop strings are looked for only in the answer, not in reasoning or tool calls.
+        """
         self._scanner.unread += text
         try:
-            next(self._reading)
+            next(self._parsing)
         except StopIteration:
-            self._read_all = True
-        parts, self._scanner.parts = self._scanner.parts, []
+            self._parser_done = True
         may_stop = self.completion_tokens > self.task.request.min_tokens
-        for part in parts:
-            safe = self._stops.push(part.text, may_stop) if part.kind is Kind.TEXT else self._stops.flush()
-            Part(Kind.TEXT, safe).append_to(self._choice.parts)
-            if self._stops.found:
-                Part(Kind.TEXT, self._stops.found if self.task.include_stop else "").append_to(self._choice.parts)
+        for part in self._scanner.take_parts():
+            if part.kind is Kind.TEXT:
+                self._append_text(self._stop_checker.push(part.text, may_stop))
+            else:
+                self._append_text(self._stop_checker.flush())
+            if self._stop_checker.found:
+                if self.task.include_stop:
+                    self._append_text(self._stop_checker.found)
                 return
             if part.kind is not Kind.TEXT:
                 part.append_to(self._choice.parts)
-                self._called |= part.kind is Kind.CALL
+            if part.kind is Kind.CALL:
+                self._has_calls = True
+
+    def _append_text(self, text: str) -> None:
+        Part(Kind.TEXT, text).append_to(self._choice.parts)
 
     def _finish(self, cut_short: bool) -> None:
-        Part(Kind.TEXT, self._stops.flush()).append_to(self._choice.parts)
-        self.finished, self._choice.stop = True, self._stops.found
-        if cut_short and not self._stops.found:
+        """Release any text that was held back, and set the finish reason."""
+        self._append_text(self._stop_checker.flush())
+        self.finished = True
+        self._choice.stop = self._stop_checker.found
+        if cut_short and not self._stop_checker.found:
             self._choice.ending = Ending.LENGTH
+        elif self._has_calls:
+            self._choice.ending = Ending.CALLS
         else:
-            self._choice.ending = Ending.CALLS if self._called else Ending.STOP
+            self._choice.ending = Ending.STOP
 
     def _score_prompt(self, scores: Sequence[Logprobs]) -> None:
-        tokens = self.task.request.prompt[self._scored : self._scored + len(scores)]
+        """Add the log-probabilities of the prompt's next tokens, which chunked prefill delivers in pieces."""
+        start = self._next_scored_position
+        tokens = self.task.request.prompt[start : start + len(scores)]
         self._choice.scores += map(self._score, tokens, scores)
-        self._scored += len(scores)
+        self._next_scored_position += len(scores)
 
     def _score(self, token: int, logprobs: Logprobs, shown: bool = True) -> TokenScore:
         if math.isnan(logprobs.chosen):
             raise _not_finite()
         top = tuple(TokenScore(self._token_bytes(other), logprob) for other, logprob in logprobs.top)
-        return TokenScore(self._token_bytes(token), logprobs.chosen, top, shown)
+        return TokenScore(bytes=self._token_bytes(token), logprob=logprobs.chosen, top=top, shown=shown)
 
 
 def _not_finite() -> ApiError:

@@ -1,28 +1,33 @@
-"""What one request, and one model's queue, may hold. `docs/api.md` states each of these."""
+"""Limits on what one request, and one model's queue, may hold. The manual states each of them."""
 
 BODY_BYTES = 32 << 20
 CHOICES_PER_PROMPT = 128
 CHOICES = 1024
 REPLY_ENTRIES = 1 << 22
-"""Tokens, and the log-probabilities beside them. It bounds what is held for a client that does not read."""
+"""The most tokens and log-probabilities in one reply. It bounds what is held for a client that does not read."""
 
 QUEUE_PER_REPLICA = 2048
-"""Choices that are running or waiting."""
+"""The most choices that may be running or waiting, for each replica."""
 
 MESSAGES = 8192
-"""Each call in them counts as one more. Some templates take time in the square of this."""
+"""The most messages in a chat, where each tool call counts as one more. Some templates take quadratic time in this."""
 
-STOPS, STOP_CHARACTERS = 32, 1024
+STOPS = 32
+STOP_CHARACTERS = 1024
 BIASES = 1024
 TOP_LOGPROBS = 20
 TOOLS = 512
-SCHEMA_BYTES, NESTING = 256 << 10, 64
+SCHEMA_BYTES = 256 << 10
+NESTING = 64
 GRAMMAR_CHARACTERS = 32 << 10
-"""Of a regular expression or a grammar that a request brings."""
+"""The longest regular expression or grammar that a request may bring."""
 
-GRAMMAR_CPU_SECONDS, GRAMMAR_BYTES = 2, 256 << 20
+GRAMMAR_CPU_SECONDS = 2
+GRAMMAR_BYTES = 256 << 20
+"""The CPU time and the memory that the trial compilation of a grammar may take."""
+
 COUNTED_TOKENS = 1 << 21
-"""For the routes that only tokenise."""
+"""The most tokens in a text, for the routes that only tokenise."""
 
 COUNTED_OVERFLOW = 1 << 18
 """How far past the context a prompt is counted, for a client that shortens it by the number in the refusal."""
@@ -30,4 +35,4 @@ COUNTED_OVERFLOW = 1 << 18
 STOP_TOKENS = 1024
 ANSWER_CHOICES = 4096
 IGNORED_NAMES = 256
-"""Different names of ignored fields in one body. Each is compared with every known name."""
+"""The most distinct names of ignored fields in one body. Each is compared with every known name."""

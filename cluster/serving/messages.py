@@ -1,4 +1,4 @@
-"""What the gateway asks of a model deployment, and what it gets back, whatever protocol the client spoke."""
+"""What the gateway asks of a model's deployment, and what it gets back, whichever protocol the client spoke."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
@@ -12,6 +12,8 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Call:
+    """A tool call in an earlier message of the assistant's."""
+
     id: str
     name: str
     arguments: Json | str  # text only where it is not a JSON object, as a model may have written it
@@ -19,31 +21,37 @@ class Call:
 
 @dataclass(frozen=True)
 class ConversationMessage:
+    """One message of a chat."""
+
     role: str  # system, user, assistant, tool, or another that the model's template names
     content: str = ""
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
     call_id: str = ""  # the call that a tool's message answers
     name: str = ""
-    path: str = field(default="messages", compare=False)  # where the request's body has it
-    template_fields: Json = field(default_factory=dict)  # what only one family's template reads
+    path: str = field(default="messages", compare=False)  # its place in the request's body
+    template_fields: Json = field(default_factory=dict)  # fields that only one family's template reads
 
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call. If it is `strict`, a grammar holds its arguments to `parameters`."""
+
     name: str
     description: str
     parameters: Json
     strict: bool = False
 
     def as_function(self) -> Json:
-        """The form in which chat templates take a tool."""
+        """Return the tool in the form that chat templates take."""
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function}
 
 
 @dataclass(frozen=True)
 class Toolbox:
+    """A request's tools, with its `tool_choice` and `parallel_tool_calls`."""
+
     tools: tuple[Tool, ...] = ()
     required: bool = False  # the reply must call one
     only: frozenset[str] | None = None  # the reply may call no other
@@ -51,24 +59,29 @@ class Toolbox:
 
     @property
     def allowed(self) -> list[Tool]:
+        """The tools that the reply may call."""
         return [tool for tool in self.tools if self.only is None or tool.name in self.only]
 
 
 @dataclass(frozen=True)
 class Reasoning:
+    """Whether, and how much, the model should reason before it answers."""
+
     effort: str | None = None  # "none" turns it off; None leaves it to the model
     required: bool = False  # a model that cannot comply refuses the request
-    budget: int | None = None  # tokens
+    budget: int | None = None  # the most tokens that the reasoning may take
 
 
 @dataclass(frozen=True)
 class Chat:
+    """A prompt that is a conversation, which the model's chat template turns into text."""
+
     messages: Sequence[ConversationMessage]
     toolbox: Toolbox = Toolbox()
-    schema: Json | None = None  # of the answer
+    schema: Json | None = None  # the JSON schema of the answer
     reasoning: Reasoning = Reasoning()
     continued: bool = False  # the reply goes on from the last message, which is the assistant's
-    variables: Json = field(default_factory=dict)  # for the template
+    variables: Json = field(default_factory=dict)  # the chat template's keyword arguments
     add_generation_prompt: bool = True  # the prompt ends by opening the assistant's turn, unless it is `continued`
 
 
@@ -77,15 +90,17 @@ Prompt = str | list[int] | Chat
 
 @dataclass(frozen=True)
 class Constraint:
-    """What the text of an answer must match."""
+    """A structured-output constraint, which the text of the answer must match."""
 
     kind: Literal["json", "regex", "choice", "grammar"]
     value: Any  # a JSON schema, a regular expression, a list of texts, or a grammar in GBNF or Lark
-    field: str  # the one to blame if it cannot be enforced
+    field: str  # the request's field to blame if it cannot be enforced
 
 
 @dataclass(frozen=True)
 class Generation:
+    """A request to generate `n` choices for each of its prompts."""
+
     prompts: Sequence[Prompt]
     max_tokens: int | None = None  # None: the model's default, or as many as the context has room for
     sampling: Mapping[str, Any] = field(default_factory=dict)  # those fields of `Sampling` that the caller gave
@@ -105,14 +120,17 @@ class Generation:
 
     @property
     def choices(self) -> int:
+        """The number of choices in the whole reply."""
         return len(self.prompts) * self.n
 
 
 class TokenScore(NamedTuple):
+    """A token's log-probability, with the most likely tokens at its position in `top`."""
+
     bytes: bytes
     logprob: float | None  # nothing predicts a prompt's first token
     top: tuple["TokenScore", ...] = ()
-    shown: bool = True  # in the choice's text
+    shown: bool = True  # whether the token appears in the choice's text
 
     @property
     def text(self) -> str:
@@ -120,6 +138,8 @@ class TokenScore(NamedTuple):
 
 
 class Kind(Enum):
+    """What a part of a reply holds: the answer's text, reasoning, or a tool call."""
+
     TEXT = "text"
     REASONING = "reasoning"
     CALL = "call"
@@ -127,11 +147,14 @@ class Kind(Enum):
 
 @dataclass
 class Part:
+    """A run of a reply's text that is all of one kind."""
+
     kind: Kind
-    text: str  # of a call: its arguments, in JSON
+    text: str  # for a call, its arguments in JSON
     name: str = ""  # the tool, in the part that begins a call; a part without one goes on with the last call
 
     def append_to(self, parts: list["Part"]) -> None:
+        """Add this part to a list, merged into the last part if it continues that. An empty part is dropped."""
         if parts and parts[-1].kind is self.kind and not self.name:
             parts[-1].text += self.text
         elif self.text or self.name:
@@ -139,6 +162,8 @@ class Part:
 
 
 class Ending(StrEnum):
+    """A choice's finish reason. The values are OpenAI's."""
+
     STOP = "stop"
     LENGTH = "length"
     CALLS = "tool_calls"
@@ -146,7 +171,7 @@ class Ending(StrEnum):
 
 @dataclass
 class Choice:
-    """What is new in one of a reply's choices."""
+    """What is new in one of a reply's choices since the previous delta."""
 
     index: int
     parts: list[Part] = field(default_factory=list)
@@ -154,23 +179,26 @@ class Choice:
     scores: list[TokenScore] = field(default_factory=list)
     ending: Ending | None = None
     stop: str | None = None  # the stop string that ended it
-    stop_token: int | None = None  # the one of `stop_token_ids` that did
+    stop_token: int | None = None  # the token of `stop_token_ids` that ended it
 
     def text(self, kind: Kind = Kind.TEXT) -> str:
+        """Return the joined text of the parts of one kind."""
         return "".join(part.text for part in self.parts if part.kind is kind)
 
 
 @dataclass(frozen=True)
 class Usage:
+    """The token counts of a reply, summed over its choices."""
+
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
-    reasoning_tokens: int = 0  # of the completion's
+    reasoning_tokens: int = 0  # included in `completion_tokens`
 
 
 @dataclass(frozen=True)
 class Delta:
-    """The next part of a reply. A reply that is not streamed is one part."""
+    """The next piece of a reply. A reply that is not streamed is a single delta."""
 
     replica: str  # the group that began the reply
     first_token_at: float
@@ -182,7 +210,7 @@ class Delta:
 
 @dataclass(frozen=True)
 class Waiting:
-    """A streamed request has passed every check, but has had nothing to send for a while."""
+    """A keep-alive: a streamed request has passed every check, but has had nothing to send for a while."""
 
     replica: str | None  # None while its model loads
     omitted: tuple[str, ...] = ()

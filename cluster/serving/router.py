@@ -1,82 +1,107 @@
-"""Choosing a replica by what it has cached and how busy it is. The router remembers what it sent where."""
+"""Prefix-aware routing: chooses a replica by what it probably has in its KV cache and by how busy it is.
+
+The router does not ask the replicas what they have cached. It remembers which prompts it sent to each of them.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-BLOCK = 32
-REMEMBERED_BLOCKS = 1 << 16
+BLOCK_TOKENS = 32
+"""Prompts are hashed in blocks of this many tokens."""
+
+MAX_REMEMBERED_BLOCKS = 1 << 16  # for each replica
+MAX_REMEMBERED_ENDS = 1024  # for each prefix
+
 TOKENS_PER_REQUEST = 256
 """Recomputing this many prompt tokens is taken to cost as much as sharing a replica with one more request."""
 
 
 @dataclass(frozen=True)
-class Candidate:
+class ReplicaCandidate:
+    """A group that could take the request, with the number of requests that it has and that it runs at once."""
+
     group: str
     in_flight: int
     capacity: int
 
 
 @dataclass
-class _Memory:
-    # For each prefix of whole blocks, the hashes of the ends of the prompts that stopped within the next block.
+class _PromptHistory:
+    """The prompts that have been sent to one replica."""
+
+    # For each hashed prefix of whole blocks, the prompts that ended within the next block, as a mapping from the hash
+    # of that end to its length. The least recently used prefix comes first.
     prefixes: OrderedDict[int, dict[int, int]] = field(default_factory=OrderedDict)
-    chosen_at: int = 0
+    chosen_at: int = 0  # the number of the last decision that chose this replica
 
 
 class ReplicaRouter:
-    def __init__(self) -> None:
-        self._memories: dict[str, _Memory] = {}
-        self._choices = 0
+    """Chooses among the replicas of one model."""
 
-    def choose(self, candidates: Sequence[Candidate], prompt: Sequence[int], salt: str) -> str:
-        """Among replicas with room, the one that served this conversation's last turn; else the cheapest."""
+    def __init__(self) -> None:
+        self._histories: dict[str, _PromptHistory] = {}
+        self._decisions = 0
+
+    def choose(self, candidates: Sequence[ReplicaCandidate], prompt: Sequence[int], salt: str) -> str:
+        """Return the group for a prompt.
+
+        Among the replicas with room, that is the one that served this conversation's last turn, or else the cheapest.
+        """
         if len(candidates) == 1:
             return candidates[0].group
         prefixes = list(_prefix_hashes(prompt, salt))
-        self._memories = {each.group: self._memories.get(each.group) or _Memory() for each in candidates}
+        self._histories = {each.group: self._histories.get(each.group) or _PromptHistory() for each in candidates}
 
-        def cost(candidate: Candidate) -> tuple[int, ...]:
-            memory = self._memories[candidate.group]
-            shared, continued = _overlap(memory, prompt, prefixes)
+        def cost(candidate: ReplicaCandidate) -> tuple[int, ...]:
+            """Rank by queueing, then by the conversation continued, then by work, then least recently chosen."""
+            history = self._histories[candidate.group]
+            shared, continued = _overlap(history, prompt, prefixes)
             queued = max(0, candidate.in_flight + 1 - candidate.capacity)
             work = candidate.in_flight - shared // TOKENS_PER_REQUEST
-            return queued, -continued, work, memory.chosen_at
+            return queued, -continued, work, history.chosen_at
 
         chosen = min(candidates, key=cost).group
-        self._remember(self._memories[chosen], prompt, prefixes)
+        self._remember(self._histories[chosen], prompt, prefixes)
         return chosen
 
-    def _remember(self, memory: _Memory, prompt: Sequence[int], prefixes: list[int]) -> None:
-        self._choices += 1
-        memory.chosen_at = self._choices
+    def _remember(self, history: _PromptHistory, prompt: Sequence[int], prefixes: list[int]) -> None:
+        self._decisions += 1
+        history.chosen_at = self._decisions
         for prefix in reversed(prefixes):
-            memory.prefixes.setdefault(prefix, {})
-            memory.prefixes.move_to_end(prefix)
+            history.prefixes.setdefault(prefix, {})
+            history.prefixes.move_to_end(prefix)
         # The last token is left out: the next turn may merge it with what follows.
-        blocks, rest = divmod(len(prompt) - 1, BLOCK)
-        ends = memory.prefixes[prefixes[blocks]]
-        ends[hash(tuple(prompt[blocks * BLOCK : -1]))] = rest
-        if len(ends) > 1024:
+        blocks, rest = divmod(len(prompt) - 1, BLOCK_TOKENS)
+        ends = history.prefixes[prefixes[blocks]]
+        ends[hash(tuple(prompt[blocks * BLOCK_TOKENS : -1]))] = rest
+        if len(ends) > MAX_REMEMBERED_ENDS:
             del ends[next(iter(ends))]
-        while len(memory.prefixes) > REMEMBERED_BLOCKS:
-            memory.prefixes.popitem(last=False)
+        while len(history.prefixes) > MAX_REMEMBERED_BLOCKS:
+            history.prefixes.popitem(last=False)
 
 
 def _prefix_hashes(prompt: Sequence[int], salt: str) -> Iterator[int]:
-    """Of no blocks, of one, of two, and so on."""
-    yield (prefix := hash(salt))
-    for start in range(0, len(prompt) - BLOCK + 1, BLOCK):
-        yield (prefix := hash((prefix, *prompt[start : start + BLOCK])))
+    """Yield the hash of the prompt's first n whole blocks, for n = 0, 1, 2 and so on."""
+    prefix = hash(salt)
+    yield prefix
+    for start in range(0, len(prompt) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
+        prefix = hash((prefix, *prompt[start : start + BLOCK_TOKENS]))
+        yield prefix
 
 
-def _overlap(memory: _Memory, prompt: Sequence[int], prefixes: list[int]) -> tuple[int, int]:
-    """Tokens in common with any earlier prompt, and the length of the longest earlier prompt that this one extends."""
-    shared = continued = 0
+def _overlap(history: _PromptHistory, prompt: Sequence[int], prefixes: list[int]) -> tuple[int, int]:
+    """Return two token counts for a prompt and a replica's history.
+
+    The first is the longest prefix that it shares with any earlier prompt. The second is the length of the longest
+    earlier prompt that it extends.
+    """
+    shared = 0
+    continued = 0
     for blocks, prefix in enumerate(prefixes):
-        if (ends := memory.prefixes.get(prefix)) is None:
+        if (ends := history.prefixes.get(prefix)) is None:
             break
-        shared = blocks * BLOCK
+        shared = blocks * BLOCK_TOKENS
         for rest in set(ends.values()):
             if shared + rest + 1 < len(prompt) and hash(tuple(prompt[shared : shared + rest])) in ends:
                 continued = max(continued, shared + rest)

@@ -1,4 +1,4 @@
-"""From a reply's tokens to text that is safe to send: whole characters, and no part of a stop string."""
+"""Incremental detokenisation and stop strings. Text is released only in whole characters, with no part of a stop."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,43 +6,57 @@ from typing import Any
 from tokenizers.decoders import DecodeStream
 
 INCOMPLETE = "\ufffd"
-MOST_UNDECODED = 64
-"""Tokens. While its text ends in bytes that make no character, the decoder holds all and reads it again for each."""
+MAX_UNDECODED_TOKENS = 64
+"""Bounds the tokens that the decoder holds back.
+
+While their text ends in bytes that make no character, it holds them all, and decodes them again for each new token.
+"""
 
 
 class Detokenizer:
+    """Decodes a reply one token at a time, and leaves out the `hidden` tokens."""
+
     def __init__(self, tokenizer: Any, prompt: Sequence[int], hidden: frozenset[int]) -> None:
-        self._tokenizer, self._hidden = tokenizer, hidden
-        # Some decoders drop a text's first space, so the reply is decoded as a sequel of the prompt.
+        self._tokenizer = tokenizer
+        self._hidden = hidden
+        # Some decoders drop a text's first space, so the reply is decoded as a continuation of the prompt.
         context = [token for token in prompt[-1:] if token not in hidden]
         self._decoder = DecodeStream([] if self._decode(context).endswith(INCOMPLETE) else context)
         self._undecoded: list[int] = []
 
     def push(self, token: int) -> str:
-        """The characters that this token completes."""
+        """Return the characters that this token completes."""
         if token in self._hidden:
             return ""
         self._undecoded.append(token)
         try:
             piece: str | None = self._decoder.step(self._tokenizer, token)
-        except Exception:  # raised, as a plain exception, where a later byte changes how earlier ones decode
+        except Exception:  # It raises a plain exception when a later byte changes how earlier ones decode.
             self._decoder = DecodeStream()
             return self.flush()
         if piece is None:
-            return self._let_go() if len(self._undecoded) > MOST_UNDECODED else ""
+            return self._release_backlog() if len(self._undecoded) > MAX_UNDECODED_TOKENS else ""
         self._undecoded.clear()
         return piece
 
     def flush(self) -> str:
-        tokens, self._undecoded = self._undecoded, []
+        """Return the text of the tokens that are held back, even if it ends in an incomplete character."""
+        tokens = self._undecoded
+        self._undecoded = []
         return self._decode(tokens)
 
-    def _let_go(self) -> str:
-        """All but the last three or more tokens, which a later byte could yet complete, cut between characters."""
-        tokens, whole = self._undecoded, self._decode(self._undecoded)
+    def _release_backlog(self) -> str:
+        """Return the text of most of the held tokens, cut between characters.
+
+        The last three or more tokens stay, since a later byte could still complete their character.
+        """
+        tokens = self._undecoded
+        whole = self._decode(tokens)
         for cut in range(-3, -7, -1):
-            if (head := self._decode(tokens[:cut])) + self._decode(tokens[cut:]) == whole:
-                self._decoder, self._undecoded = DecodeStream(), []
+            head = self._decode(tokens[:cut])
+            if head + self._decode(tokens[cut:]) == whole:
+                self._decoder = DecodeStream()
+                self._undecoded = []
                 return head + "".join(map(self.push, tokens[cut:]))
         return ""
 
@@ -50,37 +64,49 @@ class Detokenizer:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
 
-class Stops:
+class StopChecker:
+    """Finds the first stop string in streamed text, and holds back whatever could be the beginning of one."""
+
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held = stops, ""
+        self._stops = stops
+        self._held = ""  # text that could be the beginning of a stop string
         self.found: str | None = None
 
     def push(self, piece: str, may_stop: bool = True) -> str:
-        """The text that is now known to lie before any stop string. Must not be called once one is `found`.
+        """Add a piece, and return the text that is now known to lie before any stop string.
 
-        A stop string that ends in a piece with `may_stop` false is ordinary text.
+        A stop string that ends in a piece with `may_stop` false is ordinary text. Do not call this once one is `found`.
         """
         text = self._held + piece
-        starts = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), stop) for stop in self._stops)
-        found = [(at, stop) for at, stop in starts if at >= 0] if may_stop else []
-        at, self.found = min(found) if found else (_unfinished_at(text, self._stops), None)
+        matches = []
+        if may_stop:
+            for stop in self._stops:
+                earliest = max(0, len(self._held) - len(stop) + 1)  # The match must end in the new piece.
+                if (at := text.find(stop, earliest)) >= 0:
+                    matches.append((at, stop))
+        at, self.found = min(matches) if matches else (_unfinished_at(text, self._stops), None)
         self._held = "" if self.found else text[at:]
         return text[:at]
 
     def flush(self) -> str:
-        text, self._held = self._held, ""
+        """Return the text that is held back."""
+        text = self._held
+        self._held = ""
         return text
 
 
 def find_first(text: str, markers: Sequence[str]) -> tuple[int, str | None]:
-    """Where the earliest marker lies, and which it is; else where one could yet begin, and None."""
+    """Return the position of the earliest marker, and that marker.
+
+    If there is none, return the position at which one could still begin, and None.
+    """
     if found := [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]:
         return min(found)
     return _unfinished_at(text, markers), None
 
 
 def _unfinished_at(text: str, markers: Sequence[str]) -> int:
-    """Where a marker begins that more text could complete; else the text's length."""
+    """Return the start of a marker that more text could complete, or else the text's length."""
     longest = max(map(len, markers), default=0)
     for at in range(max(0, len(text) - longest + 1), len(text)):
         rest = text[at:]

@@ -1,4 +1,4 @@
-"""A model's tokenizer, without torch."""
+"""Wraps a model's Hugging Face tokenizer, without importing torch."""
 
 import re
 from functools import lru_cache
@@ -17,48 +17,58 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 """Byte-level vocabularies write a printable byte as itself, and the others in order from U+0100."""
 
 _CHARACTERS_PER_TOKEN = 8
-"""More than most text has. Only the time that a refusal takes depends on it."""
+"""A generous estimate. It affects only how long it takes to refuse a text that is too long."""
 
 
-class TooLong(Exception):
+class TextTooLong(Exception):
     """The text's beginning alone has far more tokens than are allowed."""
 
 
 class Tokenizer:
+    """Encodes and decodes text. `pretrained` is the transformers tokenizer, and `backend` is its Rust core."""
+
     def __init__(self, folder: Path) -> None:
         self.pretrained: Any = load_tokenizer(folder)
-        if not self.pretrained.chat_template:  # a multimodal checkpoint may keep it with its processor
+        if not self.pretrained.chat_template:  # A multimodal checkpoint may keep it with its processor.
             self.pretrained.chat_template = read_json(folder, "chat_template.json").get("chat_template")
         self.backend = self.pretrained.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
         added = self.backend.get_added_tokens_decoder()
-        self.added: dict[str, int] = {token.content: number for number, token in added.items()}
-        self.special = frozenset(number for number, token in added.items() if token.special)
+        self.added: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
+        self.special = frozenset(token_id for token_id, token in added.items() if token.special)
         self.token_bytes = lru_cache(1 << 16)(self._token_bytes)
 
-    def encode(self, text: str, most: int, add_special_tokens: bool = True) -> list[int]:
-        """The work is bounded by `most`, however long the text is. The result may still exceed it."""
-        characters = _CHARACTERS_PER_TOKEN * max(most, 1024)
+    def encode(self, text: str, token_limit: int, add_special_tokens: bool = True) -> list[int]:
+        """Return the text's tokens, or raise `TextTooLong` if it has far more than `token_limit`.
+
+        The limit bounds the work, however long the text is. The result may still exceed it.
+        """
+        characters = _CHARACTERS_PER_TOKEN * max(token_limit, 1024)
         while characters < len(text):
-            if len(self._encode(text[:characters], False)) > most + 1024:
-                raise TooLong
+            if len(self._encode(text[:characters], False)) > token_limit + 1024:
+                raise TextTooLong
             characters *= 2
-        start = self.pretrained.bos_token
+        bos = self.pretrained.bos_token
         tokens = self._encode(text, add_special_tokens)
-        added = self._encode("", True)[:1] if add_special_tokens and start and text.startswith(start) else []
-        return tokens[1:] if added and tokens[:2] == added * 2 else tokens
+        if add_special_tokens and bos and text.startswith(bos):
+            # The text has its own BOS token, so drop a second one that the tokenizer added.
+            added = self._encode("", True)[:1]
+            if added and tokens[:2] == added * 2:
+                return tokens[1:]
+        return tokens
 
     def decode(self, tokens: list[int]) -> str:
         (text,) = self.backend.decode_batch([tokens], skip_special_tokens=False)
         return str(text)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)  # frees the GIL
+        # The batch call releases the GIL.
+        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
     def _token_bytes(self, token: int) -> bytes:
-        """A token may hold part of a character."""
+        """Return the bytes of a token, which may be only part of a character."""
         piece = self.backend.id_to_token(token) or ""
         if piece in self.added and not piece.startswith("\u2581"):
             return piece.encode()

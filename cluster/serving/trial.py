@@ -1,8 +1,10 @@
-"""A program that compiles what is on its input, within limits, and prints a verdict in JSON.
+"""A program that test-compiles the grammar on its standard input, within limits, and prints a verdict in JSON.
+
+`grammars.py` runs it as a subprocess, so that a grammar that crashes or stalls llguidance never reaches a worker.
 
 `trial.py grammar` reads a grammar and prints `{fault}`, which is empty for a good one.
 `trial.py tools` reads `[{name, schema, strict}]`. It prints `{tool, fault}` for the first strict tool that cannot be
-enforced, or else `{relaxed}`: by name, a schema that can be for each other tool whose own cannot.
+enforced, or else `{relaxed}`, which maps each other tool whose schema cannot be enforced to a schema that can.
 """
 
 import json
@@ -16,7 +18,7 @@ from contextlib import suppress
 from typing import Any
 
 STACK_BYTES = 512 << 10
-"""Less than any worker's thread has."""
+"""The stack of the compiling thread. It is smaller than any worker thread's, so an overflow happens here first."""
 
 Json = dict[str, Any]
 
@@ -24,17 +26,20 @@ Json = dict[str, Any]
 class ByteTokenizer:
     """Stands in for the model's tokenizer, which is slow to read. Empty tokens fill it up to the markers' ids."""
 
-    bos_token_id, eos_token_id = None, 256
+    bos_token_id = None
+    eos_token_id = 256
 
     def __init__(self, vocabulary: int) -> None:
-        tokens = [*(bytes([byte]) for byte in range(256)), b"\xff<end>"]  # llguidance marks a special token so
+        tokens = [*(bytes([byte]) for byte in range(256)), b"\xff<end>"]  # 0xFF marks a special token.
         self.tokens = tokens + [b""] * (vocabulary - len(tokens))
 
     def __call__(self, text: bytes) -> list[int]:
         return list(text)
 
 
-class Trial:
+class GrammarTrial:
+    """The program's tasks. Each public method takes the standard input and returns the verdict."""
+
     def __init__(self, vocabulary: int) -> None:
         from llguidance import LLTokenizer, TokenizerWrapper
 
@@ -53,11 +58,14 @@ class Trial:
         return {"relaxed": relaxed}
 
     def _relaxed(self, schema: Json) -> Json:
-        """Give up as little as will do: the patterns that fail, then the parameters that fail, then everything."""
+        """Return a schema that compiles, giving up as little as possible.
+
+        The patterns that fail go first, then the schemas of the parameters that fail, and then everything.
+        """
         schema = self._without_bad_patterns(schema)
         if self._schema_fault(schema) and isinstance(properties := schema.get("properties"), dict):
-            for name, own in properties.items():
-                if self._schema_fault(schema | {"properties": {name: own}, "required": [name]}):
+            for name, parameter in properties.items():
+                if self._schema_fault(schema | {"properties": {name: parameter}, "required": [name]}):
                     properties[name] = {}
         return {"type": "object"} if self._schema_fault(schema) else schema
 
@@ -67,9 +75,8 @@ class Trial:
         if not isinstance(value, dict):
             return value
         kept = {key: self._without_bad_patterns(member) for key, member in value.items()}
-        if isinstance(pattern := kept.get("pattern"), str) and self._schema_fault(
-            {"type": "string", "pattern": pattern}
-        ):
+        pattern = kept.get("pattern")
+        if isinstance(pattern, str) and self._schema_fault({"type": "string", "pattern": pattern}):
             del kept["pattern"]
         return kept
 
@@ -77,6 +84,7 @@ class Trial:
         return self._fault(f"start: %json {json.dumps(schema | {'x-guidance': {'lenient': lenient}})}")
 
     def _fault(self, grammar: str) -> str:
+        """Return a short reason why the grammar cannot be enforced, or an empty string if it can."""
         from llguidance import LLMatcher
 
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
@@ -89,11 +97,15 @@ class Trial:
 
 
 if __name__ == "__main__":
-    task, vocabulary, seconds, memory = sys.argv[1], int(sys.argv[2]), float(sys.argv[3]), int(sys.argv[4])
+    task = sys.argv[1]
+    vocabulary = int(sys.argv[2])
+    cpu_seconds = float(sys.argv[3])
+    memory = int(sys.argv[4])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError, OSError):  # macOS has no such limit
         resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
-    signal.setitimer(signal.ITIMER_PROF, seconds)
+    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
     threading.stack_size(STACK_BYTES)
-    verdict = ThreadPoolExecutor().submit(getattr(Trial(vocabulary), task), sys.stdin.buffer.read().decode())
+    run_task = getattr(GrammarTrial(vocabulary), task)
+    verdict = ThreadPoolExecutor().submit(run_task, sys.stdin.buffer.read().decode())
     print(json.dumps(verdict.result()))

@@ -1,4 +1,4 @@
-"""Reasoning and tool calls in each family's own format: read, forced by a grammar, and shown to its template."""
+"""Each family's tool and reasoning parser: reading its format, forcing it by a grammar, and adapting history."""
 
 import asyncio
 import json
@@ -42,11 +42,11 @@ def model_of(folder_of):
 
 
 def task_for(model, chat):
-    return model._tasks(Generation([chat]))[0]  # without the grammar's trial, which takes a process
+    return model._build_tasks(Generation([chat]))[0]  # without the grammar's trial, which takes a process
 
 
 def read(model, chat, reply, finish=FinishReason.STOP, stops=(), step=10_000):
-    """The choice, put together from deltas of `step` tokens."""
+    """Parse a reply in outputs of `step` tokens, and return the whole choice."""
     tokens = model.tokenizer.encode(reply, 10_000) if isinstance(reply, str) else reply
     builder, parts = ChoiceBuilder(0, model, task_for(model, chat), stops), []
     for start in range(0, len(tokens) + 1, step):
@@ -65,10 +65,10 @@ def calls_in(choice):
 
 
 @every_family
-def test_a_reply_is_read_into_reasoning_text_and_calls_however_it_is_divided(model_of, family):
+def test_a_parser_finds_reasoning_text_and_calls_however_the_reply_is_divided(model_of, family):
     model, written = model_of(family), FAMILIES[family]
     choice = read(model, CHAT, written.reply)
-    assert (choice.text(Kind.REASONING), choice.text()) == (written.thought, written.text)
+    assert (choice.text(Kind.REASONING), choice.text()) == (written.reasoning, written.text)
     assert (calls_in(choice), choice.ending) == (CALLS[: written.calls], Ending.CALLS)
     assert read(model, CHAT, written.reply, step=1).parts == choice.parts
     assert read(model, CHAT, written.reply, stops=["city", "days"]).parts == choice.parts
@@ -170,7 +170,7 @@ def test_a_broken_call_is_returned_as_text(model_of):
 @every_family
 @settings(max_examples=20)
 @given(data=st.data())
-def test_any_jumble_of_markers_is_read_the_same_streamed_and_whole(model_of, family, data):
+def test_a_parser_reads_any_jumble_of_markers_the_same_streamed_and_whole(model_of, family, data):
     model = model_of(family)
     tokens = model.tokenizer.encode(FAMILIES[family].reply, 10_000)
     slices = data.draw(st.lists(st.slices(len(tokens)), max_size=4))
@@ -178,8 +178,8 @@ def test_any_jumble_of_markers_is_read_the_same_streamed_and_whole(model_of, fam
     assert read(model, CHAT, jumble, step=1).parts == read(model, CHAT, jumble).parts
 
 
-def walk(model, folder, chat, seed):
-    """A random reply that the grammar allows. It likes markers and punctuation, or it would never end."""
+def sample_reply(model, folder, chat, seed):
+    """Sample a reply that the grammar allows. Markers and punctuation are favoured, or it would never end."""
     request, generator = task_for(model, chat).request, random.Random(seed)
     matcher, tokens = GrammarCompiler(folder).make(request), []
     liked = {*model.tokenizer.added.values(), *(1 + byte for byte in b'"}]</think>')}
@@ -197,13 +197,15 @@ def test_whatever_a_grammar_allows_is_read_as_what_was_asked_for(model_of, folde
     model, schemas = model_of(family), {tool.name: tool.parameters for tool in TOOLS}
     brief = replace(CHAT, reasoning=Reasoning("high", budget=8))
     for seed in range(4):
-        forced = walk(model, folder_of(family), replace(brief, toolbox=Toolbox(TOOLS, required=True)), seed)
+        forced = sample_reply(model, folder_of(family), replace(brief, toolbox=Toolbox(TOOLS, required=True)), seed)
         assert forced.ending is Ending.CALLS and not forced.text() and len(forced.text(Kind.REASONING)) <= 32
         for name, arguments in calls_in(forced):
             jsonschema.validate(arguments, schemas[name])
         named = Toolbox(TOOLS, required=True, only=frozenset({"clock"}), parallel=False)
-        assert calls_in(walk(model, folder_of(family), replace(brief, toolbox=named), seed)) == [("clock", {})]
-        either = walk(model, folder_of(family), replace(brief, schema=CITY | {"additionalProperties": False}), seed)
+        assert calls_in(sample_reply(model, folder_of(family), replace(brief, toolbox=named), seed)) == [("clock", {})]
+        either = sample_reply(
+            model, folder_of(family), replace(brief, schema=CITY | {"additionalProperties": False}), seed
+        )
         if either.ending is Ending.STOP:
             jsonschema.validate(json.loads(either.text()), CITY)
         else:
@@ -223,7 +225,7 @@ def test_with_a_strict_tool_the_model_may_still_answer_but_cannot_call_wrongly(m
         return not matcher.failed
 
     forced = replace(chat, toolbox=replace(strict, required=True), reasoning=Reasoning("none", budget=1))
-    call = model.tokenizer.decode(walk(model, folder_of(family), forced, seed=0).tokens[:-1])
+    call = model.tokenizer.decode(sample_reply(model, folder_of(family), forced, seed=0).tokens[:-1])
     assert allows(call) and not allows(call.replace('"city"', '"town"'))
     assert allows("<|channel|>final<|message|>No." if family == "gpt-oss" else "No.")
     if parser.calls_follow_text:
@@ -234,7 +236,7 @@ def test_with_a_strict_tool_the_model_may_still_answer_but_cannot_call_wrongly(m
 @pytest.mark.parametrize("family", ["qwen3", "granite3", "gemma4", "gpt-oss", "deepseek-v4"])
 def test_a_budget_ends_the_reasoning_and_leaves_the_answer_free(model_of, folder_of, family):
     chat = replace(CHAT, toolbox=Toolbox(), reasoning=Reasoning("high", True, budget=3))
-    choices = [walk(model_of(family), folder_of(family), chat, seed) for seed in range(5)]
+    choices = [sample_reply(model_of(family), folder_of(family), chat, seed) for seed in range(5)]
     assert 0 < max(len(choice.text(Kind.REASONING)) for choice in choices) <= 12
     assert max(len(choice.tokens) for choice in choices) > 20
 
@@ -354,7 +356,7 @@ def test_a_template_that_does_not_compile_refuses_chats_and_nothing_else(tmp_pat
 def test_a_grammar_is_tried_once_and_not_at_all_if_its_callers_left_before_its_turn(tmp_path):
     write_tokenizer(tmp_path, None)
     grammars, tried = ServedModel(tmp_path, 300, 100)._grammars, []
-    grammars._try = lambda grammar: tried.append(grammar) or ""
+    grammars._try_grammar = lambda grammar: tried.append(grammar) or ""
 
     async def scenario():
         checks = [asyncio.create_task(grammars.check(grammar, "tools")) for grammar in "abcdeffa"]

@@ -35,7 +35,7 @@ def model_of(tmp_path_factory):
 
 
 def render(model, messages, shape=ChatBody, **fields):
-    """The prompt that an engine would get, and what is named as left out of it."""
+    """Return the prompt that an engine would get, and what is named as left out of it."""
     generation = shape(model="m", messages=messages, max_tokens=1, **fields).generation("")
     (task,) = asyncio.run(model.tasks(generation))
     return model.detokenize(task.request.prompt), task.omitted
@@ -69,7 +69,7 @@ def tool(name, description, /, **properties):
 
 
 def capitals(value):
-    """The texts that these tests look for."""
+    """Return the upper-case marks in a value, which these tests look for in the prompt."""
     return set(re.findall(r"\b[A-Z]{3,}[0-9]\b", json.dumps(value)))
 
 

@@ -1,3 +1,5 @@
+"""Choosing a replica, and moving a request to another when its group is lost."""
+
 import asyncio
 from types import SimpleNamespace
 
@@ -5,15 +7,15 @@ from ray.exceptions import ActorDiedError
 
 from cluster.config import ModelConfig
 from cluster.errors import ApiError
-from cluster.serving.connection import Connection, GroupLost
+from cluster.serving.connection import GroupConnection, GroupLost
 from cluster.serving.replicas import Replicas
-from cluster.serving.router import Candidate, ReplicaRouter
+from cluster.serving.router import ReplicaCandidate, ReplicaRouter
 from cluster.state import Route, Routes
 from workers.messages import FinishReason, Logprobs, Request, RequestOutput
 
 
 def choose(router, prompt, a=0, b=0, salt=""):
-    return router.choose([Candidate("a", a, capacity=8), Candidate("b", b, capacity=8)], prompt, salt)
+    return router.choose([ReplicaCandidate("a", a, capacity=8), ReplicaCandidate("b", b, capacity=8)], prompt, salt)
 
 
 def test_a_conversation_stays_on_its_replica_until_it_would_queue_there():
@@ -110,6 +112,6 @@ def test_a_request_that_moves_asks_only_for_what_it_has_not_had(monkeypatch):
         request = Request("", [1, 2, 3, 4], 5, grammar="g", score_from=1)
         return [output async for output in Replicas(ModelConfig(model="m"), Controller()).generate(request, [].append)]
 
-    monkeypatch.setattr(Connection, "stream", stream)
+    monkeypatch.setattr(GroupConnection, "stream", stream)
     assert len(asyncio.run(ask())) == 2
     assert attempts == [(1, (), "g"), (3, (), "g"), (4, (7,), "g")]

@@ -1,3 +1,5 @@
+"""Tokenising, incremental detokenisation, stop strings and a model's generation defaults."""
+
 import json
 
 import pytest
@@ -13,8 +15,8 @@ from cluster.serving.choice import ChoiceBuilder
 from cluster.serving.defaults import read_defaults
 from cluster.serving.messages import Chat, ConversationMessage, Generation
 from cluster.serving.model import ServedModel
-from cluster.serving.text import Detokenizer, Stops
-from cluster.serving.tokenizer import Tokenizer, TooLong
+from cluster.serving.text import Detokenizer, StopChecker
+from cluster.serving.tokenizer import TextTooLong, Tokenizer
 from tests.support.models import GPT2, GPT_NEO, SMOLLM, download
 from tests.support.parsers import write_tokenizer
 from workers.messages import FinishReason, Logprobs, RequestOutput
@@ -30,7 +32,7 @@ def tokenizer():
 
 def streamed(backend, prompt, reply, stops=()):
     special = frozenset(backend.get_added_tokens_decoder())
-    detokenizer, stops = Detokenizer(backend, prompt, special), Stops(stops)
+    detokenizer, stops = Detokenizer(backend, prompt, special), StopChecker(stops)
     pieces = [*map(detokenizer.push, reply), detokenizer.flush()]
     return [*(stops.push(piece) for piece in pieces if not stops.found), stops.flush()]
 
@@ -43,7 +45,7 @@ def test_streamed_text_is_the_text_up_to_the_stop_in_whole_characters(tokenizer,
 
 @given(pieces=st.lists(st.text("ab", max_size=1)), stops=st.lists(st.text("ab", min_size=1, max_size=4), max_size=3))
 def test_with_several_stops_only_what_could_begin_one_is_held_back(pieces, stops):
-    held, text, sent = Stops(stops), "", ""
+    held, text, sent = StopChecker(stops), "", ""
     for piece in pieces:
         text, sent = text + piece, sent + held.push(piece)
         if found := [text.index(stop) for stop in stops if stop in text]:
@@ -91,7 +93,7 @@ def test_a_huge_text_is_refused_from_its_beginning_and_one_of_long_tokens_is_not
     assert tokenizer.encode(spaces, 1024) == tokenizer.backend.encode(spaces).ids
     encode, lengths = tokenizer._encode, []
     monkeypatch.setattr(tokenizer, "_encode", lambda text, special: lengths.append(len(text)) or encode(text, special))
-    with pytest.raises(TooLong):
+    with pytest.raises(TextTooLong):
         tokenizer.encode("word " * 5_000_000, 1024)
     assert sum(lengths) < 50_000
 
@@ -101,7 +103,7 @@ def test_a_prompt_has_one_start_token_whoever_writes_it(tmp_path):
     start, backend = wrapped.bos_token_id, wrapped.backend_tokenizer
     backend.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", start)])
     backend.save(str(tmp_path / "tokenizer.json"))
-    tasks = ServedModel(tmp_path, 300, 100)._tasks(
+    tasks = ServedModel(tmp_path, 300, 100)._build_tasks(
         Generation(["a", "<bos>a", Chat([ConversationMessage("user", "a")])])
     )
     assert [task.request.prompt for task in tasks] == [[start, 1 + ord("a")]] * 3
@@ -120,7 +122,7 @@ def test_offsets_skip_the_tokens_that_the_text_does_not_show(tmp_path):
     model, score = ServedModel(tmp_path, 300, 100), Logprobs(-1.0, [])
     for prompt, expected in (("ab", [0, 0, 1, 2, 2]), ("<bos>ab", [0, 5, 6, 7, 7])):
         body = CompletionBody(model="m", prompt=prompt, echo=True, logprobs=0, max_tokens=2)
-        builder = ChoiceBuilder(0, model, model._tasks(body.generation(""))[0], [])
+        builder = ChoiceBuilder(0, model, model._build_tasks(body.generation(""))[0], [])
         builder.add(
             RequestOutput("", [start, 1 + ord("c")], [score] * 2, 0, FinishReason.LENGTH, prompt_logprobs=[score] * 2)
         )
@@ -141,7 +143,7 @@ def test_defaults_come_from_the_models_files_and_yield_to_the_request(tmp_path):
     file, values = tmp_path / "generation_config.json", {"temperature": 0.6, "top_k": 20, "max_new_tokens": 9}
     file.write_text(json.dumps(values | {"eos_token_id": 7, "top_p": None}))
     model = ServedModel(tmp_path, 300, 100)
-    plain, given = (model._tasks(Generation(["a"], *rest))[0].request for rest in ((), (50, {"top_k": -1})))
+    plain, given = (model._build_tasks(Generation(["a"], *rest))[0].request for rest in ((), (50, {"top_k": -1})))
     assert (plain.sampling.temperature, plain.sampling.top_k, plain.max_tokens) == (0.6, 20, 9)
     assert (given.sampling.temperature, given.sampling.top_k, given.max_tokens) == (0.6, None, 50)
     assert plain.stop_tokens == {0, 5, 6, 7}

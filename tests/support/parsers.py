@@ -7,7 +7,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 # ruff: noqa: RUF001 (DeepSeek's bars are full-width)
-THOUGHT, TEXT = "Which city?", "One moment."
+REASONING = "Which city?"
+TEXT = "One moment."
 CALLS = [("weather", {"city": 'Zü"rich } </tool_call>', "days": [1, 2]}), ("clock", {})]
 _FIRST = json.dumps(CALLS[0][1], ensure_ascii=False)
 
@@ -19,11 +20,13 @@ SHOW_EVERYTHING = (
 
 @dataclass(frozen=True)
 class Family:
-    template: str | None  # what gives it away
-    special: str
+    """A family's markers, one reply in its format, and what its parser should find in that reply."""
+
+    template: str | None  # the markers by which its parser is detected
+    special: str  # special tokens, separated by spaces
     added: str  # tokens that are not marked special
     reply: str
-    thought: str = THOUGHT
+    reasoning: str = REASONING
     text: str = TEXT
     calls: int = 2
 
@@ -39,43 +42,43 @@ FAMILIES = {
         "<think> <tool_call> tool_calls",
         "",
         "<think> </think> <tool_call> </tool_call>",
-        f"<think>\n{THOUGHT}\n</think>\n\n{_HERMES}",
+        f"<think>\n{REASONING}\n</think>\n\n{_HERMES}",
     ),
-    "no tools": Family("", "", "", _HERMES, thought=""),
-    "smollm2": Family("SmolLM", "", "", f"{TEXT}<tool_call>{_LIST}</tool_call>", thought=""),
+    "no tools": Family("", "", "", _HERMES, reasoning=""),
+    "smollm2": Family("SmolLM", "", "", f"{TEXT}<tool_call>{_LIST}</tool_call>", reasoning=""),
     "llama3": Family(
         'ipython "parameters"',
         "<|python_tag|> <|eom_id|>",
         "",
         f'<|python_tag|>{{"name": "weather", "parameters": {_FIRST}}}; {{"name": "clock", "parameters": {{}}}}',
-        thought="",
+        reasoning="",
         text="",
     ),
-    "mistral": Family("[TOOL_CALLS]", "[TOOL_CALLS]", "", f"[TOOL_CALLS] {_LIST}", thought="", text=""),
+    "mistral": Family("[TOOL_CALLS]", "[TOOL_CALLS]", "", f"[TOOL_CALLS] {_LIST}", reasoning="", text=""),
     "ministral3": Family(
         "[TOOL_CALLS] [ARGS] [THINK]",
         "[TOOL_CALLS] [ARGS] [THINK] [/THINK]",
         "",
-        f"[THINK]{THOUGHT}[/THINK]{TEXT}[TOOL_CALLS]weather[ARGS]{_FIRST}[TOOL_CALLS]clock[ARGS]{{}}",
+        f"[THINK]{REASONING}[/THINK]{TEXT}[TOOL_CALLS]weather[ARGS]{_FIRST}[TOOL_CALLS]clock[ARGS]{{}}",
     ),
     "granite3": Family(
         "<|tool_call|> <think>",
         "<|tool_call|>",
         "",
-        f"<think>{THOUGHT}</think><response>{TEXT}</response><|tool_call|>{_LIST}",
+        f"<think>{REASONING}</think><response>{TEXT}</response><|tool_call|>{_LIST}",
     ),
     "gemma4": Family(
         "<|tool_call>",
         '<|tool_call> <tool_call|> <|"|> <|channel> <channel|> <|tool_response>',
         "",
-        f'<|channel>thought\n{THOUGHT}\n<channel|>{TEXT}<|tool_call>call:weather{{city:<|"|>{CALLS[0][1]["city"]}<|"|>,'
+        f'<|channel>thought\n{REASONING}\n<channel|>{TEXT}<|tool_call>call:weather{{city:<|"|>{CALLS[0][1]["city"]}<|"|>,'
         "days:[1,2]}<tool_call|><|tool_call>call:clock{}<tool_call|>",
     ),
     "gpt-oss": Family(
         "<|channel|>",
         "<|channel|> <|message|> <|end|> <|start|> <|constrain|> <|call|> <|return|>",
         "",
-        f"<|channel|>analysis<|message|>{THOUGHT}<|end|><|start|>assistant<|channel|>commentary<|message|>{TEXT}<|end|>"
+        f"<|channel|>analysis<|message|>{REASONING}<|end|><|start|>assistant<|channel|>commentary<|message|>{TEXT}<|end|>"
         f"<|start|>assistant to=functions.weather<|channel|>commentary <|constrain|>json<|message|>{_FIRST}",
         calls=1,
     ),
@@ -83,7 +86,7 @@ FAMILIES = {
         None,
         "<｜begin▁of▁sentence｜> <｜end▁of▁sentence｜>",
         "<｜User｜> <｜Assistant｜> ｜DSML｜ <think> </think>",
-        f'{THOUGHT}</think>{TEXT}\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name="weather">\n'
+        f'{REASONING}</think>{TEXT}\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name="weather">\n'
         f'<｜DSML｜parameter name="city" string="true">{CALLS[0][1]["city"]}</｜DSML｜parameter>\n'
         '<｜DSML｜parameter name="days" string="false">[1, 2]</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
         '<｜DSML｜invoke name="clock">\n\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>',
@@ -92,7 +95,10 @@ FAMILIES = {
 
 
 def write_tokenizer(folder, template, special=(), added=(), pieces=(), **options):
-    """One token for each byte. A model can write each of `pieces` as one token, which encoding never gives."""
+    """Write a tokenizer with one token for each byte.
+
+    A model can also write each of `pieces` as one token, which encoding never gives.
+    """
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     unprintable = iter(alphabet[188:])
     spelling = [chr(byte) if chr(byte) in alphabet else next(unprintable) for byte in range(256)]

@@ -1,1 +1,1 @@
-"""From a conversation to its prompt, through the model's chat template."""
+"""Turns a conversation into its prompt through the model's chat template. Start at `template.py`."""

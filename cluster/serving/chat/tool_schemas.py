@@ -1,4 +1,4 @@
-"""Getting all of a tool's parameters into the prompt.
+"""Gets all of a tool's parameters into the prompt.
 
 Some templates translate a JSON schema into a notation of their own. They drop what they have no words for, such as an
 enum of numbers or a `$ref`, or fail on it. The tool's description then carries the schema. That costs tokens, so a
@@ -15,7 +15,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from cluster.serving import limits
-from cluster.serving.chat.renderer import GREETING, Refused, Renderer
+from cluster.serving.chat.renderer import GREETING, TemplateRefused, TemplateRenderer
 from cluster.serving.messages import Chat, Json, Tool, Toolbox
 
 _ESCAPE = re.compile(r"\\+(u00..|[a-z])?")
@@ -25,65 +25,78 @@ _DETAILS |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "minI
 _DETAILS |= {"additionalProperties", "minProperties", "maxProperties"}
 
 
-class Shown(Enum):
+class SchemaCoverage(Enum):
+    """How much of a schema's names, descriptions and allowed values the template shows."""
+
     WHOLE = auto()
     IN_PART = auto()
     REFUSED = auto()
 
 
-class Outcome(NamedTuple):
-    shown: Shown
+class SchemaOutcome(NamedTuple):
+    """What the template does with one schema."""
+
+    coverage: SchemaCoverage
     dropped: frozenset[str] = frozenset()  # keywords that will be nowhere in the prompt
 
 
-class ToolSchemas:
-    def __init__(self, renderer: Renderer) -> None:
+class ToolSchemaFitter:
+    """Adapts each tool to what one chat template can show of its schema."""
+
+    def __init__(self, renderer: TemplateRenderer) -> None:
         self._renderer = renderer
-        self._outcome = lru_cache(limits.TOOLS)(self._try)  # agents send the same tools with every request
+        self._outcome = lru_cache(limits.TOOLS)(self._probe)  # agents send the same tools with every request
 
     def fit(self, tools: Sequence[Tool]) -> tuple[tuple[Tool, ...], list[str]]:
-        """The tools in a form that the template can show, and the paths of the keywords that it will still drop."""
-        fitted, dropped = [], set[str]()
+        """Return the tools in a form that the template can show, and the paths of the keywords that it still drops."""
+        fitted = []
+        dropped: set[str] = set()
         for tool in tools:
             schema = json.dumps(tool.parameters, ensure_ascii=False)
             outcome = self._outcome(schema)
             dropped |= outcome.dropped
-            if outcome.shown is not Shown.WHOLE:
+            if outcome.coverage is not SchemaCoverage.WHOLE:
                 tool = replace(
                     tool,
                     description=f"{tool.description} The JSON schema of its parameters is {schema}".lstrip(),
-                    parameters=_plain(tool.parameters) if outcome.shown is Shown.REFUSED else tool.parameters,
+                    parameters=_plain_schema(tool.parameters)
+                    if outcome.coverage is SchemaCoverage.REFUSED
+                    else tool.parameters,
                 )
             fitted.append(tool)
         return tuple(fitted), [f"tools.parameters.{keyword}" for keyword in sorted(dropped)]
 
-    def _try(self, schema: str) -> Outcome:
+    def _probe(self, schema: str) -> SchemaOutcome:
+        """Render a tool with this schema and one with no parameters, and see which words the schema adds."""
         parameters = json.loads(schema)
         try:
-            added = _words(self._prompt(parameters)) - _words(self._prompt(_plain({})))
-        except Refused:
-            return Outcome(Shown.REFUSED)
+            added = _words(self._prompt(parameters)) - _words(self._prompt(_plain_schema({})))
+        except TemplateRefused:
+            return SchemaOutcome(SchemaCoverage.REFUSED)
         wanted = _words(json.dumps(list(_texts(parameters)), ensure_ascii=False))
         if not wanted.keys() <= added.keys():
-            return Outcome(Shown.IN_PART)
+            return SchemaOutcome(SchemaCoverage.IN_PART)
         details = {keyword for keyword, _ in _keywords(parameters) if keyword in _DETAILS}
-        return Outcome(Shown.WHOLE, dropped=frozenset(details - added.keys()))
+        return SchemaOutcome(SchemaCoverage.WHOLE, dropped=frozenset(details - added.keys()))
 
     def _prompt(self, parameters: Json) -> str:
-        return self._renderer.present(Chat([GREETING], Toolbox((Tool("tool", "", parameters),))))
+        tool = Tool(name="tool", description="", parameters=parameters)
+        return self._renderer.adapt_and_render(Chat([GREETING], Toolbox(tools=(tool,))))
 
 
 def _words(text: str) -> Counter[str]:
-    """The same for a text and for its form inside a JSON string."""
+    """Count a text's words. Escapes are ignored, so the count is the same for its form inside a JSON string."""
     return Counter(re.findall(r"\w+", _ESCAPE.sub(" ", text)))
 
 
 def _keywords(schema: Any) -> Iterator[tuple[str, Any]]:
-    """Each keyword with its value, at any depth."""
+    """Yield each keyword of a schema with its value, at any depth."""
     if isinstance(schema, list):
         for member in schema:
             yield from _keywords(member)
-    for keyword, value in schema.items() if isinstance(schema, dict) else ():
+    if not isinstance(schema, dict):
+        return
+    for keyword, value in schema.items():
         yield keyword, value
         if keyword == "properties" and isinstance(value, dict):
             yield from _keywords(list(value.values()))
@@ -92,7 +105,7 @@ def _keywords(schema: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _texts(schema: Json) -> Iterator[Any]:
-    """What a model must read to fill in the parameters: their names, their descriptions and the values allowed."""
+    """Yield what a model must read to fill in the parameters: their names, descriptions and allowed values."""
     for keyword, value in _keywords(schema):
         if keyword == "properties" and isinstance(value, dict):
             yield from value
@@ -101,16 +114,21 @@ def _texts(schema: Json) -> Iterator[Any]:
             yield from (each for each in values if type(each) in (str, int, float))
 
 
-def _plain(schema: Json) -> Json:
-    """Only what every template takes: each parameter's name, one type, description and default."""
-    properties, required = schema.get("properties"), schema.get("required")
+def _plain_schema(schema: Json) -> Json:
+    """Reduce a schema to what every template takes: each parameter's name, one type, description and default."""
+    properties = schema.get("properties")
+    required = schema.get("required")
     listed = {}
-    for name, given in properties.items() if isinstance(properties, dict) else ():
-        given = given if isinstance(given, dict) else {}
-        types = given["type"] if isinstance(given.get("type"), list) else [given.get("type")]
-        listed[name] = {key: given[key] for key in ("default",) if key in given} | {
-            "type": next((each for each in types if each in _PLAIN_TYPES), "string"),
-            "description": str(given.get("description") or ""),
-        }
+    if isinstance(properties, dict):
+        listed = {name: _plain_parameter(given) for name, given in properties.items()}
     required = [name for name in listed if isinstance(required, list) and name in required]
     return {"type": "object", "properties": listed, "required": required}
+
+
+def _plain_parameter(schema: Any) -> Json:
+    given = schema if isinstance(schema, dict) else {}
+    types = given["type"] if isinstance(given.get("type"), list) else [given.get("type")]
+    plain = {"default": given["default"]} if "default" in given else {}
+    plain["type"] = next((each for each in types if each in _PLAIN_TYPES), "string")
+    plain["description"] = str(given.get("description") or "")
+    return plain

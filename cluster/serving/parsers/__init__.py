@@ -1,32 +1,54 @@
-"""The formats in which model families write reasoning and tool calls."""
+"""Tool and reasoning parsers, one for each format in which model families write reasoning and tool calls.
+
+One class here does the work of both a tool parser and a reasoning parser in vLLM. It also writes the grammar that
+forces its format, and adapts earlier calls to the chat template. No flag selects a parser: `detect_parser` does.
+
+`base.py` has the interface, `scanner.py` the streaming primitives, `lark.py` the grammar writer, and `history.py` the
+rewrites of earlier messages. The other modules hold the parsers.
+"""
 
 from collections.abc import Collection
 
 from cluster.serving.parsers import deepseek, gemma, granite, harmony, instructed, json_calls, mistral
-from cluster.serving.parsers.base import ReplyParser
+from cluster.serving.parsers.base import ReasoningMarkers, ReplyParser
 
-_THOUGHTS = (
-    ("<think>", "</think>"),
-    ("[THINK]", "[/THINK]"),
-    ("Here is my thought process:", "Here is my response:"),  # Granite 3.2
+_REASONING_MARKERS = (
+    ReasoningMarkers("<think>", "</think>"),
+    ReasoningMarkers("[THINK]", "[/THINK]"),
+    ReasoningMarkers("Here is my thought process:", "Here is my response:"),  # Granite 3.2
 )
 
 
-def recognise(template: str, added_tokens: Collection[str]) -> ReplyParser:
-    """By the markers in its chat template, which a fine-tuned model may have changed, rather than by its family."""
+def detect_parser(template: str, added_tokens: Collection[str]) -> ReplyParser:
+    """Return the parser for a model, chosen by the markers in its chat template.
+
+    The model's family would not do, since a fine-tuned model may have changed the template.
+    """
     if deepseek.DSML in template or (not template and deepseek.DSML in added_tokens and deepseek.USER in added_tokens):
-        return deepseek.DeepSeek(bool(template))
+        return deepseek.DeepSeekParser(has_template=bool(template))
     if harmony.CHANNEL in template:
-        return harmony.Harmony()
-    if gemma.Gemma.opening in template:
-        return gemma.Gemma(template)
-    thought = next((pair for pair in _THOUGHTS if any(marker in template for marker in pair)), None)
-    if mistral.Mistral.opening in template:
-        return (mistral.NamedMistral if "[ARGS]" in template else mistral.Mistral)(thought, template)
-    if granite.Granite.opening in template:
-        return granite.Granite(thought, template)
-    if json_calls.Hermes.opening in template and "tool_calls" in template and "<function=" not in template:
-        return json_calls.Hermes(thought)
+        return harmony.HarmonyParser()
+    if gemma.GemmaParser.opening in template:
+        return gemma.GemmaParser(template)
+
+    reasoning_markers = _reasoning_markers_in(template)
+    if mistral.MistralParser.opening in template:
+        if "[ARGS]" in template:
+            return mistral.NamedMistralParser(reasoning_markers, template)
+        return mistral.MistralParser(reasoning_markers, template)
+    if granite.GraniteParser.opening in template:
+        return granite.GraniteParser(reasoning_markers, template)
+    if json_calls.HermesParser.opening in template and "tool_calls" in template and "<function=" not in template:
+        return json_calls.HermesParser(reasoning_markers)
     if "ipython" in template and '"parameters"' in template:
-        return json_calls.Llama(thought)
-    return instructed.SmolLM(thought) if "SmolLM" in template else instructed.Instructed(thought)
+        return json_calls.LlamaParser(reasoning_markers)
+    if "SmolLM" in template:
+        return instructed.SmolLMParser(reasoning_markers)
+    return instructed.InstructedParser(reasoning_markers)
+
+
+def _reasoning_markers_in(template: str) -> ReasoningMarkers | None:
+    for markers in _REASONING_MARKERS:
+        if markers.opening in template or markers.closing in template:
+            return markers
+    return None

@@ -1,4 +1,4 @@
-"""DeepSeek-V4, which writes calls in DSML. A forced call has JSON in place of its parameters."""
+"""The tool and reasoning parser for DeepSeek-V4."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,16 +7,20 @@ from dataclasses import replace
 from pydantic_core import from_json
 
 from cluster.serving.messages import Call, ConversationMessage, Kind, Tool
-from cluster.serving.parsers.base import Expected, ReplyParser, stream_arguments
+from cluster.serving.parsers.base import CallPunctuation, ExpectedReply, ReasoningMarkers, ReplyParser, stream_arguments
 from cluster.serving.parsers.history import as_json, with_instructions
-from cluster.serving.parsers.lark import Lark
-from cluster.serving.parsers.scanner import Reading, Scanner
+from cluster.serving.parsers.lark import LarkWriter
+from cluster.serving.parsers.scanner import Reading, ReplyScanner
 
 # ruff: noqa: RUF001 (the bars are full-width)
-DSML, USER = "｜DSML｜", "<｜User｜>"
-_CALLS, _END_CALLS = f"<{DSML}tool_calls>", f"</{DSML}tool_calls>"
-_INVOKE, _END_INVOKE = f'<{DSML}invoke name="', f"</{DSML}invoke>"
-_PARAMETER, _END_PARAMETER = f'<{DSML}parameter name="', f"</{DSML}parameter>"
+DSML = "｜DSML｜"
+USER = "<｜User｜>"
+_CALLS = f"<{DSML}tool_calls>"
+_END_CALLS = f"</{DSML}tool_calls>"
+_INVOKE = f'<{DSML}invoke name="'
+_END_INVOKE = f"</{DSML}invoke>"
+_PARAMETER = f'<{DSML}parameter name="'
+_END_PARAMETER = f"</{DSML}parameter>"
 
 _TEMPLATE = """<｜begin▁of▁sentence｜>
 {%- set asked = namespace(last=-1) %}
@@ -40,30 +44,40 @@ _TEMPLATE = """<｜begin▁of▁sentence｜>
 {%- if add_generation_prompt %}{{ "<｜Assistant｜>" + ("<think>" if thinking else "</think>") }}{% endif %}"""
 
 
-class DeepSeek(ReplyParser):
+class DeepSeekParser(ReplyParser):
+    """Parses calls in DSML, DeepSeek's markup. A call that a grammar forces has JSON in place of its parameters.
+
+    For a checkpoint that ships no chat template, this parser supplies one, and writes the tools and earlier calls.
+    """
+
     opening = _CALLS
     markers = (DSML,)
-    punctuation = "\n", "\n", f"\n{_END_CALLS}"
+    punctuation = CallPunctuation(before="\n", between="\n", after=f"\n{_END_CALLS}")
 
     def __init__(self, has_template: bool) -> None:
-        super().__init__(("<think>", "</think>"))
+        super().__init__(ReasoningMarkers("<think>", "</think>"))
         self.template = None if has_template else _TEMPLATE
 
-    def present(
+    def adapt_history(
         self, messages: list[ConversationMessage], tools: Sequence[Tool]
     ) -> tuple[list[ConversationMessage], Sequence[Tool]]:
         if not self.template:
             return messages, tools
-        shown = [
-            replace(m, content=f"{m.content}\n\n{_written(m.calls)}", calls=()) if m.calls else m for m in messages
-        ]
-        return with_instructions(shown, _instructions(tools)) if tools else shown, tools
+        shown = []
+        for message in messages:
+            if message.calls:
+                message = replace(message, content=f"{message.content}\n\n{_calls_as_dsml(message.calls)}", calls=())
+            shown.append(message)
+        if tools:
+            shown = with_instructions(shown, _instructions(tools))
+        return shown, tools
 
-    def call_rule(self, lark: Lark, name: str, arguments: str) -> str:
-        head, tail = f'{_INVOKE}{name}">\n', f"\n{_END_INVOKE}"
+    def call_rule(self, lark: LarkWriter, name: str, arguments: str) -> str:
+        head = f'{_INVOKE}{name}">\n'
+        tail = f"\n{_END_INVOKE}"
         return f"{lark.literal(head)} {arguments} {lark.literal(tail)}"
 
-    def read_calls(self, scanner: Scanner, expected: Expected, opening: str) -> Reading[bool]:
+    def read_calls(self, scanner: ReplyScanner, expected: ExpectedReply, opening: str) -> Reading[bool]:
         called = False
         while (expected.parallel or not called) and (yield from scanner.accept(_INVOKE)):
             name, marker = yield from scanner.gather('">')
@@ -83,7 +97,8 @@ class DeepSeek(ReplyParser):
         return called
 
 
-def _read_parameters(scanner: Scanner, name: str) -> Reading[None]:
+def _read_parameters(scanner: ReplyScanner, name: str) -> Reading[None]:
+    """Begin a call, and emit its DSML parameters as one JSON object."""
     scanner.emit(Kind.CALL, "{", name)
     comma = ""
     while (yield from scanner.accept(_PARAMETER)):
@@ -94,13 +109,13 @@ def _read_parameters(scanner: Scanner, name: str) -> Reading[None]:
             with suppress(ValueError):
                 value = as_json(from_json(text))
         scanner.emit(Kind.CALL, f"{comma}{as_json(key)}: {value}")
-        if not closed:  # cut short, and the arguments must not pass for whole
+        if not closed:  # The reply was cut short, and the arguments must not look complete.
             return
         comma = ", "
     scanner.emit(Kind.CALL, "}" if (yield from scanner.peek(_END_INVOKE)) else "")
 
 
-def _written(calls: Sequence[Call]) -> str:
+def _calls_as_dsml(calls: Sequence[Call]) -> str:
     lines = [_CALLS]
     for call in calls:
         lines.append(f'{_INVOKE}{call.name}">')
@@ -108,15 +123,18 @@ def _written(calls: Sequence[Call]) -> str:
             lines.append(call.arguments)
         else:
             for key, value in call.arguments.items():
-                plain, text = ("true", value) if isinstance(value, str) else ("false", as_json(value))
-                lines.append(f'{_PARAMETER}{key}" string="{plain}">{text}{_END_PARAMETER}')
+                is_string = "true" if isinstance(value, str) else "false"
+                text = value if isinstance(value, str) else as_json(value)
+                lines.append(f'{_PARAMETER}{key}" string="{is_string}">{text}{_END_PARAMETER}')
         lines.append(_END_INVOKE)
     return "\n".join([*lines, _END_CALLS])
 
 
 def _instructions(tools: Sequence[Tool]) -> str:
-    example = _written([Call("", "$TOOL_NAME", {"$TEXT_PARAMETER": "as it is", "$OTHER_PARAMETER": ["in", "JSON"]})])
-    schemas = (as_json({"name": t.name, "description": t.description, "parameters": t.parameters}) for t in tools)
+    """Return the text for the system message that lists the tools and shows an example call."""
+    arguments = {"$TEXT_PARAMETER": "as it is", "$OTHER_PARAMETER": ["in", "JSON"]}
+    example = _calls_as_dsml([Call(id="", name="$TOOL_NAME", arguments=arguments)])
+    schemas = (as_json(tool.as_function()["function"]) for tool in tools)
     return (
         f"## Tools\n\nTo call tools, finish any reasoning and then write a block like this one:\n\n{example}\n\n"
         "### Available Tool Schemas\n\n" + "\n".join(schemas) + "\n\nUse only these names and parameters.\n"

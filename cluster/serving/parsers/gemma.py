@@ -1,4 +1,4 @@
-"""Gemma 4: `call:name{key:<|"|>text<|"|>}`. A forced call has JSON in the braces, which a schema can constrain."""
+"""The tool and reasoning parser for Gemma 4."""
 
 import re
 from collections.abc import Sequence
@@ -8,39 +8,49 @@ from itertools import groupby
 from pydantic_core import from_json
 
 from cluster.serving.messages import ConversationMessage, Kind, Tool
-from cluster.serving.parsers.base import Expected, ReplyParser, stream_arguments
+from cluster.serving.parsers.base import CallPunctuation, ExpectedReply, ReasoningMarkers, ReplyParser, stream_arguments
 from cluster.serving.parsers.history import as_json, roles_named_in, text_apart, text_as_reasoning
-from cluster.serving.parsers.lark import Lark
-from cluster.serving.parsers.scanner import Reading, Scanner
+from cluster.serving.parsers.lark import LarkWriter
+from cluster.serving.parsers.scanner import Reading, ReplyScanner
 
 QUOTE = '<|"|>'
 _BARE_KEY = re.compile(r"(?<=[{,])\s*([^{}\[\],:\s][^{}\[\],:]*?)\s*:")
 
 
-class Gemma(ReplyParser):
-    opening, closing = "<|tool_call>", "<tool_call|>"
+class GemmaParser(ReplyParser):
+    """Parses calls of the form `call:name{key:<|"|>text<|"|>}`.
+
+    A call that a grammar forces has JSON in the braces instead, since a schema can constrain that.
+    """
+
+    opening = "<|tool_call>"
+    closing = "<tool_call|>"
     markers = (closing, QUOTE)
     stop_markers = ("<|tool_response>", "<turn|>")
-    punctuation = "", closing + opening, closing
+    punctuation = CallPunctuation(before="", between=closing + opening, after=closing)
 
     def __init__(self, template: str) -> None:
-        super().__init__(("<|channel>thought", "<channel|>"))
+        super().__init__(ReasoningMarkers("<|channel>thought", "<channel|>"))
         # The first templates that Google published take a result only inside the message that made the call.
         self._embeds_results = "tool_responses" in template and "tool" not in roles_named_in(template)
 
-    def present(
+    def adapt_history(
         self, messages: list[ConversationMessage], tools: Sequence[Tool]
     ) -> tuple[list[ConversationMessage], Sequence[Tool]]:
-        """Text beside a call would end the model's turn, so it is shown as reasoning while the template keeps that."""
+        """Show text beside a call as reasoning while the template keeps that, since text would end the model's turn."""
         if self._embeds_results:
             return _with_results_embedded(text_apart(messages)), tools
         *finished, current = (list(run) for _, run in groupby(messages, key=lambda message: message.role == "user"))
-        return [*(m for turn in finished for m in _with_text_last(turn)), *map(text_as_reasoning, current)], tools
+        shown: list[ConversationMessage] = []
+        for turn in finished:
+            shown += _with_text_last(turn)
+        shown += map(text_as_reasoning, current)
+        return shown, tools
 
-    def call_rule(self, lark: Lark, name: str, arguments: str) -> str:
+    def call_rule(self, lark: LarkWriter, name: str, arguments: str) -> str:
         return f"{lark.literal(f'call:{name}')} {arguments}"
 
-    def read_calls(self, scanner: Scanner, expected: Expected, opening: str) -> Reading[bool]:
+    def read_calls(self, scanner: ReplyScanner, expected: ExpectedReply, opening: str) -> Reading[bool]:
         head, brace = yield from scanner.gather("{")
         if not (brace and (named := re.fullmatch(r"\s*call:(\S+)", head))):
             scanner.emit(Kind.TEXT, opening + head + brace)
@@ -57,7 +67,7 @@ class Gemma(ReplyParser):
 
 
 def _with_results_embedded(messages: list[ConversationMessage]) -> list[ConversationMessage]:
-    """A message with calls takes in their results, and the text that follows those."""
+    """Move tool results, and the text that follows them, into the message that made the calls."""
     shown: list[ConversationMessage] = []
     for message in messages:
         caller = shown[-1] if shown and shown[-1].calls and not shown[-1].content else None
@@ -73,17 +83,22 @@ def _with_results_embedded(messages: list[ConversationMessage]) -> list[Conversa
 
 
 def _with_text_last(turn: list[ConversationMessage]) -> list[ConversationMessage]:
-    """One turn of the model's, with any text that stood beside calls moved into its last message."""
+    """Return one turn of the model's, with any text that stood beside calls moved into its last message."""
     if not any(message.calls and message.content for message in turn):
         return turn
     replies = [message for message in turn if message.role == "assistant"]
     text = "\n\n".join(reply.content for reply in replies if reply.content)
-    return [replace(m, content=text if m is replies[-1] else "") if m.role == "assistant" else m for m in turn]
+    shown = []
+    for message in turn:
+        if message.role == "assistant":
+            message = replace(message, content=text if message is replies[-1] else "")
+        shown.append(message)
+    return shown
 
 
 def _to_json(text: str) -> str:
-    """What cannot be converted stays as it was written."""
-    pieces = text.split(QUOTE)
+    """Convert arguments from Gemma's notation to JSON. Text that cannot be converted is returned as it is."""
+    pieces = text.split(QUOTE)  # The odd pieces are the strings.
     pieces[::2] = [_BARE_KEY.sub(lambda key: f"{as_json(key[1])}:", piece) for piece in pieces[::2]]
     pieces[1::2] = map(as_json, pieces[1::2])
     try:

@@ -1,4 +1,4 @@
-"""Rewriting earlier messages into forms that a template can show."""
+"""Rewrites a conversation's earlier messages into forms that a chat template can show."""
 
 import json
 import re
@@ -12,11 +12,15 @@ _ROLE_TEST = re.compile(r"""role['"\]]*\s*(?:==|!=|(?:not )?in\b|, ?['"]equalto[
 
 
 def roles_named_in(template: str) -> set[str]:
-    """The roles with which a template compares those of its messages."""
-    return {role for compared in _ROLE_TEST.findall(template) for role in re.findall(r"""['"](\w+)['"]""", compared)}
+    """Return the roles with which a template compares those of its messages."""
+    roles: set[str] = set()
+    for compared in _ROLE_TEST.findall(template):
+        roles.update(re.findall(r"""['"](\w+)['"]""", compared))
+    return roles
 
 
 def as_json(value: object) -> str:
+    """Serialise a value without escaping non-ASCII characters."""
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -35,7 +39,7 @@ def results_in_tags(results: Iterable[ConversationMessage]) -> str:
 def calls_as_text(
     messages: list[ConversationMessage], write_results: Callable[[Iterable[ConversationMessage]], str] = results_in_tags
 ) -> list[ConversationMessage]:
-    """For templates that know no tools: calls go into the assistant's text, and results into the user's."""
+    """Move calls into the assistant's text and results into the user's, for templates that know no tools."""
     shown: list[ConversationMessage] = []
     for are_results, run in groupby(messages, key=lambda message: message.role == "tool"):
         if are_results:
@@ -48,7 +52,7 @@ def calls_as_text(
 
 
 def calls_as_list(message: ConversationMessage, opening: str, closing: str = "") -> ConversationMessage:
-    """The message with its calls at the end of its text, as one JSON list."""
+    """Return the message with its calls at the end of its text, as one JSON list."""
     if not message.calls:
         return message
     calls = ", ".join(map(call_as_json, message.calls))
@@ -56,14 +60,14 @@ def calls_as_list(message: ConversationMessage, opening: str, closing: str = "")
 
 
 def with_instructions(messages: list[ConversationMessage], text: str) -> list[ConversationMessage]:
-    """`text` goes at the end of the opening system message."""
+    """Append `text` to the opening system message, which is added if there is none."""
     if messages[0].role == "system":
         return [replace(messages[0], content=f"{messages[0].content}\n\n{text}"), *messages[1:]]
     return [ConversationMessage("system", text), *messages]
 
 
 def joined(messages: list[ConversationMessage]) -> list[ConversationMessage]:
-    """For templates that want the roles to alternate: neighbouring texts of one role become one message."""
+    """Merge neighbouring texts of one role into one message, for templates that want the roles to alternate."""
     runs: list[list[ConversationMessage]] = []
     for message in messages:
         last = runs[-1][-1] if runs else None
@@ -75,35 +79,35 @@ def joined(messages: list[ConversationMessage]) -> list[ConversationMessage]:
 
 
 def text_apart(messages: list[ConversationMessage]) -> list[ConversationMessage]:
-    """For templates that show either a message's text or its calls: the text becomes a message of its own."""
+    """Split a message's text from its calls, for templates that show only one of the two."""
     apart: list[ConversationMessage] = []
     for message in messages:
         if message.calls and message.content:
-            apart += replace(message, calls=()), replace(message, content="", reasoning="")
+            apart.append(replace(message, calls=()))
+            apart.append(replace(message, content="", reasoning=""))
         else:
             apart.append(message)
     return apart
 
 
 def text_as_reasoning(message: ConversationMessage) -> ConversationMessage:
-    """For templates that have no place for text between reasoning and calls."""
+    """Move the text beside calls into the reasoning, for templates that have no place for it between the two."""
     if not (message.calls and message.content):
         return message
     return replace(message, content="", reasoning=f"{message.reasoning}\n\n{message.content}".lstrip())
 
 
 def one_call_at_a_time(messages: list[ConversationMessage]) -> list[ConversationMessage]:
-    """For templates that take a single call in a message: each call, followed by its result."""
+    """Give each call its own message, followed by its result, for templates that take one call in a message."""
     turns: list[list[ConversationMessage]] = []
     unanswered: dict[str, list[ConversationMessage]] = {}
     for message in messages:
         if message.calls:
             first, *others = message.calls
-            turns += [
-                [replace(message, calls=(first,))],
-                *([ConversationMessage("assistant", calls=(call,))] for call in others),
-            ]
-            unanswered = {call.id: turn for call, turn in zip(message.calls, turns[-len(message.calls) :], strict=True)}
+            call_turns = [[replace(message, calls=(first,))]]
+            call_turns += [[ConversationMessage("assistant", calls=(call,))] for call in others]
+            turns += call_turns
+            unanswered = {call.id: turn for call, turn in zip(message.calls, call_turns, strict=True)}
         elif message.call_id in unanswered:
             unanswered.pop(message.call_id).append(message)
         else:

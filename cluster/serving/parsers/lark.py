@@ -1,4 +1,4 @@
-"""Writing a grammar in llguidance's Lark."""
+"""Writes grammars in llguidance's variant of Lark."""
 
 import json
 import re
@@ -24,30 +24,36 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separ
 _SHAPED_START = re.compile(r"^[ \t]*[?!]start[ \t]*:", re.MULTILINE)
 
 
-class Lark:
-    """Each method returns an expression, and adds any rules that it needs."""
+class LarkWriter:
+    """Builds one grammar. Each method returns a Lark expression, and adds any rules that the expression needs."""
 
-    def __init__(self, controls: Mapping[str, int]) -> None:
-        """`controls` are the tokens in the dialect's markers that llguidance does not let text match."""
-        self._controls = controls
-        self._split = re.compile(
-            f"({'|'.join(map(re.escape, sorted(controls, key=len, reverse=True))) or '(?!)'})"
-        ).split
+    def __init__(self, control_tokens: Mapping[str, int]) -> None:
+        """`control_tokens` are the tokens in the parser's markers that llguidance does not let text match."""
+        self._control_tokens = control_tokens
+        longest_first = sorted(control_tokens, key=len, reverse=True)
+        any_control_token = "|".join(map(re.escape, longest_first)) or "(?!)"
+        self._split = re.compile(f"({any_control_token})").split  # The control tokens are kept as pieces.
         self._rules: list[str] = []
 
     def finish(self, start: str) -> str:
+        """Return the whole grammar, with this expression as its start rule."""
         return "\n".join([_PREAMBLE, f"start: {start}", *self._rules])
 
     def literal(self, text: str) -> str:
+        """Match exactly this text, with any control token in it matched by its id."""
         return self._sequence(self._split(text))
 
     def either(self, options: Iterable[str | None]) -> str:
+        """Match any one of the options. Empty ones are skipped."""
         return self._rule(" | ".join(option for option in options if option))
 
     def json(self, schema: Json, lenient: bool = False) -> str:
-        return self._rule(f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE | {'lenient': lenient}})}")
+        """Match JSON that fits the schema. If `lenient`, llguidance ignores the keywords that it does not support."""
+        styled = schema | {"x-guidance": _JSON_STYLE | {"lenient": lenient}}
+        return self._rule(f"%json {json.dumps(styled)}")
 
     def constraint(self, constraint: Constraint) -> str:
+        """Match what a request's structured-output constraint allows."""
         match constraint.kind:
             case "json":
                 return self.json(constraint.value)
@@ -56,7 +62,7 @@ class Lark:
                 return self._rule(f"/{in_ascii}/")
             case "choice":
                 return self.either(json.dumps(choice, ensure_ascii=False) for choice in constraint.value)
-        # The converter takes time in the square of a run of blank lines.
+        # The converter takes quadratic time in the length of a run of blank lines.
         source = "\n".join(line for line in constraint.value.split("\n") if line.strip())
         source = _SHAPED_START.sub("start:", source)
         try:
@@ -65,25 +71,27 @@ class Lark:
             message = f"The grammar is neither Lark, with a rule `start`, nor GBNF: {str(error)[:200]}."
             raise invalid(constraint.field, message, "invalid_schema") from None
 
-    def text_until(self, marker: str, most_tokens: int | None = None) -> str:
-        """Any text, and then the marker."""
+    def text_until(self, marker: str, max_tokens: int | None = None) -> str:
+        """Match any text of at most `max_tokens` tokens, and then the marker."""
         _, *rest = self._split(marker)
         if rest:  # the text takes in whatever comes before the marker's first control token
-            text = self._rule(ANY_TEXT, f"[max_tokens={most_tokens}]") if most_tokens else ANY_TEXT
+            text = self._rule(ANY_TEXT, f"[max_tokens={max_tokens}]") if max_tokens else ANY_TEXT
             return f"{text} {self._sequence(rest)}"
         # A marker in plain text is matched together with the text, so only characters can be counted.
-        text = f"/(?s:.{{0,{_CHARACTERS_PER_TOKEN * most_tokens}}})/" if most_tokens else ANY_TEXT
+        text = f"/(?s:.{{0,{_CHARACTERS_PER_TOKEN * max_tokens}}})/" if max_tokens else ANY_TEXT
         return self._rule(f"{text} {self.literal(marker)}", "[lazy]")
 
     def text_until_any(self, markers: Sequence[str]) -> str:
-        """Any text, and then the first of these markers to occur."""
+        """Match any text, and then the first of these markers to occur."""
         plain = self._in_plain_text(markers)
         options = [self.text_until(marker) for marker in plain]
-        for marker in (marker for marker in markers if marker not in plain):
-            options.append(f"{self.text_without(plain)} {self._sequence(self._split(marker)[1:])}")
+        for marker in markers:
+            if marker not in plain:
+                options.append(f"{self.text_without(plain)} {self._sequence(self._split(marker)[1:])}")
         return self.either(options)
 
     def text_without(self, markers: Sequence[str]) -> str:
+        """Match any text that holds none of these markers."""
         if not (plain := self._in_plain_text(markers)):
             return ANY_TEXT
         name = f"TEXT_{len(self._rules)}"
@@ -91,17 +99,20 @@ class Lark:
         return name
 
     def _in_plain_text(self, markers: Sequence[str]) -> list[str]:
-        """The markers that text could match, since they hold no control token."""
+        """Return the markers that text could match, since they hold no control token."""
         return [marker for marker in markers if len(self._split(marker)) == 1]
 
     def _sequence(self, pieces: list[str]) -> str:
-        controls = self._controls
+        """Match these pieces in order, each of which is a control token or plain text."""
+        control_tokens = self._control_tokens
         return " ".join(
-            f"<[{controls[piece]}]>" if piece in controls else json.dumps(piece, ensure_ascii=False)
+            f"<[{control_tokens[piece]}]>" if piece in control_tokens else json.dumps(piece, ensure_ascii=False)
             for piece in pieces
             if piece
         )
 
     def _rule(self, body: str, options: str = "") -> str:
-        self._rules.append(f"{(name := f'rule_{len(self._rules)}')}{options}: {body}")
+        """Add a rule, and return its name."""
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {body}")
         return name

@@ -1,7 +1,7 @@
-"""Reading a reply as it arrives.
+"""The primitives with which a parser reads a reply while it streams.
 
-A dialect reads with `yield from`, as if the whole text were there. Each method suspends it until enough has come,
-and holds back only what could still turn out to be a marker.
+A parser is a generator that reads with `yield from`, as if the whole text were there. Each method suspends it until
+enough text has arrived, and holds back only what could still turn out to be a marker.
 """
 
 from collections.abc import Generator, Sequence
@@ -12,24 +12,38 @@ from cluster.serving.text import find_first
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
+"""A step of parsing, which yields whenever it needs more text and finally returns a `T`."""
 
 
-class Scanner:
+class ReplyScanner:
+    """The parsing state of one reply. Its owner appends text to `unread`, and the parser turns that into `parts`."""
+
     def __init__(self) -> None:
         self.unread = ""
-        self.ended = False
+        self.ended = False  # whether the reply has ended, so that no more text will come
         self.parts: list[Part] = []
-        self.kind: Kind | None = None  # of the text that is being passed on
+        self.kind: Kind | None = None  # the kind of text that `pass_on` is emitting
 
     def emit(self, kind: Kind, text: str, name: str = "") -> None:
+        """Add text to the output. A `name` begins a call of that tool."""
         Part(kind, text, name).append_to(self.parts)
 
+    def take_parts(self) -> list[Part]:
+        """Return the parts that have been emitted since the previous call."""
+        parts = self.parts
+        self.parts = []
+        return parts
+
     def pass_on(self, kind: Kind, until: Sequence[str] = ()) -> Reading[str | None]:
-        """Emit up to the first of those markers, without the white space before it. Returns it, or None at the end."""
+        """Emit text as it arrives, up to the first of the markers in `until`, without the white space before it.
+
+        Consume and return that marker, or return None if the reply ends first.
+        """
         self.kind = kind
         while True:
             at, marker = find_first(self.unread, until)
-            text = self.unread[:at].rstrip() if marker or (until and not self.ended) else self.unread
+            marker_may_follow = marker or (until and not self.ended)
+            text = self.unread[:at].rstrip() if marker_may_follow else self.unread
             self.emit(kind, text)
             self.unread = self.unread[at + len(marker) :] if marker else self.unread[len(text) :]
             if marker or self.ended:
@@ -38,7 +52,7 @@ class Scanner:
             yield
 
     def gather(self, *until: str) -> Reading[tuple[str, str]]:
-        """The text up to the first of those markers, and that marker: empty if the reply ended first."""
+        """Consume and return the text up to the first marker, and that marker, which is empty if the reply ends."""
         pieces = []
         while True:
             at, marker = find_first(self.unread, until)
@@ -48,7 +62,7 @@ class Scanner:
             yield
 
     def peek(self, *markers: str) -> Reading[str | None]:
-        """Which of the markers comes next, after any white space."""
+        """Return the marker that comes next after any white space, or None. Nothing is consumed."""
         while True:
             rest = self.unread.lstrip()
             if found := next((marker for marker in markers if rest.startswith(marker)), None):
@@ -58,7 +72,7 @@ class Scanner:
             yield
 
     def accept(self, *markers: str) -> Reading[str | None]:
-        """Like `peek`, but reads past the marker."""
+        """Return the marker that comes next, as `peek` does, and consume it."""
         if found := (yield from self.peek(*markers)):
             self.unread = self.unread.lstrip()[len(found) :]
         return found
@@ -68,26 +82,29 @@ class Scanner:
             yield
         self.unread = self.unread.lstrip()
 
-    def advance(self, value: "JsonValue") -> Reading[str]:
-        """The next characters of a JSON value; none once it is closed or the reply has ended."""
+    def advance(self, value: "JsonEndFinder") -> Reading[str]:
+        """Consume and return the next characters of a JSON value, or none once it is closed or the reply has ended."""
         while not (value.closed or self.unread or self.ended):
             yield
         return self._take(value.extend(self.unread))
 
     def _take(self, count: int) -> str:
-        text, self.unread = self.unread[:count], self.unread[count:]
+        text = self.unread[:count]
+        self.unread = self.unread[count:]
         return text
 
 
-class JsonValue:
-    """Finds where an object or a list ends. A marker inside one of its strings is text."""
+class JsonEndFinder:
+    """Finds where a streamed JSON object or list ends. A marker inside one of its strings is ordinary text."""
 
     def __init__(self) -> None:
         self.closed = False
-        self._depth, self._quoted, self._escaped = 0, False, False
+        self._depth = 0
+        self._quoted = False
+        self._escaped = False
 
     def extend(self, text: str) -> int:
-        """How many of these characters belong to it."""
+        """Scan more text, and return how many of its characters belong to the value."""
         for at, character in enumerate(text):
             if self.closed:
                 return at
