@@ -1,4 +1,4 @@
-"""How a deployment reaches the controller, starting it if there is none."""
+"""Connects a Serve deployment to the controller actor, and starts that actor if there is none."""
 
 import asyncio
 from typing import Any
@@ -29,6 +29,8 @@ class ControllerActor:
 
 
 class ControllerLink:
+    """A Serve deployment's handle on the controller."""
+
     _controller: Any
     _configured: Any  # resolves once the controller has this deployment's configuration
 
@@ -39,7 +41,7 @@ class ControllerLink:
         self._connect()
 
     async def call(self, method: str, *arguments: object) -> Any:
-        """Waits through a restart of the controller."""
+        """Call a method of `cluster.control.controller.Controller`, waiting through any restart of it."""
         for _ in range(ATTEMPTS):
             try:
                 await self._configured
@@ -67,14 +69,15 @@ class ControllerLink:
             resources=ON_THE_HEAD,
             **OFTEN_CALLED,
         ).remote(self._identity, self._deployment)
-        self._controller, self._configured = controller, controller.call.remote("configure", self._deployment)
+        self._controller = controller
+        self._configured = controller.call.remote("configure", self._deployment)
 
     def _other_versions(self) -> list[str]:
         named = ray.util.list_named_actors(all_namespaces=True)
         return [a["name"] for a in named if a["namespace"] == NAMESPACE and self._identity.is_superseded(a["name"])]
 
     def _end_superseded_actors(self) -> None:
-        """Controllers first, or they would bring their agents back."""
+        """End the actors that run other code. Controllers go first, or they would bring their agents back."""
         for name in sorted(self._other_versions(), key=lambda name: not name.endswith("|controller")):
             ControllerRecord(name).erase()
             try:

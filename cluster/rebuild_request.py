@@ -7,6 +7,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class RebuildRequest:
+    """The fields of a rebuild, as `docs/rebuild.md` describes them."""
+
     model: str
     token: str  # tells a call that Ray repeats after the controller's restart from a new one
     num_tokens: int | None = None

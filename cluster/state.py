@@ -1,4 +1,4 @@
-"""What node agents, the controller and the deployments tell each other."""
+"""The records that node agents, the controller and the Serve deployments exchange."""
 
 from dataclasses import dataclass, replace
 from enum import IntEnum, StrEnum
@@ -17,6 +17,8 @@ SHUN_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class Device:
+    """A GPU, or a slice of a node's cores and memory."""
+
     kind: DeviceKind
     index: int  # among the node's devices of this kind
     memory: int
@@ -30,6 +32,8 @@ class Device:
 
 @dataclass(frozen=True)
 class GroupSpec:
+    """All that a node needs to start one replica of a model on a block of its devices."""
+
     id: str
     model: str
     fingerprint: str  # of the model's configuration
@@ -37,7 +41,7 @@ class GroupSpec:
     memory_plan: MemoryPlan
     node: str
     devices: tuple[Device, ...]
-    revision: int = 0  # of `memory_plan`. Both are as they were when the group started.
+    revision: int = 0  # the rebuilds that had led to `memory_plan` when the group started
     after: tuple[str, ...] = ()  # groups that must be gone before this one loads
     displaced: tuple[str, ...] = ()  # the models that were evicted for it
     host_cache: int = 0  # bytes
@@ -67,6 +71,8 @@ class Leave(IntEnum):
 
 @dataclass(frozen=True)
 class Group:
+    """One replica of a model, as its node last reported it."""
+
     spec: GroupSpec
     state: GroupState
     loaded_at: float = 0.0
@@ -103,6 +109,8 @@ class Tier:
 
 @dataclass(frozen=True)
 class NodeReport:
+    """The whole state of one node, as its agent tells it to the controller."""
+
     node: str
     serial: int  # a later report has a larger one
     devices: tuple[Device, ...]
@@ -116,6 +124,8 @@ class NodeReport:
 
 @dataclass(frozen=True)
 class Route:
+    """A ready group, as a model's deployment needs to know it."""
+
     group: str
     leader: Any
     capacity: int  # requests that it runs at once

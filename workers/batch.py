@@ -1,4 +1,4 @@
-"""The plan of one step. It is all that a rank is told, and it holds no tensor."""
+"""The batch: what the scheduler hands to the kernels of every rank for one step. It holds no tensor."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,28 +13,34 @@ MAX_PROMPT_LOGPROB_ROWS = 128
 
 @dataclass(frozen=True)
 class Batch:
-    """One row per token to compute. A request's rows are adjacent and in order of position."""
+    """One row for each token to compute, prefill and decode alike. A request's rows are adjacent and in order."""
 
     tokens: NDArray[np.int32]  # [rows]
     positions: NDArray[np.int32]  # [rows]
     tables: NDArray[np.int32]  # [rows] the column of `pages` where the row's request begins
-    pages: NDArray[np.int32]  # [pool, columns] page ids; window ids mean nothing behind a request's window
+    pages: NDArray[np.int32]  # [pool, columns] the page tables, end to end; ids behind a window are meaningless
     sampled: NDArray[np.int32]  # the rows that need logits
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def requests(self) -> Iterator[slice]:
-        """The rows of each request."""
+        """Yield the rows of each request."""
         edges = [0, *(np.flatnonzero(np.diff(self.tables)) + 1).tolist(), len(self)]
         return (slice(start, stop) for start, stop in pairwise(edges))
 
-    def split(self, most_rows: int) -> Iterator["Batch"]:
-        """Smaller batches that, run in order, do the same."""
-        if len(self) <= most_rows:
+    def split(self, max_rows: int) -> Iterator["Batch"]:
+        """Yield smaller batches that do the same work when they are run in order."""
+        if len(self) <= max_rows:
             yield self
             return
-        for start in range(0, len(self), most_rows):
-            rows = slice(start, start + most_rows)
+        for start in range(0, len(self), max_rows):
+            rows = slice(start, start + max_rows)
             sampled = self.sampled[(self.sampled >= rows.start) & (self.sampled < rows.stop)] - start
-            yield Batch(self.tokens[rows], self.positions[rows], self.tables[rows], self.pages, sampled)
+            yield Batch(
+                tokens=self.tokens[rows],
+                positions=self.positions[rows],
+                tables=self.tables[rows],
+                pages=self.pages,
+                sampled=sampled,
+            )

@@ -1,4 +1,4 @@
-"""What this machine's processor offers. Needs no torch."""
+"""Finds the cores and instruction sets of this machine's processor, without torch."""
 
 import os
 import platform
@@ -14,7 +14,7 @@ def usable_cores() -> tuple[int, ...]:
 
 @cache
 def cpu_features() -> frozenset[str]:
-    """The features that numba compiles for: the processor's, unless `NUMBA_CPU_FEATURES` narrows them."""
+    """Return the features that numba compiles for: the processor's, unless `NUMBA_CPU_FEATURES` narrows them."""
     flags = os.environ.get("NUMBA_CPU_FEATURES") or binding.get_host_cpu_features().flatten()
     return frozenset(flag[1:] for flag in flags.split(",") if flag.startswith("+"))
 

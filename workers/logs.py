@@ -1,4 +1,4 @@
-"""The `muntin` logger, in processes that Ray starts."""
+"""Sets up the `muntin` logger in processes that Ray starts."""
 
 import logging
 

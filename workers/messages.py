@@ -1,4 +1,4 @@
-"""What goes into an engine and what comes out."""
+"""The requests that go into an engine, and the outputs that come out."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +7,8 @@ from enum import Enum
 
 @dataclass(frozen=True)
 class Sampling:
+    """The sampling parameters of one request."""
+
     temperature: float = 0.0  # 0 is greedy
     top_k: int | None = None
     top_p: float = 1.0
@@ -20,13 +22,15 @@ class Sampling:
 
     @property
     def plain(self) -> bool:
-        """Whether the logits go to the draw as they are, and nothing is reported of them."""
+        """Whether the logits are sampled as they are, and nothing is reported of them."""
         penalised = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
         return not (penalised or self.logit_bias or self.logprobs is not None)
 
 
 @dataclass(frozen=True)
 class Request:
+    """One sequence to generate, in token ids."""
+
     id: str
     prompt: Sequence[int]
     max_tokens: int
@@ -43,22 +47,22 @@ class Request:
 class FinishReason(Enum):
     STOP = "stop"
     LENGTH = "length"
-    NOT_FINITE = "not_finite"  # the model's scores overflowed
+    NOT_FINITE = "not_finite"  # the model's logits overflowed
     GRAMMAR_FAILED = "grammar_failed"  # it allows no token here, or has grown too complex to follow
     UNLOADED = "unloaded"  # the model was unloaded, and the request outlasted the drain
 
 
 @dataclass(frozen=True)
 class Logprobs:
-    """From the model's own distribution, before penalties and temperature."""
+    """The log-probabilities at one position, from the model's own distribution before penalties and temperature."""
 
     chosen: float
-    top: tuple[tuple[int, float], ...]
+    top: tuple[tuple[int, float], ...]  # the likeliest tokens, each with its log-probability
 
 
 @dataclass(slots=True)
 class RequestOutput:
-    """A request's new tokens or, before the first of them, the scores of more of its prompt."""
+    """A request's new tokens or, before the first of them, the log-probabilities of more of its prompt."""
 
     request_id: str
     tokens: list[int]
@@ -68,6 +72,7 @@ class RequestOutput:
     prompt_logprobs: tuple[Logprobs, ...] = ()
 
     def merge_into(self, outputs: dict[str, "RequestOutput"]) -> None:
+        """Append this to the same request's output in `outputs`, or enter it there if it is the first."""
         if (earlier := outputs.setdefault(self.request_id, self)) is not self:
             earlier.tokens += self.tokens
             earlier.logprobs += self.logprobs

@@ -15,6 +15,8 @@ class RebuildStep(Enum):
 
 @dataclass(frozen=True)
 class RebuildOrder:
+    """What the controller tells one replica to do next."""
+
     attempt: int
     step: RebuildStep
     target: Geometry
@@ -22,18 +24,20 @@ class RebuildOrder:
 
 
 class RebuildPhase(IntEnum):
-    """Within an attempt, a replica's phase only ever rises."""
+    """How far a replica has come. Within an attempt, its phase only ever rises."""
 
-    DEFERRED = 0
-    PREPARED = 1
-    APPLIED = 2
-    FAILED = 3
+    DEFERRED = 0  # running requests lock more pages than the target has
+    PREPARED = 1  # they fit, and are kept from outgrowing the target
+    APPLIED = 2  # the cache has the new size, and can still go back
+    FAILED = 3  # memory could not be had, and the cache has its former size
     COMMITTED = 4
     ROLLED_BACK = 5
 
 
 @dataclass(frozen=True)
 class RebuildAnswer:
+    """Where one replica stands after an order."""
+
     attempt: int
     phase: RebuildPhase
     detail: str = ""  # what it waits for, or why it failed

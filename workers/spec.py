@@ -16,7 +16,7 @@ class DeviceKind(StrEnum):
 
 @dataclass(frozen=True)
 class Seat:
-    """Where one rank runs."""
+    """Where one rank runs: a GPU, or a number of CPU threads."""
 
     kind: DeviceKind = DeviceKind.CPU
     index: int = 0  # for a GPU, its number among the cards that the process can see
@@ -26,11 +26,13 @@ class Seat:
 
 @dataclass(frozen=True)
 class EngineSpec:
+    """The configuration of an engine. The number of seats is its tensor-parallel size."""
+
     folder: Path
     model: ModelDescription
     dtype: DType
     geometry: Geometry
     seats: tuple[Seat, ...] = (Seat(),)  # by rank
-    revision: int = 0  # of `geometry`: the rebuilds committed so far
+    revision: int = 0  # how many committed rebuilds have led to `geometry`
     reference_kernels: bool = False
     host_tier: Path | None = None  # a file of the tier's size, which no other group is using

@@ -1,4 +1,4 @@
-"""What a running rank says about itself."""
+"""The status that a running rank reports to its node agent."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from kvcache.geometry import Geometry
 
 @dataclass(frozen=True)
 class EngineStatus:
-    """Taken between two steps."""
+    """A snapshot of an engine, taken between two steps."""
 
     geometry: Geometry
     revision: int

@@ -1,4 +1,4 @@
-"""The controller actor: its callers' requests, and the loops that keep it going."""
+"""The controller: answers the gateway and the model deployments, and runs the loops that reconcile the cluster."""
 
 import asyncio
 import logging
@@ -35,23 +35,28 @@ WATCH_SECONDS = 30.0
 
 
 class Controller:
-    """Every method is safe to repeat: Ray calls it again on the restarted actor if this one dies."""
+    """The cluster's one controller. Every method is safe to repeat, since Ray calls it again after a restart."""
 
     def __init__(self, identity: Identity, deployment: DeployedConfig) -> None:
         logs.configure()
-        self._identity, self._store = identity, Store(identity.controller)
+        self._identity = identity
+        self._store = Store(identity.controller)
         stored = self._store.load()
         self._deployment, self._fleet = stored or (deployment, Fleet(deployment.config))
         if stored:
             self._fleet.record(time.time(), "restarted", None, "the controller has restarted")
-        self._changes, self._stale = Changes(), asyncio.Event()
+        self._changes = Changes()
+        self._stale = asyncio.Event()
         self._nodes = Nodes(identity, self._fleet, self._changed)
-        self._reconciler = Reconciler(self._fleet, self._nodes, self._save, self._changed)
+        self._reconciler = Reconciler(self._fleet, self._nodes, save=self._save, changed=self._changed)
         self._ledger = asyncio.Lock()
-        self._rebuilds = RebuildCoordinator(self._fleet, self._nodes, self._ledger, self._save, self._changed)
+        self._rebuilds = RebuildCoordinator(
+            self._fleet, self._nodes, ledger=self._ledger, save=self._save, changed=self._changed
+        )
         self._loops = [background(self._keep_reconciling()), background(self._keep_surveying())]
 
     async def configure(self, deployment: DeployedConfig) -> None:
+        """Adopt a deployment's configuration if it is newer than the present one."""
         if deployment.built_at > self._deployment.built_at:
             self._deployment = deployment
             self._fleet.configure(deployment.config)
@@ -61,7 +66,7 @@ class Controller:
             await self._nodes.survey()
 
     async def source(self, name: str, fingerprint: str) -> Source:
-        """For a model that is about to be used: if its files cannot be read, this is the attempt that finds out."""
+        """Return where a model's files are, describing it first if need be. Raises if they cannot be read."""
         model = self._model(name, fingerprint)
         if not model.source:
             await self._wait_for(model, lambda: model.source is not None)
@@ -69,7 +74,7 @@ class Controller:
         return model.source
 
     async def reject_source(self, name: str, fingerprint: str, source: Source, cause: str) -> None:
-        """A deployment cannot use the source's tokenizer or settings, so the next try looks for mended ones."""
+        """Record that a deployment cannot use a source's tokenizer or settings, so the next try reads them anew."""
         model = self._model(name, fingerprint)
         if model.source == source and not model.preparing and not self._fleet.groups(model):
             self._fleet.forget_source(model)
@@ -89,8 +94,8 @@ class Controller:
         return self._fleet.routes(model)
 
     async def watch(self, name: str, fingerprint: str, seen: tuple[frozenset[str], str] | None) -> Routes:
-        """The model's routes, once their summary differs from `seen` or a while has passed."""
-        await self._knows_the_nodes()
+        """Return the model's routes once their summary differs from `seen`, or after `WATCH_SECONDS`."""
+        await self._wait_for_nodes()
         deadline = time.monotonic() + WATCH_SECONDS
         while True:
             routes = self._fleet.routes(self._model(name, fingerprint))
@@ -99,7 +104,8 @@ class Controller:
             await self._changes.next(WATCH_SECONDS)
 
     async def load(self, name: str) -> reports.Json:
-        model, fleet = self._model(name), self._fleet
+        model = self._model(name)
+        fleet = self._fleet
 
         def loaded() -> bool:
             ready = fleet.groups(model, GroupState.READY)
@@ -114,7 +120,7 @@ class Controller:
             raise ApiError(
                 409, "model_pinned", f"Model {name!r} is pinned; deploy it with pinned: false first.", "model"
             )
-        await self._knows_the_nodes()
+        await self._wait_for_nodes()
         model.wanted = False
         leaving = {group.spec.id for group in self._fleet.groups(model)}
         self._changed()
@@ -123,23 +129,23 @@ class Controller:
         return reports.model_report(self._fleet, model, time.time())
 
     async def cluster(self) -> reports.Json:
-        await self._knows_the_nodes()
+        await self._wait_for_nodes()
         await self._nodes.refresh(group.spec.node for group in self._fleet.all_groups())
         return reports.cluster_report(self._fleet, time.time()) | {"controller": {"pid": os.getpid()}}
 
     async def overview(self) -> reports.Json:
-        await self._knows_the_nodes()
+        await self._wait_for_nodes()
         await self._nodes.refresh(group.spec.node for group in self._fleet.all_groups())
         return reports.overview(self._fleet, time.time())
 
     async def cache(self, name: str) -> reports.Json:
         model = self._model(name)
-        await self._knows_the_nodes()
+        await self._wait_for_nodes()
         return await self._rebuilds.report(model)
 
     async def rebuild(self, request: RebuildRequest) -> reports.Json:
         model = self._model(request.model)
-        await self._knows_the_nodes()
+        await self._wait_for_nodes()
         while not model.source and not model.failure:
             await self._changes.next(1.0)
         return await self._rebuilds.request(model, request)
@@ -157,8 +163,9 @@ class Controller:
 
     async def _wait_for(self, model: ModelRecord, condition: Callable[[], bool]) -> None:
         """Want the model, with the right to evict for it, until `condition` holds or the model cannot be had."""
-        await self._knows_the_nodes()
-        since, config = time.time(), self._fleet.config
+        await self._wait_for_nodes()
+        since = time.time()
+        config = self._fleet.config
         patience = 2 * config.load_timeout + config.drain_timeout  # for others to load and leave, and to load
         deadline = since + patience
         # A pin's lack of room is checked at every turn, so it is as good as new. Any other failure gets another try.
@@ -182,7 +189,8 @@ class Controller:
         finally:
             model.waiting.remove(since)
 
-    async def _knows_the_nodes(self) -> None:
+    async def _wait_for_nodes(self) -> None:
+        """Wait until every node has reported, so that a missing group or device is really missing."""
         while not self._nodes.settled:
             await self._changes.next(1.0)
 
@@ -207,6 +215,7 @@ class Controller:
                 await asyncio.wait_for(self._stale.wait(), WAITING_TICK_SECONDS if awaited else SURVEY_SECONDS)
 
     async def _keep_surveying(self) -> None:
+        """Follow Ray's list of nodes until the application is deleted, and then end all of Muntin's actors."""
         unlisted = 0
         while unlisted < 2:
             try:
@@ -223,6 +232,6 @@ class Controller:
 
 
 def _is_deployed(app: str) -> bool:
-    """`serve.status` takes tens of milliseconds of CPU, so it is asked only while no replica is to be seen."""
+    """Say whether the application exists. `serve.status` is slow, so it is asked only if no replica is to be seen."""
     names = (actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True))
     return any(name.startswith(f"SERVE_REPLICA::{app}#") for name in names) or app in serve.status().applications

@@ -12,15 +12,15 @@ from dataclasses import dataclass, field, replace
 from cluster.config import ClusterConfig, ModelConfig
 from cluster.control.memory_planner import weight_bytes
 from cluster.control.placement import Resident
-from cluster.control.rebuild.transaction import Sized, Transaction
+from cluster.control.rebuild.transaction import ModelSize, RebuildTransaction
 from cluster.hub import Source
-from cluster.rebuild_request import RebuildStatus
 from cluster.state import Device, EndedGroup, Group, GroupSpec, GroupState, ModelState, NodeReport, Route, Routes
 from workers.spec import DeviceKind
 
 logger = logging.getLogger("muntin")
 
-FIRST_BACKOFF, LONGEST_BACKOFF = 2.0, 60.0
+FIRST_BACKOFF = 2.0
+LONGEST_BACKOFF = 60.0
 EVENTS_KEPT = 200
 
 
@@ -34,26 +34,30 @@ class Event:
 
 @dataclass(frozen=True)
 class LoadFailure:
+    """Why a model could not be loaded, and when that may be tried again."""
+
     cause: str
     retry_at: float
     streak: int  # failures in a row; 0 where there was merely no room, which costs nothing to check again
     permanent: bool = False  # it lasts until someone mends the files or the configuration
 
     def retry_after(self, now: float) -> int | None:
-        """The seconds that a client should wait before it asks again; None if that would be in vain."""
+        """Return the seconds that a client should wait before it asks again, or None if that would be in vain."""
         return None if self.permanent else max(2, math.ceil(self.retry_at - now))
 
 
 @dataclass
 class ModelRecord:
+    """All that the controller knows and has decided about one configured model."""
+
     config: ModelConfig
     source: Source | None = None
     wanted: bool = False  # it should have its replicas, where there is room without evicting
-    last_used: float | None = None  # by groups that are gone
+    last_used: float | None = None  # the last use of groups that are gone
     failure: LoadFailure | None = None
     revision: int = 0  # rebuilds committed
-    rebuilt: Sized | None = None  # by the last of those
-    rebuild: Transaction | None = None  # the latest attempt
+    rebuilt: ModelSize | None = None  # the size that the last of those gave it
+    rebuild: RebuildTransaction | None = None  # the latest attempt
     # The rest does not outlive the controller's process.
     waiting: list[float] = field(default_factory=list)  # since when each caller has waited; they may evict
     fetched: set[str] = field(default_factory=set)  # nodes whose copy of the weights was checked for this load
@@ -76,6 +80,8 @@ class ModelRecord:
 
 
 class Fleet:
+    """The controller's state: the configuration, each model's record, each node's last report, and the events."""
+
     def __init__(self, config: ClusterConfig) -> None:
         self.config = config
         self.models: dict[str, ModelRecord] = {}
@@ -87,8 +93,10 @@ class Fleet:
         self.configure(config)
 
     def configure(self, config: ClusterConfig) -> None:
-        """A model whose groups could serve its new keys keeps its record; any other starts afresh."""
-        former, self.config, self.models = self.models, config, {}
+        """Adopt a new configuration. A model keeps its record if its running groups could serve its new keys."""
+        former = self.models
+        self.config = config
+        self.models = {}
         for keys in config.models:
             model = former.get(keys.name) or ModelRecord(keys)
             if model.config.fingerprint != keys.fingerprint:
@@ -103,12 +111,15 @@ class Fleet:
         return (group for node in self.nodes.values() for group in node.groups)
 
     def groups(self, model: ModelRecord, *states: GroupState) -> list[Group]:
-        """Those of the model's present configuration; by default in any state."""
+        """List the groups of the model's present configuration that are in one of `states`, or in any state."""
         fingerprint = model.config.fingerprint
         return [g for g in self.all_groups() if g.spec.fingerprint == fingerprint and (not states or g.state in states)]
 
     def bytes_of(self, group: Group) -> int:
-        """On each of its devices. During a rebuild, the larger of both sizes: a rollback always has its memory."""
+        """Return what a group takes of each of its devices.
+
+        During a rebuild that is the larger of the two sizes, so that a rollback always has its memory.
+        """
         model = self._model_of(group)
         if model and model.rebuild and model.is_rebuilding:
             return max(model.rebuild.former.bytes, model.rebuild.target.memory_plan.bytes)
@@ -117,22 +128,26 @@ class Fleet:
         return group.memory_plan.bytes
 
     def host_bytes(self, node: NodeReport) -> int:
-        """Of its memory, for host tiers. They outlive their groups, so each counts wherever it could come to be."""
+        """Return what host tiers may take of a node's memory. They outlive groups, so each counts wherever it fits."""
         total = 0
         for model in (model for model in self.models.values() if model.config.host_cache):
-            config, kind = model.config, self.kind_for(model)
+            config = model.config
+            kind = self.kind_for(model)
             blocks = sum(device.kind is kind for device in node.devices) // config.tensor_parallel_size
             total += (config.host_cache or 0) * min(config.replicas, blocks)
         return total
 
     def set_aside(self, node: NodeReport, device: Device) -> int:
-        """CPU devices share their node's memory with the host tiers, and give up evenly what those lack."""
+        """Return what a CPU device gives up for host tiers. The node's CPU devices cover any shortfall evenly."""
         if device.kind is not DeviceKind.CPU or not (wanted := self.host_bytes(node)):
             return 0
         cpus = [each.memory for each in node.devices if each.kind is DeviceKind.CPU]
-        return min(device.memory, max(0, wanted - max(0, node.memory - sum(cpus))) // len(cpus))
+        outside_devices = max(0, node.memory - sum(cpus))
+        shortfall = max(0, wanted - outside_devices)
+        return min(device.memory, shortfall // len(cpus))
 
     def kind_for(self, model: ModelRecord) -> DeviceKind:
+        """Return the kind of device that the model runs on. `auto` means a GPU if the cluster has or can get one."""
         if model.config.device != "auto":
             return DeviceKind(model.config.device)
         return DeviceKind.GPU if self._gpu_nodes or self.can_grow_gpus else DeviceKind.CPU
@@ -153,18 +168,25 @@ class Fleet:
 
     def routes(self, model: ModelRecord) -> Routes:
         ready = self.groups(model, GroupState.READY)
-        routes = tuple(Route(g.spec.id, g.leader, g.spec.memory_plan.geometry.max_running_requests) for g in ready)
+        routes = tuple(
+            Route(
+                group=group.spec.id, leader=group.leader, capacity=group.spec.memory_plan.geometry.max_running_requests
+            )
+            for group in ready
+        )
         state = self.state(model)
-        return Routes(routes, model.failure.cause if model.failure and state is ModelState.FAILED else f"it is {state}")
+        cause = model.failure.cause if model.failure and state is ModelState.FAILED else f"it is {state}"
+        return Routes(ready=routes, cause=cause)
 
     def record(self, now: float, kind: str, model: str | None, message: str) -> None:
+        """Add an event to the history that operators see, and log it."""
         self.events.append(Event(now, kind, model, message))
         self.event_counts[model][kind] += 1
         level = logging.WARNING if kind in ("failed", "lost", "rolled_back", "warning") else logging.INFO
         logger.log(level, "%s%s: %s", f"{model!r} " if model else "", kind, message)
 
     def note_fetch(self, model: ModelRecord, node: str, source: Source) -> None:
-        """A node has the model's weights, and `source` describes them. They may hold a head that was not counted."""
+        """Record that a node has the model's weights. They may hold an untied head that was not counted before."""
         if model.source is None or model.is_rebuilding:  # the fetch is repeated, from the cache
             return
         if model.rebuilt and source.description != model.source.description:
@@ -180,17 +202,17 @@ class Fleet:
             model.source = None
 
     def fail(self, model: ModelRecord, cause: str, now: float, permanent: bool = False) -> None:
-        """Something was tried and failed, so the next try waits."""
+        """Record a failed attempt to load, so that the next one waits with exponential back-off."""
         streak = 1 + (model.failure.streak if model.failure else 0)
         backoff = min(FIRST_BACKOFF * 2 ** min(streak - 1, 10), LONGEST_BACKOFF)
         self._give_up(model, LoadFailure(cause, retry_at=now + backoff, streak=streak, permanent=permanent), now)
 
     def refuse(self, model: ModelRecord, cause: str, now: float, permanent: bool = False) -> None:
-        """No block can be had."""
+        """Record that no block has room for the model. This causes no back-off."""
         self._give_up(model, LoadFailure(cause, retry_at=now, streak=0, permanent=permanent), now)
 
     def placed(self, spec: GroupSpec, victims: Sequence[Resident], why: str, now: float) -> None:
-        """A node has taken on `spec`, and is draining `victims`."""
+        """Record that a node has taken on `spec`, and is draining `victims` for it."""
         self.record(now, "placed", spec.model, f"{spec.id} on {why}")
         if model := self.models.get(spec.model):
             model.fetched.clear()  # files can change between two loads
@@ -201,26 +223,8 @@ class Fleet:
             if (owner := self.models.get(victim.model)) and not owner.waiting:
                 owner.wanted = bool(self.groups(owner, GroupState.LOADING, GroupState.READY))
 
-    def note_rebuild(self, model: ModelRecord, now: float) -> None:
-        """Take in where the model's rebuild has got to. Storing what this changes is the commit."""
-        attempt = model.rebuild
-        if (
-            attempt
-            and attempt.verdict
-            and attempt.verdict.status is RebuildStatus.OK
-            and model.rebuilt is not attempt.target
-        ):
-            model.rebuilt, model.revision = attempt.target, model.revision + 1
-        if attempt and attempt.verdict and not attempt.is_open:
-            geometry = attempt.target.memory_plan.geometry
-            full, window = (pages * geometry.page_size for pages in (geometry.full_pages, geometry.window_pages))
-            sizes = f"{full:,} full and {window:,} window tokens, prefill limit {geometry.effective_prefill:,}"
-            if attempt.verdict.error:
-                self.record(now, "rolled_back", model.name, f"not to {sizes}: {attempt.verdict.error}")
-            else:
-                self.record(now, "rebuilt", model.name, f"revision {model.revision}: {sizes}")
-
     def update_node(self, report: NodeReport, now: float) -> None:
+        """Take in a node's report, unless it is out of date, and record what has changed since the last one."""
         former = self.nodes.get(report.node)
         if former and former.serial >= report.serial:
             return
@@ -253,6 +257,7 @@ class Fleet:
         model.wanted = model.config.pinned or bool(self.groups(model, GroupState.LOADING, GroupState.READY))
 
     def _ended(self, ending: EndedGroup, now: float) -> None:
+        """Record a group's end. If it failed to load, the models that were evicted for it are brought back."""
         group = ending.group
         self._note_use(group)
         if ending.failure is None:

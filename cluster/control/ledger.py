@@ -1,7 +1,7 @@
-"""The fleet as one model's placement sees it: which devices could serve it, who is on them, and what it would take."""
+"""The ledger of device memory, as one model sees it: which devices could serve it, who is there, and what it takes."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import groupby
@@ -20,7 +20,7 @@ NodeDevice = tuple[str, Device]
 
 @dataclass(frozen=True)
 class Room:
-    """Bytes that a model may have on each of its devices."""
+    """The bytes that a model may have on each of its devices."""
 
     device: Device
     free: int  # what others do not hold
@@ -28,25 +28,30 @@ class Room:
 
 
 class Ledger:
-    """Valid until the fleet changes. The model must have its source."""
+    """Answers where one described model could go, and at what size. It is valid until the fleet changes."""
 
     def __init__(self, fleet: Fleet, model: ModelRecord) -> None:
-        self._fleet, self._model, self._kind = fleet, model, fleet.kind_for(model)
+        self._fleet = fleet
+        self._model = model
+        self._kind = fleet.kind_for(model)
         self._replicas = fleet.groups(model, GroupState.LOADING, GroupState.READY)
         # Replicas are all of one size, and a rebuilt size outlives them.
-        self._settled = (
-            model.rebuilt.memory_plan
-            if model.rebuilt
-            else next((group.spec.memory_plan for group in self._replicas), None)
-        )
+        self._settled = next((group.spec.memory_plan for group in self._replicas), None)
+        if model.rebuilt:
+            self._settled = model.rebuilt.memory_plan
         self._plan_on = cache(self._try_plan)
 
     def place(
         self, evictable: Callable[[Group], bool], count_leaving: bool = False, barred: Collection[NodeDevice] = ()
     ) -> Placement | None:
-        """Draining groups count as gone already, unless `count_leaving`. Pinned ones are never evicted."""
+        """Choose a block for one more replica, evicting only unpinned groups for which `evictable` holds.
+
+        Draining groups count as gone already, unless `count_leaving` is set. The devices in `barred` are not used.
+        """
         nodes = Counter(group.spec.node for group in self._replicas)
-        demand = Demand(self._model.name, self._model.config.tensor_parallel_size, self._bytes_on)
+        demand = Demand(
+            model=self._model.name, tp_size=self._model.config.tensor_parallel_size, bytes_on=self._bytes_on
+        )
         return choose_block(list(self._rows(evictable, count_leaving, barred)), demand, nodes.__getitem__)
 
     def plan_at(self, placement: Placement) -> MemoryPlan:
@@ -56,14 +61,14 @@ class Ledger:
         return memory_plan
 
     def prospect(self) -> MemoryPlan | None:
-        """What the model has, or would have if it were loaded now."""
+        """Return the memory plan that the model has, or would have if it were loaded now."""
         if self._settled:
             return self._settled
         placement = self.place(lambda _: True)
         return self.plan_at(placement) if placement else None
 
     def room(self) -> Room | None:
-        """On the fullest of its devices; or, if it is not loaded, where it would be placed."""
+        """Return the room on the fullest of the model's devices or, if it is not loaded, where it would be placed."""
         if self._replicas:
             rooms = [
                 (device, self._left_by_others(group, device))
@@ -75,11 +80,13 @@ class Ledger:
         else:
             return None
         device, free = min(rooms, key=lambda room: min(room[1], room[0].memory * self._model.config.memory_ratio))
-        return Room(device, free, min(free, self._pinned_room(_memory_planner(self._model, device), device)))
+        share = min(free, self._pinned_room(_memory_planner(self._model, device), device))
+        return Room(device=device, free=free, share=share)
 
     def obstacle(self) -> str:
-        """Why `place` finds nothing, even if every unpinned group may go."""
-        kind, tp_size = self._kind.upper(), self._model.config.tensor_parallel_size
+        """Explain why `place` finds nothing, even if every unpinned group may be evicted."""
+        kind = self._kind.upper()
+        tp_size = self._model.config.tensor_parallel_size
         rows = list(self._rows(lambda _: True, count_leaving=False, barred=(), with_taken=True))
         if not rows:
             crowded = next((node for node in self._fleet.nodes.values() if not self._holds_tiers(node)), None)
@@ -99,7 +106,7 @@ class Ledger:
         return f"no block of {tp_size} {kind} device{'s' * (tp_size > 1)} has room for it beside {' and '.join(causes)}"
 
     def misfit(self) -> ValueError | None:
-        """Why the model could not run even alone on the largest block that is wide enough, if there is such a block."""
+        """Return the error that the model would meet even alone on the largest suitable block, if there is one."""
         largest = self._largest_slot()
         memory_plan = self._plan_on(_sort_of(largest.device), 0) if largest else None
         return memory_plan if isinstance(memory_plan, ValueError) else None
@@ -128,6 +135,7 @@ class Ledger:
         barred: Collection[NodeDevice],
         with_taken: bool = False,
     ) -> Iterator[Row]:
+        """Describe the devices that the model could use, and their residents, for `choose_block`."""
         for node in filter(self._holds_tiers, self._fleet.nodes.values()):
             residents: dict[Device, tuple[Resident, ...]] = {}
             for group in node.groups:
@@ -136,31 +144,37 @@ class Ledger:
                     for device in group.spec.devices:
                         residents[device] = (*residents.get(device, ()), resident)
 
-            def sort(device: Device, node: str = node.node, taken: Collection[Device] = node.taken) -> object:
-                usable = (
-                    device.kind is self._kind and (with_taken or device not in taken) and (node, device) not in barred
-                )
-                return (device.product, device.memory) if usable else None
-
-            for usable, like in groupby(node.devices, sort):
-                if usable:
-                    devices = list(like)
-                    set_aside = self._fleet.set_aside(node, devices[0])
-                    yield Row(node.node, [Slot(device, residents.get(device, ()), set_aside) for device in devices])
+            unusable = {
+                device for device in node.devices if device.kind is not self._kind or (node.node, device) in barred
+            }
+            if not with_taken:
+                unusable |= node.taken
+            for devices in _identical_runs(node.devices, unusable):
+                set_aside = self._fleet.set_aside(node, devices[0])
+                yield Row(node.node, [Slot(device, residents.get(device, ()), set_aside) for device in devices])
 
     def _resident(self, group: Group, evictable: Callable[[Group], bool]) -> Resident:
-        spec, owner = group.spec, self._fleet.models.get(group.spec.model)
+        spec = group.spec
+        owner = self._fleet.models.get(group.spec.model)
         pinned = owner is not None and owner.config.pinned and group.state is not GroupState.DRAINING
         last_used = inf if group.in_flight or group.state is GroupState.LOADING else group.last_used
-        may_go = not pinned and evictable(group)
-        size = self._fleet.bytes_of(group)
-        return Resident(spec.id, spec.model, len(spec.devices), size, pinned, may_go, last_used, group.loaded_at)
+        return Resident(
+            group=spec.id,
+            model=spec.model,
+            tp_size=len(spec.devices),
+            bytes=self._fleet.bytes_of(group),
+            pinned=pinned,
+            evictable=not pinned and evictable(group),
+            last_used=last_used,
+            loaded_at=group.loaded_at,
+        )
 
     def _bytes_on(self, device: Device, pinned: int) -> int | None:
         memory_plan = self._plan_on(_sort_of(device), pinned)
         return memory_plan.bytes if isinstance(memory_plan, MemoryPlan) else None
 
     def _try_plan(self, device: Device, pinned: int) -> MemoryPlan | ValueError:
+        """Plan the model on a device of which `pinned` bytes cannot be had, or return why it does not fit."""
         try:
             planner = _memory_planner(self._model, device)
             if not self._settled:
@@ -175,7 +189,10 @@ class Ledger:
         return self._settled
 
     def _pinned_room(self, planner: MemoryPlanner, device: Device) -> int:
-        """A pinned model's default pool leaves room for those who would otherwise find every device pinned and full."""
+        """Return how much of a device a model's default KV cache may fill.
+
+        That is all of it, unless the model is pinned and others would then find every device pinned and full.
+        """
         config = self._model.config
         if not config.pinned or config.tensor_parallel_size > 1 or config.num_tokens:
             return device.memory
@@ -198,9 +215,16 @@ class Ledger:
         )
 
 
+def _identical_runs(devices: Sequence[Device], unusable: Collection[Device]) -> Iterator[list[Device]]:
+    """Yield the runs of consecutive, identical and usable devices."""
+    for sort, run in groupby(devices, lambda device: None if device in unusable else (device.product, device.memory)):
+        if sort:
+            yield list(run)
+
+
 @cache
 def _sort_of(device: Device) -> Device:
-    """The same for all identical devices."""
+    """Return one value for all identical devices, so that they share their plans."""
     return replace(device, index=0)
 
 
@@ -210,7 +234,7 @@ def _memory_planner(model: ModelRecord, device: Device) -> MemoryPlanner:
 
 
 def _memory_planners(models: list[ModelRecord], device: Device) -> list[MemoryPlanner]:
-    """Of those that are described and validly configured."""
+    """Return the planners of those models that are described and validly configured."""
     planners = []
     for model in models:
         try:

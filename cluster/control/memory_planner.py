@@ -1,4 +1,4 @@
-"""What a model takes of a device: its type, its weights, its working memory and its cache."""
+"""Makes a model's memory plan for a device: its dtype, its weights, its working memory and its KV cache."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,6 +14,8 @@ from workers.model.description import TILE_FLOATS, CompressedAttention, FeedForw
 from workers.model.sharding import page_cost, shards
 from workers.spec import DeviceKind
 
+_FLOAT_BYTES = 4
+
 DEFAULTS = {
     DeviceKind.CPU: Defaults(max_running_requests=32, max_prefill_length=128, cache_bytes=1 << 30),
     DeviceKind.GPU: Defaults(max_running_requests=256, max_prefill_length=8192),
@@ -21,30 +23,32 @@ DEFAULTS = {
 
 
 def weight_bytes(config: ModelConfig, model: ModelDescription, dtype: DType) -> int:
-    """On the fullest of the model's devices."""
+    """Return the bytes of weights on the fullest of the model's devices."""
     return max(shard.weight_bytes(model, dtype) for shard in shards(config.tensor_parallel_size))
 
 
 class MemoryPlanner:
-    """One model on one sort of device. Raises a `ValueError` that names the key if the configuration cannot work."""
+    """Plans one model on one sort of device. It raises a `ValueError` that names the key if that cannot work."""
 
     def __init__(
         self, config: ModelConfig, model: ModelDescription, device: Device, down_to_floor: bool = False
     ) -> None:
-        self._config, self._device, self._defaults = config, device, DEFAULTS[device.kind]
+        self._config = config
+        self._device = device
+        self._defaults = DEFAULTS[device.kind]
         model = model.limited_to(config.max_model_len)
-        if model.compressed_tokens > 1:  # a window page then costs many times a full one, so the minimum decides
+        if model.compressed_tokens > 1:  # A window page then costs many times a full one, so the minimum decides.
             self._defaults = replace(self._defaults, ratio=0)
         self._dtype = _fastest_dtype(model, device) if config.dtype == "auto" else DType(config.dtype)
         self._cost = page_cost(model, config.tensor_parallel_size, config.page_size or model.page_size, self._dtype)
         self._sizing = Sizing(
-            model.max_length,
-            config.max_running_requests,
-            config.max_prefill_length,
-            config.num_tokens,
-            config.swa_num_tokens,
-            config.swa_full_tokens_ratio,
-            down_to_floor,
+            max_model_len=model.max_length,
+            max_running_requests=config.max_running_requests,
+            max_prefill_length=config.max_prefill_length,
+            num_tokens=config.num_tokens,
+            swa_num_tokens=config.swa_num_tokens,
+            swa_full_tokens_ratio=config.swa_full_tokens_ratio,
+            down_to_floor=down_to_floor,
         )
         self._weights = weight_bytes(config, model, self._dtype)
         self._working = self._working_bytes(model)
@@ -52,14 +56,16 @@ class MemoryPlanner:
 
     @property
     def allowance(self) -> int:
+        """The most that `memory_ratio` lets the model take of the device."""
         return int(self._device.memory * self._config.memory_ratio)
 
     @property
     def least_bytes(self) -> int:
+        """The smallest plan in which the model can run."""
         return self._fixed + sizing.least_bytes(self._sizing, self._cost, self._defaults)
 
     def plan(self, room: int) -> MemoryPlan:
-        """Within `room` bytes, and within `memory_ratio` of the device."""
+        """Return the plan that fits in `room` bytes, and within `memory_ratio` of the device."""
         room = min(room, self.allowance)
         if room <= self._fixed:
             raise SizingError(
@@ -71,29 +77,35 @@ class MemoryPlanner:
         return MemoryPlan(dtype=self._dtype, weight_bytes=self._weights, working_bytes=self._working, geometry=geometry)
 
     def fair_share(self, pinned: Sequence["MemoryPlanner"], unpinned: Sequence["MemoryPlanner"]) -> int:
-        """Room for this pinned model on a device that the other `pinned` ones, and any one of `unpinned`, also need.
+        """Return this pinned model's part of a device that the other `pinned` ones and one of `unpinned` also need.
 
         Each gets the least that it can run in, and an even part of what is left.
         """
         spare = self.allowance - sum(planner.least_bytes for planner in (self, *pinned))
         guests = [planner.least_bytes for planner in unpinned if planner.least_bytes <= spare]
-        return self.least_bytes + max(0, spare - max(guests, default=0)) // (1 + len(pinned) + bool(guests))
+        left_over = max(0, spare - max(guests, default=0))
+        sharers = 1 + len(pinned) + bool(guests)
+        return self.least_bytes + left_over // sharers
 
     def _working_bytes(self, model: ModelDescription) -> int:
-        """An estimate: one step's activations and logits, and the rotary tables, all in float32."""
+        """Estimate one step's activations and logits, and the RoPE tables, all in float32."""
         running = self._config.max_running_requests or self._defaults.max_running_requests
         rows = running + (self._config.max_prefill_length or self._defaults.max_prefill_length)
-        ranks = self._config.tensor_parallel_size
-        floats = rows * _floats_per_row(model, ranks) + 2 * running * model.vocabulary
-        floats += sum(model.max_length * r.rotary_dim * (1 + bool(r.query_growth)) for r in set(find(model, RoPE)))
-        if self._device.kind is DeviceKind.CPU:
-            return 4 * (floats + 8 * TILE_FLOATS * any(find(model, CompressedAttention)))
-        row_bytes = 4 * _floats_per_row(model, ranks)
-        return 4 * floats + gpu_needs.extra_bytes(model, ranks, running, row_bytes, self._cost, self._device.memory)
+        tp_size = self._config.tensor_parallel_size
+        row_bytes = _FLOAT_BYTES * _floats_per_row(model, tp_size)
+        logit_bytes = _FLOAT_BYTES * 2 * running * model.vocabulary
+        # Where queries are scaled by their position, they have a table of their own.
+        rope_columns = sum(rope.rotary_dim * (2 if rope.query_growth else 1) for rope in set(find(model, RoPE)))
+        common = rows * row_bytes + logit_bytes + _FLOAT_BYTES * model.max_length * rope_columns
+        if self._device.kind is DeviceKind.GPU:
+            return common + gpu_needs.extra_bytes(model, tp_size, running, row_bytes, self._cost, self._device.memory)
+        if any(find(model, CompressedAttention)):
+            return common + _FLOAT_BYTES * 8 * TILE_FLOATS
+        return common
 
 
 def _floats_per_row(model: ModelDescription, tp_size: int) -> int:
-    """The streams and their copies, and the widest block."""
+    """Count one token's activations: the hidden states with their copies, and the widest block."""
     streams = model.merge.streams if model.merge else 1
     embeddings = model.layer_embeddings.table.inputs if model.layer_embeddings else 0
     widest = max(

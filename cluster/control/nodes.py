@@ -1,4 +1,4 @@
-"""The controller's line to the node agents: one agent on every node that has a device, and its reports as they come."""
+"""The controller's link to the node agents: keeps one on every node with a device, sends orders, and takes reports."""
 
 import asyncio
 import time
@@ -29,12 +29,14 @@ GREETING_SECONDS = 60.0
 
 
 class NodeLost(Exception):
-    """Its agent has gone."""
+    """A node's agent has gone."""
 
 
 class Nodes:
     def __init__(self, identity: Identity, fleet: Fleet, changed: Callable[[], None]) -> None:
-        self._identity, self._fleet, self._changed = identity, fleet, changed
+        self._identity = identity
+        self._fleet = fleet
+        self._changed = changed
         self._agents: dict[str, tuple[str, Any]] = {}  # by node: the actor's name and handle
         self._expected_until: dict[str, float] = {}
         self._settings: AgentSettings | None = None
@@ -49,9 +51,10 @@ class Nodes:
         return self.surveyed and all(until < time.monotonic() for until in awaited)
 
     async def survey(self) -> None:
-        """Follow Ray's list of nodes and the configuration."""
+        """Start and drop agents to match Ray's list of nodes and the configuration."""
         async with self._surveying:
-            config, nodes = self._fleet.config, await asyncio.to_thread(ray.nodes)
+            config = self._fleet.config
+            nodes = await asyncio.to_thread(ray.nodes)
             self._fleet.can_grow_gpus = await asyncio.to_thread(_autoscaler_offers_gpus)
             devices = DeviceSettings(config.cpu_devices, config.cpu_device_memory)
             names = {
@@ -64,7 +67,8 @@ class Nodes:
             for node, (name, _) in list(self._agents.items()):
                 if names.get(node) != name:
                     self._drop(node, "its node's devices were reconfigured" if node in names else "its node is gone")
-            former, self._settings = self._settings, _agent_settings(config)
+            former = self._settings
+            self._settings = _agent_settings(config)
             if former != self._settings:
                 for _, agent in self._agents.values():
                     agent.configure.remote(self._settings)
@@ -87,7 +91,7 @@ class Nodes:
         return await self._order(spec.node, ORDER_SECONDS, "stop", spec.id, leave)
 
     async def fetch(self, node: str, source: Source) -> Source:
-        """Wait for as long as the node's agent answers. It is the agent that gives up on a stalled download."""
+        """Have a node download a model, and wait for as long as its agent answers. The agent detects a stall."""
         if node not in self._agents:
             raise NodeLost
         fetching: asyncio.Future[Source] = asyncio.ensure_future(self._agents[node][1].fetch.remote(source))
@@ -125,6 +129,7 @@ class Nodes:
         return agent.remote(self._settings, devices)
 
     async def _listen(self, node: str, agent: Any) -> None:
+        """Take an agent's reports as they come, until it dies or is replaced."""
         agent.follow.remote(self._identity.controller, NAMESPACE)
         seen = 0
         while self._is_current(node, agent):
@@ -140,7 +145,7 @@ class Nodes:
                 seen = report.serial
 
     async def _order(self, node: str, seconds: float, method: str, *arguments: object) -> bool:
-        """False if the agent did not answer. If it is dead, `_listen` finds out."""
+        """Call an agent, and return False if it did not answer in time. If it is dead, `_listen` finds out."""
         if node not in self._agents:
             return False
         with suppress(RayActorError, TimeoutError):
@@ -166,14 +171,14 @@ class Nodes:
 
 
 def _autoscaler_offers_gpus() -> bool:
-    """Ray has no public way to ask."""
+    """Say whether the autoscaler can add a node with GPUs. Ray has no public way to ask."""
     config = ray._private.state.state.get_cluster_config()
-    return (
-        any(group.resources.get("GPU") and group.max_count for group in config.node_group_configs) if config else False
-    )
+    node_types = config.node_group_configs if config else []
+    return any(node_type.resources.get("GPU") and node_type.max_count for node_type in node_types)
 
 
 def _agent_settings(config: ClusterConfig) -> AgentSettings:
     spares = max(model.tensor_parallel_size for model in config.models)
     tiers = {model.fingerprint: model.replicas for model in config.models if model.host_cache}
-    return AgentSettings(Timeouts(config.load_timeout, config.drain_timeout, config.hang_timeout), spares, tiers)
+    timeouts = Timeouts(load=config.load_timeout, drain=config.drain_timeout, hang=config.hang_timeout)
+    return AgentSettings(timeouts=timeouts, spares=spares, tiers=tiers)

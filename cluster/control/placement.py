@@ -1,4 +1,4 @@
-"""Choosing a block for a group. `docs/placement.md` states the rule."""
+"""Chooses a block of devices for a group, and the groups to evict from it. `docs/placement.md` states the rule."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from cluster.state import Device
 
 @dataclass(frozen=True, eq=False)
 class Resident:
+    """A group that is on a device already."""
+
     group: str
     model: str
     tp_size: int
@@ -22,6 +24,8 @@ class Resident:
 
 
 class Slot(NamedTuple):
+    """One device with the groups that are on it."""
+
     device: Device
     residents: tuple[Resident, ...] = ()
     set_aside: int = 0  # for host tiers
@@ -36,14 +40,18 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Demand:
+    """The group that needs a block."""
+
     model: str
     tp_size: int
     bytes_on: Callable[[Device, int], int | None]
-    """What it would take of such a device, given the bytes pinned there; None if the device is too small."""
+    """Gives what it would take of a device that has so many bytes pinned, or None if that device is too small."""
 
 
 @dataclass(frozen=True)
 class Placement:
+    """The chosen block, with the groups that must be evicted from it."""
+
     node: str
     slots: Sequence[Slot]
     victims: tuple[Resident, ...]
@@ -57,32 +65,61 @@ def pinned_bytes(slot: Slot) -> int:
     return slot.set_aside + sum(resident.bytes for resident in slot.residents if resident.pinned)
 
 
+class _FreeRun(NamedTuple):
+    """Consecutive empty devices. The fields are in order of preference, and less is better."""
+
+    replicas_on_node: int
+    length: int  # Taking the shortest run that fits leaves the longest ones whole.
+    row: int
+    start: int
+
+
 def choose_block(rows: Sequence[Row], demand: Demand, replicas_on: Callable[[str], int]) -> Placement | None:
-    """`replicas_on` counts the model's groups on a node."""
+    """Choose a free block if there is one, and otherwise the one that needs the fewest evictions.
+
+    `replicas_on` counts the model's groups on a node, so that replicas spread over nodes.
+    """
     rows = [row for row in rows if len(row.slots) >= demand.tp_size]
     rows = [row for row in rows if demand.bytes_on(row.slots[0].device, row.slots[0].set_aside)]
-    # Taking the shortest free run that fits leaves the widest ones whole.
-    runs = [
-        (replicas_on(row.node), length, i, start) for i, row in enumerate(rows) for start, length in _free_runs(row)
-    ]
-    if best_run := min((run for run in runs if run[1] >= demand.tp_size), default=None):
-        _, _, index, start = best_run
-        return Placement(rows[index].node, rows[index].slots[start : start + demand.tp_size], ())
+    return _free_block(rows, demand, replicas_on) or _occupied_block(rows, demand, replicas_on)
 
-    best, best_cost = None, (inf, 0, inf, inf)
+
+def _free_block(rows: Sequence[Row], demand: Demand, replicas_on: Callable[[str], int]) -> Placement | None:
+    runs = [
+        _FreeRun(replicas_on_node=replicas_on(row.node), length=length, row=index, start=start)
+        for index, row in enumerate(rows)
+        for start, length in _free_runs(row)
+        if length >= demand.tp_size
+    ]
+    if not runs:
+        return None
+    best = min(runs)
+    row = rows[best.row]
+    return Placement(node=row.node, slots=row.slots[best.start : best.start + demand.tp_size], victims=())
+
+
+def _occupied_block(rows: Sequence[Row], demand: Demand, replicas_on: Callable[[str], int]) -> Placement | None:
+    """Choose the block with the fewest victims. Ties go to the one that was used longest ago."""
+    best = None
+    fewest_victims = inf
+    best_cost = (inf, 0, (inf, inf))
     for row in rows:
         for start in range(len(row.slots) - demand.tp_size + 1):
             block = row.slots[start : start + demand.tp_size]
             victims = _make_room(block[0], demand) if demand.tp_size == 1 else _clear(block, demand.model)
-            if victims is None or len(victims) > best_cost[0]:
+            if victims is None or len(victims) > fewest_victims:
                 continue
-            cost = len(victims), 0 if victims else replicas_on(row.node), *_recency(victims or block[0].residents)
+            own_replicas = 0 if victims else replicas_on(row.node)
+            cost = (len(victims), own_replicas, _recency(victims or block[0].residents))
             if cost < best_cost:
-                best, best_cost = (row.node, block, victims), cost
-    return Placement(best[0], best[1], tuple(best[2])) if best else None
+                best = Placement(node=row.node, slots=block, victims=tuple(victims))
+                best_cost = cost
+                fewest_victims = len(victims)
+    return best
 
 
 def _free_runs(row: Row) -> Iterator[tuple[int, int]]:
+    """Yield the start and the length of each run of empty devices."""
     start = 0
     for index, slot in enumerate(row.slots):
         if slot.residents:
@@ -94,7 +131,7 @@ def _free_runs(row: Row) -> Iterator[tuple[int, int]]:
 
 
 def _recency(residents: Sequence[Resident]) -> tuple[float, float]:
-    """That of the most recently used; among those in use now, of the most recently loaded."""
+    """Return the LRU rank of the most recently used resident. Among those in use now, load time breaks the tie."""
     latest = -inf, 0.0
     for resident in residents:
         recency = resident.last_used, resident.loaded_at if resident.last_used == inf else 0.0
@@ -104,6 +141,7 @@ def _recency(residents: Sequence[Resident]) -> tuple[float, float]:
 
 
 def _clear(block: Sequence[Slot], model: str) -> list[Resident] | None:
+    """List all residents of a block, or return None if one of them may not be evicted for `model`."""
     victims = []
     for slot in block:
         for resident in slot.residents:
@@ -115,7 +153,7 @@ def _clear(block: Sequence[Slot], model: str) -> list[Resident] | None:
 
 
 def _make_room(slot: Slot, demand: Demand) -> list[Resident] | None:
-    """The fewest residents of one device whose going makes room; of several such sets, the least recently used."""
+    """Choose the fewest residents of one device whose eviction makes room, preferring the least recently used."""
     excess = slot.set_aside - slot.device.memory
     pinned = slot.set_aside
     for resident in slot.residents:
@@ -132,14 +170,13 @@ def _make_room(slot: Slot, demand: Demand) -> list[Resident] | None:
     if len(candidates) == 1:
         return candidates if candidates[0].bytes >= excess else None
     candidates.sort(key=lambda resident: _recency([resident]))
-    return min(
-        filter(None, (_largest(candidates[:count], excess) for count in range(1, len(candidates) + 1))),
-        key=len,
-        default=None,
-    )
+    # Each choice draws on one more recently used resident than the one before, and `min` keeps the first of a tie.
+    choices = [_largest(candidates[:count], excess) for count in range(1, len(candidates) + 1)]
+    return min(filter(None, choices), key=len, default=None)
 
 
 def _largest(residents: list[Resident], excess: int) -> list[Resident] | None:
+    """Choose the fewest of `residents` that free `excess` bytes, or return None if all of them would not."""
     ranked = sorted(residents, key=lambda resident: -resident.bytes)
     freed = accumulate(resident.bytes for resident in ranked)
     return next((ranked[:count] for count, total in enumerate(freed, 1) if total >= excess), None)

@@ -1,4 +1,4 @@
-"""The controller's next move, as a pure function of the fleet and the time."""
+"""Decides the controller's next action, as a pure function of the fleet and the time."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -20,34 +20,51 @@ FAILURES_TO_LOSE_PRECEDENCE = 2
 
 @dataclass(frozen=True)
 class Describe:
+    """Read a model's `config.json`."""
+
     model: ModelRecord
 
 
 @dataclass(frozen=True)
 class Fetch:
+    """Bring a model's weights to a node and check them, before anything is evicted for it."""
+
     model: ModelRecord
     node: str
 
 
 @dataclass(frozen=True)
 class StartGroup:
+    """Start one replica on a block, evicting the placement's victims."""
+
     model: ModelRecord
     placement: Placement
     memory_plan: MemoryPlan
     after: tuple[str, ...] = ()  # groups that must be gone first
 
     def spec(self, group: str) -> GroupSpec:
-        model, placement = self.model, self.placement
+        model = self.model
         assert model.source
-        devices, displaced = tuple(slot.device for slot in placement.slots), tuple(v.model for v in placement.victims)
-        source = replace(model.source, description=model.source.description.limited_to(model.config.max_model_len))
-        identity = group, model.name, model.config.fingerprint, source
-        place = self.memory_plan, placement.node, devices
-        return GroupSpec(*identity, *place, model.revision, self.after, displaced, model.config.host_cache or 0)
+        description = model.source.description.limited_to(model.config.max_model_len)
+        return GroupSpec(
+            id=group,
+            model=model.name,
+            fingerprint=model.config.fingerprint,
+            source=replace(model.source, description=description),
+            memory_plan=self.memory_plan,
+            node=self.placement.node,
+            devices=tuple(slot.device for slot in self.placement.slots),
+            revision=model.revision,
+            after=self.after,
+            displaced=tuple(victim.model for victim in self.placement.victims),
+            host_cache=model.config.host_cache or 0,
+        )
 
 
 @dataclass(frozen=True)
 class StopGroup:
+    """Drain and end one replica."""
+
     group: Group
     why: str
     leave: Leave = Leave.DRAIN
@@ -55,6 +72,8 @@ class StopGroup:
 
 @dataclass(frozen=True)
 class Refuse:
+    """Tell those who wait for a model that no block can be had."""
+
     model: ModelRecord
     cause: str
     permanent: bool = False  # no device could hold it, even alone
@@ -62,7 +81,7 @@ class Refuse:
 
 @dataclass(frozen=True)
 class Shelve:
-    """Nobody waits for this model, and it could only come back by evicting another."""
+    """Stop wanting a model that nobody waits for, and that could only come back by evicting another."""
 
     model: ModelRecord
 
@@ -71,7 +90,7 @@ Action = Describe | Fetch | StartGroup | StopGroup | Refuse | Shelve
 
 
 def plan(fleet: Fleet, now: float) -> Iterator[Action]:
-    """What is to be done, most urgent first. Each action assumes the present fleet: carry out one and plan again."""
+    """Yield the actions that are due, most urgent first. Each assumes the present fleet, so do one and plan again."""
     yield from _surplus(fleet)
     for model in fleet.models.values():
         # Even unwanted models are described, once: pinned ones are sized around them, and their faults show early.
@@ -81,18 +100,19 @@ def plan(fleet: Fleet, now: float) -> Iterator[Action]:
     for model in sorted(fleet.models.values(), key=_urgency):
         replicas = len(fleet.groups(model, GroupState.LOADING, GroupState.READY))
         if model.wanted and model.source and replicas < model.config.replicas and not model.backing_off(now):
-            # A replica that would start during a rebuild starts at its outcome.
-            if action := not model.is_rebuilding and _grow(fleet, model, replicas, promised, now):
+            # A replica that is due during a rebuild waits, and then starts at the size that results.
+            if not model.is_rebuilding and (action := _grow(fleet, model, replicas, promised, now)):
                 yield action
 
 
 def _urgency(model: ModelRecord) -> tuple[bool, bool, int, float]:
-    """Pins first, the widest of them first; then whoever has waited longest."""
+    """Sort pinned models first, those with the most devices ahead, and then whoever has waited longest."""
     pinned = model.config.pinned
     return not pinned, not model.waiting, -model.config.tensor_parallel_size * pinned, min(model.waiting, default=0.0)
 
 
 def _surplus(fleet: Fleet) -> Iterator[StopGroup]:
+    """Stop the groups that are no longer wanted or no longer configured."""
     kept: set[str] = set()
     for model in fleet.models.values():
         groups = sorted(fleet.groups(model, GroupState.LOADING, GroupState.READY), key=lambda group: -group.last_used)
@@ -106,43 +126,55 @@ def _surplus(fleet: Fleet) -> Iterator[StopGroup]:
 
 
 def _grow(fleet: Fleet, model: ModelRecord, replicas: int, promised: set[NodeDevice], now: float) -> Action | None:
-    """The next step towards one more replica. Devices that it has to wait for are added to `promised`."""
+    """Return the next action towards one more replica. Devices that it has to wait for are added to `promised`."""
     if model.config.pinned and any(not other.source and not other.failure for other in fleet.models.values()):
+        # A pinned model is sized around the others, so it waits until they are all described.
         return None
     # A pin that keeps failing to load would otherwise evict its neighbour at every try.
     failing = model.failure is not None and model.failure.streak >= FAILURES_TO_LOSE_PRECEDENCE
-    ledger, insistent = Ledger(fleet, model), bool(model.waiting) or (model.config.pinned and not failing)
+    may_evict = bool(model.waiting) or (model.config.pinned and not failing)
+    ledger = Ledger(fleet, model)
     at_once = ledger.place(lambda _: False, count_leaving=True, barred=promised)
-    placement = at_once or ledger.place(lambda group: insistent and group.state is GroupState.READY, barred=promised)
+    placement = at_once or ledger.place(lambda group: may_evict and group.state is GroupState.READY, barred=promised)
     if placement:
         victims = {victim.group for victim in placement.victims}
-        if model.preparing or any(_has_its_turn(g, now) for g in fleet.all_groups() if g.spec.id in victims):
+        victim_is_busy = any(_has_its_turn(group, now) for group in fleet.all_groups() if group.spec.id in victims)
+        if model.preparing or victim_is_busy:
             # A download may take long, and holds up only those who have no right to evict.
             if not model.preparing or model.config.pinned:
-                promised |= _seats(placement)
+                promised |= _devices_of(placement)
             return None
         if placement.node not in model.fetched:
             return Fetch(model, placement.node)
-        on_block = (
-            g for g in fleet.nodes[placement.node].groups if any(s.device in g.spec.devices for s in placement.slots)
-        )
-        leaving = () if at_once else (*victims, *(g.spec.id for g in on_block if g.state is GroupState.DRAINING))
-        return StartGroup(model, placement, ledger.plan_at(placement), leaving)
-    if not insistent:
+        after = () if at_once else (*victims, *_draining_on(fleet, placement))
+        return StartGroup(model=model, placement=placement, memory_plan=ledger.plan_at(placement), after=after)
+    if not may_evict:
         return None if replicas or model.config.pinned else Shelve(model)
     if later := ledger.place(lambda _: True):
-        promised |= _seats(later)
+        promised |= _devices_of(later)
         return None
     if replicas and not model.config.pinned:
         return None
     cause = ledger.obstacle()
-    is_news = not model.failure or model.failure.cause != cause
-    return Refuse(model, cause, ledger.misfit() is not None) if is_news or not model.config.pinned else None
+    if model.config.pinned and model.failure and model.failure.cause == cause:  # It has been told this already.
+        return None
+    return Refuse(model, cause, permanent=ledger.misfit() is not None)
+
+
+def _draining_on(fleet: Fleet, placement: Placement) -> list[str]:
+    """List the groups that are still leaving the chosen block."""
+    devices = {slot.device for slot in placement.slots}
+    return [
+        group.spec.id
+        for group in fleet.nodes[placement.node].groups
+        if group.state is GroupState.DRAINING and devices.intersection(group.spec.devices)
+    ]
 
 
 def _has_its_turn(group: Group, now: float) -> bool:
+    """Say whether a group was loaded so recently, and is so busy, that it may not be evicted yet."""
     return now < group.loaded_at + TURN_SECONDS and (bool(group.in_flight) or now < group.last_used + PAUSE_SECONDS)
 
 
-def _seats(placement: Placement) -> set[NodeDevice]:
+def _devices_of(placement: Placement) -> set[NodeDevice]:
     return {(placement.node, slot.device) for slot in placement.slots}

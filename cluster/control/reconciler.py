@@ -1,4 +1,4 @@
-"""Carrying out the planner's actions, one at a time, until the fleet is as it should be."""
+"""Carries out the planner's actions, one at a time, until the fleet is as it should be."""
 
 import asyncio
 import logging
@@ -26,10 +26,13 @@ logger = logging.getLogger("muntin")
 
 class Reconciler:
     def __init__(self, fleet: Fleet, nodes: Nodes, save: Callable[[], None], changed: Callable[[], None]) -> None:
-        self._fleet, self._nodes, self._save, self._changed = fleet, nodes, save, changed
+        self._fleet = fleet
+        self._nodes = nodes
+        self._save = save
+        self._changed = changed
 
     async def reconcile(self) -> None:
-        """Returns when nothing is left to do but wait."""
+        """Plan and act in turn, and return when nothing is left to do but wait."""
         fresh: set[str] = set()
         while action := next(filter(self._can_act, planner.plan(self._fleet, time.time())), None):
             if isinstance(action, StartGroup) and action.placement.victims and action.placement.node not in fresh:
@@ -50,7 +53,7 @@ class Reconciler:
         return isinstance(action, Describe) or self._nodes.settled
 
     async def _carry_out(self, action: Action) -> bool:
-        """False if a node did not answer."""
+        """Carry out one action, and return False if a node did not answer."""
         match action:
             case Describe(model):
                 self._prepare(model, self._describe(model))
@@ -69,7 +72,8 @@ class Reconciler:
         return True
 
     async def _start(self, start: StartGroup) -> bool:
-        spec, victims = start.spec(f"g-{secrets.token_hex(4)}"), start.placement.victims
+        spec = start.spec(f"g-{secrets.token_hex(4)}")
+        victims = start.placement.victims
         self._save()
         try:
             answered = await self._nodes.start(spec, tuple(victim.group for victim in victims))
@@ -94,7 +98,7 @@ class Reconciler:
             self._fleet.record(time.time(), "warning", model.name, message)
 
     def _prepare(self, model: ModelRecord, work: Coroutine[Any, Any, None]) -> None:
-        """Slow work on a model's files goes on beside the loop."""
+        """Run slow work on a model's files in the background, so that it holds up no other model."""
 
         async def run() -> None:
             try:
@@ -112,7 +116,8 @@ class Reconciler:
         background(run())
 
     async def _describe(self, model: ModelRecord) -> None:
-        location, seconds = model.config.location, self._fleet.config.load_timeout
+        location = model.config.location
+        seconds = self._fleet.config.load_timeout
         resolve = partial(hub.resolve, location, model.config.model_revision)
         model.source = await asyncio.to_thread(unless_stalled, location, seconds, resolve)
 
@@ -121,7 +126,10 @@ class Reconciler:
         self._fleet.note_fetch(model, node, await self._nodes.fetch(node, model.source))
 
     def _unmet_demand(self) -> list[dict[str, float]]:
-        """While a pinned group has no room: a bundle for every pinned group, since the autoscaler counts in totals."""
+        """Return what to ask of Ray's autoscaler while a pinned group has no room.
+
+        That is a bundle for every pinned group, since the autoscaler counts in totals.
+        """
         pinned = [model for model in self._fleet.models.values() if model.config.pinned]
         if not any(model.lacks_room for model in pinned):
             return []
@@ -131,6 +139,5 @@ class Reconciler:
         tp_size = model.config.tensor_parallel_size
         if self._fleet.kind_for(model) is DeviceKind.GPU:
             return {"GPU": tp_size}
-        return {
-            "CPU": max(1, int(tp_size * max((node.cpus_per_device for node in self._fleet.nodes.values()), default=1)))
-        }
+        cpus_per_device = max((node.cpus_per_device for node in self._fleet.nodes.values()), default=1)
+        return {"CPU": max(1, int(tp_size * cpus_per_device))}

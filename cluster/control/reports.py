@@ -1,4 +1,4 @@
-"""The fleet as the control routes and the log show it. The field names are public."""
+"""Renders the fleet as JSON for the control routes, and as lines for the log. The field names are public."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -8,8 +8,8 @@ from cluster.control.fleet import Fleet, ModelRecord
 from cluster.control.ledger import Ledger
 from cluster.control.placement import Placement
 from cluster.control.rebuild.target import config_drift
-from cluster.control.rebuild.transaction import Transaction
-from cluster.state import Device, Group, GroupState
+from cluster.control.rebuild.transaction import RebuildTransaction
+from cluster.state import Device, Group, GroupState, NodeReport
 from kvcache.cache import PoolUsage
 from kvcache.geometry import Geometry
 
@@ -21,19 +21,8 @@ def device_id(node: str, device: Device) -> str:
 
 
 def cluster_report(fleet: Fleet, now: float) -> Json:
-    devices = [
-        {
-            "id": device_id(node.node, device),
-            "node": node.node,
-            "kind": device.kind,
-            "memory_bytes": device.memory,
-            "used_bytes": fleet.set_aside(node, device) + sum(fleet.bytes_of(group) for group in groups),
-            "models": [group.spec.model for group in groups],
-        }
-        for node in sorted(fleet.nodes.values(), key=lambda node: node.node)
-        for device in node.devices
-        for groups in [[group for group in node.groups if device in group.spec.devices]]
-    ]
+    by_id = sorted(fleet.nodes.values(), key=lambda node: node.node)
+    devices = [_device(fleet, node, device) for node in by_id for device in node.devices]
     nodes = [
         {
             "id": node.node,
@@ -41,14 +30,14 @@ def cluster_report(fleet: Fleet, now: float) -> Json:
             "host_cache_bytes": fleet.host_bytes(node),
             "host_cache_used_bytes": sum(tier.usage.used_bytes for tier in node.tiers),
         }
-        for node in sorted(fleet.nodes.values(), key=lambda node: node.node)
+        for node in by_id
     ]
     models = [model_report(fleet, model, now) for model in fleet.models.values()]
     return {"nodes": nodes, "devices": devices, "models": models, "events": [asdict(event) for event in fleet.events]}
 
 
 def overview(fleet: Fleet, now: float) -> Json:
-    """The cluster report with all else that the dashboard and the metrics show. Unlike the others, it is not public."""
+    """Return the cluster report with all else that the dashboard and the metrics show. This one is not public."""
     report = cluster_report(fleet, now)
     for entry, model in zip(report["models"], fleet.models.values(), strict=True):
         entry["cache"] = cache_report(fleet, model)
@@ -89,7 +78,7 @@ def model_report(fleet: Fleet, model: ModelRecord, now: float) -> Json:
 
 
 def cache_report(fleet: Fleet, model: ModelRecord) -> Json:
-    """For an unloaded model, the geometry is the one that it would get now, or null if it could not be placed."""
+    """Describe a model's KV cache. An unloaded model shows the geometry that it would get now, or null."""
     serving = sorted(fleet.groups(model, GroupState.READY), key=lambda group: group.spec.id)
     memory_plan = Ledger(fleet, model).prospect() if model.source else None
     replicas = [_replica(group, model.rebuild) for group in serving]
@@ -110,7 +99,7 @@ def cache_report(fleet: Fleet, model: ModelRecord) -> Json:
 
 
 def plan_report(target: Geometry, groups: list[Group]) -> Json:
-    """`evicted_tokens` counts, over all replicas, the cached tokens that each pool would have no room for."""
+    """Describe a dry run. `evicted_tokens` counts, over all replicas, the cached tokens that would not fit."""
     engines = [group.engine for group in groups if group.engine]
 
     def evicted_tokens(pool: int) -> int:
@@ -123,13 +112,13 @@ def plan_report(target: Geometry, groups: list[Group]) -> Json:
 
 
 def cache_line(report: Json) -> str:
-    """A cache report for the log."""
+    """Render a cache report as one line for the log."""
     fields = report["geometry"] | {key: value for key, value in report.items() if "prefill" in key or "source" in key}
     return " ".join(f"{key}={value}" for key, value in fields.items())
 
 
 def explain(placement: Placement) -> str:
-    """Why that block."""
+    """Say why that block was chosen, for the event log."""
     where = ", ".join(device_id(placement.node, slot.device) for slot in placement.slots)
     if placement.victims:
         victims = ", ".join(f"{victim.model} ({victim.group})" for victim in placement.victims)
@@ -139,6 +128,18 @@ def explain(placement: Placement) -> str:
     if placement.is_free:
         return f"{where}: free, and leaves the widest free run"
     return f"{where}: fits beside {', '.join(resident.model for resident in placement.slots[0].residents)}"
+
+
+def _device(fleet: Fleet, node: NodeReport, device: Device) -> Json:
+    groups = [group for group in node.groups if device in group.spec.devices]
+    return {
+        "id": device_id(node.node, device),
+        "node": node.node,
+        "kind": device.kind,
+        "memory_bytes": device.memory,
+        "used_bytes": fleet.set_aside(node, device) + sum(fleet.bytes_of(group) for group in groups),
+        "models": [group.spec.model for group in groups],
+    }
 
 
 def _sizes(geometry: Geometry | None) -> Json:
@@ -153,7 +154,7 @@ def _sizes(geometry: Geometry | None) -> Json:
     }
 
 
-def _rebuild(transaction: Transaction) -> Json:
+def _rebuild(transaction: RebuildTransaction) -> Json:
     verdict = None if transaction.is_open else transaction.verdict
     return {
         "attempt": transaction.attempt,
@@ -198,7 +199,7 @@ def _host_cache(fleet: Fleet, model: ModelRecord) -> Json:
     return {"bytes": int(model.config.host_cache or 0), "tiers": tiers}
 
 
-def _replica(group: Group, rebuild: Transaction | None) -> Json:
+def _replica(group: Group, rebuild: RebuildTransaction | None) -> Json:
     assert group.engine
     return {
         "id": group.spec.id,

@@ -1,4 +1,4 @@
-"""What the controller has decided, in Ray's key-value store. What is running, it learns again from the agents."""
+"""Stores what the controller has decided, so that it survives a restart. What is running, the agents report again."""
 
 import pickle
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ class _Record:
 
 
 class Store:
-    """Keyed by the controller's name, which holds the code's version: only the code that wrote a record reads it."""
+    """Saves and loads the fleet. The key holds the code's version, so only the code that wrote a record reads it."""
 
     def __init__(self, controller: str) -> None:
         self._record = ControllerRecord(controller)

@@ -1,5 +1,6 @@
-"""The node agent. It owns its node's groups, so they outlive the controller and the Serve deployments, but not it.
+"""The node agent: the actor that starts, watches and stops the groups of one node.
 
+It owns those groups, so they survive the controller and the Serve deployments, and end when the agent does.
 Each order returns at once with a report that already shows it, and is safe to repeat.
 """
 
@@ -7,7 +8,7 @@ import asyncio
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import ray
@@ -35,7 +36,7 @@ ORPHAN_CHECK_SECONDS = 10.0
 
 @dataclass(frozen=True)
 class AgentSettings:
-    """What can change without restarting the node's groups."""
+    """The settings that can change without restarting the node's groups."""
 
     timeouts: Timeouts
     spares: int
@@ -46,15 +47,20 @@ class NodeAgent:
     def __init__(self, settings: AgentSettings, devices: DeviceSettings, worker: type = Worker) -> None:
         self._node_id = ray.get_runtime_context().get_node_id()
         node = next(node for node in ray.nodes() if node["NodeID"] == self._node_id)
-        self._settings, self._hardware = settings, discover(node["Resources"], devices)
-        self._claims, self._claiming = Claims(self._node_id, self._hardware), asyncio.Lock()
+        self._settings = settings
+        self._hardware = discover(node["Resources"], devices)
+        self._claims = Claims(self._node_id, self._hardware)
+        self._claiming = asyncio.Lock()
         cpu_dtypes = (device.fastest_dtype for device in self._hardware.devices if device.kind is DeviceKind.CPU)
         self._spares = Spares(self._node_id, next(cpu_dtypes, None), worker)
-        self._tiers, self._memory = Tiers(), node_memory()
+        self._tiers = Tiers()
+        self._memory = node_memory()
         self._fetched: set[Path] = set()
         self._groups: dict[str, RunningGroup] = {}
         self._endings: list[tuple[int, EndedGroup]] = []  # with the serial of the last report that lacked each
-        self._serial, self._changed_at, self._changes = 0, 0, Changes()
+        self._serial = 0  # of the latest report
+        self._changed_at = 0  # the serial of the last report before the latest change
+        self._changes = Changes()
         self._following: asyncio.Task[None] | None = None
         background(self._keep_trying_taken_devices())
 
@@ -66,7 +72,7 @@ class NodeAgent:
             return self._report()
 
     async def watch(self, seen: int) -> NodeReport:
-        """The next report worth sending to one who has acted on report number `seen`."""
+        """Wait for a change since report number `seen`, or for `REPORT_SECONDS`, and return a new report."""
         self._endings = [(serial, ending) for serial, ending in self._endings if serial >= seen]
         if self._changed_at < seen:
             await self._changes.next(REPORT_SECONDS)
@@ -77,7 +83,7 @@ class NodeAgent:
         return self._report()
 
     async def fetch(self, source: Source) -> Source:
-        """Bring the model's files to this node and check them. Returns the source as its weights describe it."""
+        """Bring the model's files to this node, check them, and return the source as its weights describe it."""
         seconds = self._settings.timeouts.load
         source = await asyncio.to_thread(unless_stalled, source.location, seconds, source.fetch)
         self._fetched.add(source.path)
@@ -126,30 +132,35 @@ class NodeAgent:
                     self._release_claims()
 
     async def _host(self, group: RunningGroup) -> None:
+        """See a group through its life, and then release its devices and its host tier."""
         failure = await group.live(lambda: self._prepare(group.view.spec), self._spares)
         async with self._claiming:
             del self._groups[group.view.spec.id]
             self._tiers.give_back(group.view.spec.id, reusable=not group.has_processes)
             self._release_claims()
         ending = (
-            EndedGroup(group.view, cause_of(failure), is_permanent(failure))
+            EndedGroup(group.view, failure=cause_of(failure), permanent=is_permanent(failure))
             if failure
-            else EndedGroup(group.view, None)
+            else EndedGroup(group.view, failure=None)
         )
         self._endings.append((self._serial, ending))
         self._changed()
 
     async def _prepare(self, spec: GroupSpec) -> EngineSpec:
+        """Wait until the group may load, and return what its ranks need to start."""
         while self._groups.keys() & spec.after:
             await self._changes.next()
         if spec.source.path not in self._fetched:
             await self.fetch(spec.source)
-        seats = tuple(self._hardware.seats[device] for device in spec.devices)
-        memory_plan = spec.memory_plan
-        engine = EngineSpec(
-            spec.source.path, spec.source.description, memory_plan.dtype, memory_plan.geometry, seats, spec.revision
+        return EngineSpec(
+            folder=spec.source.path,
+            model=spec.source.description,
+            dtype=spec.memory_plan.dtype,
+            geometry=spec.memory_plan.geometry,
+            seats=tuple(self._hardware.seats[device] for device in spec.devices),
+            revision=spec.revision,
+            host_tier=await self._tier_for(spec) if spec.host_cache else None,
         )
-        return replace(engine, host_tier=await self._tier_for(spec)) if spec.host_cache else engine
 
     async def _tier_for(self, spec: GroupSpec) -> Path:
         while not (tier := self._tiers.take(spec)):  # a group of the same model is still draining
@@ -160,7 +171,7 @@ class NodeAgent:
         self._claims.keep_only({device for group in self._groups.values() for device in group.view.spec.devices})
 
     def _replenish(self) -> None:
-        """Not during a load, from which a starting process would take the CPU."""
+        """Top up the spare workers, except during a load, from which a starting process would take the CPU."""
         if not any(group.view.state is GroupState.LOADING for group in self._groups.values()):
             self._spares.keep(min(self._settings.spares, len(self._hardware.devices)))
 
@@ -172,13 +183,13 @@ class NodeAgent:
     def _report(self) -> NodeReport:
         self._serial += 1
         return NodeReport(
-            self._node_id,
-            self._serial,
-            self._hardware.devices,
-            self._hardware.cpus_per_device,
-            self._claims.taken,
-            tuple(group.view for group in self._groups.values()),
-            tuple(ending for _, ending in self._endings),
-            self._memory,
-            self._tiers.report(),
+            node=self._node_id,
+            serial=self._serial,
+            devices=self._hardware.devices,
+            cpus_per_device=self._hardware.cpus_per_device,
+            taken=self._claims.taken,
+            groups=tuple(group.view for group in self._groups.values()),
+            endings=tuple(ending for _, ending in self._endings),
+            memory=self._memory,
+            tiers=self._tiers.report(),
         )

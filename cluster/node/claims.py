@@ -1,4 +1,4 @@
-"""Telling Ray which devices are in use, so that it gives them to no other job.
+"""Tells Ray which devices are in use, so that it gives them to no other job.
 
 A claim is a placement group that nothing runs in. Ray cannot be asked for a GPU by its index, so free GPUs are
 reserved one by one and asked who they are, until the wanted ones are found; the others are released.
@@ -25,15 +25,16 @@ def _card() -> str:
 
 
 class Claims:
-    """Callers must not overlap."""
+    """The devices of one node that Muntin holds. Calls must not overlap."""
 
     def __init__(self, node_id: str, hardware: Hardware) -> None:
-        self._node_id, self._hardware = node_id, hardware
+        self._node_id = node_id
+        self._hardware = hardware
         self._held: dict[Device, PlacementGroup] = {}
         self.taken: frozenset[Device] = frozenset()  # by other jobs, when last tried
 
     async def take(self, devices: Collection[Device]) -> bool:
-        """Claim those not yet held. If another job has any of them, `taken` lists all that it has."""
+        """Claim the devices, and say whether all are now held. If not, `taken` lists all that other jobs have."""
         for kind, take in ((DeviceKind.GPU, self._take_gpus), (DeviceKind.CPU, self._take_cpus)):
             if wanted := {device for device in devices if device.kind is kind} - self._held.keys():
                 seen_free = await take(wanted)
@@ -54,16 +55,15 @@ class Claims:
         return wanted & self._held.keys()
 
     async def _take_gpus(self, wanted: set[Device]) -> set[Device]:
-        """Returns the cards that turned out to be free, wanted or not."""
+        """Claim the wanted GPUs, and return all cards that turned out to be free, wanted or not."""
         cards = {self._hardware.cards[d.index]: d for d in self._hardware.devices if d.kind is DeviceKind.GPU}
         seen: set[Device] = set()
         unwanted = []
         try:
             while not wanted <= seen and (claim := await self._reserve({"GPU": 1})):
                 unwanted.append(claim)
-                device = cards[
-                    await _card.options(scheduling_strategy=PlacementGroupSchedulingStrategy(claim)).remote()
-                ]
+                card = await _card.options(scheduling_strategy=PlacementGroupSchedulingStrategy(claim)).remote()
+                device = cards[card]
                 seen.add(device)
                 if device in wanted:
                     self._held[device] = unwanted.pop()

@@ -1,4 +1,4 @@
-"""Finding a node's devices."""
+"""Finds a node's devices: its GPUs, or slices of its cores and memory."""
 
 import math
 import os
@@ -33,8 +33,9 @@ class Hardware:
 
 
 def discover(resources: Mapping[str, float], settings: DeviceSettings) -> Hardware:
-    """`resources` are the node's, as Ray lists them. A node to which Ray gives no CPU has no CPU device."""
-    gpus, cpus = int(resources.get("GPU", 0)), resources.get("CPU", 0)
+    """List this node's devices, given its `resources` in Ray. A node to which Ray gives no CPU has no CPU device."""
+    gpus = int(resources.get("GPU", 0))
+    cpus = resources.get("CPU", 0)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     cards = tuple(visible.split(",") if visible else map(str, range(gpus)))[:gpus]
     measured = [_gpu(index, card) for index, card in enumerate(cards)]
@@ -47,20 +48,23 @@ def discover(resources: Mapping[str, float], settings: DeviceSettings) -> Hardwa
     owned = cpus >= len(cores) >= count
     dtype = DType.BFLOAT16 if cpu_info.has_tuned_kernels() else DType.FLOAT32
     for index in range(count):
-        device = Device(DeviceKind.CPU, index, settings.cpu_device_memory or node_memory() // count, dtype)
-        seats[device] = Seat(DeviceKind.CPU, index, share, cores[index * share : (index + 1) * share] if owned else ())
+        memory = settings.cpu_device_memory or node_memory() // count
+        device = Device(kind=DeviceKind.CPU, index=index, memory=memory, fastest_dtype=dtype)
+        own_cores = cores[index * share : (index + 1) * share] if owned else ()
+        seats[device] = Seat(kind=DeviceKind.CPU, index=index, threads=share, cores=own_cores)
     claim = cpus / (count or 1)
-    return Hardware(tuple(seats), seats, cards, math.floor(claim) or max(1, math.floor(claim * 10_000)) / 10_000)
+    # Ray takes whole numbers of CPUs, or a fraction of one in steps of 0.0001.
+    cpus_per_device = math.floor(claim) or max(1, math.floor(claim * 10_000)) / 10_000
+    return Hardware(devices=tuple(seats), seats=seats, cards=cards, cpus_per_device=cpus_per_device)
 
 
 def count_gpus() -> int:
-    """As Ray would count them."""
+    """Count this machine's GPUs as Ray would."""
     try:
-        cards = len(
-            subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=True, timeout=30).stdout.splitlines()
-        )
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=True, timeout=30).stdout
     except (OSError, subprocess.SubprocessError):
         return 0
+    cards = len(listing.splitlines())
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return cards if visible is None else min(cards, len(list(filter(None, visible.split(",")))))
 
@@ -71,7 +75,7 @@ def node_memory() -> int:
 
 
 def _levelled(gpus: Sequence[Device]) -> list[Device]:
-    """A block needs identical devices, so cards of one product with nearly the same free memory all get the least."""
+    """Give like cards with nearly the same free memory the least among them, since a block needs identical devices."""
     levelled: list[Device] = []
     for gpu in sorted(gpus, key=lambda gpu: gpu.memory):
         near = (other for other in levelled if other.product == gpu.product and other.memory >= _NEARLY * gpu.memory)
@@ -80,12 +84,12 @@ def _levelled(gpus: Sequence[Device]) -> list[Device]:
 
 
 def _gpu(index: int, card: str) -> Device:
-    """Its memory is what is free now. A card that the driver does not know has none, so nothing is placed on it."""
+    """Describe a card by the memory that is free now. One that the driver does not know gets none, and stays unused."""
     query = ["nvidia-smi", f"--id={card}", "--query-gpu=name,memory.free,compute_cap", "--format=csv,noheader,nounits"]
     try:
         answer = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout
         product, mebibytes, capability = (part.strip() for part in answer.rsplit(",", 2))
         dtype = DType.BFLOAT16 if float(capability) >= 8 else DType.FLOAT16
-        return Device(DeviceKind.GPU, index, int(mebibytes) << 20, dtype, product)
+        return Device(DeviceKind.GPU, index, memory=int(mebibytes) << 20, fastest_dtype=dtype, product=product)
     except (OSError, ValueError, subprocess.SubprocessError):
-        return Device(DeviceKind.GPU, index, 0, DType.FLOAT16, "unknown to nvidia-smi")
+        return Device(DeviceKind.GPU, index, memory=0, fastest_dtype=DType.FLOAT16, product="unknown to nvidia-smi")

@@ -33,13 +33,16 @@ class Timeouts:
 
 
 class GroupFailed(ValueError):
-    """The message says which rank failed, and how."""
+    """A group cannot go on. The message says which rank failed, and how."""
 
 
 class RunningGroup:
+    """The worker actors of one replica. `view` is what the controller is told about them."""
+
     def __init__(self, spec: GroupSpec, timeouts: Callable[[], Timeouts], changed: Callable[[], None]) -> None:
         self.view = Group(spec, GroupState.LOADING)
-        self._timeouts, self._changed = timeouts, changed
+        self._timeouts = timeouts
+        self._changed = changed
         self._workers: list[Any] = []
         self._processes: list[psutil.Process] = []
         self._rendezvous = Rendezvous()
@@ -52,7 +55,7 @@ class RunningGroup:
         return any(map(_holds_memory, self._processes))
 
     def stop(self, leave: Leave) -> None:
-        """Safe to repeat."""
+        """Begin to drain the group. It is safe to call this again."""
         self._for_good |= leave is Leave.FOR_GOOD
         if leave is Leave.AT_ONCE:
             self._hurried.set()
@@ -60,7 +63,7 @@ class RunningGroup:
         self._update(state=GroupState.DRAINING)
 
     async def live(self, prepare: Callable[[], Awaitable[EngineSpec]], spares: Spares) -> BaseException | None:
-        """Returns once the workers' processes are gone, with the error if the group failed."""
+        """Load, serve and drain. Return once the workers' processes are gone, with the error if the group failed."""
         serving = asyncio.create_task(self._serve(prepare, spares))
         tasks = [serving, asyncio.create_task(self._leave()), asyncio.create_task(self._hurried.wait())]
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -88,12 +91,18 @@ class RunningGroup:
                         raise GroupFailed(f"rank 0 failed: {status.error}")
         except TimeoutError:
             raise GroupFailed(f"it did not load within load_timeout, {self._timeouts().load:g} s") from None
-        self._update(state=GroupState.READY, leader=self._workers[0], loaded_at=(now := time.time()), last_used=now)
+        now = time.time()
+        self._update(state=GroupState.READY, leader=self._workers[0], loaded_at=now, last_used=now)
+        await self._watch()
+
+    async def _watch(self) -> None:
+        """Poll every rank until one fails or the group hangs, and then raise `GroupFailed`."""
         watchdog = Watchdog()
         while True:
             pace = asyncio.sleep(CHECK_SECONDS)
             *statuses, _ = await asyncio.gather(*(self._status(rank) for rank in range(len(self._workers))), pace)
-            if cause := watchdog.verdict(statuses, patience=max(2, math.ceil(self._timeouts().hang / CHECK_SECONDS))):
+            patience = max(2, math.ceil(self._timeouts().hang / CHECK_SECONDS))
+            if cause := watchdog.verdict(statuses, patience):
                 raise GroupFailed(cause)
 
     async def _enlist(self, spares: Spares) -> None:
@@ -103,7 +112,8 @@ class RunningGroup:
         self.view = replace(self.view, pids=(*self.view.pids, pid))
 
     async def _start(self, spec: EngineSpec, rank: int) -> None:
-        worker, name = self._workers[rank], f"{self.view.spec.model} {self.view.spec.id} rank {rank}"
+        worker = self._workers[rank]
+        name = f"{self.view.spec.model} {self.view.spec.id} rank {rank}"
         worker.bear_name.options(name=name, enable_task_events=True).remote()
         await worker.start.remote(spec, rank, self._rendezvous)
 
@@ -115,6 +125,7 @@ class RunningGroup:
                 await self.refresh()  # also lets the last outputs leave before the kill
 
     async def _status(self, rank: int) -> RankStatus | None:
+        """Ask one rank for its status, or return None if it does not answer in time."""
         try:
             status: RankStatus = await asyncio.wait_for(self._workers[rank].status.remote(), CHECK_SECONDS)
         except (TimeoutError, ray.exceptions.ActorUnavailableError):
@@ -127,9 +138,9 @@ class RunningGroup:
         return status
 
     async def _kill(self, grace: float) -> None:
-        """Ray's kill is a message, which a stopped process never reads, so a signal follows it.
+        """End the workers through Ray, and after `grace` seconds by a signal.
 
-        Ray logs a worker that the signal reaches first as a crash.
+        Ray's kill is a message, which a stopped process never reads. But Ray logs a crash if the signal comes first.
         """
         for worker in self._workers:
             ray.kill(worker)

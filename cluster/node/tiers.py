@@ -25,14 +25,14 @@ class Tiers:
         self._wanted: Mapping[str, int] = {}
 
     def keep(self, wanted: Mapping[str, int]) -> None:
-        """At most that many for each configuration's fingerprint. One that is in use goes after its group."""
+        """Keep at most that many tiers for each model fingerprint. One in use is closed after its group ends."""
         self._wanted = wanted
         for file in [file for file in reversed(self._files) if file.group is None]:
             if len(self._of(file.fingerprint)) > wanted.get(file.fingerprint, 0):
                 self._close(file)
 
     def take(self, spec: GroupSpec) -> Path | None:
-        """Where that group's ranks open their tier; None while all that the model may have are in use."""
+        """Give a group a tier and return its path, or None while all that the model may have are in use."""
         own = self._of(spec.fingerprint)
         if file := next((file for file in own if file.group is None), None):
             file.group = spec.id

@@ -1,4 +1,4 @@
-"""Telling a hung group from a slow one."""
+"""Tells a hung group from a slow one."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ class Watchdog:
         self._strikes = 0
 
     def verdict(self, statuses: Sequence[RankStatus | None], patience: int) -> str | None:
-        """Why the group must go, if it must. A status is None where the rank did not answer in time."""
+        """Say why the group must go, or return None. A status is None where the rank did not answer in time."""
         for rank, status in enumerate(statuses):
             if status and status.error:
                 return f"rank {rank} failed: {status.error}"
@@ -22,6 +22,7 @@ class Watchdog:
         else:
             progress = sum(status.progress for status in statuses if status)
             stuck = statuses[0] and statuses[0].busy and progress == self._progress
-            suspicion, self._progress = "it had requests but made no progress" if stuck else "", progress
+            suspicion = "it had requests but made no progress" if stuck else ""
+            self._progress = progress
         self._strikes = self._strikes + 1 if suspicion else 0
         return suspicion if self._strikes >= patience else None

@@ -51,7 +51,7 @@ def test_a_prompt_that_is_to_be_scored_is_not_loaded_beyond_where_scoring_begins
     first.cached(prompt(1))
     second = group(first.host)
     second.scheduler.add(Request("scored", prompt(1), 1, score_from=600))
-    ((job, _),) = second.scheduler.schedule().work
+    (job,) = second.scheduler.schedule().token_counts
     assert job.computed == 512
 
 
@@ -78,7 +78,7 @@ def test_running_requests_go_on_while_a_prefix_comes_back_and_a_failed_copy_is_a
         running = cache.add([2], reply=10)
         cache.step()
         returning = cache.add(prompt(1))
-        assert [[job.request.id for job, _ in cache.step().work] for _ in range(3)] == [[running]] * 3
+        assert [[job.request.id for job in cache.step().token_counts] for _ in range(3)] == [[running]] * 3
         while cache.copies:
             cache.copy_one_page(fail)
         cache.step()

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from cluster.control.ledger import Ledger
-from cluster.control.rebuild.transaction import Sized
+from cluster.control.rebuild.transaction import ModelSize
 from tests.support.fleet import GIB, SOURCE, Stage
 
 
@@ -44,7 +44,7 @@ def test_a_head_that_a_fetch_finds_is_counted_before_the_model_is_placed(rebuilt
     stage.settle()
     model, tied = stage["m"], SOURCE.description
     before = Ledger(stage.fleet, model).prospect()
-    model.rebuilt = Sized(model.config, before) if rebuilt else None
+    model.rebuilt = ModelSize(model.config, before) if rebuilt else None
     untied = replace(tied, head=replace(tied.embedding, name="lm_head"))
     stage.fleet.note_fetch(model, "node0", replace(SOURCE, description=untied))
     stage.load("m")

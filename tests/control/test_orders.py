@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from cluster.control.rebuild.coordinator import RebuildCoordinator
+from cluster.control.rebuild.coordinator import RebuildCoordinator, apply_verdict
 from cluster.control.rebuild.target import plan_rebuild
-from cluster.control.rebuild.transaction import Transaction
+from cluster.control.rebuild.transaction import RebuildTransaction
 from cluster.control.reconciler import Reconciler
 from cluster.rebuild_request import RebuildRequest
 from cluster.state import Group, GroupState
@@ -34,11 +34,11 @@ def test_a_report_agrees_with_its_replicas_although_a_rebuild_ends_while_they_ar
         answer = EngineStatus(geometry, model.revision, 0, 0, (idle, idle))
         if model.is_rebuilding:  # it ends while the answer is on its way
             model.rebuild.advance({}, stage.now, 1)
-            stage.fleet.note_rebuild(model, stage.now)
+            apply_verdict(stage.fleet, model, stage.now)
         stage.change("m", engine=answer)
 
     rebuilds = RebuildCoordinator(stage.fleet, SimpleNamespace(refresh=refresh), asyncio.Lock(), nothing, nothing)
-    model.rebuild = Transaction(1, "", present.memory_plan, target, (), False, stage.now, 1)
+    model.rebuild = RebuildTransaction(1, "", present.memory_plan, target, (), False, stage.now, 1)
     report = asyncio.run(rebuilds.report(model))
     sizes = [(each["revision"], each["geometry"]["num_pages"]) for each in (report, *report["replicas"])]
     assert sizes == [(1, 4000), (1, 4000)]

@@ -2,8 +2,9 @@ from dataclasses import replace
 
 import pytest
 
+from cluster.control.rebuild.coordinator import apply_verdict
 from cluster.control.rebuild.target import config_drift, plan_rebuild
-from cluster.control.rebuild.transaction import Transaction
+from cluster.control.rebuild.transaction import RebuildTransaction
 from cluster.rebuild_request import RebuildRequest
 from tests.support.fleet import GIB, Stage
 from workers.spec import DeviceKind
@@ -19,14 +20,14 @@ def loaded(keys=KEYS, **options):
 
 def begin(stage, **fields):
     present, target = plan_rebuild(stage.fleet, stage["m"], RebuildRequest("m", "", **fields))
-    stage["m"].rebuild = Transaction(1, "", present.memory_plan, target, (), False, stage.now, 1)
+    stage["m"].rebuild = RebuildTransaction(1, "", present.memory_plan, target, (), False, stage.now, 1)
     return target.memory_plan.geometry
 
 
 def commit(stage, **fields):
     geometry = begin(stage, **fields)
     stage["m"].rebuild.advance({}, stage.now, 1)
-    stage.fleet.note_rebuild(stage["m"], stage.now)
+    apply_verdict(stage.fleet, stage["m"], stage.now)
     return geometry
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from cluster.config import ModelConfig
-from cluster.control.rebuild.transaction import Sized, Transaction
+from cluster.control.rebuild.transaction import ModelSize, RebuildTransaction
 from cluster.memory_plan import MemoryPlan
 from cluster.rebuild_request import RebuildStatus
 from cluster.state import GroupState
@@ -54,9 +54,9 @@ class World:
             self.started += 1
             self.replicas[f"g{self.started}"] = Replica(self.committed, self.revision, self.luck)
         former, target = (MemoryPlan(DType.FLOAT32, 0, 0, each) for each in (self.committed, self.some_geometry()))
-        sized, preempt = Sized(ModelConfig(model="m"), target), self.luck.random() < 0.5
+        sized, preempt = ModelSize(ModelConfig(model="m"), target), self.luck.random() < 0.5
         timeout = self.luck.choice([12, 45, 45])
-        transaction = Transaction(attempt, "", former, sized, tuple(self.replicas), preempt, self.now, timeout)
+        transaction = RebuildTransaction(attempt, "", former, sized, tuple(self.replicas), preempt, self.now, timeout)
         while transaction.is_open:
             self.now += 1
             moves = transaction.advance(dict.fromkeys(self.replicas, GroupState.READY), self.now, patience=25)
@@ -119,7 +119,7 @@ def test_every_attempt_ends_with_all_replicas_at_one_revision_and_geometry(first
 def test_the_shortest_timeout_ends_a_wait_for_requests_but_leaves_time_for_the_work():
     def status_after(seconds, answer):
         fit = MemoryPlan(DType.FLOAT32, 0, 0, World(0).committed)
-        transaction = Transaction(1, "", fit, Sized(ModelConfig(model="m"), fit), ("g",), False, 0, 5e-324)
+        transaction = RebuildTransaction(1, "", fit, ModelSize(ModelConfig(model="m"), fit), ("g",), False, 0, 5e-324)
         transaction.hear("g", answer)
         transaction.advance({"g": GroupState.READY}, seconds, patience=25)
         return transaction.verdict and transaction.verdict.status

@@ -71,7 +71,7 @@ class TieredSimulation(Simulation):
     def step(self):
         """A step may be empty while a request's prefix is on its way, or just after a preemption."""
         if step := self.scheduler.schedule():
-            for job, count in step.work:
+            for job, count in step.token_counts.items():
                 self.compute(job, count)
             for output in self.scheduler.commit(step, [(7, None)] * len(step.sampled)):
                 output.merge_into(self.outputs)

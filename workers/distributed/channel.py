@@ -1,4 +1,4 @@
-"""The plan channel: rank 0's line to the other ranks of its group, over Unix sockets and without Ray."""
+"""The plan channel, which carries rank 0's batches and orders to the other ranks over Unix sockets, without Ray."""
 
 import copy
 import os
@@ -17,14 +17,14 @@ CONNECT_SECONDS = 120
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """Made once for a group and given to each of its ranks. The socket's file goes as soon as all have met."""
+    """Where the ranks of one group find each other. The socket's file is removed as soon as all have connected."""
 
     path: str = field(default_factory=lambda: os.path.join(tempfile.gettempdir(), f"muntin-{secrets.token_hex(8)}"))
     key: bytes = field(default_factory=secrets.token_bytes, repr=False)
 
 
 class PlanChannel:
-    """Messages arrive in the order sent. A read raises `EOFError` once the other end has gone."""
+    """Connects rank 0 with the others. Messages arrive in order, and a read raises `EOFError` once a peer has gone."""
 
     def __init__(self, shard: Shard, rendezvous: Rendezvous) -> None:
         self.shard = shard
@@ -40,11 +40,11 @@ class PlanChannel:
             peer.send(message)
 
     def receive(self) -> list[Any]:
-        """One message from each peer."""
+        """Wait for one message from each peer."""
         return [peer.recv() for peer in self._peers]
 
     def share_file(self) -> int:
-        """Called by every rank: a descriptor of one nameless file, which cannot outlive the group."""
+        """Return a descriptor of one nameless file that all ranks share. Every rank must call this."""
         if self.shard.rank:
             return recv_handle(self._peers[0])
         if hasattr(os, "memfd_create"):
@@ -57,7 +57,7 @@ class PlanChannel:
         return descriptor
 
     def sibling(self) -> "PlanChannel":
-        """Called by every rank: a second line between the same ranks, for another thread."""
+        """Open a second channel between the same ranks, for another thread. Every rank must call this."""
         sibling = copy.copy(self)
         sibling._peers = []
         for peer in self._peers:

@@ -1,4 +1,4 @@
-"""Rank 0's loop: schedule, run, commit. It needs neither Ray nor a server."""
+"""The engine, which runs on rank 0: schedule a step, run the model, sample, and commit. It needs no Ray."""
 
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -20,17 +20,21 @@ from workers.status import EngineStatus
 
 
 class Engine:
-    """For a width above one, each other rank runs `Rank(spec, channel).follow()` in a process of its own."""
+    """One replica of a model: its scheduler, its KV cache's bookkeeping, and rank 0's model runner.
+
+    With tensor parallelism, each other rank runs `ModelRunner(spec, channel).follow()` in a process of its own.
+    """
 
     def __init__(self, spec: EngineSpec, rendezvous: Rendezvous | None = None) -> None:
         self._spec = spec
-        origin = _origin(spec)  # before any rank reads the weights, which may be replaced meanwhile
-        self._channel = PlanChannel(Shard(0, len(spec.seats)), rendezvous or Rendezvous())
+        # This is taken before any rank reads the weights, since they may be replaced meanwhile.
+        weights_identity = _weights_identity(spec) if spec.host_tier else ""
+        self._channel = PlanChannel(Shard(rank=0, tp_size=len(spec.seats)), rendezvous or Rendezvous())
         self.runner = ModelRunner(spec, self._channel)
         if self.runner.copier:
-            # The order of the elements in a page is the back end's choice.
-            tier = self.runner.copier.open_index(f"{origin} {type(self.runner.kernels)}")
-            self.cache: HybridKVCache = TieredKVCache(spec.geometry, tier, self._carry)
+            # The back end is part of the identity, since it chooses the order of the elements in a page.
+            tier = self.runner.copier.open_index(identity=f"{weights_identity} {type(self.runner.kernels)}")
+            self.cache: HybridKVCache = TieredKVCache(spec.geometry, tier, self._start_transfer)
         else:
             self.cache = HybridKVCache(spec.geometry)
         self.scheduler = Scheduler(self.cache)
@@ -42,52 +46,62 @@ class Engine:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
     def status(self) -> EngineStatus:
-        running, waiting = len(self.scheduler.running), len(self.scheduler.waiting)
-        return EngineStatus(self.cache.geometry, self.rebuilds.revision, running, waiting, self.cache.usage())
+        return EngineStatus(
+            geometry=self.cache.geometry,
+            revision=self.rebuilds.revision,
+            running=len(self.scheduler.running),
+            waiting=len(self.scheduler.waiting),
+            usage=self.cache.usage(),
+        )
 
     def step(self) -> list[RequestOutput]:
+        """Run one forward pass for all scheduled requests, and return what is new for each."""
         step = self.scheduler.schedule()
         if step is None:
             return []
         self._channel.send(step.batch)
-        scores, logits = score_prompts(step, self.runner.run(step.batch))
-        return scores + self.scheduler.commit(step, sample(logits, step.sampled, self.runner.kernels))
+        logits = self.runner.run(step.batch)
+        prompt_outputs, logits = score_prompts(step, logits)
+        samples = sample(logits, step.sampled, self.runner.kernels)
+        return prompt_outputs + self.scheduler.commit(step, samples)
 
     def generate(self, requests: Iterable[Request]) -> dict[str, RequestOutput]:
-        """Run requests to their ends, and return each one's whole output by its id, which must be its own."""
+        """Run requests to their ends, and return each one's whole output by its id. The ids must be distinct."""
         for request in requests:
-            _check(request, self._spec)
+            _check_length(request, self._spec)
             self.scheduler.add(request, self.grammars.make(request))
-        whole: dict[str, RequestOutput] = {}
+        outputs: dict[str, RequestOutput] = {}
         while self.busy:
             for output in self.step():
-                output.merge_into(whole)
+                output.merge_into(outputs)
         self.cache.finish_transfers()
-        return whole
+        return outputs
 
     def close(self) -> None:
         self.runner.close()
 
-    def _carry(self, transfer: Transfer) -> Future[bool]:
+    def _start_transfer(self, transfer: Transfer) -> Future[bool]:
+        """Start a copy to or from the host tier on every rank."""
         self._channel.send(transfer)
-        return self.runner.carry(transfer)
+        return self.runner.start_transfer(transfer)
 
     def _resize_ranks(self, resize: ResizePlan) -> None:
+        """Resize the KV cache's storage on every rank, and wait for all of them."""
         self._channel.send(resize)
-        if errors := [error for error in (self.runner.resize(resize), *self._channel.receive()) if error]:
+        results = [self.runner.resize(resize), *self._channel.receive()]
+        if errors := [error for error in results if error]:
             raise AllocationFailed("; ".join(errors))
 
 
-def _origin(spec: EngineSpec) -> str:
-    """What a page's values depend on, apart from its tokens. Another `num_tokens` or device changes none of it."""
-    if not spec.host_tier:
-        return ""
+def _weights_identity(spec: EngineSpec) -> str:
+    """Describe all that a page's values depend on, apart from its tokens. `num_tokens` and the device play no part."""
     files = [(spec.folder / name).stat() for name in weight_files(spec.folder)]
-    return repr(([(file.st_ino, file.st_size, file.st_ctime_ns) for file in files], spec.model, spec.dtype))
+    versions = [(file.st_ino, file.st_size, file.st_ctime_ns) for file in files]
+    return repr((versions, spec.model, spec.dtype))
 
 
-def _check(request: Request, spec: EngineSpec) -> None:
-    """The kernels check no bounds. A server's requests have passed the same tests before they reach the scheduler."""
+def _check_length(request: Request, spec: EngineSpec) -> None:
+    """Refuse a request that cannot fit, since the kernels check no bounds. A server makes this check earlier."""
     longest = min(spec.model.max_length, spec.geometry.full_pages * spec.geometry.page_size)
     if not request.prompt or len(request.prompt) + request.max_tokens > longest:
         raise ValueError(f"request {request.id!r} must have a prompt, and at most {longest} tokens with its reply")

@@ -1,4 +1,4 @@
-"""Holding a reply to a grammar, with llguidance."""
+"""Structured output: holds a reply to a grammar by masking tokens, with llguidance."""
 
 import logging
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _SPACE_MARK = "\u2581"  # how SentencePiece writes a space
 
 
 class GrammarMatcher:
-    """One reply's place in its grammar. It follows the tokens drawn, so preemption does not touch it."""
+    """Tracks one reply's place in its grammar. It follows the sampled tokens, so preemption does not affect it."""
 
     def __init__(self, matcher: "LLMatcher | None") -> None:
         self._matcher = matcher
@@ -31,7 +31,7 @@ class GrammarMatcher:
         return self._matcher is None or self._matcher.is_error()
 
     def forbidden(self, vocabulary: int) -> NDArray[np.bool_]:
-        """The tokens that may not come next: all of them once the grammar has failed."""
+        """Return a mask of the tokens that may not come next. Once the grammar has failed, that is all of them."""
         forbidden = np.ones(vocabulary, bool)
         allowed = np.frombuffer(self._matcher.compute_logit_bias() if self._matcher else b"", np.uint8)[:vocabulary]
         if not self.failed:
@@ -53,6 +53,7 @@ class GrammarCompiler:
         self._compiled = lru_cache(KEPT_GRAMMARS)(self._compile)
 
     def make(self, request: Request) -> GrammarMatcher | None:
+        """Return a matcher that stands after the tokens generated so far, or None if there is no grammar."""
         if request.grammar is None:
             return None
         matcher = self._compiled(request.grammar, request.stop_tokens).deep_copy()
@@ -60,7 +61,7 @@ class GrammarCompiler:
         return GrammarMatcher(matcher)
 
     def when_made(self, request: Request, then: Callable[[GrammarMatcher | None], object]) -> None:
-        """Without a grammar, `then` is called at once."""
+        """Make the request's matcher in the background and pass it to `then`. With no grammar that happens at once."""
         if request.grammar is None:
             then(None)
         else:

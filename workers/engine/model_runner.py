@@ -1,4 +1,4 @@
-"""One rank of a group: its shard of the weights and of the cache, and the kernels that run them."""
+"""The model runner: one tensor-parallel rank's shard of the weights and of the KV cache, with its kernels."""
 
 import os
 from concurrent.futures import Future
@@ -17,10 +17,14 @@ from workers.spec import EngineSpec
 
 
 class ModelRunner:
-    """Make it on the thread that will run it: that thread takes the seat's cores, and those it starts inherit them."""
+    """Loads one rank's shard of the model, and runs batches through it with `run`.
+
+    Make it on the thread that will run it. That thread takes the seat's cores, and the threads it starts inherit them.
+    """
 
     def __init__(self, spec: EngineSpec, channel: PlanChannel) -> None:
-        shard, seat = channel.shard, spec.seats[channel.shard.rank]
+        shard = channel.shard
+        seat = spec.seats[shard.rank]
         if seat.cores and hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, seat.cores)
         device = device_of(seat)
@@ -36,11 +40,11 @@ class ModelRunner:
 
     @property
     def progress(self) -> int:
-        """Rises while this rank is at work."""
+        """A counter that rises while this rank is at work, by which a slow step is told from a hung one."""
         return self.kernels.progress + (self.copier.progress if self.copier else 0)
 
     def follow(self) -> None:
-        """Run rank 0's plans until it goes. A follower reads no clock and makes no choice."""
+        """Carry out what rank 0 sends until it goes away. The other ranks read no clock and make no choice."""
         while True:
             try:
                 (plan,) = self._channel.receive()
@@ -49,12 +53,12 @@ class ModelRunner:
             if isinstance(plan, ResizePlan):
                 self._channel.send(self.resize(plan))
             elif isinstance(plan, Transfer):
-                self.carry(plan)
+                self.start_transfer(plan)
             else:
                 self.run(plan)
 
     def resize(self, resize: ResizePlan) -> str | None:
-        """Returns why memory could not be had, if it could not."""
+        """Move pages and resize the KV cache's storage. Return the reason if memory could not be had."""
         self.storage.move(resize.moves)
         try:
             self.storage.resize(resize.geometry)
@@ -62,7 +66,7 @@ class ModelRunner:
             return f"rank {self._channel.shard.rank} could not allocate memory: {error}"
         return None
 
-    def carry(self, transfer: Transfer) -> Future[bool]:
+    def start_transfer(self, transfer: Transfer) -> Future[bool]:
         assert self.copier
         return self.copier.start(transfer)
 

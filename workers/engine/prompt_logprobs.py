@@ -1,4 +1,4 @@
-"""The log-probabilities of prompts. They leave with each step, so a long prompt holds no more than a chunk's."""
+"""The log-probabilities of prompt tokens. They leave with each step, so a long prompt holds only one chunk's."""
 
 import numpy as np
 import torch
@@ -8,24 +8,38 @@ from workers.messages import Logprobs, RequestOutput
 
 
 def score_prompts(step: ScheduledStep, logits: torch.Tensor) -> tuple[list[RequestOutput], torch.Tensor]:
-    """The scores that this step yields, and the rows of `logits` that are left to draw from."""
+    """Return the prompt log-probabilities that this step yields, and the rows of `logits` that are left to sample."""
     if not step.scored:
         return [], logits
-    outputs, drawn = [], np.ones(len(logits), bool)
-    for job, rows in step.scored:
+    outputs = []
+    to_sample = np.ones(len(logits), bool)
+    for state, rows in step.scored.items():
         first = int(np.searchsorted(step.batch.sampled, rows.start))
-        own = slice(first, first + len(rows))
-        done, job.unscored = job.unscored[: len(rows)], job.unscored[len(rows) :]
-        tokens = job.tokens[done.start + 1 : done.stop + 1].tolist()
-        scores = _report(logits[own].log_softmax(-1), tokens, job.request.sampling.logprobs or 0)
-        outputs.append(RequestOutput(job.request.id, [], [], job.cached_tokens or 0, None, scores))
-        drawn[own] = False
+        own_logits = slice(first, first + len(rows))
+        to_sample[own_logits] = False
+        positions = state.unscored[: len(rows)]
+        state.unscored = state.unscored[len(rows) :]
+        next_tokens = state.tokens[positions.start + 1 : positions.stop + 1].tolist()
+        output = RequestOutput(
+            request_id=state.request.id,
+            tokens=[],
+            logprobs=[],
+            cached_tokens=state.cached_tokens or 0,
+            finish=None,
+            prompt_logprobs=_logprobs(logits[own_logits], next_tokens, top_count=state.request.sampling.logprobs or 0),
+        )
+        outputs.append(output)
+    # The rows are compacted in place, since a back end samples only from a tensor that it has laid out itself.
     count = len(step.sampled)
-    logits[:count] = logits[np.flatnonzero(drawn)]  # in place: a back end draws only from rows laid out as its own
+    logits[:count] = logits[np.flatnonzero(to_sample)]
     return outputs, logits[:count]
 
 
-def _report(logprobs: torch.Tensor, tokens: list[int], count: int) -> tuple[Logprobs, ...]:
+def _logprobs(logits: torch.Tensor, tokens: list[int], top_count: int) -> tuple[Logprobs, ...]:
+    logprobs = logits.log_softmax(-1)
     chosen = logprobs[range(len(tokens)), tokens].tolist()
-    values, best = (part.tolist() for part in logprobs.topk(min(count, logprobs.shape[1])))
-    return tuple(Logprobs(c, tuple(zip(b, v, strict=True))) for c, b, v in zip(chosen, best, values, strict=True))
+    top = logprobs.topk(min(top_count, logprobs.shape[1]))
+    return tuple(
+        Logprobs(chosen=value, top=tuple(zip(top_tokens, top_values, strict=True)))
+        for value, top_tokens, top_values in zip(chosen, top.indices.tolist(), top.values.tolist(), strict=True)
+    )

@@ -14,7 +14,7 @@ from workers.rebuild import RebuildAnswer, RebuildOrder, RebuildPhase, RebuildSt
 
 @dataclass(frozen=True)
 class ResizePlan:
-    """What every rank does to its storage."""
+    """What every rank does to its KV storage: move these pages, and then take this size."""
 
     geometry: Geometry
     moves: tuple[Moves, ...]  # by pool
@@ -25,15 +25,21 @@ class AllocationFailed(Exception):
 
 
 class RebuildParticipant:
-    """Called between two steps. An exception from `obey` means that the group cannot go on."""
+    """Takes one engine through a rebuild: prepare, apply, and then commit or roll back."""
 
     def __init__(self, scheduler: Scheduler, resize_ranks: Callable[[ResizePlan], None], revision: int) -> None:
         self.revision = revision
-        self._scheduler, self._cache, self._resize_ranks = scheduler, scheduler.cache, resize_ranks
+        self._scheduler = scheduler
+        self._cache = scheduler.cache
+        self._resize_ranks = resize_ranks
         self._former = self._cache.geometry
         self._answer = RebuildAnswer(attempt=0, phase=RebuildPhase.ROLLED_BACK)
 
     def obey(self, order: RebuildOrder) -> RebuildAnswer:
+        """Carry out an order between two steps, and say which phase this replica is now in.
+
+        An exception from here means that the group cannot go on.
+        """
         if order.attempt > self._answer.attempt:
             self._begin(order)
         if order.attempt == self._answer.attempt and self._answer.phase < RebuildPhase.COMMITTED:
@@ -51,13 +57,15 @@ class RebuildParticipant:
 
     def _begin(self, order: RebuildOrder) -> None:
         assert self._answer.phase >= RebuildPhase.COMMITTED, "an attempt began before this replica confirmed the last"
-        self._former, self._answer = self._cache.geometry, RebuildAnswer(order.attempt, RebuildPhase.DEFERRED)
-        # Within both geometries to the end, the running requests fit whichever way the attempt goes.
+        self._former = self._cache.geometry
+        self._answer = RebuildAnswer(attempt=order.attempt, phase=RebuildPhase.DEFERRED)
+        # Running requests are held within both geometries until the end, so they fit whichever way the attempt goes.
         self._cache.limits = self._former.narrowed_to(order.target)
 
     def _prepare(self, preempt: bool) -> None:
+        """Become prepared if the locked pages fit the target. Otherwise preempt requests, or defer until they end."""
         while preempt and self._cache.excess():
-            self._cache.finish_transfers()  # their pages are no reason to preempt
+            self._cache.finish_transfers()  # The pages of transfers are no reason to preempt.
             if self._cache.excess():
                 self._scheduler.preempt_newest()
         excess = self._cache.excess()
@@ -70,7 +78,7 @@ class RebuildParticipant:
             self._resize(target)
             self._answer = replace(self._answer, phase=RebuildPhase.APPLIED)
         except AllocationFailed as error:
-            self._resize(self._former)  # at once: the next step must not be given a page that has no memory
+            self._resize(self._former)  # This cannot wait: the next step must not get a page that has no memory.
             self._answer = replace(self._answer, phase=RebuildPhase.FAILED, detail=str(error))
 
     def _resize(self, geometry: Geometry) -> None:

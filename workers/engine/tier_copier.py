@@ -1,4 +1,4 @@
-"""One rank's copies between its pages and the host tier, on a thread of their own beside the steps."""
+"""Copies one rank's KV cache pages to and from the host tier, on a thread of its own beside the steps."""
 
 import logging
 import mmap
@@ -23,11 +23,12 @@ Pages = Iterable[tuple[torch.Tensor, int]]
 
 
 class TierCopier:
-    """`answers` is a line of its own, on which the other ranks tell rank 0 how each transfer went."""
+    """Carries out transfers in order. On the channel `answers`, the other ranks tell rank 0 how each one went."""
 
     def __init__(self, file: Path, spec: EngineSpec, storage: KVStorage, answers: PlanChannel, device: torch.device):
         self.progress = 0
-        self._storage, self._answers = storage, answers
+        self._storage = storage
+        self._answers = answers
         self._file = os.open(file, os.O_RDWR)
         self._layout = TierLayout.within(os.fstat(self._file).st_size, spec.geometry.cost, answers.shard.tp_size)
         share = self._layout.share(answers.shard.rank)
@@ -35,13 +36,13 @@ class TierCopier:
         self._thread = ThreadPoolExecutor(1, "copier")
 
     def open_index(self, identity: str) -> HostTier:
-        """For rank 0 alone."""
+        """Open the tier's index, which only rank 0 keeps."""
         memory = mmap.mmap(self._file, self._layout.index_bytes)
         return HostTier(memory, self._layout, self._answers.shard.tp_size, identity)
 
     def start(self, transfer: Transfer) -> Future[bool]:
-        """Call it between two steps. On rank 0 the result is whether every rank has copied all of its part."""
-        return self._thread.submit(self._carry, self._share.after_this_step(transfer.direction), transfer)
+        """Start a transfer between two steps. On rank 0 the result says whether every rank has copied its part."""
+        return self._thread.submit(self._copy_and_report, self._share.after_this_step(transfer.direction), transfer)
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -49,7 +50,7 @@ class TierCopier:
         self._share.close()
         os.close(self._file)
 
-    def _carry(self, copy: Callable[[Pages], None], transfer: Transfer) -> bool:
+    def _copy_and_report(self, copy: Callable[[Pages], None], transfer: Transfer) -> bool:
         try:
             copy(self._pages(transfer))
             copied = True
@@ -69,10 +70,11 @@ class TierCopier:
 
 
 class _Share:
-    """Read and written by system calls: they report a lack of memory, where a mapping would end the process."""
+    """A CPU rank's part of the tier. System calls copy it: they report a lack of memory where a mapping crashes."""
 
     def __init__(self, file: int, share: range) -> None:
-        self._file, self._start = file, share.start
+        self._file = file
+        self._start = share.start
 
     def after_this_step(self, direction: Direction) -> Callable[[Pages], None]:
         return partial(self._copy, direction)
@@ -88,10 +90,11 @@ class _Share:
 
 
 class _PinnedShare:
-    """Pinned, so that a GPU reads and writes it directly, on a stream beside that of the steps."""
+    """A GPU rank's part of the tier. It is pinned, so that the GPU copies directly, on a CUDA stream of its own."""
 
     def __init__(self, file: int, share: range, device: torch.device) -> None:
-        self._device, self._stream = device, torch.cuda.Stream(device)
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
         self._memory = torch.frombuffer(mmap.mmap(file, len(share), offset=share.start), dtype=torch.uint8)
         with torch.cuda.device(device):
             if error := int(torch.cuda.cudart().cudaHostRegister(self._memory.data_ptr(), len(share), 0)):

@@ -1,4 +1,4 @@
-"""Gathering tokens on their way out of an engine.
+"""Batches tokens on their way out of an engine, so that streaming stays cheap.
 
 Each streamed chunk costs the Serve processes a millisecond or two of CPU, which on a small machine is taken from the
 engine. So a request's first and last tokens leave at once, and the rest at a pace that slows as streams are added.
@@ -6,14 +6,16 @@ engine. So a request's first and last tokens leave at once, and the rest at a pa
 
 from workers.messages import RequestOutput
 
-LEAST_INTERVAL = 0.05
-MOST_INTERVAL = 0.4
+MIN_INTERVAL = 0.05
+MAX_INTERVAL = 0.4
 
-FEWEST_CHUNKS = 4
+MIN_CHUNKS = 4
 """Waking those processes for one chunk costs about as much as this many chunks that travel together."""
 
 
 class Outbox:
+    """Holds outputs back so that all streams together send about `chunks_per_second` chunks."""
+
     def __init__(self, chunks_per_second: float) -> None:
         self._chunks_per_second = chunks_per_second
         self._held: dict[str, RequestOutput] = {}
@@ -24,7 +26,8 @@ class Outbox:
         """Take a step's outputs, and return those that should leave now."""
         if not self._begun:
             self._emptied_at = self._stepped_at = now
-        step, self._stepped_at = now - self._stepped_at, now
+        step_seconds = now - self._stepped_at
+        self._stepped_at = now
         leaving = []
         for output in outputs:
             output.merge_into(self._held)
@@ -35,9 +38,9 @@ class Outbox:
             else:
                 self._begun.add(output.request_id)
             leaving.append(self._held.pop(output.request_id))
-        chunks = max(len(self._begun), FEWEST_CHUNKS)
-        interval = min(max(chunks / self._chunks_per_second, LEAST_INTERVAL), MOST_INTERVAL)
-        if now + step / 2 >= self._emptied_at + interval:  # the step that ends nearest to the due time
+        chunks = max(len(self._begun), MIN_CHUNKS)
+        interval = min(max(chunks / self._chunks_per_second, MIN_INTERVAL), MAX_INTERVAL)
+        if now + step_seconds / 2 >= self._emptied_at + interval:  # This step ends nearest to the due time.
             leaving += self._held.values()
             self._held.clear()
             self._emptied_at = now

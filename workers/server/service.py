@@ -1,4 +1,4 @@
-"""An engine on a thread of its own, serving callers on an event loop.
+"""Runs an engine on a thread of its own, and serves it to callers on an event loop.
 
 Only that thread touches the engine. Callers reach it through commands, which run between two steps.
 """
@@ -33,6 +33,8 @@ T = TypeVar("T")
 
 @dataclass
 class _Client:
+    """The mailbox of one model deployment, which collects the outputs of all its requests in one call."""
+
     outputs: list[RequestOutput] = field(default_factory=list)
     has_outputs: asyncio.Event = field(default_factory=asyncio.Event)
     last_seen: float = field(default_factory=time.monotonic)
@@ -43,7 +45,8 @@ class EngineService:
         self._loop = loop
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         # The engine's thread writes these.
-        self._engine, self._outbox = engine, Outbox(chunks_per_second)
+        self._engine = engine
+        self._outbox = Outbox(chunks_per_second)
         self._status = engine.status()
         # The event loop writes these.
         self._clients: dict[str, _Client] = {}
@@ -53,21 +56,21 @@ class EngineService:
         self._last_request_ended = 0.0
 
     def run(self) -> None:
-        """The engine's thread. It ends only by an exception."""
+        """Run commands and steps in turn, on the engine's thread. This ends only by an exception."""
         while True:
             if not self._engine.busy:
                 self._engine.cache.finish_transfers()
                 self._status = self._engine.status()
-                self._commands.get()()
+                self._run_next_command()  # This blocks until there is one.
             while not self._commands.empty():
-                self._commands.get()()
+                self._run_next_command()
             outputs = self._outbox.pass_on(self._engine.step(), time.monotonic())
             self._status = self._engine.status()
             if outputs:
                 self._loop.call_soon_threadsafe(self._deliver, outputs)
 
     def submit(self, client: str, request: Request) -> bool:
-        """False once the group is draining."""
+        """Queue a request for the engine, or return False if the group is draining."""
         if self._accepting:
             self._owners[request.id] = self._client(client)
             self._idle.clear()
@@ -83,14 +86,15 @@ class EngineService:
             self._commands.put(lambda: self._outbox.forget(request_id))
 
     async def collect(self, client: str) -> list[RequestOutput]:
-        """The new outputs of all of a client's requests; none if there were none for a while."""
+        """Wait for the new outputs of all of a client's requests. After `COLLECT_SECONDS` it returns none."""
         mailbox = self._client(client)
         try:
             await asyncio.wait_for(mailbox.has_outputs.wait(), COLLECT_SECONDS)
         except TimeoutError:
             return []
         mailbox.has_outputs.clear()
-        outputs, mailbox.outputs = mailbox.outputs, []
+        outputs = mailbox.outputs
+        mailbox.outputs = []
         for output in outputs:
             if output.finish and output.request_id in self._owners:
                 self._end(output.request_id)
@@ -103,7 +107,12 @@ class EngineService:
         """
         self._accepting = False
         if not await self._becomes_idle(seconds) and for_good:
-            self._deliver([RequestOutput(request_id, [], [], 0, FinishReason.UNLOADED) for request_id in self._owners])
+            self._deliver(
+                [
+                    RequestOutput(request_id, tokens=[], logprobs=[], cached_tokens=0, finish=FinishReason.UNLOADED)
+                    for request_id in self._owners
+                ]
+            )
             await self._becomes_idle(1.0)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._between_steps(self._engine.cache.finish_transfers), LAST_SAVES_SECONDS)
@@ -114,18 +123,23 @@ class EngineService:
     def status(self) -> RankStatus:
         self._drop_abandoned_clients()
         return RankStatus(
-            self._engine.runner.progress,
+            progress=self._engine.runner.progress,
             engine=self._status,
             busy=self._engine.busy or not self._commands.empty(),
             in_flight=len(self._owners),
             last_request_ended=self._last_request_ended,
         )
 
+    def _run_next_command(self) -> None:
+        command = self._commands.get()
+        command()
+
     def _add(self, request: Request, matcher: GrammarMatcher | None) -> None:
-        if request.id in self._owners:  # else it was cancelled while its grammar compiled
+        if request.id in self._owners:  # Otherwise it was cancelled while its grammar compiled.
             self._engine.scheduler.add(request, matcher)
 
     async def _between_steps(self, work: Callable[[], T]) -> T:
+        """Run `work` on the engine's thread, and return its result."""
         answer: Future[T] = Future()
 
         def command() -> None:

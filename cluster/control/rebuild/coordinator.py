@@ -1,4 +1,4 @@
-"""Running rebuilds: checking a request, then carrying its transaction's orders to the replicas until it ends."""
+"""Runs rebuilds: checks a request, carries its transaction's orders to the replicas, and commits the result."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from cluster.control import reports
 from cluster.control.fleet import Fleet, ModelRecord
 from cluster.control.nodes import Nodes
 from cluster.control.rebuild.target import plan_rebuild
-from cluster.control.rebuild.transaction import Transaction
+from cluster.control.rebuild.transaction import RebuildTransaction
 from cluster.rebuild_request import RebuildRequest, RebuildStatus
 from cluster.signals import background
 from cluster.state import Group, GroupState, Leave
@@ -24,11 +24,17 @@ POLL_SECONDS = 0.05
 
 
 class RebuildCoordinator:
+    """Drives at most one rebuild for each model, and resumes those that were open when the controller restarted."""
+
     def __init__(
         self, fleet: Fleet, nodes: Nodes, ledger: asyncio.Lock, save: Callable[[], None], changed: Callable[[], None]
     ) -> None:
-        """`ledger` is held by whoever is promising a device's bytes."""
-        self._fleet, self._nodes, self._ledger, self._save, self._changed = fleet, nodes, ledger, save, changed
+        """`ledger` is the lock that is held by whoever is promising a device's bytes."""
+        self._fleet = fleet
+        self._nodes = nodes
+        self._ledger = ledger
+        self._save = save
+        self._changed = changed
         self._drivers: dict[str, asyncio.Task[None]] = {}  # by model
         for model in fleet.models.values():
             if model.rebuild and model.rebuild.is_open:
@@ -36,7 +42,9 @@ class RebuildCoordinator:
                 self._drivers[model.name] = background(self._drive(model, model.rebuild))
 
     async def request(self, model: ModelRecord, request: RebuildRequest) -> reports.Json:
-        if not model.rebuild or model.rebuild.token != request.token:
+        """Run a rebuild to its end, and return the cache report with its status."""
+        is_repeated = model.rebuild is not None and model.rebuild.token == request.token
+        if not is_repeated:
             await self._refresh(model)
             async with self._ledger:
                 if answer := self._begin(model, request):
@@ -44,14 +52,14 @@ class RebuildCoordinator:
         return await self._outcome(model)
 
     async def cancel(self, model: ModelRecord) -> reports.Json | None:
-        """None if no rebuild is under way."""
+        """Roll back the rebuild that is under way and return its outcome, or return None if there is none."""
         if not model.rebuild or not model.rebuild.is_open:
             return None
         model.rebuild.abort("it was cancelled")
         return await self._outcome(model)
 
     async def report(self, model: ModelRecord) -> reports.Json:
-        """The cache report. If a rebuild ends while the replicas are asked, they are asked again."""
+        """Return the cache report. If a rebuild ends while the replicas are asked, they are asked again."""
         asked_at = None
         while asked_at != (stage := (model.revision, model.is_rebuilding)):
             asked_at = stage
@@ -59,7 +67,7 @@ class RebuildCoordinator:
         return reports.cache_report(self._fleet, model)
 
     def _begin(self, model: ModelRecord, request: RebuildRequest) -> reports.Json | None:
-        """Start the transaction; or else return the answer of a request that ends here, having changed nothing."""
+        """Start the transaction and return None, or return the answer to a request that changes nothing."""
         if model.is_rebuilding:
             return {"status": RebuildStatus.BUSY, "error": "another rebuild of this model is under way"}
         if request.if_revision not in (None, model.revision):
@@ -80,7 +88,7 @@ class RebuildCoordinator:
             }
         if request.mode == "if_idle" and (running := sum(group.in_flight for group in groups)):
             return {"status": RebuildStatus.BUSY, "error": f"mode is if_idle, and {running} requests are in flight"}
-        model.rebuild = Transaction(
+        model.rebuild = RebuildTransaction(
             attempt=model.rebuild.attempt + 1 if model.rebuild else 1,
             token=request.token,
             former=present.memory_plan,
@@ -96,11 +104,11 @@ class RebuildCoordinator:
     async def _outcome(self, model: ModelRecord) -> reports.Json:
         transaction = model.rebuild
         if driver := self._drivers.get(model.name):
-            await asyncio.shield(driver)  # a caller that goes away changes nothing
+            await asyncio.shield(driver)  # The rebuild goes on if its caller goes away.
         assert transaction and transaction.verdict
         return await self.report(model) | {"status": transaction.verdict.status, "error": transaction.verdict.error}
 
-    async def _drive(self, model: ModelRecord, transaction: Transaction) -> None:
+    async def _drive(self, model: ModelRecord, transaction: RebuildTransaction) -> None:
         while not self._nodes.settled:
             await asyncio.sleep(POLL_SECONDS)
         sending: dict[str, asyncio.Task[None]] = {}
@@ -113,26 +121,31 @@ class RebuildCoordinator:
         self._changed()
 
     async def _advance(
-        self, model: ModelRecord, transaction: Transaction, sending: dict[str, asyncio.Task[None]]
+        self, model: ModelRecord, transaction: RebuildTransaction, sending: dict[str, asyncio.Task[None]]
     ) -> None:
+        """Take one step: let the transaction decide, store the decision, send its orders, and wait for news."""
         groups = {group.spec.id: group for group in self._fleet.all_groups() if group.spec.id in transaction.groups}
         states = {name: group.state for name, group in groups.items()}
         orders = transaction.advance(states, time.time(), patience=self._fleet.config.drain_timeout)
-        self._fleet.note_rebuild(model, time.time())
+        apply_verdict(self._fleet, model, time.time())
+        # This save is the commit. A controller that restarts before it rolls back, and one that restarts after it goes
+        # forward. No order that follows from the verdict leaves until it is stored.
         self._save()
         for name, order in orders.items():
-            if order is None:
+            if order is None:  # The replica has not confirmed the verdict in time, so it is replaced.
                 await self._nodes.stop(groups[name].spec, Leave.AT_ONCE)
             elif name not in sending or sending[name].done():
                 sending[name] = background(self._send(transaction, groups[name], order))
         if transaction.is_open:
             unanswered = [task for task in sending.values() if not task.done()]
-            await asyncio.wait(
-                [background(asyncio.sleep(POLL_SECONDS)), *unanswered], return_when=asyncio.FIRST_COMPLETED
-            )
+            tick = background(asyncio.sleep(POLL_SECONDS))
+            await asyncio.wait([tick, *unanswered], return_when=asyncio.FIRST_COMPLETED)
 
-    async def _send(self, transaction: Transaction, group: Group, order: RebuildOrder) -> None:
-        """Returns at once only with news. A group that does not answer is left to its agent, or to a deadline."""
+    async def _send(self, transaction: RebuildTransaction, group: Group, order: RebuildOrder) -> None:
+        """Send one order and pass its answer to the transaction. Without news, pause so that polling is paced.
+
+        A group that does not answer is left to its node agent, or to a deadline.
+        """
         with suppress(RayError):
             if group.leader:
                 answer = await group.leader.rebuild.remote(order)
@@ -143,3 +156,24 @@ class RebuildCoordinator:
 
     async def _refresh(self, model: ModelRecord) -> None:
         await self._nodes.refresh(group.spec.node for group in self._fleet.groups(model))
+
+
+def apply_verdict(fleet: Fleet, model: ModelRecord, now: float) -> None:
+    """Give the model its new size and revision once its rebuild has succeeded, and log how the rebuild ends."""
+    transaction = model.rebuild
+    if transaction is None or transaction.verdict is None:
+        return
+    if transaction.verdict.status is RebuildStatus.OK and model.rebuilt is not transaction.target:
+        model.rebuilt = transaction.target
+        model.revision += 1
+    if transaction.is_open:
+        return
+    geometry = transaction.target.memory_plan.geometry
+    sizes = (
+        f"{geometry.full_pages * geometry.page_size:,} full and {geometry.window_pages * geometry.page_size:,} "
+        f"window tokens, prefill limit {geometry.effective_prefill:,}"
+    )
+    if transaction.verdict.error:
+        fleet.record(now, "rolled_back", model.name, f"not to {sizes}: {transaction.verdict.error}")
+    else:
+        fleet.record(now, "rebuilt", model.name, f"revision {model.revision}: {sizes}")

@@ -1,11 +1,11 @@
-"""What a rebuild asks for, and the size that would follow."""
+"""Works out the size that a rebuild request would give a model, or why it cannot."""
 
 from dataclasses import replace
 
 from cluster.control.fleet import Fleet, ModelRecord
 from cluster.control.ledger import Ledger
 from cluster.control.memory_planner import DEFAULTS, MemoryPlanner
-from cluster.control.rebuild.transaction import Sized
+from cluster.control.rebuild.transaction import ModelSize
 from cluster.rebuild_request import RebuildRequest
 from cluster.state import GroupState
 from kvcache.sizing import SizingError
@@ -15,14 +15,16 @@ _WINDOW_FIELDS = ("swa_num_tokens", "num_swa_pages", "swa_full_tokens_ratio")
 _KEYS = ("num_tokens", "swa_num_tokens", "swa_full_tokens_ratio", "max_prefill_length")
 
 
-def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> tuple[Sized, Sized]:
-    """The present size and the target. Raises a `ValueError` that gives the valid range."""
+def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> tuple[ModelSize, ModelSize]:
+    """Return the present size and the target size, or raise a `ValueError` that gives the valid range."""
     if model.source is None:
         raise SizingError(model.failure.cause if model.failure else "the model's config.json has not been read yet")
     ledger = Ledger(fleet, model)
-    present = model.rebuilt or ((memory_plan := ledger.prospect()) and Sized(model.config, memory_plan))
+    present = model.rebuilt
+    if present is None and (configured := ledger.prospect()):
+        present = ModelSize(keys=model.config, memory_plan=configured)
     if model.rebuilt and not fleet.groups(model, GroupState.LOADING, GroupState.READY):
-        ledger = Ledger(fleet, replace(model, rebuilt=None))  # the size that it has may be what no longer fits
+        ledger = Ledger(fleet, replace(model, rebuilt=None))  # Its present size may be what no longer fits.
     room = ledger.room()
     if not present or not room:
         raise SizingError(f"the model cannot be placed: {ledger.obstacle()}")
@@ -36,15 +38,22 @@ def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> t
         "dtype": present.memory_plan.dtype,
     }
     down_to_floor = live_ratio or keys.swa_num_tokens is not None
-    planner = MemoryPlanner(keys.model_copy(update=limits), model.source.description, room.device, down_to_floor)
-    return present, Sized(keys, planner.plan(room.free if keys.num_tokens is not None else room.share), live_ratio)
+    planner = MemoryPlanner(
+        config=keys.model_copy(update=limits),
+        model=model.source.description,
+        device=room.device,
+        down_to_floor=down_to_floor,
+    )
+    memory_plan = planner.plan(room.free if keys.num_tokens is not None else room.share)
+    return present, ModelSize(keys=keys, memory_plan=memory_plan, live_ratio=live_ratio)
 
 
 def config_drift(fleet: Fleet, model: ModelRecord) -> dict[str, float | None]:
-    """The keys to set, or where None to remove, for a start to give the live geometry."""
+    """Return the keys to set, or where None to remove, so that a fresh start would give the live geometry."""
     if model.rebuilt is None:
         return {}
-    geometry, defaults = model.rebuilt.memory_plan.geometry, DEFAULTS[fleet.kind_for(model)]
+    geometry = model.rebuilt.memory_plan.geometry
+    defaults = DEFAULTS[fleet.kind_for(model)]
     wanted = {key: getattr(model.rebuilt.keys, key) for key in _KEYS}
     if geometry.effective_prefill != (wanted["max_prefill_length"] or defaults.max_prefill_length):
         wanted["max_prefill_length"] = geometry.effective_prefill  # a start refuses a window pool that lowers it
@@ -53,10 +62,10 @@ def config_drift(fleet: Fleet, model: ModelRecord) -> dict[str, float | None]:
     return {key: value for key, value in wanted.items() if value != getattr(model.config, key)}
 
 
-def _changes(request: RebuildRequest, present: Sized) -> dict[str, float | None]:
-    full, window = (
-        [name for name in names if getattr(request, name) is not None] for names in (_FULL_FIELDS, _WINDOW_FIELDS)
-    )
+def _changes(request: RebuildRequest, present: ModelSize) -> dict[str, float | None]:
+    """Translate the request's fields into the configuration keys that they replace."""
+    full = [name for name in _FULL_FIELDS if getattr(request, name) is not None]
+    window = [name for name in _WINDOW_FIELDS if getattr(request, name) is not None]
     for given in (full, window):
         if len(given) > 1:
             raise SizingError(f"give only one of {' and '.join(given)}")

@@ -1,4 +1,7 @@
-"""The controller's side of a live rebuild, as a pure state machine: what the replicas said, and what to do next."""
+"""The controller's side of a live rebuild, as a pure state machine: what the replicas said, and what to do next.
+
+It is a two-phase commit. All replicas prepare, then they apply one at a time, and then all commit or all roll back.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,13 +12,13 @@ from cluster.rebuild_request import RebuildStatus
 from cluster.state import GroupState
 from workers.rebuild import RebuildAnswer, RebuildOrder, RebuildPhase, RebuildStep
 
-LEAST_WORK_SECONDS = 3.0
-"""A shorter timeout ends only a wait for running requests: it is the way to ask for a rebuild that need not wait."""
+MIN_WORK_SECONDS = 3.0
+"""The least time that the work itself gets. A shorter timeout ends only the wait for running requests."""
 
 
 @dataclass(frozen=True)
-class Sized:
-    """A model's size, and the keys that gave it: the next rebuild keeps the rule of any key that it leaves out."""
+class ModelSize:
+    """A model's memory plan with the keys that gave it. The next rebuild keeps any key that it does not set."""
 
     keys: ModelConfig
     memory_plan: MemoryPlan
@@ -29,13 +32,13 @@ class Verdict:
 
 
 @dataclass
-class Transaction:
-    """Its verdict is stored before any order that follows from it is sent."""
+class RebuildTransaction:
+    """One attempt at a rebuild. Its verdict must be stored before any order that follows from it is sent."""
 
     attempt: int
     token: str  # of the call that began it
     former: MemoryPlan
-    target: Sized
+    target: ModelSize
     groups: tuple[str, ...]  # in the order in which they apply
     preempt: bool
     started_at: float
@@ -50,50 +53,64 @@ class Transaction:
         return self.ended_at is None
 
     def waits_for(self, group: str) -> str | None:
+        """Say what keeps that group from being prepared, if anything does."""
         answer = self.answers.get(group)
         return answer.detail if answer and answer.phase is RebuildPhase.DEFERRED and not self.verdict else None
 
     def hear(self, group: str, answer: RebuildAnswer) -> None:
+        """Take in a replica's answer. One that is late or belongs to another attempt is ignored."""
         if answer.attempt == self.attempt and answer.phase >= self._phase(group):
             self.answers[group] = answer
 
     def abort(self, why: str, status: RebuildStatus = RebuildStatus.ROLLED_BACK) -> None:
-        """Too late once there is a verdict."""
+        """Decide to roll back, unless there is a verdict already."""
         self.verdict = self.verdict or Verdict(status, why)
 
     def resume(self) -> None:
-        """After the controller's restart: forward if it was committed, and otherwise back."""
+        """Go on after the controller's restart: forward if the rebuild was committed, and otherwise back."""
         self.abort("the controller restarted")
         self.told_at = None
 
     def advance(self, states: Mapping[str, GroupState], now: float, patience: float) -> dict[str, RebuildOrder | None]:
-        """The orders to send now, given the groups that exist.
+        """Return the order to send to each group now, given the states of the groups that exist.
 
         None stands for a group that has had `patience` seconds to confirm the verdict, and must be replaced.
         """
         if not self.verdict:
             self._decide(states, now)
-        if not self.verdict:
-            unprepared = [group for group in self.groups if self._phase(group) < RebuildPhase.PREPARED]
-            if unprepared:
-                return {
-                    group: self._order(RebuildStep.PREPARE) for group in unprepared if states[group] is GroupState.READY
-                }
-            return {
-                next(group for group in self.groups if self._phase(group) < RebuildPhase.APPLIED): self._order(
-                    RebuildStep.APPLY
-                )
-            }
-        # A group that is still loading has been told nothing.
-        told = (group for group in self.groups if states.get(group) not in (None, GroupState.LOADING))
-        unconfirmed = [group for group in told if self._phase(group) < RebuildPhase.COMMITTED]
+        if self.verdict:
+            return self._announce(self.verdict, states, now, patience)
+        if unprepared := self._before(RebuildPhase.PREPARED):
+            ready = [group for group in unprepared if states[group] is GroupState.READY]
+            return dict.fromkeys(ready, self._order(RebuildStep.PREPARE))
+        next_group = self._before(RebuildPhase.APPLIED)[0]
+        return {next_group: self._order(RebuildStep.APPLY)}
+
+    def _announce(
+        self, verdict: Verdict, states: Mapping[str, GroupState], now: float, patience: float
+    ) -> dict[str, RebuildOrder | None]:
+        """Order the commit or the rollback from those who have not confirmed it, and end once all have."""
+        # A group that is still loading has been told nothing, so it has nothing to confirm.
+        unconfirmed = [
+            group
+            for group in self._before(RebuildPhase.COMMITTED)
+            if states.get(group) not in (None, GroupState.LOADING)
+        ]
         if not unconfirmed:
             self.ended_at = now
-        self.told_at = now if self.told_at is None else self.told_at
-        order = self._order(RebuildStep.COMMIT if self.verdict.status is RebuildStatus.OK else RebuildStep.ROLL_BACK)
-        return dict.fromkeys(unconfirmed, None if now > self.told_at + patience else order)
+        if self.told_at is None:
+            self.told_at = now
+        if now > self.told_at + patience:
+            return dict.fromkeys(unconfirmed, None)
+        step = RebuildStep.COMMIT if verdict.status is RebuildStatus.OK else RebuildStep.ROLL_BACK
+        return dict.fromkeys(unconfirmed, self._order(step))
+
+    def _before(self, phase: RebuildPhase) -> list[str]:
+        """List the groups that have not reached `phase`."""
+        return [group for group in self.groups if self._phase(group) < phase]
 
     def _decide(self, states: Mapping[str, GroupState], now: float) -> None:
+        """Reach a verdict if a replica has failed or gone, if all have applied, or if time has run out."""
         for group in self.groups:
             if self._phase(group) is RebuildPhase.FAILED:
                 self.abort(f"replica {group} failed: {self.answers[group].detail}")
@@ -105,11 +122,14 @@ class Transaction:
             self.verdict = self.verdict or Verdict(RebuildStatus.OK, None)
             return
         waits = "".join(f"; on {group}, {wait}" for group in self.groups if (wait := self.waits_for(group)))
-        if now > self.started_at + (self.timeout if waits else max(self.timeout, LEAST_WORK_SECONDS)):
+        allowed = self.timeout if waits else max(self.timeout, MIN_WORK_SECONDS)
+        if now > self.started_at + allowed:
             self.abort(f"it was not done within its timeout of {self.timeout:g} s{waits}", RebuildStatus.TIMEOUT)
 
     def _phase(self, group: str) -> RebuildPhase:
         return self.answers[group].phase if group in self.answers else RebuildPhase.DEFERRED
 
     def _order(self, step: RebuildStep) -> RebuildOrder:
-        return RebuildOrder(self.attempt, step, self.target.memory_plan.geometry, self.preempt)
+        return RebuildOrder(
+            attempt=self.attempt, step=step, target=self.target.memory_plan.geometry, preempt=self.preempt
+        )

@@ -1,0 +1,45 @@
+"""A request while it is inside the engine."""
+
+from kvcache.sequence import PagedSequence
+from workers.batch import MAX_PROMPT_LOGPROB_ROWS
+from workers.engine.grammars import GrammarMatcher
+from workers.messages import FinishReason, Request
+
+
+class RequestState(PagedSequence):
+    """A request with its tokens so far, its KV cache pages, and its place in its grammar."""
+
+    __slots__ = ("cached_tokens", "matcher", "max_length", "plain", "request", "stop_tokens", "unscored")
+
+    def __init__(self, request: Request, matcher: GrammarMatcher | None = None) -> None:
+        super().__init__(request.prompt, request.cache_salt)
+        self.tokens.extend(request.generated)
+        self.request = request
+        self.matcher = matcher
+        # A plain request is sampled straight from its logits, and reports nothing about them.
+        self.plain = matcher is None and request.sampling.plain and not request.min_tokens
+        self.stop_tokens = request.stop_tokens | request.extra_stop_tokens
+        self.max_length = self.prompt_length + request.max_tokens
+        self.cached_tokens: int | None = None  # the prefix cache hit, which is settled at its first admission
+        # The prompt positions whose logits are still wanted, each for the log-probability of the token after it.
+        first_scored = request.score_from or self.prompt_length
+        self.unscored = range(first_scored - 1, self.prompt_length - 1)
+
+    def cacheable_prefix(self) -> PagedSequence:
+        """Return as much of the request as the prefix cache may serve. A cached position yields no logits."""
+        if not self.unscored:
+            return self
+        return PagedSequence(self.tokens[: self.unscored.start + 1], self.salt)
+
+    def limit_budget(self, budget: int) -> int:
+        """Return what a step's prefill budget allows this request and those after it."""
+        return min(budget, MAX_PROMPT_LOGPROB_ROWS) if self.unscored else budget
+
+    def finish_reason(self, token: int | None) -> FinishReason | None:
+        """Say why the request ends if `token` is its next, or return None if it goes on."""
+        if token is None:
+            grammar_failed = self.matcher is not None and self.matcher.failed
+            return FinishReason.GRAMMAR_FAILED if grammar_failed else FinishReason.NOT_FINITE
+        if token in self.stop_tokens:
+            return FinishReason.STOP
+        return FinishReason.LENGTH if len(self.tokens) + 1 >= self.max_length else None
