@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
@@ -21,86 +22,132 @@ from workers.model.sharding import WINDOW_POOL, HeadShard
 from workers.model.tensors import FP4, Packing
 
 STEPS = [(141, 3, 0), (21, 1, 1), (1, 1, 1), (1, 0, 0)]
-"""Rows by request: more than a tile, a continued prompt beside decoding, and decoding with and without padding."""
+"""Rows by request: more than a tile, a chunked prefill beside decode, and decode with and without padding."""
 
 CLAMPED = Activation(ActivationKind.SILU, limit=1.5, offset=1.0, sharpness=1.702)
 
 
 def norms(rig, width):
-    k, rows = rig.start(), rig.random(37, width + 16)
-    stream, update = k.columns(rows, range(16, width + 16)), rig.random(37, width)
-    plain, centred = rig.norm(width), rig.norm(width, centred=True)
+    kernels = rig.start()
+    rows = rig.random(37, width + 16)
+    hidden_states = kernels.columns(rows, range(16, width + 16))
+    update = rig.random(37, width)
+    plain = rig.norm(width)
+    centred = rig.norm(width, centred=True)
     results = (
-        k.norm(stream, plain),
-        k.norm(stream, centred),
-        k.add(stream, update),
-        k.add(stream, update, plain, (2, 3)),
+        kernels.norm(hidden_states, plain),
+        kernels.norm(hidden_states, centred),
+        kernels.add(hidden_states, update),
+        kernels.add(hidden_states, update, plain, (2, 3)),
     )
     return torch.cat([result.float() for result in results])
 
 
 def activations(rig, width):
-    k, rows = rig.start(), rig.random(19, 64)
+    kernels = rig.start()
+    rows = rig.random(19, 64)
     rows[3] = torch.nan
     up, gate = (Weights(rig.random(width, 64, scale=0.2), rig.random(width)) for _ in range(2))
-    plain, gated, gelu = k.matrix(up), k.matrix(up, gate), Activation(ActivationKind.GELU_TANH)
+    plain = kernels.matrix(up)
+    gated = kernels.matrix(up, gate)
+    gelu = Activation(ActivationKind.GELU_TANH)
     uses = (plain, gelu), (gated, gelu), (gated, Activation(ActivationKind.SILU)), (gated, CLAMPED)
-    return torch.cat([k.linear(rows, *use) for use in uses])
+    return torch.cat([kernels.linear(rows, matrix, activation) for matrix, activation in uses])
 
 
-def attention(rig, width, heads=range(4), group=2, window=None, page_size=16, extras=False, overflow=False):
+def attention(rig, head_dim, heads=range(4), group_size=2, window=None, page_size=16, extras=False, overflow=False):
     """With `extras`: norms, sinks, a soft cap, and a second layer that writes nothing."""
-    kv_heads = range(heads[0] // group, heads[-1] // group + 1)
-    entry = Entry(WINDOW_POOL if window else FULL_POOL, (2, len(kv_heads), width))
-    k, shard = rig.start(entry, window=window, page_size=page_size), HeadShard(heads, kv_heads, group)
+    kv_heads = range(heads[0] // group_size, heads[-1] // group_size + 1)
+    entry = Entry(WINDOW_POOL if window else FULL_POOL, (2, len(kv_heads), head_dim))
+    kernels = rig.start(entry, window=window, page_size=page_size)
+    shard = HeadShard(heads, kv_heads, group_size)
     layer = AttentionLayer(
-        shard, width, width**-0.5, window, rig.layout.region(1), rig.angles(width), rig.angles(width)
+        heads=shard,
+        head_dim=head_dim,
+        scale=head_dim**-0.5,
+        window=window,
+        region=rig.layout.region(1),
+        query_cos_sin=rig.cos_sin(head_dim),
+        key_cos_sin=rig.cos_sin(head_dim),
     )
     if extras:
-        norms = {"query_norm": rig.norm(width), "key_norm": rig.norm(width), "value_norm": rig.norm(width)}
+        norms = {"query_norm": rig.norm(head_dim), "key_norm": rig.norm(head_dim), "value_norm": rig.norm(head_dim)}
         layer = replace(layer, **norms, soft_cap=2.0, sinks=rig.random(len(heads), scale=2))
-    qkv, queries = rig.inputs(len(heads) + 2 * len(kv_heads), width), rig.inputs(len(heads), width)
+    qkv = rig.inputs(len(heads) + 2 * len(kv_heads), head_dim)
+    queries = rig.inputs(len(heads), head_dim)
     if overflow:
-        qkv[45, -1], qkv[130, len(heads) * width] = torch.inf, torch.nan  # in a value, and in a key
+        qkv[45, -1] = torch.inf  # in a value
+        qkv[130, len(heads) * head_dim] = torch.nan  # in a key
 
     def forward():
-        attended = k.attend(k.look_up(qkv), layer)
-        return attended + k.attend(k.look_up(queries), replace(layer, writes=False)) if extras else attended
+        attended = kernels.attend(kernels.look_up(qkv), layer)
+        return attended + kernels.attend(kernels.look_up(queries), replace(layer, writes=False)) if extras else attended
 
-    return rig.run(forward, len(heads) * width, STEPS)
+    return rig.run(forward, len(heads) * head_dim, STEPS)
 
 
-def compressed_attention(rig, rate=None, heads=3, width=32, turning=8, index=None, page_size=16, steps=STEPS):
-    """`index` is the indexer's heads, their width, and the entries that it keeps."""
-    parts, widths = 2 if index else 1, [width] * bool(rate) + ([index[1]] if index else [])
-    entries = [Entry(WINDOW_POOL, (width,))]
-    for each in widths:
-        state = (2, parts, each, 4 // rig.dtype.itemsize)
-        entries += [Entry(FULL_POOL, (each,), rate), Entry(WINDOW_POOL, state, page_size)]
-    k = rig.start(*entries, window=page_size, page_size=page_size)
+class IndexerShape(NamedTuple):
+    heads: int
+    head_dim: int
+    keep: int
 
-    def compressor(width, entry):
-        regions = rig.layout.region(1, entry), rig.layout.region(1, entry + 1)
-        return CompressorLayer(rig.random(rate, parts, width), rig.norm(width), *regions)
+
+def compressed_attention(rig, rate=None, heads=3, head_dim=32, rotary_dim=8, indexer=None, page_size=16, steps=STEPS):
+    """Without a `rate` there is only the sliding window. `indexer` is an `IndexerShape`."""
+    parts = 2 if indexer else 1
+    compressor_dims = [head_dim] if rate else []
+    if indexer:
+        compressor_dims.append(indexer.head_dim)
+    entries = [Entry(WINDOW_POOL, (head_dim,))]
+    for dim in compressor_dims:
+        state = (2, parts, dim, 4 // rig.dtype.itemsize)
+        entries += [Entry(FULL_POOL, (dim,), rate), Entry(WINDOW_POOL, state, page_size)]
+    kernels = rig.start(*entries, window=page_size, page_size=page_size)
+
+    def compressor(dim, entry):
+        return CompressorLayer(
+            position_gates=rig.random(rate, parts, dim),
+            norm=rig.norm(dim),
+            entries=rig.layout.region(1, entry),
+            state=rig.layout.region(1, entry + 1),
+        )
 
     # The reference does not round the indexer's queries, and any rounding would change some row's choice.
-    angles = rig.angles(turning, right=index and rig.dtype is not torch.float32)
-    older = (
-        rate and compressor(width, entry=1),
-        index and IndexerLayer(index[0], index[2], compressor(index[1], entry=3)),
+    cos_sin = rig.cos_sin(rotary_dim, right_angles=bool(indexer) and rig.dtype is not torch.float32)
+    compressor_layer = compressor(head_dim, entry=1) if rate else None
+    indexer_layer = None
+    query_width = heads * head_dim
+    source_width = head_dim + 2 * parts * sum(compressor_dims)
+    if indexer:
+        indexer_layer = IndexerLayer(heads=indexer.heads, keep=indexer.keep, keys=compressor(indexer.head_dim, entry=3))
+        query_width += indexer.heads * indexer.head_dim
+        source_width += indexer.heads
+    layer = CompressedLayer(
+        head_dim=head_dim,
+        window=page_size,
+        region=rig.layout.region(1),
+        cos_sin=cos_sin,
+        entry_norm=rig.norm(head_dim),
+        sinks=rig.random(heads),
+        compressor=compressor_layer,
+        indexer=indexer_layer,
     )
-    layer = CompressedLayer(width, page_size, rig.layout.region(1), angles, rig.norm(width), rig.random(heads), *older)
-    queries = rig.inputs(heads * width + (index[0] * index[1] if index else 0))
-    sources = rig.inputs(width + 2 * parts * sum(widths) + (index[0] if index else 0))
-    return rig.run(lambda: k.attend_compressed(k.look_up(queries), k.look_up(sources), layer), heads * width, steps)
+    queries = rig.inputs(query_width)
+    sources = rig.inputs(source_width)
+
+    def forward():
+        return kernels.attend_compressed(kernels.look_up(queries), kernels.look_up(sources), layer)
+
+    return rig.run(forward, heads * head_dim, steps)
 
 
-def experts(rig, packing=None, hidden=160, inner=96):
+def moe(rig, packing=None, hidden=160, inner=96):
     def codes(*shape, low=0, high=256):
         return torch.randint(low, high, shape, generator=rig.generator, dtype=torch.uint8)
 
     def weights(outputs, inputs):
-        bias, blocks = rig.random(outputs, scale=0.3), packing and packing.scales_shape(1, inputs)[1]
+        bias = rig.random(outputs, scale=0.3)
+        blocks = packing.scales_shape(1, inputs)[1] if packing else None
         if packing is None:
             return Weights(rig.random(outputs, inputs, scale=inputs**-0.5), bias)
         if packing == FP4:
@@ -108,8 +155,10 @@ def experts(rig, packing=None, hidden=160, inner=96):
         finite = codes(outputs, inputs, high=127) | codes(outputs, inputs) & 128
         return PackedWeights(finite, bias, (1 + rig.random(outputs, blocks, scale=0.2)) / 1000, packing)
 
-    k = rig.start()
-    held = k.experts([Expert(weights(inner, hidden), weights(inner, hidden), weights(hidden, inner)) for _ in range(5)])
+    kernels = rig.start()
+    held = kernels.experts(
+        [Expert(weights(inner, hidden), weights(inner, hidden), weights(hidden, inner)) for _ in range(5)]
+    )
     results = []
     for count in (2, 90):
         chosen = torch.randint(-1, 7, (count, 3), generator=rig.generator).to(rig.device)  # some are other ranks'
@@ -117,19 +166,21 @@ def experts(rig, packing=None, hidden=160, inner=96):
         chosen[:, 0] = 1
         rows = rig.random(count, hidden)
         rows[1] = torch.nan
-        results.append(k.moe(rows, torch.cat([chosen, rig.random(count, 3).abs()], dim=1), held, CLAMPED))
+        results.append(kernels.moe(rows, torch.cat([chosen, rig.random(count, 3).abs()], dim=1), held, CLAMPED))
     return torch.cat(results)
 
 
-def draws(rig, vocabulary):
-    cuts = [{}, {"top_k": 5}, {"top_p": 0.8}, {"min_p": 0.1}, {"top_k": 12, "top_p": 0.9, "min_p": 0.02}]
-    cuts += [{"top_p": 0.05}, {"top_p": 0.0}, {"top_k": 10**12}]
-    samplings = [Sampling(1.3, seed=seed, **cut) for cut in cuts for seed in range(3)]
+def sampling(rig, vocabulary):
+    filters = [{}, {"top_k": 5}, {"top_p": 0.8}, {"min_p": 0.1}, {"top_k": 12, "top_p": 0.9, "min_p": 0.02}]
+    filters += [{"top_p": 0.05}, {"top_p": 0.0}, {"top_k": 10**12}]
+    samplings = [Sampling(1.3, seed=seed, **each) for each in filters for seed in range(3)]
     samplings += [Sampling(temperature) for temperature in (0, 1e-5, 1) for _ in range(4)]
     logits = rig.random(len(samplings), vocabulary, scale=2)
     logits[::2] = logits[::2].round()  # ties
     logits[:, ::7] = -torch.inf
-    logits[-12::4, 3], logits[-11::4, -1], logits[-10::4] = torch.nan, torch.inf, -torch.inf
+    logits[-12::4, 3] = torch.nan
+    logits[-11::4, -1] = torch.inf
+    logits[-10::4] = -torch.inf
     tokens = rig.start().sample(logits, samplings, range(len(samplings)))
     return torch.tensor([-1 if token is None else token for token in tokens])[:, None] == torch.arange(-1, vocabulary)
 
@@ -151,25 +202,34 @@ CASES = {
     "norms-7168": partial(norms, width=7168),
     "activations-77": partial(activations, width=77),
     "activations-2880": partial(activations, width=2880),
-    "attention-32-uneven-shard": partial(attention, width=32, heads=range(2, 7), group=3, page_size=24),
-    "attention-32-overflow": partial(attention, width=32, heads=range(2), window=40, overflow=True),
-    "attention-64-window-extras": partial(attention, width=64, heads=range(2), window=135, extras=True),
-    "attention-80-ungrouped": partial(attention, width=80, heads=range(2), group=1, window=33),
-    "attention-128": partial(attention, width=128),
-    "attention-128-wide-group": partial(attention, width=128, heads=range(18), group=18),
-    "attention-256-window": partial(attention, width=256, heads=range(2), window=40),
-    "attention-512-extras": partial(attention, width=512, heads=range(2), extras=True),
+    "attention-32-uneven-shard": partial(attention, head_dim=32, heads=range(2, 7), group_size=3, page_size=24),
+    "attention-32-overflow": partial(attention, head_dim=32, heads=range(2), window=40, overflow=True),
+    "attention-64-window-extras": partial(attention, head_dim=64, heads=range(2), window=135, extras=True),
+    "attention-80-ungrouped": partial(attention, head_dim=80, heads=range(2), group_size=1, window=33),
+    "attention-128": partial(attention, head_dim=128),
+    "attention-128-wide-group": partial(attention, head_dim=128, heads=range(18), group_size=18),
+    "attention-256-window": partial(attention, head_dim=256, heads=range(2), window=40),
+    "attention-512-extras": partial(attention, head_dim=512, heads=range(2), extras=True),
     "compressed-window-only": partial(compressed_attention, steps=_SHORT),
     "compressed-16": partial(compressed_attention, rate=16, steps=_SHORT),
-    "compressed-4-indexed": partial(compressed_attention, rate=4, index=(24, 16, 8), steps=_SHORT),
-    "compressed-128-wide": partial(compressed_attention, rate=128, width=512, turning=64, page_size=128),
-    "compressed-4-indexed-wide": partial(
-        compressed_attention, rate=4, heads=64, width=512, turning=64, index=(64, 128, 8), page_size=128, steps=_SHORT
+    "compressed-4-indexed": partial(
+        compressed_attention, rate=4, indexer=IndexerShape(heads=24, head_dim=16, keep=8), steps=_SHORT
     ),
-    "experts-float": experts,
-    "experts-fp8": partial(experts, packing=Packing(8, (128, 128))),
-    "experts-fp4": partial(experts, packing=FP4),
-    "draws-301": partial(draws, vocabulary=301),
-    "draws-9001": partial(draws, vocabulary=9001),
+    "compressed-128-wide": partial(compressed_attention, rate=128, head_dim=512, rotary_dim=64, page_size=128),
+    "compressed-4-indexed-wide": partial(
+        compressed_attention,
+        rate=4,
+        heads=64,
+        head_dim=512,
+        rotary_dim=64,
+        indexer=IndexerShape(heads=64, head_dim=128, keep=8),
+        page_size=128,
+        steps=_SHORT,
+    ),
+    "moe-float": moe,
+    "moe-fp8": partial(moe, packing=Packing(8, (128, 128))),
+    "moe-fp4": partial(moe, packing=FP4),
+    "sampling-301": partial(sampling, vocabulary=301),
+    "sampling-9001": partial(sampling, vocabulary=9001),
     "moves": moves,
 }

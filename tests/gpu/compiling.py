@@ -24,8 +24,12 @@ from workers.spec import DeviceKind
 
 class Compiler:
     def __init__(self, capability, dtype):
-        self._chip, self._dtype, self._seen, self._occasion = Chip(divmod(capability, 10), 108), dtype, set(), ""
-        target, launch = GPUTarget("cuda", capability, 32), triton.JITFunction.run
+        self._chip = Chip(divmod(capability, 10), 108)
+        self._dtype = dtype
+        self._seen = set()
+        self._occasion = ""
+        target = GPUTarget("cuda", capability, 32)
+        launch = triton.JITFunction.run
         triton.runtime.driver.set_active(
             SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
         )
@@ -36,12 +40,12 @@ class Compiler:
         CASES[name](Rig(getattr(torch, self._dtype), device=torch.device("cpu"), chip=self._chip))
 
     def model(self, folder):
-        """What is compiled while it loads, and then what is compiled while it serves."""
+        """Report what is compiled while a model loads, and then what is compiled while it serves."""
         self._occasion = "load"
         with (
             patch("workers.engine.model_runner.device_of", return_value=torch.device("cpu")),
             patch.object(Chip, "of", return_value=self._chip),
-            patch("workers.kernels.gpu.sampling.fetch", lambda drawn: [1] * len(drawn)),
+            patch("workers.kernels.gpu.sampling.fetch", lambda sampled_tokens: [1] * len(sampled_tokens)),
             running(folder, dtype=self._dtype, kind=DeviceKind.GPU, max_prefill_length=256) as engine,
         ):
             engine.runner.kernels.warm_up(engine.runner.run)
@@ -54,13 +58,12 @@ class Compiler:
             self._seen.add(kernel.hash)
             lines = [line.split() for line in kernel.asm["ptx"].splitlines()]
             words = {word for line in lines for word in line[:2]}
+            prefixes = ("ld.global", "cp.async.c", "mma.", "wgmma.mma")
             report = {
                 "occasion": self._occasion,
                 "kernel": kernel.name,
                 "shared": kernel.metadata.shared,
-                "instructions": sorted(
-                    w for w in words if w.startswith(("ld.global", "cp.async.c", "mma.", "wgmma.mma"))
-                ),
+                "instructions": sorted(word for word in words if word.startswith(prefixes)),
             }
             print(json.dumps(report), flush=True)
 
@@ -68,4 +71,7 @@ class Compiler:
 if __name__ == "__main__":
     compiler = Compiler(int(sys.argv[1]), sys.argv[2])
     for name in sys.argv[3:]:
-        compiler.case(name) if name in CASES else compiler.model(Path(name))
+        if name in CASES:
+            compiler.case(name)
+        else:
+            compiler.model(Path(name))

@@ -15,22 +15,31 @@ def mended_interpreter(monkeypatch):
 
 
 def _hasten(interpreter, monkeypatch):
-    """It patches Triton's language anew at each call within a kernel, where once for each launch will do."""
-    patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+    """Patch Triton's language once per launch. The interpreter does it anew at each call within a kernel."""
+    patch_language = interpreter._patch_lang
+    launch = interpreter.GridExecutor.__call__
+    patched = {}
 
     def patch_once(function):
         if function.__module__ not in patched:
             patched[function.__module__] = patch_language(function)
         return patched[function.__module__]
 
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", lambda *a, **k: patched.clear() or launch(*a, **k))
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
 
 
 def _teach_bfloat16(interpreter, monkeypatch):
-    """It holds bfloat16 as integers, which it multiplies as such, and truncates where a GPU rounds."""
-    builder, handle, tl = interpreter.InterpreterBuilder, interpreter.TensorHandle, interpreter.tl
-    cast, dot = builder.cast_impl, builder.create_dot
+    """Fix bfloat16. The interpreter holds and multiplies it as integers, and truncates where a GPU rounds."""
+    builder = interpreter.InterpreterBuilder
+    handle = interpreter.TensorHandle
+    tl = interpreter.tl
+    cast = builder.cast_impl
+    dot = builder.create_dot
 
     def widened(value):
         is_narrow = value.dtype.scalar == tl.bfloat16

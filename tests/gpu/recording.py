@@ -26,6 +26,12 @@ class _RefusingHostCalls(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+def _rerun_into(results, call):
+    """Repeat an operation, and put its results into the tensors that it returned during the capture."""
+    for old, new in zip(tree_leaves(results), tree_leaves(call()), strict=True):
+        old.copy_(new)
+
+
 class RecordedGraph(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -38,15 +44,14 @@ class RecordedGraph(TorchDispatchMode):
         call = partial(operation, *args, **kwargs or {})
         results = call()
         if not operation.is_view:
-            self._calls.append(
-                lambda: [old.copy_(new) for old, new in zip(*map(tree_leaves, (results, call())), strict=True)]
-            )
+            self._calls.append(partial(_rerun_into, results, call))
         return results
 
     @contextmanager
     def capture(self, **options):
         def recorded(*args, **kwargs):
-            self._calls.append(call := partial(launch, *args, **kwargs))
+            call = partial(launch, *args, **kwargs)
+            self._calls.append(call)
             with _disable_current_modes(), torch._C.DisableTorchFunction():
                 call()
 

@@ -23,20 +23,20 @@ from workers.kernels.selection import device_of
 from workers.model.sharding import WINDOW_POOL, Shard
 from workers.spec import DeviceKind, Seat
 
-LONGEST = 320
+MAX_LENGTH = 320
 REQUESTS = 3
 POOLS = FULL_POOL, WINDOW_POOL
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
-"""Of the largest value of a row."""
+"""The allowed error, relative to the largest value of a row."""
 
-_CARD = device_of(Seat(DeviceKind.GPU))
-_BEFORE_AMPERE = torch.cuda.is_available() and Chip.of(_CARD).capability < (8, 0)
+_GPU = device_of(Seat(DeviceKind.GPU))
+_BEFORE_AMPERE = torch.cuda.is_available() and Chip.of(_GPU).capability < (8, 0)
 DTYPES = ["float16"] if _BEFORE_AMPERE else ["float32", "float16", "bfloat16"]
-"""Those in which every case can run here."""
+"""The dtypes in which every case can run on this machine."""
 
 
 def layout_of(layers, dtype, window=None, page_size=16):
-    """It always has both pools, so that a kernel that reads the wrong one is found out."""
+    """Return a layout that always has both pools, so that a kernel that reads the wrong one is found out."""
     dtype = DType(str(dtype).removeprefix("torch."))
     return CacheLayout((PoolSpec("full", dtype), PoolSpec("window", dtype, window)), tuple(layers), page_size)
 
@@ -51,77 +51,93 @@ def one_rank(device):
 
 
 class Rig:
-    """The same calls give the same inputs on both back ends."""
+    """Drives the Triton or the reference back end. The same calls give the same inputs on both."""
 
     def __init__(self, dtype, reference=False, device=None, chip=None):
-        self.dtype, self.device = dtype, device or _CARD
-        self._reference, self._chip = reference, chip or Chip.of(self.device)
+        self.dtype = dtype
+        self.device = device or _GPU
+        self._reference = reference
+        self._chip = chip or Chip.of(self.device)
         self.generator = torch.Generator().manual_seed(0)
 
     def start(self, *entries, window=None, page_size=16):
-        """The back end, for a layer that stores `entries`. Pages lie in many slabs, out of order, and hold NaN."""
+        """Start a back end for a layer that stores `entries`. Pages lie in many slabs, out of order, and hold NaN."""
         before = LayerCache(tuple(Entry(pool, (16,)) for pool in POOLS))
         self.layout = layout_of([before, LayerCache(entries)], self.dtype, window, page_size)
-        pages = REQUESTS * pages_for(LONGEST, page_size)
+        pages = REQUESTS * pages_for(MAX_LENGTH, page_size)
         with patch("kvcache.slabs.slab_pages", return_value=5):
             self.storage = storage_of(self.layout, pages, self.device)
         for slabs in self.storage.pools.values():
             for page in range(pages):
                 slabs.page(page).view(torch.int16).fill_(-1)
         self._ids = np.stack([torch.randperm(pages, generator=self.generator).int().numpy() for _ in POOLS])
-        kind, last = (ReferenceKernels, self.device) if self._reference else (TritonKernels, self._chip)
-        self.kernels = kind(self.storage, one_rank(self.device), self.dtype, last)
+        if self._reference:
+            self.kernels = ReferenceKernels(self.storage, one_rank(self.device), self.dtype, self.device)
+        else:
+            self.kernels = TritonKernels(self.storage, one_rank(self.device), self.dtype, self._chip)
         return self.kernels
 
     def random(self, *shape, scale=1.0):
-        """float32, and exact in the model's type."""
+        """Return float32 values that are exact in the model's dtype."""
         return (scale * torch.randn(shape, generator=self.generator)).to(self.dtype).to(self.device, torch.float32)
 
     def norm(self, width, centred=False):
         return NormWeights(1 + self.random(width, scale=0.2), self.random(width) if centred else None, 1e-5)
 
-    def angles(self, width, right=False):
-        """Turning by `right` angles rounds nothing."""
-        turns = self.random(LONGEST, width // 2, scale=3)
-        if right:
-            turns = turns.round() * torch.pi / 2
-        table = torch.cat([turns.cos(), turns.sin()], dim=1)
-        return table.round() if right else table
+    def cos_sin(self, width, right_angles=False):
+        """Return a RoPE table of random angles. Rotating by `right_angles` involves no rounding."""
+        angles = self.random(MAX_LENGTH, width // 2, scale=3)
+        if right_angles:
+            angles = angles.round() * torch.pi / 2
+        table = torch.cat([angles.cos(), angles.sin()], dim=1)
+        return table.round() if right_angles else table
 
     def inputs(self, *shape):
-        """A table with a row for each position of each request, for `look_up`."""
-        return self.random(REQUESTS * LONGEST, prod(shape))
+        """Return a table for `look_up`, with a row for each position of each request."""
+        return self.random(REQUESTS * MAX_LENGTH, prod(shape))
 
     def run(self, forward, width, steps):
-        """The rows of all steps, each of which says how many rows each request computes. Graphs take what they can."""
-        launch, graphs, computed, results = self.kernels.compile(forward), None, [0] * REQUESTS, []
+        """Run `steps`, which give each request's row count, through graphs where possible. Return all the rows."""
+        run_eagerly = self.kernels.compile(forward)
+        graphs = None
+        computed = [0] * REQUESTS
+        results = []
         if not self._reference:
             room = torch.empty(REQUESTS + 1, width, device=self.device)
-            graphs = DecodeGraphs(partial(self.kernels.run, forward), self.storage, room, LONGEST)
+            graphs = DecodeGraphs(partial(self.kernels.run, forward), self.storage, room, MAX_LENGTH)
         for counts in steps:
             batch = self._batch(computed, counts)
-            results.append((graphs.replay if graphs and graphs.takes(batch) else launch)(batch).clone())
+            run = graphs.replay if graphs and graphs.can_replay(batch) else run_eagerly
+            results.append(run(batch).clone())
             computed = np.add(computed, counts)
         return torch.cat(results)
 
     def _batch(self, computed, counts):
-        ids, size = self._ids.reshape(2, REQUESTS, -1).copy(), self.layout.page_size
+        ids = self._ids.reshape(2, REQUESTS, -1).copy()
+        size = self.layout.page_size
+        window = self.layout.pools[WINDOW_POOL].window or MAX_LENGTH
         for request, start in enumerate(computed):
-            ids[
-                WINDOW_POOL, request, : max(0, start - (self.layout.pools[WINDOW_POOL].window or LONGEST) + 1) // size
-            ] = -1
+            pages_behind_window = max(0, start - window + 1) // size
+            ids[WINDOW_POOL, request, :pages_behind_window] = -1
         requests = np.repeat(np.arange(REQUESTS, dtype=np.int32), counts)
         positions = np.concatenate([np.arange(a, a + n, dtype=np.int32) for a, n in zip(computed, counts, strict=True)])
         rows = np.arange(len(requests), dtype=np.int32)
-        return Batch(requests * LONGEST + positions, positions, requests * ids.shape[2], ids.reshape(2, -1), rows)
+        return Batch(
+            tokens=requests * MAX_LENGTH + positions,
+            positions=positions,
+            tables=requests * ids.shape[2],
+            pages=ids.reshape(2, -1),
+            sampled=rows,
+        )
 
 
 def check(case, dtype):
-    """The case gives the same on Triton as on the reference. Returns the largest error, relative to its row."""
+    """Check that Triton and the reference agree on a case. Return the largest error, relative to its row."""
     ours, exact = (case(Rig(dtype, reference)).float().cpu() for reference in (False, True))
     assert ours.shape == exact.shape and exact.isfinite().any()
     assert torch.equal(ours.isfinite(), exact.isfinite()), "other values are finite than in the reference"
-    ours, exact = ours.nan_to_num(0, 0, 0), exact.nan_to_num(0, 0, 0)
+    ours = ours.nan_to_num(0, 0, 0)
+    exact = exact.nan_to_num(0, 0, 0)
     error = ((ours - exact).abs().amax(1) / exact.abs().amax(1).clamp(min=1e-6)).max().item()
     assert error <= TOLERANCES[dtype], f"the error is {error:.2g}"
     return error

@@ -16,7 +16,7 @@ from workers.spec import DeviceKind
 
 @contextmanager
 def on_triton(folder, **options):
-    """Its slabs are small, so that a rebuild releases and adds whole ones."""
+    """Run an engine on Triton. Its slabs are small, so that a rebuild releases and adds whole ones."""
     with (
         patch("kvcache.slabs.slab_pages", return_value=4),
         running(folder, kind=DeviceKind.GPU, **{"max_running_requests": 4} | options) as engine,
@@ -25,17 +25,19 @@ def on_triton(folder, **options):
         yield engine
 
 
-def strand(engine):
-    """Has the next requests begin beyond the first pages. Returns the pools' sizes without those beyond, and as now."""
-    pools, geometry, kept = engine.cache.pools, engine.cache.geometry, 12
+def allocate_high_pages_first(engine):
+    """Make the next requests take pages that a shrink must move. Return the shrunk and the present pool sizes."""
+    pools = engine.cache.pools
+    geometry = engine.cache.geometry
+    kept = 12
     for pool in pools.all:
         pool._free.sort(key=lambda page: page >= kept)
     return [{"full_pages": pages, "window_pages": geometry.window_pages} for pages in (kept, geometry.full_pages)]
 
 
 def check_across_a_rebuild(engine, folder):
-    """Chunked, batched, past the window, while running requests' pages move, and after a hit on moved pages."""
-    small, large = strand(engine)
+    """Check chunked prefill, batching and the sliding window while pages move, then a prefix hit on moved pages."""
+    small, large = allocate_high_pages_first(engine)
     longest = max(70, engine.cache.page_size + 9)
     samplings = Sampling(logprobs=0), Sampling(0.9, seed=1, logprobs=0), Sampling(logprobs=0)
     requests = [
@@ -44,7 +46,8 @@ def check_across_a_rebuild(engine, folder):
     ]
     for request in requests:
         engine.scheduler.add(request)
-    outputs, targets = {}, [small, large]
+    outputs = {}
+    targets = [small, large]
     while engine.busy:
         for output in engine.step():
             output.merge_into(outputs)
@@ -53,7 +56,8 @@ def check_across_a_rebuild(engine, folder):
             assert rebuild(engine, **target).moved_locked_pages or target is large
     assert not targets
     for request in requests:
-        output, sampling = outputs[request.id], request.sampling
+        output = outputs[request.id]
+        sampling = request.sampling
         assert len(output.tokens) == request.max_tokens
         reported = [each.chosen for each in output.logprobs]
         oracle.check(folder, request.prompt, output.tokens, reported, sampling.temperature, sampling.seed)
@@ -63,7 +67,8 @@ def check_across_a_rebuild(engine, folder):
 
 def check_accuracy(folder, dtype):
     """Against float32, the log-probabilities in `dtype` are about as close as those of transformers."""
-    prompts, errors = [tokens(50, seed) for seed in range(4)], []
+    prompts = [tokens(50, seed) for seed in range(4)]
+    errors = []
     with on_triton(folder, dtype=dtype) as engine:
         outputs = generate(engine, prompts, 20, temperature=1.0)
     for prompt, output in zip(prompts, outputs, strict=True):
@@ -90,18 +95,20 @@ def _sync_debug_mode(mode, former):
 def check_that_only_the_fetch_waits(folder):
     """Pages are freed in every way, and the pools resized, while torch refuses to wait for the GPU."""
 
-    def excused(drawn):
+    def excused(sampled_tokens):
         with _sync_debug_mode("default", "error"):
-            return fetch(drawn)
+            return fetch(sampled_tokens)
 
-    fetch, penalties = sampling.fetch, {"repetition_penalty": 1.2, "presence_penalty": 0.1, "logit_bias": {3: 1.0}}
+    fetch = sampling.fetch
+    penalties = {"repetition_penalty": 1.2, "presence_penalty": 0.1, "logit_bias": {3: 1.0}}
     samplings = Sampling(), Sampling(0.8, top_k=20, top_p=0.9, logprobs=2, **penalties)
     with (
         on_triton(folder, max_model_len=128, num_tokens=256) as engine,
         patch.object(sampling, "fetch", side_effect=excused) as fetches,
         _sync_debug_mode("error", "default"),
     ):
-        (small, large), steps = strand(engine), 0
+        small, large = allocate_high_pages_first(engine)
+        steps = 0
         for index in range(6):  # more than the pools hold, so the finished ones are evicted
             engine.scheduler.add(Request(str(index), tokens(62, seed=index), 4, samplings[index % 2]))
         between_steps = {
@@ -112,5 +119,7 @@ def check_that_only_the_fetch_waits(folder):
         }
         while engine.busy:
             engine.step()
-            between_steps.pop(steps := steps + 1, int)()
+            steps += 1
+            if steps in between_steps:
+                between_steps.pop(steps)()
     assert not between_steps and 0 < fetches.call_count <= steps

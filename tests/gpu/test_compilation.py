@@ -1,4 +1,4 @@
-"""The kernels' builds for real chips, which Triton makes without one."""
+"""Compiles the kernels for real GPUs, which Triton can do without one."""
 
 import json
 import os
@@ -17,33 +17,35 @@ ROOT = Path(__file__).parents[2]
 SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 120: 99}
 """The most that a block may have, from the table of compute capabilities in NVIDIA's CUDA Programming Guide."""
 
-ATTENTION = ("_attend", "_attend_compressed", "_score")
+ATTENTION = ("_paged_attention_kernel", "_compressed_attention_kernel")
+KV_READERS = (*ATTENTION, "_indexer_scores_kernel")
 
 
 def compiled(capability, dtype, names, cache):
+    """Compile the named cases or models, check each kernel's shared memory and instructions, and return the reports."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
     command = [sys.executable, "-m", "tests.gpu.compiling", str(capability), dtype, *names]
     kernels = list(map(json.loads, subprocess.check_output(command, env=environment, cwd=ROOT).splitlines()))
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_KIB[capability] << 10, kernel
         instructions = " ".join(kernel["instructions"])
-        if kernel["kernel"] in ATTENTION:
+        if kernel["kernel"] in KV_READERS:
             assert "cp.async.cg" in instructions or "ld.global.v4" in instructions, kernel  # both move 16 bytes
-        if kernel["kernel"] in ("_attend", "_attend_compressed"):
+        if kernel["kernel"] in ATTENTION:
             assert "ld.global.b16" not in instructions, kernel
-        if kernel["kernel"] in (*ATTENTION, "_grouped_product") and capability >= 80 and dtype != "float32":
+        if kernel["kernel"] in (*KV_READERS, "_grouped_gemm_kernel") and capability >= 80 and dtype != "float32":
             assert "mma" in instructions, kernel
     return kernels
 
 
 def launched_kernels():
-    """By the source: a kernel is launched as `_name[grid](...)`."""
+    """Return the names of all kernels, found in the source by their launches: `_name[grid](...)`."""
     source = "".join(file.read_text() for file in (ROOT / "workers/kernels/gpu").glob("*.py"))
     return set(re.findall(r"^ +(_\w+)\[", source, re.MULTILINE))
 
 
 def test_every_kernel_compiles_for_the_chip_with_the_least_shared_memory_that_has_bfloat16(tmp_path):
-    names = ["norms-150", "attention-128", "compressed-4-indexed", "experts-fp4", "draws-301", "moves"]
+    names = ["norms-150", "attention-128", "compressed-4-indexed", "moe-fp4", "sampling-301", "moves"]
     assert {kernel["kernel"] for kernel in compiled(89, "bfloat16", names, tmp_path)} == launched_kernels()
 
 
@@ -57,7 +59,7 @@ def test_every_case_compiles_within_the_chips_limits(capability, dtype, tmp_path
 
 
 @pytest.mark.slow
-def test_float32_fits_the_oldest_chip_up_to_the_stated_width(tmp_path):
+def test_float32_fits_the_oldest_chip_up_to_the_stated_head_dim(tmp_path):
     assert compiled(75, "float32", ["attention-128", "attention-256-window"], tmp_path)
 
 

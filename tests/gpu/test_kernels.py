@@ -8,7 +8,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from tests.gpu.cases import CASES, compressed_attention
+from tests.gpu.cases import CASES, IndexerShape, compressed_attention
 from tests.gpu.rig import DTYPES, check
 from tests.support.cases import sampled
 from workers.kernels.gpu import indexer
@@ -20,9 +20,9 @@ ALWAYS = [
     ("attention-32-overflow", "float16"),
     ("attention-64-window-extras", "bfloat16"),
     ("compressed-4-indexed", "float32"),
-    ("experts-fp8", "float16"),
-    ("experts-fp4", "bfloat16"),
-    ("draws-301", "float32"),
+    ("moe-fp8", "float16"),
+    ("moe-fp4", "bfloat16"),
+    ("sampling-301", "float32"),
     ("moves", "float16"),
 ]
 
@@ -35,5 +35,5 @@ def test_a_kernel_matches_the_reference(case, dtype):
 @pytest.mark.slow
 def test_the_indexer_takes_its_rows_in_tiles_and_its_entries_in_blocks(monkeypatch):
     monkeypatch.setattr(indexer, "_BLOCK", 16)
-    monkeypatch.setattr(indexer, "INDEXER_FLOATS", 16 * 50)
-    check(partial(compressed_attention, rate=4, index=(24, 16, 8)), torch.float32)
+    monkeypatch.setattr(indexer, "MAX_INDEXER_FLOATS", 16 * 50)
+    check(partial(compressed_attention, rate=4, indexer=IndexerShape(heads=24, head_dim=16, keep=8)), torch.float32)

@@ -31,8 +31,10 @@ esac
 
 @given(st.lists(st.integers(1, 40_000), min_size=2, max_size=2), st.integers(1, 200), st.floats(0, 1))
 def test_the_ledger_covers_the_allocators_rounding_and_a_slab_held_twice(kibibytes, gibibytes, share):
-    sizes, memory = [size << 10 for size in kibibytes], gibibytes << 30
-    lost, largest = 0, 0
+    sizes = [size << 10 for size in kibibytes]
+    memory = gibibytes << 30
+    lost = 0
+    largest = 0
     for size, room in zip(sizes, (share * memory, (1 - share) * memory), strict=True):
         per_slab = slab_pages(size, on_gpu=True)
         whole, rest = divmod(int(room) // size, per_slab)

@@ -11,7 +11,7 @@ from workers.model.folder import describe
 
 
 @pytest.mark.parametrize(
-    ("width", "dtype", "capability", "need"),
+    ("head_dim", "dtype", "capability", "need"),
     [
         (512, "float32", None, None),
         (36, "bfloat16", (9, 0), "multiples of 8"),
@@ -23,10 +23,10 @@ from workers.model.folder import describe
         (512, "float32", (8, 0), "C compiler"),
     ],
 )
-def test_the_first_unmet_need_is_named(tmp_path, monkeypatch, width, dtype, capability, need):
+def test_the_first_unmet_need_is_named(tmp_path, monkeypatch, head_dim, dtype, capability, need):
     pytest.importorskip("triton")
     sizes = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "max_position_embeddings": 64}
-    config = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": width} | sizes
+    config = {"model_type": "llama", "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": head_dim} | sizes
     (tmp_path / "config.json").write_text(json.dumps(config | {"architectures": ["LlamaForCausalLM"]}))
     monkeypatch.delenv("CC", raising=False)
     monkeypatch.setattr(shutil, "which", lambda name: None)

@@ -1,5 +1,15 @@
 """The Triton back end. `backend` puts it together; `docs/gpu.md` describes it.
 
+- `attention`, `heads` and `softmax`: paged attention with GQA, RoPE and the KV cache writes.
+- `compressed`, `compressor`, `indexer` and `rope`: compressed attention (DeepSeek-V4).
+- `moe`, `rowwise` and `sampling`: the fused MoE, norms and activations, and token sampling.
+- `device_batch`, `pages`, `graphs` and `serving`: attention metadata, page tables, CUDA graphs and the warm-up.
+
 Each kernel stands beside the function that launches it. A launch may depend on the shapes of tensors but never on their
-values, so nothing here waits for the device and a CUDA graph can replay any of it. Capitals are compile-time constants.
+values, so nothing here waits for the device and a CUDA graph can replay any of it.
+
+The kernels share some conventions. Names in capitals are compile-time constants, and a pointer that is None compiles
+its feature out. A row is one token of the batch. `pages` holds page addresses, `tables` says where in it each row's
+request begins, and `region` is a layer's offset within a page, in elements. `BLOCK` is usually a row's or a head's
+size rounded up to a power of two.
 """

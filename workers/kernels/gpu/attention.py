@@ -1,22 +1,30 @@
-"""Attention over pages in place, for prefill and for decode.
+"""Paged attention for prefill and decode, which reads the KV cache in place.
 
-The rows of a program's products are (token, query head) pairs that read one KV head, so an entry is loaded once for all
-the heads of its group.
+The kernel is built for grouped-query attention (GQA). The rows of a program's matrix products are (token, query head)
+pairs that read one KV head, so each key and value is loaded once for all the query heads of its group.
 """
 
 import torch
 import triton
 import triton.language as tl
 
-from workers.kernels.gpu.chip import Chip, block_for
+from workers.kernels.gpu.chip import Chip, block_size
 from workers.kernels.gpu.device_batch import DeviceBatch
-from workers.kernels.gpu.pages import entry_at
-from workers.kernels.gpu.softmax import LOG2_E, Launch, absorb, begin, fill, finish, own_split
+from workers.kernels.gpu.pages import entry_pointers
+from workers.kernels.gpu.softmax import (
+    LOG2_E,
+    AttentionLaunch,
+    init_softmax,
+    launch_attention,
+    split_range,
+    store_softmax,
+    update_softmax,
+)
 from workers.kernels.interface import AttentionLayer
 
 
 @triton.jit(do_not_specialize=["blocks"])
-def _attend(
+def _paged_attention_kernel(
     target: tl.tensor,
     states: tl.tensor,
     queries: tl.tensor,
@@ -29,71 +37,116 @@ def _attend(
     scale: tl.tensor,
     soft_cap: tl.tensor,
     sinks: tl.tensor,
-    WINDOW: tl.constexpr,
+    WINDOW: tl.constexpr,  # the sliding window, or None
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    ELSEWHERE: tl.constexpr,  # heads of the first group that an earlier rank has
+    GROUP_SIZE: tl.constexpr,  # query heads per KV head
+    SKIPPED_HEADS: tl.constexpr,  # query heads of the first group that an earlier rank holds
     PAGE_SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
-    QUERIES: tl.constexpr,
-    ENTRIES: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
+    BLOCK_ENTRIES: tl.constexpr,
 ) -> None:
-    tile, kv_head = tl.program_id(0) // blocks, tl.program_id(1)
-    first_head = tl.maximum(kv_head * GROUP - ELSEWHERE, 0)
-    group = tl.minimum((kv_head + 1) * GROUP - ELSEWHERE, HEADS) - first_head
-    first_pair, pairs = tl.program_id(0) % blocks * QUERIES, tl.load(tiles + 2 * tile + 1) * group
+    """Attend for one block of (token, query head) pairs, over one split of one KV head's entries.
+
+    The grid is (tiles * blocks, KV heads, splits). `AttentionLaunch` describes `tiles`, `blocks` and `states`.
+    """
+    tile = tl.program_id(0) // blocks
+    kv_head = tl.program_id(1)
+    first_head = tl.maximum(kv_head * GROUP_SIZE - SKIPPED_HEADS, 0)
+    group_size = tl.minimum((kv_head + 1) * GROUP_SIZE - SKIPPED_HEADS, HEADS) - first_head
+    first_pair = tl.program_id(0) % blocks * BLOCK_QUERIES
+    pairs = tl.load(tiles + 2 * tile + 1) * group_size
     if first_pair >= pairs:
         return
     row = tl.load(tiles + 2 * tile)
-    pair, columns = first_pair + tl.arange(0, QUERIES), tl.arange(0, BLOCK)[None, :]
-    head, present = first_head + pair % group, pair < pairs
-    query = (row + pair // group).to(tl.int64) * HEADS + head
-    own = tl.load(queries + query[:, None] * WIDTH + columns, present[:, None] & (columns < WIDTH), 0.0)
+    pair = first_pair + tl.arange(0, BLOCK_QUERIES)
+    columns = tl.arange(0, BLOCK)[None, :]
+    head = first_head + pair % group_size
+    present = pair < pairs
+    query = (row + pair // group_size).to(tl.int64) * HEADS + head
+    query_block = tl.load(queries + query[:, None] * HEAD_DIM + columns, present[:, None] & (columns < HEAD_DIM), 0.0)
 
+    # Find the keys that any of these queries can see, and take this program's split of them.
     start = tl.load(positions + row)
-    position = (start + pair // group)[:, None]
+    position = (start + pair // group_size)[:, None]
     first = tl.full([], 0, tl.int32)
     if WINDOW is not None:
-        first = tl.maximum(start + first_pair // group - WINDOW + 1, 0)
-    first, stop = own_split(first, start + (tl.minimum(first_pair + QUERIES, pairs) - 1) // group + 1)
+        first = tl.maximum(start + first_pair // group_size - WINDOW + 1, 0)
+    last_position = start + (tl.minimum(first_pair + BLOCK_QUERIES, pairs) - 1) // group_size
+    first, stop = split_range(first, last_position + 1)
     pages += tl.load(tables + row)
-    top, total, weighted = begin(sinks, head, present, QUERIES, BLOCK)
-    for offset in range(first, stop, ENTRIES):
-        seen = offset + tl.arange(0, ENTRIES)
-        entry = entry_at(pages, seen, seen < stop, queries, PAGE_SIZE, 2 * KV_HEADS * WIDTH) + region + kv_head * WIDTH
-        inside = (seen < stop)[:, None] & (columns < WIDTH)
+    max_score, total, weighted = init_softmax(sinks, head, present, BLOCK_QUERIES, BLOCK)
+    for offset in range(first, stop, BLOCK_ENTRIES):
+        key_position = offset + tl.arange(0, BLOCK_ENTRIES)
+        entry = entry_pointers(pages, key_position, key_position < stop, queries, PAGE_SIZE, 2 * KV_HEADS * HEAD_DIM)
+        entry = entry + region + kv_head * HEAD_DIM
+        inside = (key_position < stop)[:, None] & (columns < HEAD_DIM)
         keys = tl.load(entry[:, None] + columns, inside, 0.0)
-        values = tl.load(entry[:, None] + KV_HEADS * WIDTH + columns, inside, 0.0)
-        scores = tl.dot(own, tl.trans(keys), input_precision="ieee")
+        values = tl.load(entry[:, None] + KV_HEADS * HEAD_DIM + columns, inside, 0.0)
+        scores = tl.dot(query_block, tl.trans(keys), input_precision="ieee")
         if soft_cap is None:
             scores *= scale * LOG2_E
         else:  # tanh(x) is 1 - 2 / (exp(2 x) + 1)
             scores = (1 - 2 / (tl.exp2(scores * (2 * LOG2_E * scale / soft_cap)) + 1)) * (soft_cap * LOG2_E)
-        visible = seen[None, :] <= position
+        visible = key_position[None, :] <= position
         if WINDOW is not None:
-            visible &= seen[None, :] > position - WINDOW
-        top, total, weighted = absorb(top, total, weighted, tl.where(visible, scores, float("-inf")), values)
-    finish(top, total, weighted, present, target, query, states, tile * HEADS + head, WIDTH, BLOCK)
+            visible &= key_position[None, :] > position - WINDOW
+        scores = tl.where(visible, scores, float("-inf"))
+        max_score, total, weighted = update_softmax(max_score, total, weighted, scores, values)
+    store_softmax(max_score, total, weighted, present, target, query, states, tile * HEADS + head, HEAD_DIM, BLOCK)
 
 
-def attend(queries: torch.Tensor, layer: AttentionLayer, step: DeviceBatch, page_size: int, chip: Chip) -> torch.Tensor:
-    """From and to [rows, heads, width]. The step's own entries are in their pages already."""
-    target, (_, heads, width) = torch.empty_like(queries), queries.shape
-    kv_heads, group = len(layer.heads.kv_heads), layer.heads.heads_per_kv_head
+def attend(
+    queries: torch.Tensor, layer: AttentionLayer, device_batch: DeviceBatch, page_size: int, chip: Chip
+) -> torch.Tensor:
+    """Run paged attention. `queries` and the result are [rows, heads, head_dim].
 
-    def start(launch: Launch) -> None:
-        _attend[len(launch.tiles) * launch.blocks, kv_heads, launch.splits](
-            *(target, launch.states, queries, launch.tiles, launch.blocks),
-            *(step.positions, step.tables, step.pages[layer.region.pool], layer.region.start),
-            *(float(layer.scale), float(layer.soft_cap) if layer.soft_cap else None, layer.sinks, layer.window),
-            *(heads, kv_heads, group, layer.heads.heads.start % group, page_size, width, block_for(width)),
-            *(launch.tiling.queries, launch.tiling.entries),
+    The batch's own keys and values must be in the KV cache already.
+    """
+    target = torch.empty_like(queries)
+    _, heads, head_dim = queries.shape
+    kv_heads = len(layer.heads.kv_heads)
+    group_size = layer.heads.heads_per_kv_head
+
+    def run_kernel(launch: AttentionLaunch) -> None:
+        grid = (len(launch.tiles) * launch.blocks, kv_heads, launch.splits)
+        _paged_attention_kernel[grid](
+            target=target,
+            states=launch.states,
+            queries=queries,
+            tiles=launch.tiles,
+            blocks=launch.blocks,
+            positions=device_batch.positions,
+            tables=device_batch.tables,
+            pages=device_batch.pages[layer.region.pool],
+            region=layer.region.start,
+            scale=float(layer.scale),
+            soft_cap=float(layer.soft_cap) if layer.soft_cap else None,
+            sinks=layer.sinks,
+            WINDOW=layer.window,
+            HEADS=heads,
+            KV_HEADS=kv_heads,
+            GROUP_SIZE=group_size,
+            SKIPPED_HEADS=layer.heads.heads.start % group_size,
+            PAGE_SIZE=page_size,
+            HEAD_DIM=head_dim,
+            BLOCK=block_size(head_dim),
+            BLOCK_QUERIES=launch.tiling.queries,
+            BLOCK_ENTRIES=launch.tiling.entries,
             num_warps=launch.tiling.warps,
             num_stages=launch.tiling.stages,
         )
 
-    reach = min(layer.window or step.longest, step.longest)
-    fill(target, start, step, chip, groups=kv_heads, group=min(group, heads), reach=reach, mixes_rows=True)
+    launch_attention(
+        target,
+        run_kernel,
+        device_batch,
+        chip,
+        groups=kv_heads,
+        group_size=min(group_size, heads),
+        max_entries=min(layer.window or device_batch.max_length, device_batch.max_length),
+        mixes_rows=True,
+    )
     return target

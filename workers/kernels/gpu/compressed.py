@@ -1,7 +1,7 @@
-"""Compressed attention. `workers.kernels.compressed` is its plain form.
+"""Compressed attention (DeepSeek-V4) over the paged KV cache. `workers.kernels.compressed` is its plain PyTorch form.
 
-Every row sees entries of its own choice, which all its heads share, so the heads are the rows of the products. Its
-window and its compressed entries count as one list, in that order.
+Every row sees entries of its own choice, which all its heads share, so the heads are the rows of the matrix products.
+A row's sliding window and its compressed entries count as one list, in that order.
 """
 
 import torch
@@ -9,17 +9,25 @@ import triton
 import triton.language as tl
 
 from workers.kernels.gpu import indexer
-from workers.kernels.gpu.chip import Chip, block_for
+from workers.kernels.gpu.chip import Chip, block_size
 from workers.kernels.gpu.compressor import compress, write_window
 from workers.kernels.gpu.device_batch import DeviceBatch
-from workers.kernels.gpu.pages import entry_at
-from workers.kernels.gpu.rope import turn
-from workers.kernels.gpu.softmax import LOG2_E, Launch, absorb, begin, fill, finish, own_split
+from workers.kernels.gpu.pages import entry_pointers
+from workers.kernels.gpu.rope import apply_rope
+from workers.kernels.gpu.softmax import (
+    LOG2_E,
+    AttentionLaunch,
+    init_softmax,
+    launch_attention,
+    split_range,
+    store_softmax,
+    update_softmax,
+)
 from workers.kernels.interface import CompressedLayer
 
 
 @triton.jit(do_not_specialize=["blocks"])
-def _attend_compressed(
+def _compressed_attention_kernel(
     target: tl.tensor,
     states: tl.tensor,
     queries: tl.tensor,
@@ -29,98 +37,157 @@ def _attend_compressed(
     tables: tl.tensor,
     window_pages: tl.tensor,
     window_region: tl.tensor,
-    pages: tl.tensor,
+    pages: tl.tensor,  # of the compressed entries; None without a compressor
     region: tl.tensor,
-    chosen: tl.tensor,
+    chosen: tl.tensor,  # [rows, KEEP]: the indexer's choice; None without an indexer
     sinks: tl.tensor,
     WINDOW: tl.constexpr,
-    RATE: tl.constexpr,
+    RATE: tl.constexpr,  # tokens per compressed entry
     KEEP: tl.constexpr,
     HEADS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
-    QUERIES: tl.constexpr,
-    ENTRIES: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
+    BLOCK_ENTRIES: tl.constexpr,
 ) -> None:
-    ROW_BLOCKS: tl.constexpr = (HEADS + QUERIES - 1) // QUERIES
-    tile, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
+    """Attend for one block of one row's heads, over one split of its entries. An entry is both key and value.
+
+    The grid is (tiles * blocks, 1, splits). `AttentionLaunch` describes `tiles`, `blocks` and `states`.
+    """
+    ROW_BLOCKS: tl.constexpr = (HEADS + BLOCK_QUERIES - 1) // BLOCK_QUERIES
+    tile = tl.program_id(0) // blocks
+    block = tl.program_id(0) % blocks
     if block // ROW_BLOCKS >= tl.load(tiles + 2 * tile + 1):
         return
     row = (tl.load(tiles + 2 * tile) + block // ROW_BLOCKS).to(tl.int64)
-    head, columns = block % ROW_BLOCKS * QUERIES + tl.arange(0, QUERIES), tl.arange(0, BLOCK)[None, :]
-    query, present = row * HEADS + head, head < HEADS
-    own = tl.load(queries + query[:, None] * WIDTH + columns, present[:, None] & (columns < WIDTH), 0.0)
+    head = block % ROW_BLOCKS * BLOCK_QUERIES + tl.arange(0, BLOCK_QUERIES)
+    columns = tl.arange(0, BLOCK)[None, :]
+    query = row * HEADS + head
+    present = head < HEADS
+    query_block = tl.load(queries + query[:, None] * HEAD_DIM + columns, present[:, None] & (columns < HEAD_DIM), 0.0)
 
-    position, table = tl.load(positions + row), tl.load(tables + row)
-    recent = tl.minimum(position + 1, WINDOW)
-    count = recent
+    position = tl.load(positions + row)
+    table = tl.load(tables + row)
+    window_count = tl.minimum(position + 1, WINDOW)
+    count = window_count
     if chosen is not None:
         count += tl.minimum((position + 1) // RATE, KEEP)
     elif pages is not None:
         count += (position + 1) // RATE
-    first, stop = own_split(0, count)
-    top, total, weighted = begin(sinks, head, present, QUERIES, BLOCK)
-    for offset in range(first, stop, ENTRIES):
-        index = offset + tl.arange(0, ENTRIES)
-        seen = position + 1 - recent + index
-        entry = entry_at(window_pages + table, seen, index < recent, queries, PAGE_SIZE, WIDTH) + window_region
+    first, stop = split_range(0, count)
+    max_score, total, weighted = init_softmax(sinks, head, present, BLOCK_QUERIES, BLOCK)
+    for offset in range(first, stop, BLOCK_ENTRIES):
+        index = offset + tl.arange(0, BLOCK_ENTRIES)
+        window_position = position + 1 - window_count + index
+        entry = entry_pointers(
+            window_pages + table, window_position, index < window_count, queries, PAGE_SIZE, HEAD_DIM
+        )
+        entry += window_region
         if pages is not None:
-            number, older = index - recent, (index >= recent) & (index < stop)
+            number = index - window_count
+            is_compressed = (index >= window_count) & (index < stop)
             if chosen is not None:
-                number = tl.load(chosen + row * KEEP + number, older, 0)
-            compressed = entry_at(pages + table, number, older, queries, PAGE_SIZE // RATE, WIDTH) + region
-            entry = tl.multiple_of(tl.where(older, compressed, entry), 16)
-        entries = tl.load(entry[:, None] + columns, (index < stop)[:, None] & (columns < WIDTH), 0.0)
-        scores = tl.dot(own, tl.trans(entries), input_precision="ieee") * (WIDTH**-0.5 * LOG2_E)
+                number = tl.load(chosen + row * KEEP + number, is_compressed, 0)
+            compressed = entry_pointers(pages + table, number, is_compressed, queries, PAGE_SIZE // RATE, HEAD_DIM)
+            compressed += region
+            entry = tl.multiple_of(tl.where(is_compressed, compressed, entry), 16)
+        entries = tl.load(entry[:, None] + columns, (index < stop)[:, None] & (columns < HEAD_DIM), 0.0)
+        scores = tl.dot(query_block, tl.trans(entries), input_precision="ieee") * (HEAD_DIM**-0.5 * LOG2_E)
         scores = tl.where((index < stop)[None, :], scores, float("-inf"))
-        top, total, weighted = absorb(top, total, weighted, scores, entries)
-    finish(top, total, weighted, present, target, query, states, tile * HEADS + head, WIDTH, BLOCK)
+        max_score, total, weighted = update_softmax(max_score, total, weighted, scores, entries)
+    store_softmax(max_score, total, weighted, present, target, query, states, tile * HEADS + head, HEAD_DIM, BLOCK)
 
 
 def attend(
-    queries: torch.Tensor, sources: torch.Tensor, layer: CompressedLayer, step: DeviceBatch, page_size: int, chip: Chip
-) -> torch.Tensor:
-    """See `Kernels.attend_compressed`."""
-    heads, width = len(layer.sinks), layer.head_dim
-    write_window(sources, layer, step, page_size)
-    sources = sources[:, width:]
-    for compressor in (layer.compressor, layer.indexer and layer.indexer.keys):
-        if compressor:
-            compress(sources, compressor, layer.cos_sin, step, page_size)
-            sources = sources[:, 2 * compressor.position_gates[0].numel() :]
-    chosen = None
-    if layer.indexer:
-        index_queries = turn(queries[:, heads * width :], layer.indexer.heads, layer.cos_sin, step)
-        chosen = indexer.choose(index_queries, sources, layer.indexer, step, page_size, chip)
-    queries = turn(queries[:, : heads * width], heads, layer.cos_sin, step, float(layer.entry_norm.epsilon))
-    attended = _attended(queries, chosen, layer, step, page_size, chip)
-    return turn(attended, heads, layer.cos_sin, step, back=True).flatten(1)
-
-
-def _attended(
     queries: torch.Tensor,
-    chosen: torch.Tensor | None,
+    sources: torch.Tensor,
     layer: CompressedLayer,
-    step: DeviceBatch,
+    device_batch: DeviceBatch,
     page_size: int,
     chip: Chip,
 ) -> torch.Tensor:
-    target, (_, heads, width) = torch.empty_like(queries), queries.shape
-    region, rate = (layer.compressor.entries, len(layer.compressor.position_gates)) if layer.compressor else (None, 0)
+    """Write the batch's entries to the KV cache and attend. `Kernels.attend_compressed` describes the inputs."""
+    heads = len(layer.sinks)
+    head_dim = layer.head_dim
+
+    # Each consumer takes its columns from the front of `sources`. The indexer's head weights are what remains.
+    write_window(sources, layer, device_batch, page_size)
+    sources = sources[:, head_dim:]
+    indexer_keys = layer.indexer.keys if layer.indexer else None
+    for compressor in (layer.compressor, indexer_keys):
+        if compressor:
+            compress(sources, compressor, layer.cos_sin, device_batch, page_size)
+            sources = sources[:, 2 * compressor.position_gates[0].numel() :]
+
+    chosen = None
+    if layer.indexer:
+        index_queries = apply_rope(queries[:, heads * head_dim :], layer.indexer.heads, layer.cos_sin, device_batch)
+        chosen = indexer.select_entries(
+            queries=index_queries,
+            head_weights=sources,
+            layer=layer.indexer,
+            device_batch=device_batch,
+            page_size=page_size,
+            chip=chip,
+        )
+
+    epsilon = float(layer.entry_norm.epsilon)
+    queries = apply_rope(queries[:, : heads * head_dim], heads, layer.cos_sin, device_batch, epsilon=epsilon)
+    attended = _attend_over_entries(queries, chosen, layer, device_batch, page_size, chip)
+    return apply_rope(attended, heads, layer.cos_sin, device_batch, inverse=True).flatten(1)
+
+
+def _attend_over_entries(
+    queries: torch.Tensor,
+    chosen: torch.Tensor | None,
+    layer: CompressedLayer,
+    device_batch: DeviceBatch,
+    page_size: int,
+    chip: Chip,
+) -> torch.Tensor:
+    """Launch the attention kernel, from [rows, heads, head_dim] to [rows, heads * head_dim]."""
+    target = torch.empty_like(queries)
+    _, heads, head_dim = queries.shape
+    region = layer.compressor.entries if layer.compressor else None
+    rate = len(layer.compressor.position_gates) if layer.compressor else 0
     keep = 0 if chosen is None else chosen.shape[1]
 
-    def start(launch: Launch) -> None:
-        _attend_compressed[len(launch.tiles) * launch.blocks, 1, launch.splits](
-            *(target, launch.states, queries, launch.tiles, launch.blocks, step.positions, step.tables),
-            *(step.pages[layer.region.pool], layer.region.start),
-            *((step.pages[region.pool], region.start) if region else (None, 0)),
-            *(chosen, layer.sinks, layer.window, rate, keep, heads, page_size, width, block_for(width)),
-            *(launch.tiling.queries, launch.tiling.entries),
+    def run_kernel(launch: AttentionLaunch) -> None:
+        grid = (len(launch.tiles) * launch.blocks, 1, launch.splits)
+        _compressed_attention_kernel[grid](
+            target=target,
+            states=launch.states,
+            queries=queries,
+            tiles=launch.tiles,
+            blocks=launch.blocks,
+            positions=device_batch.positions,
+            tables=device_batch.tables,
+            window_pages=device_batch.pages[layer.region.pool],
+            window_region=layer.region.start,
+            pages=device_batch.pages[region.pool] if region else None,
+            region=region.start if region else 0,
+            chosen=chosen,
+            sinks=layer.sinks,
+            WINDOW=layer.window,
+            RATE=rate,
+            KEEP=keep,
+            HEADS=heads,
+            PAGE_SIZE=page_size,
+            HEAD_DIM=head_dim,
+            BLOCK=block_size(head_dim),
+            BLOCK_QUERIES=launch.tiling.queries,
+            BLOCK_ENTRIES=launch.tiling.entries,
             num_warps=launch.tiling.warps,
             num_stages=launch.tiling.stages,
         )
 
-    reach = layer.window + (keep or (rate and step.longest // rate))
-    fill(target, start, step, chip, groups=1, group=heads, reach=reach, mixes_rows=False)
+    max_entries = layer.window
+    if keep:
+        max_entries += keep
+    elif rate:
+        max_entries += device_batch.max_length // rate
+    launch_attention(
+        target, run_kernel, device_batch, chip, groups=1, group_size=heads, max_entries=max_entries, mixes_rows=False
+    )
     return target.flatten(1)

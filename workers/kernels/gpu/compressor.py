@@ -1,7 +1,7 @@
-"""What compressed attention writes: window entries, compressed entries, and the compressors' state.
+"""The KV cache writes of compressed attention: window entries, compressed entries, and the compressors' state.
 
 `workers.kernels.compressed` explains the state. Here every entry and every state is made by a program of its own, from
-the step's tokens and from the state with which its request began the step. That state is copied first, since the step
+the batch's tokens and from the state with which its request began the step. That state is copied first, since the step
 may overwrite it.
 """
 
@@ -9,20 +9,20 @@ import torch
 import triton
 import triton.language as tl
 
-from workers.kernels.gpu.chip import block_for, cdiv, row_blocks
+from workers.kernels.gpu.chip import block_size, cdiv, row_tiling
 from workers.kernels.gpu.device_batch import DeviceBatch
-from workers.kernels.gpu.pages import entry_at
-from workers.kernels.gpu.rope import turned
+from workers.kernels.gpu.pages import entry_pointers
+from workers.kernels.gpu.rope import rope_rotated
 from workers.kernels.gpu.rowwise import norm_arguments, normed
 from workers.kernels.gpu.softmax import NO_SCORE
 from workers.kernels.interface import CompressedLayer, CompressorLayer
 
 
 @triton.jit
-def _write_window(
+def _write_window_kernel(
     sources: tl.tensor,
     stride: tl.tensor,
-    live: tl.tensor,
+    live_rows: tl.tensor,
     positions: tl.tensor,
     tables: tl.tensor,
     pages: tl.tensor,
@@ -31,36 +31,56 @@ def _write_window(
     weight: tl.tensor,
     bias: tl.tensor,
     epsilon: tl.tensor,
-    TURNING: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
-    present = row < tl.load(live)
-    position, inside = tl.load(positions + row, present, 0), present[:, None] & (columns < WIDTH)
+    """Normalise ROWS window entries, apply RoPE, and write them to their pages."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    columns = tl.arange(0, BLOCK)[None, :]
+    present = row < tl.load(live_rows)
+    position = tl.load(positions + row, present, 0)
+    inside = present[:, None] & (columns < HEAD_DIM)
     entries = tl.load(sources + row[:, None] * stride + columns, inside, 0.0).to(tl.float32)
-    entries = normed(entries, columns, weight, bias, epsilon, WIDTH)
-    entries = turned(entries, position[:, None], cos_sin, 1, TURNING, WIDTH, BLOCK, ROWS)
-    target = entry_at(pages + tl.load(tables + row, present, 0), position, present, sources, PAGE_SIZE, WIDTH) + region
+    entries = normed(entries, columns, weight, bias, epsilon, HEAD_DIM)
+    entries = rope_rotated(entries, position[:, None], cos_sin, 1, ROTARY_DIM, HEAD_DIM, BLOCK, ROWS)
+    request_pages = pages + tl.load(tables + row, present, 0)
+    target = entry_pointers(request_pages, position, present, sources, PAGE_SIZE, HEAD_DIM) + region
     tl.store(target[:, None] + columns, entries, inside)
 
 
-def write_window(sources: torch.Tensor, layer: CompressedLayer, step: DeviceBatch, page_size: int) -> None:
-    blocks = row_blocks(layer.head_dim)
-    _write_window[(cdiv(len(sources), blocks["ROWS"]),)](
-        *(sources, sources.stride(0), step.live, step.positions, step.tables),
-        *(step.pages[layer.region.pool], layer.region.start, layer.cos_sin, *norm_arguments(layer.entry_norm)),
-        *(layer.cos_sin.shape[1], page_size),
-        **blocks,
+def write_window(sources: torch.Tensor, layer: CompressedLayer, device_batch: DeviceBatch, page_size: int) -> None:
+    """Write each row's sliding-window entry, which is the first `head_dim` columns of `sources`, to the KV cache."""
+    norm = norm_arguments(layer.entry_norm)
+    tiling = row_tiling(layer.head_dim)
+    grid = (cdiv(len(sources), tiling.rows),)
+    _write_window_kernel[grid](
+        sources=sources,
+        stride=sources.stride(0),
+        live_rows=device_batch.live_rows,
+        positions=device_batch.positions,
+        tables=device_batch.tables,
+        pages=device_batch.pages[layer.region.pool],
+        region=layer.region.start,
+        cos_sin=layer.cos_sin,
+        weight=norm.weight,
+        bias=norm.bias,
+        epsilon=norm.epsilon,
+        ROTARY_DIM=layer.cos_sin.shape[1],
+        PAGE_SIZE=page_size,
+        HEAD_DIM=layer.head_dim,
+        BLOCK=tiling.block,
+        ROWS=tiling.rows,
+        num_warps=tiling.warps,
     )
 
 
 @triton.jit
-def _copy_states(
+def _copy_states_kernel(
     target: tl.tensor,
-    live: tl.tensor,
+    live_rows: tl.tensor,
     starts: tl.tensor,
     positions: tl.tensor,
     tables: tl.tensor,
@@ -70,58 +90,64 @@ def _copy_states(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Copy one request's compressor state out of the KV cache. A request at position 0 gets an empty state."""
     row = tl.load(starts + tl.program_id(0))
-    if row >= tl.load(live):
+    if row >= tl.load(live_rows):
         return
-    position, index = tl.load(positions + row), tl.arange(0, BLOCK)
-    state = entry_at(pages + tl.load(tables + row), position - 1, position > 0, target, PAGE_SIZE, 0) + region
-    nothing = tl.where(index < SIZE // 2, 0.0, NO_SCORE)
-    former = tl.load(state + index, index < tl.where(position > 0, SIZE, 0), nothing)
-    tl.store(target + tl.program_id(0) * SIZE + index, former, index < SIZE)
+    position = tl.load(positions + row)
+    index = tl.arange(0, BLOCK)
+    state = entry_pointers(pages + tl.load(tables + row), position - 1, position > 0, target, PAGE_SIZE, 0) + region
+    empty_state = tl.where(index < SIZE // 2, 0.0, NO_SCORE)
+    old_state = tl.load(state + index, index < tl.where(position > 0, SIZE, 0), empty_state)
+    tl.store(target + tl.program_id(0) * SIZE + index, old_state, index < SIZE)
 
 
 @triton.jit
-def _received(
+def _pooled(
     entry: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
-    former: tl.tensor,
+    old_states: tl.tensor,
     sources: tl.tensor,
     stride: tl.tensor,
     position_gates: tl.tensor,
     RATE: tl.constexpr,
     PARTS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The one token that stands for all that `entry` receives before `stop`: its value and its gate, each [1, BLOCK].
+    """Pool all that `entry` receives before `stop` into one token. Return its value and gate, each [1, BLOCK].
 
-    `sources` is the row of position `start`, and `former` the state before it.
+    `sources` points to the row of position `start`, and `old_states` to the request's state before that position.
     """
     columns = tl.arange(0, BLOCK)[None, :]
-    inside, slot = columns < WIDTH, entry - start // RATE
-    begun = columns < tl.where(slot < PARTS, WIDTH, 0)
-    weighted = tl.load(former + slot * WIDTH + columns, begun, 0.0)
-    top = tl.load(former + (PARTS + slot) * WIDTH + columns, begun, NO_SCORE)
-    total, first = tl.full([1, BLOCK], 1, tl.float32), (entry + 1 - PARTS) * RATE
+    inside = columns < HEAD_DIM
+    slot = entry - start // RATE
+    begun = columns < tl.where(slot < PARTS, HEAD_DIM, 0)
+    weighted = tl.load(old_states + slot * HEAD_DIM + columns, begun, 0.0)
+    max_gate = tl.load(old_states + (PARTS + slot) * HEAD_DIM + columns, begun, NO_SCORE)
+    total = tl.full([1, BLOCK], 1, tl.float32)
+    first = (entry + 1 - PARTS) * RATE
     for position in range(tl.maximum(first, start), stop):
-        part = (position - first) // RATE * WIDTH + columns
+        part = (position - first) // RATE * HEAD_DIM + columns
         token = sources + (position - start).to(tl.int64) * stride + part
-        gate = tl.load(token + PARTS * WIDTH, inside, 0.0).to(tl.float32)
-        gate += tl.load(position_gates + position % RATE * PARTS * WIDTH + part, inside, 0.0)
-        new_top = tl.maximum(top, gate)
-        fade, weight = tl.exp(top - new_top), tl.exp(gate - new_top)
-        weighted = weighted * fade + tl.load(token, inside, 0.0).to(tl.float32) * weight
-        top, total = new_top, total * fade + weight
-    return weighted / total, top + tl.log(total)
+        gate = tl.load(token + PARTS * HEAD_DIM, inside, 0.0).to(tl.float32)
+        gate += tl.load(position_gates + position % RATE * PARTS * HEAD_DIM + part, inside, 0.0)
+        new_max = tl.maximum(max_gate, gate)
+        rescale = tl.exp(max_gate - new_max)
+        weight = tl.exp(gate - new_max)
+        weighted = weighted * rescale + tl.load(token, inside, 0.0).to(tl.float32) * weight
+        max_gate = new_max
+        total = total * rescale + weight
+    return weighted / total, max_gate + tl.log(total)
 
 
 @triton.jit
-def _compress(
+def _compress_kernel(
     sources: tl.tensor,
     stride: tl.tensor,
-    former: tl.tensor,
-    live: tl.tensor,
+    old_states: tl.tensor,  # [requests, 2, PARTS, HEAD_DIM]: values, then gates
+    live_rows: tl.tensor,
     requests: tl.tensor,
     starts: tl.tensor,
     positions: tl.tensor,
@@ -135,53 +161,103 @@ def _compress(
     weight: tl.tensor,
     bias: tl.tensor,
     epsilon: tl.tensor,
-    TURNING: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    RATE: tl.constexpr,
-    PARTS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    RATE: tl.constexpr,  # tokens per compressed entry
+    PARTS: tl.constexpr,  # entries that each token contributes to
+    HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A row writes the entry that it completes, and the state if it is its request's last in its page."""
-    row, columns = tl.program_id(0), tl.arange(0, BLOCK)[None, :]
-    if row >= tl.load(live):
+    """Write the entry that one row completes, and the state if the row is its request's last in its page."""
+    row = tl.program_id(0)
+    columns = tl.arange(0, BLOCK)[None, :]
+    if row >= tl.load(live_rows):
         return
-    request, position, table = tl.load(requests + row), tl.load(positions + row), tl.load(tables + row)
-    first_row, stop = tl.load(starts + request), position + 1
+    request = tl.load(requests + row)
+    position = tl.load(positions + row)
+    table = tl.load(tables + row)
+    first_row = tl.load(starts + request)
+    stop = position + 1
     start = position - (row - first_row)
     sources += first_row.to(tl.int64) * stride
-    former += request * 2 * PARTS * WIDTH
+    old_states += request * 2 * PARTS * HEAD_DIM
     if stop % RATE == 0:
         number = position // RATE
-        entry, _ = _received(number, start, stop, former, sources, stride, position_gates, RATE, PARTS, WIDTH, BLOCK)
-        entry = normed(entry, columns, weight, bias, epsilon, WIDTH)
-        entry = turned(entry, number * RATE, cos_sin, 1, TURNING, WIDTH, BLOCK, 1)
-        target = entry_at(entry_pages + table, number, True, sources, PAGE_SIZE // RATE, WIDTH) + entry_region
-        tl.store(target + columns, entry, columns < WIDTH)
+        entry, _ = _pooled(
+            number, start, stop, old_states, sources, stride, position_gates, RATE, PARTS, HEAD_DIM, BLOCK
+        )
+        entry = normed(entry, columns, weight, bias, epsilon, HEAD_DIM)
+        entry = rope_rotated(entry, number * RATE, cos_sin, 1, ROTARY_DIM, HEAD_DIM, BLOCK, 1)
+        target = entry_pointers(entry_pages + table, number, True, sources, PAGE_SIZE // RATE, HEAD_DIM) + entry_region
+        tl.store(target + columns, entry, columns < HEAD_DIM)
     if (stop % PAGE_SIZE == 0) | (row + 1 == tl.load(starts + request + 1)):
-        state = entry_at(state_pages + table, position, True, former, PAGE_SIZE, 0) + state_region
+        state = entry_pointers(state_pages + table, position, True, old_states, PAGE_SIZE, 0) + state_region
         for slot in tl.static_range(PARTS):
-            value, gate = _received(
-                stop // RATE + slot, start, stop, former, sources, stride, position_gates, RATE, PARTS, WIDTH, BLOCK
+            value, gate = _pooled(
+                stop // RATE + slot,
+                start,
+                stop,
+                old_states,
+                sources,
+                stride,
+                position_gates,
+                RATE,
+                PARTS,
+                HEAD_DIM,
+                BLOCK,
             )
-            tl.store(state + slot * WIDTH + columns, value, columns < WIDTH)
-            tl.store(state + (PARTS + slot) * WIDTH + columns, gate, columns < WIDTH)
+            tl.store(state + slot * HEAD_DIM + columns, value, columns < HEAD_DIM)
+            tl.store(state + (PARTS + slot) * HEAD_DIM + columns, gate, columns < HEAD_DIM)
 
 
 def compress(
-    sources: torch.Tensor, layer: CompressorLayer, cos_sin: torch.Tensor, step: DeviceBatch, page_size: int
+    sources: torch.Tensor, layer: CompressorLayer, cos_sin: torch.Tensor, device_batch: DeviceBatch, page_size: int
 ) -> None:
-    """`sources` begins with the values and the gates."""
-    rate, parts, width = layer.position_gates.shape
-    former = sources.new_empty(len(step.starts) - 1, 2 * parts * width, dtype=torch.float32)
-    state = step.pages[layer.state.pool], layer.state.start * sources.dtype.itemsize // former.dtype.itemsize
-    _copy_states[(len(former),)](
-        *(former, step.live, step.starts, step.positions, step.tables, *state),
-        *(page_size, former.shape[1], block_for(former.shape[1])),
+    """Write the compressed entries that the batch completes, and the compressor's new state, to the KV cache.
+
+    The columns of `sources` begin with the compressor's values and gates.
+    """
+    rate, parts, head_dim = layer.position_gates.shape
+    requests = len(device_batch.starts) - 1
+    state_size = 2 * parts * head_dim
+    old_states = sources.new_empty(requests, state_size, dtype=torch.float32)
+    state_pages = device_batch.pages[layer.state.pool]
+    state_region = layer.state.start * sources.dtype.itemsize // old_states.dtype.itemsize  # in float32 elements
+    _copy_states_kernel[(requests,)](
+        target=old_states,
+        live_rows=device_batch.live_rows,
+        starts=device_batch.starts,
+        positions=device_batch.positions,
+        tables=device_batch.tables,
+        pages=state_pages,
+        region=state_region,
+        PAGE_SIZE=page_size,
+        SIZE=state_size,
+        BLOCK=block_size(state_size),
     )
-    _compress[(len(sources),)](
-        *(sources, sources.stride(0), former, step.live, step.requests, step.starts, step.positions, step.tables),
-        *(step.pages[layer.entries.pool], layer.entries.start, *state),
-        *(layer.position_gates, cos_sin, *norm_arguments(layer.norm)),
-        *(cos_sin.shape[1], page_size, rate, parts, width, block_for(width)),
+    norm = norm_arguments(layer.norm)
+    _compress_kernel[(len(sources),)](
+        sources=sources,
+        stride=sources.stride(0),
+        old_states=old_states,
+        live_rows=device_batch.live_rows,
+        requests=device_batch.requests,
+        starts=device_batch.starts,
+        positions=device_batch.positions,
+        tables=device_batch.tables,
+        entry_pages=device_batch.pages[layer.entries.pool],
+        entry_region=layer.entries.start,
+        state_pages=state_pages,
+        state_region=state_region,
+        position_gates=layer.position_gates,
+        cos_sin=cos_sin,
+        weight=norm.weight,
+        bias=norm.bias,
+        epsilon=norm.epsilon,
+        ROTARY_DIM=cos_sin.shape[1],
+        PAGE_SIZE=page_size,
+        RATE=rate,
+        PARTS=parts,
+        HEAD_DIM=head_dim,
+        BLOCK=block_size(head_dim),
     )

@@ -1,6 +1,7 @@
-"""A batch on the device."""
+"""A batch and its attention metadata, on the device."""
 
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,63 +11,94 @@ from workers.batch import Batch
 from workers.kernels.transfer import upload
 
 TILE_ROWS = 128
+"""The most rows in one prefill tile."""
 
 _ALIGNMENT = 4
-"""In words. Triton would compile a kernel again for a pointer that is not a multiple of 16 bytes."""
+"""Arrays start at multiples of this many words. Triton recompiles a kernel for a pointer not aligned to 16 bytes."""
 
 
 class DeviceBatch:
-    """Views of one tensor of int32, which goes to the device in one copy.
+    """A batch's arrays as views of one int32 tensor, which goes to the device in one copy.
 
-    A step of decoding requests may be padded to more `rows`, and can then be refilled with any other that fits. The
-    padding belongs to no request: it touches no page, and its results may be anything.
+    For a CUDA graph, a decode-only batch may be padded to more `rows`, and can then be refilled with any other that
+    fits. The padding belongs to no request: it touches no page, and its results may be anything.
     """
 
-    def __init__(self, batch: Batch, pages: dict[int, torch.Tensor], longest: int, rows: int | None = None) -> None:
-        self.pages = pages  # the address of each page of `batch.pages`
-        self.longest = longest  # every position is less
-        self._rows, self._device = rows, next(iter(pages.values())).device
-        arrays = _arrays(batch, rows)
-        words, offsets = _packed(arrays)
+    def __init__(self, batch: Batch, pages: dict[int, torch.Tensor], max_length: int, rows: int | None = None) -> None:
+        self.pages = pages  # by pool: the address of each page of `batch.pages`
+        self.max_length = max_length  # greater than every position
+        self._rows = rows
+        self._device = next(iter(pages.values())).device
+        arrays = _host_arrays(batch, rows)
+        words, offsets = _pack(arrays)
         self._words = upload(words, self._device)
-        (
-            self.live,  # [1]: the number of rows before the padding
-            self.tokens,  # [rows], as in `Batch`
-            self.positions,
-            self.tables,
-            self.sampled,
-            self.requests,  # [rows]: the number of the row's request
-            self.starts,  # [requests + 1]: each request's first row, then `live`
-            self.singles,  # [tiles, 2]: the first row and the number of rows, for requests that have one row
-            self.tiles,  # the same for the others, in pieces of at most TILE_ROWS
-        ) = (self._words[at : at + array.size].view(array.shape) for at, array in zip(offsets, arrays, strict=True))
+        views = {
+            name: self._words[offset : offset + array.size].view(array.shape)
+            for name, offset, array in zip(arrays._fields, offsets, arrays, strict=True)
+        }
+        self.live_rows = views["live_rows"]
+        self.tokens = views["tokens"]
+        self.positions = views["positions"]
+        self.tables = views["tables"]
+        self.sampled = views["sampled"]
+        self.requests = views["requests"]
+        self.starts = views["starts"]
+        self.decode_tiles = views["decode_tiles"]
+        self.prefill_tiles = views["prefill_tiles"]
 
     def refill(self, batch: Batch) -> None:
-        self._words.copy_(upload(_packed(_arrays(batch, self._rows))[0], self._device))
+        """Overwrite a padded batch in place, so that the addresses that a CUDA graph holds stay valid."""
+        words, _ = _pack(_host_arrays(batch, self._rows))
+        self._words.copy_(upload(words, self._device))
 
 
-def only_decodes(batch: Batch) -> bool:
+def is_decode_only(batch: Batch) -> bool:
+    """Return whether every request has exactly one row, and every row needs logits."""
     return len(batch.sampled) == len(batch) and bool(np.diff(batch.tables).all())
 
 
-def _arrays(batch: Batch, rows: int | None) -> list[NDArray[np.integer]]:
-    live = len(batch)
-    begins = np.diff(batch.tables, prepend=-1) != 0
-    starts = np.concatenate([np.flatnonzero(begins), np.full(1 + (rows or live) - live, live)])
-    spans = np.stack([starts[:-1], np.diff(starts)], axis=1)  # those of the padding are empty
-    tiles = [
-        (row, min(TILE_ROWS, first + count - row))
-        for first, count in spans[spans[:, 1] > 1].tolist()
-        for row in reversed(range(first, first + count, TILE_ROWS))  # the longest work starts first
-    ]
-    padding = np.zeros((rows or live) - live, np.int32)
-    by_row = batch.tokens, batch.positions, batch.tables, batch.sampled, begins.cumsum() - 1
-    padded = (np.concatenate([array, padding]) for array in by_row)
-    return [np.array([live]), *padded, starts, spans[spans[:, 1] <= 1], np.array(tiles, np.int32).reshape(-1, 2)]
+class _HostArrays(NamedTuple):
+    """The arrays of a `DeviceBatch`, before they are packed and uploaded."""
+
+    live_rows: NDArray[np.integer]  # [1]: the number of rows before the padding
+    tokens: NDArray[np.integer]  # this and the next three are as in `Batch`, plus the padding
+    positions: NDArray[np.integer]
+    tables: NDArray[np.integer]
+    sampled: NDArray[np.integer]
+    requests: NDArray[np.integer]  # [rows]: the index of each row's request
+    starts: NDArray[np.integer]  # [requests + 1]: each request's first row, then `live_rows`
+    decode_tiles: NDArray[np.integer]  # [tiles, 2]: the first row and the row count of each request that has one row
+    prefill_tiles: NDArray[np.integer]  # the same for the other requests, in pieces of at most TILE_ROWS
 
 
-def _packed(arrays: list[NDArray[np.integer]]) -> tuple[NDArray[np.int32], list[int]]:
-    *offsets, size = accumulate((array.size + -array.size % _ALIGNMENT for array in arrays), initial=0)
+def _host_arrays(batch: Batch, rows: int | None) -> _HostArrays:
+    live_rows = len(batch)
+    padding = np.zeros((rows or live_rows) - live_rows, np.int32)
+    begins_request = np.diff(batch.tables, prepend=-1) != 0
+    starts = np.concatenate([np.flatnonzero(begins_request), np.full(1 + len(padding), live_rows)])
+    spans = np.stack([starts[:-1], np.diff(starts)], axis=1)  # first row and row count; the padding's are empty
+    is_prefill = spans[:, 1] > 1
+    prefill_tiles = []
+    for first, count in spans[is_prefill].tolist():
+        for row in reversed(range(first, first + count, TILE_ROWS)):  # the longest work starts first
+            prefill_tiles.append((row, min(TILE_ROWS, first + count - row)))
+    return _HostArrays(
+        live_rows=np.array([live_rows]),
+        tokens=np.concatenate([batch.tokens, padding]),
+        positions=np.concatenate([batch.positions, padding]),
+        tables=np.concatenate([batch.tables, padding]),
+        sampled=np.concatenate([batch.sampled, padding]),
+        requests=np.concatenate([begins_request.cumsum() - 1, padding]),
+        starts=starts,
+        decode_tiles=spans[~is_prefill],
+        prefill_tiles=np.array(prefill_tiles, np.int32).reshape(-1, 2),
+    )
+
+
+def _pack(arrays: _HostArrays) -> tuple[NDArray[np.int32], list[int]]:
+    """Pack the arrays into one. Return it, and the aligned offset of each."""
+    aligned_sizes = (array.size + -array.size % _ALIGNMENT for array in arrays)
+    *offsets, size = accumulate(aligned_sizes, initial=0)
     words = np.zeros(size, np.int32)
     for offset, array in zip(offsets, arrays, strict=True):
         words[offset : offset + array.size] = array.ravel()

@@ -1,20 +1,20 @@
-"""Before attention, in one launch: norm and rotate the heads, and write keys and values to their pages."""
+"""The work before paged attention, fused into one launch: QK norm, RoPE and the KV cache write."""
 
 import torch
 import triton
 import triton.language as tl
 
-from workers.kernels.gpu.chip import cdiv, row_blocks
+from workers.kernels.gpu.chip import cdiv, row_tiling
 from workers.kernels.gpu.device_batch import DeviceBatch
-from workers.kernels.gpu.pages import entry_at
+from workers.kernels.gpu.pages import entry_pointers
 from workers.kernels.gpu.rowwise import norm_arguments, normed
 from workers.kernels.interface import AttentionLayer
 
-_ELEMENTS = 1024
+_ELEMENTS_PER_PROGRAM = 1024
 
 
 @triton.jit
-def _heads(
+def _load_heads(
     source: tl.tensor,
     present: tl.tensor,
     position: tl.tensor,
@@ -22,32 +22,35 @@ def _heads(
     weight: tl.tensor,
     bias: tl.tensor,
     epsilon: tl.tensor,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """[heads, BLOCK], from a pointer to each head."""
+    """Load the heads that `source` points to, normalise them and apply RoPE. Return [heads, BLOCK] in float32.
+
+    This is NeoX-style RoPE: each element of a head's first half rotates with its partner in the second half.
+    """
     columns = tl.arange(0, BLOCK)[None, :]
-    inside = present[:, None] & (columns < WIDTH)
+    inside = present[:, None] & (columns < HEAD_DIM)
     heads = tl.load(source[:, None] + columns, inside, 0.0).to(tl.float32)
-    heads = normed(heads, columns, weight, bias, epsilon, WIDTH)
+    heads = normed(heads, columns, weight, bias, epsilon, HEAD_DIM)
     if cos_sin is not None:
-        first_half = columns < WIDTH // 2
-        across = tl.where(columns < WIDTH, (columns + WIDTH // 2) % WIDTH, columns)
-        partners = tl.load(source[:, None] + across, inside, 0.0).to(tl.float32)
-        partners = normed(partners, across, weight, bias, epsilon, WIDTH)
-        cosines = cos_sin + position[:, None].to(tl.int64) * WIDTH + columns % (WIDTH // 2)
-        sines = tl.load(cosines + WIDTH // 2, inside, 0.0)
+        first_half = columns < HEAD_DIM // 2
+        partner_columns = tl.where(columns < HEAD_DIM, (columns + HEAD_DIM // 2) % HEAD_DIM, columns)
+        partners = tl.load(source[:, None] + partner_columns, inside, 0.0).to(tl.float32)
+        partners = normed(partners, partner_columns, weight, bias, epsilon, HEAD_DIM)
+        cosines = cos_sin + position[:, None].to(tl.int64) * HEAD_DIM + columns % (HEAD_DIM // 2)
+        sines = tl.load(cosines + HEAD_DIM // 2, inside, 0.0)
         heads = heads * tl.load(cosines, inside, 0.0) + partners * tl.where(first_half, -sines, sines)
     return heads
 
 
 @triton.jit(do_not_specialize=["query_programs"])
-def _prepare(
+def _norm_rope_cache_kernel(
     queries: tl.tensor,
     qkv: tl.tensor,
     stride: tl.tensor,
     query_programs: tl.tensor,
-    live: tl.tensor,
+    live_rows: tl.tensor,
     positions: tl.tensor,
     tables: tl.tensor,
     pages: tl.tensor,
@@ -66,52 +69,89 @@ def _prepare(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    """Prepare ROWS heads: query heads in the first `query_programs` programs, and KV heads in the others."""
     columns = tl.arange(0, BLOCK)[None, :]
     if tl.program_id(0) < query_programs:
         item = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-        present = item // HEADS < tl.load(live)
+        present = item // HEADS < tl.load(live_rows)
         position = tl.load(positions + item // HEADS, present, 0)
-        source = qkv + item // HEADS * stride + item % HEADS * WIDTH
-        query = _heads(source, present, position, query_cos_sin, query_weight, query_bias, query_epsilon, WIDTH, BLOCK)
-        tl.store(queries + item[:, None] * WIDTH + columns, query, present[:, None] & (columns < WIDTH))
+        source = qkv + item // HEADS * stride + item % HEADS * HEAD_DIM
+        query = _load_heads(
+            source, present, position, query_cos_sin, query_weight, query_bias, query_epsilon, HEAD_DIM, BLOCK
+        )
+        tl.store(queries + item[:, None] * HEAD_DIM + columns, query, present[:, None] & (columns < HEAD_DIM))
     else:
         item = (tl.program_id(0) - query_programs).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-        row, head = item // KV_HEADS, item % KV_HEADS
-        present = row < tl.load(live)
+        row = item // KV_HEADS
+        head = item % KV_HEADS
+        present = row < tl.load(live_rows)
         position = tl.load(positions + row, present, 0)
-        source = qkv + row * stride + (HEADS + head) * WIDTH
-        key = _heads(source, present, position, key_cos_sin, key_weight, key_bias, key_epsilon, WIDTH, BLOCK)
-        source += KV_HEADS * WIDTH
-        value = _heads(source, present, position, None, value_weight, value_bias, value_epsilon, WIDTH, BLOCK)
-        key, value = key.to(queries.dtype.element_ty), value.to(queries.dtype.element_ty)
+        source = qkv + row * stride + (HEADS + head) * HEAD_DIM
+        key = _load_heads(source, present, position, key_cos_sin, key_weight, key_bias, key_epsilon, HEAD_DIM, BLOCK)
+        source += KV_HEADS * HEAD_DIM
+        value = _load_heads(source, present, position, None, value_weight, value_bias, value_epsilon, HEAD_DIM, BLOCK)
+        key = key.to(queries.dtype.element_ty)
+        value = value.to(queries.dtype.element_ty)
 
-        # A weight of 0 does not hide a value that is not finite: it would reach earlier rows, and so pages that other
-        # requests share. A mask does hide a key. So an entry that overflowed gets a key of NaN and a value of 0.
+        # An attention weight of 0 does not hide a value that is not finite: it would reach earlier rows, and so pages
+        # that other requests share. The causal mask does hide a key. So an entry that overflowed gets a key of NaN and
+        # a value of 0. `poison` is NaN for such an entry, and 0 for any other.
         poison = tl.sum(key.to(tl.float32) * 0 + value.to(tl.float32) * 0, 1)[:, None]
-        own_pages = pages + tl.load(tables + row, present, 0)
-        entry = entry_at(own_pages, position, present, queries, PAGE_SIZE, 2 * KV_HEADS * WIDTH) + region + head * WIDTH
-        inside = present[:, None] & (columns < WIDTH)
+        request_pages = pages + tl.load(tables + row, present, 0)
+        entry = entry_pointers(request_pages, position, present, queries, PAGE_SIZE, 2 * KV_HEADS * HEAD_DIM)
+        entry = entry + region + head * HEAD_DIM
+        inside = present[:, None] & (columns < HEAD_DIM)
         tl.store(entry[:, None] + columns, key + poison, inside)
-        tl.store(entry[:, None] + KV_HEADS * WIDTH + columns, tl.where(poison == 0, value, 0.0), inside)
+        tl.store(entry[:, None] + KV_HEADS * HEAD_DIM + columns, tl.where(poison == 0, value, 0.0), inside)
 
 
-def prepare(qkv: torch.Tensor, layer: AttentionLayer, step: DeviceBatch, page_size: int) -> torch.Tensor:
-    """Returns the queries: [rows, heads, width]. A page's region is [token, key or value, KV head, width]."""
-    heads, kv_heads = len(layer.heads.heads), len(layer.heads.kv_heads)
-    queries, blocks = qkv.new_empty(len(qkv), heads, layer.head_dim), row_blocks(layer.head_dim, _ELEMENTS)
-    query_programs = cdiv(len(qkv) * heads, blocks["ROWS"])
-    entry_programs = cdiv(len(qkv) * kv_heads, blocks["ROWS"]) if layer.writes else 0
-    _prepare[(query_programs + entry_programs,)](
-        *(queries, qkv, qkv.stride(0), query_programs),
-        *(step.live, step.positions, step.tables, step.pages[layer.region.pool], layer.region.start),
-        *(layer.query_cos_sin, *norm_arguments(layer.query_norm)),
-        *(layer.key_cos_sin, *norm_arguments(layer.key_norm)),
-        *norm_arguments(layer.value_norm),
-        *(heads, kv_heads, page_size),
-        **blocks,
+def norm_rope_and_cache(
+    qkv: torch.Tensor, layer: AttentionLayer, device_batch: DeviceBatch, page_size: int
+) -> torch.Tensor:
+    """Normalise the heads, apply RoPE, write keys and values to the KV cache, and return the queries.
+
+    The queries are [rows, heads, head_dim]. A layer's region of a page is [token, key or value, KV head, head_dim].
+    """
+    heads = len(layer.heads.heads)
+    kv_heads = len(layer.heads.kv_heads)
+    queries = qkv.new_empty(len(qkv), heads, layer.head_dim)
+    query_norm = norm_arguments(layer.query_norm)
+    key_norm = norm_arguments(layer.key_norm)
+    value_norm = norm_arguments(layer.value_norm)
+    tiling = row_tiling(layer.head_dim, _ELEMENTS_PER_PROGRAM)
+    query_programs = cdiv(len(qkv) * heads, tiling.rows)
+    kv_programs = cdiv(len(qkv) * kv_heads, tiling.rows) if layer.writes else 0
+    _norm_rope_cache_kernel[(query_programs + kv_programs,)](
+        queries=queries,
+        qkv=qkv,
+        stride=qkv.stride(0),
+        query_programs=query_programs,
+        live_rows=device_batch.live_rows,
+        positions=device_batch.positions,
+        tables=device_batch.tables,
+        pages=device_batch.pages[layer.region.pool],
+        region=layer.region.start,
+        query_cos_sin=layer.query_cos_sin,
+        query_weight=query_norm.weight,
+        query_bias=query_norm.bias,
+        query_epsilon=query_norm.epsilon,
+        key_cos_sin=layer.key_cos_sin,
+        key_weight=key_norm.weight,
+        key_bias=key_norm.bias,
+        key_epsilon=key_norm.epsilon,
+        value_weight=value_norm.weight,
+        value_bias=value_norm.bias,
+        value_epsilon=value_norm.epsilon,
+        HEADS=heads,
+        KV_HEADS=kv_heads,
+        PAGE_SIZE=page_size,
+        HEAD_DIM=layer.head_dim,
+        BLOCK=tiling.block,
+        ROWS=tiling.rows,
+        num_warps=tiling.warps,
     )
     return queries

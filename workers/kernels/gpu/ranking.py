@@ -1,4 +1,4 @@
-"""The greatest of a row of floats, without sorting it."""
+"""Top-k selection over a row of floats, without sorting it. The sampler and the indexer both use it."""
 
 import triton
 import triton.language as tl
@@ -9,23 +9,26 @@ HIGHEST = tl.constexpr(2**31 - 1)
 
 @triton.jit
 def ordinals(values: tl.tensor) -> tl.tensor:
-    """Integers in the order of the floats. Both zeros have the same, and a NaN lies beyond an infinity."""
+    """Map floats to integers in the same order. Both zeros map to 0, and a NaN lies beyond an infinity."""
     bits = values.to(tl.int32, bitcast=True)
     return tl.where(bits < 0, -(bits & HIGHEST), bits)
 
 
 @triton.jit
-def bound_of_greatest(values: tl.tensor, count: tl.tensor, wanted: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """The ordinal that only the `wanted` greatest and their ties reach, and how many do reach it.
+def top_k_threshold(values: tl.tensor, count: tl.tensor, wanted: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Return the ordinal that only the `wanted` greatest values and their ties reach, and how many values reach it.
 
-    A bisection, with one pass over the row for each step. Its ends move to values that occur, which saves most steps.
+    This is a bisection, with one pass over the row per iteration. Its ends move to values that occur in the row, which
+    saves most iterations.
     """
-    low, high = tl.full([], LOWEST, tl.int32), tl.full([], HIGHEST, tl.int32)
+    low = tl.full([], LOWEST, tl.int32)
+    high = tl.full([], HIGHEST, tl.int32)
     reached = tl.full([], 0, tl.int32) + count
     while (low < high) & (reached > wanted):
         middle = ((low.to(tl.int64) + high.to(tl.int64) + 1) >> 1).to(tl.int32)
         counts = tl.full([BLOCK], 0, tl.int32)
-        above, below = tl.full([BLOCK], HIGHEST, tl.int32), tl.full([BLOCK], LOWEST, tl.int32)
+        above = tl.full([BLOCK], HIGHEST, tl.int32)
+        below = tl.full([BLOCK], LOWEST, tl.int32)
         for start in range(0, count, BLOCK):
             index = start + tl.arange(0, BLOCK)
             ordinal = tl.where(index < count, ordinals(tl.load(values + index, index < count, 0.0)), LOWEST)
@@ -34,7 +37,8 @@ def bound_of_greatest(values: tl.tensor, count: tl.tensor, wanted: tl.tensor, BL
             below = tl.where(ordinal >= middle, below, tl.maximum(below, ordinal))
         found = tl.sum(counts, 0)
         if found >= wanted:
-            low, reached = tl.min(above, 0), found
+            low = tl.min(above, 0)
+            reached = found
         else:
             high = tl.max(below, 0)
     return low, reached

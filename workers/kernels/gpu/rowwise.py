@@ -1,27 +1,41 @@
-"""Norms, residual sums and activations, each in one pass and in float32."""
+"""RMS norm, layer norm, residual sums and the MLP's activations, each in one pass and in float32."""
 
 from math import pi, sqrt
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from workers.kernels.gpu.chip import block_for, cdiv, row_blocks
+from workers.kernels.gpu.chip import block_size, cdiv, row_tiling
 from workers.kernels.interface import NormWeights
 from workers.model.description import Activation, ActivationKind
 
 _ACTIVATION_ELEMENTS = 2048
 
 
-def norm_arguments(norm: NormWeights | None) -> tuple[torch.Tensor | None, torch.Tensor | None, float]:
-    return (norm.weight, norm.bias, float(norm.epsilon)) if norm else (None, None, 0.0)
+class NormArguments(NamedTuple):
+    """An optional norm in the form that `normed` takes."""
+
+    weight: torch.Tensor | None
+    bias: torch.Tensor | None
+    epsilon: float
+
+
+def norm_arguments(norm: NormWeights | None) -> NormArguments:
+    if norm is None:
+        return NormArguments(weight=None, bias=None, epsilon=0.0)
+    return NormArguments(weight=norm.weight, bias=norm.bias, epsilon=float(norm.epsilon))
 
 
 @triton.jit
 def normed(
     rows: tl.tensor, columns: tl.tensor, weight: tl.tensor, bias: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """`rows` is 2-D, and zero in the columns beyond WIDTH. Without a weight it stays as it is."""
+    """Return `rows` after a layer norm if there is a bias, else an RMS norm. Without a weight, return them unchanged.
+
+    `rows` is 2-D, and must be zero in the columns beyond WIDTH.
+    """
     if weight is not None:
         inside = columns < WIDTH
         if bias is not None:
@@ -33,14 +47,14 @@ def normed(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _add_normed(
+def _add_norm_kernel(
     target: tl.tensor,
     count: tl.tensor,
     hidden_states: tl.tensor,
-    stream_stride: tl.tensor,
+    hidden_stride: tl.tensor,
     update: tl.tensor,
     update_stride: tl.tensor,
-    stream_scale: tl.tensor,
+    hidden_scale: tl.tensor,
     update_scale: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -55,7 +69,7 @@ def _add_normed(
     result = tl.load(update + rows * update_stride + columns, inside, 0.0).to(tl.float32)
     result = normed(result, columns, weight, bias, epsilon, WIDTH) * update_scale
     if hidden_states is not None:
-        result += tl.load(hidden_states + rows * stream_stride + columns, inside, 0.0).to(tl.float32) * stream_scale
+        result += tl.load(hidden_states + rows * hidden_stride + columns, inside, 0.0).to(tl.float32) * hidden_scale
     tl.store(target + rows * WIDTH + columns, result, inside)
 
 
@@ -66,17 +80,38 @@ def add_normed(
     scales: tuple[float, float],
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    """As `Kernels.add`; without a stream it is a norm."""
-    target, blocks = update.new_empty(update.shape, dtype=dtype), row_blocks(update.shape[1])
-    sources = hidden_states, 0 if hidden_states is None else hidden_states.stride(0), update, update.stride(0)
-    _add_normed[(cdiv(len(update), blocks["ROWS"]),)](
-        target, len(update), *sources, *map(float, scales), *norm_arguments(norm), **blocks
+    """Return `hidden_states` plus the normalised `update`, each times its scale, as `Kernels.add` does.
+
+    Without `hidden_states` this is a plain norm.
+    """
+    count, width = update.shape
+    hidden_scale, update_scale = scales
+    target = update.new_empty(update.shape, dtype=dtype)
+    update_norm = norm_arguments(norm)
+    tiling = row_tiling(width)
+    grid = (cdiv(count, tiling.rows),)
+    _add_norm_kernel[grid](
+        target=target,
+        count=count,
+        hidden_states=hidden_states,
+        hidden_stride=0 if hidden_states is None else hidden_states.stride(0),
+        update=update,
+        update_stride=update.stride(0),
+        hidden_scale=float(hidden_scale),
+        update_scale=float(update_scale),
+        weight=update_norm.weight,
+        bias=update_norm.bias,
+        epsilon=update_norm.epsilon,
+        WIDTH=width,
+        BLOCK=tiling.block,
+        ROWS=tiling.rows,
+        num_warps=tiling.warps,
     )
     return target
 
 
 @triton.jit(do_not_specialize=["count"])
-def _activate(
+def _activation_kernel(
     target: tl.tensor,
     source: tl.tensor,
     count: tl.tensor,
@@ -104,14 +139,32 @@ def _activate(
 
 
 def activate(source: torch.Tensor, activation: Activation, gated: bool) -> torch.Tensor:
-    """If `gated`, the first half of each row is the gate. Both curves are x * sigmoid(linear * x + cubic * x ** 3)."""
-    gelu = 2 * sqrt(2 / pi)
-    curve = (gelu, 0.044715 * gelu) if activation.curve is ActivationKind.GELU_TANH else (activation.sharpness, 0)
-    width = source.shape[1] // (1 + gated)
-    block = min(block_for(width), _ACTIVATION_ELEMENTS)
-    target, rows = source.new_empty(len(source), width), _ACTIVATION_ELEMENTS // block
-    numbers = map(float, (*curve, activation.limit, activation.offset))
-    _activate[cdiv(len(source), rows), cdiv(width, block)](
-        target, source, len(source), *numbers, gated, width, block, rows
+    """Apply SiLU or tanh GELU. If `gated` (SwiGLU or GeGLU), the first half of each row is the gate.
+
+    The kernel computes both curves as x * sigmoid(linear * x + cubic * x ** 3).
+    """
+    if activation.curve is ActivationKind.GELU_TANH:
+        linear = 2 * sqrt(2 / pi)
+        cubic = 0.044715 * linear
+    else:
+        linear = float(activation.sharpness)
+        cubic = 0.0
+    width = source.shape[1] // 2 if gated else source.shape[1]
+    target = source.new_empty(len(source), width)
+    block = min(block_size(width), _ACTIVATION_ELEMENTS)
+    rows = _ACTIVATION_ELEMENTS // block
+    grid = (cdiv(len(source), rows), cdiv(width, block))
+    _activation_kernel[grid](
+        target=target,
+        source=source,
+        count=len(source),
+        linear=linear,
+        cubic=cubic,
+        limit=float(activation.limit),
+        offset=float(activation.offset),
+        GATED=gated,
+        WIDTH=width,
+        BLOCK=block,
+        ROWS=rows,
     )
     return target

@@ -1,7 +1,8 @@
-"""Sampling on the device, one program for each row. See `workers.kernels.noise` for the race.
+"""Token sampling on the device (greedy, top-k, top-p and min-p), with one program for each row of logits.
 
-As on the CPU, the bound of top-p is never searched for: a winner that lies outside the nucleus rules out itself and all
-lighter tokens, and the race is run again.
+Sampling is an exponential race, which `workers.kernels.noise` describes. As on the CPU, the top-p threshold is never
+searched for. Instead, a winner that lies outside the nucleus rules out itself and all less likely tokens, and the race
+is run again.
 """
 
 from collections.abc import Sequence
@@ -11,44 +12,60 @@ import torch
 import triton
 import triton.language as tl
 
-from workers.kernels.gpu.chip import block_for
-from workers.kernels.gpu.ranking import HIGHEST, bound_of_greatest, ordinals
+from workers.kernels.gpu.chip import block_size
+from workers.kernels.gpu.ranking import HIGHEST, ordinals, top_k_threshold
 from workers.kernels.noise import WORD, sample_key
 from workers.kernels.transfer import upload
 from workers.messages import Sampling
 
 _NOT_FINITE = tl.constexpr(-1)
-_SHARPNESS, _TOP_K, _TOP_P, _MIN_P, _KEY_LOW, _KEY_HIGH, _SETTINGS = map(tl.constexpr, range(7))
+"""The token that the kernel writes for a row whose logits are not finite."""
+
+# The columns of a row's sampling settings, and their number.
+_INV_TEMPERATURE = tl.constexpr(0)
+_TOP_K = tl.constexpr(1)
+_TOP_P = tl.constexpr(2)
+_MIN_P = tl.constexpr(3)
+_KEY_LOW = tl.constexpr(4)
+_KEY_HIGH = tl.constexpr(5)
+_SETTINGS = tl.constexpr(6)
 
 
 @triton.jit
 def _waiting_times(tokens: tl.tensor, key_low: tl.tensor, key_high: tl.tensor) -> tl.tensor:
-    """-log(1 - chance), where the chance comes from `noise.token_bits`."""
+    """Return each token's exponential noise: -log(1 - chance), where the chance comes from `noise.token_bits`."""
     bits = tokens.to(tl.uint32) ^ key_low
     bits = (bits ^ bits >> 16) * 0x21F0AAAD
     bits = (bits ^ bits >> 15 ^ key_high) * 0x735A2D97
     bits = (bits ^ bits >> 15) * 0x21F0AAAD
     bits ^= bits >> 16
-    chance, rest = (bits.to(tl.float32) + 0.5) * 2.0**-32, ((bits ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * 2.0**-32
+    chance = (bits.to(tl.float32) + 0.5) * 2.0**-32
+    rest = ((bits ^ 0xFFFFFFFF).to(tl.float32) + 0.5) * 2.0**-32
     series = chance * (1 + chance * (1 / 2 + chance * (1 / 3 + chance * (1 / 4))))  # winners have small chances
     return tl.where(chance < 1 / 32, series, -tl.log(rest))
 
 
 @triton.jit
-def _first_best(scores: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+def _argmax(scores: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """Return the lowest of the tokens that have the greatest score."""
     return tl.min(tl.where(scores == tl.max(scores, 0), tokens, HIGHEST), 0)
 
 
 @triton.jit
 def _mass(
-    logits: tl.tensor, peak: tl.tensor, sharpness: tl.tensor, bound: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
+    logits: tl.tensor,
+    peak: tl.tensor,
+    inv_temperature: tl.tensor,
+    threshold: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The sum of the weights of the tokens whose logits reach `bound`."""
+    """Return the unnormalised probability of the tokens whose logits reach the ordinal `threshold`."""
     sums = tl.full([BLOCK], 0, tl.float32)
-    for start in range(0, SIZE, BLOCK):
+    for start in range(0, VOCAB_SIZE, BLOCK):
         tokens = start + tl.arange(0, BLOCK)
-        scores = tl.load(logits + tokens, tokens < SIZE, float("-inf"))
-        sums += tl.where(ordinals(scores) >= bound, tl.exp((scores - peak) * sharpness), 0.0)
+        scores = tl.load(logits + tokens, tokens < VOCAB_SIZE, float("-inf"))
+        sums += tl.where(ordinals(scores) >= threshold, tl.exp((scores - peak) * inv_temperature), 0.0)
     return tl.sum(sums, 0)
 
 
@@ -56,72 +73,96 @@ def _mass(
 def _race(
     logits: tl.tensor,
     peak: tl.tensor,
-    sharpness: tl.tensor,
-    bound: tl.tensor,
+    inv_temperature: tl.tensor,
+    threshold: tl.tensor,
     settings: tl.tensor,
-    SIZE: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
+    """Sample one of the tokens that pass min-p and whose logits reach the ordinal `threshold`."""
     min_p = tl.load(settings + _MIN_P).to(tl.float32)
-    key_low, key_high = tl.load(settings + _KEY_LOW).to(tl.uint32), tl.load(settings + _KEY_HIGH).to(tl.uint32)
-    best, winners = tl.full([BLOCK], 0, tl.float32), tl.full([BLOCK], 0, tl.int32)
-    for start in range(0, SIZE, BLOCK):
+    key_low = tl.load(settings + _KEY_LOW).to(tl.uint32)
+    key_high = tl.load(settings + _KEY_HIGH).to(tl.uint32)
+    best = tl.full([BLOCK], 0, tl.float32)
+    winners = tl.full([BLOCK], 0, tl.int32)
+    for start in range(0, VOCAB_SIZE, BLOCK):
         tokens = start + tl.arange(0, BLOCK)
-        scores = tl.load(logits + tokens, tokens < SIZE, float("-inf"))
-        weights = tl.exp((scores - peak) * sharpness)
+        scores = tl.load(logits + tokens, tokens < VOCAB_SIZE, float("-inf"))
+        weights = tl.exp((scores - peak) * inv_temperature)
         paces = weights / _waiting_times(tokens, key_low, key_high)
-        leads = (ordinals(scores) >= bound) & (weights >= min_p) & (paces > best)
-        best, winners = tl.where(leads, paces, best), tl.where(leads, tokens, winners)
-    return _first_best(best, winners)
+        leads = (ordinals(scores) >= threshold) & (weights >= min_p) & (paces > best)
+        best = tl.where(leads, paces, best)
+        winners = tl.where(leads, tokens, winners)
+    return _argmax(best, winners)
 
 
 @triton.jit
-def _sample(
+def _sample_kernel(
     target: tl.tensor,
     logits: tl.tensor,
     stride: tl.tensor,
     settings: tl.tensor,
-    SIZE: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Find one row's greedy token, and then sample instead if the row has a temperature."""
     logits += tl.program_id(0).to(tl.int64) * stride
     settings += tl.program_id(0) * _SETTINGS
-    peaks, winners = tl.full([BLOCK], float("-inf"), tl.float32), tl.full([BLOCK], 0, tl.int32)
-    for start in range(0, SIZE, BLOCK):
+    peaks = tl.full([BLOCK], float("-inf"), tl.float32)
+    winners = tl.full([BLOCK], 0, tl.int32)
+    for start in range(0, VOCAB_SIZE, BLOCK):
         tokens = start + tl.arange(0, BLOCK)
-        scores = tl.load(logits + tokens, tokens < SIZE, float("-inf"))
-        scores = tl.where(scores == scores, scores, float("inf"))
-        peaks, winners = tl.maximum(scores, peaks), tl.where(scores > peaks, tokens, winners)
-    peak, winner = tl.max(peaks, 0), _first_best(peaks, winners)
-    finite, sharpness = tl.abs(peak) < float("inf"), tl.load(settings + _SHARPNESS).to(tl.float32)
+        scores = tl.load(logits + tokens, tokens < VOCAB_SIZE, float("-inf"))
+        scores = tl.where(scores == scores, scores, float("inf"))  # a NaN makes the peak infinite
+        new_peaks = tl.maximum(scores, peaks)
+        winners = tl.where(scores > peaks, tokens, winners)
+        peaks = new_peaks
+    peak = tl.max(peaks, 0)
+    winner = _argmax(peaks, winners)
+    finite = tl.abs(peak) < float("inf")
+    inv_temperature = tl.load(settings + _INV_TEMPERATURE).to(tl.float32)
 
-    if finite & (sharpness > 0):
-        bound, _ = bound_of_greatest(logits, SIZE, tl.load(settings + _TOP_K).to(tl.int32), BLOCK)
+    if finite & (inv_temperature > 0):
+        threshold, _ = top_k_threshold(logits, VOCAB_SIZE, tl.load(settings + _TOP_K).to(tl.int32), BLOCK)
         top_p = tl.load(settings + _TOP_P).to(tl.float32)
-        winner = _race(logits, peak, sharpness, bound, settings, SIZE, BLOCK)
+        winner = _race(logits, peak, inv_temperature, threshold, settings, VOCAB_SIZE, BLOCK)
         if top_p < 1:
-            nucleus = top_p * _mass(logits, peak, sharpness, bound, SIZE, BLOCK)
-            bound = ordinals(tl.load(logits + winner)) + 1
-            while (bound <= ordinals(peak)) & (_mass(logits, peak, sharpness, bound, SIZE, BLOCK) >= nucleus):
-                winner = _race(logits, peak, sharpness, bound, settings, SIZE, BLOCK)
-                bound = tl.maximum(ordinals(tl.load(logits + winner)), bound) + 1
+            nucleus = top_p * _mass(logits, peak, inv_temperature, threshold, VOCAB_SIZE, BLOCK)
+            threshold = ordinals(tl.load(logits + winner)) + 1
+            while (threshold <= ordinals(peak)) & (
+                _mass(logits, peak, inv_temperature, threshold, VOCAB_SIZE, BLOCK) >= nucleus
+            ):
+                winner = _race(logits, peak, inv_temperature, threshold, settings, VOCAB_SIZE, BLOCK)
+                threshold = tl.maximum(ordinals(tl.load(logits + winner)), threshold) + 1
     tl.store(target + tl.program_id(0), tl.where(finite, winner, _NOT_FINITE))
 
 
 def sample(logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> torch.Tensor:
-    """For `fetch`."""
-    count, size = logits.shape
-    settings = np.zeros((count, _SETTINGS.value))  # float64 holds 32 bits exactly. A sharpness of 0 is greedy.
+    """Sample a token for each row of `logits`. The tokens stay on the device until `fetch` reads them."""
+    count, vocab_size = logits.shape
+    settings = np.zeros((count, _SETTINGS.value))  # float64, which holds each 32-bit half of a key exactly
     for row, (sampling, position) in enumerate(zip(samplings, positions, strict=True)):
-        if sampling.temperature:
-            sharpness, key = min(max(1 / sampling.temperature, 1e-30), 1e38), sample_key(sampling.seed, position)
-            cuts = min(sampling.top_k or size, size), sampling.top_p, sampling.min_p
-            settings[row] = sharpness, *cuts, key & WORD, key >> 32
-    tokens, block = logits.new_empty(count, dtype=torch.int32), min(block_for(size), 4096)
-    _sample[(count,)](tokens, logits, logits.stride(0), upload(settings, logits.device), size, block, num_warps=16)
+        if sampling.temperature:  # a greedy row keeps an inverse temperature of 0
+            inv_temperature = min(max(1 / sampling.temperature, 1e-30), 1e38)
+            top_k = min(sampling.top_k or vocab_size, vocab_size)
+            key = sample_key(sampling.seed, position)
+            settings[row] = inv_temperature, top_k, sampling.top_p, sampling.min_p, key & WORD, key >> 32
+    tokens = logits.new_empty(count, dtype=torch.int32)
+    _sample_kernel[(count,)](
+        target=tokens,
+        logits=logits,
+        stride=logits.stride(0),
+        settings=upload(settings, logits.device),
+        VOCAB_SIZE=vocab_size,
+        BLOCK=min(block_size(vocab_size), 4096),
+        num_warps=16,
+    )
     return tokens
 
 
 def fetch(tokens: torch.Tensor) -> list[int | None]:
-    """The one place where a step waits for the device."""
+    """Copy the sampled tokens to the host, with None for a row whose logits were not finite.
+
+    This is the one place where a step waits for the device.
+    """
     return [None if token == _NOT_FINITE.value else token for token in tokens.tolist()]

@@ -1,4 +1,4 @@
-"""The Triton back end as an engine uses it: with graphs, and with everything compiled before the first request."""
+"""The Triton back end as an engine uses it: with CUDA graphs, and with all kernels compiled before any request."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ from workers.distributed.collectives import ProcessGroup
 from workers.kernels.gpu.backend import TritonKernels
 from workers.kernels.gpu.chip import Chip
 from workers.kernels.gpu.graphs import DecodeGraphs, dummy_batch
-from workers.kernels.gpu.needs import GRAPH_ROWS
+from workers.kernels.gpu.needs import MAX_GRAPH_ROWS
 from workers.messages import Sampling
 from workers.spec import EngineSpec
 
@@ -22,25 +22,28 @@ logger = logging.getLogger("muntin")
 
 
 class ServingKernels(TritonKernels):
+    """Adds CUDA graphs for decode and a warm-up to `TritonKernels`."""
+
     _graphs: DecodeGraphs
 
-    def __init__(self, storage: KVStorage, ranks: ProcessGroup, spec: EngineSpec) -> None:
-        super().__init__(storage, ranks, getattr(torch, spec.dtype), Chip.of(storage.device))
+    def __init__(self, storage: KVStorage, group: ProcessGroup, spec: EngineSpec) -> None:
+        super().__init__(storage, group, getattr(torch, spec.dtype), Chip.of(storage.device))
         self._spec = spec
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         os.environ.setdefault("TRITON_CACHE_DIR", str(cache / "muntin" / "triton"))
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns that its default will change
 
     def compile(self, forward: Callable[[], torch.Tensor]) -> Callable[[Batch], torch.Tensor]:
-        """The cache must be empty."""
-        model, running = self._spec.model, self._spec.geometry.max_running_requests
-        logits = torch.empty(min(running, GRAPH_ROWS), model.vocabulary, device=self._device)
+        """Capture the CUDA graphs and warm up. Both write to the KV cache, so it must be empty."""
+        model = self._spec.model
+        running = self._spec.geometry.max_running_requests
+        logits = torch.empty(min(running, MAX_GRAPH_ROWS), model.vocabulary, device=self._device)
         self._graphs = DecodeGraphs(partial(self.run, forward), self._storage, logits, model.max_length)
-        launch = super().compile(forward)
+        run_eagerly = super().compile(forward)
 
         def run(batch: Batch) -> torch.Tensor:
             self.progress += 1
-            return self._graphs.replay(batch) if self._graphs.takes(batch) else launch(batch)
+            return self._graphs.replay(batch) if self._graphs.can_replay(batch) else run_eagerly(batch)
 
         if self._device.type == "cuda":
             self.warm_up(run)
@@ -50,11 +53,15 @@ class ServingKernels(TritonKernels):
         return run
 
     def warm_up(self, run: Callable[[Batch], torch.Tensor]) -> None:
-        """Run the largest step and the least. A lack of memory then fails the load, and no request has to compile."""
-        geometry, longest = self._spec.geometry, self._spec.model.max_length
+        """Run the largest and the smallest batch, the sampler and a page move.
+
+        A lack of memory then fails the model's load, and no request has to wait for the compiler.
+        """
+        geometry = self._spec.geometry
+        max_length = self._spec.model.max_length
         running = geometry.max_running_requests
         for rows, sampled in ((running + geometry.effective_prefill, running), (1, 1)):
-            logits = run(dummy_batch(self._storage, rows=rows, sampled=sampled, longest=longest))
+            logits = run(dummy_batch(self._storage, rows=rows, sampled=sampled, max_length=max_length))
         self.sample(logits, [Sampling()], [0])
         self._storage.move([{0: 0} for _ in self._storage.layout.pools])
 

@@ -1,8 +1,10 @@
-"""The running softmax of both kinds of attention.
+"""The online softmax and the split-KV decode (as in FlashDecoding) that paged and compressed attention share.
 
-A query's state is the greatest score so far (`top`), and relative to it the sum of the weights (`total`) and of the
-weighted values. Scores are in units of log 2. A decoding request's entries are split among several programs, since it
-has too few rows to fill a chip; each leaves its state, and `_merge` joins them.
+A query's softmax state is its greatest score so far (`max_score`) and, relative to that score, the sum of its weights
+(`total`) and the sum of its weighted values (`weighted`). Scores are scaled by log2(e), so that `exp2` can be used.
+
+A decoding request has too few rows to fill a GPU, so its KV entries are split among several programs. Each program
+stores its state, and `_merge_splits_kernel` combines them.
 """
 
 from collections.abc import Callable
@@ -13,21 +15,21 @@ import torch
 import triton
 import triton.language as tl
 
-from workers.kernels.gpu.chip import LEAST_SIDE, Chip, block_for, cdiv, row_blocks
+from workers.kernels.gpu.chip import MIN_DOT_SIZE, Chip, block_size, cdiv, row_tiling
 from workers.kernels.gpu.device_batch import TILE_ROWS, DeviceBatch
-from workers.kernels.gpu.needs import MOST_SPLITS
+from workers.kernels.gpu.needs import MAX_SPLITS
 
 LOG2_E = tl.constexpr(log2(e))
 NO_SCORE = tl.constexpr(-1e30)
-"""Finite, so that a query which has seen nothing yet has weights of 0 and not NaN."""
+"""Stands for minus infinity. It is finite, so that a query which has seen nothing yet has weights of 0 and not NaN."""
 
-LEAST_SPLIT = tl.constexpr(128)
-"""Entries. A multiple of every `Tiling.entries`."""
+MIN_SPLIT_ENTRIES = tl.constexpr(128)
+"""The fewest KV entries in a split. It is a multiple of every `AttentionTiling.entries`."""
 
 
 @dataclass(frozen=True)
-class Tiling:
-    """The sides of a program's products. They fit the 99 KiB of shared memory of sm_89, or the 64 KiB of sm_75."""
+class AttentionTiling:
+    """An attention program's tile sizes. They fit the 99 KiB of shared memory of sm_89, or the 64 KiB of sm_75."""
 
     queries: int
     entries: int
@@ -35,111 +37,127 @@ class Tiling:
     stages: int  # the loads depend on loaded addresses, so running one tile ahead takes three
 
     @classmethod
-    def of(cls, chip: Chip, dtype: torch.dtype, width: int, queries: int) -> "Tiling":
-        if not chip.multiplies(dtype):
-            return cls(LEAST_SIDE, min(64, block_for(4096 // block_for(width))), 8, 1)
-        block = max(128, block_for(width))
-        queries = min(block_for(queries), 16384 // block)
-        return cls(queries, 8192 // block, 4 if queries * block <= 4096 else 8, 3)
+    def of(cls, chip: Chip, dtype: torch.dtype, head_dim: int, queries: int) -> "AttentionTiling":
+        if not chip.uses_tensor_cores(dtype):
+            entries = min(64, block_size(4096 // block_size(head_dim)))
+            return cls(queries=MIN_DOT_SIZE, entries=entries, warps=8, stages=1)
+        block = max(128, block_size(head_dim))
+        queries = min(block_size(queries), 16384 // block)
+        warps = 4 if queries * block <= 4096 else 8
+        return cls(queries=queries, entries=8192 // block, warps=warps, stages=3)
 
 
 @dataclass(frozen=True)
-class Launch:
-    tiles: torch.Tensor  # see `DeviceBatch`
+class AttentionLaunch:
+    """The arguments of an attention kernel that differ between decode and prefill."""
+
+    tiles: torch.Tensor  # `DeviceBatch.decode_tiles` or `DeviceBatch.prefill_tiles`
     blocks: int  # programs for the queries of one tile
-    splits: int
-    states: torch.Tensor | None  # [tiles, heads, splits, width + 4]: the weighted values, top, total, and padding
-    tiling: Tiling
+    splits: int  # programs for the KV entries of one query
+    states: torch.Tensor | None  # [tiles, heads, splits, head_dim + 4]: weighted, max_score, total, and padding
+    tiling: AttentionTiling
 
 
-def fill(
+def launch_attention(
     target: torch.Tensor,
-    launch: Callable[[Launch], None],
-    step: DeviceBatch,
+    run_kernel: Callable[[AttentionLaunch], None],
+    device_batch: DeviceBatch,
     chip: Chip,
     *,
     groups: int,
-    group: int,
-    reach: int,
+    group_size: int,
+    max_entries: int,
     mixes_rows: bool,
 ) -> None:
-    """Have `launch` attend for the decoding requests and for the others. `target` is [rows, heads, width].
+    """Fill `target`, which is [rows, heads, head_dim], by calling `run_kernel` once for decode and once for prefill.
 
-    The heads form `groups` of at most `group`. A group's heads read the same entries, at most `reach` for each row.
-    Unless the kernel `mixes_rows`, a program's queries are the heads of a single row.
+    The heads form `groups` of at most `group_size`. A group's heads read the same KV entries, at most `max_entries` for
+    each row. Unless the kernel `mixes_rows`, a program's queries are the heads of a single row.
     """
-    _, heads, width = target.shape
-    if count := len(step.singles):
-        tiling = Tiling.of(chip, target.dtype, width, group)
-        blocks = cdiv(group, tiling.queries)
-        splits = chip.splits(count * groups * blocks, min(MOST_SPLITS, cdiv(reach, LEAST_SPLIT.value)))
-        states = target.new_empty(count, heads, splits, width + 4, dtype=torch.float32)
-        launch(Launch(step.singles, blocks, splits, states, tiling))
-        sizes = row_blocks(width, elements=4096 // MOST_SPLITS) | {"num_warps": 8}
-        programs = cdiv(count * heads, sizes["ROWS"])
-        _merge[(programs,)](target, states, step.singles, count, splits, heads, MOST_SPLITS, **sizes)
-    if len(step.tiles):
+    _, heads, head_dim = target.shape
+    if count := len(device_batch.decode_tiles):
+        tiling = AttentionTiling.of(chip, target.dtype, head_dim, queries=group_size)
+        blocks = cdiv(group_size, tiling.queries)
+        max_splits = min(MAX_SPLITS, cdiv(max_entries, MIN_SPLIT_ENTRIES.value))
+        splits = chip.splits(count * groups * blocks, limit=max_splits)
+        states = target.new_empty(count, heads, splits, head_dim + 4, dtype=torch.float32)
+        run_kernel(
+            AttentionLaunch(device_batch.decode_tiles, blocks=blocks, splits=splits, states=states, tiling=tiling)
+        )
+        _merge_splits(target, states, device_batch.decode_tiles)
+    if len(device_batch.prefill_tiles):
         rows = min(TILE_ROWS, len(target))
-        tiling = Tiling.of(chip, target.dtype, width, TILE_ROWS * group if mixes_rows else group)
-        blocks = cdiv(rows * group, tiling.queries) if mixes_rows else rows * cdiv(group, tiling.queries)
-        launch(Launch(step.tiles, blocks, 1, None, tiling))
+        if mixes_rows:
+            tiling = AttentionTiling.of(chip, target.dtype, head_dim, queries=TILE_ROWS * group_size)
+            blocks = cdiv(rows * group_size, tiling.queries)
+        else:
+            tiling = AttentionTiling.of(chip, target.dtype, head_dim, queries=group_size)
+            blocks = rows * cdiv(group_size, tiling.queries)
+        run_kernel(AttentionLaunch(device_batch.prefill_tiles, blocks=blocks, splits=1, states=None, tiling=tiling))
 
 
 @triton.jit
-def own_split(first: tl.tensor, stop: tl.tensor) -> tl.tensor:
-    """This program's part of the entries from `first` to `stop`. It may be empty."""
-    size = (stop - first + tl.num_programs(2) * LEAST_SPLIT - 1) // (tl.num_programs(2) * LEAST_SPLIT) * LEAST_SPLIT
+def split_range(first: tl.tensor, stop: tl.tensor) -> tl.tensor:
+    """Return this program's part of the KV entries from `first` to `stop`. It may be empty."""
+    granule = tl.num_programs(2) * MIN_SPLIT_ENTRIES
+    size = (stop - first + granule - 1) // granule * MIN_SPLIT_ENTRIES
     first += tl.program_id(2) * size
     return first, tl.minimum(first + size, stop)
 
 
 @triton.jit
-def begin(
-    sinks: tl.tensor, head: tl.tensor, present: tl.tensor, QUERIES: tl.constexpr, BLOCK: tl.constexpr
+def init_softmax(
+    sinks: tl.tensor, head: tl.tensor, present: tl.tensor, BLOCK_QUERIES: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """The state before any entry. A sink is a score without a value, which the first split counts."""
-    top, total = tl.full([QUERIES], NO_SCORE, tl.float32), tl.full([QUERIES], 0, tl.float32)
+    """Return the state before any entry. An attention sink is a score without a value, which the first split counts."""
+    max_score = tl.full([BLOCK_QUERIES], NO_SCORE, tl.float32)
+    total = tl.full([BLOCK_QUERIES], 0, tl.float32)
     if sinks is not None:
         if tl.program_id(2) == 0:
-            top, total = tl.load(sinks + head, present, 0.0) * LOG2_E, total + 1
-    return top, total, tl.full([QUERIES, BLOCK], 0, tl.float32)
+            max_score = tl.load(sinks + head, present, 0.0) * LOG2_E
+            total = total + 1
+    return max_score, total, tl.full([BLOCK_QUERIES, BLOCK], 0, tl.float32)
 
 
 @triton.jit
-def absorb(top: tl.tensor, total: tl.tensor, weighted: tl.tensor, scores: tl.tensor, values: tl.tensor) -> tl.tensor:
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    weights, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-    weighted = tl.dot(weights.to(values.dtype), values, weighted * fade[:, None], input_precision="ieee")
-    return new_top, total * fade + tl.sum(weights, 1), weighted
+def update_softmax(
+    max_score: tl.tensor, total: tl.tensor, weighted: tl.tensor, scores: tl.tensor, values: tl.tensor
+) -> tl.tensor:
+    """Return the state after one more block of scores and values."""
+    new_max = tl.maximum(max_score, tl.max(scores, 1))
+    weights = tl.exp2(scores - new_max[:, None])
+    rescale = tl.exp2(max_score - new_max)
+    weighted = tl.dot(weights.to(values.dtype), values, weighted * rescale[:, None], input_precision="ieee")
+    return new_max, total * rescale + tl.sum(weights, 1), weighted
 
 
 @triton.jit
-def finish(
-    top: tl.tensor,
+def store_softmax(
+    max_score: tl.tensor,
     total: tl.tensor,
     weighted: tl.tensor,
     present: tl.tensor,
     target: tl.tensor,
-    query: tl.tensor,
+    query: tl.tensor,  # each query's index: row * heads + head
     states: tl.tensor,
-    state: tl.tensor,
-    WIDTH: tl.constexpr,
+    state: tl.tensor,  # each state's index: tile * heads + head
+    HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Store the results under their numbers in `target`; or, if there are `states`, the states."""
+    """Store the results at the indices `query` of `target`, or for split-KV the state in `states`."""
     columns = tl.arange(0, BLOCK)[None, :]
     if states is None:
-        inside = present[:, None] & (columns < WIDTH)
-        tl.store(target + query[:, None] * WIDTH + columns, weighted / total[:, None], inside)
+        inside = present[:, None] & (columns < HEAD_DIM)
+        tl.store(target + query[:, None] * HEAD_DIM + columns, weighted / total[:, None], inside)
     else:
-        states += (state * tl.num_programs(2) + tl.program_id(2)) * (WIDTH + 4)
-        tl.store(states[:, None] + columns, weighted, (present & (total != 0))[:, None] & (columns < WIDTH))
-        tl.store(states + WIDTH, top, present)
-        tl.store(states + WIDTH + 1, total, present)
+        states += (state * tl.num_programs(2) + tl.program_id(2)) * (HEAD_DIM + 4)
+        tl.store(states[:, None] + columns, weighted, (present & (total != 0))[:, None] & (columns < HEAD_DIM))
+        tl.store(states + HEAD_DIM, max_score, present)
+        tl.store(states + HEAD_DIM + 1, total, present)
 
 
 @triton.jit(do_not_specialize=["count", "splits"])
-def _merge(
+def _merge_splits_kernel(
     target: tl.tensor,
     states: tl.tensor,
     tiles: tl.tensor,
@@ -147,21 +165,43 @@ def _merge(
     splits: tl.tensor,
     HEADS: tl.constexpr,
     SPLITS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    """Combine the softmax states of all splits into the result, for ROWS (decoding request, head) pairs."""
     state = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    split, columns = tl.arange(0, SPLITS)[None, :], tl.arange(0, BLOCK)[None, :]
+    split = tl.arange(0, SPLITS)[None, :]
+    columns = tl.arange(0, BLOCK)[None, :]
     tile = state // HEADS
     present = tl.load(tiles + 2 * tile + 1, tile < count, 0) > 0
-    states += (state[:, None] * splits + split) * (WIDTH + 4)  # [ROWS, SPLITS]
-    top = tl.load(states + WIDTH, present[:, None] & (split < splits), NO_SCORE)
-    total = tl.load(states + WIDTH + 1, present[:, None] & (split < splits), 0.0)
+    states += (state[:, None] * splits + split) * (HEAD_DIM + 4)  # [ROWS, SPLITS]
+    max_score = tl.load(states + HEAD_DIM, present[:, None] & (split < splits), NO_SCORE)
+    total = tl.load(states + HEAD_DIM + 1, present[:, None] & (split < splits), 0.0)
     weighted = tl.load(
-        states[:, :, None] + columns[:, None], (total != 0)[:, :, None] & (columns < WIDTH)[:, None], 0.0
+        states[:, :, None] + columns[:, None], (total != 0)[:, :, None] & (columns < HEAD_DIM)[:, None], 0.0
     )
-    fade = tl.exp2(top - tl.max(top, 1)[:, None])
-    result = tl.sum(weighted * fade[:, :, None], 1) / tl.sum(total * fade, 1)[:, None]
+    rescale = tl.exp2(max_score - tl.max(max_score, 1)[:, None])
+    result = tl.sum(weighted * rescale[:, :, None], 1) / tl.sum(total * rescale, 1)[:, None]
     query = tl.load(tiles + 2 * tile, present, 0).to(tl.int64) * HEADS + state % HEADS
-    tl.store(target + query[:, None] * WIDTH + columns, result, present[:, None] & (columns < WIDTH))
+    tl.store(target + query[:, None] * HEAD_DIM + columns, result, present[:, None] & (columns < HEAD_DIM))
+
+
+def _merge_splits(target: torch.Tensor, states: torch.Tensor, tiles: torch.Tensor) -> None:
+    count, heads, splits, _ = states.shape
+    head_dim = target.shape[2]
+    tiling = row_tiling(head_dim, elements=4096 // MAX_SPLITS)
+    grid = (cdiv(count * heads, tiling.rows),)
+    _merge_splits_kernel[grid](
+        target=target,
+        states=states,
+        tiles=tiles,
+        count=count,
+        splits=splits,
+        HEADS=heads,
+        SPLITS=MAX_SPLITS,
+        HEAD_DIM=head_dim,
+        BLOCK=tiling.block,
+        ROWS=tiling.rows,
+        num_warps=8,
+    )
