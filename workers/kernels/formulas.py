@@ -7,7 +7,7 @@ from workers.kernels.interface import NormWeights
 
 
 def normed(rows: torch.Tensor, norm: NormWeights | None) -> torch.Tensor:
-    """Along the last dimension."""
+    """Apply an RMS norm or a layer norm along the last dimension, or nothing if `norm` is None."""
     if norm is None:
         return rows
     if norm.bias is None:
@@ -16,8 +16,12 @@ def normed(rows: torch.Tensor, norm: NormWeights | None) -> torch.Tensor:
 
 
 def softmax_with_sinks(scores: torch.Tensor, visible: torch.Tensor, sinks: torch.Tensor | None) -> torch.Tensor:
-    """`scores` is [queries, heads, entries] and is overwritten; `visible` is [queries, entries]; `sinks` is [heads]."""
+    """Return the attention weights of the visible entries. A sink is one more score, whose weight is dropped.
+
+    `scores` is [queries, heads, entries] and is overwritten; `visible` is [queries, entries]; `sinks` is [heads].
+    """
     scores.masked_fill_(~visible[:, None], -torch.inf)
     if sinks is None:
         return scores.softmax(-1)
-    return torch.cat([scores, sinks[:, None].expand(len(scores), -1, 1)], dim=-1).softmax(-1)[..., :-1]
+    sink_scores = sinks[:, None].expand(len(scores), -1, 1)
+    return torch.cat([scores, sink_scores], dim=-1).softmax(-1)[..., :-1]

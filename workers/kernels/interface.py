@@ -1,4 +1,4 @@
-"""What a kernel back end provides."""
+"""The `Kernels` interface that every back end provides, and the layer descriptions that it takes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,13 +22,15 @@ Matrix = Any
 
 @dataclass(frozen=True)
 class Weights:
+    """An unquantised linear layer."""
+
     matrix: torch.Tensor  # [outputs, inputs], in any float type
     bias: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
 class PackedWeights:
-    """Small floats; `workers.kernels.packing` says what they stand for."""
+    """A linear layer quantised to FP8 or FP4. `workers.kernels.packing` describes the format."""
 
     matrix: torch.Tensor  # [outputs, bytes] of uint8
     bias: torch.Tensor | None
@@ -38,7 +40,7 @@ class PackedWeights:
 
 @dataclass(frozen=True)
 class Expert:
-    """All three are packed alike, or none is."""
+    """The gated MLP of one MoE expert. All three matrices are quantised alike, or none is."""
 
     gate: Weights | PackedWeights
     up: Weights | PackedWeights
@@ -47,6 +49,8 @@ class Expert:
 
 @dataclass(frozen=True)
 class NormWeights:
+    """An RMS norm or a layer norm."""
+
     weight: torch.Tensor
     bias: torch.Tensor | None  # with a bias it is a layer norm; without, an RMS norm
     epsilon: float
@@ -54,14 +58,17 @@ class NormWeights:
 
 @dataclass(frozen=True)
 class AttentionLayer:
-    """See `workers.model.description.Attention`."""
+    """This rank's part of an attention layer, and its place in the KV cache.
 
-    heads: HeadShard
+    See `workers.model.description.Attention`.
+    """
+
+    heads: HeadShard  # this rank's query heads and, for GQA, the KV heads that they share
     head_dim: int
     scale: float
     window: int | None
-    region: Region  # the order of elements within it is the back end's choice
-    query_cos_sin: torch.Tensor | None = None  # [position, head_width]: rotary cosines, then sines
+    region: Region  # of each KV cache page; the order of elements within it is the back end's choice
+    query_cos_sin: torch.Tensor | None = None  # [position, head_dim]: RoPE's cosines, then its sines
     key_cos_sin: torch.Tensor | None = None
     query_norm: NormWeights | None = None
     key_norm: NormWeights | None = None
@@ -73,7 +80,10 @@ class AttentionLayer:
 
 @dataclass(frozen=True)
 class CompressorLayer:
-    """See `workers.model.description.Compressor`, and `workers.kernels.compressed` for the state."""
+    """A compressor's weights, and its place in the KV cache.
+
+    See `workers.model.description.Compressor`, and `workers.kernels.compressed` for the state.
+    """
 
     position_gates: torch.Tensor  # [rate, parts, width]
     norm: NormWeights
@@ -83,6 +93,8 @@ class CompressorLayer:
 
 @dataclass(frozen=True)
 class IndexerLayer:
+    """Chooses the `keep` best compressed entries for each query. See `workers.model.description.Indexer`."""
+
     heads: int
     keep: int
     keys: CompressorLayer
@@ -90,12 +102,15 @@ class IndexerLayer:
 
 @dataclass(frozen=True)
 class CompressedLayer:
-    """See `workers.model.description.CompressedAttention`. Queries are normed too, without a weight."""
+    """This rank's part of a compressed attention layer, and its place in the KV cache.
+
+    See `workers.model.description.CompressedAttention`. Queries are normed too, without a weight.
+    """
 
     head_dim: int
     window: int
     region: Region
-    cos_sin: torch.Tensor  # [position, elements that turn]: cosines, then sines
+    cos_sin: torch.Tensor  # [position, rotary_dim]: RoPE's cosines, then its sines
     entry_norm: NormWeights
     sinks: torch.Tensor  # [this rank's heads]
     compressor: CompressorLayer | None
@@ -103,35 +118,43 @@ class CompressedLayer:
 
 
 class Kernels(Protocol):
-    """The operations may be called only inside the `forward` that is given to `compile`.
+    """A back end: it holds a rank's weights, and provides the operations of the forward pass, and sampling.
 
-    A back end may run them as they come, or record them once and replay them, so `forward` must not depend on the
-    batch. Every rank makes the same calls in the same order.
+    The operations on `Rows` may be called only inside the `forward` that is given to `compile`. A back end may run them
+    as they come, or record them once and replay them, so `forward` must not depend on the batch. Every rank makes the
+    same calls in the same order.
     """
 
     @property
     def progress(self) -> int:
-        """Rises while a step is at work, however long that step is."""
+        """A counter that keeps rising while a step runs, so that a long step is not taken for a hang."""
 
     def matrix(self, weights: Weights, gate: Weights | None = None) -> Matrix:
         """Keep a copy of `weights`. With a gate, `linear` needs an activation."""
 
     def experts(self, experts: Sequence[Expert]) -> Matrix:
-        """Keep a copy of this rank's experts, no wider than they are."""
+        """Keep a copy of this rank's MoE experts. Quantised ones stay quantised."""
 
     def table(self, values: torch.Tensor) -> torch.Tensor:
         """Keep a float32 copy of a small tensor."""
 
     def compile(self, forward: Callable[[], Rows]) -> Callable[[Batch], torch.Tensor]:
-        """A function from a batch to, on rank 0, its logits: float32, and valid until the next call."""
+        """Return a function that runs `forward` on a batch.
+
+        On rank 0 its result is the batch's logits, which are float32 and valid until the next call.
+        """
 
     def embed(self, embedding: Matrix, tokens: range, scale: float, positions: torch.Tensor | None) -> Rows:
-        """Each token's row times `scale`, or zeros for a token outside `tokens`; plus its position's row."""
+        """Return each token's embedding times `scale`, plus its position's row of `positions` if that is given.
+
+        `tokens` is this rank's part of the vocabulary. The embedding of any other token is zeros.
+        """
 
     def look_up(self, table: torch.Tensor) -> Rows:
-        """Each token's row of a table."""
+        """Return each token's row of a table."""
 
-    def norm(self, hidden_states: Rows, norm: NormWeights) -> Rows: ...
+    def norm(self, hidden_states: Rows, norm: NormWeights) -> Rows:
+        """Apply an RMS norm or a layer norm to each row."""
 
     def add(
         self,
@@ -140,46 +163,50 @@ class Kernels(Protocol):
         update_norm: NormWeights | None = None,
         scales: tuple[float, float] = (1, 1),
     ) -> Rows:
-        """The stream and the normed update, each times its scale. Both may be overwritten."""
+        """Return the residual plus the normed update, each times its scale. Both inputs may be overwritten."""
 
-    def linear(self, rows: Rows, matrix: Matrix, activation: Activation | None = None) -> Rows: ...
+    def linear(self, rows: Rows, matrix: Matrix, activation: Activation | None = None) -> Rows:
+        """Multiply by a matrix and add its bias. Then apply the activation, with the matrix's gate if it has one."""
 
     def moe(self, rows: Rows, routes: Rows, experts: Matrix, activation: Activation) -> Rows:
-        """The weighted sum of each row's experts.
+        """Run a mixture-of-experts (MoE) layer: return the weighted sum of the outputs of each row's experts.
 
         A row of `routes` holds k indices into `experts`, and then their k weights. An index beyond either end stands
         for another rank's expert, and adds nothing.
         """
 
     def attend(self, qkv: Rows, layer: AttentionLayer) -> Rows:
-        """Norm and rotate the heads, write keys and values to their pages, and attend over those pages."""
+        """Norm the heads and apply RoPE, write keys and values to the KV cache, and run paged attention over it."""
 
     def attend_compressed(self, queries: Rows, sources: Rows, layer: CompressedLayer) -> Rows:
-        """The same for compressed attention. Each of the two holds, side by side, those of these that the layer has:
+        """Do what `attend` does, for compressed attention.
+
+        Each input holds these parts side by side, leaving out those that the layer lacks:
 
         - `queries`: this rank's heads; the indexer's heads.
         - `sources`: the window entry; the compressor's values and gates; those of the indexer; its head weights.
         """
 
     def apply(self, function: Callable[..., torch.Tensor], inputs: Sequence[Rows], width: int) -> Rows:
-        """For the small steps that are worth no kernel: `function` in PyTorch, from [rows, ...] to [rows, width].
+        """Run a small operation that is worth no kernel in PyTorch. `function` maps [rows, ...] to [rows, width].
 
-        All is float32. It must treat each row by itself, change no input and read no value back from the device.
+        Its inputs and its result are float32. It must treat each row by itself, change no input and read no value back
+        from the device.
         """
 
     def columns(self, rows: Rows, columns: range) -> Rows:
-        """A view."""
+        """Return a view of some columns."""
 
     def sampled(self, hidden_states: Rows) -> Rows:
-        """Only the rows that need logits."""
+        """Return only the rows that need logits."""
 
     def all_reduce(self, rows: Rows) -> Rows:
-        """The sum over ranks, the same to the bit on each."""
+        """Return the sum over the tensor-parallel ranks. The all-reduce gives each rank the same bits."""
 
     def gather(self, rows: Rows, width: int) -> Rows:
-        """On rank 0, every rank's `Shard.of(width)` columns side by side."""
+        """Return, on rank 0, every rank's `Shard.of(width)` columns side by side."""
 
     def sample(self, logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> list[int | None]:
-        """A token for each row, by the rule in `workers.kernels.noise`; None for a row that is not finite."""
+        """Sample a token for each row, by the rule in `workers.kernels.noise`. A row that is not finite gets None."""
 
     def close(self) -> None: ...

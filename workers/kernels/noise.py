@@ -1,9 +1,10 @@
 """The random numbers of sampling, which every back end computes alike.
 
-A draw is a race: each token that passes top-k, top-p and min-p gets an exponential waiting time from a hash of (seed,
-position, token), and the greatest probability per waiting time wins. So a draw depends on no batch and no history,
-and a rounding error changes it only in a near tie. Walking along the cumulative distribution would not have the
-second property: there, every token's error shifts the boundaries of all later tokens.
+Sampling is an exponential race, which is equivalent to the Gumbel-max trick. Each token that passes top-k, top-p and
+min-p gets an exponential waiting time from a hash of (seed, position, token), and the greatest probability per waiting
+time wins. So a sample depends on no batch and no history, and a rounding error changes it only in a near tie. Walking
+along the cumulative distribution would not have the second property: there, every token's error shifts the boundaries
+of all later tokens.
 """
 
 from hashlib import blake2b
@@ -13,12 +14,15 @@ WORD = 0xFFFFFFFF
 
 
 def sample_key(seed: int, position: int) -> int:
-    """63 bits for one draw."""
+    """Return the 63-bit key for sampling the token at `position`."""
     return int.from_bytes(blake2b(b"%d %d" % (seed, position), digest_size=8).digest(), "little") >> 1
 
 
 def token_bits(key: int, tokens: Any) -> Any:
-    """32 even bits for each of `tokens`: one int64, or a tensor of them. No product here overflows 63 bits."""
+    """Return 32 uniform bits for each of `tokens`, which is one int64 or a tensor of them.
+
+    No product here overflows 63 bits.
+    """
     bits = tokens ^ (key & WORD)
     bits = (bits ^ bits >> 16) * 0x21F0AAAD & WORD
     bits = (bits ^ bits >> 15 ^ key >> 32) * 0x735A2D97 & WORD

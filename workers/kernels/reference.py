@@ -1,4 +1,7 @@
-"""Plain PyTorch on any device: the oracle for the other back ends, and the fallback where none applies."""
+"""The reference back end: plain PyTorch on any device.
+
+It is the oracle for the tuned back ends, and the fallback where none of them applies.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
@@ -14,7 +17,7 @@ from workers.kernels import compressed
 from workers.kernels.formulas import normed, softmax_with_sinks
 from workers.kernels.interface import AttentionLayer, CompressedLayer, Expert, NormWeights, PackedWeights, Weights
 from workers.kernels.noise import WORD, sample_key, token_bits
-from workers.kernels.packing import widened
+from workers.kernels.packing import dequantise
 from workers.messages import Sampling
 from workers.model.description import Activation, ActivationKind
 
@@ -28,31 +31,49 @@ class _ReferenceMatrix:
     gate: Weights | PackedWeights | None
 
 
+@dataclass(frozen=True)
+class _ReferenceExpert:
+    gate_up: _ReferenceMatrix
+    down: _ReferenceMatrix
+
+
 class ReferenceKernels:
-    """Rows are float32 tensors; they are rounded to the model's type on their way into a matrix or a page."""
+    """Runs each operation of `Kernels` eagerly.
+
+    Rows are float32 tensors. They are rounded to the model's dtype on their way into a matrix or the KV cache.
+    """
 
     _batch: Batch
 
     def __init__(self, storage: KVStorage, ranks: ProcessGroup, dtype: torch.dtype, device: torch.device) -> None:
         self.progress = 0
-        self._storage, self._ranks, self._dtype, self._device = storage, ranks, dtype, device
+        self._storage = storage
+        self._ranks = ranks
+        self._dtype = dtype
+        self._device = device
 
     def matrix(self, weights: Weights, gate: Weights | None = None) -> _ReferenceMatrix:
-        return _ReferenceMatrix(self._kept(weights), self._kept(gate) if gate else None)
+        return self._copy_matrix(weights, gate)
 
-    def experts(self, experts: Sequence[Expert]) -> list[tuple[_ReferenceMatrix, _ReferenceMatrix]]:
+    def experts(self, experts: Sequence[Expert]) -> list[_ReferenceExpert]:
         return [
-            (_ReferenceMatrix(self._kept(e.up), self._kept(e.gate)), _ReferenceMatrix(self._kept(e.down), None))
-            for e in experts
+            _ReferenceExpert(
+                gate_up=self._copy_matrix(expert.up, gate=expert.gate),
+                down=self._copy_matrix(expert.down, gate=None),
+            )
+            for expert in experts
         ]
 
-    def _kept(self, weights: Weights | PackedWeights) -> Weights | PackedWeights:
+    def _copy_matrix(self, weights: Weights | PackedWeights, gate: Weights | PackedWeights | None) -> _ReferenceMatrix:
+        return _ReferenceMatrix(weights=self._copy_weights(weights), gate=self._copy_weights(gate) if gate else None)
+
+    def _copy_weights(self, weights: Weights | PackedWeights) -> Weights | PackedWeights:
         def copy(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
             return tensor.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
 
         bias = None if weights.bias is None else self.table(weights.bias)
         if isinstance(weights, PackedWeights):
-            return PackedWeights(copy(weights.matrix), bias, copy(weights.scales), weights.packing)
+            return PackedWeights(copy(weights.matrix), bias=bias, scales=copy(weights.scales), packing=weights.packing)
         return Weights(copy(weights.matrix, self._dtype), bias)
 
     def table(self, values: torch.Tensor) -> torch.Tensor:
@@ -69,8 +90,9 @@ class ReferenceKernels:
         self, embedding: _ReferenceMatrix, tokens: range, scale: float, positions: torch.Tensor | None
     ) -> torch.Tensor:
         index = torch.tensor(self._batch.tokens, device=self._device) - tokens.start
-        inside = index.clamp(0, len(tokens) - 1)
-        rows = embedding.weights.matrix[inside].float() * scale * (inside == index)[:, None]
+        clamped = index.clamp(0, len(tokens) - 1)
+        on_this_rank = clamped == index
+        rows = embedding.weights.matrix[clamped].float() * scale * on_this_rank[:, None]
         return rows if positions is None else rows + positions[self._batch.positions]
 
     def look_up(self, table: torch.Tensor) -> torch.Tensor:
@@ -92,7 +114,7 @@ class ReferenceKernels:
         self, rows: torch.Tensor, matrix: _ReferenceMatrix, activation: Activation | None = None
     ) -> torch.Tensor:
         def product(weights: Weights | PackedWeights) -> torch.Tensor:
-            plain = widened(weights).to(self._dtype) if isinstance(weights, PackedWeights) else weights.matrix
+            plain = dequantise(weights).to(self._dtype) if isinstance(weights, PackedWeights) else weights.matrix
             result = functional.linear(rows.to(self._dtype), plain).float()
             return result if weights.bias is None else result + weights.bias
 
@@ -101,72 +123,85 @@ class ReferenceKernels:
         if activation is None:
             return result
         if matrix.gate is None:
-            return _curve(result, activation)
+            return _activate(result, activation)
         limit = activation.limit
-        return _curve(product(matrix.gate).clamp(max=limit), activation) * (
-            result.clamp(-limit, limit) + activation.offset
-        )
+        gate = _activate(product(matrix.gate).clamp(max=limit), activation)
+        return gate * (result.clamp(-limit, limit) + activation.offset)
 
     def moe(
         self,
         rows: torch.Tensor,
         routes: torch.Tensor,
-        experts: list[tuple[_ReferenceMatrix, _ReferenceMatrix]],
+        experts: list[_ReferenceExpert],
         activation: Activation,
     ) -> torch.Tensor:
+        """Run a MoE layer, one expert at a time."""
         chosen, weights = routes.chunk(2, dim=1)
         total = torch.zeros_like(rows)
         for index in chosen.unique().long().tolist():
             if 0 <= index < len(experts):
-                (up, down), (row, choice) = experts[index], torch.where(chosen == index)
-                result = self.linear(self.linear(rows[row], up, activation), down)
+                expert = experts[index]
+                row, choice = torch.where(chosen == index)
+                result = self.linear(self.linear(rows[row], expert.gate_up, activation), expert.down)
                 total.index_add_(0, row, result * weights[row, choice, None])
         return total
 
     def attend(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
-        batch, page_size = self._batch, self._storage.layout.page_size
-        heads, count = qkv.unflatten(1, (-1, layer.head_dim)), len(layer.heads.heads)
-        queries = self._rotated(normed(heads[:, :count], layer.query_norm), layer.query_cos_sin)
+        heads = qkv.unflatten(1, (-1, layer.head_dim))
+        query_heads = len(layer.heads.heads)
+        queries = self._apply_rope(normed(heads[:, :query_heads], layer.query_norm), layer.query_cos_sin)
         if layer.writes:
-            keys, values = heads[:, count:].chunk(2, dim=1)
-            keys = self._rotated(normed(keys, layer.key_norm), layer.key_cos_sin)
-            entries = torch.stack([keys, normed(values, layer.value_norm)], dim=1)  # [rows, 2, kv heads, width]
-            pages = batch.pages[layer.region.pool, batch.tables + batch.positions // page_size]
-            slabs = self._storage.pools[layer.region.pool]
-            slabs.write(pages, layer.region, batch.positions % page_size, entries.to(self._dtype))
-        tiles = (
-            slice(start, min(start + QUERY_TILE, rows.stop))
-            for rows in batch.requests()
-            for start in range(rows.start, rows.stop, QUERY_TILE)
-        )
-        return torch.cat([self._attend_tile(queries[tile], tile.start, layer) for tile in tiles]).flatten(1)
+            keys, values = heads[:, query_heads:].chunk(2, dim=1)
+            self._write_kv_cache(keys, values, layer)
+        attended = []
+        for rows in self._batch.requests():
+            for start in range(rows.start, rows.stop, QUERY_TILE):
+                stop = min(start + QUERY_TILE, rows.stop)
+                attended.append(self._attend_tile(queries[start:stop], first_row=start, layer=layer))
+        return torch.cat(attended).flatten(1)
 
-    def _rotated(self, heads: torch.Tensor, cos_sin: torch.Tensor | None) -> torch.Tensor:
+    def _write_kv_cache(self, keys: torch.Tensor, values: torch.Tensor, layer: AttentionLayer) -> None:
+        """Norm keys and values, apply RoPE to the keys, and store both in their pages."""
+        batch = self._batch
+        page_size = self._storage.layout.page_size
+        keys = self._apply_rope(normed(keys, layer.key_norm), layer.key_cos_sin)
+        entries = torch.stack([keys, normed(values, layer.value_norm)], dim=1)  # [rows, 2, kv heads, head_dim]
+        pages = batch.pages[layer.region.pool, batch.tables + batch.positions // page_size]
+        slabs = self._storage.pools[layer.region.pool]
+        slabs.write(pages, layer.region, batch.positions % page_size, entries.to(self._dtype))
+
+    def _apply_rope(self, heads: torch.Tensor, cos_sin: torch.Tensor | None) -> torch.Tensor:
+        """Apply RoPE, pairing each element of a head's first half with the same one of its second half."""
         if cos_sin is None:
             return heads
         cos, sin = cos_sin[self._batch.positions][:, None].chunk(2, dim=-1)
         first, second = heads.chunk(2, dim=-1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
-    def _attend_tile(self, queries: torch.Tensor, row: int, layer: AttentionLayer) -> torch.Tensor:
+    def _attend_tile(self, queries: torch.Tensor, first_row: int, layer: AttentionLayer) -> torch.Tensor:
+        """Compute causal attention over the KV cache for consecutive queries of one request."""
         self._progressed()
-        batch, page_size = self._batch, self._storage.layout.page_size
-        start, table = int(batch.positions[row]), int(batch.tables[row])
+        batch = self._batch
+        page_size = self._storage.layout.page_size
+        table = int(batch.tables[first_row])
+        # The queries have the positions from `start` up to `stop`, and see those from `first` on.
+        start = int(batch.positions[first_row])
         stop = start + len(queries)
         window = layer.window or stop
         first = max(0, start - window + 1)
         pages = batch.pages[layer.region.pool, table + first // page_size : table + (stop - 1) // page_size + 1]
         stored = self._storage.pools[layer.region.pool].read(pages, layer.region)
         entries = stored.view(-1, 2, len(layer.heads.kv_heads), layer.head_dim)[first % page_size :][: stop - first]
-        seen = torch.arange(first, stop, device=self._device)
-        own = seen[start - first :, None]
-        visible = (seen <= own) & (seen > own - window)
+        key_positions = torch.arange(first, stop, device=self._device)
+        query_positions = key_positions[start - first :, None]
+        visible = (key_positions <= query_positions) & (key_positions > query_positions - window)
         # A weight of 0 does not hide a NaN, which would reach the earlier rows, and so pages that others share.
         overflowed = ~entries.isfinite().flatten(1).all(dim=1)
         entries = entries.nan_to_num(0, 0, 0)
         attended = torch.empty_like(queries)
         kv_head_of = layer.heads.kv_head_of()
         for kv_head in range(entries.shape[2]):
+            # With GQA, several query heads share this KV head.
             heads = slice(bisect_left(kv_head_of, kv_head), bisect_right(kv_head_of, kv_head))
             keys, values = entries[:, :, kv_head].float().unbind(1)
             scores = queries[:, heads] @ keys.T * layer.scale  # [queries, heads, entries]
@@ -174,10 +209,13 @@ class ReferenceKernels:
                 scores = (scores / layer.soft_cap).tanh() * layer.soft_cap
             sinks = None if layer.sinks is None else layer.sinks[heads]
             attended[:, heads] = softmax_with_sinks(scores, visible, sinks) @ values
-        return attended.masked_fill((visible & overflowed).any(dim=1)[:, None, None], torch.nan)
+        sees_overflow = (visible & overflowed).any(dim=1)
+        return attended.masked_fill(sees_overflow[:, None, None], torch.nan)
 
     def attend_compressed(self, queries: torch.Tensor, sources: torch.Tensor, layer: CompressedLayer) -> torch.Tensor:
-        return compressed.attend(queries, sources, layer, self._batch, self._storage, self._progressed)
+        return compressed.attend(
+            queries, sources, layer, batch=self._batch, storage=self._storage, progressed=self._progressed
+        )
 
     def _progressed(self) -> None:
         self.progress += 1
@@ -201,21 +239,22 @@ class ReferenceKernels:
         best, tokens = logits.max(dim=-1)
         for row, (sampling, position) in enumerate(zip(samplings, positions, strict=True)):
             if sampling.temperature:
-                tokens[row] = _race(logits[row] - best[row], sampling, position)
-        return [token if token >= 0 else None for token in torch.where(best.isfinite(), tokens, -1).tolist()]
+                tokens[row] = _sample_row(logits[row] - best[row], sampling, position)
+        tokens = torch.where(best.isfinite(), tokens, -1)
+        return [token if token >= 0 else None for token in tokens.tolist()]
 
     def close(self) -> None:
         self._ranks.close()
 
 
-def _curve(x: torch.Tensor, activation: Activation) -> torch.Tensor:
+def _activate(x: torch.Tensor, activation: Activation) -> torch.Tensor:
     if activation.curve is ActivationKind.GELU_TANH:
         return functional.gelu(x, approximate="tanh")
     return x * torch.sigmoid(activation.sharpness * x)
 
 
-def _race(logits: torch.Tensor, sampling: Sampling, position: int) -> torch.Tensor:
-    """`logits` has its maximum at 0."""
+def _sample_row(logits: torch.Tensor, sampling: Sampling, position: int) -> torch.Tensor:
+    """Apply temperature, top-k, top-p and min-p, and sample a token. `logits` must have its maximum at 0."""
     weights = (logits / sampling.temperature).exp().double()
     if sampling.top_k and sampling.top_k < len(weights):
         weights[weights < weights.topk(sampling.top_k).values[-1]] = 0
@@ -225,4 +264,5 @@ def _race(logits: torch.Tensor, sampling: Sampling, position: int) -> torch.Tens
         weights[weights < ranked[last]] = 0
     weights[weights < sampling.min_p] = 0
     bits = token_bits(sample_key(sampling.seed, position), torch.arange(len(weights), device=weights.device))
-    return (weights / -torch.log1p(-(bits.double() + 0.5) / (WORD + 1))).argmax()
+    waiting_times = -torch.log1p(-(bits.double() + 0.5) / (WORD + 1))
+    return (weights / waiting_times).argmax()

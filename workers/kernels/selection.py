@@ -1,4 +1,4 @@
-"""Choosing the fastest back end that can run a model on a device."""
+"""Chooses the fastest back end that can run a model on a device."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ logger = logging.getLogger("muntin")
 
 
 def device_of(seat: Seat) -> torch.device:
-    """In Triton's interpreter, a GPU's tensors lie in the host's memory."""
+    """Return the torch device for a rank. In Triton's interpreter, a GPU's tensors lie in the host's memory."""
     if seat.kind is DeviceKind.GPU and os.environ.get("TRITON_INTERPRET") != "1":
         os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as nvidia-smi and Ray count; CUDA reads it once
         return torch.device("cuda", seat.index)
@@ -28,6 +28,7 @@ def device_of(seat: Seat) -> torch.device:
 
 
 def choose_kernels(spec: EngineSpec, channel: PlanChannel, storage: KVStorage, device: torch.device) -> Kernels:
+    """Return the tuned back end for this rank's device, or else the reference one. It also sets torch's threads."""
     seat = spec.seats[channel.shard.rank]
     threads = seat.threads or len(cpu_info.usable_cores())
     settle_vector_math()
@@ -48,9 +49,10 @@ def choose_kernels(spec: EngineSpec, channel: PlanChannel, storage: KVStorage, d
 
 
 def settle_vector_math() -> None:
-    """MKL chooses each function's code at its first call. If two threads make that call, one may get a rough version.
+    """Call each of MKL's vector functions once from a single thread, before any real use.
 
-    A rotary table would then be wrong by 1e-4 for as long as the rank lives (pytorch/pytorch#188792).
+    MKL chooses each function's code at its first call. If two threads make that call, one may get a rough version.
+    A RoPE cos/sin table would then be wrong by 1e-4 for as long as the rank lives (pytorch/pytorch#188792).
     """
     for function in (torch.cos, torch.sin, torch.exp, torch.log, torch.sqrt, torch.tanh):
         function(torch.ones(1))
@@ -64,8 +66,8 @@ def _unmet_need(spec: EngineSpec, seat: Seat, device: torch.device) -> str | Non
 
 
 def warm_up(dtype: DType) -> None:
-    """Compile the tuned kernels, or read them from disk, ahead of need."""
+    """Compile the tuned CPU kernels, or read them from disk, ahead of need."""
     if cpu_info.has_tuned_kernels() and dtype is not DType.FLOAT16:
-        from workers.kernels.cpu.backend import warm_up
+        from workers.kernels.cpu.backend import warm_up as warm_up_cpu_kernels
 
-        warm_up(dtype)
+        warm_up_cpu_kernels(dtype)

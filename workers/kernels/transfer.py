@@ -6,11 +6,14 @@ from numpy.typing import ArrayLike
 
 
 def upload(values: ArrayLike, device: torch.device) -> torch.Tensor:
-    """torch keeps the pinned copy until the device has read it."""
+    """Start a copy to the device. It goes through pinned memory, which torch keeps until the device has read it."""
     tensor = torch.from_numpy(np.asarray(values))
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def download(tensor: torch.Tensor) -> torch.Tensor:
-    """The result may be read only once the host has waited for something later, such as the step's tokens."""
+    """Start a copy to the host.
+
+    The result may be read only once the host has waited for something later, such as the step's tokens.
+    """
     return tensor.to("cpu", non_blocking=True)

@@ -1,6 +1,20 @@
-"""The tuned CPU back end.
+"""The tuned CPU back end. It records the forward pass once as a tape, and a team of threads replays it at each step.
 
-A model's forward pass is recorded once as a tape of instructions (`backend`, `tape`). For each step a team of threads
-runs the whole tape in one compiled call (`team`), so Python is not involved between layers. The kernels (`linear`,
-`attention`, `rowwise`, `sample`) are numba functions over the vectors and register tiles of `simd` and `tile`.
+The tape does for a CPU what a CUDA graph does for a GPU: it keeps Python out of the way between layers.
+
+1. Record. When the model loads, its forward pass is called once, without a batch. Each `Kernels` operation in
+   `backend` computes nothing: it reserves a buffer for its result (`memory`) and appends instructions to the tape
+   (`program`). An instruction is a flat record of an opcode, addresses and sizes (`tape`).
+2. Replay. For each step, a thread team (`team`) runs the tape in one compiled call, without the GIL. The `interpreter`
+   cuts each instruction into tasks, and any free thread claims the next one. An instruction starts when all tasks of
+   the one before it are done. The few operations that have no kernel run in PyTorch, between two stretches of tape.
+
+The kernels are numba functions (`jit`), written over the pointers and vectors of `simd` and the register `tile`:
+
+- `linear`: matrix products, with bias and the activation of a gated MLP fused in.
+- `attention`: RoPE, KV cache writes, and paged attention with GQA, sliding windows and sinks.
+- `moe`: mixture-of-experts (MoE) layers, with `dequantise` for FP8 and FP4 experts.
+- `rowwise`: embedding, RMS and layer norms, residual additions and copies.
+- `all_reduce`: the shared-memory all-reduce and barrier between tensor-parallel ranks.
+- `sampling`: temperature, top-k, top-p and min-p. Python calls it directly, outside the tape.
 """

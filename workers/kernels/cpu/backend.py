@@ -1,8 +1,9 @@
-"""The `Kernels` of the CPU: each operation appends instructions to the tape."""
+"""The CPU's `Kernels`. Each operation computes nothing itself, but appends instructions to the tape."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import cycle
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +13,13 @@ from kvcache.slabs import KVStorage
 from workers.batch import Batch
 from workers.distributed.channel import PlanChannel
 from workers.kernels import compressed
-from workers.kernels.cpu import interpreter, memory
-from workers.kernels.cpu.memory import Buffer, PackedMatrix
-from workers.kernels.cpu.program import Fields, Program
+from workers.kernels.cpu.memory import PackedMatrix, RowBuffer, RowBufferPool, WeightPacker, shared_memory
+from workers.kernels.cpu.program import Fields, TapeProgram
 from workers.kernels.cpu.sampling import NOT_FINITE, sample_token
 from workers.kernels.cpu.simd import HAS_BFLOAT
-from workers.kernels.cpu.tape import INSTRUCTION, MOST_ROWS, ActivationCode, Code
-from workers.kernels.cpu.team import Team, torch_threads
+from workers.kernels.cpu.sync import COUNTER_STRIDE
+from workers.kernels.cpu.tape import INSTRUCTION, MAX_ROWS, ActivationCode, Opcode
+from workers.kernels.cpu.team import ThreadTeam, torch_threads
 from workers.kernels.cpu.tile import COLUMNS, ROWS
 from workers.kernels.interface import AttentionLayer, CompressedLayer, Expert, NormWeights, Weights
 from workers.kernels.noise import sample_key
@@ -26,111 +27,165 @@ from workers.messages import Sampling
 from workers.model.description import Activation
 
 NO_WINDOW = 1 << 30
-ROWS_WORTH_THREADS = 64
+MIN_ROWS_FOR_TORCH_THREADS = 64
+
+
+class PackedExpertPanels(NamedTuple):
+    """The matrices of all this rank's experts in one MoE layer."""
+
+    gate_up: PackedMatrix
+    down: PackedMatrix
 
 
 class CpuKernels:
+    """Records the forward pass as a tape. `Kernels` says what each operation means.
+
+    A `RowBuffer`'s memory is handed out again once nothing refers to it, so an operation must hold on to its inputs
+    until it has taken its target.
+    """
+
     def __init__(self, storage: KVStorage, channel: PlanChannel, dtype: DType, threads: int) -> None:
-        self._storage, self._channel, self._shard = storage, channel, channel.shard
-        self._dtype, self._threads = dtype, threads
-        self._element = getattr(torch, dtype) if HAS_BFLOAT else torch.float32  # of `simd.operands`
-        self._packer, self._buffers = memory.Packer(getattr(torch, dtype), threads), memory.Buffers()
-        self._program = Program()
+        self._storage = storage
+        self._channel = channel
+        self._shard = channel.shard
+        self._dtype = dtype
+        self._threads = threads
+        self._operand_dtype = getattr(torch, dtype) if HAS_BFLOAT else torch.float32  # that of `simd.operands`
+        self._packer = WeightPacker(getattr(torch, dtype), threads)
+        self._buffers = RowBufferPool()
+        self._program = TapeProgram()
         self._record = self._program.record
-        self._exchanges = cache(self._make_exchanges)
-        self._sample_scratch = cache(lambda size: np.zeros(size + 2 * COLUMNS, np.float32))
+        self._all_reduce_buffers = cache(self._make_all_reduce_buffers)
+        self._sample_scratch = cache(lambda vocab_size: np.zeros(vocab_size + 2 * COLUMNS, np.float32))
         if self._shard.tp_size > 1:
-            self._arrivals = memory.shared(channel, self._shard.tp_size, interpreter.LINE, torch.int64)
+            self._barrier_arrivals = shared_memory(
+                channel, rows=self._shard.tp_size, columns=COUNTER_STRIDE, dtype=torch.int64
+            )
 
     @property
     def progress(self) -> int:
         return self._program.progress
 
     def matrix(self, weights: Weights, gate: Weights | None = None) -> PackedMatrix:
-        return self._packer.pack([[gate, weights] if gate else [weights]])
+        parts = [gate, weights] if gate else [weights]
+        return self._packer.pack([parts])
 
-    def experts(self, experts: Sequence[Expert]) -> tuple[PackedMatrix, PackedMatrix]:
-        return self._packer.pack([[e.gate, e.up] for e in experts]), self._packer.pack([[e.down] for e in experts])
+    def experts(self, experts: Sequence[Expert]) -> PackedExpertPanels:
+        return PackedExpertPanels(
+            gate_up=self._packer.pack([[expert.gate, expert.up] for expert in experts]),
+            down=self._packer.pack([[expert.down] for expert in experts]),
+        )
 
     def table(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
-    def compile(self, forward: Callable[[], Buffer]) -> Callable[[Batch], torch.Tensor]:
+    def compile(self, forward: Callable[[], RowBuffer]) -> Callable[[Batch], torch.Tensor]:
+        """Record `forward` on the tape, and return the function that replays it."""
         result = forward()
         logits = result.rows
         warm_up(self._dtype)
         self._program.start(self._dtype, self._threads)
 
         def run(batch: Batch) -> torch.Tensor:
-            if len(batch) <= MOST_ROWS:
+            if len(batch) <= MAX_ROWS:
                 self._program.run(batch)
                 return logits[: len(batch.sampled)]
-            whole = torch.cat([run(part).clone() for part in batch.split(MOST_ROWS)])
+            whole = torch.cat([run(part).clone() for part in batch.split(MAX_ROWS)])
             return torch.nn.functional.pad(whole, (0, COLUMNS))[:, : result.width]  # `sample` reads past a row's end
 
         return run
 
-    def embed(self, embedding: PackedMatrix, tokens: range, scale: float, positions: torch.Tensor | None) -> Buffer:
+    def embed(self, embedding: PackedMatrix, tokens: range, scale: float, positions: torch.Tensor | None) -> RowBuffer:
         target = self._buffers.take(embedding.depth, torch.float32, sampled=False)
-        fields: Fields = {"weights": embedding.panels, "depth": embedding.depth, "table": positions, "scale": scale}
-        return self._record(Code.EMBED, None, target, first=tokens.start, count=len(tokens), **fields)
+        return self._record(
+            Opcode.EMBED,
+            source=None,
+            target=target,
+            first=tokens.start,
+            count=len(tokens),
+            weights=embedding.panels,
+            depth=embedding.depth,
+            table=positions,
+            scale=scale,
+        )
 
-    def look_up(self, table: torch.Tensor) -> Buffer:
+    def look_up(self, table: torch.Tensor) -> RowBuffer:
         target = self._buffers.take(table.shape[1], torch.float32, sampled=False)
-        return self._program.call(lambda batch: table[batch.tokens], [], target)
+        return self._program.record_call(lambda batch: table[batch.tokens], inputs=[], target=target)
 
-    def norm(self, hidden_states: Buffer, norm: NormWeights) -> Buffer:
-        # One pass adds and norms. It goes row by row, so the target may be the update.
-        hidden_states = self._widened(hidden_states)
-        update = self._program.take_back_sum(hidden_states)
-        target = self._buffers.take(hidden_states.width, self._element, hidden_states.sampled)
-        return self._record(Code.NORM, hidden_states, target, update=update, **_norm_fields(norm))
+    def norm(self, hidden_states: RowBuffer, norm: NormWeights) -> RowBuffer:
+        """Record a norm, fused with the residual addition before it if there is one.
+
+        The fused kernel goes row by row, so the target may be the update's memory.
+        """
+        hidden_states = self._as_float32(hidden_states)
+        update = self._program.pop_residual_add(hidden_states)
+        target = self._buffers.take(hidden_states.width, self._operand_dtype, hidden_states.sampled)
+        return self._record(Opcode.NORM, source=hidden_states, target=target, update=update, **_norm_fields(norm))
 
     def add(
         self,
-        hidden_states: Buffer,
-        update: Buffer,
+        hidden_states: RowBuffer,
+        update: RowBuffer,
         update_norm: NormWeights | None = None,
         scales: tuple[float, float] = (1, 1),
-    ) -> Buffer:
-        fields: Fields = {"scale": scales[0], "update_scale": scales[1], **_norm_fields(update_norm)}
-        return self._record(Code.ADD, self._widened(update), self._widened(hidden_states), **fields)
-
-    def linear(self, rows: Buffer, matrix: PackedMatrix, activation: Activation | None = None) -> Buffer:
-        rows = self._narrowed(rows)
-        target = self._buffers.take(matrix.outputs, self._element if activation else torch.float32, rows.sampled)
-        return self._record(Code.LINEAR, rows, target, **_matrix_fields(matrix, activation))
-
-    def moe(
-        self, rows: Buffer, routes: Buffer, experts: tuple[PackedMatrix, PackedMatrix], activation: Activation
-    ) -> Buffer:
-        (up, down), chosen, rows = experts, routes.width // 2, self._narrowed(rows)
-        sorting = self._buffers.take(len(up.panels) + 1 + MOST_ROWS * chosen, torch.int64, rows.sampled, rows=1)
-        spread, inner, results = (
-            self._buffers.take(width, dtype, rows.sampled, rows=MOST_ROWS * chosen + ROWS)
-            for width, dtype in ((rows.width, self._element), (up.outputs, self._element), (rows.width, torch.float32))
-        )
-        fields: Fields = {"table": sorting.memory, "experts": len(up.panels), "count": chosen}
-        self._record(Code.SORT, routes, sorting, **fields)
-        self._record(Code.SPREAD, rows, spread, **fields)
-        self._record(Code.EXPERTS, spread, inner, **fields, **_matrix_fields(up, activation))
-        self._record(Code.EXPERTS, inner, results, **fields, **_matrix_fields(down, None))
-        fields |= {"update": routes.memory, "update_stride": routes.memory.stride(0)}
+    ) -> RowBuffer:
         return self._record(
-            Code.COMBINE, results, self._buffers.take(rows.width, torch.float32, rows.sampled), **fields
+            Opcode.ADD,
+            source=self._as_float32(update),
+            target=self._as_float32(hidden_states),
+            scale=scales[0],
+            update_scale=scales[1],
+            **_norm_fields(update_norm),
         )
 
-    def attend(self, qkv: Buffer, layer: AttentionLayer) -> Buffer:
-        slabs, heads = self._storage.pools[layer.region.pool], layer.heads
+    def linear(self, rows: RowBuffer, matrix: PackedMatrix, activation: Activation | None = None) -> RowBuffer:
+        rows = self._as_operands(rows)
+        dtype = self._operand_dtype if activation else torch.float32
+        target = self._buffers.take(matrix.outputs, dtype, rows.sampled)
+        return self._record(Opcode.LINEAR, source=rows, target=target, **_matrix_fields(matrix, activation))
+
+    def moe(self, rows: RowBuffer, routes: RowBuffer, experts: PackedExpertPanels, activation: Activation) -> RowBuffer:
+        """Record a MoE layer: group the rows by expert, run each expert's MLP, and combine the outputs."""
+        rows = self._as_operands(rows)
+        top_k = routes.width // 2
+        expert_count = len(experts.gate_up.panels)
+        routed_rows = MAX_ROWS * top_k + ROWS  # The last tile may reach past the last row.
+        order = self._buffers.take(expert_count + 1 + MAX_ROWS * top_k, torch.int64, rows.sampled, rows=1)
+        dispatched = self._buffers.take(rows.width, self._operand_dtype, rows.sampled, rows=routed_rows)
+        activated = self._buffers.take(experts.gate_up.outputs, self._operand_dtype, rows.sampled, rows=routed_rows)
+        outputs = self._buffers.take(rows.width, torch.float32, rows.sampled, rows=routed_rows)
+        target = self._buffers.take(rows.width, torch.float32, rows.sampled)
+
+        routing: Fields = {"table": order.memory, "experts": expert_count, "count": top_k}
+        gate_up = _matrix_fields(experts.gate_up, activation)
+        down = _matrix_fields(experts.down, activation=None)
+        self._record(Opcode.MOE_SORT, source=routes, target=order, **routing)
+        self._record(Opcode.MOE_DISPATCH, source=rows, target=dispatched, **routing)
+        self._record(Opcode.MOE_LINEAR, source=dispatched, target=activated, **routing, **gate_up)
+        self._record(Opcode.MOE_LINEAR, source=activated, target=outputs, **routing, **down)
+        return self._record(
+            Opcode.MOE_COMBINE,
+            source=outputs,
+            target=target,
+            update=routes.memory,
+            update_stride=routes.memory.stride(0),
+            **routing,
+        )
+
+    def attend(self, qkv: RowBuffer, layer: AttentionLayer) -> RowBuffer:
+        """Record the KV cache write, if the layer has its own keys and values, and then paged attention."""
+        slabs = self._storage.pools[layer.region.pool]
+        heads = layer.heads
         fields: Fields = {
             "first": heads.heads.start,
             "count": len(heads.heads),
             "kv_heads": len(heads.kv_heads),
-            "group": heads.heads_per_kv_head,
+            "heads_per_kv_head": heads.heads_per_kv_head,
             "head_dim": layer.head_dim,
             "window": layer.window or NO_WINDOW,
             "scale": layer.scale,
-            "cap": layer.soft_cap,
+            "soft_cap": layer.soft_cap,
             "sinks": layer.sinks,
             "pool": layer.region.pool,
             "slabs": slabs.addresses,
@@ -139,99 +194,122 @@ class CpuKernels:
             "page_size": self._storage.layout.page_size,
             "region": layer.region.start * self._dtype.bytes,
         }
-        target = self._buffers.take(len(heads.heads) * layer.head_dim, self._element, sampled=False)
+        target = self._buffers.take(len(heads.heads) * layer.head_dim, self._operand_dtype, sampled=False)
         if layer.writes:
-            norm = layer.value_norm
-            values: Fields = {"value_weights": norm.weight, "value_epsilon": norm.epsilon} if norm else {}
-            keys: Fields = {"table": layer.key_cos_sin, **_norm_fields(layer.key_norm)}
-            self._record(Code.WRITE_PAGES, qkv, target, **fields, **keys, **values)
+            kv_fields: Fields = {"table": layer.key_cos_sin, **_norm_fields(layer.key_norm)}
+            if layer.value_norm:
+                kv_fields |= {"value_weights": layer.value_norm.weight, "value_epsilon": layer.value_norm.epsilon}
+            self._record(Opcode.WRITE_KV_CACHE, source=qkv, target=target, **fields, **kv_fields)
             self._program.note_cache_write()
-        return self._record(
-            Code.ATTEND, qkv, target, table=layer.query_cos_sin, **fields, **_norm_fields(layer.query_norm)
-        )
+        query_fields: Fields = {"table": layer.query_cos_sin, **_norm_fields(layer.query_norm)}
+        return self._record(Opcode.ATTEND, source=qkv, target=target, **fields, **query_fields)
 
-    def attend_compressed(self, queries: Buffer, sources: Buffer, layer: CompressedLayer) -> Buffer:
+    def attend_compressed(self, queries: RowBuffer, sources: RowBuffer, layer: CompressedLayer) -> RowBuffer:
+        """Record a call to the PyTorch version, since compressed attention has no CPU kernel."""
+
         def attend(batch: Batch, queries: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
-            with torch_threads(self._threads if len(batch) >= ROWS_WORTH_THREADS else 1):
-                return compressed.attend(queries, sources, layer, batch, self._storage, self._program.count_work)
+            with torch_threads(self._threads if len(batch) >= MIN_ROWS_FOR_TORCH_THREADS else 1):
+                return compressed.attend(
+                    queries, sources, layer, batch=batch, storage=self._storage, progressed=self._program.count_work
+                )
 
-        target = self._buffers.take(len(layer.sinks) * layer.head_dim, self._element, sampled=False)
-        self._program.call(attend, [queries, sources], target)
+        target = self._buffers.take(len(layer.sinks) * layer.head_dim, self._operand_dtype, sampled=False)
+        self._program.record_call(attend, inputs=[queries, sources], target=target)
         self._program.note_cache_write()
         return target
 
-    def apply(self, function: Callable[..., torch.Tensor], inputs: Sequence[Buffer], width: int) -> Buffer:
+    def apply(self, function: Callable[..., torch.Tensor], inputs: Sequence[RowBuffer], width: int) -> RowBuffer:
         target = self._buffers.take(width, torch.float32, inputs[0].sampled)
-        return self._program.call(lambda _, *rows: function(*rows), list(inputs), target)
+        return self._program.record_call(lambda _batch, *rows: function(*rows), inputs=list(inputs), target=target)
 
-    def columns(self, rows: Buffer, columns: range) -> Buffer:
-        return Buffer(rows.memory[:, columns.start :], len(columns), rows.sampled, whole=rows)
+    def columns(self, rows: RowBuffer, columns: range) -> RowBuffer:
+        return RowBuffer(rows.memory[:, columns.start :], width=len(columns), sampled=rows.sampled, base=rows)
 
-    def sampled(self, hidden_states: Buffer) -> Buffer:
-        return self._record(
-            Code.SELECT, hidden_states, self._buffers.take(hidden_states.width, torch.float32, sampled=True)
-        )
+    def sampled(self, hidden_states: RowBuffer) -> RowBuffer:
+        target = self._buffers.take(hidden_states.width, torch.float32, sampled=True)
+        return self._record(Opcode.SELECT_SAMPLED, source=hidden_states, target=target)
 
-    def all_reduce(self, rows: Buffer) -> Buffer:
+    def all_reduce(self, rows: RowBuffer) -> RowBuffer:
+        """Record a shared-memory all-reduce, in place. `workers.kernels.cpu.all_reduce` describes its three steps."""
         if self._shard.tp_size == 1:
             return rows
-        exchange = next(self._exchanges(rows.width))
-        self._share(rows, exchange, self._shard.rank * rows.width)
-        return self._record(Code.SUM, Buffer(exchange, rows.width, rows.sampled), rows, count=self._shard.tp_size)
+        shared = next(self._all_reduce_buffers(rows.width))
+        self._share_and_wait(rows, shared, column=self._shard.rank * rows.width)
+        parts = RowBuffer(shared, width=rows.width, sampled=rows.sampled)
+        return self._record(Opcode.ALL_REDUCE, source=parts, target=rows, count=self._shard.tp_size)
 
-    def gather(self, rows: Buffer, width: int) -> Buffer:
+    def gather(self, rows: RowBuffer, width: int) -> RowBuffer:
         if self._shard.tp_size == 1:
             return rows
-        whole = memory.shared(self._channel, MOST_ROWS, width + COLUMNS, torch.float32)
-        self._share(rows, whole, self._shard.of(width).start)
-        return Buffer(whole, width, rows.sampled)
+        shared = shared_memory(self._channel, rows=MAX_ROWS, columns=width + COLUMNS, dtype=torch.float32)
+        self._share_and_wait(rows, shared, column=self._shard.of(width).start)
+        return RowBuffer(shared, width=width, sampled=rows.sampled)
 
     def sample(self, logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> list[int | None]:
-        size, address, stride = logits.shape[1], logits.data_ptr(), 4 * logits.stride(0)
-        tokens = (
-            _sample(address + row * stride, size, sampling, position, self._sample_scratch(size))
-            for row, (sampling, position) in enumerate(zip(samplings, positions, strict=True))
-        )
-        return [None if token == NOT_FINITE else token for token in tokens]
+        vocab_size = logits.shape[1]
+        address = logits.data_ptr()
+        row_bytes = 4 * logits.stride(0)
+        tokens: list[int | None] = []
+        for row, (sampling, position) in enumerate(zip(samplings, positions, strict=True)):
+            scratch = self._sample_scratch(vocab_size)
+            token = _sample_row(address + row * row_bytes, vocab_size, sampling, position=position, scratch=scratch)
+            tokens.append(None if token == NOT_FINITE else token)
+        return tokens
 
     def close(self) -> None:
         self._program.close()
 
-    def _make_exchanges(self, width: int) -> Iterator[torch.Tensor]:
-        """Two, used in turn: a rank may be one barrier ahead of the others, but never two."""
-        return cycle(
-            [memory.shared(self._channel, MOST_ROWS, self._shard.tp_size * width, torch.float32) for _ in "ab"]
-        )
+    def _make_all_reduce_buffers(self, width: int) -> Iterator[torch.Tensor]:
+        """Return two shared buffers to use in turn. A rank may be one barrier ahead of the others, but never two."""
+        columns = self._shard.tp_size * width
+        buffers = [shared_memory(self._channel, rows=MAX_ROWS, columns=columns, dtype=torch.float32) for _ in range(2)]
+        return cycle(buffers)
 
-    def _share(self, rows: Buffer, whole: torch.Tensor, column: int) -> None:
-        self._record(Code.COPY, rows, Buffer(whole[:, column:], rows.width, rows.sampled))
-        meeting: Fields = {"source": self._arrivals, "first": self._shard.rank, "count": self._shard.tp_size}
-        self._program.append({"code": Code.MEET, **meeting})
+    def _share_and_wait(self, rows: RowBuffer, shared: torch.Tensor, column: int) -> None:
+        """Record a copy of `rows` into shared memory from `column` on, and then a barrier between the ranks."""
+        own_part = RowBuffer(shared[:, column:], width=rows.width, sampled=rows.sampled)
+        self._record(Opcode.COPY, source=rows, target=own_part)
+        barrier: Fields = {
+            "opcode": Opcode.BARRIER,
+            "source": self._barrier_arrivals,
+            "first": self._shard.rank,
+            "count": self._shard.tp_size,
+        }
+        self._program.append(barrier)
 
-    def _narrowed(self, rows: Buffer) -> Buffer:
-        """In the type that products take."""
-        if rows.memory.dtype == self._element:
+    def _as_operands(self, rows: RowBuffer) -> RowBuffer:
+        """Return `rows` in the type that matrix products take."""
+        if rows.memory.dtype == self._operand_dtype:
             return rows
-        return self._record(Code.NARROW, rows, self._buffers.take(rows.width, self._element, rows.sampled))
+        target = self._buffers.take(rows.width, self._operand_dtype, rows.sampled)
+        return self._record(Opcode.CAST, source=rows, target=target)
 
-    def _widened(self, rows: Buffer) -> Buffer:
-        return rows if rows.memory.dtype == torch.float32 else self.apply(lambda same: same, [rows], rows.width)
+    def _as_float32(self, rows: RowBuffer) -> RowBuffer:
+        if rows.memory.dtype == torch.float32:
+            return rows
+        return self.apply(lambda same: same, [rows], rows.width)  # `apply` converts its inputs.
 
 
 @cache
 def warm_up(dtype: DType) -> None:
     """Compile the entry points for `dtype`, or read them from disk, by running them on nothing."""
-    team, nothing = Team(np.zeros(1, INSTRUCTION), dtype, 1, 64), np.zeros(0, np.int32)
-    team.run(Batch(nothing, nothing, nothing, nothing.reshape(2, 0), nothing), range(1))
+    team = ThreadTeam(np.zeros(1, INSTRUCTION), dtype, threads=1, scratch_bytes=64)
+    empty = np.zeros(0, np.int32)
+    team.run(Batch(tokens=empty, positions=empty, tables=empty, pages=empty.reshape(2, 0), sampled=empty), range(1))
     team.close()
     scratch = np.zeros(4 * COLUMNS, np.float32)
-    _sample(scratch.ctypes.data, 1, Sampling(), 0, scratch)
+    _sample_row(scratch.ctypes.data, vocab_size=1, sampling=Sampling(), position=0, scratch=scratch)
 
 
-def _sample(row: int, size: int, sampling: Sampling, position: int, scratch: np.ndarray) -> int:
+def _sample_row(logits_address: int, vocab_size: int, sampling: Sampling, position: int, scratch: np.ndarray) -> int:
+    """Sample a token from one row of logits, or return `NOT_FINITE`."""
+    # Fixed types, so that numba compiles one version.
+    temperature = float(sampling.temperature)
+    top_k = min(sampling.top_k or 0, vocab_size)
+    top_p = float(sampling.top_p)
+    min_p = float(sampling.min_p)
     key = sample_key(sampling.seed, position) if sampling.temperature else 0
-    cuts = min(sampling.top_k or 0, size), float(sampling.top_p), float(sampling.min_p)
-    token: int = sample_token(row, size, float(sampling.temperature), *cuts, key, scratch)
+    token: int = sample_token(logits_address, vocab_size, temperature, top_k, top_p, min_p, key, scratch)
     return token
 
 
@@ -240,11 +318,20 @@ def _norm_fields(norm: NormWeights | None) -> Fields:
 
 
 def _matrix_fields(matrix: PackedMatrix, activation: Activation | None) -> Fields:
-    fields: Fields = {"weights": matrix.panels, "bias": matrix.bias, "gated": matrix.gated}
-    fields |= {"depth": matrix.depth, "panels": matrix.panels.shape[1]}
+    fields: Fields = {
+        "weights": matrix.panels,
+        "bias": matrix.bias,
+        "gated": matrix.gated,
+        "depth": matrix.depth,
+        "panels": matrix.panels.shape[1],
+    }
     if matrix.packing:
         fields |= {"bits": matrix.packing.bits, "block": matrix.packing.block[1], "scales": matrix.scales}
     if activation:
-        fields |= {"curve": ActivationCode[activation.curve.name], "sharpness": activation.sharpness}
-        fields |= {"limit": activation.limit, "offset": activation.offset}
+        fields |= {
+            "activation": ActivationCode[activation.curve.name],
+            "sharpness": activation.sharpness,
+            "limit": activation.limit,
+            "offset": activation.offset,
+        }
     return fields

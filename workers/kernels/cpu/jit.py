@@ -16,14 +16,15 @@ _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "no_cfunc_wrapper"
 
 
 def kernel(function: Compiled) -> Compiled:
-    """A function that only other kernels call."""
+    """Compile a function that only other kernels call."""
     compiled: Compiled = numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
     return compiled
 
 
 def entry(function: Compiled) -> Compiled:
-    """A function that Python calls. It runs without the GIL, and is cached on disk with all that it calls."""
-    former, config.CACHE_DIR = config.CACHE_DIR, str(_cache_folder())
+    """Compile a function that Python calls. It runs without the GIL, and is cached on disk with all that it calls."""
+    former = config.CACHE_DIR
+    config.CACHE_DIR = str(_cache_folder())
     try:
         compiled: Compiled = numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
     except RuntimeError:  # no folder can be written
@@ -34,7 +35,10 @@ def entry(function: Compiled) -> Compiled:
 
 
 def _cache_folder() -> Path:
-    """numba notices changes only to an entry's own file, so the folder is named after all the sources."""
+    """Return the folder for compiled code.
+
+    numba notices changes only to an entry's own file, so the folder is named after a hash of all the sources.
+    """
     here = Path(__file__).parent
     sources = b"".join(file.read_bytes() for file in sorted([*here.glob("*.py"), here.parent / "noise.py"]))
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

@@ -1,13 +1,17 @@
-"""Mixtures of experts. The rows are sorted by expert, so that each expert's weights are read once for all its rows.
+"""Mixture-of-experts (MoE) layers. Rows are sorted by expert, so each expert's weights are read once for all its rows.
 
-`op.table` points to the sorting: where each expert's rows begin, and where the last one's end; then, for each choice of
-each row, its place among the sorted rows, or -1 if its expert is on another rank.
+A layer runs `sort`, `dispatch`, `multiply` twice (gate and up, then down) and `combine`. `op.count` is the number of
+experts that each row chooses.
 
-Small floats lie in panels too, with 4 or 8 codes in each word and in one strand. A panel is widened just before it is
-used, into memory that stays in cache.
+`op.table` points to the sort order. It holds where each expert's rows begin, and where the last one's end; then, for
+each choice of each row, its place among the sorted rows, or -1 if its expert is on another rank.
+
+Quantised weights (FP8 or FP4) lie in panels too, with 4 or 8 codes in each word and in one strand. A panel is
+dequantised just before it is used, into scratch space that stays in the processor's cache.
 """
 
 from workers.kernels.cpu import linear
+from workers.kernels.cpu.dequantise import bfloat16_pairs, decode_fp4, decode_fp8, powers_of_two
 from workers.kernels.cpu.jit import kernel
 from workers.kernels.cpu.rowwise import copy_elements
 from workers.kernels.cpu.simd import (
@@ -24,24 +28,26 @@ from workers.kernels.cpu.simd import (
     splat,
     store,
 )
-from workers.kernels.cpu.small_floats import fp4, fp8, in_pairs, powers_of_two
 from workers.kernels.cpu.tape import Instruction
 from workers.kernels.cpu.tile import COLUMNS, ROWS
 
 
 def scratch_bytes(depth: int) -> int:
+    """Return the scratch space that one thread needs: a tile's sums, and a dequantised panel of `depth` inputs."""
     return 4 * COLUMNS * (ROWS + depth)
 
 
 @kernel
 def _places(op: Instruction) -> Pointer:
+    """Return the second part of the sort order: the place of each choice of each row."""
     return addresses(op.table) + (op.experts + 1)
 
 
 @kernel
 def sort(op: Instruction, rows: int) -> None:
-    """A counting sort of the routes at `op.source`."""
-    starts, places = addresses(op.table), _places(op)
+    """Fill in the sort order, by a counting sort of the routes at `op.source`."""
+    starts = addresses(op.table)
+    places = _places(op)
     for expert in range(op.experts + 1):
         store(starts + expert, 0)
     for i in range(rows * op.count):
@@ -49,7 +55,7 @@ def sort(op: Instruction, rows: int) -> None:
         store(places + i, int(expert) if 0 <= expert < op.experts else -1)
         if places[i] >= 0:
             store(starts + places[i], starts[places[i]] + 1)
-    for expert in range(op.experts):  # each now holds its expert's end, and is counted down to its start
+    for expert in range(op.experts):  # Turn the counts into ends. The next loop counts each down to its start.
         store(starts + (expert + 1), starts[expert] + starts[expert + 1])
     for i in range(rows * op.count):
         if places[i] >= 0:
@@ -59,7 +65,8 @@ def sort(op: Instruction, rows: int) -> None:
 
 
 @kernel
-def spread(op: Instruction, row: int, example: Pointer) -> None:
+def dispatch(op: Instruction, row: int, example: Pointer) -> None:
+    """Copy a row to its place among the sorted rows, once for each of its experts on this rank."""
     source = operands(op.source, example) + row * op.source_stride
     for i in range(row * op.count, (row + 1) * op.count):
         if _places(op)[i] >= 0:
@@ -68,11 +75,9 @@ def spread(op: Instruction, row: int, example: Pointer) -> None:
 
 @kernel
 def combine(op: Instruction, row: int) -> None:
-    """`op.update` points to the routes."""
-    target, weights = (
-        floats(op.target) + row * op.target_stride,
-        floats(op.update) + (row * op.update_stride + op.count),
-    )
+    """Sum the outputs of a row's experts under its routing weights. `op.update` points to the routes."""
+    target = floats(op.target) + row * op.target_stride
+    weights = floats(op.update) + (row * op.update_stride + op.count)
     for i in range(0, op.width, LANES):
         store(target + i, splat(0.0))
     for choice in range(op.count):
@@ -83,39 +88,44 @@ def combine(op: Instruction, row: int) -> None:
 
 
 @kernel
-def _widen(op: Instruction, panel: int, target: Pointer) -> None:
-    blocks, codes_per_word, pair = -(-op.depth // op.block), 32 // op.bits, per_word(target)
+def _dequantise_panel(op: Instruction, panel: int, target: Pointer) -> None:
+    """Write one quantised panel to `target` in the model's dtype, laid out as `linear` reads it."""
+    blocks = -(-op.depth // op.block)
+    codes_per_word = 32 // op.bits
+    pack = per_word(target)
     words = floats(op.weights) + panel * (op.depth // codes_per_word) * COLUMNS
     for block in range(blocks):
         for half in range(0, COLUMNS, LANES):
             column = (panel * blocks + block) * COLUMNS + half
             scale = powers_of_two(op.scales + column) if op.bits == 4 else load(floats(op.scales) + column)
-            at = words + (block * op.block // codes_per_word * COLUMNS + half)
+            word = words + (block * op.block // codes_per_word * COLUMNS + half)
             for first in range(block * op.block, min(op.depth, (block + 1) * op.block), codes_per_word):
-                codes = load(at)
-                prefetch(address_of(at) + linear.AHEAD)
-                at = at + COLUMNS
+                codes = load(word)
+                prefetch(address_of(word) + linear.PREFETCH_BYTES)
+                word = word + COLUMNS
                 for i in range(0, codes_per_word, 2):
-                    even = (fp4(codes, i) if op.bits == 4 else fp8(codes, i)) * scale
-                    odd = (fp4(codes, i + 1) if op.bits == 4 else fp8(codes, i + 1)) * scale
-                    place = linear.element(op, target, half, first + i)
-                    if pair == 2:
-                        store(floats(address_of(place)), in_pairs(even, odd))
+                    even = (decode_fp4(codes, i) if op.bits == 4 else decode_fp8(codes, i)) * scale
+                    odd = (decode_fp4(codes, i + 1) if op.bits == 4 else decode_fp8(codes, i + 1)) * scale
+                    place = linear.element_pointer(op, target, half, first + i)
+                    if pack == 2:  # bfloat16
+                        store(floats(address_of(place)), bfloat16_pairs(even, odd))
                     else:
                         store(place, even)
-                        store(linear.element(op, target, half, first + i + 1), odd)
+                        store(linear.element_pointer(op, target, half, first + i + 1), odd)
 
 
 @kernel
 def multiply(op: Instruction, threads: int, task: int, scratch: Pointer) -> None:
-    """A task is a run of one expert's panels."""
-    runs = linear.panel_runs(op, threads)
-    expert, run = task // runs, task % runs
-    first, stop = addresses(op.table)[expert], addresses(op.table)[expert + 1]
-    widened = elements(address_of(scratch) + 4 * ROWS * COLUMNS, scratch)
-    for index in range(op.panels * run // runs, op.panels * (run + 1) // runs if stop > first else 0):
-        number = expert * op.panels + index
+    """Run one task: one expert's rows times one run of its panels. An expert without rows is skipped."""
+    run_count = linear.panel_runs(op, threads)
+    expert = task // run_count
+    run = task % run_count
+    first_row = addresses(op.table)[expert]
+    stop_row = addresses(op.table)[expert + 1]
+    dequantised = elements(address_of(scratch) + 4 * ROWS * COLUMNS, scratch)
+    for index in range(op.panels * run // run_count, op.panels * (run + 1) // run_count if stop_row > first_row else 0):
+        panel_index = expert * op.panels + index
         if op.bits:
-            _widen(op, number, widened)
-        panel = widened if op.bits else elements(op.weights, scratch) + number * op.depth * COLUMNS
-        linear.multiply_panel(op, panel, number, first, stop - first, scratch)
+            _dequantise_panel(op, panel_index, dequantised)
+        panel = dequantised if op.bits else elements(op.weights, scratch) + panel_index * op.depth * COLUMNS
+        linear.multiply_panel(op, panel, panel_index, first_row=first_row, rows=stop_row - first_row, scratch=scratch)

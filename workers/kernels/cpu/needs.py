@@ -1,4 +1,4 @@
-"""What these kernels ask of the machine and of the model. Compiles nothing."""
+"""What the tuned CPU kernels require of the machine and of the model. Importing this compiles nothing."""
 
 from kvcache.dtype import DType
 from workers import cpu_info
@@ -8,6 +8,7 @@ from workers.spec import EngineSpec
 
 
 def unmet_need(spec: EngineSpec) -> str | None:
+    """Return the first requirement that is not met, in words for a log message, or None if all are."""
     if not cpu_info.has_tuned_kernels():
         return "Linux on an x86-64 processor with AVX2"
     if spec.dtype is DType.FLOAT16:
@@ -18,8 +19,7 @@ def unmet_need(spec: EngineSpec) -> str | None:
         return "a hidden size, and other normed widths, that are multiples of 16"
     if any(attention.head_dim % 32 for attention in find(spec.model, Attention)):
         return "heads whose width is a multiple of 32"
-    if any(
-        each.packing and (each.inputs % 8 or each.packing.block[1] % 8) for each in find(spec.model, ExpertMatrices)
-    ):
-        return "quantised experts whose widths and blocks are multiples of 8"
+    for experts in find(spec.model, ExpertMatrices):
+        if experts.packing and (experts.inputs % 8 or experts.packing.block[1] % 8):
+            return "quantised experts whose widths and blocks are multiples of 8"
     return None

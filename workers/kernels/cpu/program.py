@@ -1,7 +1,8 @@
-"""A step as it was recorded: instructions on a tape, and between them the few operations that run in PyTorch."""
+"""The recorded forward pass: instructions on a tape, and between them the few operations that run in PyTorch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,33 +10,46 @@ import torch
 from kvcache.dtype import DType
 from workers.batch import Batch
 from workers.kernels.cpu import attention, moe
-from workers.kernels.cpu.memory import Buffer
-from workers.kernels.cpu.tape import INSTRUCTION, Code
-from workers.kernels.cpu.team import Team
+from workers.kernels.cpu.memory import RowBuffer
+from workers.kernels.cpu.tape import INSTRUCTION, Opcode
+from workers.kernels.cpu.team import ThreadTeam
 
 Fields = dict[str, int | float | torch.Tensor | None]
+"""Fields of an `INSTRUCTION`, by name. A tensor stands for its address, and None for 0."""
 
 
 @dataclass(frozen=True)
-class _Call:
-    """It holds memory and not `Buffer`s, so that later instructions may reuse those."""
+class _TorchCall:
+    """An operation that runs in PyTorch. It holds tensors, not `RowBuffer`s, so later instructions may reuse them."""
 
+    instructions_before: int
     function: Callable[..., torch.Tensor]
     inputs: list[torch.Tensor]
     target: torch.Tensor
     sampled: bool
 
     def __call__(self, batch: Batch) -> None:
-        if rows := len(batch.sampled if self.sampled else batch):
-            self.target[:rows] = self.function(batch, *(each[:rows].float() for each in self.inputs))
+        rows = len(batch.sampled if self.sampled else batch)
+        if rows:
+            inputs = [tensor[:rows].float() for tensor in self.inputs]
+            self.target[:rows] = self.function(batch, *inputs)
 
 
-class Program:
+class _TapePosition(NamedTuple):
+    """A point in the program, given by how much comes before it."""
+
+    instructions: int
+    calls: int
+
+
+class TapeProgram:
+    """Collects one forward pass. After `start`, `run` replays it for any batch of up to `MAX_ROWS` rows."""
+
     def __init__(self) -> None:
         self._tape: list[Fields] = []  # keeps alive every tensor that the compiled tape points to
-        self._calls: list[tuple[int, _Call]] = []  # each with the number of instructions before it
-        self._storing = 0, 0  # the instructions and the calls up to the last that writes to the cache
-        self._team: Team | None = None
+        self._calls: list[_TorchCall] = []
+        self._last_cache_write = _TapePosition(instructions=0, calls=0)
+        self._team: ThreadTeam | None = None
         self._work_in_calls = 0
 
     @property
@@ -43,62 +57,92 @@ class Program:
         return self._work_in_calls + (self._team.tasks_done if self._team else 0)
 
     def count_work(self) -> None:
-        """For a long call to show that it is not hung."""
+        """Raise `progress`, so that a long PyTorch call is not taken for a hang."""
         self._work_in_calls += 1
 
     def record(
-        self, code: Code, source: Buffer | None, target: Buffer, **fields: float | torch.Tensor | None
-    ) -> Buffer:
-        for role, buffer in (("source", source), ("target", target)):
-            if buffer:
-                fields |= {role: buffer.memory, f"{role}_stride": buffer.memory.stride(0)}
-        self.append({"code": code, "sampled": target.sampled, "width": target.width, **fields})
+        self, opcode: Opcode, source: RowBuffer | None, target: RowBuffer, **fields: float | torch.Tensor | None
+    ) -> RowBuffer:
+        """Append an instruction that reads `source` and writes `target`, and return `target`."""
+        if source:
+            fields |= {"source": source.memory, "source_stride": source.memory.stride(0)}
+        fields |= {"target": target.memory, "target_stride": target.memory.stride(0)}
+        self.append({"opcode": opcode, "sampled": target.sampled, "width": target.width, **fields})
         return target
 
     def append(self, fields: Fields) -> None:
+        """Append an instruction that has exactly these fields."""
         self._tape.append(fields)
 
-    def call(self, function: Callable[..., torch.Tensor], inputs: list[Buffer], target: Buffer) -> Buffer:
-        """`function` gets the batch, and the inputs' rows in float32."""
-        call = _Call(function, [each.rows for each in inputs], target.rows, target.sampled)
-        self._calls.append((len(self._tape), call))
+    def record_call(
+        self, function: Callable[..., torch.Tensor], inputs: list[RowBuffer], target: RowBuffer
+    ) -> RowBuffer:
+        """Append a PyTorch operation, and return `target`. `function` gets the batch, then the inputs in float32."""
+        call = _TorchCall(
+            instructions_before=len(self._tape),
+            function=function,
+            inputs=[buffer.rows for buffer in inputs],
+            target=target.rows,
+            sampled=target.sampled,
+        )
+        self._calls.append(call)
         return target
 
     def note_cache_write(self) -> None:
-        """What follows the last of these serves only the logits, so a step that samples nothing leaves it out."""
-        self._storing = len(self._tape), len(self._calls)
+        """Note that the latest operation writes to the KV cache.
 
-    def take_back_sum(self, hidden_states: Buffer) -> torch.Tensor | None:
-        """Drop the last instruction if it is a plain sum into `hidden_states`, and return what it would add."""
-        last, called_since = self._tape[-1], self._calls and self._calls[-1][0] == len(self._tape)
-        if called_since or last["code"] != Code.ADD or last["target"] is not hidden_states.memory:
+        What follows the last such write serves only the logits, so a step that samples nothing leaves it out.
+        """
+        self._last_cache_write = _TapePosition(instructions=len(self._tape), calls=len(self._calls))
+
+    def pop_residual_add(self, hidden_states: RowBuffer) -> torch.Tensor | None:
+        """Remove the last instruction if it is a plain addition to `hidden_states`, and return what it would add."""
+        last = self._tape[-1]
+        if self._calls and self._calls[-1].instructions_before == len(self._tape):
+            return None  # A PyTorch call has come after it.
+        if last["opcode"] != Opcode.ADD or last["target"] is not hidden_states.memory:
             return None
-        if "weights" in last or (last["scale"], last["update_scale"]) != (1, 1):
+        if "weights" in last or last["scale"] != 1 or last["update_scale"] != 1:
             return None
         update = self._tape.pop()["source"]
         assert isinstance(update, torch.Tensor)
         return update
 
     def start(self, dtype: DType, threads: int) -> None:
+        """End the recording: turn the instructions into flat records, and start the threads that run them."""
         tape = np.zeros(len(self._tape), INSTRUCTION)
         for instruction, fields in zip(tape, self._tape, strict=True):
             for name, value in fields.items():
-                instruction[name] = value.data_ptr() if isinstance(value, torch.Tensor) else value or 0
-        for_attention = attention.scratch_bytes(int(tape["head_dim"].max()), int(tape["group"].max()))
-        for_experts = moe.scratch_bytes(int(tape["depth"].max(initial=0, where=tape["bits"] > 0)))
-        self._team = Team(tape, dtype, threads, max(for_attention, for_experts))
+                if isinstance(value, torch.Tensor):
+                    instruction[name] = value.data_ptr()
+                else:
+                    instruction[name] = value or 0
+        attention_scratch = attention.scratch_bytes(
+            head_dim=int(tape["head_dim"].max()), heads_per_kv_head=int(tape["heads_per_kv_head"].max())
+        )
+        quantised = tape["bits"] > 0
+        moe_scratch = moe.scratch_bytes(depth=int(tape["depth"].max(initial=0, where=quantised)))
+        self._team = ThreadTeam(tape, dtype, threads, scratch_bytes=max(attention_scratch, moe_scratch))
 
     def run(self, batch: Batch) -> None:
+        """Replay the forward pass, in turns of a stretch of tape and a PyTorch call."""
         assert self._team
-        done, end = 0, len(self._tape)
-        instructions, calls = (end, len(self._calls)) if len(batch.sampled) else self._storing
-        for before, call in self._calls[:calls]:
-            self._team.run(batch, range(done, before))
+        tape_length = len(self._tape)
+        if len(batch.sampled):
+            stop = tape_length
+            calls = self._calls
+        else:
+            stop = self._last_cache_write.instructions
+            calls = self._calls[: self._last_cache_write.calls]
+        done = 0
+        for call in calls:
+            self._team.run(batch, range(done, call.instructions_before))
             call(batch)
-            done = before
-        self._team.run(batch, range(done, instructions))
-        if instructions < end and self._tape[-1]["code"] == Code.MEET:
-            self._team.run(batch, range(end - 1, end))  # or the next step could overwrite what a slower rank is adding
+            done = call.instructions_before
+        self._team.run(batch, range(done, stop))
+        if stop < tape_length and self._tape[-1]["opcode"] == Opcode.BARRIER:
+            # Without the last barrier, the next step could overwrite what a slower rank is still adding up.
+            self._team.run(batch, range(tape_length - 1, tape_length))
 
     def close(self) -> None:
         if self._team:

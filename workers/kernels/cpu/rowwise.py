@@ -1,9 +1,9 @@
-"""Kernels that treat each row by itself."""
+"""Kernels that treat each row by itself: embedding, RMS and layer norms, residual additions and copies."""
 
 import math
 
 from workers.kernels.cpu.jit import kernel
-from workers.kernels.cpu.linear import weight
+from workers.kernels.cpu.linear import read_weight
 from workers.kernels.cpu.simd import (
     LANES,
     Pointer,
@@ -11,39 +11,41 @@ from workers.kernels.cpu.simd import (
     integers,
     load,
     operands,
+    reduce_sum,
     splat,
     store,
-    total,
 )
 from workers.kernels.cpu.tape import Instruction, StepRecord
 
 
 @kernel
 def normalise(weights: int, bias: int, epsilon: float, source: Pointer, target: Pointer, width: int) -> None:
-    """Centred if there is a bias."""
+    """Apply a layer norm if there is a bias, and else an RMS norm. `weights` and `bias` are addresses."""
     mean = splat(0.0)
     if bias:
         for i in range(0, width, LANES):
             mean = mean + load(source + i)
-        mean = splat(total(mean) / width)
+        mean = splat(reduce_sum(mean) / width)
     squares = splat(0.0)
     for i in range(0, width, LANES):
         centred = load(source + i) - mean
         squares = squares + centred * centred
-    scale = 1 / math.sqrt(total(squares) / width + epsilon)
+    scale = 1 / math.sqrt(reduce_sum(squares) / width + epsilon)
     for i in range(0, width, LANES):
         result = (load(source + i) - mean) * scale * load(floats(weights) + i)
         store(target + i, result + load(floats(bias) + i) if bias else result)
 
 
 @kernel
-def _add(target: Pointer, update: Pointer, width: int) -> None:
+def add_elements(target: Pointer, update: Pointer, width: int) -> None:
+    """Add `update` to `target` in place, in whole vectors."""
     for i in range(0, width, LANES):
         store(target + i, load(target + i) + load(update + i))
 
 
 @kernel
 def copy_elements(source: Pointer, target: Pointer, width: int) -> None:
+    """Copy exactly `width` elements, converting them to the target's type."""
     whole = width - width % LANES
     for i in range(0, whole, LANES):
         store(target + i, load(source + i))
@@ -53,41 +55,38 @@ def copy_elements(source: Pointer, target: Pointer, width: int) -> None:
 
 @kernel
 def embed(op: Instruction, step: StepRecord, row: int, example: Pointer) -> None:
-    """Reads a token's row out of the packed matrix, so that a tied head needs no second copy."""
-    target, token = floats(op.target) + row * op.target_stride, integers(step.tokens)[row] - op.first
+    """Read a token's embedding out of the packed matrix, so that a tied LM head needs no second copy."""
+    target = floats(op.target) + row * op.target_stride
+    token = integers(step.tokens)[row] - op.first
     for i in range(op.width):
-        store(target + i, weight(op, token, i, example) * op.scale if 0 <= token < op.count else 0.0)
+        store(target + i, read_weight(op, token, i, example) * op.scale if 0 <= token < op.count else 0.0)
     if op.table:
-        _add(target, floats(op.table) + integers(step.positions)[row] * op.width, op.width)
+        add_elements(target, floats(op.table) + integers(step.positions)[row] * op.width, op.width)
 
 
 @kernel
 def norm(op: Instruction, row: int, example: Pointer) -> None:
+    """Norm a row. If a residual addition is fused in, first add `op.update` to the source in place."""
     source = floats(op.source) + row * op.source_stride
     if op.update:
-        _add(source, floats(op.update) + row * op.source_stride, op.width)
-    normalise(op.weights, op.bias, op.epsilon, source, operands(op.target, example) + row * op.target_stride, op.width)
+        add_elements(source, floats(op.update) + row * op.source_stride, op.width)
+    target = operands(op.target, example) + row * op.target_stride
+    normalise(op.weights, op.bias, op.epsilon, source=source, target=target, width=op.width)
 
 
 @kernel
 def add(op: Instruction, row: int) -> None:
+    """Add a source row, normed if there are weights, to the residual in the target. Each has its own scale."""
     update = floats(op.source) + row * op.source_stride
     if op.weights:
-        normalise(op.weights, op.bias, op.epsilon, update, update, op.width)
+        normalise(op.weights, op.bias, op.epsilon, source=update, target=update, width=op.width)
     target = floats(op.target) + row * op.target_stride
     for i in range(0, op.width, LANES):
         store(target + i, load(target + i) * op.scale + load(update + i) * op.update_scale)
 
 
 @kernel
-def copy(op: Instruction, source_row: int, target: Pointer, row: int) -> None:
-    copy_elements(floats(op.source) + source_row * op.source_stride, target + row * op.target_stride, op.width)
-
-
-@kernel
-def all_reduce(op: Instruction, row: int) -> None:
-    """A source row holds every rank's part side by side. All ranks add them in the same order."""
-    source, target = floats(op.source) + row * op.source_stride, floats(op.target) + row * op.target_stride
-    copy_elements(source, target, op.width)
-    for rank in range(1, op.count):
-        _add(target, source + rank * op.width, op.width)
+def copy(op: Instruction, source_row: int, target: Pointer, target_row: int) -> None:
+    """Copy a float32 row. The caller passes `op.target` as a pointer of the type to convert to."""
+    source = floats(op.source) + source_row * op.source_stride
+    copy_elements(source, target + target_row * op.target_stride, op.width)

@@ -1,7 +1,10 @@
 """Pointers and 16-lane float32 vectors for numba.
 
 They lower to LLVM's portable vector types: one register each with AVX-512, two with AVX2. A pointer to uint16 is a
-pointer to bfloat16. Reading through it widens and writing rounds, so one kernel serves both model types.
+pointer to bfloat16. Reading through it widens and writing rounds, so one kernel serves both model dtypes.
+
+`pointer + n` advances by n elements, `pointer[i]` reads one element, and `load` and `store` move a whole vector. A
+kernel learns the model's dtype from a pointer of that type, which is called `example` where it serves no other purpose.
 """
 
 import operator
@@ -18,16 +21,22 @@ from workers.kernels.cpu.jit import Compiled, kernel
 
 LANES = 16
 HAS_BFLOAT = "avx512bf16" in cpu_features()
-F32, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
-FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+F32 = ir.FloatType()
+I16 = ir.IntType(16)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
+FLOATS = ir.VectorType(F32, LANES)
+WORDS = ir.VectorType(I32, LANES)
 
 Pointer = Any
 Vector = Any
-Code = tuple[types.Type, Callable[..., ir.Value | None]]
+Lowering = tuple[types.Type, Callable[..., ir.Value | None]]
 """What a primitive gives for its arguments' types: its result's type, and `emit(builder, *arguments)`."""
 
 
 class BFloat(ir.Type):
+    """LLVM's bfloat16 type, which llvmlite lacks."""
+
     def _to_string(self) -> str:
         return "bfloat"
 
@@ -39,16 +48,20 @@ class BFloat(ir.Type):
 
 
 class PointerType(types.Type):
+    """The numba type of a raw address together with the type of its elements."""
+
     def __init__(self, element: types.Type) -> None:
         self.element = element
         super().__init__(f"Pointer({element})")
 
     @property
-    def narrow(self) -> bool:
+    def is_bfloat16(self) -> bool:
         return bool(self.element == types.uint16)
 
 
 class VectorType(types.Type):
+    """The numba type of `LANES` float32 values."""
+
     def __init__(self) -> None:
         super().__init__("Vector")
 
@@ -58,7 +71,7 @@ register_model(PointerType)(lambda manager, kind: models.PrimitiveModel(manager,
 register_model(VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
 
 
-def primitive(define: Callable[..., Code]) -> Compiled:
+def primitive(define: Callable[..., Lowering]) -> Compiled:
     """Make a numba intrinsic. Its integer arguments arrive as int64 and its float arguments as float32."""
 
     def typed(_: object, *arguments: types.Type) -> tuple[Any, Callable[..., ir.Value]]:
@@ -86,6 +99,7 @@ def primitive(define: Callable[..., Code]) -> Compiled:
 
 
 def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    """Emit a call to an LLVM intrinsic or a C library function."""
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
@@ -104,20 +118,20 @@ def broadcast(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
 
 
 def _like(shape: ir.Type, element: ir.Type) -> ir.Type:
+    """Return a vector of `element` if `shape` is a vector, and else `element` itself."""
     return ir.VectorType(element, LANES) if isinstance(shape, ir.VectorType) else element
 
 
 def _read_floats(builder: ir.IRBuilder, pointer: PointerType, address: ir.Value, shape: ir.Type) -> ir.Value:
-    if not pointer.narrow:
+    if not pointer.is_bfloat16:
         return read(builder, address, shape)
     words = _like(shape, I32)
-    return builder.bitcast(
-        builder.shl(builder.zext(read(builder, address, _like(shape, I16)), words), words(16)), shape
-    )
+    halves = read(builder, address, _like(shape, I16))
+    return builder.bitcast(builder.shl(builder.zext(halves, words), words(16)), shape)
 
 
 def rounded_bits(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-    """The nearest bfloat16, with ties to even, in the lower half of each word."""
+    """Round to the nearest bfloat16, with ties to even, and return it in the lower half of each word."""
     words = _like(value.type, I32)
     bits = builder.bitcast(value, words)
     half = builder.add(builder.and_(builder.lshr(bits, words(16)), words(1)), words(0x7FFF))
@@ -125,9 +139,9 @@ def rounded_bits(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 
 def _write_floats(builder: ir.IRBuilder, pointer: PointerType, address: ir.Value, value: ir.Value) -> None:
-    if pointer.narrow and value.type == FLOATS and HAS_BFLOAT:
+    if pointer.is_bfloat16 and value.type == FLOATS and HAS_BFLOAT:
         value = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BFloat(), LANES), value)
-    elif pointer.narrow:
+    elif pointer.is_bfloat16:
         value = builder.trunc(rounded_bits(builder, value), _like(value.type, I16))
     write(builder, address, value)
 
@@ -140,44 +154,47 @@ def _vector(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 
 def _caster(element: types.Type) -> Compiled:
+    """Make the primitive that turns an address into a pointer to `element`."""
     return primitive(lambda address: (PointerType(element), lambda builder, address: address))
 
 
-floats, integers, addresses = _caster(types.float32), _caster(types.int32), _caster(types.int64)
+floats = _caster(types.float32)
+integers = _caster(types.int32)
+addresses = _caster(types.int64)  # also for counters and other int64 values
 
 
 @primitive
-def elements(address: types.Type, example: types.Type) -> Code:
-    """A pointer to the model's type, of which `example` is a pointer or an array."""
+def elements(address: types.Type, example: types.Type) -> Lowering:
+    """Return a pointer to the model's dtype. `example` is a pointer or an array of that dtype."""
     element = example.element if isinstance(example, PointerType) else example.dtype
     return PointerType(element), lambda builder, address, _: address
 
 
 @primitive
-def operands(address: types.Type, example: PointerType) -> Code:
-    """A pointer to rows that go into a product: the model's type if the processor multiplies in it, else float32."""
+def operands(address: types.Type, example: PointerType) -> Lowering:
+    """Return a pointer to a product's input rows: the model's dtype if the processor multiplies in it, else float32."""
     return PointerType(example.element if HAS_BFLOAT else types.float32), lambda builder, address, _: address
 
 
 @primitive
-def address_of(pointer: PointerType) -> Code:
+def address_of(pointer: PointerType) -> Lowering:
     return types.int64, lambda builder, address: address
 
 
 @primitive
-def per_word(pointer: PointerType) -> Code:
-    """How many of its elements fill 32 bits."""
+def per_word(pointer: PointerType) -> Lowering:
+    """Return how many elements fill a 32-bit word: 2 of bfloat16 or 1 of float32. Kernels call the result `pack`."""
     return types.int64, lambda builder, _: I64(32 // pointer.element.bitwidth)
 
 
 @primitive
-def _offset(pointer: PointerType, count: types.Type) -> Code:
+def _offset(pointer: PointerType, count: types.Type) -> Lowering:
     size = I64(pointer.element.bitwidth // 8)
     return pointer, lambda builder, address, count: builder.add(address, builder.mul(count, size))
 
 
 @primitive
-def _get(pointer: PointerType) -> Code:
+def _get(pointer: PointerType) -> Lowering:
     if pointer.element == types.int32:
         return types.int64, lambda builder, address: builder.sext(read(builder, address, I32), I64)
     if pointer.element == types.int64:
@@ -186,7 +203,7 @@ def _get(pointer: PointerType) -> Code:
 
 
 @primitive
-def store(pointer: PointerType, value: types.Type) -> Code:
+def store(pointer: PointerType, value: types.Type) -> Lowering:
     """Write a vector, or one number."""
     if pointer.element == types.int64:
         return types.void, write
@@ -194,12 +211,13 @@ def store(pointer: PointerType, value: types.Type) -> Code:
 
 
 @primitive
-def load(pointer: PointerType) -> Code:
+def load(pointer: PointerType) -> Lowering:
+    """Read a vector."""
     return VECTOR, lambda builder, address: _read_floats(builder, pointer, address, FLOATS)
 
 
 @primitive
-def prefetch(address: types.Type) -> Code:
+def prefetch(address: types.Type) -> Lowering:
     def emit(builder: ir.IRBuilder, address: ir.Value) -> None:
         line = builder.inttoptr(address, ir.IntType(8).as_pointer())
         call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))  # for reading, data
@@ -227,6 +245,7 @@ def _lanewise(operate: Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]) -
 
 
 def _arithmetic(symbol: Callable[[Any, Any], Any], instruction: str) -> None:
+    """Overload a Python operator for vectors with an LLVM instruction."""
     operate = _lanewise(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"]))
 
     @overload(symbol, strict=False)
@@ -234,38 +253,41 @@ def _arithmetic(symbol: Callable[[Any, Any], Any], instruction: str) -> None:
         return (lambda a, b: operate(a, b)) if VECTOR in (a, b) else None
 
 
-for _symbol, _instruction in (("add", "fadd"), ("sub", "fsub"), ("mul", "fmul"), ("truediv", "fdiv")):
-    _arithmetic(getattr(operator, _symbol), _instruction)
+_arithmetic(operator.add, "fadd")
+_arithmetic(operator.sub, "fsub")
+_arithmetic(operator.mul, "fmul")
+_arithmetic(operator.truediv, "fdiv")
 
 # If the first is NaN, these give the second.
-larger = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
-smaller = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
+maximum = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+minimum = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 
 
 @primitive
-def splat(value: types.Type) -> Code:
+def splat(value: types.Type) -> Lowering:
+    """Return a vector with `value` in every lane."""
     return VECTOR, broadcast
 
 
 @primitive
-def where_at_least(vector: VectorType, bound: types.Type, value: types.Type) -> Code:
-    """`value` in the lanes where `vector` >= `bound`, else 0."""
+def where_at_least(vector: VectorType, bound: types.Type, value: types.Type) -> Lowering:
+    """Return `value` in the lanes where `vector` >= `bound`, and 0 in the others."""
 
     def emit(builder: ir.IRBuilder, vector: ir.Value, bound: ir.Value, value: ir.Value) -> ir.Value:
-        return builder.select(
-            builder.fcmp_ordered(">=", vector, _vector(builder, bound)), _vector(builder, value), FLOATS(0.0)
-        )
+        reached = builder.fcmp_ordered(">=", vector, _vector(builder, bound))
+        return builder.select(reached, _vector(builder, value), FLOATS(0.0))
 
     return VECTOR, emit
 
 
 @primitive
-def keep_lanes(vector: VectorType, start: types.Type, stop: types.Type) -> Code:
-    """Minus infinity outside the lanes from `start` up to `stop`, which may lie beyond either end."""
+def keep_lanes(vector: VectorType, start: types.Type, stop: types.Type) -> Lowering:
+    """Put minus infinity outside the lanes from `start` up to `stop`, which may lie beyond either end."""
 
     def emit(builder: ir.IRBuilder, vector: ir.Value, start: ir.Value, stop: ir.Value) -> ir.Value:
         lanes = WORDS(list(range(LANES)))
-        start, stop = (broadcast(builder, builder.trunc(edge, I32)) for edge in (start, stop))
+        start = broadcast(builder, builder.trunc(start, I32))
+        stop = broadcast(builder, builder.trunc(stop, I32))
         inside = builder.and_(builder.icmp_signed(">=", lanes, start), builder.icmp_signed("<", lanes, stop))
         return builder.select(inside, vector, FLOATS(float("-inf")))
 
@@ -273,6 +295,8 @@ def keep_lanes(vector: VectorType, start: types.Type, stop: types.Type) -> Code:
 
 
 def _reduction(combine: Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]) -> Compiled:
+    """Make the primitive that combines a vector's lanes into one number, pairwise."""
+
     def emit(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
         for distance in (8, 4, 2, 1):
             partners = WORDS([lane ^ distance for lane in range(LANES)])
@@ -282,15 +306,15 @@ def _reduction(combine: Callable[[ir.IRBuilder, ir.Value, ir.Value], ir.Value]) 
     return primitive(lambda vector: (types.float32, emit))
 
 
-total = _reduction(lambda builder, a, b: builder.fadd(a, b))
-largest = _reduction(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+reduce_sum = _reduction(lambda builder, a, b: builder.fadd(a, b))
+reduce_max = _reduction(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
 
 _ROUNDER = 1.5 * 2**23 + 127
 """Adding this rounds a small float32 to an integer, which lands in the lowest bits as a biased exponent."""
 
 
 @primitive
-def _power_of_two(rounded: VectorType) -> Code:
+def _power_of_two(rounded: VectorType) -> Lowering:
     return VECTOR, lambda builder, rounded: builder.bitcast(
         builder.shl(builder.bitcast(rounded, WORDS), WORDS(23)), FLOATS
     )
@@ -298,8 +322,8 @@ def _power_of_two(rounded: VectorType) -> Code:
 
 @kernel
 def exp(x: Vector) -> Vector:
-    """Within 3e-7 of e ** x, relatively. Exactly 0 below -88, finite above 88, and NaN for NaN."""
-    x = smaller(88.0, larger(-88.0, x))
+    """Return e ** x to a relative error of 3e-7. It is exactly 0 below -88, finite above 88, and NaN for NaN."""
+    x = minimum(88.0, maximum(-88.0, x))
     rounded = x * 1.4426950408889634 + _ROUNDER
     power = rounded - _ROUNDER
     r = x - power * 0.693359375 + power * 2.12194440e-4  # ln 2 in two parts, of which the first multiplies exactly

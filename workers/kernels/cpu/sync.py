@@ -1,13 +1,20 @@
-"""Atomic words and waiting, for threads and for ranks that share memory."""
+"""Atomic counters and waiting, for threads and for ranks that share memory."""
 
 from llvmlite import ir
 from numba import types
 
 from workers.kernels.cpu.jit import kernel
-from workers.kernels.cpu.simd import I32, I64, Code, Pointer, PointerType, call, primitive
+from workers.kernels.cpu.simd import I32, I64, Lowering, Pointer, PointerType, call, primitive
 
-_FUTEX, _WAIT, _WAKE = 202, 128, 129  # the system call on x86-64, and its operations within one process
+COUNTER_STRIDE = 16
+"""The int64 words from one counter to the next, so that no two share a cache line."""
+
 SPINS = 200
+
+# The futex system call on x86-64, and its operations within one process.
+_FUTEX = 202
+_WAIT = 128
+_WAKE = 129
 
 
 def _word(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
@@ -15,20 +22,21 @@ def _word(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
 
 
 @primitive
-def observe(word: PointerType) -> Code:
+def atomic_load(word: PointerType) -> Lowering:
     return types.int64, lambda builder, address: builder.load_atomic(_word(builder, address), "acquire", 8, typ=I64)
 
 
 @primitive
-def increase(word: PointerType, amount: types.Type) -> Code:
+def atomic_add(word: PointerType, amount: types.Type) -> Lowering:
+    """Add `amount` to the word, and return its former value."""
     return types.int64, lambda builder, address, amount: builder.atomic_rmw(
         "add", _word(builder, address), amount, "seq_cst"
     )
 
 
 @primitive
-def claim(word: PointerType, ticket: types.Type) -> Code:
-    """Move the word from `ticket` to the next number; False if another thread did so first."""
+def claim(word: PointerType, ticket: types.Type) -> Lowering:
+    """Move the word from `ticket` to the next number. Return False if another thread did so first."""
 
     def emit(builder: ir.IRBuilder, address: ir.Value, ticket: ir.Value) -> ir.Value:
         outcome = builder.cmpxchg(_word(builder, address), ticket, builder.add(ticket, I64(1)), "seq_cst")
@@ -38,18 +46,31 @@ def claim(word: PointerType, ticket: types.Type) -> Code:
 
 
 @primitive
-def _futex(word: PointerType, operation: types.Type, value: types.Type) -> Code:
+def _futex(word: PointerType, operation: types.Type, value: types.Type) -> Lowering:
     return types.int64, lambda builder, *arguments: call(builder, "syscall", I64, I64(_FUTEX), *arguments, I64(0))
 
 
-_pause = primitive(lambda: (types.void, lambda builder: call(builder, "llvm.x86.sse2.pause", ir.VoidType()) and None))
-_yield = primitive(lambda: (types.int32, lambda builder: call(builder, "sched_yield", I32)))
-_nap = primitive(lambda: (types.int32, lambda builder: call(builder, "usleep", I32, I32(20))))
+@primitive
+def _pause() -> Lowering:
+    def emit(builder: ir.IRBuilder) -> None:
+        call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+    return types.void, emit
+
+
+@primitive
+def _yield() -> Lowering:
+    return types.int32, lambda builder: call(builder, "sched_yield", I32)
+
+
+@primitive
+def _nap() -> Lowering:
+    return types.int32, lambda builder: call(builder, "usleep", I32, I32(20))
 
 
 @kernel
 def sleep_while(word: Pointer, value: int) -> None:
-    """May return early."""
+    """Sleep while the word holds `value`, until `wake_all` is called on it. It may return early."""
     _futex(word, _WAIT, value & 0xFFFFFFFF)
 
 
@@ -60,9 +81,12 @@ def wake_all(word: Pointer) -> None:
 
 @kernel
 def wait_until(word: Pointer, value: int, yields: int) -> None:
-    """Spin, then offer the core, then leave it idle: the awaited thread may have lost its own and need this one."""
+    """Wait until the word reaches `value`.
+
+    It spins, then yields the core, then naps: the awaited thread may have lost its own core and need this one.
+    """
     tries = 0
-    while observe(word) < value:
+    while atomic_load(word) < value:
         tries += 1
         if tries < SPINS:
             _pause()

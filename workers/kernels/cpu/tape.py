@@ -1,30 +1,35 @@
-"""The records that the back end writes and the kernels read. A pointer is an address; 0 stands for none."""
+"""The tape's format: the records that the back end writes and the kernels read.
+
+A pointer field holds an address, and 0 stands for none. Fields that an opcode does not use are 0.
+"""
 
 from enum import IntEnum
 from typing import Any
 
 import numpy as np
 
-MOST_ROWS = 640
-"""Rows in one run of the tape. Larger batches run in parts, so the buffers never grow."""
+MAX_ROWS = 640
+"""The most rows in one run of the tape. Larger batches run in parts, so the buffers never grow."""
 
 
-class Code(IntEnum):
-    EMBED = 0
-    NORM = 1
-    ADD = 2
-    LINEAR = 3
-    WRITE_PAGES = 4
-    ATTEND = 5
-    SELECT = 6
+class Opcode(IntEnum):
+    """What an instruction does. `interpreter` maps each to its kernel."""
+
+    EMBED = 0  # Look up token embeddings.
+    NORM = 1  # Apply an RMS or layer norm, after an optional residual addition.
+    ADD = 2  # Add the source to the residual in the target.
+    LINEAR = 3  # Multiply by a packed matrix.
+    WRITE_KV_CACHE = 4  # Norm keys and values, apply RoPE to the keys, and store both in their pages.
+    ATTEND = 5  # Norm the queries, apply RoPE, and attend over the KV cache.
+    SELECT_SAMPLED = 6  # Copy only the rows that need logits.
     COPY = 7
-    SUM = 8
-    MEET = 9
-    NARROW = 10
-    SORT = 11
-    SPREAD = 12
-    EXPERTS = 13
-    COMBINE = 14
+    ALL_REDUCE = 8  # Sum the parts that all ranks have copied to shared memory.
+    BARRIER = 9  # Wait for the other ranks.
+    CAST = 10  # Convert float32 rows to the type that matrix products take.
+    MOE_SORT = 11  # Work out the order that groups the rows by expert.
+    MOE_DISPATCH = 12  # Copy the rows into that order.
+    MOE_LINEAR = 13  # Multiply each expert's rows by its matrix.
+    MOE_COMBINE = 14  # Sum each row's expert outputs under its routing weights.
 
 
 class ActivationCode(IntEnum):
@@ -35,33 +40,88 @@ class ActivationCode(IntEnum):
     GELU_TANH = 2
 
 
-def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
-    fields = [(name, np.int64) for name in integers.split()] + [(name, np.float32) for name in floats.split()]
-    return np.dtype(fields, align=True)
-
-
-INSTRUCTION = _record(
-    "code"
-    " sampled"  # whether it runs over the sampled rows, rather than all
-    " source source_stride target target_stride width"  # strides are in elements; the width is the target's
-    " update update_stride"  # NORM: rows to add to the source first; COMBINE: the routes
-    " weights bias value_weights"  # a packed matrix or a norm's weights; those of the values' norm
-    " depth panels gated curve"  # a packed matrix: its inputs, its panels, and what follows the product
-    " experts bits block scales"  # how many matrices; and if their weights are small floats, how they are packed
-    " table"  # EMBED: the positions' rows; attention: the rotary angles; experts: the sorting
-    " first count"  # EMBED: this rank's tokens; attention: its query heads; SUM and MEET: this rank and the width
-    # for experts, `count` is how many a row chooses
-    " kv_heads group head_dim window sinks"  # `group` query heads read each KV head
-    " pool slabs slab_pages page_bytes page_size region",  # `region`: where the layer begins in a page, in bytes
-    floats="scale update_scale epsilon value_epsilon cap limit offset sharpness",
+INSTRUCTION = np.dtype(
+    [
+        ("opcode", np.int64),
+        ("sampled", np.int64),  # whether it runs over the sampled rows, rather than all
+        # The input and output rows. Strides are in elements.
+        ("source", np.int64),
+        ("source_stride", np.int64),
+        ("target", np.int64),
+        ("target_stride", np.int64),
+        ("width", np.int64),  # elements in a row of the target
+        ("update", np.int64),  # NORM: rows to add to the source first; MOE_COMBINE: the routes
+        ("update_stride", np.int64),
+        # Weights.
+        ("weights", np.int64),  # a packed matrix, or a norm's weights
+        ("bias", np.int64),
+        ("value_weights", np.int64),  # the weights of the norm on attention's values
+        ("depth", np.int64),  # a packed matrix's inputs
+        ("panels", np.int64),  # its number of panels
+        ("gated", np.int64),
+        ("activation", np.int64),  # an `ActivationCode`
+        ("experts", np.int64),  # how many experts this rank holds
+        ("bits", np.int64),  # per weight, if the experts are quantised
+        ("block", np.int64),  # inputs that share a scale
+        ("scales", np.int64),
+        # Fields whose meaning depends on the opcode.
+        ("table", np.int64),  # EMBED: position embeddings; attention: RoPE's cos/sin; MoE: the sort order
+        # `first` and `count` are, for EMBED, this rank's tokens; for attention, its query heads; and for ALL_REDUCE
+        # and BARRIER, this rank and the tensor-parallel size. For MoE, `count` is the number of experts per row.
+        ("first", np.int64),
+        ("count", np.int64),
+        # Attention.
+        ("kv_heads", np.int64),
+        ("heads_per_kv_head", np.int64),  # the GQA group size
+        ("head_dim", np.int64),
+        ("window", np.int64),
+        ("sinks", np.int64),
+        # Where the layer's KV cache lies.
+        ("pool", np.int64),
+        ("slabs", np.int64),  # an array of each slab's address
+        ("slab_pages", np.int64),
+        ("page_bytes", np.int64),
+        ("page_size", np.int64),
+        ("region", np.int64),  # where the layer begins in a page, in bytes
+        # Scalars.
+        ("scale", np.float32),
+        ("update_scale", np.float32),
+        ("epsilon", np.float32),
+        ("value_epsilon", np.float32),
+        ("soft_cap", np.float32),
+        ("limit", np.float32),  # this and the next two are those of an `Activation`
+        ("offset", np.float32),
+        ("sharpness", np.float32),
+    ],
+    align=True,
 )
+"""One operation of the forward pass. It is written once, and never changes."""
 
-STEP = _record(
-    "rows sampled_rows tokens positions tables pages columns sampled"  # the fields of a `Batch`
-    " spans span_count"  # where each run of rows that share a request and a block of 16 positions begins
-    " threads"
-    " start stop"  # the instructions to run
+STEP = np.dtype(
+    [
+        # The step's `Batch`: its sizes, and the addresses of its arrays.
+        ("rows", np.int64),
+        ("sampled_rows", np.int64),
+        ("tokens", np.int64),
+        ("positions", np.int64),
+        ("tables", np.int64),
+        ("pages", np.int64),
+        ("page_columns", np.int64),
+        ("sampled", np.int64),
+        # A span is a run of rows that share a request and a block of 16 positions. The interpreter finds them.
+        ("spans", np.int64),  # an array of each span's first row
+        ("span_count", np.int64),
+        ("threads", np.int64),
+        # The instructions to run.
+        ("start", np.int64),
+        ("stop", np.int64),
+    ],
+    align=True,
 )
+"""All that changes from one run of the tape to the next."""
 
 Instruction = Any
+"""One record of type `INSTRUCTION`, as a kernel sees it."""
+
 StepRecord = Any
+"""One record of type `STEP`, as a kernel sees it."""

@@ -1,4 +1,4 @@
-"""The threads that run one tape."""
+"""The thread team that replays a tape. `interpreter` is the compiled loop that each of its threads runs."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,18 +12,22 @@ from numpy.typing import NDArray
 from kvcache.dtype import DType
 from workers.batch import Batch
 from workers.kernels.cpu import interpreter
-from workers.kernels.cpu.tape import MOST_ROWS, STEP
+from workers.kernels.cpu.sync import COUNTER_STRIDE
+from workers.kernels.cpu.tape import MAX_ROWS, STEP
 
 
-def _aligned(size: int, dtype: type[np.generic]) -> NDArray[Any]:
-    memory = np.zeros(size + 128, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size].view(dtype)
+def _aligned_zeros(size_bytes: int, dtype: type[np.generic]) -> NDArray[Any]:
+    """Return zeroed memory that starts on a cache line."""
+    memory = np.zeros(size_bytes + 128, np.uint8)
+    start = -memory.ctypes.data % 64
+    return memory[start : start + size_bytes].view(dtype)
 
 
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
     """Lend the team's cores to PyTorch. Its threads spin there a while afterwards, which only long work repays."""
-    if count == (former := torch.get_num_threads()):
+    former = torch.get_num_threads()
+    if count == former:
         yield
         return
     torch.set_num_threads(count)
@@ -33,19 +37,29 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(former)
 
 
-class Team:
-    """The calling thread leads, and `threads - 1` helpers sleep between steps."""
+class ThreadTeam:
+    """Runs one tape on several threads. The calling thread leads, and `threads - 1` helpers sleep between steps."""
 
     def __init__(self, tape: NDArray[np.void], dtype: DType, threads: int, scratch_bytes: int) -> None:
+        self._tape = tape
+        self._spans = np.zeros(MAX_ROWS + 1, np.int64)
+        self._first_tasks = np.zeros(len(tape) + 1, np.int64)
+        self._counters = _aligned_zeros(4 * COUNTER_STRIDE * 8, np.int64)
+        self._first_tasks_address = self._first_tasks.ctypes.data
+        self._counters_address = self._counters.ctypes.data
+
         self._steps = np.zeros(1, STEP)
-        self._spans = np.zeros(MOST_ROWS + 1, np.int64)
-        self._firsts = np.zeros(len(tape) + 1, np.int64)
-        self._counters = _aligned(4 * interpreter.LINE * 8, np.int64)
-        self._shared = tape, self._steps, self._firsts.ctypes.data, self._counters.ctypes.data
-        # The scratch space's type tells the kernels the model's.
+        self._step = self._steps[0]  # a view
+        self._step["spans"] = self._spans.ctypes.data
+        self._step["threads"] = threads
+
+        # Each thread has its own scratch space, whose element type tells the kernels the model's dtype.
         element = np.uint16 if dtype is DType.BFLOAT16 else np.float32
-        self._scratch, *others = (_aligned(scratch_bytes, element) for _ in range(threads))
-        self._helpers = [Thread(target=self._help, args=(scratch,), name="kernels", daemon=True) for scratch in others]
+        self._scratch = _aligned_zeros(scratch_bytes, element)
+        self._helpers = [
+            Thread(target=self._work, args=(_aligned_zeros(scratch_bytes, element), False), name="kernels", daemon=True)
+            for _ in range(threads - 1)
+        ]
         for helper in self._helpers:
             helper.start()
 
@@ -54,18 +68,26 @@ class Team:
         return int(self._counters[interpreter.DONE])
 
     def run(self, batch: Batch, instructions: range) -> None:
+        """Run a stretch of the tape over `batch`, and return when it is done."""
         if not instructions:
             return
-        inputs = (array.ctypes.data for array in (batch.tokens, batch.positions, batch.tables, batch.pages))
-        sampled, spans, threads = batch.sampled.ctypes.data, self._spans.ctypes.data, 1 + len(self._helpers)
-        rows, part = (len(batch), len(batch.sampled)), (instructions.start, instructions.stop)
-        self._steps[0] = *rows, *inputs, batch.pages.shape[1], sampled, spans, 0, threads, *part
-        interpreter.work(*self._shared, self._scratch, True)
+        step = self._step
+        step["rows"] = len(batch)
+        step["sampled_rows"] = len(batch.sampled)
+        step["tokens"] = batch.tokens.ctypes.data
+        step["positions"] = batch.positions.ctypes.data
+        step["tables"] = batch.tables.ctypes.data
+        step["pages"] = batch.pages.ctypes.data
+        step["page_columns"] = batch.pages.shape[1]
+        step["sampled"] = batch.sampled.ctypes.data
+        step["start"] = instructions.start
+        step["stop"] = instructions.stop
+        self._work(self._scratch, leads=True)
 
     def close(self) -> None:
-        interpreter.dismiss(self._counters.ctypes.data)
+        interpreter.dismiss(self._counters_address)
         for helper in self._helpers:
             helper.join()
 
-    def _help(self, scratch: NDArray[Any]) -> None:
-        interpreter.work(*self._shared, scratch, False)
+    def _work(self, scratch: NDArray[Any], leads: bool) -> None:
+        interpreter.work(self._tape, self._steps, self._first_tasks_address, self._counters_address, scratch, leads)
