@@ -7,7 +7,8 @@ from benchmarks.client import GPT_NEO, SMOLLM
 from benchmarks.engine import start
 from workers.messages import Request, Sampling
 
-PROMPT, REPLY = list(range(1000, 1020)), 400
+PROMPT = list(range(1000, 1020))
+REPLY = 400
 
 
 def _logprobs(name: str, reply: list[int], dtype: torch.dtype) -> torch.Tensor:

@@ -11,7 +11,9 @@ from tests.support.simulation import cost_of
 from workers.engine.scheduler import Scheduler
 from workers.messages import Request
 
-RUNNING, PROMPT, STEPS = 64, 1000, 2000
+RUNNING = 64
+PROMPT = 1000
+STEPS = 2000
 
 
 class Load:

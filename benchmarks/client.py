@@ -57,7 +57,9 @@ def complete(url: str, model: str, prompt: list[int], count: int, **options: obj
     """A server that does not know `ignore_eos` may send fewer than `count` tokens."""
     body = {"model": model, "prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True} | options
     body |= {"stream": True, "stream_options": {"include_usage": True}}
-    sent, chunks, usage = time.perf_counter(), [], None
+    sent = time.perf_counter()
+    chunks = []
+    usage = None
     with urlopen(_request(f"{url}/v1/completions", body), timeout=600) as reply:
         for line in reply:
             if line.startswith((b"data: {", b"data:{")):

@@ -27,7 +27,8 @@ def crowd(url: str, model: str, clients: int, tokens: int = 16) -> Result:
 
 async def _call(url: str, path: str, body: dict[str, object] | None = None) -> int:
     """Over a bare socket, so that the clients take little CPU from the server."""
-    address, data = urlsplit(url), json.dumps(body) if body else ""
+    address = urlsplit(url)
+    data = json.dumps(body) if body else ""
     reader, writer = await asyncio.open_connection(address.hostname, address.port)
     head = f"Host: {address.netloc}\r\nConnection: close\r\nContent-Length: {len(data)}"
     writer.write(f"{'POST' if body else 'GET'} {path} HTTP/1.1\r\n{head}\r\n\r\n{data}".encode())
@@ -38,7 +39,8 @@ async def _call(url: str, path: str, body: dict[str, object] | None = None) -> i
 
 
 async def _crowd(url: str, model: str, clients: int, tokens: int) -> Result:
-    result, started = Result(), time.monotonic()
+    result = Result()
+    started = time.monotonic()
     body = {"model": model, "max_tokens": tokens, "ignore_eos": True}
     bodies = [body | {"prompt": f"Story {index}:", "stream": bool(index % 2)} for index in range(clients)]
     replies = asyncio.gather(*(_call(url, "/v1/completions", each) for each in bodies))

@@ -32,7 +32,8 @@ def start(
     model = edit(source.description)
     cost = page_cost(model, len(seats), 16, DType.BFLOAT16)
     geometry = solve(Sizing(model.max_length), cost, 1 << 30, DEFAULTS[DeviceKind.CPU])
-    spec, rendezvous = EngineSpec(source.fetch_weights(), model, DType.BFLOAT16, geometry, seats), Rendezvous()
+    spec = EngineSpec(source.fetch_weights(), model, DType.BFLOAT16, geometry, seats)
+    rendezvous = Rendezvous()
     for rank in range(1, len(seats)):
         get_context("spawn").Process(target=_follow, args=(spec, rank, rendezvous), daemon=True).start()
     return Engine(spec, rendezvous)
@@ -67,7 +68,8 @@ def _timed(work: Callable[[], object]) -> float:
 
 
 def main() -> None:
-    engine, prompts = start(SMOLLM), [tokens(128) for _ in range(16)]
+    engine = start(SMOLLM)
+    prompts = [tokens(128) for _ in range(16)]
     cases: dict[str, Callable[[], float]] = {
         "a step of 1 stream": lambda: step_seconds(engine, prompts[:1]),
         "the same, sampled": lambda: step_seconds(engine, prompts[:1], SAMPLED),

@@ -9,7 +9,9 @@ from statistics import median
 from benchmarks.client import GPT_NEO, call, tokens
 from benchmarks.server import SPARE_SECONDS, URL, serving
 
-PROMPTS, LENGTH, POOL = 6, 1500, 2048
+PROMPTS = 6
+LENGTH = 1500
+POOL = 2048
 
 
 def _ask(model: str, prompt: list[int]) -> tuple[float, int]:

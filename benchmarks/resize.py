@@ -23,12 +23,15 @@ def _resize(pid: int, pages: int) -> None:
         stream = pool.submit(complete, URL, SMOLLM, tokens(32), 400)
         time.sleep(1)
         Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
-        before, resident = _cache()["geometry"]["bytes"], _mebibytes(pid, "VmRSS")
+        before = _cache()["geometry"]["bytes"]
+        resident = _mebibytes(pid, "VmRSS")
         reply = call(f"{URL}/v1/cache/rebuild", num_pages=pages)
-        after, peak = _mebibytes(pid, "VmRSS"), _mebibytes(pid, "VmHWM")
+        after = _mebibytes(pid, "VmRSS")
+        peak = _mebibytes(pid, "VmHWM")
         assert not stream.done()
         gaps = [1000 * gap for gap in stream.result().gaps]
-    change, moved = (reply["geometry"]["bytes"] - before) / 2**20, reply["last_rebuild"]["moved_pages"]
+    change = (reply["geometry"]["bytes"] - before) / 2**20
+    moved = reply["last_rebuild"]["moved_pages"]
     print(
         f"geometry {change:+.0f} MiB, {moved} pages moved: longest gap {max(gaps):.0f} ms (median {median(gaps):.0f}), "
         f"resident {after - resident:+.0f} MiB, peak {peak - resident:+.0f} MiB"

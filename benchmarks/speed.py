@@ -1,6 +1,7 @@
 """The load generator: throughput and latency of OpenAI-compatible servers.
 
-The servers and the workloads take turns, round by round, so that a drifting machine slows all alike.
+The workloads take turns, round by round, and so do several servers. An idle server still takes CPU from the one that is
+measured, so servers that share a machine should be run and measured one at a time.
 """
 
 import argparse

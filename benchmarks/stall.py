@@ -13,7 +13,8 @@ def _round(url: str, model: str) -> None:
         running = [pool.submit(complete, url, model, tokens(32), 200) for _ in range(8)]
         time.sleep(1)
         arrival = complete(url, model, tokens(1536), 1)
-    streams, end = [stream.result().chunks for stream in running], arrival.chunks[0]
+    streams = [stream.result().chunks for stream in running]
+    end = arrival.chunks[0]
     assert all(chunks[0] < arrival.sent < end < chunks[-1] for chunks in streams), "the streams must outlast it"
     gaps = [gap for chunks in streams for gap in pairwise(chunks)]
     during = max(b - a for a, b in gaps if b > arrival.sent and a < end)

@@ -1,5 +1,6 @@
-"""From a request for an evicted SmolLM2 to its first token, with GPT-Neo evicted on the way."""
+"""Measures the time from a request for an evicted model to its first token, with GPT-Neo evicted on the way."""
 
+import argparse
 import time
 
 from benchmarks.client import GPT_NEO, SMOLLM, call, complete, tokens
@@ -7,13 +8,17 @@ from benchmarks.server import SPARE_SECONDS, URL, serving
 
 
 def main() -> None:
-    with serving({"cpu_device_memory": "2GiB", "models": [{"model": SMOLLM}, {"model": GPT_NEO}]}):
-        complete(URL, SMOLLM, tokens(32), 1)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMOLLM)
+    parser.add_argument("--memory", default="2GiB", help="of the device, which must hold either model but not both")
+    options = parser.parse_args()
+    with serving({"cpu_device_memory": options.memory, "models": [{"model": options.model}, {"model": GPT_NEO}]}):
+        complete(URL, options.model, tokens(32), 1)
         for _ in range(5):
             time.sleep(SPARE_SECONDS)
             complete(URL, GPT_NEO, tokens(32), 1)
             time.sleep(SPARE_SECONDS)
-            seconds = complete(URL, SMOLLM, tokens(32), 1).first_token
+            seconds = complete(URL, options.model, tokens(32), 1).first_token
             states = [model["state"] for model in call(f"{URL}/v1/cluster")["models"]]
             assert states == ["ready", "unloaded"], states
             print(f"first token after {seconds:.2f} s")

@@ -35,16 +35,22 @@ def processes(cluster: RayCluster) -> dict[psutil.Process, str]:
 
 class Inspector:
     def __init__(self, cluster: RayCluster, tally: Tally) -> None:
-        self._cluster, self._client, self._tally = cluster, cluster.client, tally
+        self._cluster = cluster
+        self._client = cluster.client
+        self._tally = tally
         self._models = list(self._client.states())
-        self._events_until, self._loaded, self._sockets = time.time(), Counter[str](), _sockets()
+        self._events_until = time.time()
+        self._loaded = Counter[str]()
+        self._sockets = _sockets()
         self._once_mapped: set[Path] = set()
 
     def take_stock(self, harmed: Collection[str]) -> None:
         """Count what has happened since the last call. Only the `harmed` groups may have been lost."""
         self._once_mapped |= self._mapped()
         for event in [each for each in self._client.get("/v1/cluster")["events"] if each["time"] > self._events_until]:
-            kind, message, self._events_until = event["kind"], event["message"], event["time"]
+            kind = event["kind"]
+            message = event["message"]
+            self._events_until = event["time"]
             self._tally.count("swaps", kind == "placed" and ": evicts" in message)
             if kind == "failed" or (kind == "lost" and message.split()[0] not in harmed):
                 self._tally.problem("unprovoked failure", f"{event['model']}: {message}")
@@ -97,10 +103,12 @@ class Inspector:
 
         A page that several processes share counts once, and one that is backed by a file on disk not at all.
         """
-        before, sizes = Counter[str](), self._memory()
+        before = Counter[str]()
+        sizes = self._memory()
         while abs(sizes["Worker"] - before["Worker"]) > 1 << 20:
             time.sleep(3)
-            before, sizes = sizes, self._memory()
+            before = sizes
+            sizes = self._memory()
         return sizes
 
     def _memory(self) -> Counter[str]:

@@ -30,9 +30,14 @@ MODELS = {
 SCENES = ("wide", "chat", "wide", "windows")
 FIRST_FAULTS = ("rank", "controller", "agent")  # the agent takes every group with it, so it is killed only once
 FAULTS = ("rank", "controller", None, "rank", "hang", "controller", None)
-SCENE_SECONDS, LEAST_SECONDS_LOADED = 16, 3
-USERS, PAUSE_SECONDS, REBUILD_SECONDS = 4, 2.0, 4.0
-TIER_BYTES, POOL_TOKENS, MEMORY_TOLERANCE = 12 << 20, 2048, 0.05
+SCENE_SECONDS = 16
+LEAST_SECONDS_LOADED = 3
+USERS = 4
+PAUSE_SECONDS = 2.0
+REBUILD_SECONDS = 4.0
+TIER_BYTES = 12 << 20
+POOL_TOKENS = 2048
+MEMORY_TOLERANCE = 0.05
 
 
 def configuration(folder_of: Callable[[str], Path]) -> dict:
@@ -46,14 +51,19 @@ class Soak:
     """`cluster` must be serving `configuration`."""
 
     def __init__(self, cluster: RayCluster, folder_of: Callable[[str], Path], seed: int) -> None:
-        self.tally, self._cluster, self._client = Tally(), cluster, cluster.client
+        self.tally = Tally()
+        self._cluster = cluster
+        self._client = cluster.client
         folders = {name: folder_of(kind) for name, (kind, _) in MODELS.items()}
         for folder in folders.values():  # transformers cannot load on several threads at once
             oracle.logprobs(folder, [1], [1])
         self._users = [User(self._client, folders, self.tally, f"{seed} user {index}") for index in range(USERS)]
         self._resizers = [Resizer(self._client, self.tally, f"{seed} resizer {index}") for index in range(2)]
-        self._inspector, self._luck = Inspector(cluster, self.tally), random.Random(f"{seed} faults")
-        self._scenes, self._faults, self._model = cycle(SCENES), chain(FIRST_FAULTS, cycle(FAULTS)), SCENES[0]
+        self._inspector = Inspector(cluster, self.tally)
+        self._luck = random.Random(f"{seed} faults")
+        self._scenes = cycle(SCENES)
+        self._faults = chain(FIRST_FAULTS, cycle(FAULTS))
+        self._model = SCENES[0]
         self._harmed: set[str] = set()  # groups
 
     def run(self, seconds: float) -> None:
@@ -111,7 +121,8 @@ class Soak:
 
     def _harm(self, fault: str) -> None:
         self._inspector.take_stock(self._harmed)
-        own, report = processes(self._cluster), self._client.get("/v1/cluster")
+        own = processes(self._cluster)
+        report = self._client.get("/v1/cluster")
         if fault == "controller":
             pid = report["controller"]["pid"]
         elif fault == "agent":

@@ -9,7 +9,8 @@ class Tally:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         self.problems: list[str] = []
-        self._started, self._lock = time.monotonic(), threading.Lock()
+        self._started = time.monotonic()
+        self._lock = threading.Lock()
 
     def count(self, what: str, amount: int = 1) -> None:
         with self._lock:

@@ -13,7 +13,8 @@ from tests.support.client import PATIENCE, Client, completion
 from tests.support.models import tokens
 from tests.support.simulation import cost_of
 
-LONGEST, WIDEST_WINDOW = 1024, 48
+LONGEST = 1024
+WIDEST_WINDOW = 48
 DOCUMENTS = 12
 """Long prompts are cut from these, which together are several times what a device holds."""
 
@@ -22,7 +23,10 @@ class User:
     """Keeps one conversation with each model, across that model's evictions."""
 
     def __init__(self, client: Client, folders: dict[str, Path], tally: Tally, seed: str) -> None:
-        self._client, self._folders, self._tally, self._luck = client, folders, tally, random.Random(seed)
+        self._client = client
+        self._folders = folders
+        self._tally = tally
+        self._luck = random.Random(seed)
         self._tokenizers = {model: AutoTokenizer.from_pretrained(folder) for model, folder in folders.items()}
         self._histories: dict[str, list] = {model: [] for model in folders}
 
@@ -31,7 +35,8 @@ class User:
         self._luck.choice([converse, converse, self._ask_about_a_document, self._hang_up])(model)
 
     def _chat(self, model: str) -> None:
-        tokenizer, messages = self._tokenizers[model], self._histories[model]
+        tokenizer = self._tokenizers[model]
+        messages = self._histories[model]
         messages.append({"role": "user", "content": "".join(self._luck.choices("abcdefg ", k=40))})
         prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         reply = self._ask(model, prompt, self._luck.randrange(1, 40), messages=messages)
@@ -78,7 +83,10 @@ class User:
         return reply
 
     def _stream(self, body: dict, hang_up_after: int | None) -> tuple[list[int], list[float]]:
-        reply, scores, usage, deadline = [], [], None, time.monotonic() + PATIENCE
+        reply = []
+        scores = []
+        usage = None
+        deadline = time.monotonic() + PATIENCE
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         with self._client.http.stream("POST", path, json=body) as response:
             assert response.status_code == 200, response.read()
@@ -103,10 +111,13 @@ class Resizer:
     """An operator who is never content with a cache's size. Some rebuilds are given too little time, to roll back."""
 
     def __init__(self, client: Client, tally: Tally, seed: str) -> None:
-        self._client, self._tally, self._luck = client, tally, random.Random(seed)
+        self._client = client
+        self._tally = tally
+        self._luck = random.Random(seed)
 
     def act(self, model: str) -> None:
-        luck, before = self._luck, self._client.cache(model)
+        luck = self._luck
+        before = self._client.cache(model)
         if not before["replicas"]:
             return
         least = LONGEST // before["geometry"]["page_size"]
