@@ -22,7 +22,7 @@ from workers.model.tensors import Packing
 
 
 @dataclass(frozen=True)
-class ExpertMatrices:
+class StackedProjection:
     """One projection of every expert, stacked into one tensor."""
 
     matrices: torch.Tensor  # [experts, outputs, inputs or their bytes]
@@ -33,7 +33,7 @@ class ExpertMatrices:
     @classmethod
     def of(
         cls, experts: Sequence[Sequence[Weights | PackedWeights]], dtype: torch.dtype, device: torch.device
-    ) -> "ExpertMatrices":
+    ) -> "StackedProjection":
         """Copy the weights to `device`. If an expert has several matrices, their outputs are concatenated."""
 
         def stacked(field: str, dtype: torch.dtype | None = None) -> torch.Tensor | None:
@@ -56,14 +56,14 @@ class ExpertMatrices:
 class StackedExperts:
     """This rank's experts of one MoE layer, in the form that `fused_moe` takes."""
 
-    gate_up: ExpertMatrices  # the gates' outputs come first
-    down: ExpertMatrices
+    gate_up: StackedProjection  # the gates' outputs come first
+    down: StackedProjection
 
     @classmethod
     def of(cls, experts: Sequence[Expert], dtype: torch.dtype, device: torch.device) -> "StackedExperts":
         gate_up = [(each.gate, each.up) for each in experts]
         down = [(each.down,) for each in experts]
-        return cls(gate_up=ExpertMatrices.of(gate_up, dtype, device), down=ExpertMatrices.of(down, dtype, device))
+        return cls(gate_up=StackedProjection.of(gate_up, dtype, device), down=StackedProjection.of(down, dtype, device))
 
 
 @triton.jit
@@ -202,7 +202,7 @@ def fused_moe(
     max_tiles = pairs // tiling.block_m + min(expert_count, pairs)
 
     def grouped_gemm(
-        target: torch.Tensor, source: torch.Tensor, weights: ExpertMatrices, routing_weights: torch.Tensor | None
+        target: torch.Tensor, source: torch.Tensor, weights: StackedProjection, routing_weights: torch.Tensor | None
     ) -> None:
         outputs = target.shape[1]
         scale_block = weights.packing.block[1] if weights.packing else 0
