@@ -1,4 +1,7 @@
-"""The application's `args`. Each key's description says what is allowed, and is what a wrong value is told."""
+"""Muntin's configuration: the `args` of its Serve application. `docs/configuration.md` explains each key.
+
+A field's `description` says which values are allowed. The error message for a wrong value quotes it.
+"""
 
 import difflib
 import hashlib
@@ -14,49 +17,57 @@ from pydantic_core import ErrorDetails
 
 
 class ConfigError(ValueError):
-    """The message names each wrong key, its model, and what is allowed."""
+    """A wrong configuration. The message names each wrong key, its model, and what is allowed."""
 
 
-def _number(value: Any) -> Any:
-    """YAML reads `yes` as true, which would pass for 1."""
+def _refuse_bool(value: Any) -> Any:
+    """Refuse a boolean where a number is wanted. YAML reads `yes` as true, which would pass for 1."""
     if isinstance(value, bool):
         raise ValueError("not a number")
     return value
 
 
-def _size(value: Any) -> Any:
-    """Kubernetes' spellings too: 4Gi, 512M."""
-    return f"{value.strip()}B" if isinstance(value, str) and value.strip()[-1:] in tuple("ikKMGT") else _number(value)
+def _normalise_size(value: Any) -> Any:
+    """Accept Kubernetes' spellings of a size too, such as 4Gi and 512M."""
+    if isinstance(value, str) and value.strip().endswith(("i", "k", "K", "M", "G", "T")):
+        return f"{value.strip()}B"
+    return _refuse_bool(value)
 
 
-def _off(value: Any) -> Any:
-    """YAML reads `off` as false."""
+def _off_as_none(value: Any) -> Any:
+    """Read `off` as None. YAML turns it into false unless it is quoted."""
     return None if value is False or value == "off" else value
 
 
-def _listed(value: Any) -> Any:
-    """A flag gives a list as one text, with commas."""
+def _split_commas(value: Any) -> Any:
+    """Accept a list as one text with commas, which is how a flag gives it."""
     return [part for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
-def _origin(value: Any) -> Any:
-    """As a browser sends it: in lower case, without a closing slash or the scheme's usual port."""
+def _normalise_origin(value: Any) -> Any:
+    """Write an origin as a browser sends it: in lower case, without a closing slash or the scheme's usual port."""
     if not isinstance(value, str):
         return value
     return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", value.strip().lower().removesuffix("/"))
 
 
 ANY_ORIGIN = "*"
-_COUNT, _SECONDS, _RATIO = "a whole number from 1", "a number of seconds above 0", "a number in (0, 1]"
-Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_number)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_number)]
-Ratio = Annotated[float, Field(gt=0, le=1), BeforeValidator(_number)]
-Size = Annotated[ByteSize, Field(ge=1 << 20), BeforeValidator(_size)]
+
+_COUNT = "a whole number from 1"
+_SECONDS = "a number of seconds above 0"
+_RATIO = "a number in (0, 1]"
+
+Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_refuse_bool)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_refuse_bool)]
+Ratio = Annotated[float, Field(gt=0, le=1), BeforeValidator(_refuse_bool)]
+Size = Annotated[ByteSize, Field(ge=1 << 20), BeforeValidator(_normalise_size)]
 Text = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
-Origin = Annotated[str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+)$"), BeforeValidator(_origin)]
+Origin = Annotated[
+    str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+)$"), BeforeValidator(_normalise_origin)
+]
 
 
-class _Section(BaseModel):
+class _ConfigSection(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
 
     @model_validator(mode="before")
@@ -67,7 +78,9 @@ class _Section(BaseModel):
         return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
 
 
-class ModelConfig(_Section):
+class ModelConfig(_ConfigSection):
+    """One entry of `models`."""
+
     model: Text = Field(description="a hub id or a folder")
     name: Text = Field(default_factory=lambda values: values.get("model", ""), description="one line of text")
     model_revision: Text = Field("main", description="a branch, tag or commit, as text")
@@ -88,28 +101,30 @@ class ModelConfig(_Section):
     swa_num_tokens: Count | None = Field(
         None, description="a positive multiple of page_size, from the window pool's minimum to num_tokens"
     )
-    host_cache: Annotated[Size | None, BeforeValidator(_off)] = Field(
+    host_cache: Annotated[Size | None, BeforeValidator(_off_as_none)] = Field(
         None, description="off, or a size of at least 1MiB, such as 2GiB"
     )
 
     @model_validator(mode="after")
-    def _keys_agree(self) -> Self:
+    def _check_one_window_size(self) -> Self:
         if self.swa_num_tokens and self.swa_full_tokens_ratio:
             raise ValueError("give swa_num_tokens or swa_full_tokens_ratio, not both")
         return self
 
     @property
     def location(self) -> str:
-        """`model`, with `~` expanded."""
+        """The hub id or folder in `model`, with `~` expanded."""
         return os.path.expanduser(self.model)
 
     @property
     def fingerprint(self) -> str:
-        """Equal for two configurations that the same running group could serve."""
+        """A hash that is equal for two configurations that the same running group could serve."""
         return hashlib.sha256(self.model_dump_json(exclude={"pinned", "replicas"}).encode()).hexdigest()[:16]
 
 
-class ClusterConfig(_Section):
+class ClusterConfig(_ConfigSection):
+    """The whole of `args`: the models, and the keys that apply to all of them."""
+
     models: tuple[ModelConfig, ...] = Field(min_length=1, description="a list of one or more models")
     cpu_devices: Count | None = Field(None, le=1024, description="a whole number from 1 to 1024")
     cpu_device_memory: Size | None = Field(None, description="a size of at least 1MiB, such as 4GiB")
@@ -117,12 +132,12 @@ class ClusterConfig(_Section):
     drain_timeout: Seconds = Field(120, description=_SECONDS)
     hang_timeout: Seconds = Field(10, description=_SECONDS)
     wait_for_pinned: bool = Field(False, description="true or false")
-    allowed_origins: Annotated[tuple[Origin, ...] | None, BeforeValidator(_listed)] = Field(
+    allowed_origins: Annotated[tuple[Origin, ...] | None, BeforeValidator(_split_commas)] = Field(
         None, description='a list of origins without a path, such as https://chat.example.com, or "*" for any'
     )
 
     @model_validator(mode="after")
-    def _names_differ(self) -> Self:
+    def _check_unique_names(self) -> Self:
         for name, count in Counter(model.name for model in self.models).items():
             if count > 1:
                 raise ValueError(f"{count} models have the name {name!r}; give each its own `name`")
@@ -141,28 +156,41 @@ class DeployedConfig:
 
 
 def parse(args: Any) -> ClusterConfig:
+    """Validate `args`, or raise a `ConfigError` with one line for each wrong key."""
     try:
         return ClusterConfig.model_validate(args)
     except ValidationError as error:
         # One wrong model also makes the list too short, and its name's default impossible: echoes, not causes.
+        echoes = ("too_short", "default_factory_not_called")
         found = error.errors()
-        causes = [e for e in found if e["type"] not in ("too_short", "default_factory_not_called")] or found
+        causes = [details for details in found if details["type"] not in echoes] or found
         raise ConfigError("\n".join(_explain(args, details) for details in causes)) from None
 
 
 def unknown_key(where: str, key: str, section: type[BaseModel]) -> str:
+    """Return the message for a key that `section` does not have, with the closest that it does."""
     close = difflib.get_close_matches(key.replace("-", "_"), section.model_fields, n=1)
     hint = f" (did you mean {close[0]}?)" if close else ""
     return f"{where}: unknown key {key!r}{hint}; the keys are {', '.join(section.model_fields)}"
 
 
+def _model_label(args: Any, index: int) -> str:
+    """Return what a message calls an entry of `models`: its name, or its number if it has none."""
+    entry = list(args["models"])[index]
+    if isinstance(entry, Mapping) and (name := entry.get("name") or entry.get("model")):
+        return f"model {name!r}"
+    return f"model number {index + 1}"
+
+
 def _explain(args: Any, error: ErrorDetails) -> str:
-    section: type[_Section] = ClusterConfig
-    where, path = "args", error["loc"]
+    """Turn one of pydantic's errors into a line that says where it is and what is allowed."""
+    section: type[_ConfigSection] = ClusterConfig
+    where = "args"
+    path = error["loc"]
     if len(path) > 1 and path[0] == "models" and isinstance(path[1], int):
-        entry = list(args["models"])[path[1]]
-        name = entry.get("name") or entry.get("model") if isinstance(entry, Mapping) else None
-        section, where, path = ModelConfig, f"model {name!r}" if name else f"model number {path[1] + 1}", path[2:]
+        section = ModelConfig
+        where = _model_label(args, index=path[1])
+        path = path[2:]
     if not path:
         if error["type"] == "value_error":
             return f"{where}: {error['ctx']['error']}"

@@ -1,4 +1,4 @@
-"""A refusal that a client should see, and how to find the cause of an error that crossed processes."""
+"""The error that a client sees, and helpers to find the cause of an error that crossed processes."""
 
 from dataclasses import dataclass
 
@@ -8,10 +8,12 @@ from workers.model.description import ModelError
 
 @dataclass
 class ApiError(Exception):
-    status: int
+    """A refusal or a failure, which the gateway sends to the client in the client's protocol."""
+
+    status: int  # HTTP
     code: str
     message: str
-    field: str | None = None
+    field: str | None = None  # the path of the request's field that is wrong
     retry_after: int | None = None  # seconds; a 503 without it is not worth retrying
 
     def __str__(self) -> str:
@@ -26,26 +28,32 @@ class HubUnavailable(ModelError):
 
 
 def invalid(field: str | None, message: str, code: str = "invalid_request") -> ApiError:
+    """Return a 400 about `field`, or about the whole body if that is None."""
     return ApiError(400, code, message, field)
 
 
 def unavailable(model: str, cause: str, retry_after: int | None = 5) -> ApiError:
-    return ApiError(503, "model_unavailable", f"Model {model!r} is unavailable: {cause}", "model", retry_after)
+    """Return a 503 for a model that cannot serve. A `retry_after` of None tells clients not to retry."""
+    message = f"Model {model!r} is unavailable: {cause}"
+    return ApiError(503, "model_unavailable", message, field="model", retry_after=retry_after)
 
 
 def cause_of(error: BaseException) -> str:
-    """One line about `error`, without the traceback that Ray wraps around a remote one."""
+    """Describe `error` in one line, without the traceback that Ray wraps around a remote one."""
     error = _unwrapped(error)
     text = " ".join(str(error).split())
-    return text if isinstance(error, ValueError) and text else f"{type(error).__name__}: {text}".removesuffix(": ")
+    if not text:
+        return type(error).__name__
+    return text if isinstance(error, ValueError) else f"{type(error).__name__}: {text}"
 
 
 def is_permanent(error: BaseException) -> bool:
-    """Whether a load that met `error` will meet it again, until someone mends the model's files or its settings."""
+    """Return whether a load that met `error` will meet it again, until the model's files or settings are mended."""
     error = _unwrapped(error)
     return isinstance(error, ModelError | SizingError) and not isinstance(error, HubUnavailable)
 
 
 def _unwrapped(error: BaseException) -> BaseException:
+    """Return the remote exception inside a Ray task's error, or else `error` itself."""
     inner = getattr(error, "cause", None)
     return inner if isinstance(inner, BaseException) else error

@@ -1,4 +1,7 @@
-"""Finding a model's files, in a folder or on the hub. Only settings, tokenizers and safetensors are fetched."""
+"""Finds a model's files, in a folder or on the Hugging Face Hub. It fetches only settings, tokenizers and weights.
+
+Weights are read only as safetensors. `hub_client.py` does the talking to the hub.
+"""
 
 import os
 from contextlib import suppress
@@ -11,7 +14,7 @@ from workers.model import folder
 from workers.model.description import ModelDescription, ModelError
 from workers.model.tokenizer_files import SETTINGS_FILES, vocabulary_files
 
-_TEXT_FILES = (
+_TEXT_FILE_PATTERNS = (
     "config.json",
     "generation_config.json",
     "chat_template.jinja",
@@ -19,7 +22,8 @@ _TEXT_FILES = (
     "additional_chat_templates/*.jinja",
     *SETTINGS_FILES,
 )
-_BUILT_IN_CHAT = {"deepseek_v4"}  # families that come without a chat template, and for which Muntin has one
+_FAMILIES_WITH_BUILT_IN_TEMPLATE = {"deepseek_v4"}
+"""The families that come without a chat template, and for which Muntin has one."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +37,8 @@ class Source:
     commit: str | None  # None for a folder
     description: ModelDescription
     has_chat_template: bool = False
-    text_files: tuple[str, ...] = ()  # to download, so none for a folder
-    weight_files: tuple[str, ...] = ()  # likewise
+    text_files: tuple[str, ...] = ()  # the settings and tokenizer files to download; none for a folder
+    weight_files: tuple[str, ...] = ()  # the safetensors files to download; none for a folder
 
     @property
     def path(self) -> Path:
@@ -42,15 +46,17 @@ class Source:
         return Snapshot(self.location, self.commit).path if self.commit else Path(self.location)
 
     def fetch_text_files(self) -> Path:
+        """Fetch the settings and the tokenizer, and return their folder."""
         return self._download(self.text_files)
 
     def fetch_weights(self) -> Path:
+        """Fetch and check all files as `fetch` does, and return their folder."""
         return self.fetch().path
 
     def fetch(self) -> "Source":
         """Fetch all files, and check that every tensor is there, whole and of the right shape.
 
-        Returns the source with its final description: only the weights can tell that a head is not tied after all.
+        Return the source with its final description: only the weights can tell that an LM head is not tied after all.
         """
         path = self._download(self.text_files + self.weight_files)
         description = folder.with_stored_head(path, self.description)
@@ -70,12 +76,17 @@ class Source:
 
 
 def resolve(location: str, revision: str) -> Source:
-    """Pin a model to a commit and describe it. Fetches no weights."""
+    """Pin a model to a commit and describe it, without fetching its weights."""
     path = Path(location)
     if os.path.isdir(path):
         description = folder.describe(path)
         vocabulary_files(lambda name: (path / name).is_file(), where=location)
-        return Source(str(path.resolve()), None, description, has_chat_template=_can_chat(path))
+        return Source(
+            location=str(path.resolve()),
+            commit=None,
+            description=description,
+            has_chat_template=_has_chat_template(path),
+        )
     if location.lower().endswith(".gguf") or _starts_as_gguf(path):
         raise ModelError(f"{location}: {folder.GGUF_ADVICE}")
     if os.path.isfile(path) or location.startswith(("/", ".")):
@@ -89,18 +100,18 @@ def resolve(location: str, revision: str) -> Source:
     except ModelError:
         # Weights are fetched last, so a cache that has them has all that is needed, and serves without the hub.
         with suppress(ModelError):
-            return _from_listing(snapshot, description, snapshot.cached_files())
+            return _source_from_listing(snapshot, description, snapshot.cached_files())
         raise
-    return _from_listing(snapshot, description, files)
+    return _source_from_listing(snapshot, description, files)
 
 
-def _from_listing(snapshot: Snapshot, description: ModelDescription, files: set[str]) -> Source:
+def _source_from_listing(snapshot: Snapshot, description: ModelDescription, files: set[str]) -> Source:
     """Choose the files to use among a repository's `files`, and download all but the weights."""
     where = snapshot.name
-    text_files = [name for name in sorted(files) if any(fnmatch(name, pattern) for pattern in _TEXT_FILES)]
+    text_files = [name for name in sorted(files) if _is_text_file(name)]
     text_files += vocabulary_files(files.__contains__, where)
     entry = folder.weights_entry(snapshot.path, files.__contains__)
-    if entry.endswith(".json"):
+    if entry.endswith(".json"):  # It is the index of a sharded checkpoint.
         text_files.append(entry)
     path = snapshot.download(text_files)
     weight_files = folder.shards_of(path, entry)
@@ -112,10 +123,14 @@ def _from_listing(snapshot: Snapshot, description: ModelDescription, files: set[
         location=snapshot.repo,
         commit=snapshot.commit,
         description=description,
-        has_chat_template=_can_chat(path),
+        has_chat_template=_has_chat_template(path),
         text_files=tuple(text_files),
         weight_files=tuple(weight_files),
     )
+
+
+def _is_text_file(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in _TEXT_FILE_PATTERNS)
 
 
 def _starts_as_gguf(path: Path) -> bool:
@@ -126,10 +141,10 @@ def _starts_as_gguf(path: Path) -> bool:
     return False
 
 
-def _can_chat(path: Path) -> bool:
+def _has_chat_template(path: Path) -> bool:
     settings = (folder.read_json(path, name) for name in ("tokenizer_config.json", "chat_template.json"))
     return (
         (path / "chat_template.jinja").is_file()
         or any(values.get("chat_template") for values in settings)
-        or folder.read_json(path, "config.json").get("model_type") in _BUILT_IN_CHAT
+        or folder.read_json(path, "config.json").get("model_type") in _FAMILIES_WITH_BUILT_IN_TEMPLATE
     )

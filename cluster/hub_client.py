@@ -1,4 +1,4 @@
-"""Talking to the model hub: what a repository holds, downloading its files, and saying why that failed."""
+"""Calls the Hugging Face Hub: lists a repository, downloads its files, and explains why that failed."""
 
 import atexit
 import threading
@@ -45,24 +45,24 @@ class Snapshot:
     @classmethod
     def at(cls, repo: str, revision: str) -> "Snapshot":
         """Pin a revision, by downloading its `config.json`. If the hub gives no answer, the cache may."""
-        with _explained(repo, revision, "config.json"):
-            config = hf_hub_download(repo, "config.json", revision=revision, tqdm_class=_progress_bar(repo))
+        with _explaining_errors(repo, revision, wanted="config.json"):
+            config = hf_hub_download(repo, "config.json", revision=revision, tqdm_class=_progress_bar_class(repo))
         return cls(repo, Path(config).parent.name)
 
     @property
     def path(self) -> Path:
-        return _cache_of(self.repo) / "snapshots" / self.commit
+        return _cache_folder(self.repo) / "snapshots" / self.commit
 
     @property
     def name(self) -> str:
-        """What a message about a missing file calls it."""
+        """The name by which a message about a missing file refers to this snapshot."""
         return f"the cached copy of {self.repo} (HF_HUB_OFFLINE is set)" if constants.HF_HUB_OFFLINE else self.repo
 
     def list_files(self) -> set[str]:
-        """Name all of the repository's files. In offline mode, only those in the cache count."""
+        """Return the names of all the repository's files. In offline mode, only those in the cache count."""
         if constants.HF_HUB_OFFLINE:
             return self.cached_files()
-        with _explained(self.repo, self.commit, "list of files"):
+        with _explaining_errors(self.repo, self.commit, wanted="list of files"):
             info = HfApi().model_info(self.repo, revision=self.commit, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         return {file.rfilename for file in info.siblings or ()}
 
@@ -77,34 +77,37 @@ class Snapshot:
 
     def read_headers(self, names: Iterable[str]) -> list[StoredTensor]:
         """List the tensors of the named safetensors files, without downloading their weights."""
-        return [tensor for header in _in_parallel(self._read_header, names) for tensor in header]
+        headers = _in_parallel(self._read_header, names)
+        return [tensor for header in headers for tensor in header]
 
     def _download(self, name: str) -> None:
-        with _explained(self.repo, self.commit, name):
-            hf_hub_download(self.repo, name, revision=self.commit, tqdm_class=_progress_bar(self.repo))
+        with _explaining_errors(self.repo, self.commit, wanted=name):
+            hf_hub_download(self.repo, name, revision=self.commit, tqdm_class=_progress_bar_class(self.repo))
 
     def _read_header(self, name: str) -> list[StoredTensor]:
-        shown = Path(self.repo, name)
+        display_path = Path(self.repo, name)
         prefix, size = self._read_range(name, range(LENGTH_BYTES))
         length = int.from_bytes(prefix, "little")
         if not 0 < length <= min(size - LENGTH_BYTES, constants.SAFETENSORS_MAX_HEADER_LENGTH):
-            raise tensor_files.damaged(shown, f"it has {size:,} bytes, and a header of {length:,}")
+            raise tensor_files.damaged(display_path, f"it has {size:,} bytes, and a header of {length:,}")
         header, _ = self._read_range(name, range(LENGTH_BYTES, LENGTH_BYTES + length))
-        return tensor_files.parse_header(shown, header, size)
+        return tensor_files.parse_header(display_path, header, size)
 
     def _read_range(self, name: str, span: range) -> tuple[bytes, int]:
         """Return some of a file's bytes, and the size of the whole file."""
         url = hf_hub_url(self.repo, name, revision=self.commit)
         headers = build_hf_headers() | {"Range": f"bytes={span.start}-{span.stop - 1}"}
         with (
-            _explained(self.repo, self.commit, name),
+            _explaining_errors(self.repo, self.commit, wanted=name),
             get_session().stream("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response,
         ):
             hf_raise_for_status(response)
             if "Content-Range" not in response.headers:
                 raise OSError("the hub would send the whole file, where only its header was asked for")
             _arrivals[self.repo] += 1
-            return response.read(), int(response.headers["Content-Range"].rpartition("/")[2])
+            data = response.read()
+            file_size = int(response.headers["Content-Range"].rpartition("/")[2])
+            return data, file_size
 
 
 def unless_stalled(location: str, seconds: float, work: Callable[[], T]) -> T:
@@ -121,10 +124,13 @@ def unless_stalled(location: str, seconds: float, work: Callable[[], T]) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=run, name="model files", daemon=True).start()
-    progress, moved_at = _progress(location), monotonic()
+    progress = _progress(location)
+    moved_at = monotonic()
     while not wait([outcome], timeout=min(1.0, seconds / 4)).done:
-        if (latest := _progress(location)) != progress:
-            progress, moved_at = latest, monotonic()
+        latest = _progress(location)
+        if latest != progress:
+            progress = latest
+            moved_at = monotonic()
         elif monotonic() - moved_at > seconds:
             raise HubUnavailable(f"its files stalled: nothing of {location} arrived for load_timeout, {seconds:g} s")
     return outcome.result()
@@ -134,11 +140,13 @@ def _progress(repo: str) -> tuple[int, int]:
     """Return figures that change while a repository arrives: here, or in a process whose download this one awaits."""
     cached_bytes = 0
     with suppress(OSError, errors.HFValidationError):  # nothing is cached yet, or the model is a folder
-        cached_bytes = sum(blob.stat().st_size for blob in (_cache_of(repo) / "blobs").iterdir())
+        cached_bytes = sum(blob.stat().st_size for blob in (_cache_folder(repo) / "blobs").iterdir())
     return _arrivals[repo], cached_bytes
 
 
-def _progress_bar(repo: str) -> type[tqdm]:
+def _progress_bar_class(repo: str) -> type[tqdm]:
+    """Return a progress bar for the hub's client that also counts each arrival of bytes."""
+
     class ProgressBar(tqdm):
         def update(self, n: float | None = 1) -> Any:
             _arrivals[repo] += 1
@@ -161,24 +169,26 @@ def _discard_partial_files() -> None:
                 Path(file.path).unlink(missing_ok=True)
 
 
-def _cache_of(repo: str) -> Path:
+def _cache_folder(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE).absolute() / repo_folder_name(repo_id=repo, repo_type="model")
 
 
 @contextmanager
-def _explained(repo: str, revision: str, wanted: str) -> Iterator[None]:
+def _explaining_errors(repo: str, revision: str, wanted: str) -> Iterator[None]:
+    """Raise any error from inside as a `ModelError` that says what to do. `wanted` names what was being fetched."""
     try:
         yield
-    except Exception as error:  # the client passes on those of its HTTP library, of Xet and of the disk
+    except Exception as error:  # The client passes on the errors of its HTTP library, of Xet and of the disk.
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
-        raise _explain(cause or error, repo, revision, wanted) from error
+        raise _explain(cause or error, repo=repo, revision=revision, wanted=wanted) from error
 
 
 def _explain(error: BaseException, repo: str, revision: str, wanted: str) -> ModelError:
-    said = str(error).strip().partition("\n")[0] or type(error).__name__
+    """Return a `ModelError` for a fault that would recur, and `HubUnavailable` for one that is worth retrying."""
+    detail = str(error).strip().partition("\n")[0] or type(error).__name__
     match error:
         case errors.HFValidationError():
-            return ModelError(f"{repo} is not a folder, nor a valid hub id: {said}")
+            return ModelError(f"{repo} is not a folder, nor a valid hub id: {detail}")
         case errors.OfflineModeIsEnabled():
             return ModelError(f"HF_HUB_OFFLINE is set, and the cache has no {wanted} of {repo} at {revision}")
         case errors.GatedRepoError():
@@ -196,7 +206,7 @@ def _explain(error: BaseException, repo: str, revision: str, wanted: str) -> Mod
             advice = f". {GGUF_ADVICE}" if "gguf" in repo.lower() else ""
             return ModelError(f"{repo} has no {wanted} at {revision}{advice}")
         case errors.HfHubHTTPError() if error.response.status_code in (401, 403):
-            return ModelError(f"the hub denies access to {repo}; check HF_TOKEN. It says: {said}")
+            return ModelError(f"the hub denies access to {repo}; check HF_TOKEN. It says: {detail}")
         case errors.HfHubHTTPError() if error.response.status_code in (404, 416):
-            return ModelError(f"the {wanted} of {repo} was not found on the hub, or is empty: {said}")
-    return HubUnavailable(f"the {wanted} of {repo} could not be downloaded: {said}")
+            return ModelError(f"the {wanted} of {repo} was not found on the hub, or is empty: {detail}")
+    return HubUnavailable(f"the {wanted} of {repo} could not be downloaded: {detail}")

@@ -12,18 +12,23 @@ import workers
 NAMESPACE = "muntin"
 
 ON_THE_HEAD = {"node:__internal_head__": 0.0001}
-"""Where the controller and the deployments run: those who resume a lost node's streams must not be on it."""
+"""Places the controller and the deployments on the head node, so that they survive to resume a lost node's streams."""
 
 
 @cache
 def code_version() -> str:
-    """Actors exchange pickles, so only those that run the very same source may talk."""
-    files = sorted(file for package in (cluster, kvcache, workers) for file in Path(package.__path__[0]).rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+    """Return a hash of Muntin's source. Actors exchange pickles, so only those with the same source may talk."""
+    files: list[Path] = []
+    for package in (cluster, kvcache, workers):
+        files += Path(package.__path__[0]).rglob("*.py")
+    source = b"".join(file.read_bytes() for file in sorted(files))
+    return hashlib.sha256(source).hexdigest()[:12]
 
 
 @dataclass(frozen=True)
 class Identity:
+    """Names the actors of one Serve application at one code version."""
+
     app: str
     version: str
 
@@ -35,5 +40,5 @@ class Identity:
         return f"{self.app}|{self.version}|agent|{node}|{devices}"
 
     def is_superseded(self, actor: str) -> bool:
-        """Whether that is an actor of this application that runs other code."""
+        """Return whether `actor` names an actor of this application that runs another version of the code."""
         return actor.startswith(f"{self.app}|") and not actor.startswith(f"{self.app}|{self.version}|")

@@ -1,4 +1,4 @@
-"""Reading a Serve config file and checking Muntin's part of it, before any Ray is started."""
+"""Reads a Ray Serve config file and checks it, before any Ray is started."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from cluster.config import ClusterConfig, ConfigError, parse, unknown_key
 IMPORT_PATHS = ("cluster.app:build", "cluster.app.build")
 
 
-class _Loader(yaml.SafeLoader):
+class _UniqueKeyLoader(yaml.SafeLoader):
     """Refuses a key that is given twice, of which YAML would silently keep the last."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
@@ -29,7 +29,7 @@ class _Loader(yaml.SafeLoader):
 
 @dataclass(frozen=True)
 class ServeFile:
-    """`application` and `http` are parts of `document`."""
+    """A checked Serve config. `application` and `http` are parts of `document`, so changing them changes it."""
 
     document: dict[str, Any]
     application: dict[str, Any]
@@ -38,33 +38,37 @@ class ServeFile:
 
 
 def read(path: Path) -> ServeFile:
+    """Read and check a Serve config file, or raise `ConfigError`."""
     try:
         with path.open("rb") as file:  # as bytes, so that YAML reads the encoding from a byte-order mark
-            document = yaml.load(file, _Loader)
+            document = yaml.load(file, _UniqueKeyLoader)
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{path} is not valid YAML: {error}") from None
-    return check(document, str(path))
+    return check(document, origin=str(path))
 
 
 def check(document: Any, origin: str) -> ServeFile:
+    """Check a parsed Serve config, and fill in its default host and port. `origin` names it in messages."""
     listed = document.get("applications") if isinstance(document, dict) else None
     applications = listed if isinstance(listed, list) else []
     ours = [app for app in applications if isinstance(app, dict) and app.get("import_path") in IMPORT_PATHS]
     if len(ours) != 1:
         raise ConfigError(f"{origin} must list, under `applications`, one with `import_path: {IMPORT_PATHS[0]}`")
+    (application,) = ours
     http = document.get("http_options") or {}
     if not isinstance(http, dict):
         raise ConfigError(f"http_options is {http!r}; it must be keys and values, such as `port: 8000`")
-    document["http_options"] = http = {"host": "127.0.0.1", "port": 8000} | http
-    config = parse(ours[0].get("args") or {})
-    _check_serves_part(document, ours[0])
-    return ServeFile(document, ours[0], http, config)
+    http = {"host": "127.0.0.1", "port": 8000} | http
+    document["http_options"] = http
+    config = parse(application.get("args") or {})
+    _check_serve_keys(document, application)
+    return ServeFile(document=document, application=application, http=http, config=config)
 
 
-def _check_serves_part(document: dict[str, Any], application: dict[str, Any]) -> None:
-    """Serve itself passes over a key that it does not know."""
+def _check_serve_keys(document: dict[str, Any], application: dict[str, Any]) -> None:
+    """Check the keys that are Serve's own. Serve would silently ignore one that it does not know."""
     from ray.serve import schema
 
     sections: list[tuple[str, dict[str, Any], type[BaseModel]]] = [
@@ -80,4 +84,5 @@ def _check_serves_part(document: dict[str, Any], application: dict[str, Any]) ->
     try:
         schema.ServeDeploySchema.model_validate(document)
     except ValidationError as error:
-        raise ConfigError("\n".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())) from None
+        lines = [f"{'.'.join(map(str, details['loc']))}: {details['msg']}" for details in error.errors()]
+        raise ConfigError("\n".join(lines)) from None

@@ -1,4 +1,4 @@
-"""Two small tools for the event loops of long-lived actors."""
+"""Two asyncio helpers for long-lived actors: background tasks, and a signal that something has changed."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ _running: set[asyncio.Task[Any]] = set()
 
 
 def background(work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-    """A task that is kept alive until it ends, and whose failure is logged.
+    """Start a task that is kept alive until it ends, and whose failure is logged.
 
     It has a context of its own. Otherwise Ray would take its calls for those of the request that happened to start it,
     and cancel them along with that request.
@@ -33,16 +33,18 @@ def _finished(task: asyncio.Task[Any]) -> None:
 
 
 class Changes:
-    """Wakes all who are waiting for the next change."""
+    """Lets any number of tasks wait for the next change of some state."""
 
     def __init__(self) -> None:
         self._next = asyncio.Event()
 
     def announce(self) -> None:
+        """Wake every task that is waiting now."""
         self._next.set()
         self._next = asyncio.Event()
 
     async def next(self, seconds: float | None = None) -> None:
+        """Wait for the next change, or for `seconds` if that is sooner."""
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._next.wait()

@@ -1,33 +1,47 @@
-"""`muntin chat`."""
+"""`muntin chat`: a conversation with a model in the terminal."""
 
 import sys
 from collections.abc import Iterator
 
 from cluster.cli import show
 from cluster.cli.exits import printable
-from cluster.cli.server import Json, Server
+from cluster.cli.server import Json, ServerClient
 
-PATH = "/v1/chat/completions"
+CHAT_PATH = "/v1/chat/completions"
 
 
-def converse(server: Server, model: str | None, message: str | None, options: Json, as_json: bool) -> None:
+def converse(server: ServerClient, model: str | None, message: str | None, options: Json, as_json: bool) -> None:
+    """Send `message`, or without one each line of standard input, and print the replies."""
+    model = model or server.call("/v1/models")["data"][0]["id"]
+    lines = _read_lines() if message is None else [message]
     messages: list[Json] = []
-    body = options | {"model": model or server.call("/v1/models")["data"][0]["id"], "messages": messages}
-    for line in _lines() if message is None else [message]:
+    for line in lines:
         messages.append({"role": "user", "content": line})
-        if as_json:
-            show.as_json(reply := server.call(PATH, body))
-            text = reply["choices"][0]["message"]["content"]
-        else:
-            text = ""
-            for chunk in server.stream(PATH, body):
-                text += (piece := chunk["choices"][0]["delta"]["content"])
-                print(printable(piece), end="", flush=True)
-            print()
-        messages.append({"role": "assistant", "content": text})
+        body = options | {"model": model, "messages": messages}
+        answer = _print_json_reply(server, body) if as_json else _print_streamed_reply(server, body)
+        messages.append({"role": "assistant", "content": answer})
 
 
-def _lines() -> Iterator[str]:
+def _print_json_reply(server: ServerClient, body: Json) -> str:
+    """Print the whole reply as JSON, and return its text."""
+    reply = server.call(CHAT_PATH, body)
+    show.as_json(reply)
+    text: str = reply["choices"][0]["message"]["content"]
+    return text
+
+
+def _print_streamed_reply(server: ServerClient, body: Json) -> str:
+    """Print the reply's text as it arrives, and return it."""
+    text = ""
+    for chunk in server.stream(CHAT_PATH, body):
+        piece = chunk["choices"][0]["delta"]["content"]
+        text += piece
+        print(printable(piece), end="", flush=True)
+    print()
+    return text
+
+
+def _read_lines() -> Iterator[str]:
     while True:
         try:
             line = input("> " if sys.stdin.isatty() else "")

@@ -1,5 +1,6 @@
 """How a subcommand fails: one message, and an exit code that a script can act on."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,8 +9,10 @@ from typing import Any
 
 import typer
 
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
-class Exit(IntEnum):
+
+class ExitCode(IntEnum):
     FAILED = 1
     WRONG_INPUT = 2
     NO_SERVER = 3
@@ -17,22 +20,27 @@ class Exit(IntEnum):
 
 
 class CommandError(Exception):
-    def __init__(self, code: Exit, message: str, reply: Any = None) -> None:
+    """Ends a subcommand. `reply` is the server's JSON, if there is any, which `--json` prints."""
+
+    def __init__(self, code: ExitCode, message: str, reply: Any = None) -> None:
         super().__init__(message)
-        self.code, self.reply = code, reply
+        self.code = code
+        self.reply = reply
 
 
 def printable(text: str) -> str:
-    """Without the control characters by which a name, an error or a model's reply could drive the terminal."""
-    return "".join("\ufffd" if (ord(c) < 32 or 127 <= ord(c) < 160) and c not in "\n\t" else c for c in text)
+    """Replace the control characters by which a name, an error or a model's reply could drive the terminal."""
+    return _CONTROL_CHARACTERS.sub("\ufffd", text)
 
 
 @contextmanager
-def reporting() -> Iterator[None]:
+def reporting_errors() -> Iterator[None]:
+    """Print an expected error as a message without a traceback, and exit with its code."""
     from cluster.config import ConfigError
 
     try:
         yield
     except (CommandError, ConfigError) as error:
         print(printable(str(error)), file=sys.stderr)
-        raise typer.Exit(error.code if isinstance(error, CommandError) else Exit.WRONG_INPUT) from None
+        code = error.code if isinstance(error, CommandError) else ExitCode.WRONG_INPUT
+        raise typer.Exit(code) from None

@@ -1,4 +1,4 @@
-"""`muntin serve`: a Serve config on a Ray of its own, which ends when this process does."""
+"""`muntin serve`: runs a Serve config on a Ray cluster of its own, which ends when this process does."""
 
 import json
 import os
@@ -18,7 +18,7 @@ import psutil
 import yaml
 
 from cluster import hub, local_ray
-from cluster.cli.exits import CommandError, Exit
+from cluster.cli.exits import CommandError, ExitCode
 from cluster.cli.text_files import check_text_files
 from cluster.config import ConfigError, ModelConfig
 from cluster.hub_client import unless_stalled
@@ -26,16 +26,19 @@ from cluster.serve_file import ServeFile
 
 POLL_SECONDS = 0.25
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
 
 def launch(file: ServeFile) -> None:
-    """Returns after Ctrl-C."""
+    """Download the pinned models, start Ray, deploy, and serve. Return after Ctrl-C."""
     _check_port(file.http["host"], file.http["port"])
     for entry, model in zip(file.application["args"]["models"], file.config.models, strict=True):
-        entry.update(name=model.name, model=model.location)  # while `~` still means the user's home
-    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
+        entry.update(name=model.name, model=model.location)  # Expand `~` while it still means the user's home.
+    for stop_signal in _STOP_SIGNALS:
+        signal.signal(stop_signal, signal.default_int_handler)
     with suppress(KeyboardInterrupt), tempfile.TemporaryDirectory(prefix="muntin-") as home:
-        example = _example(file, _download_pinned(file))
+        chat_models = _download_pinned(file)
+        example = _example_request(file, chat_models)
         os.environ.update(local_ray.THRIFTY | os.environ | local_ray.environment(Path(home)))
         try:
             _deploy(file, Path(home) / "serve.yaml")
@@ -48,21 +51,25 @@ def launch(file: ServeFile) -> None:
 
 
 def _download_pinned(file: ServeFile) -> set[str]:
-    """Here, where progress bars can be seen, and where a fault costs no start of Ray. Returns those that can chat."""
-    chatting = set()
-    for model in (model for model in file.config.models if model.pinned):
+    """Download and check the pinned models, and return the names of those that can chat.
+
+    Doing so before Ray starts lets the user see the progress bars, and learn of a fault without waiting for Ray.
+    """
+    chat_models = set()
+    pinned = [model for model in file.config.models if model.pinned]
+    for model in pinned:
         print(f"Fetching {model.name}", flush=True)
         try:
             source = unless_stalled(model.location, file.config.load_timeout, partial(_download, model))
-            with ProcessPoolExecutor(1) as checker:  # this process stays, and should not hold on to transformers
+            with ProcessPoolExecutor(1) as checker:  # This process lives on, and should not hold on to transformers.
                 template_error = checker.submit(check_text_files, source).result()
         except ValueError as error:
-            raise CommandError(Exit.FAILED, f"model {model.name!r}: {error}") from None
+            raise CommandError(ExitCode.FAILED, f"model {model.name!r}: {error}") from None
         if template_error:
             print(f"Warning: {model.name} will refuse chats, since {template_error}", flush=True)
         elif source.has_chat_template:
-            chatting.add(model.name)
-    return chatting
+            chat_models.add(model.name)
+    return chat_models
 
 
 def _download(model: ModelConfig) -> hub.Source:
@@ -71,23 +78,27 @@ def _download(model: ModelConfig) -> hub.Source:
 
 def _check_port(host: Any, port: Any) -> None:
     try:
-        socket.create_server((host, int(port)), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        address = (host, int(port))
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server(address, family=family).close()
     except (OSError, OverflowError, TypeError, ValueError) as error:
         raise ConfigError(f"http_options: cannot listen on host {host!r}, port {port!r}: {error}") from None
 
 
-def _deploy(file: ServeFile, copy: Path) -> None:
+def _deploy(file: ServeFile, config_copy: Path) -> None:
+    """Start Ray and Serve, and deploy the config from a copy that is written to `config_copy`."""
     import ray
     from ray import serve
     from ray.serve import scripts
     from ray.serve.schema import ServeDeploySchema
 
     schema = ServeDeploySchema.model_validate(file.document)
-    copy.write_text(yaml.safe_dump(file.document))
+    config_copy.write_text(yaml.safe_dump(file.document))
     print("Starting Ray", flush=True)
     ray.init(address="local", namespace="serve", include_dashboard=False)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put its own there
-    serve.start(  # as `serve run` is about to, which cannot be told to log less
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has installed a handler of its own.
+    # `serve run` would start Serve itself, but cannot be told to log less.
+    serve.start(
         proxy_location=schema.proxy_location,
         http_options=schema.http_options.model_dump(),
         grpc_options=schema.grpc_options.model_dump(),
@@ -95,10 +106,11 @@ def _deploy(file: ServeFile, copy: Path) -> None:
         controller_options=schema.controller_options,
         tracing_config=schema.tracing_config,
     )
-    scripts.run.main([str(copy), "--non-blocking"], standalone_mode=False)
+    scripts.run.main([str(config_copy), "--non-blocking"], standalone_mode=False)
 
 
 def _wait_until_ready(file: ServeFile) -> None:
+    """Wait until the application runs and every pinned model is ready, or fail with the cause."""
     import ray
     from ray import serve
 
@@ -107,42 +119,53 @@ def _wait_until_ready(file: ServeFile) -> None:
     name = file.application.get("name", "default")
     while (status := serve.status().applications.get(name)) is None or status.status != "RUNNING":
         if status and status.status == "DEPLOY_FAILED":
-            raise CommandError(Exit.FAILED, status.message)
+            raise CommandError(ExitCode.FAILED, status.message)
         time.sleep(POLL_SECONDS)
     controller: Any = ray.get_actor(Identity(name, code_version()).controller, NAMESPACE)
     print("Loading. The first start on a machine also compiles the CPU kernels.", flush=True)
     while True:
-        pinned = [model for model in ray.get(controller.call.remote("cluster"))["models"] if model["pinned"]]
+        report = ray.get(controller.call.remote("cluster"))
+        pinned = [model for model in report["models"] if model["pinned"]]
         if failures := [f"model {model['name']!r}: {model['error']}" for model in pinned if model["error"]]:
-            raise CommandError(Exit.FAILED, "\n".join(failures))
+            raise CommandError(ExitCode.FAILED, "\n".join(failures))
         if all(model["state"] == "ready" for model in pinned):
             return
         time.sleep(POLL_SECONDS)
 
 
 def _url(file: ServeFile) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(file.http["host"], file.http["host"])
+    """Return the address at which this machine reaches the gateway."""
+    host = file.http["host"]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    if ":" in host:
+        host = f"[{host}]"
     prefix = (file.application.get("route_prefix") or "").rstrip("/")
-    return f"http://{f'[{host}]' if ':' in host else host}:{file.http['port']}{prefix}"
+    return f"http://{host}:{file.http['port']}{prefix}"
 
 
-def _example(file: ServeFile, chatting: set[str]) -> str:
-    model = max(file.config.models, key=lambda model: (model.name in chatting, model.pinned))
-    chats = model.name in chatting
-    question = {"messages": [{"role": "user", "content": "Hello!"}]} if chats else {"prompt": "Once upon a time"}
-    url = f"{_url(file)}/v1/{'chat/' * chats}completions"
+def _example_request(file: ServeFile, chat_models: set[str]) -> str:
+    """Return a `curl` command to try. It prefers a model that can chat, and then one that is pinned."""
+    model = max(file.config.models, key=lambda model: (model.name in chat_models, model.pinned))
+    question: dict[str, Any]
+    if model.name in chat_models:
+        url = f"{_url(file)}/v1/chat/completions"
+        question = {"messages": [{"role": "user", "content": "Hello!"}]}
+    else:
+        url = f"{_url(file)}/v1/completions"
+        question = {"prompt": "Once upon a time"}
     body = json.dumps({"model": model.name, **question, "max_tokens": 32})
     key = ' -H "Authorization: Bearer ${MUNTIN_API_KEYS%%,*}"' if os.environ.get("MUNTIN_API_KEYS") else ""
     return f"  curl {shlex.quote(url)} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}"
 
 
 def _shut_down() -> None:
-    for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.SIG_IGN)
-    started = psutil.Process().children(recursive=True)
+    """Stop Ray and kill every process started from this one. Further signals do not interrupt it."""
+    for stop_signal in _STOP_SIGNALS:
+        signal.signal(stop_signal, signal.SIG_IGN)
+    children = psutil.Process().children(recursive=True)
     if "ray" in sys.modules:
         sys.modules["ray"].shutdown()
-    for process in started:
+    for process in children:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    psutil.wait_procs(started, timeout=5)
+    psutil.wait_procs(children, timeout=5)

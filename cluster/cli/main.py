@@ -1,4 +1,4 @@
-"""The subcommands and their options."""
+"""The subcommands and their options. A command's docstring is its text in `--help`."""
 
 import os
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cluster.cli.exits import CommandError, Exit, reporting
+from cluster.cli.exits import CommandError, ExitCode, reporting_errors
 from cluster.local_ray import IMPORT_TIME
 
 app = typer.Typer(
@@ -19,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-_TAKES_KEYS: dict[str, Any] = {
+_TAKES_CONFIG_KEYS: dict[str, Any] = {
     "context_settings": {"allow_extra_args": True, "ignore_unknown_options": True},
     "epilog": "After a model, any configuration key is a flag: --tensor-parallel-size 2 --swa-full-tokens-ratio 0.3",
 }
@@ -32,10 +32,10 @@ Url = Annotated[
     str, typer.Option(envvar="MUNTIN_URL", help="The server. Keys are read from the same variables as its own.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the reply as JSON.")]
-Count = Annotated[int | None, typer.Option()]
+OptionalInt = Annotated[int | None, typer.Option()]
 
 
-@app.command(**_TAKES_KEYS)
+@app.command(**_TAKES_CONFIG_KEYS)
 def serve(
     context: typer.Context,
     target: Target,
@@ -46,13 +46,16 @@ def serve(
     os.environ.update(IMPORT_TIME)
     from cluster.cli import launcher, targets
 
-    with reporting():
+    with reporting_errors():
         file = targets.read(target, context.args)
-        file.http.update({key: value for key, value in (("host", host), ("port", port)) if value})
+        if host:
+            file.http["host"] = host
+        if port:
+            file.http["port"] = port
         launcher.launch(file)
 
 
-@app.command(**_TAKES_KEYS)
+@app.command(**_TAKES_CONFIG_KEYS)
 def check(
     context: typer.Context,
     target: Target,
@@ -64,63 +67,67 @@ def check(
     os.environ.update(IMPORT_TIME)
     from cluster.cli import preview, show, targets
 
-    with reporting():
-        reports = preview.cache_reports(targets.read(target, context.args).config, gpus, gpu_memory)
+    with reporting_errors():
+        file = targets.read(target, context.args)
+        reports = preview.cache_reports(file.config, gpus, gpu_memory)
         show.reply({"models": reports}, show.preview, as_json)
         if failed := [repr(report["model"]) for report in reports if report["error"]]:
-            raise CommandError(Exit.FAILED, f"These could not be served: {', '.join(failed)}")
+            raise CommandError(ExitCode.FAILED, f"These could not be served: {', '.join(failed)}")
 
 
 @app.command()
 def status(url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
     """Show devices, models and recent events."""
-    _ask(url, "/v1/cluster", "cluster", as_json)
+    _call_and_show(url, "/v1/cluster", view="cluster", as_json=as_json)
 
 
 @app.command()
 def load(model: Model, url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
     """Load a model, evicting others if need be."""
-    _ask(url, "/v1/models/load", "model", as_json, body={"model": model})
+    _call_and_show(url, "/v1/models/load", view="model", as_json=as_json, body={"model": model})
 
 
 @app.command()
 def unload(model: Model, url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
     """Unload a model once its running requests have finished."""
-    _ask(url, "/v1/models/unload", "model", as_json, body={"model": model})
+    _call_and_show(url, "/v1/models/unload", view="model", as_json=as_json, body={"model": model})
 
 
 @app.command()
 def cache(model: OnlyModel = None, url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
-    """Show a model's cache."""
-    _ask(url, "/v1/cache/status", "cache", as_json, query={"model": model} if model else None)
+    """Show a model's KV cache."""
+    query = {"model": model} if model else None
+    _call_and_show(url, "/v1/cache/status", view="cache", as_json=as_json, query=query)
 
 
 @app.command()
 def rebuild(
     context: typer.Context,
     model: OnlyModel = None,
-    num_tokens: Count = None,
-    num_pages: Count = None,
-    swa_num_tokens: Count = None,
-    num_swa_pages: Count = None,
+    num_tokens: OptionalInt = None,
+    num_pages: OptionalInt = None,
+    swa_num_tokens: OptionalInt = None,
+    num_swa_pages: OptionalInt = None,
     swa_full_tokens_ratio: Annotated[float | None, typer.Option()] = None,
-    max_prefill_length: Count = None,
+    max_prefill_length: OptionalInt = None,
     mode: Annotated[str, typer.Option(help="wait, preempt or if_idle.")] = "wait",
     timeout: Annotated[float, typer.Option(help="Seconds.")] = 300,
-    if_revision: Count = None,
+    if_revision: OptionalInt = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan and change nothing.")] = False,
     cancel: Annotated[bool, typer.Option("--cancel", help="Roll back the rebuild that is under way.")] = False,
     url: Url = DEFAULT_URL,
     as_json: AsJson = False,
 ) -> None:
-    """Resize a model's cache while it serves."""
+    """Resize a model's KV cache while it serves."""
+    # The other options have the names of the request's fields.
     fields = {name: value for name, value in context.params.items() if name not in ("cancel", "url", "as_json")}
     if not cancel:
-        return _ask(url, "/v1/cache/rebuild", "cache", as_json, body=fields)
+        return _call_and_show(url, "/v1/cache/rebuild", view="cache", as_json=as_json, body=fields)
     for option in context.command.params:
-        if option.name != "model" and fields.get(option.name or "", option.default) != option.default:
+        is_changed = fields.get(option.name or "", option.default) != option.default
+        if is_changed and option.name != "model":
             raise typer.BadParameter(f"it does not go with {option.opts[0]}", param_hint="--cancel")
-    _ask(url, "/v1/cache/rebuild/cancel", "cache", as_json, body={"model": model})
+    _call_and_show(url, "/v1/cache/rebuild/cancel", view="cache", as_json=as_json, body={"model": model})
 
 
 @app.command()
@@ -129,38 +136,48 @@ def chat(
     message: Annotated[
         str | None, typer.Option("--message", "-m", help="Send this alone; else read lines until EOF.")
     ] = None,
-    max_tokens: Count = None,
+    max_tokens: OptionalInt = None,
     temperature: Annotated[float, typer.Option()] = 0.7,
     url: Url = DEFAULT_URL,
     as_json: AsJson = False,
 ) -> None:
     """Talk to a model; by default the first."""
     from cluster.cli.conversation import converse
-    from cluster.cli.server import Server
+    from cluster.cli.server import ServerClient
 
-    with _calling(url, as_json):
-        converse(
-            Server.for_inference(url), model, message, {"max_tokens": max_tokens, "temperature": temperature}, as_json
-        )
+    with _reporting_server_errors(url, as_json):
+        server = ServerClient.for_inference(url)
+        options = {"max_tokens": max_tokens, "temperature": temperature}
+        converse(server, model=model, message=message, options=options, as_json=as_json)
 
 
-def _ask(url: str, path: str, view: str, as_json: bool, **request: Any) -> None:
+def _call_and_show(
+    url: str,
+    path: str,
+    view: str,
+    as_json: bool,
+    body: dict[str, Any] | None = None,
+    query: dict[str, Any] | None = None,
+) -> None:
+    """Call a control route and print its reply. `view` names the function in `show` that prints it for people."""
     from cluster.cli import show
-    from cluster.cli.server import Server
+    from cluster.cli.server import ServerClient
 
-    with _calling(url, as_json):
-        show.reply(Server.for_control(url).call(path, **request), getattr(show, view), as_json)
+    with _reporting_server_errors(url, as_json):
+        reply = ServerClient.for_control(url).call(path, body=body, query=query)
+        show.reply(reply, getattr(show, view), as_json)
 
 
 @contextmanager
-def _calling(url: str, as_json: bool) -> Iterator[None]:
+def _reporting_server_errors(url: str, as_json: bool) -> Iterator[None]:
+    """Report errors as `reporting_errors` does. A reply of the wrong shape means that another server has the URL."""
     from cluster.cli import show
 
-    with reporting():
+    with reporting_errors():
         try:
             yield
         except (LookupError, TypeError):
-            raise CommandError(Exit.NO_SERVER, f"{url} answers, but not as Muntin does.") from None
+            raise CommandError(ExitCode.NO_SERVER, f"{url} answers, but not as Muntin does.") from None
         except CommandError as failure:
             if as_json and failure.reply:
                 show.as_json(failure.reply)

@@ -1,4 +1,4 @@
-"""What a configuration would get on one node, worked out by the controller's own planner without Ray."""
+"""`muntin check`: works out what a configuration would get on one node, with the controller's planner but no Ray."""
 
 import logging
 from dataclasses import replace
@@ -25,39 +25,43 @@ NODE = "here"
 
 
 def cache_reports(config: ClusterConfig, gpus: int | None, gpu_memory: str | None) -> list[reports.Json]:
-    """Each model's cache report, with its `dtype`, its `device_bytes`, and the `error` that it would meet."""
+    """Return each model's cache report, with its `dtype`, its `device_bytes`, and the `error` that it would meet."""
     logging.getLogger("muntin").disabled = True
     disable_progress_bars()
     fleet = Fleet(config)
-    fleet.update_node(NodeReport(NODE, 0, _devices(config, gpus, gpu_memory), memory=node_memory()), now=0)
-    faults = {model.name: _examine(fleet, model) for model in fleet.models.values()}
+    devices = _devices(config, gpus, gpu_memory)
+    fleet.update_node(NodeReport(node=NODE, serial=0, devices=devices, memory=node_memory()), now=0)
+    file_faults = {model.name: _resolve_and_check(fleet, model) for model in fleet.models.values()}
     while action := next(planner.plan(fleet, now=0), None):
-        _pretend(fleet, action)
-    results = []
-    for model in fleet.models.values():
-        memory_plan = Ledger(fleet, model).prospect() if model.source else None
-        error = model.failure.cause if model.failure else None if memory_plan else Ledger(fleet, model).obstacle()
-        error = error or faults[model.name]
-        sizes = {
-            "dtype": memory_plan.dtype if memory_plan else None,
-            "device_bytes": memory_plan.bytes if memory_plan else None,
-            "error": error,
-        }
-        results.append(reports.cache_report(fleet, model) | sizes)
-    return results
+        _simulate(fleet, action)
+    return [_report(fleet, model, file_faults[model.name]) for model in fleet.models.values()]
 
 
-def _examine(fleet: Fleet, model: ModelRecord) -> str | None:
+def _report(fleet: Fleet, model: ModelRecord, file_fault: str | None) -> reports.Json:
+    memory_plan = Ledger(fleet, model).prospect() if model.source else None
+    error: str | None = None
+    if model.failure:
+        error = model.failure.cause
+    elif not memory_plan:
+        error = Ledger(fleet, model).obstacle()
+    return reports.cache_report(fleet, model) | {
+        "dtype": memory_plan.dtype if memory_plan else None,
+        "device_bytes": memory_plan.bytes if memory_plan else None,
+        "error": error or file_fault,
+    }
+
+
+def _resolve_and_check(fleet: Fleet, model: ModelRecord) -> str | None:
     """Describe the model, and return the fault that a load or a chat would find in its files.
 
     A model with such a fault is still sized, if its `config.json` allows.
     """
-    location, seconds = model.config.location, fleet.config.load_timeout
+    location = model.config.location
+    timeout = fleet.config.load_timeout
     try:
-        source = model.source = unless_stalled(
-            location, seconds, partial(resolve, location, model.config.model_revision)
-        )
-        model.source = unless_stalled(location, seconds, source.check_weights)
+        source = unless_stalled(location, timeout, partial(resolve, location, model.config.model_revision))
+        model.source = source  # It stays if the check of the weights fails.
+        model.source = unless_stalled(location, timeout, source.check_weights)
         return check_text_files(source)
     except ModelError as error:
         if model.source is None:
@@ -65,7 +69,8 @@ def _examine(fleet: Fleet, model: ModelRecord) -> str | None:
         return str(error)
 
 
-def _pretend(fleet: Fleet, action: planner.Action) -> None:
+def _simulate(fleet: Fleet, action: planner.Action) -> None:
+    """Change the fleet as if the planner's action had been carried out."""
     match action:
         case planner.Fetch(model, node):
             model.fetched.add(node)
@@ -80,7 +85,9 @@ def _pretend(fleet: Fleet, action: planner.Action) -> None:
 
 
 def _devices(config: ClusterConfig, gpus: int | None, gpu_memory: str | None) -> tuple[Device, ...]:
-    settings, cpus = DeviceSettings(config.cpu_devices, config.cpu_device_memory), len(cpu_info.usable_cores())
+    """Return this machine's devices, or with `gpus` that many imaginary GPUs in place of its own."""
+    settings = DeviceSettings(cpu_devices=config.cpu_devices, cpu_device_memory=config.cpu_device_memory)
+    cpus = len(cpu_info.usable_cores())
     if gpus is None:
         if gpu_memory:
             raise ConfigError("--gpu-memory goes with --gpus")
@@ -89,5 +96,9 @@ def _devices(config: ClusterConfig, gpus: int | None, gpu_memory: str | None) ->
         memory = TypeAdapter(Size).validate_python(gpu_memory or "80GiB")
     except ValidationError:
         raise ConfigError(f"--gpu-memory is {gpu_memory!r}; it must be a size such as 80GiB") from None
-    cards = (Device(DeviceKind.GPU, index, memory, DType.BFLOAT16) for index in range(gpus))
-    return (*cards, *(discover({"CPU": cpus}, settings).devices if config.cpu_devices or not gpus else ()))
+    devices = tuple(
+        Device(kind=DeviceKind.GPU, index=index, memory=memory, fastest_dtype=DType.BFLOAT16) for index in range(gpus)
+    )
+    if config.cpu_devices or not gpus:
+        devices += discover({"CPU": cpus}, settings).devices
+    return devices

@@ -1,4 +1,4 @@
-"""Replies, for people."""
+"""Prints the server's reports as tables for people, or as JSON for scripts."""
 
 import json
 import sys
@@ -13,9 +13,13 @@ from rich.text import Text
 from cluster.cli.exits import printable
 
 Json = dict[str, Any]
+Row = tuple[str, ...]
 
 RECENT_EVENTS = 8
-_REASONS = {
+
+_BLANK_ROW = ("", "")
+_MODEL_COLUMNS = ("model", "state", "last used", "replicas")
+_PREFILL_LIMIT_REASONS = {
     "swa_pool": "the window pool lowers it from {requested_prefill_tokens:,}",
     "requested_and_swa_pool": "as requested, and all that the window pool allows",
     "requested_limit": "as requested",
@@ -23,7 +27,11 @@ _REASONS = {
 
 
 def reply(body: Json, view: Callable[[Json], None], json_wanted: bool) -> None:
-    (as_json if json_wanted else view)(body)
+    """Print a report as JSON, or through `view`, which is one of the functions below."""
+    if json_wanted:
+        as_json(body)
+    else:
+        view(body)
 
 
 def as_json(body: Json) -> None:
@@ -31,110 +39,132 @@ def as_json(body: Json) -> None:
 
 
 def cluster(report: Json) -> None:
-    devices = [
-        (d["id"], f"{_size(d['used_bytes'])} of {_size(d['memory_bytes'])}", ", ".join(d["models"]))
-        for d in report["devices"]
-    ]
-    _table(("device", "memory", "models"), devices)
+    """Print the devices, the models and the recent events."""
+    _print_table(map(_device_row, report["devices"]), headers=("device", "memory", "models"))
     print()
-    _table(_MODEL_COLUMNS, map(_model_row, report["models"]))
+    _print_table(map(_model_row, report["models"]), headers=_MODEL_COLUMNS)
     if events := report["events"][-RECENT_EVENTS:]:
         print()
-        _table(
-            ("when", "event", "model", ""),
-            [(_ago(e["time"]), e["kind"], e["model"] or "", e["message"]) for e in events],
-        )
+        _print_table(map(_event_row, events), headers=("when", "event", "model", ""))
 
 
 def model(report: Json) -> None:
-    _table(_MODEL_COLUMNS, [_model_row(report)])
+    """Print one model's state and replicas."""
+    _print_table([_model_row(report)], headers=_MODEL_COLUMNS)
 
 
 def cache(report: Json) -> None:
-    rows = [
+    """Print a model's KV cache report, with the plan or the outcome of a rebuild if it has one."""
+    rows: list[Row] = [
         ("model", report["model"]),
         ("state", f"{report['state']}, at revision {report['revision']}"),
-        *_sizes(report),
     ]
+    rows += _size_rows(report)
     for replica in report["replicas"]:
-        rows.append((replica["id"], f"{replica['running']} running, {replica['waiting']} waiting"))
-        pools = {"full pages": replica["full"], "window pages": replica["swa"]}
-        rows += [(f"  {name}", _pool(pages)) for name, pages in pools.items() if any(pages.values())]
-        rows += [("  waits for", replica["waits_for"])] if replica["waits_for"] else []
-    for tier in report["host_cache"]["tiers"] if report["host_cache"] else ():
-        held = "{num_tokens:,} full and {swa_num_tokens:,} window tokens".format(**tier)
-        rows.append((f"host tier on {tier['node'][:8]}", f"{_size(tier['used_bytes'])}: {held}"))
+        rows += _replica_rows(replica)
+    if report["host_cache"]:
+        rows += [_host_tier_row(tier) for tier in report["host_cache"]["tiers"]]
     if drift := report["config_drift"]:
-        rows.append(("to keep it", ", ".join(f"remove {k}" if v is None else f"{k}: {v}" for k, v in drift.items())))
+        edits = [f"remove {key}" if value is None else f"{key}: {value}" for key, value in drift.items()]
+        rows.append(("to keep it", ", ".join(edits)))
     if plan := report.get("plan"):
-        evicted = "{full:,} full and {swa:,} window tokens".format(**plan["evicted_tokens"])
-        rows += [("", ""), ("dry run", "nothing has changed; it would become"), *_sizes(plan), ("evicting", evicted)]
+        rows += [_BLANK_ROW, ("dry run", "nothing has changed; it would become")]
+        rows += _size_rows(plan)
+        rows.append(("evicting", "{full:,} full and {swa:,} window tokens".format(**plan["evicted_tokens"])))
     elif "status" in report:
-        rows.append(("rebuild", ": ".join(filter(None, (report["status"], report["error"])))))
-    _table((), rows)
+        outcome = f"{report['status']}: {report['error']}" if report["error"] else report["status"]
+        rows.append(("rebuild", outcome))
+    _print_table(rows)
 
 
 def preview(checked: Json) -> None:
-    rows = []
+    """Print what `muntin check` found for each model."""
+    rows: list[Row] = []
     for report in checked["models"]:
-        rows += [("", ""), ("model", report["model"])]
+        if rows:
+            rows.append(_BLANK_ROW)
+        rows.append(("model", report["model"]))
         if report["geometry"]:
-            rows += [("weights", f"{report['dtype']}; with the cache, {_size(report['device_bytes'])} of each device")]
-            rows += _sizes(report)
-        rows += [("error", report["error"])] if report["error"] else []
-    _table((), rows[1:])
+            device_size = _size(report["device_bytes"])
+            rows.append(("weights", f"{report['dtype']}; with the cache, {device_size} of each device"))
+            rows += _size_rows(report)
+        if report["error"]:
+            rows.append(("error", report["error"]))
+    _print_table(rows)
 
 
-_MODEL_COLUMNS = ("model", "state", "last used", "replicas")
+def _device_row(device: Json) -> Row:
+    memory = f"{_size(device['used_bytes'])} of {_size(device['memory_bytes'])}"
+    return device["id"], memory, ", ".join(device["models"])
 
 
-def _model_row(report: Json) -> tuple[str, ...]:
-    replicas = [f"{each['id']} {each['state']} on {', '.join(each['devices'])}" for each in report["replicas"]]
-    state, used = (
-        report["state"] + ", pinned" * report["pinned"],
-        _ago(report["last_used"]) if report["last_used"] else "never",
-    )
-    return report["name"], state, used, "\n".join([*replicas, *filter(None, [report["error"]])])
+def _event_row(event: Json) -> Row:
+    return _ago(event["time"]), event["kind"], event["model"] or "", event["message"]
 
 
-def _sizes(report: Json) -> list[tuple[str, str]]:
-    if not (geometry := report["geometry"]):
+def _model_row(report: Json) -> Row:
+    state = f"{report['state']}, pinned" if report["pinned"] else report["state"]
+    last_used = _ago(report["last_used"]) if report["last_used"] else "never"
+    lines = [f"{replica['id']} {replica['state']} on {', '.join(replica['devices'])}" for replica in report["replicas"]]
+    if report["error"]:
+        lines.append(report["error"])
+    return report["name"], state, last_used, "\n".join(lines)
+
+
+def _size_rows(report: Json) -> list[Row]:
+    """Return the rows on the sizes of the pools and of the batch, from a cache report or a dry run's plan."""
+    geometry = report["geometry"]
+    if not geometry:
         return [("geometry", "none: the model cannot be placed")]
     window = "{swa_num_tokens:,} tokens, ratio {swa_full_tokens_ratio:.3g}".format(**geometry)
-    reason = _REASONS[report["prefill_limiting_reason"]].format(**report)
-    host = report.get("host_cache")
-    return [
+    reason = _PREFILL_LIMIT_REASONS[report["prefill_limiting_reason"]].format(**report)
+    rows: list[Row] = [
         ("cache", f"{_size(geometry['bytes'])}, in pages of {geometry['page_size']} tokens"),
         ("full pool", f"{geometry['num_tokens']:,} tokens"),
         ("window pool", f"{window} ({report['swa_capacity_source']})" if geometry["num_swa_pages"] else "none"),
         ("batch", f"{report['max_running_requests']} requests"),
         ("prefill limit", f"{report['effective_prefill_tokens']:,} tokens: {reason}"),
-        *([("host cache", f"{_size(host['bytes'])} for each replica")] if host else []),
     ]
+    if host_cache := report.get("host_cache"):
+        rows.append(("host cache", f"{_size(host_cache['bytes'])} for each replica"))
+    return rows
 
 
-def _pool(pages: Json) -> str:
-    return "{locked:,} locked, {cached:,} cached, {free:,} free".format(**pages)
+def _replica_rows(replica: Json) -> list[Row]:
+    rows: list[Row] = [(replica["id"], f"{replica['running']} running, {replica['waiting']} waiting")]
+    for label, pages in (("  full pages", replica["full"]), ("  window pages", replica["swa"])):
+        if any(pages.values()):
+            rows.append((label, "{locked:,} locked, {cached:,} cached, {free:,} free".format(**pages)))
+    if replica["waits_for"]:
+        rows.append(("  waits for", replica["waits_for"]))
+    return rows
 
 
-def _size(count: int) -> str:
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+def _host_tier_row(tier: Json) -> Row:
+    held = "{num_tokens:,} full and {swa_num_tokens:,} window tokens".format(**tier)
+    return f"host tier on {tier['node'][:8]}", f"{_size(tier['used_bytes'])}: {held}"
+
+
+def _size(num_bytes: int) -> str:
+    return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.0f} MiB"
 
 
 def _ago(moment: float) -> str:
+    """Say how long ago `moment` was, in the largest unit that fits."""
     seconds = max(0, time.time() - moment)
-    unit, length = next(
-        each for each in (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1)) if max(seconds, 1) >= each[1]
-    )
-    return f"{seconds // length:.0f} {unit} ago"
+    for unit, unit_seconds in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= unit_seconds:
+            return f"{seconds // unit_seconds:.0f} {unit} ago"
+    return f"{int(seconds)} s ago"
 
 
-def _table(headers: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> None:
-    columns = (Column(header, overflow="fold") for header in headers or ("", ""))
+def _print_table(rows: Iterable[Row], headers: Row = ()) -> None:
+    """Print aligned columns without trailing spaces. A table without headers has two: labels and values."""
+    columns = [Column(header, overflow="fold") for header in headers or _BLANK_ROW]
     table = Table(*columns, box=None, pad_edge=False, show_header=bool(headers))
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    console = Console() if sys.stdout.isatty() else Console(width=10_000)  # a pipe gets each row on one line
+    console = Console() if sys.stdout.isatty() else Console(width=10_000)  # A pipe gets each row on one line.
     with console.capture() as captured:
         console.print(table)
-    print(*map(str.rstrip, captured.get().splitlines()), sep="\n")
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))

@@ -1,14 +1,14 @@
-"""Finding, before Ray starts, the faults that a model's deployment would find in its tokenizer and settings."""
+"""Finds, before Ray starts, the faults that a model's deployment would find in its tokenizer and settings."""
 
 from cluster.hub import Source
 from cluster.serving.model import ServedModel
 
 
 def check_text_files(source: Source) -> str | None:
-    """Raises `ModelError` for a tokenizer or `generation_config.json` that cannot be used.
+    """Load the tokenizer, `generation_config.json` and chat template, and return the template's error, if any.
 
-    An error in the chat template is returned instead, since the model still serves completions.
+    A model with a broken template still serves completions. A fault in the other files raises `ModelError`.
     """
-    return ServedModel(
-        source.fetch_text_files(), source.description.vocabulary, source.description.max_length
-    ).template_error
+    description = source.description
+    model = ServedModel(source.fetch_text_files(), description.vocabulary, description.max_length)
+    return model.template_error

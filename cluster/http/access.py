@@ -1,4 +1,4 @@
-"""Who may call what. Keys come from the environment and travel as bearer tokens, or in `x-api-key`."""
+"""Decides who may call what. Keys come from the environment, and are sent as bearer tokens or in `x-api-key`."""
 
 import hashlib
 import hmac
@@ -15,48 +15,63 @@ from cluster.errors import ApiError
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 
 
-class Access:
+class AccessPolicy:
+    """Guards inference routes with the API keys and allowed origins, and control routes with the admin key."""
+
     def __init__(self, allowed_origins: Collection[str] | None = None) -> None:
         self._api_keys = _digests(os.environ.get("MUNTIN_API_KEYS", "").split(","))
         self._admin_key = _digests([os.environ.get("MUNTIN_ADMIN_KEY", "")])
-        by_default = (ANY_ORIGIN,) if self._api_keys else ()  # without a key, any page could load and evict models
-        self.origins = by_default if allowed_origins is None else allowed_origins
+        # Without API keys, no origin is allowed by default: any web page could otherwise load and evict models.
+        default_origins = (ANY_ORIGIN,) if self._api_keys else ()
+        self.origins = default_origins if allowed_origins is None else allowed_origins
 
-    def tenant(self, request: Request) -> str:
-        """Admit an inference call. Returns a name for its key, under which its prefixes are cached."""
-        if _is_from_another_origin(request) and not {ANY_ORIGIN, request.headers["origin"]} & set(self.origins):
+    def check_inference(self, request: Request) -> str:
+        """Admit an inference call, or raise a 401 or 403.
+
+        Return the tenant: a name for the caller's key, which keeps its cached prefixes apart from those of other keys.
+        """
+        if _is_from_another_origin(request) and not self._allows_origin(request.headers["origin"]):
             raise ApiError(403, "origin_forbidden", "This page may not call; add its origin to allowed_origins.")
-        return _require(request, self._api_keys).hex() if self._api_keys else ""
+        return _require_key(request, self._api_keys).hex() if self._api_keys else ""
 
-    def needs(self) -> dict[str, bool]:
-        """Which keys the dashboard should ask for."""
+    def required_keys(self) -> dict[str, bool]:
+        """Return which keys the dashboard should ask for."""
         return {"admin_key": bool(self._admin_key), "api_key": bool(self._api_keys)}
 
     def check_control(self, request: Request) -> None:
+        """Admit a control call, or raise a 401 or 403. Without an admin key, only local callers are admitted."""
         if self._admin_key:
-            _require(request, self._admin_key)
+            _require_key(request, self._admin_key)
         elif not _is_local(request):
             message = "Without MUNTIN_ADMIN_KEY, control routes answer only direct calls to localhost."
             raise ApiError(403, "control_forbidden", message)
 
+    def _allows_origin(self, origin: str) -> bool:
+        return ANY_ORIGIN in self.origins or origin in self.origins
+
 
 def _digests(keys: list[str]) -> list[bytes]:
-    """Digests have one length, so the time that a comparison takes tells nothing of a key, not even its length."""
+    """Hash the keys. Digests have one length, so a comparison's time reveals nothing of a key, not even its length."""
     return [hashlib.sha256(os.fsencode(key.strip())).digest() for key in keys if key.strip()]
 
 
-def _require(request: Request, keys: list[bytes]) -> bytes:
-    """The digest of the caller's key."""
+def _require_key(request: Request, keys: list[bytes]) -> bytes:
+    """Return the digest of the caller's key, or raise a 401 if it is not among `keys`."""
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    for given in (token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")):
+    bearer_token = token if scheme.lower() == "bearer" else ""
+    for given in (bearer_token, request.headers.get("x-api-key", "")):
         digest = hashlib.sha256(given.strip().encode("latin-1")).digest()
-        if sum(hmac.compare_digest(digest, key) for key in keys):
+        if sum(hmac.compare_digest(digest, key) for key in keys):  # Unlike `any`, this compares with every key.
             return digest
     raise ApiError(401, "invalid_api_key", "Send a valid key as `Authorization: Bearer KEY`.")
 
 
 def _is_local(request: Request) -> bool:
-    """Serve believes `X-Forwarded-For` from loopback, and any site's name can be made to resolve to this machine."""
+    """Return whether the call comes straight from this machine.
+
+    The client's address is not enough: Serve believes `X-Forwarded-For` from loopback, and any site's name can be made
+    to resolve to this machine.
+    """
     if request.client is None or any(name in request.headers for name in _FORWARDING_HEADERS):
         return False
     host = re.sub(r":\d+$", "", request.headers.get("host", "")).strip("[]")

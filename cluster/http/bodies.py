@@ -1,28 +1,28 @@
-"""Reading a JSON request body, and saying which field is wrong."""
+"""Reads a JSON request body and validates it, without letting a large one block the event loop."""
 
 import asyncio
-import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
-from pydantic_core import ErrorDetails, from_json
+from pydantic_core import from_json
 from starlette.requests import Request
 
 from cluster.errors import ApiError, invalid
+from cluster.http import validation_errors
 from cluster.serving.limits import BODY_BYTES
 
-MOST_FIELDS = 100
-"""More than any object of the API has. Each unknown one costs time of its own."""
+MAX_FIELDS = 100
+"""The most fields in one object. No object of the API has as many, and each unknown field takes time to check."""
 
-LARGE_BYTES = 256 << 10
+LARGE_BODY_BYTES = 256 << 10
 """A larger body is checked on a thread, so that other calls are answered meanwhile."""
 
-_LABEL = re.compile(r"^[A-Z]|\[|^(constrained-)?(str|int)$")
+_UTF8_BOM = b"\xef\xbb\xbf"
 
 
-class Body(BaseModel):
-    """A field that is null counts as absent. One that is unknown is refused, unless the body is `Tolerant`."""
+class StrictObject(BaseModel):
+    """The base of every JSON object in a request body. A null field counts as absent, and an unknown one is refused."""
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, defer_build=True)
 
@@ -31,105 +31,68 @@ class Body(BaseModel):
     def _drop_nulls(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        if len(values) > MOST_FIELDS:
+        if len(values) > MAX_FIELDS:
             raise ValueError("the object has too many fields")
         return {key: value for key, value in values.items() if value is not None}
 
 
-B = TypeVar("B", bound=Body)
-T = TypeVar("T")
+BodyT = TypeVar("BodyT", bound=StrictObject)
+ResultT = TypeVar("ResultT")
+Arguments = TypeVarTuple("Arguments")
 
 
-async def read(request: Request, shape: type[B]) -> B:
+async def read(request: Request, body_class: type[BodyT]) -> BodyT:
+    """Read the request's body, and validate it as a `body_class`."""
     values = await read_object(request)
-    return await work_on(request, lambda: validate(values, shape))
+    return await offload_if_large(request, validate, values, body_class)
 
 
 async def read_object(request: Request) -> dict[str, Any]:
+    """Read the request's body as a JSON object, and note on the request whether it is large."""
     data = await _read_bytes(request)
-    request.state.is_large = len(data) > LARGE_BYTES
-    return await work_on(request, lambda: _parse(data))
+    request.state.is_large = len(data) > LARGE_BODY_BYTES
+    return await offload_if_large(request, _parse, data)
 
 
-async def work_on(request: Request, work: Callable[[], T]) -> T:
-    """For whatever takes time in proportion to the body that was read."""
-    return await asyncio.to_thread(work) if request.state.is_large else work()
+async def offload_if_large(
+    request: Request, function: Callable[[*Arguments], ResultT], *arguments: *Arguments
+) -> ResultT:
+    """Call `function`: on a thread if the body that was read is large, and otherwise at once.
+
+    Use it for all work that takes time in proportion to the body.
+    """
+    if request.state.is_large:
+        return await asyncio.to_thread(function, *arguments)
+    return function(*arguments)
 
 
-def validate(values: dict[str, Any], shape: type[B]) -> B:
+def validate(values: dict[str, Any], body_class: type[BodyT]) -> BodyT:
+    """Return `values` as a `body_class`, or raise a 400 that names the wrong field."""
     try:
-        return shape.model_validate(values)
+        return body_class.model_validate(values)
     except ValidationError as error:
-        raise _explain(error, shape) from None
+        raise validation_errors.explain(error, body_class) from None
 
 
 async def _read_bytes(request: Request) -> bytearray:
     too_large = ApiError(413, "body_too_large", f"The body is over the limit of {BODY_BYTES} bytes.")
-    if (length := request.headers.get("content-length", "")).isdecimal() and float(length) > BODY_BYTES:
+    declared_length = request.headers.get("content-length", "")
+    if declared_length.isdecimal() and float(declared_length) > BODY_BYTES:
         raise too_large
     data = bytearray()
-    async for part in request.stream():
-        data += part
+    async for chunk in request.stream():
+        data += chunk
         if len(data) > BODY_BYTES:
             raise too_large
     return data
 
 
 def _parse(data: bytearray) -> dict[str, Any]:
-    """Whatever the content type says: `curl -d` calls JSON a form."""
+    """Parse the body as JSON whatever its content type says, because `curl -d` labels JSON as a form."""
     try:
-        values = from_json(data.removeprefix(b"\xef\xbb\xbf"))
+        values = from_json(data.removeprefix(_UTF8_BOM))
     except ValueError as error:
         raise invalid(None, f"The body is not valid JSON in UTF-8: {error}.") from None
     if not isinstance(values, dict):
         raise invalid(None, "The body must be a JSON object.")
     return values
-
-
-def _explain(error: ValidationError, shape: type[Body]) -> ApiError:
-    details, alike = _cause(error.errors(include_url=False))
-    field = ".".join(_path(details)) or None
-    if details["type"] == "extra_forbidden":
-        return invalid(field, f"{field} is not supported.", "unsupported_parameter")
-    if field in shape.model_fields and (allowed := shape.model_fields[field].description):
-        return invalid(field, f"{field} must be {allowed}.")
-    if details["type"] == "literal_error":
-        expected = " or ".join(dict.fromkeys(each["ctx"]["expected"] for each in alike))
-        return invalid(field, f"{field} must be {expected}, not {str(details['input'])[:40]!r}.")
-    message = details["msg"].removeprefix("Value error, ")
-    return invalid(field, f"{field}: {message}." if field else f"{message}.")
-
-
-def _cause(errors: list[ErrorDetails]) -> tuple[ErrorDetails, list[ErrorDetails]]:
-    """The error that says most, and all of its kind about the same field.
-
-    A union reports every branch. One whose `type` does not match says nothing else, and nothing at all beside one whose
-    `type` does. Of the rest, the one that got furthest is meant.
-    """
-    mismatched = {error["loc"][:-1] for error in errors if _is_mismatch(error)}
-
-    def in_a_wrong_branch(error: ErrorDetails) -> bool:
-        return any(error["loc"][:end] in mismatched for end in range(len(error["loc"]) + 1 - 2 * _is_mismatch(error)))
-
-    errors = [error for error in errors if not in_a_wrong_branch(error)]
-    matching = [_path(error) for error in errors if not _is_mismatch(error) and error["type"] != "literal_error"]
-
-    def rank(error: ErrorDetails) -> tuple[bool, bool, int, bool]:
-        path = _path(error)
-        beside_a_match = _is_mismatch(error) and any(other[: len(path) - 1] == path[:-1] for other in matching)
-        of_another_kind = _is_mismatch(error) or error["type"].endswith("_type")
-        return not beside_a_match, error["type"] == "too_long", len(path), not of_another_kind
-
-    cause = max(errors, key=rank)
-    return cause, [error for error in errors if (error["type"], _path(error)) == (cause["type"], _path(cause))]
-
-
-def _is_mismatch(error: ErrorDetails) -> bool:
-    return error["loc"][-1:] == ("type",) and error["type"] in ("literal_error", "string_pattern_mismatch", "missing")
-
-
-def _path(error: ErrorDetails) -> list[str]:
-    """Without the labels of a union's branches."""
-    parts = [str(part)[:100] for part in error["loc"]]
-    unknown = [parts.pop()] if error["type"] == "extra_forbidden" else []
-    return [part for part in parts if not _LABEL.search(part)] + unknown

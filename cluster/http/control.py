@@ -1,4 +1,4 @@
-"""The control routes, and `/health`."""
+"""The control routes, which pass an operator's calls on to the controller, and `/health`."""
 
 import asyncio
 
@@ -7,28 +7,30 @@ from fastapi.responses import JSONResponse
 
 from cluster.controller_link import ControllerLink
 from cluster.http import bodies
-from cluster.http.access import Access
-from cluster.http.models import Models
+from cluster.http.access import AccessPolicy
+from cluster.http.models import ModelHandles
 
 DEPLOYMENT_START_SECONDS = 60.0
 
 
-class NamedModel(bodies.Body):
+class NamedModel(bodies.StrictObject):
+    """The model to load or unload."""
+
     model: str
 
 
-def routes(models: Models, access: Access, controller: ControllerLink) -> APIRouter:
+def routes(models: ModelHandles, access: AccessPolicy, controller: ControllerLink) -> APIRouter:
     router = APIRouter()
 
-    async def named_model(request: Request) -> str:
-        access.check_control(request)
-        return models.check((await bodies.read(request, NamedModel)).model)
+    async def read_model_name(request: Request) -> str:
+        body = await bodies.read(request, NamedModel)
+        return models.check_name(body.model)
 
     @router.get("/health")
     async def health() -> Response:
-        if causes := await models.pinned_obstacles():
-            cause = "; ".join(f"model {name!r}: {cause}" for name, cause in causes.items())
-            return JSONResponse({"status": "unavailable", "cause": cause}, 503)
+        if obstacles := await models.pinned_obstacles():
+            cause = "; ".join(f"model {name!r}: {obstacle}" for name, obstacle in obstacles.items())
+            return JSONResponse({"status": "unavailable", "cause": cause}, status_code=503)
         return JSONResponse({"status": "ok"})
 
     @router.get("/v1/cluster")
@@ -38,17 +40,25 @@ def routes(models: Models, access: Access, controller: ControllerLink) -> APIRou
 
     @router.post("/v1/models/load")
     async def load(request: Request) -> Response:
-        name = await named_model(request)
-        report, _ = await asyncio.gather(controller.call("load", name), models.obstacle(name, DEPLOYMENT_START_SECONDS))
+        access.check_control(request)
+        name = await read_model_name(request)
+        # Asking the model's deployment starts it, so that it is up by the time that the weights are loaded.
+        report, _ = await asyncio.gather(
+            controller.call("load", name),
+            models.obstacle(name, timeout=DEPLOYMENT_START_SECONDS),
+        )
         return JSONResponse(report)
 
     @router.post("/v1/models/unload")
     async def unload(request: Request) -> Response:
-        return JSONResponse(await controller.call("unload", await named_model(request)))
+        access.check_control(request)
+        name = await read_model_name(request)
+        return JSONResponse(await controller.call("unload", name))
 
     @router.get("/v1/cache/status")
     async def cache_status(request: Request, model: str | None = None) -> Response:
         access.check_control(request)
-        return JSONResponse(await controller.call("cache", models.check_or_only(model)))
+        name = models.check_name_or_only(model)
+        return JSONResponse(await controller.call("cache", name))
 
     return router

@@ -1,4 +1,4 @@
-"""Letting the pages of other origins call the inference routes, and no others."""
+"""CORS: lets web pages of other origins call the inference routes, and no other routes."""
 
 from collections.abc import Collection, Sequence
 
@@ -12,26 +12,39 @@ _READABLE_HEADERS = (tolerance.HEADER, "x-muntin-replica", "x-should-retry", "re
 
 
 class InferenceCors:
+    """Applies Starlette's CORS middleware to the inference routes only."""
+
     def __init__(
-        self, app: ASGIApp, origins: Collection[str], inference: Sequence[BaseRoute], control: Sequence[BaseRoute]
+        self,
+        app: ASGIApp,
+        origins: Collection[str],
+        inference_routes: Sequence[BaseRoute],
+        control_routes: Sequence[BaseRoute],
     ) -> None:
-        self._app, self._inference, self._control = app, inference, control
+        self._app = app
+        self._inference_routes = inference_routes
+        self._control_routes = control_routes
         self._with_cors = CORSMiddleware(
             app,
             allow_origins=origins,
             allow_methods=("GET", "POST"),
-            allow_headers=("*",),  # the official clients send many of their own
+            allow_headers=("*",),  # The official clients send many headers of their own.
             allow_private_network=True,
             expose_headers=_READABLE_HEADERS,
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         from_a_page = scope["type"] == "http" and any(name == b"origin" for name, _ in scope["headers"])
+        if from_a_page and self._is_inference(scope):
+            await self._with_cors(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    def _is_inference(self, scope: Scope) -> bool:
         # `/v1/models/load` is a control route, although it also reads as the card of a model named `load`.
-        is_open = from_a_page and _is_among(self._inference, scope) and not _is_among(self._control, scope)
-        await (self._with_cors if is_open else self._app)(scope, receive, send)
+        return _is_among(self._inference_routes, scope) and not _is_among(self._control_routes, scope)
 
 
 def _is_among(routes: Sequence[BaseRoute], scope: Scope) -> bool:
-    """By its path, whatever its method."""
+    """Return whether the request's path matches one of `routes`, whatever its method."""
     return any(route.matches(scope)[0] is not Match.NONE for route in routes)

@@ -1,16 +1,18 @@
-"""The controller's overview as Prometheus series."""
+"""Exports the controller's overview of the cluster as Prometheus series. `traffic.py` has those of requests."""
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any
+from typing import NamedTuple
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from cluster.serving.messages import Json
 from cluster.state import ModelState
 
 COUNTED_EVENTS = ("placed", "evicted", "lost", "failed", "rebuilt", "rolled_back")
 
+# For each metric: its help text, and the names of its labels.
 _GAUGES = {
     "controller_up": ("Whether the controller answered. If not, the series below are missing.", ""),
     "device_memory_bytes": ("A device's memory.", "device kind"),
@@ -36,50 +38,77 @@ _COUNTERS = {
 }
 
 
-class Overview(Collector):
-    def __init__(self, overview: dict[str, Any] | None) -> None:
+class _Reading(NamedTuple):
+    metric: str
+    labels: list[str]  # the values, in the order of the names above
+    value: float
+
+
+class OverviewCollector(Collector):
+    """Holds one scrape's overview, which is None if the controller did not answer."""
+
+    def __init__(self, overview: Json | None) -> None:
         self._overview = overview
 
     def collect(self) -> Iterator[Metric]:
-        families: dict[str, Any] = {
-            name: family(f"muntin_{name}", text, labels=labels.split())
-            for family, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS))
-            for name, (text, labels) in table.items()
-        }
-        for name, *labels, value in self._readings():
-            families[name].add_metric(labels, value)
+        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
+        for name, (help_text, labels) in _GAUGES.items():
+            families[name] = GaugeMetricFamily(f"muntin_{name}", help_text, labels=labels.split())
+        for name, (help_text, labels) in _COUNTERS.items():
+            families[name] = CounterMetricFamily(f"muntin_{name}", help_text, labels=labels.split())
+        for reading in self._readings():
+            families[reading.metric].add_metric(reading.labels, reading.value)
         yield from families.values()
 
-    def _readings(self) -> Iterator[tuple[Any, ...]]:
-        yield "controller_up", self._overview is not None
+    def _readings(self) -> Iterator[_Reading]:
+        yield _Reading("controller_up", [], self._overview is not None)
         if self._overview is None:
             return
         for node in self._overview["nodes"]:
-            yield "node_memory_bytes", node["id"][:8], node["memory_bytes"]
-            yield "node_host_cache_bytes", node["id"][:8], node["host_cache_bytes"]
+            labels = [node["id"][:8]]
+            yield _Reading("node_memory_bytes", labels, node["memory_bytes"])
+            yield _Reading("node_host_cache_bytes", labels, node["host_cache_bytes"])
         for device in self._overview["devices"]:
-            yield "device_memory_bytes", device["id"], device["kind"], device["memory_bytes"]
-            yield "device_used_bytes", device["id"], device["kind"], device["used_bytes"]
+            labels = [device["id"], device["kind"]]
+            yield _Reading("device_memory_bytes", labels, device["memory_bytes"])
+            yield _Reading("device_used_bytes", labels, device["used_bytes"])
         for model in self._overview["models"]:
-            name, cache = model["name"], model["cache"]
-            yield from (("model_state", name, state, state == model["state"]) for state in ModelState)
-            yield from (("events", name, kind, model["event_counts"].get(kind, 0)) for kind in COUNTED_EVENTS)
-            yield from _host_readings(name, cache["host_cache"]) if cache["host_cache"] else ()
-            yield "model_pinned", name, model["pinned"]
-            yield "replicas_configured", name, model["configured_replicas"]
-            yield "replicas_ready", name, len(cache["replicas"])
-            for limit in ("requested", "effective") if cache["geometry"] else ():
-                yield "prefill_limit_tokens", name, limit, cache[f"{limit}_prefill_tokens"]
-            for replica in cache["replicas"]:
-                yield "requests_running", name, replica["id"], replica["running"]
-                yield "requests_waiting", name, replica["id"], replica["waiting"]
-                for pool in ("full", "swa") if cache["geometry"]["num_swa_pages"] else ("full",):
-                    yield from (("cache_pages", name, replica["id"], pool, *count) for count in replica[pool].items())
+            yield from _model_readings(model)
 
 
-def _host_readings(model: str, host_cache: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
-    for node, on_node in groupby(host_cache["tiers"], lambda tier: tier["node"][:8]):
+def _model_readings(model: Json) -> Iterator[_Reading]:
+    name = model["name"]
+    cache = model["cache"]
+    for state in ModelState:
+        yield _Reading("model_state", [name, state], state == model["state"])
+    for kind in COUNTED_EVENTS:
+        yield _Reading("events", [name, kind], model["event_counts"].get(kind, 0))
+    yield _Reading("model_pinned", [name], model["pinned"])
+    yield _Reading("replicas_configured", [name], model["configured_replicas"])
+    yield _Reading("replicas_ready", [name], len(cache["replicas"]))
+    if cache["geometry"]:
+        yield _Reading("prefill_limit_tokens", [name, "requested"], cache["requested_prefill_tokens"])
+        yield _Reading("prefill_limit_tokens", [name, "effective"], cache["effective_prefill_tokens"])
+    for replica in cache["replicas"]:
+        yield from _replica_readings(name, replica, cache["geometry"])
+    if cache["host_cache"]:
+        yield from _host_cache_readings(name, cache["host_cache"])
+
+
+def _replica_readings(model: str, replica: Json, geometry: Json) -> Iterator[_Reading]:
+    labels = [model, replica["id"]]
+    yield _Reading("requests_running", labels, replica["running"])
+    yield _Reading("requests_waiting", labels, replica["waiting"])
+    pools = ("full", "swa") if geometry["num_swa_pages"] else ("full",)
+    for pool in pools:
+        for state, pages in replica[pool].items():
+            yield _Reading("cache_pages", [*labels, pool, state], pages)
+
+
+def _host_cache_readings(model: str, host_cache: Json) -> Iterator[_Reading]:
+    """Sum a model's host tiers on each node."""
+    for node, on_node in groupby(host_cache["tiers"], key=lambda tier: tier["node"][:8]):
         tiers = list(on_node)
-        yield "host_cache_bytes", model, node, host_cache["bytes"] * len(tiers)
+        yield _Reading("host_cache_bytes", [model, node], host_cache["bytes"] * len(tiers))
         for field in ("used_bytes", "saved_bytes", "loaded_bytes", "failed_transfers"):
-            yield f"host_cache_{field}", model, node, sum(tier[field] for tier in tiers)
+            yield _Reading(f"host_cache_{field}", [model, node], sum(tier[field] for tier in tiers))

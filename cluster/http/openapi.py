@@ -1,4 +1,7 @@
-"""The OpenAPI document. Routes read their own bodies, so FastAPI cannot write it; the bodies' own classes do."""
+"""Builds the OpenAPI document from the classes of bodies and replies.
+
+FastAPI cannot generate it, because the routes read their own bodies. A test checks that it lists every route.
+"""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -25,21 +28,21 @@ _SECURITY: dict[str, list[Json]] = {
     "control": [{"adminKey": []}],
     "open": [],
 }
-_SCHEMES = {
+_SECURITY_SCHEMES = {
     "apiKey": {"type": "http", "scheme": "bearer", "description": "One of MUNTIN_API_KEYS, if that is set."},
     "apiKeyHeader": {"type": "apiKey", "in": "header", "name": "x-api-key", "description": "The same key."},
     "adminKey": {"type": "http", "scheme": "bearer", "description": "MUNTIN_ADMIN_KEY, if that is set."},
 }
-_TEXT = {"schema": {"type": "string"}}
+_STRING = {"schema": {"type": "string"}}
 
 
 class Rebuild(RebuildBody, CancelBody):
-    pass
+    """The new sizes of a model's KV cache, and how to change to them."""
 
 
 @dataclass(frozen=True)
-class Operation:
-    """With a body it is a POST, and without one a GET."""
+class ApiOperation:
+    """One route, as the document lists it. With a body it is a POST, and without one a GET."""
 
     path: str
     summary: str
@@ -51,33 +54,43 @@ class Operation:
 
 OPERATIONS = {
     "inference": [
-        Operation("/v1/models", "Every configured model", reply=shapes.ModelList),
-        Operation(
+        ApiOperation("/v1/models", "Every configured model", reply=shapes.ModelList),
+        ApiOperation(
             "/v1/models/{name}",
             "One model",
             reply=shapes.ModelCard,
             parameter={"name": "name", "in": "path", "required": True},
         ),
-        Operation("/v1/completions", "OpenAI's completions", CompletionBody, shapes.Completion),
-        Operation("/v1/chat/completions", "OpenAI's chat completions", ChatBody, shapes.ChatCompletion),
-        Operation("/v1/responses", "OpenAI's Responses, without stored state", ResponsesBody, shapes.Response),
-        Operation("/v1/messages", "Anthropic's messages", MessagesBody, shapes.Message),
-        Operation("/v1/messages/count_tokens", "The length of such a prompt", CountBody, shapes.TokenCount),
-        Operation("/tokenize", "The tokens of a text or a chat", TokenizeText | TokenizeChat, shapes.Tokenized),
-        Operation("/detokenize", "The text of tokens", Detokenize, shapes.Detokenized),
+        ApiOperation("/v1/completions", "OpenAI's completions", body=CompletionBody, reply=shapes.Completion),
+        ApiOperation("/v1/chat/completions", "OpenAI's chat completions", body=ChatBody, reply=shapes.ChatCompletion),
+        ApiOperation(
+            "/v1/responses", "OpenAI's Responses, without stored state", body=ResponsesBody, reply=shapes.Response
+        ),
+        ApiOperation("/v1/messages", "Anthropic's messages", body=MessagesBody, reply=shapes.Message),
+        ApiOperation(
+            "/v1/messages/count_tokens", "The length of such a prompt", body=CountBody, reply=shapes.TokenCount
+        ),
+        ApiOperation(
+            "/tokenize", "The tokens of a text or a chat", body=TokenizeText | TokenizeChat, reply=shapes.Tokenized
+        ),
+        ApiOperation("/detokenize", "The text of tokens", body=Detokenize, reply=shapes.Detokenized),
     ],
     "control": [
-        Operation("/v1/cluster", "Devices, models and recent events"),
-        Operation("/v1/models/load", "Load a model, and answer when done", NamedModel),
-        Operation("/v1/models/unload", "Unload a model, and answer when done", NamedModel),
-        Operation("/v1/cache/status", "The cache report", parameter={"name": "model", "in": "query"}),
-        Operation("/v1/cache/rebuild", "Resize a model's cache", Rebuild, Json, frozenset(HTTP_STATUS.values())),
-        Operation("/v1/cache/rebuild/cancel", "Roll back an uncommitted rebuild", CancelBody),
+        ApiOperation("/v1/cluster", "Devices, models and recent events"),
+        ApiOperation("/v1/models/load", "Load a model, and answer when done", body=NamedModel),
+        ApiOperation("/v1/models/unload", "Unload a model, and answer when done", body=NamedModel),
+        ApiOperation("/v1/cache/status", "The cache report", parameter={"name": "model", "in": "query"}),
+        ApiOperation(
+            "/v1/cache/rebuild", "Resize a model's cache", body=Rebuild, other_replies=frozenset(HTTP_STATUS.values())
+        ),
+        ApiOperation("/v1/cache/rebuild/cancel", "Roll back an uncommitted rebuild", body=CancelBody),
     ],
     "open": [
-        Operation("/health", "Whether every pinned model can generate", None, shapes.Health, frozenset({503})),
-        Operation("/metrics", "Prometheus series", reply=None),
-        Operation("/openapi.json", "This document"),
+        ApiOperation(
+            "/health", "Whether every pinned model can generate", reply=shapes.Health, other_replies=frozenset({503})
+        ),
+        ApiOperation("/metrics", "Prometheus series", reply=None),
+        ApiOperation("/openapi.json", "This document"),
     ],
 }
 
@@ -94,37 +107,57 @@ def routes() -> APIRouter:
 
 @cache
 def document() -> Json:
-    operations = [(group, operation) for group, listed in OPERATIONS.items() for operation in listed]
-    types = dict.fromkeys([shapes.Error, *(shape for _, o in operations for shape in (o.body, o.reply) if shape)])
-    found, definitions = TypeAdapter.json_schemas(
-        [(shape, "validation", TypeAdapter(shape)) for shape in types], ref_template="#/components/schemas/{model}"
+    """Return the OpenAPI document. It is built on first use."""
+    json_schemas, definitions = TypeAdapter.json_schemas(
+        [(shape, "validation", TypeAdapter(shape)) for shape in _all_shapes()],
+        ref_template="#/components/schemas/{model}",
     )
-    schemas = {shape: schema for (shape, _), schema in found.items()}
+    schemas = {shape: schema for (shape, _mode), schema in json_schemas.items()}
+    paths = {}
+    for group, operations in OPERATIONS.items():
+        for operation in operations:
+            method = "post" if operation.body else "get"
+            paths[operation.path] = {method: _describe(group, operation, schemas)}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Muntin", "version": "1", "description": "In a request, null counts as absent."},
-        "paths": {o.path: {"post" if o.body else "get": _describe(group, o, schemas)} for group, o in operations},
-        "components": {"schemas": definitions["$defs"], "securitySchemes": _SCHEMES},
+        "paths": paths,
+        "components": {"schemas": definitions["$defs"], "securitySchemes": _SECURITY_SCHEMES},
     }
 
 
-def _describe(group: str, operation: Operation, schemas: dict[Any, Json]) -> Json:
+def _all_shapes() -> list[Any]:
+    """Return the type of every body and reply, each once."""
+    used: list[Any] = [shapes.Error]
+    for operations in OPERATIONS.values():
+        for operation in operations:
+            used += [operation.body, operation.reply]
+    return [shape for shape in dict.fromkeys(used) if shape]
+
+
+def _describe(group: str, operation: ApiOperation, schemas: dict[Any, Json]) -> Json:
+    """Return the document's entry for one operation. `schemas` has the JSON schema of each body and reply."""
+
     def content(*options: Any) -> Json:
         listed = [schemas[option] for option in options]
         return {"application/json": {"schema": listed[0] if len(listed) == 1 else {"anyOf": listed}}}
 
-    success = content(operation.reply) if operation.reply else {"text/plain": _TEXT}
+    success = content(operation.reply) if operation.reply else {"text/plain": _STRING}
     if isinstance(operation.body, type) and issubclass(operation.body, GenerationBody):
         success["text/event-stream"] = {}
+
     responses: Json = {
         str(status): {"description": "See its `status`.", "content": content(operation.reply, shapes.Error)}
         for status in sorted(operation.other_replies)
     }
     responses["200"] = {"description": operation.summary, "content": success}
     if group == "inference" and operation.body:
-        responses["200"]["headers"] = {tolerance.HEADER: _TEXT | {"description": "The fields that were ignored."}}
+        responses["200"]["headers"] = {tolerance.HEADER: _STRING | {"description": "The fields that were ignored."}}
     responses["default"] = {"description": "A refusal or a failure", "content": content(shapes.Error)}
-    described = {"tags": [group], "summary": operation.summary, "security": _SECURITY[group], "responses": responses}
+
+    entry: Json = {"tags": [group], "summary": operation.summary, "security": _SECURITY[group], "responses": responses}
     if operation.body:
-        described["requestBody"] = {"required": True, "content": content(operation.body)}
-    return described | {"parameters": [operation.parameter | _TEXT]} if operation.parameter else described
+        entry["requestBody"] = {"required": True, "content": content(operation.body)}
+    if operation.parameter:
+        entry["parameters"] = [operation.parameter | _STRING]
+    return entry

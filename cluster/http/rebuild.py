@@ -1,4 +1,4 @@
-"""The routes of a live rebuild."""
+"""The routes of a live rebuild, which resizes a model's KV cache while it serves."""
 
 import secrets
 from typing import Any, Literal
@@ -10,8 +10,8 @@ from pydantic import Field
 from cluster.controller_link import ControllerLink
 from cluster.errors import ApiError
 from cluster.http import bodies
-from cluster.http.access import Access
-from cluster.http.models import Models
+from cluster.http.access import AccessPolicy
+from cluster.http.models import ModelHandles
 from cluster.rebuild_request import RebuildRequest, RebuildStatus
 
 HTTP_STATUS = {
@@ -27,8 +27,11 @@ HTTP_STATUS = {
 _TOKENS = "a multiple of the page size"
 
 
-class RebuildBody(bodies.Body):
-    """The ranges of sizes depend on the model and its devices, so the controller checks them."""
+class RebuildBody(bodies.StrictObject):
+    """The sizes to change, and how to go about it. Each description is also what a wrong value is told.
+
+    The ranges of the sizes depend on the model and its devices, so the controller checks those.
+    """
 
     num_tokens: int | None = Field(None, description=f"{_TOKENS}, at least max_model_len")
     num_pages: int | None = Field(None, description="a whole number of pages that hold at least max_model_len")
@@ -42,34 +45,38 @@ class RebuildBody(bodies.Body):
     if_revision: int | None = Field(None, description="a whole number")
 
 
-class CancelBody(bodies.Body):
+class CancelBody(bodies.StrictObject):
+    """The model whose rebuild to cancel. It may be left out if only one model is configured."""
+
     model: str | None = None
 
 
-def routes(models: Models, access: Access, controller: ControllerLink) -> APIRouter:
+def routes(models: ModelHandles, access: AccessPolicy, controller: ControllerLink) -> APIRouter:
     router = APIRouter()
 
     @router.post("/v1/cache/rebuild")
     async def rebuild(request: Request) -> Response:
         access.check_control(request)
         values = await bodies.read_object(request)
-        name = models.check_or_only(values.pop("model", None))
+        name = models.check_name_or_only(values.pop("model", None))
         try:
             body = bodies.validate(values, RebuildBody)
         except ApiError as error:
-            return _reply(
-                await controller.call("cache", name) | {"status": RebuildStatus.REJECTED, "error": error.message}
-            )
-        return _reply(await controller.call("rebuild", RebuildRequest(name, secrets.token_hex(8), **body.model_dump())))
+            # A wrong field gets the same shape of reply as a size that the controller rejects.
+            report = await controller.call("cache", name)
+            return _reply(report | {"status": RebuildStatus.REJECTED, "error": error.message})
+        rebuild_request = RebuildRequest(model=name, token=secrets.token_hex(8), **body.model_dump())
+        return _reply(await controller.call("rebuild", rebuild_request))
 
     @router.post("/v1/cache/rebuild/cancel")
     async def cancel(request: Request) -> Response:
         access.check_control(request)
-        name = models.check_or_only((await bodies.read(request, CancelBody)).model)
+        body = await bodies.read(request, CancelBody)
+        name = models.check_name_or_only(body.model)
         return JSONResponse(await controller.call("cancel_rebuild", name))
 
     return router
 
 
 def _reply(report: dict[str, Any]) -> Response:
-    return JSONResponse(report, HTTP_STATUS[report["status"]])
+    return JSONResponse(report, status_code=HTTP_STATUS[report["status"]])

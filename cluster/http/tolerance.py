@@ -1,7 +1,7 @@
-"""Reading the bodies that real clients send, which hold more fields than any one server knows.
+"""Tolerates the bodies that real clients send, which hold more fields than any one server knows.
 
-An unknown field is ignored, and named in a header. It is refused only if it is known to change a reply, or if it looks
-like a misspelling of a field that is read.
+An unknown field is ignored, and named in a response header. It is refused only if it is known to change a reply, or if
+it looks like a misspelling of a field that is read.
 """
 
 import re
@@ -14,35 +14,37 @@ from urllib.parse import quote
 from pydantic import ConfigDict
 
 from cluster.errors import invalid
-from cluster.http.bodies import Body
+from cluster.http.bodies import StrictObject
 from cluster.serving import limits
 
 HEADER = "x-muntin-ignored"
-HEADER_CHARACTERS = 2000
-"""Reverse proxies refuse a reply whose headers are over about 4 KiB."""
+MAX_HEADER_CHARACTERS = 2000
+"""The header is cut to this length, because reverse proxies refuse a reply whose headers are over about 4 KiB."""
 
 _NOT_MISSPELT = {"context", "mode", "speed"}
 """Real fields of these protocols that resemble `content`, `model` and `seed`."""
 
-_LONGEST_NAME = 100
+_MAX_NAME_CHARACTERS = 100
 
 
-class Tolerant(Body):
+class TolerantObject(StrictObject):
+    """An object of an inference request. It keeps unknown fields at validation, for `remove_ignored` to judge."""
+
     model_config = ConfigDict(extra="allow")
 
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     """Fields that would change the reply, each with the values at which it does not."""
 
     def skipped_as(self) -> str | None:
-        """The name under which this whole object is ignored, if it is."""
+        """Return the name to report if this whole object is ignored, and otherwise None."""
         return None
 
-    def dropped(self) -> list[str]:
-        """The paths, relative to this object, of any parts of its known fields that it ignores."""
+    def dropped_parts(self) -> list[str]:
+        """Return the paths, relative to this object, of any parts of its known fields that it ignores."""
         return []
 
 
-class Skipped(Tolerant):
+class SkippedObject(TolerantObject):
     """An object that is ignored whole, and named by its type."""
 
     type: str
@@ -51,70 +53,98 @@ class Skipped(Tolerant):
         return self.type
 
 
-def remove_ignored(body: Tolerant) -> list[str]:
+def remove_ignored(body: TolerantObject) -> list[str]:
     """Take the unknown fields out of a body, and return their paths. One that recurs in a list counts once."""
-    found: dict[tuple[str, str], str] = {}
-    _visit(body, path="", kind="", found=found)
-    return list(found.values())
+    ignored = _IgnoredPaths()
+    _visit(body, path="", unindexed_path="", ignored=ignored)
+    return list(ignored.paths.values())
 
 
 def header(paths: Iterable[str]) -> dict[str, str]:
-    """The paths are the client's text, so they are percent-encoded."""
+    """Return the header that names `paths`, if there are any. They are the client's text, so are percent-encoded."""
     value = ", ".join(quote(path, safe="") for path in paths)
-    if len(value) > HEADER_CHARACTERS:
-        value = f"{value[:HEADER_CHARACTERS].rpartition(' ')[0]} ..."
+    if len(value) > MAX_HEADER_CHARACTERS:
+        value = f"{value[:MAX_HEADER_CHARACTERS].rpartition(' ')[0]} ..."
     return {HEADER: value} if value else {}
 
 
-def _visit(part: Tolerant, path: str, kind: str, found: dict[tuple[str, str], str]) -> None:
-    """`kind` is `path` without its list indices."""
-    if skipped := part.skipped_as():
-        _note(found, kind, skipped, f"{re.sub(r'[0-9]+[.]$', '', path)}{skipped}")
+class _IgnoredPaths:
+    """Collects the paths of what a body's reader ignores. A name that recurs in a list keeps only its first path."""
+
+    def __init__(self) -> None:
+        self.paths: dict[tuple[str, str], str] = {}  # by the object's path without list indices, and the name in it
+
+    def has(self, unindexed_path: str, name: str) -> bool:
+        return (unindexed_path, name) in self.paths
+
+    def add(self, unindexed_path: str, name: str, full_path: str) -> None:
+        self.paths.setdefault((unindexed_path, name), full_path)
+        if len(self.paths) > limits.IGNORED_NAMES:
+            message = f"The body has more than {limits.IGNORED_NAMES} different fields that would be ignored."
+            raise invalid(None, message)
+
+
+def _visit(part: TolerantObject, path: str, unindexed_path: str, ignored: _IgnoredPaths) -> None:
+    """Remove the unknown fields of `part`, and of every object inside it.
+
+    The paths are prefixes, such as `messages.3.` for `path` and `messages.` for `unindexed_path`.
+    """
+    if skipped_name := part.skipped_as():
+        list_path = re.sub(r"[0-9]+[.]$", "", path)
+        ignored.add(unindexed_path, skipped_name, full_path=list_path + skipped_name)
         return
-    unknown = part.model_extra or {}
-    for name, value in unknown.items():
-        if name in part.unsupported and value not in part.unsupported[name]:
-            message = f"{path}{name} is not supported, and ignoring it would change the reply."
-            raise invalid(path + name, message, "unsupported_parameter")
-        if (kind, name := name[:_LONGEST_NAME]) not in found:
-            if name not in part.unsupported and (meant := _meant_by(name, type(part))):
-                raise invalid(path + name, f"{path}{name} is unknown; did you mean {meant}?", "unsupported_parameter")
-            _note(found, kind, name, path + name)
-    unknown.clear()
+    _remove_unknown_fields(part, path, unindexed_path, ignored)
     for name, value in vars(part).items():
-        if isinstance(value, Tolerant):
-            _visit(value, f"{path}{name}.", f"{kind}{name}.", found)
-        elif isinstance(value, list) and value and isinstance(value[0], Tolerant):
+        if isinstance(value, TolerantObject):
+            _visit(value, f"{path}{name}.", f"{unindexed_path}{name}.", ignored)
+        elif isinstance(value, list) and value and isinstance(value[0], TolerantObject):
             for index, member in enumerate(value):
-                _visit(member, f"{path}{name}.{index}.", f"{kind}{name}.", found)
-    for name in part.dropped():
-        _note(found, kind, name, path + name)
+                _visit(member, f"{path}{name}.{index}.", f"{unindexed_path}{name}.", ignored)
+    for name in part.dropped_parts():
+        ignored.add(unindexed_path, name, full_path=path + name)
 
 
-def _note(found: dict[tuple[str, str], str], kind: str, name: str, path: str) -> None:
-    found.setdefault((kind, name), path)
-    if len(found) > limits.IGNORED_NAMES:
-        raise invalid(None, f"The body has more than {limits.IGNORED_NAMES} different fields that would be ignored.")
+def _remove_unknown_fields(part: TolerantObject, path: str, unindexed_path: str, ignored: _IgnoredPaths) -> None:
+    """Remove one object's unknown fields. Refuse one that would change the reply, or that looks misspelt."""
+    unknown = part.model_extra or {}
+    for full_name, value in unknown.items():
+        if full_name in part.unsupported and value not in part.unsupported[full_name]:
+            message = f"{path}{full_name} is not supported, and ignoring it would change the reply."
+            raise invalid(path + full_name, message, "unsupported_parameter")
+        name = full_name[:_MAX_NAME_CHARACTERS]
+        if ignored.has(unindexed_path, name):
+            continue
+        if name not in part.unsupported and (meant := _field_meant_by(name, type(part))):
+            raise invalid(path + name, f"{path}{name} is unknown; did you mean {meant}?", "unsupported_parameter")
+        ignored.add(unindexed_path, name, full_path=path + name)
+    unknown.clear()
 
 
-def _meant_by(name: str, shape: type[Tolerant]) -> str | None:
-    """The field of which this name is a near miss: in its case, its separators, or a letter or two."""
+def _field_meant_by(name: str, object_class: type[TolerantObject]) -> str | None:
+    """Return the field of which `name` is a near miss: in its case, its separators, or a letter or two."""
     if name in _NOT_MISSPELT:
         return None
-    known, letters = _fields_by_letters(shape), _letters(name)
-    transposed = [each for each in known if sorted(each) == sorted(letters)]
-    close = transposed or get_close_matches(letters, known, n=1, cutoff=0.8)
-    if not close or re.fullmatch(rf"{known[close[0]]}_\w+", name):  # `reasoning_id` is a field of its own
+    known = _fields_by_letters(object_class)
+    letters = _letters(name)
+    anagrams = [candidate for candidate in known if sorted(candidate) == sorted(letters)]
+    candidates = anagrams or get_close_matches(letters, known, n=1, cutoff=0.8)
+    if not candidates:
         return None
-    shared = sum(block.size for block in SequenceMatcher(a=letters, b=close[0]).get_matching_blocks())
-    return known[close[0]] if transposed or max(len(letters), len(close[0])) - shared <= 2 else None
+    closest = candidates[0]
+    field = known[closest]
+    if re.fullmatch(rf"{field}_\w+", name):  # `reasoning_id` is a field of its own, not a misspelt `reasoning`.
+        return None
+    shared_letters = sum(block.size for block in SequenceMatcher(a=letters, b=closest).get_matching_blocks())
+    differing_letters = max(len(letters), len(closest)) - shared_letters
+    return field if anagrams or differing_letters <= 2 else None
 
 
 @cache
-def _fields_by_letters(shape: type[Tolerant]) -> dict[str, str]:
-    names = (field.alias or name for name, field in shape.model_fields.items())
+def _fields_by_letters(object_class: type[TolerantObject]) -> dict[str, str]:
+    names = (field.alias or name for name, field in object_class.model_fields.items())
     return {_letters(name): name for name in names}
 
 
 def _letters(name: str) -> str:
+    """Return the name in lower case and without separators."""
     return re.sub(r"[-_ ]", "", name.lower())

@@ -28,7 +28,7 @@ MODEL = "maker/model"
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """The client reads its variables when it is imported, so they are set both for this process and for others."""
+    """A mock hub. The client reads its variables on import, so they are set both for this process and for others."""
     with mock_hub() as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
@@ -53,6 +53,7 @@ def fetch():
 
 
 def check():
+    """Run `muntin check` on the model, and return the error that it finds, if any."""
     (report,) = json.loads(CliRunner().invoke(app, ["check", MODEL, "--gpus", "0", "--json"]).stdout)["models"]
     return report["error"]
 
@@ -83,7 +84,8 @@ def test_a_gated_model_names_the_token_and_loads_with_it(repository, monkeypatch
 
 
 def test_a_gate_is_named_when_only_the_weights_are_missing_from_the_cache(repository):
-    source, repository.gated = resolve(MODEL, "main"), True
+    source = resolve(MODEL, "main")
+    repository.gated = True
     for attempt in (source.fetch, source.check_weights):
         with pytest.raises(ModelError, match=r"is gated.*HF_TOKEN"):
             attempt()
@@ -107,7 +109,8 @@ def test_an_outage_is_worth_retrying_and_does_not_stop_a_cached_model(repository
         fetch()
     assert not is_permanent(refusal.value)
     repository.status = None
-    online, repository.status = fetch(), 500
+    online = fetch()
+    repository.status = 500
     assert fetch() == online
 
 
@@ -185,7 +188,8 @@ def test_a_head_of_its_own_is_described_once_the_weights_are_there(repository):
 
 def test_a_slow_download_outlasts_the_timeout_for_all_who_wait_for_it(repository):
     """The second download only waits for the lock that the first, in another process, holds."""
-    repository.seconds, source = 3.0, resolve(MODEL, "main")
+    source = resolve(MODEL, "main")
+    repository.seconds = 3.0
     script = f"""
 from cluster import hub, hub_client
 hub_client.unless_stalled({MODEL!r}, 1, hub.resolve({MODEL!r}, "main").fetch)

@@ -12,7 +12,7 @@ from rich.text import Text
 from typer.testing import CliRunner
 
 from cluster.cli.main import app
-from cluster.cli.server import _refusal
+from cluster.cli.server import _command_error_for
 from tests.support.folders import edit_config, edit_weights, with_own_head
 from tests.support.models import GPT_NEO, SMOLLM
 from tests.support.ray_cluster import ROOT
@@ -31,14 +31,13 @@ def test_help_imports_nothing_heavy():
 def test_check_takes_keys_as_flags(tiny):
     flags = "--num-tokens", 32_768, "--swa-full-tokens-ratio=0.3", "--cpu-devices", 2, "--tensor-parallel-size", 2
     (report,) = json.loads(muntin("check", tiny("gemma3"), *flags, "--gpus", 0, "--json").stdout)["models"]
-    assert (report["geometry"]["num_swa_pages"], report["swa_capacity_source"], report["error"]) == (
-        614,
-        "explicit",
-        None,
-    )
+    assert report["geometry"]["num_swa_pages"] == 614
+    assert report["swa_capacity_source"] == "explicit"
+    assert report["error"] is None
 
 
 def checked(folder):
+    """Run `muntin check` on a folder, and return its exit code and the model's report."""
     result = muntin("check", folder, "--gpus", 0, "--dtype", "float32", "--num-tokens", 1024, "--json")
     (report,) = json.loads(result.stdout)["models"]
     return result.exit_code, report
@@ -58,7 +57,10 @@ def checked(folder):
 )
 def test_check_finds_a_file_that_a_load_would_fail_on(tiny, tmp_path, name, content, message):
     file = shutil.copytree(tiny("gpt2"), tmp_path / "model") / name
-    file.unlink() if content is None else file.write_text(content)
+    if content is None:
+        file.unlink()
+    else:
+        file.write_text(content)
     code, report = checked(file.parent)
     assert code == 1 and message in report["error"]
 
@@ -69,7 +71,9 @@ def test_check_finds_missing_and_misshapen_tensors_and_still_sizes_the_model(tin
     assert "c_fc.weight has shape [96, 384]" in checked(folder)[1]["error"]
     edit_weights(folder, lambda weights: {name: tensor for name, tensor in weights.items() if "wpe" not in name})
     code, report = checked(folder)
-    assert (code, report["geometry"]["num_pages"]) == (1, 64) and "lack the tensor transformer.wpe" in report["error"]
+    assert code == 1
+    assert report["geometry"]["num_pages"] == 64
+    assert "lack the tensor transformer.wpe" in report["error"]
 
 
 def test_check_counts_a_head_that_the_config_calls_tied(tiny, tmp_path):
@@ -123,4 +127,6 @@ def test_cancel_ignores_no_other_option(option):
 
 @pytest.mark.parametrize(("status", "code"), [(400, 2), (409, 4), (429, 4), (503, 1)])
 def test_a_refusal_that_may_pass_has_an_exit_code_of_its_own(status, code):
-    assert _refusal(HTTPError("", status, "", {}, io.BytesIO(b'{"error": {"message": "No."}}'))).code == code
+    body = io.BytesIO(b'{"error": {"message": "No."}}')
+    error = HTTPError(url="", code=status, msg="", hdrs={}, fp=body)
+    assert _command_error_for(error).code == code

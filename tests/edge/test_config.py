@@ -1,3 +1,5 @@
+"""Reading `args` and Serve config files, and the messages for wrong ones."""
+
 import pytest
 
 from cluster import serve_file

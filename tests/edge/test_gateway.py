@@ -1,4 +1,4 @@
-"""What the gateway decides by itself, so without Ray."""
+"""What the gateway decides by itself, tested without Ray."""
 
 import asyncio
 import json
@@ -43,10 +43,12 @@ def test_every_route_wants_its_own_key_and_no_salt_leads_to_another_keys_cache(m
     monkeypatch.setenv("MUNTIN_API_KEYS", "first-secret, second-secret")
     monkeypatch.setenv("MUNTIN_ADMIN_KEY", "admin-secret")
     caplog.set_level(logging.DEBUG)
-    with TestClient(gateway(handle := Handle())) as http:
+    handle = Handle()
+    with TestClient(gateway(handle)) as http:
         check_keys(http, openapi.document(), "second-secret", "admin-secret")
 
         def salts(key, salt):
+            """Call each generating route, and return the cache salts that reached the model."""
             for path, body in requests("Hi", "m").items():
                 assert http.post(path, json=body | {"cache_salt": salt}, headers={"x-api-key": key}).status_code == 200
             return {generation.cache_salt for generation in handle.generations[-4:]}
@@ -199,7 +201,9 @@ def test_only_a_stream_says_that_it_is_waiting(tmp_path, monkeypatch):
             placed("g")
             yield RequestOutput("", [5], [], 0, FinishReason.LENGTH)
 
-        generation, loaded, items = Generation(["Hi"], stream=stream), asyncio.Event(), []
+        generation = Generation(["Hi"], stream=stream)
+        loaded = asyncio.Event()
+        items = []
         if not stream:
             asyncio.get_running_loop().call_later(0.02, loaded.set)
         async for item in reply.Reply(model, generation, await model.tasks(generation)).run(
@@ -213,5 +217,8 @@ def test_only_a_stream_says_that_it_is_waiting(tmp_path, monkeypatch):
     monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", 0.001)
     write_tokenizer(tmp_path, None)
     model = ServedModel(tmp_path, 300, 100)
-    streamed, (whole,) = asyncio.run(scenario(True)), asyncio.run(scenario(False))
-    assert streamed[:2] == [Waiting(None)] * 2 and streamed[-1].choices == whole.choices and whole.replica == "g"
+    streamed = asyncio.run(scenario(stream=True))
+    (whole,) = asyncio.run(scenario(stream=False))
+    assert streamed[:2] == [Waiting(None)] * 2
+    assert streamed[-1].choices == whole.choices
+    assert whole.replica == "g"

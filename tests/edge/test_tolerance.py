@@ -36,20 +36,28 @@ def post(http):
 
 
 def ignored(response):
+    """Return the paths that a successful response names as ignored."""
     assert response.status_code == 200, response.text
     return response.headers["x-muntin-ignored"].split(", ") if "x-muntin-ignored" in response.headers else []
 
 
 def objects_in(value, path=""):
-    """Each object of a body with its path, but not the schemas and arguments, whose keys are the client's own."""
+    """Yield each object of a body with its path, but not schemas and arguments, whose keys are the client's own."""
+    members = ()
     if isinstance(value, dict):
         yield path, value
-    for key, member in value.items() if isinstance(value, dict) else enumerate(value) if type(value) is list else ():
-        if key not in ("parameters", "input_schema", "schema") and (key, type(member)) != ("input", dict):
+        members = value.items()
+    elif isinstance(value, list):
+        members = enumerate(value)
+    for key, member in members:
+        is_schema = key in ("parameters", "input_schema", "schema")
+        is_arguments = key == "input" and isinstance(member, dict)
+        if not (is_schema or is_arguments):
             yield from objects_in(member, f"{path}{key}.")
 
 
-TEXT, SCHEMA = [{"type": "text", "text": "Hi"}], {"schema": {"type": "object"}}
+TEXT = [{"type": "text", "text": "Hi"}]
+SCHEMA = {"schema": {"type": "object"}}
 FULL_BODIES = {
     COMPLETIONS: {"stream_options": {"include_usage": True}, "structured_outputs": {"regex": "a"}},
     CHAT: {

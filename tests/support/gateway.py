@@ -4,17 +4,19 @@ from types import SimpleNamespace
 
 from cluster.config import parse
 from cluster.errors import ApiError
-from cluster.http.gateway import application
-from cluster.http.models import Models
+from cluster.http.gateway import create_app
+from cluster.http.models import ModelHandles
 from cluster.serving.messages import Choice, Delta, Ending, Kind, Part, Usage
 
 
 class Handle:
-    """Stands in for a model's deployment, and answers with `items`."""
+    """Stands in for a model's deployment. It keeps each request in `generations`, and answers with `items`."""
 
     def __init__(self):
         self.generations = []
-        self.items = [Delta("g", 0.0, Usage(1, 0, 1), [Choice(0, [Part(Kind.TEXT, "Hi")], ending=Ending.STOP)], True)]
+        choice = Choice(index=0, parts=[Part(Kind.TEXT, "Hi")], ending=Ending.STOP)
+        usage = Usage(prompt_tokens=1, completion_tokens=1)
+        self.items = [Delta(replica="g", first_token_at=0.0, usage=usage, choices=[choice], last=True)]
 
     def options(self, **_):
         return self
@@ -26,8 +28,12 @@ class Handle:
 
 
 def gateway(handle, **keys):
+    """Return the gateway's application over `handle`, with no controller. `keys` are further config keys."""
+
     async def no_controller(*_):
         raise ApiError(503, "controller_unavailable", "There is none.")
 
     config = parse({"models": [{"model": "m"}]} | keys)
-    return application(Models(config, {"m": handle}), SimpleNamespace(call=no_controller), config.allowed_origins)
+    models = ModelHandles(config, {"m": handle})
+    controller = SimpleNamespace(call=no_controller)
+    return create_app(models, controller, config.allowed_origins)

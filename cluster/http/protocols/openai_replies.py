@@ -1,4 +1,4 @@
-"""OpenAI's completions and chat completions, whole and streamed."""
+"""Writes the replies of OpenAI's completions and chat completions, whole and streamed."""
 
 import time
 from abc import abstractmethod
@@ -6,30 +6,31 @@ from collections import Counter
 
 from cluster.errors import ApiError
 from cluster.http.protocols.openai_requests import ChoicesBody
-from cluster.http.protocols.writers import Writer, event, finite, new_id, scored_tokens
-from cluster.serving.messages import Choice, Delta, Json, Kind, Part, Usage
+from cluster.http.protocols.writers import ReplyWriter, finite_logprob, new_id, scored_tokens, sse_event
+from cluster.serving.messages import Choice, Delta, Json, Kind, Part, TokenScore, Usage
 
 
 def error_body(error: ApiError) -> Json:
-    kind = "server_error" if error.status >= 500 else "rate_limit_error" if error.status == 429 else None
-    return {
-        "error": {
-            "message": error.message,
-            "type": kind or "invalid_request_error",
-            "param": error.field,
-            "code": error.code,
-        }
-    }
+    """Return an error in OpenAI's shape."""
+    if error.status >= 500:
+        kind = "server_error"
+    elif error.status == 429:
+        kind = "rate_limit_error"
+    else:
+        kind = "invalid_request_error"
+    return {"error": {"message": error.message, "type": kind, "param": error.field, "code": error.code}}
 
 
-class ChoicesWriter(Writer):
-    prefix: str
-    whole_object: str
-    chunk_object: str
+class ChoicesWriter(ReplyWriter):
+    """Writes a reply as a list of choices. A subclass says what a choice holds."""
+
+    id_prefix: str
+    whole_object: str  # the `object` field of a whole reply
+    chunk_object: str  # the `object` field of a streamed chunk
 
     def __init__(self, body: ChoicesBody) -> None:
         self._body = body
-        self.id = new_id(self.prefix)
+        self.id = new_id(self.id_prefix)
         self._head = {"id": self.id, "created": int(time.time()), "model": body.model}
 
     def whole(self, delta: Delta) -> Json:
@@ -37,82 +38,119 @@ class ChoicesWriter(Writer):
         return self._head | {"object": self.whole_object, "choices": choices, "usage": _usage(delta.usage)}
 
     def events(self, delta: Delta) -> str:
-        options, head = self._body.stream_options, self._head | {"object": self.chunk_object}
+        options = self._body.stream_options
+        head = self._head | {"object": self.chunk_object}
         if options.include_usage:
             head["usage"] = _usage(delta.usage) if options.continuous_usage_stats else None
-        text = "".join(event(head | {"choices": [self._choice(choice)]}) for choice in delta.choices)
-        if delta.last and options.include_usage:
-            text += event(head | {"choices": [], "usage": _usage(delta.usage)})
-        return text + "data: [DONE]\n\n" if delta.last else text
+        text = "".join(sse_event(head | {"choices": [self._choice(choice)]}) for choice in delta.choices)
+        if delta.last:
+            if options.include_usage:
+                text += sse_event(head | {"choices": [], "usage": _usage(delta.usage)})
+            text += "data: [DONE]\n\n"
+        return text
 
     def error_event(self, error: ApiError) -> str:
-        return event(error_body(error))
+        return sse_event(error_body(error))
 
     def _choice(self, choice: Choice) -> Json:
         logprobs = self._logprobs(choice) if choice.scores else None
         written = {"index": choice.index, **self._content(choice), "logprobs": logprobs, "finish_reason": choice.ending}
-        if (reason := choice.stop or choice.stop_token) is not None:
-            written["stop_reason"] = reason
-        return written | {"token_ids": choice.tokens} if self._body.return_token_ids else written
+        stop_reason = choice.stop or choice.stop_token
+        if stop_reason is not None:
+            written["stop_reason"] = stop_reason
+        if self._body.return_token_ids:
+            written["token_ids"] = choice.tokens
+        return written
 
     @abstractmethod
-    def _content(self, choice: Choice) -> Json: ...
+    def _content(self, choice: Choice) -> Json:
+        """Return the fields of a choice that hold what was generated."""
 
     @abstractmethod
-    def _logprobs(self, choice: Choice) -> Json: ...
+    def _logprobs(self, choice: Choice) -> Json:
+        """Return the `logprobs` field of a choice that has scores."""
 
 
 class CompletionWriter(ChoicesWriter):
-    prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+    """Writes a reply of `/v1/completions`."""
+
+    id_prefix = "cmpl-"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, body: ChoicesBody) -> None:
         super().__init__(body)
-        self._offsets = Counter[int]()
+        self._text_offsets = Counter[int]()  # the characters so far, by choice
 
     def _content(self, choice: Choice) -> Json:
         return {"text": choice.text()}
 
     def _logprobs(self, choice: Choice) -> Json:
-        offsets, scores = [], choice.scores
+        scores = choice.scores
+        offsets = []
         for score in scores:
-            offsets.append(self._offsets[choice.index])
+            offsets.append(self._text_offsets[choice.index])
             if score.shown:
-                self._offsets[choice.index] += sum(byte & 0xC0 != 0x80 for byte in score.bytes)  # characters begun
+                self._text_offsets[choice.index] += _count_characters_begun(score.bytes)
         return {
             "tokens": [score.text for score in scores],
-            "token_logprobs": [finite(score) for score in scores],
-            "top_logprobs": [
-                None if score.logprob is None else {each.text: finite(each) for each in (score, *reversed(score.top))}
-                for score in scores
-            ],
+            "token_logprobs": [finite_logprob(score) for score in scores],
+            "top_logprobs": [_top_logprobs(score) for score in scores],
             "text_offset": offsets,
         }
 
 
 class ChatWriter(ChoicesWriter):
-    prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    """Writes a reply of `/v1/chat/completions`."""
+
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(self, body: ChoicesBody) -> None:
         super().__init__(body)
-        self._calls: dict[int, int] = {}  # how many each choice has begun, once it has been written to
+        self._calls_begun: dict[int, int] = {}  # by choice; a choice is absent until its first chunk
 
     def _content(self, choice: Choice) -> Json:
-        message: Json = {} if choice.index in self._calls else {"role": "assistant"}
-        self._calls.setdefault(choice.index, 0)
+        message: Json = {}
+        if choice.index not in self._calls_begun:  # Only a choice's first chunk names the role.
+            message["role"] = "assistant"
+            self._calls_begun[choice.index] = 0
         calls = [self._call(choice.index, part) for part in choice.parts if part.kind is Kind.CALL]
-        message["content"] = choice.text() or (None if calls and not self._body.stream else "")
-        optional = {"reasoning_content": choice.text(Kind.REASONING), "tool_calls": calls}
-        return {"delta" if self._body.stream else "message": message | {k: v for k, v in optional.items() if v}}
+        empty_content = None if calls and not self._body.stream else ""
+        message["content"] = choice.text() or empty_content
+        if reasoning := choice.text(Kind.REASONING):
+            message["reasoning_content"] = reasoning
+        if calls:
+            message["tool_calls"] = calls
+        return {"delta": message} if self._body.stream else {"message": message}
 
-    def _call(self, choice: int, part: Part) -> Json:
-        call: Json = {"function": {"arguments": part.text}}
+    def _call(self, choice_index: int, part: Part) -> Json:
+        """Return one entry of `tool_calls`. A part with a name begins a call, and one without continues the last."""
+        call: Json
         if part.name:
-            self._calls[choice] += 1
+            self._calls_begun[choice_index] += 1
             call = {"id": new_id("call_"), "type": "function", "function": {"name": part.name, "arguments": part.text}}
-        return {"index": self._calls[choice] - 1} | call if self._body.stream else call
+        else:
+            call = {"function": {"arguments": part.text}}
+        if self._body.stream:
+            return {"index": self._calls_begun[choice_index] - 1} | call
+        return call
 
     def _logprobs(self, choice: Choice) -> Json:
         return {"content": scored_tokens(choice.scores)}
+
+
+def _count_characters_begun(utf8: bytes) -> int:
+    """Count the bytes that are not continuation bytes. A token may hold only part of a character."""
+    return sum(byte & 0xC0 != 0x80 for byte in utf8)
+
+
+def _top_logprobs(score: TokenScore) -> Json | None:
+    """Return the chosen token and its alternatives by their text. Of alternatives with one text, the likeliest wins."""
+    if score.logprob is None:
+        return None
+    return {candidate.text: finite_logprob(candidate) for candidate in (score, *reversed(score.top))}
 
 
 def _usage(usage: Usage) -> Json:

@@ -1,4 +1,4 @@
-"""OpenAI's Responses, whole and streamed."""
+"""Writes the replies of OpenAI's Responses, whole and streamed."""
 
 import time
 from collections.abc import Iterator
@@ -8,13 +8,24 @@ from cluster.errors import ApiError
 from cluster.http.protocols.openai_replies import error_body
 from cluster.http.protocols.responses_requests import ResponsesBody
 from cluster.http.protocols.responses_tools import custom_input
-from cluster.http.protocols.writers import Block, BlockWriter, new_id
+from cluster.http.protocols.writers import BlockWriter, ReplyBlock, new_id
 from cluster.serving.messages import Choice, Ending, Json, Kind, Usage
 
-_REPEATED = {"model", "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"}
-_REPEATED |= {"temperature", "text", "tool_choice", "top_p", "truncation"}
-_PREFIXES = {Kind.TEXT: "msg_", Kind.REASONING: "rs_", Kind.CALL: "fc_"}
-_EVENTS = {
+_ECHOED_FIELDS = {
+    "model",
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "parallel_tool_calls",
+    "reasoning",
+    "temperature",
+    "text",
+    "tool_choice",
+    "top_p",
+    "truncation",
+}
+_ID_PREFIXES = {Kind.TEXT: "msg_", Kind.REASONING: "rs_", Kind.CALL: "fc_"}
+_TEXT_EVENT_TYPES = {
     Kind.TEXT: "response.output_text",
     Kind.REASONING: "response.reasoning_text",
     Kind.CALL: "response.function_call_arguments",
@@ -22,11 +33,14 @@ _EVENTS = {
 
 
 class ResponsesWriter(BlockWriter):
+    """Writes a reply of `/v1/responses`. Each block becomes one item of its `output`."""
+
     def __init__(self, body: ResponsesBody) -> None:
         super().__init__()
-        self.id, self._sequence = new_id("resp_"), count()
+        self.id = new_id("resp_")
+        self._sequence_numbers = count()
         self._tools = body.flat_tools
-        self._head: Json = body.model_dump(include=_REPEATED, by_alias=True) | {
+        self._head: Json = body.model_dump(include=_ECHOED_FIELDS, by_alias=True) | {
             "id": self.id,
             "store": False,
             "tools": [tool.model_dump() for tool in body.tools if not tool.skipped_as()],
@@ -40,19 +54,23 @@ class ResponsesWriter(BlockWriter):
         }
 
     def error_event(self, error: ApiError) -> str:
-        """The fields stand at the top, as the protocol has it, and under `error`, which makes its client raise."""
+        """Return an error event that has the error's fields twice.
+
+        The protocol puts them at the top level, but the official client raises only if they are under `error`.
+        """
         body = error_body(error)
         return self._event(body["error"] | body | {"type": "error"})
 
     def _event(self, body: Json) -> str:
-        return super()._event(body | {"sequence_number": next(self._sequence)})
+        return super()._event(body | {"sequence_number": next(self._sequence_numbers)})
 
     def _reply(self, last: Choice, usage: Usage) -> Json:
-        *earlier, final = self._blocks
+        output = [self._item(block, "completed") for block in self._blocks[:-1]]
+        output.append(self._item(self._blocks[-1], _status(last)))
         return self._head | {
             "status": _status(last),
             "incomplete_details": {"reason": "max_output_tokens"} if last.ending is Ending.LENGTH else None,
-            "output": [*(self._item(block, "completed") for block in earlier), self._item(final, _status(last))],
+            "output": output,
             "usage": {
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -66,26 +84,30 @@ class ResponsesWriter(BlockWriter):
         yield {"type": "response.created", "response": self._head}
         yield {"type": "response.in_progress", "response": self._head}
 
-    def _open(self, block: Block) -> Iterator[Json]:
-        item: Json = self._item(block, "in_progress") | ({} if block.kind is Kind.CALL else {"content": []})
+    def _open(self, block: ReplyBlock) -> Iterator[Json]:
+        item = self._item(block, "in_progress")
+        if block.kind is not Kind.CALL:
+            item["content"] = []  # Its one part is added by the next event.
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if block.kind is not Kind.CALL:
-            yield {"type": "response.content_part.added", **_place(block), "part": _part(block)}
+            yield {"type": "response.content_part.added", **_position(block), "part": _content_part(block)}
 
-    def _grow(self, block: Block, text: str) -> Iterator[Json]:
-        if not self._is_custom_call(block):  # its input is a JSON string, which is decoded once it is whole
+    def _grow(self, block: ReplyBlock, text: str) -> Iterator[Json]:
+        if not self._is_custom_call(
+            block
+        ):  # A custom call's input is a JSON string, which is decoded once it is whole.
             yield _text_event(block, "delta") | {"delta": text}
 
-    def _close(self, block: Block, last: Choice | None) -> Iterator[Json]:
+    def _close(self, block: ReplyBlock, last: Choice | None) -> Iterator[Json]:
         if self._is_custom_call(block):
             text = custom_input(block.text)
-            yield {"type": "response.custom_tool_call_input.delta", **_place(block), "delta": text}
-            yield {"type": "response.custom_tool_call_input.done", **_place(block), "input": text}
+            yield {"type": "response.custom_tool_call_input.delta", **_position(block), "delta": text}
+            yield {"type": "response.custom_tool_call_input.done", **_position(block), "input": text}
         elif block.kind is Kind.CALL:
             yield _text_event(block, "done") | {"name": self._tools.callee(block.name).name, "arguments": block.text}
         else:
             yield _text_event(block, "done") | {"text": block.text}
-            yield {"type": "response.content_part.done", **_place(block), "part": _part(block)}
+            yield {"type": "response.content_part.done", **_position(block), "part": _content_part(block)}
         yield {
             "type": "response.output_item.done",
             "output_index": block.index,
@@ -95,15 +117,16 @@ class ResponsesWriter(BlockWriter):
     def _end(self, last: Choice, usage: Usage) -> Iterator[Json]:
         yield {"type": f"response.{_status(last)}", "response": self._reply(last, usage)}
 
-    def _is_custom_call(self, block: Block) -> bool:
+    def _is_custom_call(self, block: ReplyBlock) -> bool:
         return block.kind is Kind.CALL and self._tools.callee(block.name).is_custom
 
-    def _item(self, block: Block, status: str) -> Json:
-        item = {"id": _PREFIXES[block.kind] + block.id, "status": status}
+    def _item(self, block: ReplyBlock, status: str) -> Json:
+        """Return a block as an item of `output`."""
+        item = {"id": _ID_PREFIXES[block.kind] + block.id, "status": status}
         if block.kind is Kind.REASONING:
-            return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
+            return item | {"type": "reasoning", "summary": [], "content": [_content_part(block)]}
         if block.kind is Kind.TEXT:
-            return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
+            return item | {"type": "message", "role": "assistant", "content": [_content_part(block)]}
         callee = self._tools.callee(block.name)
         item |= {"call_id": f"call_{block.id}", "name": callee.name}
         if callee.namespace:
@@ -117,17 +140,19 @@ def _status(last: Choice | None) -> str:
     return "incomplete" if last and last.ending is Ending.LENGTH else "completed"
 
 
-def _place(block: Block) -> Json:
-    place = {"item_id": _PREFIXES[block.kind] + block.id, "output_index": block.index}
-    return place if block.kind is Kind.CALL else place | {"content_index": 0}
+def _position(block: ReplyBlock) -> Json:
+    """Return the fields by which an event says which block it is about."""
+    position = {"item_id": _ID_PREFIXES[block.kind] + block.id, "output_index": block.index}
+    return position if block.kind is Kind.CALL else position | {"content_index": 0}
 
 
-def _text_event(block: Block, stage: str) -> Json:
-    body = {"type": f"{_EVENTS[block.kind]}.{stage}", **_place(block)}
+def _text_event(block: ReplyBlock, stage: str) -> Json:
+    """Return the common fields of an event about a block's text. `stage` is delta or done."""
+    body = {"type": f"{_TEXT_EVENT_TYPES[block.kind]}.{stage}", **_position(block)}
     return body | {"logprobs": []} if block.kind is Kind.TEXT else body
 
 
-def _part(block: Block) -> Json:
+def _content_part(block: ReplyBlock) -> Json:
     if block.kind is Kind.REASONING:
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": []}

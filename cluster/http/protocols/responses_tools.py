@@ -9,28 +9,34 @@ from pydantic import StringConstraints
 from pydantic_core import from_json
 
 from cluster.http.protocols import fields
-from cluster.http.protocols.fields import TOOLS
-from cluster.http.tolerance import Skipped, Tolerant
+from cluster.http.protocols.fields import TOOL_LIST
+from cluster.http.tolerance import SkippedObject, TolerantObject
 from cluster.serving.messages import Json, Tool
 
-_HOSTED = "web_search|file_search|code_interpreter|image_generation|mcp|tool_search|programmatic_tool_calling"
+_HOSTED_TOOLS = "web_search|file_search|code_interpreter|image_generation|mcp|tool_search|programmatic_tool_calling"
 
 
 class FunctionTool(fields.Function):
+    """A function that the model may call."""
+
     type: Literal["function"]
 
 
-class AnyText(Tolerant):
+class AnyText(TolerantObject):
+    """The format of a custom tool that takes any text."""
+
     type: Literal["text"]
 
 
-class Grammar(Tolerant):
+class Grammar(TolerantObject):
+    """The grammar of a custom tool's input. The model is shown it, but it is not enforced."""
+
     type: Literal["grammar"]
     syntax: Literal["lark", "regex"]
     definition: str
 
 
-class CustomTool(Tolerant):
+class CustomTool(TolerantObject):
     """A tool that takes free text. It becomes a function with one parameter, `input`."""
 
     type: Literal["custom"]
@@ -39,30 +45,33 @@ class CustomTool(Tolerant):
     format: AnyText | Grammar = AnyText(type="text")
 
     def tool(self) -> Tool:
-        meaning = "The tool's whole input, as plain text."
+        input_description = "The tool's whole input, as plain text."
         if isinstance(self.format, Grammar):
-            meaning += f" It must match this {self.format.syntax} grammar:\n{self.format.definition}"
-        properties = {"input": {"type": "string", "description": meaning}}
-        return Tool(self.name, self.description, {"type": "object", "properties": properties, "required": ["input"]})
+            input_description += f" It must match this {self.format.syntax} grammar:\n{self.format.definition}"
+        properties = {"input": {"type": "string", "description": input_description}}
+        parameters = {"type": "object", "properties": properties, "required": ["input"]}
+        return Tool(name=self.name, description=self.description, parameters=parameters)
 
 
-class Namespace(Tolerant):
+class Namespace(TolerantObject):
+    """A named group of tools."""
+
     type: Literal["namespace"]
     name: fields.ToolName
     description: str = ""
-    tools: Annotated[list[FunctionTool | CustomTool], TOOLS]
+    tools: Annotated[list[FunctionTool | CustomTool], TOOL_LIST]
 
 
-class HostedTool(Skipped):
-    """One that OpenAI's own servers would run. The model is not told of it."""
+class HostedTool(SkippedObject):
+    """A tool that OpenAI's own servers would run. The model is not told of it."""
 
-    type: Annotated[str, StringConstraints(pattern=rf"^({_HOSTED})(_preview)?[0-9_]{{0,11}}$")]
+    type: Annotated[str, StringConstraints(pattern=rf"^({_HOSTED_TOOLS})(_preview)?[0-9_]{{0,11}}$")]
 
 
-class HostedItem(Skipped):
-    """What a hosted tool did earlier in a conversation that began at OpenAI."""
+class HostedItem(SkippedObject):
+    """The work of a hosted tool, in a conversation that began at OpenAI. It is ignored."""
 
-    type: Annotated[str, StringConstraints(pattern=rf"^({_HOSTED})_(call|output|list_tools|approval_\w{{1,8}})$")]
+    type: Annotated[str, StringConstraints(pattern=rf"^({_HOSTED_TOOLS})_(call|output|list_tools|approval_\w{{1,8}})$")]
 
 
 AnyTool = FunctionTool | CustomTool | Namespace | HostedTool
@@ -78,27 +87,37 @@ class Callee:
 
 
 class FlatTools:
-    """The functions that the model is offered, and the way back from their names."""
+    """Flattens a request's tools into the functions that the model is offered, and maps their names back."""
 
     def __init__(self, given: Sequence[AnyTool]) -> None:
         self.tools: list[Tool] = []
-        self._callees: dict[str, Callee] = {}
-        for each in given:
-            if isinstance(each, Namespace):
-                for index, member in enumerate(each.tools):
-                    introduction = f"About all tools of {each.name}: {each.description}\n\n"
-                    self._add(member, each.name, introduction if each.description and index == 0 else "")
-            elif not isinstance(each, HostedTool):
-                self._add(each)
-        uses = Counter(callee.name for callee in self._callees.values())
-        self._by_own_name = {callee.name: flat for flat, callee in self._callees.items() if uses[callee.name] == 1}
+        self._callees: dict[str, Callee] = {}  # by flat name
+        for tool in given:
+            if isinstance(tool, Namespace):
+                self._add_namespace(tool)
+            elif not isinstance(tool, HostedTool):
+                self._add(tool)
+        name_counts = Counter(callee.name for callee in self._callees.values())
+        # For each tool whose own name is unambiguous, its flat name.
+        self._flat_names = {
+            callee.name: flat for flat, callee in self._callees.items() if name_counts[callee.name] == 1
+        }
 
     def resolve(self, name: str) -> str:
-        """The flat name. A client or a model may leave the namespace out, where no other tool has that name."""
-        return name if name in self._callees else self._by_own_name.get(name, name)
+        """Return the flat name. A client or a model may leave out the namespace if no other tool has that name."""
+        return name if name in self._callees else self._flat_names.get(name, name)
 
     def callee(self, name: str) -> Callee:
+        """Return the client's tool for a name that the model called."""
         return self._callees.get(self.resolve(name), Callee(name))
+
+    def _add_namespace(self, namespace: Namespace) -> None:
+        """Add a namespace's tools. Its description goes before that of the first."""
+        introduction = ""
+        if namespace.description:
+            introduction = f"About all tools of {namespace.name}: {namespace.description}\n\n"
+        for index, member in enumerate(namespace.tools):
+            self._add(member, namespace=namespace.name, introduction=introduction if index == 0 else "")
 
     def _add(self, given: FunctionTool | CustomTool, namespace: str | None = None, introduction: str = "") -> None:
         name = flat_name(given.name, namespace)
@@ -107,19 +126,23 @@ class FlatTools:
 
 
 def flat_name(name: str, namespace: str | None) -> str:
+    """Return the name by which the model knows a tool: `namespace__name`."""
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
 def custom_arguments(text: str) -> Json:
+    """Wrap a custom tool's input as the arguments of its function."""
     return {"input": text}
 
 
 def custom_input(arguments: str) -> str:
-    """The text in a call of a custom tool, which may be cut short. What is not one text stays as it was written."""
+    """Unwrap a custom tool's input from arguments that may be cut short. Any but a single text stay as written."""
     try:
         values = from_json(arguments, allow_partial="trailing-strings")
     except ValueError:
         return arguments
-    if isinstance(values, dict) and len(values) == 1 and isinstance(text := next(iter(values.values())), str):
-        return text
+    if isinstance(values, dict) and len(values) == 1:
+        (text,) = values.values()
+        if isinstance(text, str):
+            return text
     return arguments

@@ -1,4 +1,4 @@
-"""The shapes of whole replies, for the OpenAPI document. Tests hold the writers to them."""
+"""The shapes of unstreamed replies. Only the OpenAPI document uses them, and tests check the writers against them."""
 
 from typing import Any, Literal, NotRequired
 
@@ -15,7 +15,7 @@ class ErrorDetails(TypedDict):
 
 
 class Error(TypedDict):
-    """OpenAI's shape has `param` and `code`; Anthropic's has the outer `type`."""
+    """A refusal or a failure. OpenAI's shape has `param` and `code`; Anthropic's has the outer `type`."""
 
     type: NotRequired[Literal["error"]]
     error: ErrorDetails
@@ -29,6 +29,8 @@ class ModelCard(TypedDict):
 
 
 class ModelList(TypedDict):
+    """The reply of `/v1/models`."""
+
     object: Literal["list"]
     data: list[ModelCard]
     has_more: Literal[False]
@@ -77,6 +79,8 @@ class TextChoice(_Choice):
 
 
 class Completion(_Completion):
+    """The reply of `/v1/completions`."""
+
     object: Literal["text_completion"]
     choices: list[TextChoice]
 
@@ -96,6 +100,8 @@ class ChatLogprobs(TypedDict):
 
 
 class Invocation(TypedDict):
+    """A called function, with its arguments as JSON text."""
+
     name: str
     arguments: str
 
@@ -119,6 +125,8 @@ class ChatChoice(_Choice):
 
 
 class ChatCompletion(_Completion):
+    """The reply of `/v1/chat/completions`."""
+
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
 
@@ -161,7 +169,7 @@ class ResponseUsage(TypedDict):
 
 
 class Response(_Output):
-    """It also repeats the request's options."""
+    """The reply of `/v1/responses`. It also repeats the request's options."""
 
     object: Literal["response"]
     created_at: int
@@ -190,6 +198,8 @@ class ToolUseContent(TypedDict):
 
 
 class TokenCount(TypedDict):
+    """The reply of `/v1/messages/count_tokens`."""
+
     input_tokens: int
 
 
@@ -200,6 +210,8 @@ class MessageUsage(TokenCount):
 
 
 class Message(TypedDict):
+    """The reply of `/v1/messages`."""
+
     id: str
     type: Literal["message"]
     role: Literal["assistant"]
@@ -211,15 +223,21 @@ class Message(TypedDict):
 
 
 class Tokenized(TypedDict):
+    """The reply of `/tokenize`."""
+
     count: int
     max_model_len: int
     tokens: list[int]
 
 
 class Detokenized(TypedDict):
+    """The reply of `/detokenize`."""
+
     prompt: str
 
 
 class Health(TypedDict):
+    """The reply of `/health`."""
+
     status: Literal["ok", "unavailable"]
     cause: NotRequired[str]

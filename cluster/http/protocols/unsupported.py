@@ -1,23 +1,25 @@
-"""Fields of OpenAI's, Anthropic's and other servers' APIs that would change a reply, with the values that do not.
+"""Lists the fields of OpenAI's, Anthropic's and other servers' APIs that would change a reply if they were ignored.
 
 A route refuses those of them that it does not read. So a field of one route, sent to another, is refused as well.
 """
 
 from typing import Any
 
-Fields = dict[str, tuple[Any, ...]]
+HarmlessValues = dict[str, tuple[Any, ...]]
+"""For each unsupported field, the values at which it changes nothing and is ignored."""
 
 
-def at_any_value(names: str) -> Fields:
+def at_any_value(names: str) -> HarmlessValues:
+    """Refuse the fields in `names`, which are separated by spaces, whatever their value."""
     return dict.fromkeys(names.split(), ())
 
 
-def unless_empty(names: str) -> Fields:
-    """False, zero and empty values turn these off."""
+def unless_empty(names: str) -> HarmlessValues:
+    """Refuse the fields in `names`, which are separated by spaces, unless they are false, zero or empty."""
     return dict.fromkeys(names.split(), (False, "", [], {}))
 
 
-IN_A_PROMPT: Fields = {
+IN_A_PROMPT: HarmlessValues = {
     # Stored state
     **unless_empty("previous_response_id previous_response previous_input_messages conversation container thread"),
     # Other forms of input
@@ -33,7 +35,7 @@ IN_A_PROMPT: Fields = {
     **unless_empty("truncate_prompt_tokens compaction"),
 }
 
-IN_A_GENERATION: Fields = IN_A_PROMPT | {
+IN_A_GENERATION: HarmlessValues = IN_A_PROMPT | {
     # Length and stopping
     **at_any_value(
         "max_tokens max_completion_tokens max_output_tokens max_new_tokens n_predict num_predict max_length"
