@@ -1,3 +1,5 @@
+"""Reading a checkpoint's folder: what is refused, tied LM heads, older config spellings and multimodal models."""
+
 import json
 import shutil
 from math import prod
@@ -22,7 +24,7 @@ def folder(tiny, tmp_path):
     return shutil.copytree(tiny("gpt2"), tmp_path / "model")
 
 
-def shard(folder, weight_map):
+def write_index(folder, weight_map):
     (folder / "model.safetensors").rename(folder / "part.safetensors")
     (folder / WEIGHTS_INDEX).write_text(json.dumps({"weight_map": weight_map}))
 
@@ -31,31 +33,55 @@ def without(weights, name):
     return {key: tensor for key, tensor in weights.items() if key != name}
 
 
+def with_misshapen_head(weights):
+    return weights | {"lm_head.weight": torch.ones(300, 96)}
+
+
+def as_int8(weights):
+    return {name: tensor.char() for name, tensor in weights.items()}
+
+
+def truncate(file):
+    file.write_bytes(file.read_bytes()[:-100])
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda f: (f / "config.json").unlink(), "has no config.json"),
-        (lambda f: (f / "config.json").write_text("{"), "config.json cannot be read"),
-        (lambda f: edit_config(f, model_type="mamba"), "'mamba' is not supported; these are: .*llama"),
-        (lambda f: edit_config(f, quantization_config={"bits": 4}), "quant_method None is not supported"),
-        (lambda f: edit_config(f, quantization_config={"quant_method": "awq"}), "'awq' is not supported; .*fp8"),
-        (lambda f: edit_config(f, model_type=["llama"]), "not a valid"),
-        (lambda f: (f / "config.json").rename(f / "model-q4.gguf"), "holds model-q4.gguf.*Give the hub id or folder"),
-        (lambda f: (f / "model.safetensors").rename(f / "model.gguf"), "GGUF is not read"),
-        (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), "only safetensors weights are read"),
-        (lambda f: edit_config(f, activation_function="relu"), "'relu' is not supported"),
-        (lambda f: edit_config(f, n_embd="wide"), "n_embd must be a positive integer"),
-        (lambda f: edit_config(f, n_layer=3), r"lack the tensor transformer\.h\.2"),
-        (lambda f: edit_config(f, vocab_size=300), r"wte.weight has shape \[301, 96\], but .* \[300, 96\]"),
-        (lambda f: shard(f, weight_map=None), "weight_map must give a file"),
-        (lambda f: shard(f, weight_map={"a": "part.safetensors", "b": "lost.safetensors"}), "has no lost.safetensors"),
-        (lambda f: shard(f, weight_map={"a": "../part.safetensors"}), "lies outside the model's folder"),
-        (lambda f: edit_config(f, transformers_weights="adapter_model.bin"), "only safetensors weights are read"),
-        (lambda f: edit_weights(f, lambda w: w | {"lm_head.weight": torch.ones(300, 96)}), "lm_head.weight has shape"),
-        (lambda f: edit_weights(f, lambda w: without(w, EMBEDDING)), "lack the tensor transformer.wte.weight"),
-        (lambda f: (f / "model.safetensors").unlink(), "has no model.safetensors"),
-        (lambda f: (w := f / "model.safetensors").write_bytes(w.read_bytes()[:-100]), "is truncated"),
-        (lambda f: edit_weights(f, lambda w: {name: t.char() for name, t in w.items()}), "is I8"),
+        (lambda path: (path / "config.json").unlink(), "has no config.json"),
+        (lambda path: (path / "config.json").write_text("{"), "config.json cannot be read"),
+        (lambda path: edit_config(path, model_type="mamba"), "'mamba' is not supported; these are: .*llama"),
+        (lambda path: edit_config(path, quantization_config={"bits": 4}), "quant_method None is not supported"),
+        (lambda path: edit_config(path, quantization_config={"quant_method": "awq"}), "'awq' is not supported; .*fp8"),
+        (lambda path: edit_config(path, model_type=["llama"]), "not a valid"),
+        (
+            lambda path: (path / "config.json").rename(path / "model-q4.gguf"),
+            "holds model-q4.gguf.*Give the hub id or folder",
+        ),
+        (lambda path: (path / "model.safetensors").rename(path / "model.gguf"), "GGUF is not read"),
+        (
+            lambda path: (path / "model.safetensors").rename(path / "pytorch_model.bin"),
+            "only safetensors weights are read",
+        ),
+        (lambda path: edit_config(path, activation_function="relu"), "'relu' is not supported"),
+        (lambda path: edit_config(path, n_embd="wide"), "n_embd must be a positive integer"),
+        (lambda path: edit_config(path, n_layer=3), r"lack the tensor transformer\.h\.2"),
+        (lambda path: edit_config(path, vocab_size=300), r"wte.weight has shape \[301, 96\], but .* \[300, 96\]"),
+        (lambda path: write_index(path, weight_map=None), "weight_map must give a file"),
+        (
+            lambda path: write_index(path, weight_map={"a": "part.safetensors", "b": "lost.safetensors"}),
+            "has no lost.safetensors",
+        ),
+        (lambda path: write_index(path, weight_map={"a": "../part.safetensors"}), "lies outside the model's folder"),
+        (lambda path: edit_config(path, transformers_weights="adapter_model.bin"), "only safetensors weights are read"),
+        (lambda path: edit_weights(path, with_misshapen_head), "lm_head.weight has shape"),
+        (
+            lambda path: edit_weights(path, lambda weights: without(weights, EMBEDDING)),
+            "lack the tensor transformer.wte.weight",
+        ),
+        (lambda path: (path / "model.safetensors").unlink(), "has no model.safetensors"),
+        (lambda path: truncate(path / "model.safetensors"), "is truncated"),
+        (lambda path: edit_weights(path, as_int8), "is I8"),
     ],
 )
 def test_a_damaged_model_is_refused_with_the_cause(folder, damage, message):
@@ -65,7 +91,10 @@ def test_a_damaged_model_is_refused_with_the_cause(folder, damage, message):
 
 
 def test_a_model_saved_without_its_prefix_or_with_a_byte_order_mark_is_the_same_model(folder, tiny):
-    edit_weights(folder, lambda weights: {name.removeprefix("transformer."): t for name, t in weights.items()})
+    def without_prefix(weights):
+        return {name.removeprefix("transformer."): tensor for name, tensor in weights.items()}
+
+    edit_weights(folder, without_prefix)
     (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig")
     with running(folder) as engine:
         generate_and_check(engine, tiny("gpt2"), [tokens(9, seed=0)], 5)
@@ -107,7 +136,7 @@ def test_a_gguf_file_is_refused_with_what_to_use_instead(tmp_path, name):
         resolve(str(tmp_path / name), "main")
 
 
-def matches_transformers(folder, **options):
+def assert_matches_transformers(folder, **options):
     with running(folder, **options) as engine:
         generate_and_check(engine, folder, [tokens(9, seed=0)], 5)
 
@@ -122,14 +151,14 @@ def test_a_stored_copy_of_the_embedding_takes_no_memory_whatever_its_type(folder
     assert "lm_head.weight" not in locate_tensors(folder, describe(folder))
 
 
-@pytest.mark.parametrize(("family", "width"), [("gpt2", 1), ("granite", 2), ("deepseek_v4", 1)])
-def test_a_stored_head_that_differs_is_used_though_the_config_ties_it(tiny, tmp_path, family, width):
+@pytest.mark.parametrize(("family", "tp_size"), [("gpt2", 1), ("granite", 2), ("deepseek_v4", 1)])
+def test_a_stored_head_that_differs_is_used_though_the_config_ties_it(tiny, tmp_path, family, tp_size):
     folder = shutil.copytree(tiny(family), tmp_path / "model")
     if family == "deepseek_v4":
         edit_config(folder, tie_word_embeddings=True)
     else:
         with_own_head(folder)
-    matches_transformers(folder, width=width)
+    assert_matches_transformers(folder, width=tp_size)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
@@ -151,26 +180,26 @@ def test_a_description_that_predates_the_weights_cannot_drop_their_head(folder):
 def test_a_tied_model_may_store_only_its_head(folder):
     edit_weights(folder, lambda weights: without(weights, EMBEDDING) | {"lm_head.weight": weights[EMBEDDING]})
     assert describe(folder).head is None
-    matches_transformers(folder)
+    assert_matches_transformers(folder)
 
 
 @pytest.mark.parametrize("reference", [False, True])
 def test_weights_in_float64_are_read(folder, reference):
     edit_weights(folder, lambda weights: {name: tensor.double() for name, tensor in weights.items()})
-    matches_transformers(folder, reference=reference)
+    assert_matches_transformers(folder, reference=reference)
 
 
 @pytest.mark.parametrize("index", ['{"weight_map": {"a": "model-00001-of-00002.safetensors"}}', "{"])
 def test_an_index_beside_a_single_file_is_passed_over(folder, index):
     (folder / WEIGHTS_INDEX).write_text(index)
-    matches_transformers(folder)
+    assert_matches_transformers(folder)
 
 
 def test_the_config_may_name_the_weights_file(folder):
     shutil.copy(folder / "model.safetensors", folder / "tuned.safetensors")
     edit_weights(folder, lambda weights: {name: 2 * tensor for name, tensor in weights.items()})
     edit_config(folder, transformers_weights="tuned.safetensors")
-    matches_transformers(folder)
+    assert_matches_transformers(folder)
 
 
 @pytest.mark.parametrize(
@@ -205,6 +234,14 @@ def test_yarn_lengthens_a_model_whose_config_keeps_the_trained_length(tiny):
 
 
 YARN = {"type": "yarn", "factor": 16.0, "original_max_position_embeddings": 256}
+NEWER_KEYS = (
+    "layer_types",
+    "mlp_layer_types",
+    "rope_parameters",
+    "per_layer_config",
+    "partial_rotary_factor",
+    "compress_rates",
+)
 OLDER_SPELLINGS = {
     "qwen2": {"rope_theta": 1e4, "rope_scaling": None},
     "qwen3": {"rope_theta": 1e4, "rope_scaling": YARN, "sliding_window": 40, "max_window_layers": 0},
@@ -229,9 +266,8 @@ OLDER_SPELLINGS = {
 
 @pytest.mark.parametrize("family", OLDER_SPELLINGS)
 def test_older_spellings_describe_the_same_model(tiny, tmp_path, family):
-    newer = ("layer_types", "mlp_layer_types", "rope_parameters", "per_layer_config", "partial_rotary_factor")
     config = json.loads((tiny(family) / "config.json").read_text())
-    config = {key: value for key, value in config.items() if key not in (*newer, "compress_rates")}
+    config = {key: value for key, value in config.items() if key not in NEWER_KEYS}
     (tmp_path / "config.json").write_text(json.dumps(config | OLDER_SPELLINGS[family]))
     assert describe(tmp_path) == describe(tiny(family))
 
@@ -258,7 +294,8 @@ MULTIMODAL = {
 @pytest.mark.parametrize(("family", "own_head"), [*((family, False) for family in MULTIMODAL), ("ministral3", True)])
 def test_the_text_model_of_a_multimodal_checkpoint_is_served(tmp_path, family, own_head):
     torch.manual_seed(0)
-    model = randomised(transformers.AutoModelForImageTextToText.from_config(MULTIMODAL[family](TINY[family]())))
+    config = MULTIMODAL[family](TINY[family]())
+    model = randomised(transformers.AutoModelForImageTextToText.from_config(config))
     if own_head:  # as after tuning a published one: the outer config says tied, and the inner is right
         model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight) / 8)
     model.save_pretrained(tmp_path)

@@ -48,7 +48,8 @@ def write(folder, family, write_vocabulary, settings):
 
 
 def assert_tokenises_as_transformers(folder):
-    ours, theirs = Tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+    ours = Tokenizer(folder)
+    theirs = AutoTokenizer.from_pretrained(folder)
     for text in TEXTS:
         tokens = theirs.encode(text)
         assert ours.encode(text, 10_000) == tokens
@@ -63,16 +64,23 @@ def test_each_form_tokenises_as_in_transformers(tmp_path, form):
 
 @pytest.mark.parametrize("family", FAMILIES | MULTIMODAL)
 def test_each_familys_sentencepiece_file_tokenises_as_in_transformers_whatever_class_is_named(tmp_path, family):
-    for name in ["LlamaTokenizer", "LlamaTokenizerFast", "GemmaTokenizer"] if family != "qwen2" else ["Qwen2Tokenizer"]:
-        (folder := tmp_path / name).mkdir()
-        write_vocabulary = forms.write_vocab_and_merges if family == "qwen2" else forms.write_sentencepiece
+    if family == "qwen2":
+        class_names = ["Qwen2Tokenizer"]
+        write_vocabulary = forms.write_vocab_and_merges
+    else:
+        class_names = ["LlamaTokenizer", "LlamaTokenizerFast", "GemmaTokenizer"]
+        write_vocabulary = forms.write_sentencepiece
+    for name in class_names:
+        folder = tmp_path / name
+        folder.mkdir()
         assert_tokenises_as_transformers(write(folder, family, write_vocabulary, {"tokenizer_class": name}))
 
 
 @pytest.mark.parametrize("name", [SMOLLM, GPT_NEO, GPT2])
 def test_a_tokenizer_json_is_followed_as_it_stands(name):
     """`AutoTokenizer` would replace SmolLM2's rule for digits, with which the model was trained, by GPT-2's."""
-    ours, file = Tokenizer(download(name)), tokenizers.Tokenizer.from_file(str(download(name) / "tokenizer.json"))
+    ours = Tokenizer(download(name))
+    file = tokenizers.Tokenizer.from_file(str(download(name) / "tokenizer.json"))
     assert [ours.encode(text, 10_000) for text in TEXTS] == [file.encode(text).ids for text in TEXTS]
 
 
@@ -100,7 +108,8 @@ def test_a_grammar_is_followed_to_the_end_token(tiny, tmp_path, form):
     write_vocabulary(folder)
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     edit_config(folder, eos_token_id=None if "eos_token" in settings else 50_256)  # one that no tokenizer here has
-    pattern, model = "<(the|and) [0-9]{3} e\u0301>", ServedModel(folder, VOCABULARY, 100)
+    pattern = "<(the|and) [0-9]{3} e\u0301>"
+    model = ServedModel(folder, VOCABULARY, 100)
     request = Request("", [9], 40, Sampling(seed=1), model.stop_tokens, grammar=f"start: /{pattern}/")
     with running(folder) as engine:
         output = engine.generate([request])[""]
@@ -127,7 +136,8 @@ def test_no_form_imports_torch_or_the_folders_own_code(tmp_path):
     own_code = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}}
     folders = []
     for index, form in enumerate([*FORMS.values(), ("llama", forms.write_byte_level_json, own_code)]):
-        (folder := tmp_path / str(index)).mkdir()
+        folder = tmp_path / str(index)
+        folder.mkdir()
         (folder / "own.py").write_text("raise SystemExit('this was run')")
         folders.append(write(folder, *form))
     script = """

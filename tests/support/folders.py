@@ -1,4 +1,4 @@
-"""Editing a model's folder, and finding the published files that some tests read."""
+"""Edits a checkpoint's folder, and finds the published files that some tests read."""
 
 import json
 import os
@@ -17,6 +17,7 @@ def edit_config(folder, **changes):
 
 
 def edit_weights(folder, edit):
+    """Rewrite the folder's weights with `edit`, which maps one dict of tensors to another."""
     file = folder / "model.safetensors"
     save_file(edit(load_file(file)), file, metadata={"format": "pt"})
 
@@ -35,6 +36,7 @@ def with_own_head(folder):
 
 
 def published():
+    """Return the folder of published files, or skip the test if there is none."""
     if not (path := os.environ.get("MUNTIN_PUBLISHED")):
         pytest.skip("MUNTIN_PUBLISHED does not name a folder of published configs")
     return Path(path)

@@ -6,6 +6,7 @@ The FP4 values come from transformers' decoder, and the FP8 ones from torch.
 import json
 import re
 import shutil
+from functools import partial
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -16,20 +17,28 @@ FP8 = {"quant_method": "fp8", "weight_block_size": BLOCK, "activation_scheme": "
 
 
 def fp4(*shape):
-    """Random codes [..., blocks, 16], their exponents, and the values [experts, outputs, inputs]."""
+    """Return random codes [..., blocks, 16], their exponents, and the values [experts, outputs, inputs]."""
     blocks = (*shape[:-1], shape[-1] // 32)
-    codes, exponents = torch.randint(256, (*blocks, 16)).byte(), torch.randint(121, 125, blocks).byte()
+    codes = torch.randint(256, (*blocks, 16)).byte()
+    exponents = torch.randint(121, 125, blocks).byte()
     return codes, exponents, convert_moe_packed_tensors(codes, exponents, dtype=torch.float32).mT.contiguous()
 
 
 def fp8(weight, block=BLOCK, powers=False):
-    """Codes, scales and values. The scales are large enough to leave some codes subnormal."""
-    grid = (*weight.shape[:-2], *(-(-size // side) for size, side in zip(weight.shape[-2:], block, strict=True)))
+    """Return a weight's codes, scales and dequantised values. Large scales make some codes subnormal."""
+    *stack, outputs, inputs = weight.shape
+    grid = (*stack, -(-outputs // block[0]), -(-inputs // block[1]))
     scales = 2 ** torch.randint(-8, 1, grid).float() if powers else 0.003 + torch.rand(grid) ** 4
     spread = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
-    spread = spread[..., : weight.shape[-2], : weight.shape[-1]]
+    spread = spread[..., :outputs, :inputs]
     codes = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
-    return codes, scales.to(torch.float8_e8m0fnu) if powers else scales, codes.float() * spread
+    if powers:
+        scales = scales.to(torch.float8_e8m0fnu)
+    return codes, scales, codes.float() * spread
+
+
+# Each function below quantises one weight. It returns the tensors to store and the dequantised values, or None to
+# leave the weight as it is.
 
 
 def _gpt_oss(name, weight):
@@ -39,13 +48,9 @@ def _gpt_oss(name, weight):
 
 
 def _deepseek(name, weight, fp4_experts):
-    for own, published in {
-        "model.": "",
-        "embed_tokens": "embed",
-        "head.hc_": "head_",
-        "attn.norm": "attn.kv_norm",
-    }.items():
-        name = name.replace(own, published)
+    published_spellings = {"model.": "", "embed_tokens": "embed", "head.hc_": "head_", "attn.norm": "attn.kv_norm"}
+    for saved, published in published_spellings.items():
+        name = name.replace(saved, published)
     scale = name.removesuffix("weight") + "scale"
     if fp4_experts and ".experts." in name:
         codes, exponents, values = (each[0] for each in fp4(1, *weight.shape))
@@ -62,36 +67,39 @@ def _blockwise(name, weight):
         return {name: codes, f"{name}_scale_inv": scales}, values
 
 
-def _whole(name, weight):
-    """One scale for a matrix, under either of the names that it goes by."""
+def _per_tensor(name, weight):
+    """Give a matrix one scale, under either of the names that it goes by."""
     if name.endswith("_proj.weight"):
         codes, scales, values = fp8(weight, block=weight.shape)
-        return {name: codes, f"{name}_scale{'_inv' * ('mlp' in name)}": scales[0, 0].clone()}, values
+        scale_name = f"{name}_scale_inv" if "mlp" in name else f"{name}_scale"
+        return {name: codes, scale_name: scales[0, 0].clone()}, values
 
 
 QUANTISED = {  # the family, what becomes of a tensor, and the config's keys
     "gpt_oss_mxfp4": ("gpt_oss", _gpt_oss, {"quantization_config": {"quant_method": "mxfp4"}}),
     "deepseek_v4_fp4": (
         "deepseek_v4",
-        lambda *tensor: _deepseek(*tensor, fp4_experts=True),
+        partial(_deepseek, fp4_experts=True),
         {"quantization_config": FP8 | {"scale_fmt": "ue8m0"}, "expert_dtype": "fp4"},
     ),
     "deepseek_v4_fp8": (
         "deepseek_v4",
-        lambda *tensor: _deepseek(*tensor, fp4_experts=False),
+        partial(_deepseek, fp4_experts=False),
         {"quantization_config": FP8 | {"scale_fmt": "ue8m0"}},
     ),
     "gemma4_fp8": ("gemma4_experts", _blockwise, {"quantization_config": FP8}),
-    "ministral3_fp8": ("ministral3", _whole, {"quantization_config": FP8 | {"weight_block_size": None}}),
+    "ministral3_fp8": ("ministral3", _per_tensor, {"quantization_config": FP8 | {"weight_block_size": None}}),
 }
 
 
 def write_quantised(name, tiny, root):
-    """Returns the quantised folder and its float32 twin."""
+    """Write a quantised checkpoint and its float32 twin, and return the two folders."""
     torch.manual_seed(0)
     family, quantise, keys = QUANTISED[name]
-    packed, plain = (shutil.copytree(tiny(family), root / kind) for kind in ("packed", "plain"))
-    stored, values = {}, {}
+    packed = shutil.copytree(tiny(family), root / "packed")
+    plain = shutil.copytree(tiny(family), root / "plain")
+    stored = {}
+    values = {}
     for tensor, weight in load_file(plain / "model.safetensors").items():
         parts, values[tensor] = quantise(tensor, weight) or ({tensor: weight}, weight)
         stored |= parts

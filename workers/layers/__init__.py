@@ -1,5 +1,8 @@
-"""The blocks of a decoder, written once for every family and every kernel back end.
+"""The forward pass: the blocks of a decoder, written once for every family and every kernel back end.
 
-Each is made from one rank's part of its description, holds that rank's weights in the back end's form, and is called
-with the stream to give what the block adds to it, summed over the ranks.
+A block is built from one rank's shard of its description, and holds that rank's weights in the back end's form.
+Called with the hidden states, it returns its update to the residual, already all-reduced. Start at `decoder.py`.
+
+A back end reuses the memory of an intermediate once no name refers to it, so keep large ones short-lived.
+In the shapes in comments, `tokens` counts the batch's tokens. Heads, experts and the intermediate size are this rank's.
 """

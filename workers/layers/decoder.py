@@ -1,80 +1,99 @@
-"""One rank's part of a decoder-only transformer, written once for every family and every kernel back end."""
+"""One rank's shard of a decoder-only transformer, written once for every family and every kernel back end."""
 
-from collections.abc import Callable
 from functools import partial
 from itertools import zip_longest
 
+import torch
+
 from kvcache.layout import CacheLayout
 from workers.kernels.interface import Kernels, Rows
-from workers.layers.attention import AttentionBlock, CompressedBlock
-from workers.layers.feed_forward import FeedForwardBlock, MoEBlock
-from workers.layers.loader import Loader
-from workers.layers.per_layer_embeddings import LayerEmbedder, LayerInputBlock
-from workers.layers.residual import Block, HyperConnectionLayer, Residual
+from workers.layers.attention import AttentionBlock, CompressedAttentionBlock
+from workers.layers.loader import WeightLoader
+from workers.layers.mlp import MLPBlock
+from workers.layers.moe import MoEBlock
+from workers.layers.per_layer_embeddings import PerLayerEmbedder, PerLayerInputBlock
+from workers.layers.residual import Block, HyperConnectionLayer, load_residuals
 from workers.layers.weight_reader import WeightReader
 from workers.model.description import Attention, FeedForward, Layer, ModelDescription
 from workers.model.sharding import Shard
 
 
 class Decoder:
+    """The embedding, the layers, the final norm and the LM head. Building it loads this rank's weights."""
+
     def __init__(
         self, whole: ModelDescription, shard: Shard, reader: WeightReader, layout: CacheLayout, kernels: Kernels
     ) -> None:
-        model, load = shard.part_of(whole), Loader(shard, reader, layout, kernels, whole.max_length)
-        self._model, self._kernels = model, kernels
-        self._embedding, self._positions = load.matrix(model.embedding), load.optional_table(model.positions)
-        self._embed_layers = model.layer_embeddings and LayerEmbedder(model.layer_embeddings, load)
-        self._layers = [_Layer(layer, index, load) for index, layer in enumerate(model.layers)]
-        self._streams = model.merge and HyperConnectionLayer(model.merge, load)
-        self._final_norm = load.norm(model.final_norm)
-        self._head = load.matrix(model.head) if model.head else self._embedding
+        model = shard.part_of(whole)
+        loader = WeightLoader(shard=shard, reader=reader, layout=layout, kernels=kernels, max_length=whole.max_length)
+        self._model = model
+        self._kernels = kernels
+        self._embedding = loader.matrix(model.embedding)
+        self._position_embedding = loader.optional_table(model.positions)
+        self._per_layer_embedder = PerLayerEmbedder(model.layer_embeddings, loader) if model.layer_embeddings else None
+        self._layers = [DecoderLayer(layer, index, loader) for index, layer in enumerate(model.layers)]
+        self._hyper_connection = HyperConnectionLayer(model.merge, loader) if model.merge else None
+        self._final_norm = loader.norm(model.final_norm)
+        self._lm_head = loader.matrix(model.head) if model.head else self._embedding
 
     def forward(self) -> Rows:
-        k, model = self._kernels, self._model
-        embedded = k.embed(self._embedding, model.embedding.rows, model.embedding_scale, self._positions)
-        hidden_states = k.all_reduce(embedded)  # [rows, hidden], float32
-        layer_embeddings = self._embed_layers(hidden_states) if self._embed_layers else []
-        hidden_states = self._streams.spread(hidden_states) if self._streams else hidden_states
-        for layer, embedding in zip_longest(self._layers, layer_embeddings):
-            hidden_states = layer(hidden_states, embedding)
-        hidden_states = k.sampled(hidden_states)
-        hidden_states = self._streams.read(hidden_states) if self._streams else hidden_states
-        logits = k.linear(k.norm(hidden_states, self._final_norm), self._head)  # [sampled, this rank's vocabulary]
-        if cap := model.logit_cap:
-            logits = k.apply(lambda rows: (rows / cap).tanh_().mul_(cap), [logits], len(model.embedding.rows))
-        return k.gather(logits, model.vocabulary)
+        """Compute, on rank 0, the logits of the tokens that are sampled from.
 
+        It takes no batch: `Kernels.compile` supplies the tokens, their positions and their KV cache pages.
+        """
+        kernels = self._kernels
+        model = self._model
+        vocabulary_shard = model.embedding.rows
 
-class _Layer:
-    def __init__(self, layer: Layer, index: int, load: Loader) -> None:
-        attention, block = layer.attention, layer.feed_forward
-        self._attention: Block = (
-            AttentionBlock(attention, layer.attention_norm, index, load)
-            if isinstance(attention, Attention)
-            else CompressedBlock(attention, layer.attention_norm, index, load)
+        hidden_states = kernels.embed(
+            self._embedding, vocabulary_shard, model.embedding_scale, self._position_embedding
         )
-        self._feed_forward: Block = (
-            FeedForwardBlock(block, layer.feed_forward_norm, load)
-            if isinstance(block, FeedForward)
-            else MoEBlock(block, layer.feed_forward_norm, load)
-        )
-        self._input = layer.input and LayerInputBlock(layer.input, load)
-        self._joins = _joins(layer, load)
+        hidden_states = kernels.all_reduce(hidden_states)  # [tokens, hidden], float32
+        per_layer_embeddings = self._per_layer_embedder(hidden_states) if self._per_layer_embedder else []
+        if self._hyper_connection:
+            hidden_states = self._hyper_connection.expand(hidden_states)  # [tokens, streams * hidden]
 
-    def __call__(self, hidden_states: Rows, embedding: Rows) -> Rows:
-        hidden_states = self._joins[0](hidden_states, self._attention)
-        hidden_states = self._joins[1](hidden_states, self._feed_forward)
-        return (
-            self._joins[2](hidden_states, partial(self._input, embedding=embedding)) if self._input else hidden_states
-        )
+        for layer, per_layer_embedding in zip_longest(self._layers, per_layer_embeddings):
+            hidden_states = layer(hidden_states, per_layer_embedding)
+
+        hidden_states = kernels.sampled(hidden_states)
+        if self._hyper_connection:
+            hidden_states = self._hyper_connection.merge(hidden_states)
+        hidden_states = kernels.norm(hidden_states, self._final_norm)  # [sampled, hidden]
+        logits = kernels.linear(hidden_states, self._lm_head)  # [sampled, vocabulary shard]
+        if model.logit_cap:
+            logits = kernels.apply(partial(_soft_cap, cap=model.logit_cap), [logits], len(vocabulary_shard))
+        return kernels.gather(logits, model.vocabulary)  # [sampled, vocabulary]
 
 
-def _joins(layer: Layer, load: Loader) -> list[Callable[[Rows, Block], Rows]]:
-    """For each of a layer's blocks, what runs it and joins its result to the stream."""
-    if layer.connections:
-        return [HyperConnectionLayer(connection, load) for connection in layer.connections]
-    norms = [layer.attention_output_norm, layer.feed_forward_output_norm] + ([layer.input.norm] if layer.input else [])
-    scales = [1.0] * (len(norms) - 1) + [load.reader.table(layer.scale).item() if layer.scale else 1.0]
-    return [
-        Residual(norm, (scale, scale * layer.update_scale), load) for norm, scale in zip(norms, scales, strict=True)
-    ]
+class DecoderLayer:
+    """Attention and then an MLP or MoE, each inside a residual connection. A block applies its own pre-norm."""
+
+    def __init__(self, layer: Layer, index: int, loader: WeightLoader) -> None:
+        self._attention: Block
+        if isinstance(layer.attention, Attention):
+            self._attention = AttentionBlock(layer.attention, layer.attention_norm, index, loader)
+        else:
+            self._attention = CompressedAttentionBlock(layer.attention, layer.attention_norm, index, loader)
+
+        self._feed_forward: Block
+        if isinstance(layer.feed_forward, FeedForward):
+            self._feed_forward = MLPBlock(layer.feed_forward, layer.feed_forward_norm, loader)
+        else:
+            self._feed_forward = MoEBlock(layer.feed_forward, layer.feed_forward_norm, loader)
+
+        self._per_layer_input = PerLayerInputBlock(layer.per_layer_input, loader) if layer.per_layer_input else None
+        self._residual = load_residuals(layer, loader)
+
+    def __call__(self, hidden_states: Rows, per_layer_embedding: Rows | None) -> Rows:
+        hidden_states = self._residual.attention(hidden_states, self._attention)  # x + attention(norm(x))
+        hidden_states = self._residual.feed_forward(hidden_states, self._feed_forward)  # x + mlp(norm(x))
+        if self._per_layer_input and self._residual.per_layer_input:
+            block = partial(self._per_layer_input, embedding=per_layer_embedding)
+            hidden_states = self._residual.per_layer_input(hidden_states, block)
+        return hidden_states
+
+
+def _soft_cap(logits: torch.Tensor, cap: float) -> torch.Tensor:
+    """Apply logit soft-capping: cap * tanh(logits / cap)."""
+    return (logits / cap).tanh_().mul_(cap)

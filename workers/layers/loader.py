@@ -1,33 +1,40 @@
-"""Bringing weights from the files into a back end."""
+"""Loads one rank's weights from a checkpoint into a kernel back end."""
 
 from dataclasses import replace
 from functools import cache
-from math import tau
 
 import torch
 
 from kvcache.layout import CacheLayout
 from workers.kernels.interface import Kernels, Matrix, NormWeights, Weights
+from workers.layers.rope import cos_sin_table
 from workers.layers.weight_reader import WeightReader
 from workers.model.description import RoPE
 from workers.model.sharding import Shard
 from workers.model.tensors import Linear, Norm, Table
 
 
-class Loader:
-    """Blocks do not keep it, since it keeps the files mapped."""
+class WeightLoader:
+    """Gives a block all that it is built from: its weights in the back end's form, its shard and the KV cache layout.
 
-    def __init__(self, shard: Shard, reader: WeightReader, layout: CacheLayout, kernels: Kernels, length: int) -> None:
-        self.shard, self.reader, self.layout, self.kernels = shard, reader, layout, kernels
-        self._cos_sin = cache(lambda rope: kernels.table(_cos_sin(rope, length)))
+    A block must not keep the loader, since the loader keeps the checkpoint's files mapped.
+    """
 
-    def matrix(self, *stacked: Linear | None, gate: Linear | None = None) -> Matrix:
-        """One matrix with the outputs of all those given, one after another."""
-        parts = [self.reader.linear(linear) for linear in stacked if linear]
-        if len(parts) > 1:
-            biases = [part.bias for part in parts if part.bias is not None]
-            parts = [Weights(torch.cat([part.matrix for part in parts]), torch.cat(biases) if biases else None)]
-        return self.kernels.matrix(parts[0], self.reader.linear(gate) if gate else None)
+    def __init__(
+        self, shard: Shard, reader: WeightReader, layout: CacheLayout, kernels: Kernels, max_length: int
+    ) -> None:
+        self.shard = shard
+        self.reader = reader
+        self.layout = layout
+        self.kernels = kernels
+        # Layers with the same RoPE share one table.
+        self._cos_sin = cache(lambda rope: kernels.table(cos_sin_table(rope, max_length)))
+
+    def matrix(self, *fused: Linear | None, gate: Linear | None = None) -> Matrix:
+        """Load one matrix with the outputs of all those given, one after another, as for QKV. None is skipped."""
+        parts = [self.reader.linear(linear) for linear in fused if linear]
+        weights = _concatenate(parts) if len(parts) > 1 else parts[0]
+        return self.kernels.matrix(weights, self.reader.linear(gate) if gate else None)
 
     def table(self, table: Table) -> torch.Tensor:
         return self.kernels.table(self.reader.table(table))
@@ -36,35 +43,25 @@ class Loader:
         return self.table(table) if table else None
 
     def norm(self, norm: Norm) -> NormWeights:
-        stored, table = self.reader.norm(norm), self.kernels.table
-        return NormWeights(table(stored.weight), None if stored.bias is None else table(stored.bias), stored.epsilon)
+        stored = self.reader.norm(norm)
+        return NormWeights(
+            weight=self.kernels.table(stored.weight),
+            bias=None if stored.bias is None else self.kernels.table(stored.bias),
+            epsilon=stored.epsilon,
+        )
 
     def optional_norm(self, norm: Norm | None) -> NormWeights | None:
         return self.norm(norm) if norm else None
 
     def query_cos_sin(self, rope: RoPE) -> torch.Tensor:
+        """Return the RoPE table for queries, which includes `query_growth`."""
         return self._cos_sin(rope)
 
     def key_cos_sin(self, rope: RoPE) -> torch.Tensor:
+        """Return the RoPE table for keys. It is the queries' own table unless they have `query_growth`."""
         return self._cos_sin(replace(rope, query_growth=0.0))
 
 
-def _cos_sin(rope: RoPE, length: int) -> torch.Tensor:
-    """[position, width]: the cosines, then the sines."""
-    pairs, positions = torch.arange(rope.rotary_dim // 2), torch.arange(length).float()
-    frequencies = 1 / rope.base ** (2 * pairs.float() / rope.rotary_dim)
-    kept = torch.zeros(len(pairs))
-    if rope.turns:
-        few, many = rope.turns
-        kept = ((frequencies * rope.trained_length / tau - few) / (many - few)).clamp(0, 1)
-    if rope.ramp:
-        first, last = rope.ramp
-        kept = 1 - ((pairs - first) / (last - first)).clamp(0, 1)
-    frequencies = (1 - kept) * (frequencies / rope.factor) + kept * frequencies
-    if rope.turning is not None:
-        frequencies[rope.turning :] = 0
-    cos_sin = torch.outer(positions, frequencies)
-    table = torch.cat([cos_sin.cos(), cos_sin.sin()], dim=1).mul_(rope.gain)
-    if rope.query_growth:
-        table *= 1 + rope.query_growth * (positions // rope.trained_length).log1p()[:, None]
-    return table
+def _concatenate(parts: list[Weights]) -> Weights:
+    biases = [part.bias for part in parts if part.bias is not None]
+    return Weights(matrix=torch.cat([part.matrix for part in parts]), bias=torch.cat(biases) if biases else None)

@@ -1,4 +1,4 @@
-"""Per-layer embeddings, and the block that takes one in. Every rank computes the whole of that block."""
+"""Gemma 4's per-layer embeddings (PLE), and the block through which a layer takes its own in."""
 
 from math import sqrt
 
@@ -6,33 +6,49 @@ import torch
 
 from workers.kernels.formulas import normed
 from workers.kernels.interface import Rows
-from workers.layers.loader import Loader
-from workers.model.description import LayerEmbeddings, LayerInput
+from workers.layers.loader import WeightLoader
+from workers.model.description import PerLayerEmbeddings, PerLayerInput
 
 
-class LayerEmbedder:
-    def __init__(self, embeddings: LayerEmbeddings, load: Loader) -> None:
-        self._kernels, self._described, self._norm = load.kernels, embeddings, load.norm(embeddings.norm)
-        self._table, self._projection = load.matrix(embeddings.table), load.matrix(embeddings.projection)
+class PerLayerEmbedder:
+    """Computes the embeddings of all layers at once, before the first layer. Its table is sharded by vocabulary."""
+
+    def __init__(self, embeddings: PerLayerEmbeddings, loader: WeightLoader) -> None:
+        self._kernels = loader.kernels
+        self._vocabulary_shard = embeddings.table.rows
+        self._hidden_size = embeddings.projection.inputs
+        self._per_layer_size = embeddings.norm.width
+        self._total_size = embeddings.table.inputs  # layers * per_layer_size
+        self._norm = loader.norm(embeddings.norm)
+        self._table = loader.matrix(embeddings.table)
+        self._projection = loader.matrix(embeddings.projection)
 
     def __call__(self, embedded: Rows) -> list[Rows]:
-        """One for each layer."""
-        k, table, width = self._kernels, self._described.table, self._described.norm.width
-        looked_up = k.all_reduce(k.embed(self._table, table.rows, width**0.5, None))
-        both = k.apply(self._combine, [k.linear(embedded, self._projection), looked_up], table.inputs)
-        return [k.columns(both, range(start, start + width)) for start in range(0, table.inputs, width)]
+        """Return one [tokens, per_layer_size] view for each layer, given the tokens' main embeddings."""
+        kernels = self._kernels
+        size = self._per_layer_size
+        looked_up = kernels.all_reduce(kernels.embed(self._table, self._vocabulary_shard, size**0.5, None))
+        projected = kernels.linear(embedded, self._projection)  # [tokens, layers * per_layer_size]
+        combined = kernels.apply(self._combine, [projected, looked_up], self._total_size)
+        return [kernels.columns(combined, range(start, start + size)) for start in range(0, self._total_size, size)]
 
     def _combine(self, projected: torch.Tensor, looked_up: torch.Tensor) -> torch.Tensor:
-        by_layer = projected.unflatten(1, (-1, self._described.norm.width)) * self._described.projection.inputs**-0.5
+        by_layer = projected.unflatten(1, (-1, self._per_layer_size)) * self._hidden_size**-0.5
         return (normed(by_layer, self._norm).flatten(1) + looked_up) / sqrt(2)
 
 
-class LayerInputBlock:
-    def __init__(self, block: LayerInput, load: Loader) -> None:
-        self._kernels, self._activation, self._width = load.kernels, block.activation, block.gate.outputs
-        self._gate, self._output = load.matrix(block.gate), load.matrix(block.output)
+class PerLayerInputBlock:
+    """Gates a layer's embedding by the hidden states. Every rank computes all of it, so it needs no all-reduce."""
+
+    def __init__(self, block: PerLayerInput, loader: WeightLoader) -> None:
+        self._kernels = loader.kernels
+        self._activation = block.activation
+        self._per_layer_size = block.gate.outputs
+        self._gate_proj = loader.matrix(block.gate)
+        self._output_proj = loader.matrix(block.output)
 
     def __call__(self, hidden_states: Rows, embedding: Rows) -> Rows:
-        k = self._kernels
-        gated = k.apply(torch.mul, [k.linear(hidden_states, self._gate, self._activation), embedding], self._width)
-        return k.linear(gated, self._output)
+        kernels = self._kernels
+        gate = kernels.linear(hidden_states, self._gate_proj, self._activation)  # [tokens, per_layer_size]
+        gated = kernels.apply(torch.mul, [gate, embedding], self._per_layer_size)
+        return kernels.linear(gated, self._output_proj)  # [tokens, hidden]

@@ -1,6 +1,8 @@
-"""The model description: a decoder's blocks, the names of their weights, and their cache needs.
+"""The model description: a decoder's blocks, the names and shapes of their weights, and their KV cache needs.
 
-It is read from `config.json` without torch. The controller sizes and checks a model from it, and `Decoder` runs it.
+Every class here, from `Attention` to `ModelDescription`, is frozen data and not a module: it holds no tensor and has
+no forward pass. A family in `workers.model.families` fills them in from `config.json`, without torch. The controller
+sizes and checks a model from its description, and the blocks in `workers.layers` run it.
 """
 
 from collections.abc import Iterator
@@ -9,12 +11,13 @@ from enum import Enum
 from math import inf, lcm
 from typing import TypeVar
 
-from workers.model.tensors import ExpertMatrices, Linear, Norm, Packing, Part, Table, Tensor
+from workers.model.tensors import ExpertMatrices, Linear, Norm, Packing, Parameter, Table, TensorSpec
 
 PAGE_SIZE = 16
+"""The default number of tokens in a KV cache page."""
 
 TILE_FLOATS = 1 << 22
-"""Compressed attention takes as many queries at a time as keep each of its temporaries within this."""
+"""Compressed attention takes as many queries at a time as keep each of its temporaries within this many floats."""
 
 
 class ModelError(ValueError):
@@ -22,13 +25,19 @@ class ModelError(ValueError):
 
 
 class ActivationKind(Enum):
+    """The non-linear function of an MLP."""
+
     SILU = "silu"
     GELU_TANH = "gelu_tanh"
 
 
 @dataclass(frozen=True)
 class Activation:
-    """curve(x); or with a gate, curve(min(gate, limit)) * (clamp(x, -limit, limit) + offset)."""
+    """Describes an MLP's activation.
+
+    Without a gate it is curve(x). With one, as in SwiGLU and GeGLU, it is
+    curve(min(gate, limit)) * (clamp(x, -limit, limit) + offset).
+    """
 
     curve: ActivationKind
     limit: float = inf
@@ -38,48 +47,59 @@ class Activation:
 
 @dataclass(frozen=True)
 class RoPE:
-    """Rotary position embedding of `rotary_dim` elements, which turn in pairs."""
+    """Describes a rotary position embedding, which rotates `rotary_dim` elements of a head in pairs.
+
+    Linear scaling divides every pair's frequency by `factor`. Llama 3 scaling and YaRN divide the low frequencies,
+    keep the high ones, and blend those between. `workers.layers.rope` computes the cos/sin table.
+    """
 
     rotary_dim: int
-    base: float
-    factor: float = 1.0  # slows the rotation
-    trained_length: int = 0
-    # Llama 3: a pair that makes fewer turns than the first figure within `trained_length` is slowed by the whole
-    # factor, one that makes more than the second is left alone, and those between are blended.
-    turns: tuple[float, float] | None = None
-    ramp: tuple[float, float] | None = None  # YaRN: the same, from the last pair left alone to the first fully slowed
-    turning: int | None = None  # if given, only so many pairs turn
-    gain: float = 1.0  # lengthens queries and keys
-    query_growth: float = 0.0  # lengthens a query by this times log(1 + position // trained_length)
+    theta: float
+    factor: float = 1.0
+    original_max_positions: int = 0  # the context length of training, before scaling
+    # Llama 3: a pair that makes fewer than `low_freq_factor` rotations within `original_max_positions` is fully
+    # scaled, and one that makes more than `high_freq_factor` is not scaled. Both are given, or neither.
+    low_freq_factor: float | None = None
+    high_freq_factor: float | None = None
+    yarn_ramp: tuple[float, float] | None = None  # from the last pair that is not scaled to the first fully scaled
+    rotated_pairs: int | None = None  # proportional RoPE: only the first so many pairs rotate
+    attention_factor: float = 1.0  # multiplies queries and keys; YaRN's mscale
+    # Llama 4 scaling (`llama_4_scaling_beta`): a query is multiplied by
+    # 1 + query_growth * log(1 + position // original_max_positions).
+    query_growth: float = 0.0
 
 
 @dataclass(frozen=True)
 class Attention:
-    """In the rotary embedding, element i of a head's first half turns with element i of its second."""
+    """Describes multi-head or grouped-query attention (GQA). It is data, not a module: `AttentionBlock` runs it.
+
+    RoPE is in the NeoX style: element i of a head's first half rotates with element i of its second half.
+    """
 
     heads: int
     kv_heads: int
     head_dim: int
-    scale: float
+    scale: float  # of the attention scores
     query: Linear
     key: Linear | None
     value: Linear | None
     output: Linear
-    window: int | None = None  # includes the current token
+    window: int | None = None  # the sliding window, which includes the current token
     rope: RoPE | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     value_norm: Norm | None = None
-    soft_cap: float | None = None  # a score becomes cap * tanh(score / cap)
-    sinks: Table | None = None  # for each head, one more score, which has no value
-    reads: int | None = None  # without key and value: the layer whose entries it attends over
+    soft_cap: float | None = None  # logit soft-capping: a score becomes soft_cap * tanh(score / soft_cap)
+    sinks: Table | None = None  # attention sinks: for each head one more score in the softmax, which has no value
+    kv_source_layer: int | None = None  # KV sharing: the layer whose KV cache it reads, having no `key` or `value`
 
 
 @dataclass(frozen=True)
 class Compressor:
-    """Makes one entry of every `rate` tokens: element by element, their values' mean under a softmax of their gates.
+    """Describes DeepSeek-V4's KV compressor, which makes one KV cache entry of every `rate` tokens.
 
-    With two parts, the first half of a token's values and gates goes to the entry after its own.
+    Each element of the entry is the mean of the tokens' values under a softmax of their gates. With two parts the
+    entries overlap: the first half of a token's values and gates goes to the entry after its own.
     """
 
     rate: int
@@ -90,19 +110,24 @@ class Compressor:
 
     @property
     def width(self) -> int:
+        """The number of elements in an entry."""
         return self.norm.width
 
     @property
     def parts(self) -> int:
+        """The number of entries that a token contributes to: 1 or 2."""
         return self.values.outputs // self.width
 
 
 @dataclass(frozen=True)
 class Indexer:
-    """Chooses the `keep` compressed entries that a query sees, by small keys that are compressed at the same rate."""
+    """Describes DeepSeek-V4's lightning indexer, which chooses the `top_k` compressed entries that a query sees.
+
+    It scores them by small keys of its own, which are compressed at the same rate.
+    """
 
     heads: int
-    keep: int
+    top_k: int
     query: Linear
     head_weights: Linear
     keys: Compressor
@@ -110,33 +135,42 @@ class Indexer:
 
 @dataclass(frozen=True)
 class CompressedAttention:
-    """Every head attends over a window of single entries, each both key and value, and over compressed ones.
+    """Describes DeepSeek-V4's attention. It is data, not a module: `CompressedAttentionBlock` runs it.
 
-    In the rotary embedding, a head's last elements turn, each with its neighbour; the result is turned back.
+    All heads share one KV entry per token, which serves as both key and value. They attend over a sliding window of
+    these, and over the compressor's entries. With an indexer this is compressed sparse attention (CSA), with only a
+    compressor it is heavily compressed attention (HCA), and with neither it is sliding-window attention.
+
+    RoPE is interleaved: each of a head's last elements rotates with its neighbour. The output is rotated back.
     """
 
     heads: int
     head_dim: int
     window: int
     rope: RoPE
-    latent: Linear  # queries are made of this, normed
+    latent: Linear  # the low-rank down-projection; queries are made from its normed output
     latent_norm: Norm
     query: Linear
-    entry: Linear
+    entry: Linear  # makes a token's KV entry
     entry_norm: Norm
-    sinks: Table
-    outputs: tuple[tuple[Linear, Linear], ...]  # for each group of heads, two matrices in a row; their results add up
+    sinks: Table  # attention sinks, as in `Attention`
+    # The grouped low-rank output projection: a (down, up) pair for each group of heads. The groups' results add up.
+    outputs: tuple[tuple[Linear, Linear], ...]
     compressor: Compressor | None = None
     indexer: Indexer | None = None
 
     @property
     def compressors(self) -> list[Compressor]:
-        return [each for each in (self.compressor, self.indexer and self.indexer.keys) if each]
+        """The layer's own compressor and then the indexer's, where it has them."""
+        compressors = [self.compressor] if self.compressor else []
+        if self.indexer:
+            compressors.append(self.indexer.keys)
+        return compressors
 
 
 @dataclass(frozen=True)
 class FeedForward:
-    """down(activation(up(x))), or the same with a gate."""
+    """Describes a dense MLP, down(activation(up(x))), which may be gated. It is data: `MLPBlock` runs it."""
 
     activation: Activation
     up: Linear
@@ -145,6 +179,8 @@ class FeedForward:
 
 
 class ScoringFunction(Enum):
+    """How an MoE router turns its logits into the experts' scores."""
+
     SOFTMAX = "softmax"
     SIGMOID = "sigmoid"
     SQRT_SOFTPLUS = "sqrtsoftplus"
@@ -152,20 +188,27 @@ class ScoringFunction(Enum):
 
 @dataclass(frozen=True)
 class MoERouter:
-    """Takes the `chosen` experts that score best, and weighs them by their scores, which it makes add up to `scale`."""
+    """Describes top-k routing: a token takes the `chosen` experts that score best, weighted by their scores.
+
+    The weights are renormalised to add up to `routed_scaling_factor`.
+    """
 
     linear: Linear
-    chosen: int
-    score: ScoringFunction = ScoringFunction.SOFTMAX
-    scale: float = 1.0
-    choice_bias: Table | None = None  # counts for the choice, and not for the weights
-    by_token: Table | None = None  # [vocabulary, chosen]: a fixed choice
-    expert_scales: Table | None = None  # multiply the weights
+    chosen: int  # experts per token
+    scoring_function: ScoringFunction = ScoringFunction.SOFTMAX
+    routed_scaling_factor: float = 1.0
+    correction_bias: Table | None = None  # added to the scores for the choice, but not for the weights
+    experts_by_token: Table | None = None  # hash routing, a fixed choice: [vocabulary, chosen]
+    expert_scales: Table | None = None  # multipliers of the weights: [experts]
 
 
 @dataclass(frozen=True)
 class MoENorms:
-    """Router and experts norm the stream for themselves, and the two results are normed before they are added."""
+    """Describes the extra norms of Gemma 4's MoE.
+
+    The router and the routed experts each norm the hidden states for themselves. The outputs of the routed experts
+    and of the shared expert are each normed before they are added.
+    """
 
     router: Norm
     experts: Norm
@@ -175,7 +218,10 @@ class MoENorms:
 
 @dataclass(frozen=True)
 class MoE:
-    """The weighted sum of a few gated feed-forward blocks out of many, plus one that every token passes."""
+    """Describes a mixture of experts. It is data, not a module: `MoEBlock` runs it.
+
+    A token's output is the weighted sum of a few gated MLPs out of many, plus that of the shared expert, if any.
+    """
 
     router: MoERouter
     activation: Activation
@@ -192,33 +238,40 @@ class MoE:
 
 @dataclass(frozen=True)
 class HyperConnection:
-    """Takes the place of the residual sum where there are several streams.
+    """Describes a manifold-constrained hyper-connection (mHC), which replaces the residual sum in DeepSeek-V4.
 
-    From the normed streams it derives weights: one per stream to read them; and, unless it only reads, one per stream
-    to write a block's result, and a doubly stochastic matrix to carry the streams over.
+    The model carries several residual streams. From the normed streams the connection derives one weight per stream
+    to read a block's input. Unless it only reads, it also derives one weight per stream to write the block's output,
+    and a doubly stochastic matrix that mixes the streams.
     """
 
     streams: int
     matrix: Table  # [weights, streams * hidden]
     bias: Table  # [weights]
-    scales: Table  # one for each kind of weight
+    scales: Table  # one for each kind of weight: read, write and mix
     norm_epsilon: float
     epsilon: float
-    iterations: int
+    sinkhorn_iterations: int
 
 
 @dataclass(frozen=True)
-class LayerEmbeddings:
-    """A further, small embedding for each layer: half looked up by token, half projected from the main embedding."""
+class PerLayerEmbeddings:
+    """Describes Gemma 4's per-layer embeddings (PLE), a further small embedding of each token for each layer.
 
-    table: Linear  # [vocabulary, layers * width]
+    Each is the sum of a part looked up by token and a part projected from the main embedding.
+    """
+
+    table: Linear  # [vocabulary, layers * per-layer size]
     projection: Linear
     norm: Norm
 
 
 @dataclass(frozen=True)
-class LayerInput:
-    """A third block: norm(output(activation(gate(x)) * the layer's embedding))."""
+class PerLayerInput:
+    """Describes the third block of a layer that takes a per-layer embedding.
+
+    It computes norm(output(activation(gate(x)) * embedding)).
+    """
 
     activation: Activation
     gate: Linear
@@ -228,33 +281,37 @@ class LayerInput:
 
 @dataclass(frozen=True)
 class Layer:
+    """Describes a pre-norm decoder layer. It is data, not a module: `DecoderLayer` runs it."""
+
     attention_norm: Norm
     attention: Attention | CompressedAttention
     feed_forward_norm: Norm
     feed_forward: FeedForward | MoE
     attention_output_norm: Norm | None = None
     feed_forward_output_norm: Norm | None = None
-    update_scale: float = 1.0  # of each block's result
-    connections: tuple[HyperConnection, HyperConnection] | None = None
-    input: LayerInput | None = None
-    scale: Table | None = None  # of the stream that leaves the layer
+    update_scale: float = 1.0  # multiplies each block's output before it is added to the residual
+    hyper_connections: tuple[HyperConnection, HyperConnection] | None = None  # around attention, and feed-forward
+    per_layer_input: PerLayerInput | None = None
+    output_scale: Table | None = None  # multiplies the hidden states that leave the layer
 
 
 @dataclass(frozen=True)
 class ModelDescription:
+    """Describes a decoder-only transformer. It is data, not a module: `Decoder` runs it."""
+
     max_length: int
     embedding: Linear  # [vocabulary, hidden]
     layers: tuple[Layer, ...]
     final_norm: Norm
-    head: Linear | None  # None where the embedding serves
-    positions: Table | None = None  # learned: [position, hidden]
+    head: Linear | None  # the LM head; None if it is tied to the embedding
+    positions: Table | None = None  # learned position embeddings: [position, hidden]
     embedding_scale: float = 1.0
-    layer_embeddings: LayerEmbeddings | None = None
-    merge: HyperConnection | None = None  # reads the streams at the end
-    logit_cap: float | None = None
+    layer_embeddings: PerLayerEmbeddings | None = None
+    merge: HyperConnection | None = None  # merges the residual streams after the last layer
+    logit_cap: float | None = None  # soft-capping of the final logits
     overflows_float16: bool = False
     fp8: Packing | None = None  # of the matrices that are stored in FP8, unless they have a single scale
-    renames: tuple[tuple[str, str], ...] = ()  # other spellings within tensors' names, and those used here
+    renames: tuple[tuple[str, str], ...] = ()  # (pattern, replacement) for other spellings within tensors' names
 
     @property
     def vocabulary(self) -> int:
@@ -266,17 +323,21 @@ class ModelDescription:
 
     @property
     def window(self) -> int | None:
+        """The longest sliding window of any layer."""
         return max((layer.attention.window for layer in self.layers if layer.attention.window), default=None)
 
     @property
     def compressed_tokens(self) -> int:
-        """The fewest tokens that make whole entries in every layer."""
-        attentions = (layer.attention for layer in self.layers)
-        return lcm(*(each.rate for a in attentions if isinstance(a, CompressedAttention) for each in a.compressors))
+        """The fewest tokens that make whole KV cache entries in every layer. It is 1 if no layer compresses."""
+        rates: list[int] = []
+        for layer in self.layers:
+            if isinstance(layer.attention, CompressedAttention):
+                rates += [compressor.rate for compressor in layer.attention.compressors]
+        return lcm(*rates)
 
     @property
     def page_size(self) -> int:
-        """The default."""
+        """The model's default number of tokens in a KV cache page."""
         return lcm(PAGE_SIZE, self.compressed_tokens)
 
     def limited_to(self, max_model_len: int | None) -> "ModelDescription":
@@ -285,11 +346,12 @@ class ModelDescription:
             raise ModelError(f"max_model_len is {max_model_len}; it must be from 1 to the model's {self.max_length}")
         return replace(self, max_length=max_model_len or self.max_length)
 
-    def parts(self) -> list[Part]:
-        return [piece for piece in _pieces(self) if isinstance(piece, Part)]
+    def parts(self) -> list[Parameter]:
+        """List every matrix, norm and table of the model."""
+        return [piece for piece in _walk(self) if isinstance(piece, Parameter)]
 
-    def tensors(self) -> list[Tensor]:
-        """All that the model's files must hold."""
+    def tensors(self) -> list[TensorSpec]:
+        """List the tensors that the checkpoint must hold, each once."""
         return list(dict.fromkeys(tensor for part in self.parts() for tensor in part.tensors()))
 
 
@@ -297,14 +359,15 @@ T = TypeVar("T")
 
 
 def find(within: object, kind: type[T]) -> Iterator[T]:
-    """Everything of one kind in a description, or in a piece of one."""
-    return (piece for piece in _pieces(within) if isinstance(piece, kind))
+    """Yield every instance of `kind` in a description, or in a piece of one."""
+    return (piece for piece in _walk(within) if isinstance(piece, kind))
 
 
-def _pieces(within: object) -> list[object]:
-    pieces = [within]
-    for piece in pieces:  # it grows
-        if not isinstance(piece, Part):
-            inner = piece if isinstance(piece, tuple) else vars(piece).values()
-            pieces += (each for each in inner if type(each) is tuple or hasattr(each, "__dataclass_fields__"))
+def _walk(root: object) -> list[object]:
+    """List `root` and the dataclasses and plain tuples inside it, breadth first. Parameters are leaves."""
+    pieces = [root]
+    for piece in pieces:  # The list grows as it is read.
+        if not isinstance(piece, Parameter):
+            children = piece if isinstance(piece, tuple) else vars(piece).values()
+            pieces += (child for child in children if type(child) is tuple or hasattr(child, "__dataclass_fields__"))
     return pieces

@@ -1,4 +1,4 @@
-"""A model's folder on disk: its JSON files, and where each tensor lies. Needs no torch."""
+"""Reads a checkpoint's folder: its JSON files, and which file holds each tensor. Needs no torch."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from typing import Any
 from workers.model import families
 from workers.model.description import ModelDescription, ModelError
 from workers.model.tensor_files import StoredTensor, have_same_values, read_header
-from workers.model.tensors import Stored, Tensor, scales_of
+from workers.model.tensors import StoredAs, TensorSpec, scales_of
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -20,12 +20,13 @@ GGUF_ADVICE = (
     "safetensors files; its model card names it"
 )
 _PREFIX = re.compile(r"^((model|language_model|transformer)\.)+")
-"""It differs between a model saved with its head, without it, and inside a multimodal one."""
+"""The start of a tensor's name, which depends on whether the model was saved bare, with an LM head or as multimodal."""
 
-_HEADS = ("lm_head", "head")
+_LM_HEAD_NAMES = ("lm_head", "head")
 
 
 def read_json(folder: Path, name: str, required: bool = False) -> dict[str, Any]:
+    """Return the JSON object in one of the folder's files. A missing file counts as empty unless it is `required`."""
     try:
         values = json.loads((folder / name).read_bytes())
     except FileNotFoundError:
@@ -55,7 +56,9 @@ def describe_config(folder: Path) -> ModelDescription:
 
 def with_stored_head(folder: Path, model: ModelDescription) -> ModelDescription:
     """Untie the head if the weights hold one that differs from the embedding, as transformers does."""
-    head = None if model.head else _distinct_head(_by_name(_read_headers(folder), model), model)
+    if model.head:
+        return model
+    head = _distinct_head(_by_name(_read_headers(folder), model), model)
     return replace(model, head=replace(model.embedding, name=head)) if head else model
 
 
@@ -79,6 +82,7 @@ def shards_of(folder: Path, entry: str) -> list[str]:
 
 
 def weight_files(folder: Path) -> list[str]:
+    """Name the safetensors files of the checkpoint in `folder`."""
     return shards_of(folder, weights_entry(folder, lambda name: (folder / name).is_file()))
 
 
@@ -102,22 +106,34 @@ def match_tensors(tensors: Iterable[StoredTensor], model: ModelDescription, wher
 
     found = {}
     for wanted in model.tensors():
-        tensor = found[wanted.name] = _checked(look_up(wanted.name), wanted)
-        if wanted.stored is Stored.MATRIX and tensor.dtype in Stored.FP8.value:
-            scales = look_up(name := scales_of(wanted.name))
-            blocks = model.fp8.scales_shape(*wanted.shape) if model.fp8 else (1,)
-            shape = scales.shape if prod(scales.shape) == 1 else blocks
-            found[name] = _checked(scales, Tensor(name, shape, Stored.SCALES))
+        tensor = _checked(look_up(wanted.name), wanted)
+        found[wanted.name] = tensor
+        if wanted.stored_as is StoredAs.MATRIX and tensor.dtype in StoredAs.FP8.value:
+            scales_name = scales_of(wanted.name)
+            scales = look_up(scales_name)
+            shape = _expected_scales_shape(scales, wanted, model)
+            found[scales_name] = _checked(scales, TensorSpec(scales_name, shape, StoredAs.SCALES))
     return found
+
+
+def _expected_scales_shape(scales: StoredTensor, matrix: TensorSpec, model: ModelDescription) -> tuple[int, ...]:
+    """Return the shape that an FP8 matrix's scales must have: one for the whole tensor, or one for each block."""
+    if prod(scales.shape) == 1:
+        return scales.shape
+    if model.fp8 is None:
+        return (1,)
+    outputs, inputs = matrix.shape
+    return model.fp8.scales_shape(outputs, inputs)
 
 
 def _by_name(tensors: Iterable[StoredTensor], model: ModelDescription) -> dict[str, StoredTensor]:
     """Key the tensors by the description's spelling of their names, without prefix."""
+    renames = (*model.renames, (r"\.weight_scale$", scales_of(".weight")))
     stored = {}
     for tensor in tensors:
         name = _PREFIX.sub("", tensor.name)
-        for spelling, usual in (*model.renames, (r"\.weight_scale$", scales_of(".weight"))):
-            name = re.sub(spelling, usual, name)
+        for pattern, replacement in renames:
+            name = re.sub(pattern, replacement, name)
         stored[name] = tensor
     embedding = _embedding_name(model)
     if model.head is None and f"{embedding}.weight" not in stored and (head := _head_name(stored)):
@@ -130,21 +146,25 @@ def _distinct_head(stored: dict[str, StoredTensor], model: ModelDescription) -> 
     """Name the stored head, unless there is none or it repeats the embedding."""
     if (name := _head_name(stored)) is None:
         return None
-    head, embedding = stored[f"{name}.weight"], stored[f"{_embedding_name(model)}.weight"]
+    head = stored[f"{name}.weight"]
+    embedding = stored[f"{_embedding_name(model)}.weight"]
     return None if head is embedding or have_same_values(head, embedding) else name
 
 
 def _head_name(stored: dict[str, StoredTensor]) -> str | None:
-    return next((name for name in _HEADS if f"{name}.weight" in stored), None)
+    return next((name for name in _LM_HEAD_NAMES if f"{name}.weight" in stored), None)
 
 
 def _embedding_name(model: ModelDescription) -> str:
     return _PREFIX.sub("", model.embedding.name)
 
 
-def _checked(tensor: StoredTensor, wanted: Tensor) -> StoredTensor:
-    if tensor.dtype not in wanted.stored.value:
-        raise ModelError(f"the tensor {tensor.name} is {tensor.dtype}; supported are {', '.join(wanted.stored.value)}")
+def _checked(tensor: StoredTensor, wanted: TensorSpec) -> StoredTensor:
+    """Return `tensor`, or raise if its type or shape is not the wanted one."""
+    if tensor.dtype not in wanted.stored_as.value:
+        raise ModelError(
+            f"the tensor {tensor.name} is {tensor.dtype}; supported are {', '.join(wanted.stored_as.value)}"
+        )
     if tensor.shape != wanted.shape:
         raise ModelError(
             f"the tensor {tensor.name} has shape {list(tensor.shape)}, but config.json implies {list(wanted.shape)}"
@@ -153,6 +173,7 @@ def _checked(tensor: StoredTensor, wanted: Tensor) -> StoredTensor:
 
 
 def _within_folder(name: str, listed_in: str) -> str:
+    """Return `name`, or raise if it points outside the model's folder."""
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise ModelError(f"{listed_in} names the file {name}, which lies outside the model's folder")
     return name

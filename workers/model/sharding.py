@@ -1,7 +1,7 @@
-"""Which part of a model each rank of a group holds, and what that costs.
+"""Tensor parallelism: which shard of a model's weights and KV cache each rank holds, and what that costs.
 
-Attention is split by heads, a feed-forward block by its inner width, a mixture by experts, and the embeddings and the
-head by vocabulary. Every rank holds the rest, which is small.
+Attention is split by heads, an MLP by its intermediate size, an MoE by experts, and the embeddings and the LM head by
+vocabulary. The rest is small, and is replicated. Sharding maps one description to another, so no family knows of it.
 """
 
 from dataclasses import dataclass, replace
@@ -26,111 +26,131 @@ WINDOW_POOL = 1
 
 @dataclass(frozen=True)
 class HeadShard:
-    """A run of query heads and the KV heads that they read. A KV head that two ranks read is stored by both."""
+    """One rank's query heads and the KV heads that they read. Under GQA, two ranks may both store a KV head."""
 
     heads: range
     kv_heads: range
     heads_per_kv_head: int
 
     def kv_head_of(self) -> list[int]:
-        """For each of this rank's query heads, the index of its KV head on this rank."""
+        """Return, for each of this rank's query heads, the index of its KV head on this rank."""
         return [head // self.heads_per_kv_head - self.kv_heads.start for head in self.heads]
 
 
 @dataclass(frozen=True)
 class Shard:
+    """One rank's place in a tensor-parallel group, from which its share of a model follows."""
+
     rank: int = 0
     tp_size: int = 1
 
     def of(self, count: int) -> range:
-        """This rank's part of `count` things. Parts differ by at most one."""
+        """Return this rank's share of `count` things. The ranks' shares differ in size by at most one."""
         return range(count * self.rank // self.tp_size, count * (self.rank + 1) // self.tp_size)
 
     def heads(self, attention: Attention | CompressedAttention) -> HeadShard:
+        """Return this rank's heads. `tp_size` need not divide the number of query heads or of KV heads."""
         heads = self._at_least_one_of(attention.heads, "attention heads")
-        group = attention.heads // (attention.kv_heads if isinstance(attention, Attention) else 1)
-        return HeadShard(heads, range(heads[0] // group, heads[-1] // group + 1), group)
+        total_kv_heads = attention.kv_heads if isinstance(attention, Attention) else 1
+        group_size = attention.heads // total_kv_heads
+        kv_heads = range(heads[0] // group_size, heads[-1] // group_size + 1)
+        return HeadShard(heads=heads, kv_heads=kv_heads, heads_per_kv_head=group_size)
 
     def part_of(self, model: ModelDescription) -> ModelDescription:
-        """The same description, with each matrix narrowed to what this rank holds."""
-        extra = model.layer_embeddings
+        """Return the same description, with each matrix sliced to what this rank holds."""
+        layer_embeddings = model.layer_embeddings
+        if layer_embeddings:
+            layer_embeddings = replace(layer_embeddings, table=self._split_outputs(layer_embeddings.table))
         return replace(
             model,
-            embedding=self._rows(model.embedding),
-            head=model.head and self._rows(model.head),
-            positions=None if self.rank else model.positions,
-            layer_embeddings=extra and replace(extra, table=self._rows(extra.table)),
-            layers=tuple(map(self._layer, model.layers)),
+            embedding=self._split_outputs(model.embedding),
+            head=self._split_outputs(model.head) if model.head else None,
+            positions=model.positions if self.rank == 0 else None,  # The all-reduce must add them only once.
+            layer_embeddings=layer_embeddings,
+            layers=tuple(self._layer(layer) for layer in model.layers),
         )
 
     def weight_bytes(self, model: ModelDescription, dtype: DType) -> int:
+        """Return the memory that this rank's weights take once they are loaded."""
         return sum(part.bytes(dtype.bytes) for part in self.part_of(model).parts())
 
     def cache_layout(self, model: ModelDescription, page_size: int, dtype: DType) -> CacheLayout:
+        """Return what each layer stores in this rank's KV cache, and in which pool."""
         if page_size % model.compressed_tokens:
             raise ModelError(
                 f"page_size is {page_size}; it must be a multiple of {model.compressed_tokens}, "
                 "since this model compresses so many tokens into one entry"
             )
-        layers = tuple(self._cache(layer.attention, page_size, dtype) for layer in model.layers)
+        layers = tuple(self._layer_cache(layer.attention, page_size, dtype) for layer in model.layers)
         return CacheLayout(pools=_cache_pools(model, dtype), layers=layers, page_size=page_size)
 
-    def _cache(self, attention: Attention | CompressedAttention, page_size: int, dtype: DType) -> LayerCache:
+    def _layer_cache(self, attention: Attention | CompressedAttention, page_size: int, dtype: DType) -> LayerCache:
         kv_heads = len(self.heads(attention).kv_heads)
-        if isinstance(attention, Attention):
-            own = Entry(WINDOW_POOL if attention.window else FULL_POOL, (2, kv_heads, attention.head_dim))
-            return LayerCache((own,)) if attention.reads is None else LayerCache(reads=attention.reads)
-        entries = [Entry(WINDOW_POOL, (attention.head_dim,))]
-        for compressor in attention.compressors:
-            float32_state = (2, compressor.parts, compressor.width, 4 // dtype.bytes)
-            entries.append(Entry(FULL_POOL, (compressor.width,), tokens=compressor.rate))
-            entries.append(Entry(WINDOW_POOL, float32_state, tokens=page_size))
-        return LayerCache(tuple(entries))
+        if isinstance(attention, CompressedAttention):
+            return _compressed_layer_cache(attention, page_size, dtype)
+        if attention.kv_source_layer is not None:
+            return LayerCache(reads=attention.kv_source_layer)
+        pool = WINDOW_POOL if attention.window else FULL_POOL
+        keys_and_values = Entry(pool, (2, kv_heads, attention.head_dim))
+        return LayerCache((keys_and_values,))
 
     def _layer(self, layer: Layer) -> Layer:
-        attention, block = layer.attention, layer.feed_forward
+        attention = layer.attention
+        block = layer.feed_forward
         return replace(
             layer,
             attention=self._attention(attention) if isinstance(attention, Attention) else self._compressed(attention),
-            feed_forward=self._feed_forward(block) if isinstance(block, FeedForward) else self._moe(block),
+            feed_forward=self._mlp(block) if isinstance(block, FeedForward) else self._moe(block),
         )
 
     def _attention(self, attention: Attention) -> Attention:
         heads = self.heads(attention)
-        queries, keys = _elements(heads.heads, attention.head_dim), _elements(heads.kv_heads, attention.head_dim)
+        query_rows = _elements_of(heads.heads, attention.head_dim)
+        kv_rows = _elements_of(heads.kv_heads, attention.head_dim)
         return replace(
             attention,
-            query=attention.query.with_rows(queries),
-            key=attention.key and attention.key.with_rows(keys),
-            value=attention.value and attention.value.with_rows(keys),
-            output=self._summed(attention.output, queries),
+            query=attention.query.with_rows(query_rows),
+            key=attention.key.with_rows(kv_rows) if attention.key else None,
+            value=attention.value.with_rows(kv_rows) if attention.value else None,
+            output=self._split_inputs(attention.output, query_rows),
         )
 
     def _compressed(self, attention: CompressedAttention) -> CompressedAttention:
-        own, outputs = _elements(self.heads(attention).heads, attention.head_dim), []
-        for group, (first, second) in enumerate(attention.outputs):
-            start = group * first.inputs
-            if columns := range(max(0, own.start - start), min(first.inputs, own.stop - start)):
-                outputs.append((first.with_columns(columns), second))
-        return replace(attention, query=attention.query.with_rows(own), outputs=tuple(outputs))
+        """Keep this rank's query heads, and the parts of the output groups that those heads feed."""
+        query_rows = _elements_of(self.heads(attention).heads, attention.head_dim)
+        outputs = []
+        for group, (down, up) in enumerate(attention.outputs):
+            group_start = group * down.inputs
+            columns = range(max(0, query_rows.start - group_start), min(down.inputs, query_rows.stop - group_start))
+            if columns:
+                outputs.append((down.with_columns(columns), up))
+        return replace(attention, query=attention.query.with_rows(query_rows), outputs=tuple(outputs))
 
-    def _feed_forward(self, block: FeedForward) -> FeedForward:
-        down = self._summed(block.down, self.of(block.down.inputs))
-        return replace(block, gate=block.gate and self._rows(block.gate), up=self._rows(block.up), down=down)
-
-    def _moe(self, block: MoE) -> MoE:
-        own = self._at_least_one_of(block.ups.count, "experts")
-        gates, ups, downs = (replace(matrices, experts=own) for matrices in (block.gates, block.ups, block.downs))
+    def _mlp(self, mlp: FeedForward) -> FeedForward:
         return replace(
-            block, gates=gates, ups=ups, downs=downs, shared=block.shared and self._feed_forward(block.shared)
+            mlp,
+            gate=self._split_outputs(mlp.gate) if mlp.gate else None,
+            up=self._split_outputs(mlp.up),
+            down=self._split_inputs(mlp.down, self.of(mlp.down.inputs)),
         )
 
-    def _rows(self, linear: Linear) -> Linear:
+    def _moe(self, moe: MoE) -> MoE:
+        experts = self._at_least_one_of(moe.ups.count, "experts")
+        return replace(
+            moe,
+            gates=replace(moe.gates, experts=experts),
+            ups=replace(moe.ups, experts=experts),
+            downs=replace(moe.downs, experts=experts),
+            shared=self._mlp(moe.shared) if moe.shared else None,
+        )
+
+    def _split_outputs(self, linear: Linear) -> Linear:
+        """Keep this rank's share of the outputs, as a column-parallel or vocabulary-parallel layer does."""
         return linear.with_rows(self.of(len(linear.rows)))
 
-    def _summed(self, linear: Linear, columns: range) -> Linear:
-        """Of the ranks whose results are summed, one adds the bias."""
-        return replace(linear.with_columns(columns), bias=linear.bias and not self.rank)
+    def _split_inputs(self, linear: Linear, inputs: range) -> Linear:
+        """Keep some of the inputs, as a row-parallel layer does. An all-reduce follows, so only rank 0 has the bias."""
+        return replace(linear.with_columns(inputs), bias=linear.bias and self.rank == 0)
 
     def _at_least_one_of(self, count: int, things: str) -> range:
         if self.tp_size > count:
@@ -138,6 +158,17 @@ class Shard:
                 f"tensor_parallel_size is {self.tp_size}; it must be from 1 to {count}, the model's number of {things}"
             )
         return self.of(count)
+
+
+def _compressed_layer_cache(attention: CompressedAttention, page_size: int, dtype: DType) -> LayerCache:
+    """List the sliding window's entries and then, for each compressor, its entries and its state for each page."""
+    entries = [Entry(WINDOW_POOL, (attention.head_dim,))]
+    for compressor in attention.compressors:
+        # The state is float32 whatever the pool's type, so the last dimension counts the elements in four bytes.
+        state_shape = (2, compressor.parts, compressor.width, 4 // dtype.bytes)
+        entries.append(Entry(FULL_POOL, (compressor.width,), tokens=compressor.rate))
+        entries.append(Entry(WINDOW_POOL, state_shape, tokens=page_size))
+    return LayerCache(tuple(entries))
 
 
 def _cache_pools(model: ModelDescription, dtype: DType) -> tuple[PoolSpec, ...]:
@@ -148,16 +179,20 @@ def _cache_pools(model: ModelDescription, dtype: DType) -> tuple[PoolSpec, ...]:
     return tuple(pools)
 
 
-def _elements(heads: range, width: int) -> range:
-    return range(heads.start * width, heads.stop * width)
+def _elements_of(heads: range, head_dim: int) -> range:
+    return range(heads.start * head_dim, heads.stop * head_dim)
 
 
 def shards(tp_size: int) -> list[Shard]:
-    return [Shard(rank, tp_size) for rank in range(tp_size)]
+    """Return the shard of every rank in a group."""
+    return [Shard(rank=rank, tp_size=tp_size) for rank in range(tp_size)]
 
 
 def page_cost(model: ModelDescription, tp_size: int, page_size: int, dtype: DType) -> PageCost:
+    """Return the bytes of a KV cache page in each pool, on the rank where they are most."""
     layouts = [shard.cache_layout(model, page_size, dtype) for shard in shards(tp_size)]
     pools = layouts[0].pools
-    page_bytes = tuple(max(layout.page_bytes(pool) for layout in layouts) for pool in range(len(pools)))
-    return PageCost(page_size=page_size, pools=pools, page_bytes=page_bytes)
+    page_bytes = []
+    for pool in range(len(pools)):
+        page_bytes.append(max(layout.page_bytes(pool) for layout in layouts))
+    return PageCost(page_size=page_size, pools=pools, page_bytes=tuple(page_bytes))

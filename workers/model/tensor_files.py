@@ -1,4 +1,4 @@
-"""Safetensors files: which tensors one holds, and whether two tensors hold the same values. Needs no torch."""
+"""Reads the headers of safetensors files, and compares stored tensors. Needs no torch."""
 
 import json
 from collections.abc import Iterator
@@ -16,12 +16,14 @@ from workers.model.description import ModelError
 LENGTH_BYTES = 8
 """A file starts with its header's length. The header, in JSON, and the tensors' bytes follow."""
 
-_ELEMENTS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"}  # numpy has no bfloat16
+_NUMPY_DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"}  # numpy has no bfloat16
 _CHUNK_ELEMENTS = 1 << 18
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor as a safetensors header lists it."""
+
     file: Path
     name: str
     shape: tuple[int, ...]
@@ -33,7 +35,8 @@ def read_header(file: Path) -> list[StoredTensor]:
     """List the tensors of a local file, after checking that the file is whole."""
     try:
         with safe_open(file, framework="numpy"), file.open("rb") as opened:
-            header = opened.read(int.from_bytes(opened.read(LENGTH_BYTES), "little"))
+            header_length = int.from_bytes(opened.read(LENGTH_BYTES), "little")
+            header = opened.read(header_length)
             return parse_header(file, header, file.stat().st_size)
     except (SafetensorError, OSError) as error:
         raise damaged(file, str(error)) from error
@@ -41,7 +44,7 @@ def read_header(file: Path) -> list[StoredTensor]:
 
 def parse_header(file: Path, header: bytes, file_size: int) -> list[StoredTensor]:
     """List the tensors that `header` describes. The file itself is not read, so it may be elsewhere."""
-    start = LENGTH_BYTES + len(header)
+    data_start = LENGTH_BYTES + len(header)
     try:
         tensors = [
             StoredTensor(
@@ -49,33 +52,43 @@ def parse_header(file: Path, header: bytes, file_size: int) -> list[StoredTensor
                 name=name,
                 shape=tuple(entry["shape"]),
                 dtype=entry["dtype"],
-                span=range(*(start + offset for offset in entry["data_offsets"])),
+                span=range(*(data_start + offset for offset in entry["data_offsets"])),
             )
             for name, entry in json.loads(header).items()
             if name != "__metadata__"
         ]
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise damaged(file, f"its header cannot be read: {error!r}") from error
-    if (expected := max((tensor.span.stop for tensor in tensors), default=start)) != file_size:
-        raise damaged(file, f"it has {file_size:,} bytes, and its header implies {expected:,}")
+    expected_size = max((tensor.span.stop for tensor in tensors), default=data_start)
+    if expected_size != file_size:
+        raise damaged(file, f"it has {file_size:,} bytes, and its header implies {expected_size:,}")
     return tensors
 
 
 def damaged(file: Path, cause: str) -> ModelError:
+    """Return the error to raise for a file that cannot be read as safetensors."""
     return ModelError(f"{file} is truncated or is not a safetensors file: {cause}")
 
 
 def have_same_values(first: StoredTensor, second: StoredTensor) -> bool:
     """Compare every element of two tensors, which may be of different float types. Quantised ones count as unequal."""
-    if first.shape != second.shape or not {first.dtype, second.dtype} <= _ELEMENTS.keys():
+    if first.shape != second.shape or not {first.dtype, second.dtype} <= _NUMPY_DTYPES.keys():
         return False
-    files = first.file.stat(), second.file.stat()
-    return _compare(first, second, versions=tuple((file.st_ino, file.st_ctime_ns) for file in files))
+    return _compare(first, second, versions=(_file_version(first.file), _file_version(second.file)))
+
+
+def _file_version(file: Path) -> tuple[int, int]:
+    """Return a value that changes when the file is replaced or written to."""
+    status = file.stat()
+    return status.st_ino, status.st_ctime_ns
 
 
 @lru_cache(maxsize=64)
 def _compare(first: StoredTensor, second: StoredTensor, versions: object) -> bool:
-    """`versions` is only a part of the cache's key: files are checked before every load, and seldom change."""
+    """Compare two tensors chunk by chunk.
+
+    The answer is cached, since files are checked before every load and seldom change. `versions` only keys the cache.
+    """
     pairs = zip(_chunks(first), _chunks(second), strict=True)
     if first.dtype == second.dtype:
         return all(one == other for one, other in pairs)
@@ -91,5 +104,7 @@ def _chunks(tensor: StoredTensor) -> Iterator[bytes]:
 
 
 def _floats(chunk: bytes, dtype: str) -> NDArray[np.generic]:
-    elements = np.frombuffer(chunk, _ELEMENTS[dtype])
-    return (elements.astype(np.uint32) << 16).view(np.float32) if dtype == "BF16" else elements
+    elements = np.frombuffer(chunk, _NUMPY_DTYPES[dtype])
+    if dtype == "BF16":  # A bfloat16 is the upper half of a float32.
+        return (elements.astype(np.uint32) << 16).view(np.float32)
+    return elements

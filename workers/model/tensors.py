@@ -1,16 +1,23 @@
-"""What a model's files hold: the names and shapes of its tensors, and which part of each is wanted. Needs no torch."""
+"""Describes a model's weights: their names and shapes in the checkpoint, and which slice of each is wanted.
+
+`Linear`, `Norm` and the rest are frozen data, not torch modules, and hold no values. Each lists the checkpoint's
+tensors that it needs with `tensors`, and gives the memory that it takes once loaded with `bytes`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
 from math import prod
+from typing import NamedTuple
+
+_FLOAT32_BYTES = 4
 
 
-class Stored(Enum):
+class StoredAs(Enum):
     """What a tensor holds, with the safetensors types that may hold it."""
 
     FLOATS = ("BF16", "F16", "F32", "F64")
-    MATRIX = ("BF16", "F16", "F32", "F64", "F8_E4M3")  # in FP8 it comes with scales, and is widened as it is read
+    MATRIX = ("BF16", "F16", "F32", "F64", "F8_E4M3")  # in FP8 it comes with scales, and is dequantised as it is read
     INTEGERS = ("I32", "I64")
     FP8 = ("F8_E4M3",)
     FP4 = ("I8", "U8")  # two E2M1 codes in each byte, the lower one first
@@ -19,81 +26,92 @@ class Stored(Enum):
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorSpec:
+    """A tensor that the checkpoint must hold."""
+
     name: str
     shape: tuple[int, ...]
-    stored: Stored = Stored.FLOATS
+    stored_as: StoredAs = StoredAs.FLOATS
 
 
 @dataclass(frozen=True)
 class Packing:
-    """Small floats, with one scale for each block of outputs and inputs."""
+    """A block-quantised format: FP8 or FP4 codes, with one scale for each block of the matrix."""
 
     bits: int
-    block: tuple[int, int]
+    block: tuple[int, int]  # outputs, inputs
 
     def scales_shape(self, outputs: int, inputs: int) -> tuple[int, int]:
+        """Return the number of blocks along each side of a matrix, counting partial ones."""
         return -(-outputs // self.block[0]), -(-inputs // self.block[1])
 
     def row_bytes(self, inputs: int) -> int:
-        """In memory each output has its own scales: a byte for FP4, and a float32 for FP8."""
-        return inputs * self.bits // 8 + self.scales_shape(1, inputs)[1] * (1 if self.bits == 4 else 4)
+        """Return the size of one row in memory, where it has its own scales: bytes for FP4, and float32 for FP8."""
+        _, blocks = self.scales_shape(1, inputs)
+        scale_bytes = 1 if self.bits == 4 else _FLOAT32_BYTES
+        return inputs * self.bits // 8 + blocks * scale_bytes
 
 
-FP4 = Packing(4, (1, 32))
+FP4 = Packing(bits=4, block=(1, 32))
+"""MXFP4: 32 codes in a row share one power-of-two scale."""
 
 
 def scales_of(weight: str) -> str:
+    """Return the name of the tensor with a quantised weight's scales."""
     return f"{weight}_scale_inv"
 
 
 @dataclass(frozen=True)
 class Table:
-    """A tensor that is held whole, in float32."""
+    """Describes a small tensor that is never split, and is held in float32."""
 
     name: str
     shape: tuple[int, ...]
-    stored: Stored = Stored.FLOATS
+    stored_as: StoredAs = StoredAs.FLOATS
 
-    def tensors(self) -> Iterator[Tensor]:
-        yield Tensor(self.name, self.shape, self.stored)
+    def tensors(self) -> Iterator[TensorSpec]:
+        yield TensorSpec(self.name, self.shape, self.stored_as)
 
     def bytes(self, element_bytes: int) -> int:
-        return 4 * prod(self.shape)
+        return _FLOAT32_BYTES * prod(self.shape)
 
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS norm; or, if `centred`, layer norm with a bias. Its weight is (stored + `weight_offset`) * `scale`."""
+    """Describes an RMSNorm or, if `centred`, a LayerNorm with a bias.
 
-    name: str | None  # None if nothing is stored, which counts as ones
+    The weight that is applied is (the stored weight + `weight_offset`) * `scale`.
+    """
+
+    name: str | None  # None if no weight is stored, which counts as ones
     width: int
     epsilon: float
     centred: bool = False
     weight_offset: float = 0.0
     scale: float = 1.0
-    weight: str = "weight"
+    weight: str = "weight"  # the last part of the weight's name
 
-    def tensors(self) -> Iterator[Tensor]:
+    def tensors(self) -> Iterator[TensorSpec]:
         if self.name:
-            yield Tensor(f"{self.name}.{self.weight}", (self.width,))
+            yield TensorSpec(f"{self.name}.{self.weight}", (self.width,))
         if self.centred:
-            yield Tensor(f"{self.name}.bias", (self.width,))
+            yield TensorSpec(f"{self.name}.bias", (self.width,))
 
     def bytes(self, element_bytes: int) -> int:
-        return 4 * self.width * (1 + self.centred)
+        vectors = 2 if self.centred else 1
+        return _FLOAT32_BYTES * self.width * vectors
 
 
 @dataclass(frozen=True)
 class Linear:
-    """The tensors `name.weight` and `name.bias`, or a part of them."""
+    """Describes a linear layer or an embedding: the tensors `name.weight` and `name.bias`, or a slice of them."""
 
     name: str
-    outputs: int
+    outputs: int  # of the stored matrix, whatever slice is wanted
     inputs: int
     bias: bool = False
     transposed: bool = False  # stored as [inputs, outputs]
-    part: tuple[range, range] | None = None
+    part: tuple[range, range] | None = None  # the wanted rows and columns; None for all
 
     @property
     def rows(self) -> range:
@@ -106,27 +124,36 @@ class Linear:
         return self.part[1] if self.part else range(self.inputs)
 
     def with_rows(self, rows: range) -> "Linear":
-        """Narrowed to some of its present rows."""
+        """Return a slice with fewer outputs. `rows` counts within the rows that are wanted now."""
         return replace(self, part=(self.rows[rows.start : rows.stop], self.columns))
 
     def with_columns(self, columns: range) -> "Linear":
+        """Return a slice with fewer inputs. `columns` counts within the columns that are wanted now."""
         return replace(self, part=(self.rows, self.columns[columns.start : columns.stop]))
 
-    def tensors(self) -> Iterator[Tensor]:
+    def tensors(self) -> Iterator[TensorSpec]:
         if self.transposed:
-            yield Tensor(f"{self.name}.weight", (self.inputs, self.outputs))
+            yield TensorSpec(f"{self.name}.weight", (self.inputs, self.outputs))
         else:
-            yield Tensor(f"{self.name}.weight", (self.outputs, self.inputs), Stored.MATRIX)
+            yield TensorSpec(f"{self.name}.weight", (self.outputs, self.inputs), StoredAs.MATRIX)
         if self.bias:
-            yield Tensor(f"{self.name}.bias", (self.outputs,))
+            yield TensorSpec(f"{self.name}.bias", (self.outputs,))
 
     def bytes(self, element_bytes: int) -> int:
-        return len(self.rows) * (len(self.columns) * element_bytes + 4 * self.bias)
+        return len(self.rows) * (len(self.columns) * element_bytes + _FLOAT32_BYTES * self.bias)
+
+
+class ExpertTensors(NamedTuple):
+    """The tensors that hold one matrix of an expert."""
+
+    matrix: TensorSpec
+    scales: TensorSpec | None
+    bias: TensorSpec | None
 
 
 @dataclass(frozen=True)
 class ExpertMatrices:
-    """The same matrix of several experts. They stay in memory as they are packed.
+    """Describes the same projection (gate, up or down) of all of an MoE's experts. Quantised ones stay so in memory.
 
     Either `name` has a `{}` for the expert's number, or one tensor holds them all along its first dimension.
     """
@@ -143,31 +170,38 @@ class ExpertMatrices:
 
     @property
     def stacked(self) -> bool:
+        """Whether one tensor holds all the experts."""
         return "{}" not in self.name
 
-    def of(self, expert: int) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The tensors with one expert's matrix, scales and bias."""
-        name, stack = self.name.format(expert), (self.count,) if self.stacked else ()
-        bias = Tensor(f"{name}_bias", (*stack, self.outputs)) if self.bias else None
+    def tensors_of(self, expert: int) -> ExpertTensors:
+        """Return the tensors that hold one expert. If the experts are stacked, these are the same for each."""
+        name = self.name.format(expert)
+        stack = (self.count,) if self.stacked else ()
+        bias = TensorSpec(f"{name}_bias", (*stack, self.outputs)) if self.bias else None
         if self.packing is None:
             shape = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
-            return Tensor(name, (*stack, *shape)), None, bias
-        blocks = (*stack, *self.packing.scales_shape(self.outputs, self.inputs))
-        if self.packing != FP4:
-            matrix = Tensor(name, (*stack, self.outputs, self.inputs), Stored.FP8)
-            return matrix, Tensor(scales_of(name), blocks, Stored.SCALES), bias
-        if self.stacked:
-            codes = Tensor(f"{name}_blocks", (*blocks, FP4.block[1] // 2), Stored.FP4)
-            return codes, Tensor(f"{name}_scales", blocks, Stored.POWERS), bias
-        codes = Tensor(name, (self.outputs, self.inputs // 2), Stored.FP4)
-        return codes, Tensor(scales_of(name), blocks, Stored.POWERS), bias
+            return ExpertTensors(matrix=TensorSpec(name, (*stack, *shape)), scales=None, bias=bias)
 
-    def tensors(self) -> Iterator[Tensor]:
-        return (tensor for expert in range(1 if self.stacked else self.count) for tensor in self.of(expert) if tensor)
+        scales_shape = (*stack, *self.packing.scales_shape(self.outputs, self.inputs))
+        if self.packing != FP4:
+            matrix = TensorSpec(name, (*stack, self.outputs, self.inputs), StoredAs.FP8)
+            scales = TensorSpec(scales_of(name), scales_shape, StoredAs.SCALES)
+        elif self.stacked:  # as gpt-oss is published
+            matrix = TensorSpec(f"{name}_blocks", (*scales_shape, FP4.block[1] // 2), StoredAs.FP4)
+            scales = TensorSpec(f"{name}_scales", scales_shape, StoredAs.POWERS)
+        else:  # as DeepSeek-V4 is published
+            matrix = TensorSpec(name, (self.outputs, self.inputs // 2), StoredAs.FP4)
+            scales = TensorSpec(scales_of(name), scales_shape, StoredAs.POWERS)
+        return ExpertTensors(matrix=matrix, scales=scales, bias=bias)
+
+    def tensors(self) -> Iterator[TensorSpec]:
+        for expert in range(1 if self.stacked else self.count):
+            yield from (tensor for tensor in self.tensors_of(expert) if tensor)
 
     def bytes(self, element_bytes: int) -> int:
-        row = self.packing.row_bytes(self.inputs) if self.packing else self.inputs * element_bytes
-        return len(self.experts) * len(self.rows) * (row + 4 * self.bias)
+        row_bytes = self.packing.row_bytes(self.inputs) if self.packing else self.inputs * element_bytes
+        return len(self.experts) * len(self.rows) * (row_bytes + _FLOAT32_BYTES * self.bias)
 
 
-Part = Table | Norm | Linear | ExpertMatrices
+Parameter = Table | Norm | Linear | ExpertMatrices
+"""A leaf of a model description: anything that has weights."""

@@ -1,4 +1,4 @@
-"""Reading a model's tokenizer, from `tokenizer.json` or from the older files that transformers converts.
+"""Reads a model's tokenizer, from `tokenizer.json` or from the older files that transformers converts.
 
 A `tokenizer.json` is taken as it stands, since the model was trained with it. For the older files the class is chosen
 as `AutoTokenizer` would choose it. That class itself imports torch, which a model's deployment must not.
@@ -17,7 +17,7 @@ SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tok
 _CONVERTIBLE = (("tekken.json",), ("tokenizer.model",), ("tiktoken.model",), ("vocab.json", "merges.txt"))
 """Without a `tokenizer.json`, transformers converts one of these sets of files."""
 
-_GENERIC = "TokenizersBackend"
+_GENERIC_CLASS = "TokenizersBackend"
 """This class takes `tokenizer.json` as it stands. The others take its vocabulary, and split text in their own way."""
 
 _FAMILY_CLASSES = {
@@ -30,14 +30,18 @@ _FAMILY_CLASSES = {
     "gemma3_text": "GemmaTokenizer",
 }
 _GENERIC_FAMILIES = {"granite", "mistral", "mistral3", "ministral", "ministral3"}
-"""For these, transformers passes over the class that the files name."""
+"""For these families, transformers ignores the class that the files name."""
 
 
 def vocabulary_files(exists: Callable[[str], bool], where: str) -> list[str]:
     """Name the files that the vocabulary may be read from. Raises if there are none."""
     if exists(TOKENIZER):
         return [TOKENIZER]
-    if names := [name for group in _CONVERTIBLE if all(map(exists, group)) for name in group]:
+    names: list[str] = []
+    for group in _CONVERTIBLE:
+        if all(map(exists, group)):
+            names += group
+    if names:
         return names
     forms = ", ".join(" with ".join(group) for group in _CONVERTIBLE)
     raise ModelError(f"{where} has no {TOKENIZER}, nor any of these: {forms}")
@@ -45,20 +49,22 @@ def vocabulary_files(exists: Callable[[str], bool], where: str) -> list[str]:
 
 def load_tokenizer(folder: Path) -> Any:
     """Return the folder's tokenizer, with the tokens that its settings add. No code from the folder is run."""
-    import transformers  # a second that only those who tokenise should spend
+    import transformers  # The import takes a second, which only those who tokenise should spend.
 
     files = vocabulary_files(lambda name: (folder / name).is_file(), where=str(folder))
     try:
-        chosen: Any = getattr(transformers, _class_name(folder, files), None)
-        if transformers.TokenizersBackend not in getattr(chosen, "__mro__", ()):  # such as one in the folder's own code
-            chosen = transformers.TokenizersBackend
-        tokenizer = chosen.from_pretrained(folder, local_files_only=True)
+        tokenizer_class: Any = getattr(transformers, _class_name(folder, files), None)
+        if transformers.TokenizersBackend not in getattr(tokenizer_class, "__mro__", ()):
+            # The class is unknown or of another kind, such as one in the folder's own code.
+            tokenizer_class = transformers.TokenizersBackend
+        tokenizer = tokenizer_class.from_pretrained(folder, local_files_only=True)
     except ModelError:
         raise
-    except Exception as error:  # the parsers raise plain exceptions
+    except Exception as error:  # The parsers raise plain exceptions.
         raise ModelError(f"the tokenizer in {folder} cannot be read: {error}") from error
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # a class that finds none of its files starts empty
-        raise ModelError(f"the tokenizer in {folder} cannot be read: {chosen.__name__} finds no vocabulary in {files}")
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # A class that finds none of its files starts empty.
+        cause = f"{tokenizer_class.__name__} finds no vocabulary in {files}"
+        raise ModelError(f"the tokenizer in {folder} cannot be read: {cause}")
     return tokenizer
 
 
@@ -75,7 +81,7 @@ def load_backend(folder: Path) -> Any:
 
 
 def _tokens_in_settings(folder: Path) -> Iterator[str]:
-    """The tokens that the settings files name, which transformers adds if `tokenizer.json` has not."""
+    """Yield the tokens that the settings files name, which transformers adds if `tokenizer.json` lacks them."""
     yield from read_json(folder, "added_tokens.json")
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
         for key, value in read_json(folder, name).items():
@@ -84,23 +90,26 @@ def _tokens_in_settings(folder: Path) -> Iterator[str]:
 
 
 def _texts_in(tokens: Any) -> Iterator[str]:
-    """A token is a text or an object with `content`, and may stand in a list or a mapping."""
+    """Yield each token's text. A token is a string or an object with `content`, and may be in a list or a mapping."""
     if isinstance(tokens, dict):
         tokens = tokens.get("content", list(tokens.values()))
     if isinstance(tokens, str):
         yield tokens
-    for token in tokens if isinstance(tokens, list) else ():
-        yield from _texts_in(token)
+    elif isinstance(tokens, list):
+        for token in tokens:
+            yield from _texts_in(token)
 
 
 def _class_name(folder: Path, files: list[str]) -> str:
+    """Return the name of the transformers class that should read `files`."""
     if files == [TOKENIZER]:
-        return _GENERIC
+        return _GENERIC_CLASS
     config = read_json(folder, "config.json")
     family = config.get("model_type", "")
     named = read_json(folder, "tokenizer_config.json").get("tokenizer_class") or config.get("tokenizer_class")
-    if family == "qwen2":  # whose published files often name a wrong class
+    if family == "qwen2":  # Its published files often name a wrong class.
         return _FAMILY_CLASSES[family]
-    if family in _GENERIC_FAMILIES and files != ["vocab.json", "merges.txt"]:  # which the generic class cannot read
-        return _GENERIC
-    return str(named or _FAMILY_CLASSES.get(family, _GENERIC)).removesuffix("Fast")
+    generic_can_read = files != ["vocab.json", "merges.txt"]
+    if family in _GENERIC_FAMILIES and generic_can_read:
+        return _GENERIC_CLASS
+    return str(named or _FAMILY_CLASSES.get(family, _GENERIC_CLASS)).removesuffix("Fast")

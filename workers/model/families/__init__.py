@@ -32,16 +32,15 @@ MULTIMODAL = {
     "gemma4_unified": "gemma4_unified_text",
     "mistral3": "mistral",
 }
-"""Of these only the text model is served. Each has the family that it takes if it names none."""
+"""Multimodal checkpoints, of which only the text model is served, with the family of one that names none."""
 
 
 def describe(values: Mapping[str, Any]) -> ModelDescription:
+    """Describe the model whose `config.json` holds `values`. Raise `ModelError` if it cannot be served."""
     family = values.get("model_type")
     try:
         if family in MULTIMODAL:
-            outer = {key: values[key] for key in ("quantization_config", "tie_word_embeddings") if key in values}
-            tied = {"tie_word_embeddings": True} if values.get("tie_word_embeddings") else {}  # either level may tie
-            return describe({"model_type": MULTIMODAL[family]} | outer | values["text_config"] | tied)
+            return describe(_text_config(values, default_family=MULTIMODAL[family]))
         if family not in FAMILIES:
             supported = ", ".join(sorted(FAMILIES | MULTIMODAL))
             raise ModelError(f"model_type {family!r} is not supported; these are: {supported}")
@@ -53,3 +52,12 @@ def describe(values: Mapping[str, Any]) -> ModelDescription:
         raise
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ModelError(f"config.json is not a valid {family} configuration: {error!r}") from error
+
+
+def _text_config(values: Mapping[str, Any], default_family: str) -> dict[str, Any]:
+    """Return the config of a multimodal checkpoint's text model, with the keys that it inherits."""
+    inherited = {key: values[key] for key in ("quantization_config", "tie_word_embeddings") if key in values}
+    text_config: dict[str, Any] = {"model_type": default_family} | inherited | values["text_config"]
+    if values.get("tie_word_embeddings"):  # Either level may tie the LM head.
+        text_config["tie_word_embeddings"] = True
+    return text_config

@@ -1,4 +1,4 @@
-"""Reading `config.json`, in the spellings of old and new releases of transformers."""
+"""Reads and validates `config.json`, in the spellings of old and new releases of transformers."""
 
 from collections.abc import Callable, Collection, Mapping
 from math import isfinite
@@ -7,9 +7,11 @@ from typing import Any
 from workers.model.description import Activation, ActivationKind, ModelError
 from workers.model.tensors import FP4, Packing
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+# The layer types, as transformers names them.
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 
-_CURVES = {
+_ACTIVATIONS = {
     "silu": ActivationKind.SILU,
     "swish": ActivationKind.SILU,
     "gelu_new": ActivationKind.GELU_TANH,
@@ -19,15 +21,20 @@ _CURVES = {
 
 
 class Config:
-    """A key that is null has no value; only one that is absent takes a family's default."""
+    """The keys of a Hugging Face `config.json`, with getters that raise `ModelError` for a bad value.
+
+    A null key has no value. Only an absent key takes a default from `with_defaults`; both take a getter's default.
+    """
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = dict(values)
 
     def with_defaults(self, **defaults: Any) -> "Config":
+        """Return a copy in which absent keys take these values."""
         return Config(defaults | self._values)
 
     def with_values(self, **values: Any) -> "Config":
+        """Return a copy in which these keys are overridden."""
         return Config(self._values | values)
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -35,54 +42,63 @@ class Config:
         return default if value is None else value
 
     def count(self, key: str, default: int | None = None) -> int:
+        """Return a positive integer."""
         value = self.get(key, default)
         if not isinstance(value, int) or value < 1:
             raise ModelError(f"config.json: {key} must be a positive integer, not {value!r}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
+        """Return a finite number."""
         value = self.get(key, default)
         if not isinstance(value, int | float) or not isfinite(value):
             raise ModelError(f"config.json: {key} must be a number, not {value!r}")
         return float(value)
 
     def positive(self, key: str, default: float | None = None) -> float:
+        """Return a finite number above 0."""
         if (value := self.number(key, default)) <= 0:
             raise ModelError(f"config.json: {key} must be above 0, not {value!r}")
         return value
 
     def choice(self, key: str, supported: Collection[str], default: str | None = None) -> str:
+        """Return a string that is one of `supported`."""
         return _one_of(key, self.get(key, default), supported)
 
     def refuse(self, *keys: str) -> None:
-        """Options that would change the result, and that the family does not implement."""
+        """Raise if any of these options is set. They change the result, and the family does not implement them."""
         for key in keys:
             if self.get(key):
                 raise ModelError(f"config.json: {key} is not supported (it is {self.get(key)!r})")
 
     def activation(self, key: str, default: str) -> Activation:
-        return Activation(_CURVES[self.choice(key, _CURVES, default)])
+        return Activation(_ACTIVATIONS[self.choice(key, _ACTIVATIONS, default)])
 
     def per_layer(self, key: str, supported: Collection[str], default: Callable[[int], str]) -> list[str]:
-        layers, given = self.count("num_hidden_layers"), self.get(key)
+        """Return one of `supported` for each layer. If the file has no list, `default` maps an index to it."""
+        layers = self.count("num_hidden_layers")
+        given = self.get(key)
         if given is None:
             return [default(index) for index in range(layers)]
         if len(given) < layers:
             raise ModelError(f"config.json: {key} has {len(given)} entries, for {layers} layers")
-        return [_one_of(key, kind, supported) for kind in given[:layers]]
+        return [_one_of(key, entry, supported) for entry in given[:layers]]
 
-    def layer_types(self, slides: Callable[[int], bool]) -> list[str]:
-        """`slides` decides where the file does not list them."""
-        return self.per_layer("layer_types", (FULL, SLIDING), lambda index: SLIDING if slides(index) else FULL)
+    def layer_types(self, is_sliding: Callable[[int], bool]) -> list[str]:
+        """Return `FULL` or `SLIDING` for each layer. If the file has no list, `is_sliding` decides by index."""
+        return self.per_layer("layer_types", (FULL, SLIDING), lambda index: SLIDING if is_sliding(index) else FULL)
 
     def fp8(self) -> Packing | None:
-        """The blocks that share a scale in FP8 matrices, if there are such. Refuses any other quantisation."""
+        """Return the format of block-quantised FP8 matrices, if there are any. Raise for an unsupported method."""
         block = self._quantisation().get("weight_block_size")
-        if block and not (len(block) == 2 and all(isinstance(size, int) and size > 0 for size in block)):
+        if not block:
+            return None
+        if len(block) != 2 or not all(isinstance(size, int) and size > 0 for size in block):
             raise ModelError(f"config.json: weight_block_size must be two positive integers, not {block!r}")
-        return Packing(8, tuple(block)) if block else None
+        return Packing(bits=8, block=tuple(block))
 
     def expert_packing(self) -> Packing | None:
+        """Return the format of an MoE's experts, or None if they are not quantised."""
         quantisation = self._quantisation().with_defaults(expert_dtype=self.get("expert_dtype"))
         if (method := quantisation.get("quant_method")) is None:
             return None
@@ -93,7 +109,8 @@ class Config:
         return packing
 
     def _quantisation(self) -> "Config":
-        quantisation = Config(values := self.get("quantization_config", {}))
+        values = self.get("quantization_config", {})
+        quantisation = Config(values)
         if values:
             _one_of("quantization_config's quant_method", quantisation.get("quant_method"), ("fp8", "mxfp4"))
             _refuse_other_formats(values)
@@ -101,18 +118,20 @@ class Config:
 
 
 def _refuse_other_formats(quantisation: Mapping[str, Any]) -> None:
-    """ModelOpt keeps a checkpoint's `quant_method` when it quantises some layers again, and adds keys of its own."""
+    """Raise if some layers are in a format other than `quant_method`, such as NVFP4.
+
+    ModelOpt keeps a checkpoint's `quant_method` when it quantises some layers again, and adds keys of its own.
+    """
     layers = (quantisation.get("quantized_layers") or {}).values()
-    algorithms = [
-        quantisation.get("moe_quant_algo"),
-        *(section.get("quant_algo") for section in (quantisation, *layers)),
-    ]
+    algorithms = [quantisation.get("moe_quant_algo"), quantisation.get("quant_algo")]
+    algorithms += [layer.get("quant_algo") for layer in layers]
     method = quantisation["quant_method"]
     for algorithm in filter(None, algorithms):
         if not algorithm.upper().startswith((method.upper(), "MIXED_PRECISION")):
             raise ModelError(f"config.json: {algorithm} weights are not supported, though quant_method is {method!r}")
     for group in (quantisation.get("config_groups") or {}).values():
-        if (weights := group.get("weights") or {}).get("num_bits") == 4 and weights.get("group_size") != FP4.block[1]:
+        weights = group.get("weights") or {}
+        if weights.get("num_bits") == 4 and weights.get("group_size") != FP4.block[1]:
             raise ModelError(
                 f"config.json: 4-bit weights in groups of {weights.get('group_size')}, as in NVFP4, are not supported, "
                 f"though quant_method is {method!r}"

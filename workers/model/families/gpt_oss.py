@@ -1,4 +1,4 @@
-"""gpt-oss: attention sinks, and clamped experts whose gate and up outputs alternate."""
+"""gpt-oss: attention sinks, YaRN, and an MoE with clamped SwiGLU experts whose gate and up outputs are interleaved."""
 
 from dataclasses import replace
 from functools import partial
@@ -16,31 +16,44 @@ DEFAULTS = {
     "max_position_embeddings": 131_072,
     "rope_theta": 150_000,
 }
-ROTARY = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
+DEFAULT_ROPE = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
 
 
 def describe(config: Config) -> ModelDescription:
-    config = config.with_defaults(**DEFAULTS).with_values(rope_parameters=config.get("rope_parameters", ROTARY))
-    return llama.model(config, config.layer_types(lambda index: index % 2 == 0), _layer)
+    config = config.with_defaults(**DEFAULTS).with_values(rope_parameters=config.get("rope_parameters", DEFAULT_ROPE))
+    layer_types = config.layer_types(is_sliding=lambda index: index % 2 == 0)
+    return llama.model(config, layer_types, _layer)
 
 
-def _layer(config: Config, at: str, kind: str) -> Layer:
-    attention = llama.attention(config, at, kind)
-    attention = replace(attention, sinks=Table(f"{at}.self_attn.sinks", (attention.heads,)))
-    return replace(llama.layer(config, at, kind), attention=attention, feed_forward=_moe(config, at))
+def _layer(config: Config, prefix: str, layer_type: str) -> Layer:
+    attention = llama.attention(config, prefix, layer_type)
+    attention = replace(attention, sinks=Table(f"{prefix}.self_attn.sinks", shape=(attention.heads,)))
+    return replace(llama.layer(config, prefix, layer_type), attention=attention, feed_forward=_moe(config, prefix))
 
 
-def _moe(config: Config, at: str) -> MoE:
-    hidden, inner = config.count("hidden_size"), config.count("intermediate_size")
-    count, packing = config.count("num_local_experts"), config.expert_packing()
+def _moe(config: Config, prefix: str) -> MoE:
+    hidden = config.count("hidden_size")
+    intermediate = config.count("intermediate_size")
+    num_experts = config.count("num_local_experts")
+    packing = config.expert_packing()
     if packing not in (None, FP4):
         config.refuse("quantization_config")
-    matrices = partial(ExpertMatrices, count=count, experts=range(count), packing=packing, bias=True, transposed=True)
-    both = partial(matrices, f"{at}.mlp.experts.gate_up_proj", outputs=2 * inner, inputs=hidden)
+    experts = partial(
+        ExpertMatrices, count=num_experts, experts=range(num_experts), packing=packing, bias=True, transposed=True
+    )
+    gate_up = partial(experts, f"{prefix}.mlp.experts.gate_up_proj", outputs=2 * intermediate, inputs=hidden)
     return MoE(
-        MoERouter(Linear(f"{at}.mlp.router", count, hidden, bias=True), config.count("num_experts_per_tok", 4)),
-        Activation(ActivationKind.SILU, config.positive("swiglu_limit", 7), 1.0, config.number("swiglu_alpha", 1.702)),
-        gates=both(rows=range(0, 2 * inner, 2)),
-        ups=both(rows=range(1, 2 * inner, 2)),
-        downs=matrices(f"{at}.mlp.experts.down_proj", outputs=hidden, inputs=inner, rows=range(hidden)),
+        router=MoERouter(
+            linear=Linear(f"{prefix}.mlp.router", outputs=num_experts, inputs=hidden, bias=True),
+            chosen=config.count("num_experts_per_tok", 4),
+        ),
+        activation=Activation(
+            ActivationKind.SILU,
+            limit=config.positive("swiglu_limit", 7),
+            offset=1.0,
+            sharpness=config.number("swiglu_alpha", 1.702),
+        ),
+        gates=gate_up(rows=range(0, 2 * intermediate, 2)),
+        ups=gate_up(rows=range(1, 2 * intermediate, 2)),
+        downs=experts(f"{prefix}.mlp.experts.down_proj", outputs=hidden, inputs=intermediate, rows=range(hidden)),
     )

@@ -1,4 +1,4 @@
-"""Granite: Llama with four multipliers."""
+"""Granite: Llama with multipliers on the embedding, the attention scores, each block's output and the logits."""
 
 from dataclasses import replace
 
@@ -13,9 +13,11 @@ def describe(config: Config) -> ModelDescription:
     return replace(model, embedding_scale=config.number("embedding_multiplier", 1), final_norm=final_norm)
 
 
-def _layer(config: Config, at: str, kind: str) -> Layer:
+def _layer(config: Config, prefix: str, layer_type: str) -> Layer:
+    layer = llama.layer(config, prefix, layer_type)
+    attention = llama.attention(config, prefix, layer_type)
     return replace(
-        llama.layer(config, at, kind),
-        attention=replace(llama.attention(config, at, kind), scale=config.number("attention_multiplier", 1)),
+        layer,
+        attention=replace(attention, scale=config.number("attention_multiplier", 1)),
         update_scale=config.number("residual_multiplier", 1),
     )

@@ -1,4 +1,4 @@
-"""Llama, and the pieces that later families put together in their own ways."""
+"""Llama: RMSNorm, GQA with RoPE, and a gated MLP. Most other families are put together from these pieces."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,60 +7,75 @@ from workers.model.families import rope
 from workers.model.families.config import FULL, SLIDING, Config
 from workers.model.tensors import Linear, Norm
 
+DescribeLayer = Callable[[Config, str, str], Layer]
+"""Describes one layer from the config, the prefix of its tensors' names and its layer type."""
+
 
 def describe(config: Config) -> ModelDescription:
     return model(config, [FULL] * config.count("num_hidden_layers"), layer)
 
 
-def model(config: Config, kinds: Sequence[str], layer: Callable[[Config, str, str], Layer]) -> ModelDescription:
-    """`layer` is given the config, the start of the layer's tensors' names, and its entry of `kinds`."""
-    hidden, vocabulary = config.count("hidden_size"), config.count("vocab_size")
-    layers = tuple(layer(config, f"model.layers.{index}", kind) for index, kind in enumerate(kinds))
-    stretched = (int(rope.factor * rope.trained_length) for rope in find(layers, RoPE) if rope.ramp)
+def model(config: Config, layer_types: Sequence[str], describe_layer: DescribeLayer) -> ModelDescription:
+    """Describe a model with Llama's embedding, final norm and LM head around a family's own layers."""
+    hidden = config.count("hidden_size")
+    vocabulary = config.count("vocab_size")
+    layers = tuple(
+        describe_layer(config, f"model.layers.{index}", layer_type) for index, layer_type in enumerate(layer_types)
+    )
+    # Those who switch YaRN on in a config seldom raise its length too.
+    yarn_lengths = [int(each.factor * each.original_max_positions) for each in find(layers, RoPE) if each.yarn_ramp]
     return ModelDescription(
-        # Those who switch YaRN on in a config seldom raise its length too.
-        max_length=max([config.count("max_position_embeddings", 2048), *stretched]),
-        embedding=Linear("model.embed_tokens", vocabulary, hidden),
+        max_length=max([config.count("max_position_embeddings", 2048), *yarn_lengths]),
+        embedding=Linear("model.embed_tokens", outputs=vocabulary, inputs=hidden),
         layers=layers,
         final_norm=norm(config, "model.norm"),
-        head=None if config.get("tie_word_embeddings") else Linear("lm_head", vocabulary, hidden),
+        head=None if config.get("tie_word_embeddings") else Linear("lm_head", outputs=vocabulary, inputs=hidden),
     )
 
 
-def layer(config: Config, at: str, kind: str) -> Layer:
-    first, second = norm(config, f"{at}.input_layernorm"), norm(config, f"{at}.post_attention_layernorm")
-    return Layer(first, attention(config, at, kind), second, feed_forward(config, at))
+def layer(config: Config, prefix: str, layer_type: str) -> Layer:
+    return Layer(
+        attention_norm=norm(config, f"{prefix}.input_layernorm"),
+        attention=attention(config, prefix, layer_type),
+        feed_forward_norm=norm(config, f"{prefix}.post_attention_layernorm"),
+        feed_forward=mlp(config, prefix),
+    )
 
 
 def norm(config: Config, name: str | None, width: int | None = None) -> Norm:
-    return Norm(name, width or config.count("hidden_size"), config.positive("rms_norm_eps", 1e-6))
+    """Describe an RMSNorm over `width` elements, which is the hidden size unless it is given."""
+    return Norm(name, width=width or config.count("hidden_size"), epsilon=config.positive("rms_norm_eps", 1e-6))
 
 
-def attention(config: Config, at: str, kind: str) -> Attention:
-    hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    kv_heads, width = config.count("num_key_value_heads", heads), config.count("head_dim", hidden // heads)
+def attention(config: Config, prefix: str, layer_type: str) -> Attention:
+    hidden = config.count("hidden_size")
+    heads = config.count("num_attention_heads")
+    kv_heads = config.count("num_key_value_heads", heads)
+    head_dim = config.count("head_dim", hidden // heads)
     if heads % kv_heads:
         raise ModelError(f"config.json: {heads} attention heads cannot share {kv_heads} key-value heads evenly")
     bias = bool(config.get("attention_bias"))
     return Attention(
-        heads,
-        kv_heads,
-        width,
-        scale=width**-0.5,
-        query=Linear(f"{at}.self_attn.q_proj", heads * width, hidden, bias),
-        key=Linear(f"{at}.self_attn.k_proj", kv_heads * width, hidden, bias),
-        value=Linear(f"{at}.self_attn.v_proj", kv_heads * width, hidden, bias),
-        output=Linear(f"{at}.self_attn.o_proj", hidden, heads * width, bias),
-        window=config.count("sliding_window") if kind == SLIDING else None,
-        rope=rope.rope(rope.parameters(config, kind), width),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        scale=head_dim**-0.5,
+        query=Linear(f"{prefix}.self_attn.q_proj", outputs=heads * head_dim, inputs=hidden, bias=bias),
+        key=Linear(f"{prefix}.self_attn.k_proj", outputs=kv_heads * head_dim, inputs=hidden, bias=bias),
+        value=Linear(f"{prefix}.self_attn.v_proj", outputs=kv_heads * head_dim, inputs=hidden, bias=bias),
+        output=Linear(f"{prefix}.self_attn.o_proj", outputs=hidden, inputs=heads * head_dim, bias=bias),
+        window=config.count("sliding_window") if layer_type == SLIDING else None,
+        rope=rope.describe(rope.parameters(config, layer_type), head_dim),
     )
 
 
-def feed_forward(config: Config, at: str) -> FeedForward:
-    hidden, inner, bias = config.count("hidden_size"), config.count("intermediate_size"), bool(config.get("mlp_bias"))
+def mlp(config: Config, prefix: str) -> FeedForward:
+    hidden = config.count("hidden_size")
+    intermediate = config.count("intermediate_size")
+    bias = bool(config.get("mlp_bias"))
     return FeedForward(
-        config.activation("hidden_act", "silu"),
-        gate=Linear(f"{at}.mlp.gate_proj", inner, hidden, bias),
-        up=Linear(f"{at}.mlp.up_proj", inner, hidden, bias),
-        down=Linear(f"{at}.mlp.down_proj", hidden, inner, bias),
+        activation=config.activation("hidden_act", "silu"),
+        gate=Linear(f"{prefix}.mlp.gate_proj", outputs=intermediate, inputs=hidden, bias=bias),
+        up=Linear(f"{prefix}.mlp.up_proj", outputs=intermediate, inputs=hidden, bias=bias),
+        down=Linear(f"{prefix}.mlp.down_proj", outputs=hidden, inputs=intermediate, bias=bias),
     )

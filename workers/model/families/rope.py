@@ -1,4 +1,4 @@
-"""From the rotary keys of `config.json` to a `RoPE`."""
+"""Reads a `RoPE` description from the rotary keys of `config.json`. `workers.layers.rope` computes its table."""
 
 from dataclasses import replace
 from math import ceil, floor, log, tau
@@ -6,46 +6,76 @@ from math import ceil, floor, log, tau
 from workers.model.description import ModelError, RoPE
 from workers.model.families.config import FULL, SLIDING, Config
 
-TYPES = ("default", "linear", "llama3", "proportional", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
+
+_TOP_LEVEL_KEYS = ("rope_theta", "partial_rotary_factor", "max_position_embeddings", "original_max_position_embeddings")
+"""Keys that may stand outside the RoPE parameters, as `rope_theta` does in older files."""
 
 
 def parameters(config: Config, layer_type: str = FULL) -> Config:
-    """Those of one type of layer. Older files keep the base outside them."""
+    """Collect the RoPE parameters of one type of layer."""
     given = config.get("rope_scaling") or config.get("rope_parameters", {})
     if FULL in given or SLIDING in given:
         given = given.get(layer_type) or {}
-    outside = ("rope_theta", "partial_rotary_factor", "max_position_embeddings", "original_max_position_embeddings")
-    return Config(given).with_defaults(**{key: config.get(key) for key in outside})
+    return Config(given).with_defaults(**{key: config.get(key) for key in _TOP_LEVEL_KEYS})
 
 
-def rope(keys: Config, width: int) -> RoPE:
-    kind = keys.with_values(rope_type=keys.get("rope_type", keys.get("type"))).choice("rope_type", TYPES, "default")
-    plain, share = RoPE(width, keys.positive("rope_theta", 10_000)), keys.number("partial_rotary_factor", 1)
-    if kind == "proportional":
-        return replace(plain, factor=keys.positive("factor", 1), turning=int(share * width // 2))
-    if share != 1 or width % 2:
-        raise ModelError(f"config.json: rotating {share} of a head of width {width} is not supported")
-    if kind in ("default", "linear"):
-        return plain if kind == "default" else replace(plain, factor=keys.positive("factor"))
-    length = keys.count("original_max_position_embeddings", keys.get("max_position_embeddings"))
-    if kind == "llama3":
-        turns = keys.positive("low_freq_factor"), keys.positive("high_freq_factor")
-        return replace(plain, factor=keys.positive("factor"), trained_length=length, turns=turns)
-    factor = keys.positive("factor", keys.get("max_position_embeddings", length) / length)
-    return _yarn(keys, replace(plain, factor=factor, trained_length=length))
+def describe(params: Config, head_dim: int) -> RoPE:
+    """Describe the RoPE that `params` gives a head of `head_dim` elements."""
+    params = params.with_values(rope_type=params.get("rope_type", params.get("type")))  # Older files say `type`.
+    rope_type = params.choice("rope_type", ROPE_TYPES, "default")
+    unscaled = RoPE(rotary_dim=head_dim, theta=params.positive("rope_theta", 10_000))
+    rotary_share = params.number("partial_rotary_factor", 1)
+    if rope_type == "proportional":
+        return replace(unscaled, factor=params.positive("factor", 1), rotated_pairs=int(rotary_share * head_dim // 2))
+    if rotary_share != 1 or head_dim % 2:
+        raise ModelError(f"config.json: rotating {rotary_share} of a head of width {head_dim} is not supported")
+    if rope_type == "default":
+        return unscaled
+    if rope_type == "linear":
+        return replace(unscaled, factor=params.positive("factor"))
+
+    original_max_positions = params.count("original_max_position_embeddings", params.get("max_position_embeddings"))
+    if rope_type == "llama3":
+        return replace(
+            unscaled,
+            low_freq_factor=params.positive("low_freq_factor"),
+            high_freq_factor=params.positive("high_freq_factor"),
+            factor=params.positive("factor"),
+            original_max_positions=original_max_positions,
+        )
+    return _with_yarn(unscaled, params, original_max_positions)
 
 
-def _yarn(keys: Config, plain: RoPE) -> RoPE:
-    def pair_that_makes(turns: float) -> float:
-        return plain.rotary_dim / 2 * log(plain.trained_length / (turns * tau), plain.base)
+def _with_yarn(rope: RoPE, params: Config, original_max_positions: int) -> RoPE:
+    """Add YaRN scaling: its factor, its ramp (transformers' correction range) and its attention factor."""
+    max_positions = params.get("max_position_embeddings", original_max_positions)
+    factor = params.positive("factor", max_positions / original_max_positions)
 
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * log(max(1, plain.factor))
+    def pair_that_makes(rotations: float) -> float:
+        """Return the fractional index of the pair that rotates so many times within the original context."""
+        return rope.rotary_dim / 2 * log(original_max_positions / (rotations * tau), rope.theta)
 
-    low, high = pair_that_makes(keys.get("beta_fast") or 32), pair_that_makes(keys.get("beta_slow") or 1)
-    if keys.get("truncate", True):
-        low, high = floor(low), ceil(high)
-    low, high = max(low, 0), min(high, plain.rotary_dim - 1)
-    own, common = keys.get("mscale"), keys.get("mscale_all_dim")
-    usual = gain(own) / gain(common) if own and common else gain(1)
-    return replace(plain, ramp=(low, high + 0.001 * (low == high)), gain=keys.number("attention_factor", usual))
+    def magnitude(mscale: float) -> float:
+        return 1 + 0.1 * mscale * log(max(1, factor))
+
+    low = pair_that_makes(params.get("beta_fast") or 32)
+    high = pair_that_makes(params.get("beta_slow") or 1)
+    if params.get("truncate", True):
+        low = floor(low)
+        high = ceil(high)
+    low = max(low, 0)
+    high = min(high, rope.rotary_dim - 1)
+    if low == high:
+        high += 0.001  # The ramp's length is a divisor.
+
+    mscale = params.get("mscale")
+    mscale_all_dim = params.get("mscale_all_dim")
+    default_factor = magnitude(mscale) / magnitude(mscale_all_dim) if mscale and mscale_all_dim else magnitude(1)
+    return replace(
+        rope,
+        factor=factor,
+        original_max_positions=original_max_positions,
+        yarn_ramp=(low, high),
+        attention_factor=params.number("attention_factor", default_factor),
+    )
