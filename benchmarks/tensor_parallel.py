@@ -60,9 +60,7 @@ def main() -> None:
     for name in dict.fromkeys(name for name, _ in rates):
         one_rank = median(rates[name, 1])
         two_ranks = median(rates[name, 2])
-        print(
-            f"{name}: {one_rank:.0f} tokens/s on one rank and {two_ranks:.0f} on two, or {two_ranks / one_rank:.2f} times"
-        )
+        print(f"{name}: {one_rank:.0f} tokens/s on one rank, {two_ranks:.0f} on two: {two_ranks / one_rank:.2f}x")
 
 
 if __name__ == "__main__":

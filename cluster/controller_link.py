@@ -10,7 +10,7 @@ from ray.exceptions import ActorDiedError, RayTaskError
 from cluster.config import DeployedConfig
 from cluster.controller_record import ControllerRecord
 from cluster.errors import ApiError
-from cluster.identity import NAMESPACE, ON_THE_HEAD, Identity, code_version
+from cluster.identity import NAMESPACE, ON_THE_HEAD, ActorNames, code_version
 from workers.server.actor import OFTEN_CALLED
 
 ATTEMPTS = 3
@@ -19,7 +19,7 @@ ATTEMPTS = 3
 class ControllerActor:
     """Hosts the `Controller`. It imports the control plane in its own process, so that its callers need not."""
 
-    def __init__(self, identity: Identity, deployment: DeployedConfig) -> None:
+    def __init__(self, identity: ActorNames, deployment: DeployedConfig) -> None:
         from cluster.control.controller import Controller
 
         self._controller = Controller(identity, deployment)
@@ -36,7 +36,7 @@ class ControllerLink:
 
     def __init__(self, deployment: DeployedConfig) -> None:
         self._deployment = deployment
-        self._identity = Identity(serve.get_replica_context().app_name, code_version())
+        self._identity = ActorNames(serve.get_replica_context().app_name, code_version())
         self._end_superseded_actors()
         self._connect()
 

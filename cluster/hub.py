@@ -27,7 +27,7 @@ _FAMILIES_WITH_BUILT_IN_TEMPLATE = {"deepseek_v4"}
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """One fixed version of a model. Each node fetches the files that it needs.
 
     The methods may wait on the hub without end, so callers run them through `hub_client.unless_stalled`.
@@ -53,7 +53,7 @@ class Source:
         """Fetch and check all files as `fetch` does, and return their folder."""
         return self.fetch().path
 
-    def fetch(self) -> "Source":
+    def fetch(self) -> "ModelSource":
         """Fetch all files, and check that every tensor is there, whole and of the right shape.
 
         Return the source with its final description: only the weights can tell that an LM head is not tied after all.
@@ -63,7 +63,7 @@ class Source:
         folder.locate_tensors(path, description)
         return replace(self, description=description)
 
-    def check_weights(self) -> "Source":
+    def check_weights(self) -> "ModelSource":
         """Check the tensors as `fetch` does, but read only the headers of weights that are not here yet."""
         if not self.commit or all((self.path / name).is_file() for name in self.weight_files):
             return self.fetch()
@@ -75,13 +75,13 @@ class Source:
         return Snapshot(self.location, self.commit).download(names) if self.commit else self.path
 
 
-def resolve(location: str, revision: str) -> Source:
+def resolve(location: str, revision: str) -> ModelSource:
     """Pin a model to a commit and describe it, without fetching its weights."""
     path = Path(location)
     if os.path.isdir(path):
         description = folder.describe(path)
         vocabulary_files(lambda name: (path / name).is_file(), where=location)
-        return Source(
+        return ModelSource(
             location=str(path.resolve()),
             commit=None,
             description=description,
@@ -105,7 +105,7 @@ def resolve(location: str, revision: str) -> Source:
     return _source_from_listing(snapshot, description, files)
 
 
-def _source_from_listing(snapshot: Snapshot, description: ModelDescription, files: set[str]) -> Source:
+def _source_from_listing(snapshot: Snapshot, description: ModelDescription, files: set[str]) -> ModelSource:
     """Choose the files to use among a repository's `files`, and download all but the weights."""
     where = snapshot.name
     text_files = [name for name in sorted(files) if _is_text_file(name)]
@@ -114,12 +114,12 @@ def _source_from_listing(snapshot: Snapshot, description: ModelDescription, file
     if entry.endswith(".json"):  # It is the index of a sharded checkpoint.
         text_files.append(entry)
     path = snapshot.download(text_files)
-    weight_files = folder.shards_of(path, entry)
+    weight_files = folder.files_of_entry(path, entry)
     if missing := [name for name in weight_files if name not in files]:
         is_gguf = any(name.endswith(".gguf") for name in files)
         advice = folder.GGUF_ADVICE if is_gguf else "Only safetensors weights are read"
         raise ModelError(f"{where} has no {missing[0]}. {advice}")
-    return Source(
+    return ModelSource(
         location=snapshot.repo,
         commit=snapshot.commit,
         description=description,

@@ -26,7 +26,7 @@ def code_version() -> str:
 
 
 @dataclass(frozen=True)
-class Identity:
+class ActorNames:
     """Names the actors of one Serve application at one code version."""
 
     app: str

@@ -32,7 +32,7 @@ def _finished(task: asyncio.Task[Any]) -> None:
         logger.error("A background task failed.", exc_info=task.exception())
 
 
-class Changes:
+class ChangeSignal:
     """Lets any number of tasks wait for the next change of some state."""
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum, StrEnum
 from typing import Any
 
-from cluster.hub import Source
+from cluster.hub import ModelSource
 from cluster.memory_plan import MemoryPlan
 from kvcache.dtype import DType
 from kvcache.host_tier import TierUsage
@@ -37,7 +37,7 @@ class GroupSpec:
     id: str
     model: str
     fingerprint: str  # of the model's configuration
-    source: Source
+    source: ModelSource
     memory_plan: MemoryPlan
     node: str
     devices: tuple[Device, ...]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kvcache.geometry import CapacitySource, Geometry, PageCost, pages_for
 
 DEFAULT_RATIO = 0.2
-MOST_TOKENS = 2**31 - 1
+MAX_TOKENS = 2**31 - 1
 
 
 class SizingError(ValueError):
@@ -148,7 +148,7 @@ class _Solver:
         return min(budget, self.defaults.cache_bytes or budget)
 
     def _most_pages(self, budget: int, bytes_for: Callable[[int], int]) -> int:
-        return bisect_right(range(1, MOST_TOKENS // self.cost.page_size + 1), budget, key=bytes_for)
+        return bisect_right(range(1, MAX_TOKENS // self.cost.page_size + 1), budget, key=bytes_for)
 
     def _default_full_pages(self, budget: int) -> int:
         least = self.least_full_pages()

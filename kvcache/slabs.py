@@ -13,7 +13,7 @@ from kvcache.layout import CacheLayout, Region
 from kvcache.pools import Moves
 from kvcache.slab_size import slab_pages
 
-MOST_SLABS = 1 << 16
+MAX_SLABS = 1 << 16
 
 
 def allocate(elements: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -37,7 +37,7 @@ class Slabs:
         self.page_elements = page_elements
         self.slab_pages = slab_pages(page_elements * dtype.itemsize, on_gpu=device.type == "cuda")
         # Allocated once and updated in place, so that compiled steps may keep its address.
-        self.addresses = torch.zeros(MOST_SLABS, dtype=torch.int64, device=device)
+        self.addresses = torch.zeros(MAX_SLABS, dtype=torch.int64, device=device)
         self.dtype = dtype
         self._device = device
         self._slabs: list[torch.Tensor] = []
@@ -58,8 +58,8 @@ class Slabs:
     def resize(self, pages: int) -> None:
         """Grow or shrink to `pages`. At most one slab exists twice, and an error leaves the pool resizable."""
         count = pages_for(pages, self.slab_pages)
-        if count > MOST_SLABS:
-            raise MemoryError(f"a pool has at most {MOST_SLABS} slabs")
+        if count > MAX_SLABS:
+            raise MemoryError(f"a pool has at most {MAX_SLABS} slabs")
         del self._slabs[count:]
         self.addresses[count:].zero_()
         for index in range(max(0, len(self._slabs) - 1), count):

@@ -31,7 +31,7 @@ SCENES = ("wide", "chat", "wide", "windows")
 FIRST_FAULTS = ("rank", "controller", "agent")  # the agent takes every group with it, so it is killed only once
 FAULTS = ("rank", "controller", None, "rank", "hang", "controller", None)
 SCENE_SECONDS = 16
-LEAST_SECONDS_LOADED = 3
+MIN_SECONDS_LOADED = 3
 USERS = 4
 PAUSE_SECONDS = 2.0
 REBUILD_SECONDS = 4.0
@@ -107,7 +107,7 @@ class Soak:
             time.sleep(self._luck.uniform(0, 3))
             self._harm(fault)
             self._await_replicas()
-        time.sleep(max(LEAST_SECONDS_LOADED, end - time.monotonic()))
+        time.sleep(max(MIN_SECONDS_LOADED, end - time.monotonic()))
         self._inspector.take_stock(self._harmed)
         counts = (f"{self.tally.counts[what]} {what}" for what in ("replies", "swaps", "kills", "rebuilds ok"))
         self.tally.log(f"{self._model}: {', '.join(counts)}")

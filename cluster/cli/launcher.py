@@ -72,7 +72,7 @@ def _download_pinned(file: ServeFile) -> set[str]:
     return chat_models
 
 
-def _download(model: ModelConfig) -> hub.Source:
+def _download(model: ModelConfig) -> hub.ModelSource:
     return hub.resolve(model.location, model.model_revision).fetch()
 
 
@@ -114,14 +114,14 @@ def _wait_until_ready(file: ServeFile) -> None:
     import ray
     from ray import serve
 
-    from cluster.identity import NAMESPACE, Identity, code_version
+    from cluster.identity import NAMESPACE, ActorNames, code_version
 
     name = file.application.get("name", "default")
     while (status := serve.status().applications.get(name)) is None or status.status != "RUNNING":
         if status and status.status == "DEPLOY_FAILED":
             raise CommandError(ExitCode.FAILED, status.message)
         time.sleep(POLL_SECONDS)
-    controller: Any = ray.get_actor(Identity(name, code_version()).controller, NAMESPACE)
+    controller: Any = ray.get_actor(ActorNames(name, code_version()).controller, NAMESPACE)
     print("Loading. The first start on a machine also compiles the CPU kernels.", flush=True)
     while True:
         report = ray.get(controller.call.remote("cluster"))

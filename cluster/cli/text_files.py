@@ -1,10 +1,10 @@
 """Finds, before Ray starts, the faults that a model's deployment would find in its tokenizer and settings."""
 
-from cluster.hub import Source
+from cluster.hub import ModelSource
 from cluster.serving.model import ServedModel
 
 
-def check_text_files(source: Source) -> str | None:
+def check_text_files(source: ModelSource) -> str | None:
     """Load the tokenizer, `generation_config.json` and chat template, and return the template's error, if any.
 
     A model with a broken template still serves completions. A fault in the other files raises `ModelError`.

@@ -18,10 +18,10 @@ from cluster.control.rebuild.coordinator import RebuildCoordinator
 from cluster.control.reconciler import Reconciler
 from cluster.control.store import Store
 from cluster.errors import ApiError, unavailable
-from cluster.hub import Source
-from cluster.identity import Identity
+from cluster.hub import ModelSource
+from cluster.identity import ActorNames
 from cluster.rebuild_request import RebuildRequest
-from cluster.signals import Changes, background
+from cluster.signals import ChangeSignal, background
 from cluster.state import SHUN_SECONDS, GroupState, Routes
 from workers import logs
 
@@ -37,7 +37,7 @@ WATCH_SECONDS = 30.0
 class Controller:
     """The cluster's one controller. Every method is safe to repeat, since Ray calls it again after a restart."""
 
-    def __init__(self, identity: Identity, deployment: DeployedConfig) -> None:
+    def __init__(self, identity: ActorNames, deployment: DeployedConfig) -> None:
         logs.configure()
         self._identity = identity
         self._store = Store(identity.controller)
@@ -45,7 +45,7 @@ class Controller:
         self._deployment, self._fleet = stored or (deployment, Fleet(deployment.config))
         if stored:
             self._fleet.record(time.time(), "restarted", None, "the controller has restarted")
-        self._changes = Changes()
+        self._changes = ChangeSignal()
         self._stale = asyncio.Event()
         self._nodes = Nodes(identity, self._fleet, self._changed)
         self._reconciler = Reconciler(self._fleet, self._nodes, save=self._save, changed=self._changed)
@@ -65,7 +65,7 @@ class Controller:
             self._save()
             await self._nodes.survey()
 
-    async def source(self, name: str, fingerprint: str) -> Source:
+    async def source(self, name: str, fingerprint: str) -> ModelSource:
         """Return where a model's files are, describing it first if need be. Raises if they cannot be read."""
         model = self._model(name, fingerprint)
         if not model.source:
@@ -73,7 +73,7 @@ class Controller:
         assert model.source
         return model.source
 
-    async def reject_source(self, name: str, fingerprint: str, source: Source, cause: str) -> None:
+    async def reject_source(self, name: str, fingerprint: str, source: ModelSource, cause: str) -> None:
         """Record that a deployment cannot use a source's tokenizer or settings, so the next try reads them anew."""
         model = self._model(name, fingerprint)
         if model.source == source and not model.preparing and not self._fleet.groups(model):

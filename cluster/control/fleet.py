@@ -13,7 +13,7 @@ from cluster.config import ClusterConfig, ModelConfig
 from cluster.control.memory_planner import weight_bytes
 from cluster.control.placement import Resident
 from cluster.control.rebuild.transaction import ModelSize, RebuildTransaction
-from cluster.hub import Source
+from cluster.hub import ModelSource
 from cluster.state import Device, EndedGroup, Group, GroupSpec, GroupState, ModelState, NodeReport, Route, Routes
 from workers.spec import DeviceKind
 
@@ -51,7 +51,7 @@ class ModelRecord:
     """All that the controller knows and has decided about one configured model."""
 
     config: ModelConfig
-    source: Source | None = None
+    source: ModelSource | None = None
     wanted: bool = False  # it should have its replicas, where there is room without evicting
     last_used: float | None = None  # the last use of groups that are gone
     failure: LoadFailure | None = None
@@ -185,7 +185,7 @@ class Fleet:
         level = logging.WARNING if kind in ("failed", "lost", "rolled_back", "warning") else logging.INFO
         logger.log(level, "%s%s: %s", f"{model!r} " if model else "", kind, message)
 
-    def note_fetch(self, model: ModelRecord, node: str, source: Source) -> None:
+    def note_fetch(self, model: ModelRecord, node: str, source: ModelSource) -> None:
         """Record that a node has the model's weights. They may hold an untied head that was not counted before."""
         if model.source is None or model.is_rebuilding:  # the fetch is repeated, from the cache
             return

@@ -10,7 +10,7 @@ from kvcache import sizing
 from kvcache.dtype import DType
 from kvcache.sizing import Defaults, Sizing, SizingError
 from workers.kernels.gpu import needs as gpu_needs
-from workers.model.description import TILE_FLOATS, CompressedAttention, FeedForward, ModelDescription, MoE, RoPE, find
+from workers.model.description import MAX_TILE_FLOATS, CompressedAttention, DenseMLP, ModelDescription, MoE, RoPE, find
 from workers.model.sharding import page_cost, shards
 from workers.spec import DeviceKind
 
@@ -100,7 +100,7 @@ class MemoryPlanner:
         if self._device.kind is DeviceKind.GPU:
             return common + gpu_needs.extra_bytes(model, tp_size, running, row_bytes, self._cost, self._device.memory)
         if any(find(model, CompressedAttention)):
-            return common + _FLOAT_BYTES * 8 * TILE_FLOATS
+            return common + _FLOAT_BYTES * 8 * MAX_TILE_FLOATS
         return common
 
 
@@ -110,8 +110,8 @@ def _floats_per_row(model: ModelDescription, tp_size: int) -> int:
     embeddings = model.layer_embeddings.table.inputs if model.layer_embeddings else 0
     widest = max(
         *(4 * layer.attention.heads * layer.attention.head_dim // tp_size for layer in model.layers),
-        *(4 * block.up.outputs // tp_size for block in find(model, FeedForward)),
-        *(2 * block.router.chosen * (model.hidden + block.downs.inputs) for block in find(model, MoE)),
+        *(4 * block.up.outputs // tp_size for block in find(model, DenseMLP)),
+        *(2 * block.router.top_k * (model.hidden + block.downs.inputs) for block in find(model, MoE)),
     )
     return (4 + 4 * streams) * model.hidden + 4 * embeddings + widest
 

@@ -13,8 +13,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.config import ClusterConfig
 from cluster.control.fleet import Fleet
-from cluster.hub import Source
-from cluster.identity import NAMESPACE, Identity
+from cluster.hub import ModelSource
+from cluster.identity import NAMESPACE, ActorNames
 from cluster.node.agent import AgentSettings, NodeAgent
 from cluster.node.devices import DeviceSettings
 from cluster.node.group import Timeouts
@@ -33,7 +33,7 @@ class NodeLost(Exception):
 
 
 class Nodes:
-    def __init__(self, identity: Identity, fleet: Fleet, changed: Callable[[], None]) -> None:
+    def __init__(self, identity: ActorNames, fleet: Fleet, changed: Callable[[], None]) -> None:
         self._identity = identity
         self._fleet = fleet
         self._changed = changed
@@ -90,11 +90,11 @@ class Nodes:
     async def stop(self, spec: GroupSpec, leave: Leave) -> bool:
         return await self._order(spec.node, ORDER_SECONDS, "stop", spec.id, leave)
 
-    async def fetch(self, node: str, source: Source) -> Source:
+    async def fetch(self, node: str, source: ModelSource) -> ModelSource:
         """Have a node download a model, and wait for as long as its agent answers. The agent detects a stall."""
         if node not in self._agents:
             raise NodeLost
-        fetching: asyncio.Future[Source] = asyncio.ensure_future(self._agents[node][1].fetch.remote(source))
+        fetching: asyncio.Future[ModelSource] = asyncio.ensure_future(self._agents[node][1].fetch.remote(source))
         while not (await asyncio.wait([fetching], timeout=self._fleet.config.load_timeout))[0]:
             if not await self._order(node, ORDER_SECONDS, "refresh") and not fetching.done():
                 fetching.cancel()

@@ -25,7 +25,7 @@ from cluster.http.protocols.responses_replies import ResponsesWriter
 from cluster.http.protocols.responses_requests import ResponsesBody
 from cluster.http.protocols.writers import ReplyWriter
 from cluster.http.traffic import TrafficMonitor
-from cluster.serving.messages import Delta, Waiting
+from cluster.serving.messages import Delta, KeepAlive
 
 BodyT = TypeVar("BodyT", bound=GenerationBody)
 
@@ -92,10 +92,10 @@ async def _respond(items: ReplyItems, body: GenerationBody, writer: ReplyWriter,
 
 
 async def _stream_events(
-    first: Delta | Waiting, rest: ReplyItems, body: GenerationBody, writer: ReplyWriter
+    first: Delta | KeepAlive, rest: ReplyItems, body: GenerationBody, writer: ReplyWriter
 ) -> AsyncGenerator[str, None]:
     """Yield the server-sent events of each item. The status has been sent, so an error becomes the last event."""
-    item: Delta | Waiting | None = first
+    item: Delta | KeepAlive | None = first
     try:
         with body.translating_errors():
             while item:

@@ -14,7 +14,7 @@ from ray.serve.handle import DeploymentHandle
 from cluster.config import ClusterConfig
 from cluster.errors import ApiError, invalid, unavailable
 from cluster.serving import limits
-from cluster.serving.messages import Chat, Delta, Generation, Waiting
+from cluster.serving.messages import Chat, Delta, Generation, KeepAlive
 from cluster.signals import background
 
 logger = logging.getLogger("muntin")
@@ -23,8 +23,8 @@ HEALTH_TIMEOUT_SECONDS = 5.0
 BUSY_HEALTH_TIMEOUT_SECONDS = 0.1
 """How long `/health` waits for deployments that were healthy when last asked. Under load, its call may be queued."""
 
-ReplyItems = AsyncGenerator[Delta | Waiting, None]
-"""One request's reply: its deltas, with a `Waiting` whenever a stream has had nothing to send for a while."""
+ReplyItems = AsyncGenerator[Delta | KeepAlive, None]
+"""One request's reply: its deltas, with a `KeepAlive` whenever a stream has had nothing to send for a while."""
 
 
 class TokenizedPrompt(NamedTuple):

@@ -15,14 +15,14 @@ import ray
 from ray.exceptions import RayError
 
 from cluster.errors import cause_of, is_permanent
-from cluster.hub import Source
+from cluster.hub import ModelSource
 from cluster.hub_client import unless_stalled
 from cluster.node.claims import Claims
 from cluster.node.devices import DeviceSettings, discover, node_memory
 from cluster.node.group import RunningGroup, Timeouts
 from cluster.node.spares import Spares
 from cluster.node.tiers import Tiers
-from cluster.signals import Changes, background
+from cluster.signals import ChangeSignal, background
 from cluster.state import EndedGroup, GroupSpec, GroupState, Leave, NodeReport
 from workers.server.actor import Worker
 from workers.spec import DeviceKind, EngineSpec
@@ -60,7 +60,7 @@ class NodeAgent:
         self._endings: list[tuple[int, EndedGroup]] = []  # with the serial of the last report that lacked each
         self._serial = 0  # of the latest report
         self._changed_at = 0  # the serial of the last report before the latest change
-        self._changes = Changes()
+        self._changes = ChangeSignal()
         self._following: asyncio.Task[None] | None = None
         background(self._keep_trying_taken_devices())
 
@@ -82,7 +82,7 @@ class NodeAgent:
         await asyncio.gather(*(group.refresh() for group in self._groups.values()))
         return self._report()
 
-    async def fetch(self, source: Source) -> Source:
+    async def fetch(self, source: ModelSource) -> ModelSource:
         """Bring the model's files to this node, check them, and return the source as its weights describe it."""
         seconds = self._settings.timeouts.load
         source = await asyncio.to_thread(unless_stalled, source.location, seconds, source.fetch)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from cluster.errors import ApiError, invalid
-from cluster.serving.messages import Choice, Ending, Kind, Part, TokenScore
+from cluster.serving.messages import Choice, Ending, PartKind, ReplyPart, TokenScore
 from cluster.serving.model import ChoiceTask, ServedModel
 from cluster.serving.parsers.scanner import ReplyScanner
 from cluster.serving.text import Detokenizer, StopChecker
@@ -35,7 +35,7 @@ class ChoiceBuilder:
         # The parser is a generator. Each `next` lets it consume the text that has been added to the scanner.
         self._scanner = ReplyScanner()
         self._parsing = (
-            model.parser.read(self._scanner, task.expected) if task.expected else self._scanner.pass_on(Kind.TEXT)
+            model.parser.read(self._scanner, task.expected) if task.expected else self._scanner.pass_on(PartKind.TEXT)
         )
         self._parser_done = False  # whether the parser has found the end of the reply
         self._has_calls = False
@@ -66,7 +66,7 @@ class ChoiceBuilder:
                 shown = token not in self._unshown_tokens
                 self._choice.scores.append(self._score(token, output.logprobs[index], shown))
             self.completion_tokens += 1
-            if self._scanner.kind is Kind.REASONING:
+            if self._scanner.kind is PartKind.REASONING:
                 self.reasoning_tokens += 1
             if token in self.task.request.extra_stop_tokens:
                 self._choice.stop_token = token
@@ -98,7 +98,7 @@ class ChoiceBuilder:
             self._parser_done = True
         may_stop = self.completion_tokens > self.task.request.min_tokens
         for part in self._scanner.take_parts():
-            if part.kind is Kind.TEXT:
+            if part.kind is PartKind.TEXT:
                 self._append_text(self._stop_checker.push(part.text, may_stop))
             else:
                 self._append_text(self._stop_checker.flush())
@@ -106,13 +106,13 @@ class ChoiceBuilder:
                 if self.task.include_stop:
                     self._append_text(self._stop_checker.found)
                 return
-            if part.kind is not Kind.TEXT:
+            if part.kind is not PartKind.TEXT:
                 part.append_to(self._choice.parts)
-            if part.kind is Kind.CALL:
+            if part.kind is PartKind.CALL:
                 self._has_calls = True
 
     def _append_text(self, text: str) -> None:
-        Part(Kind.TEXT, text).append_to(self._choice.parts)
+        ReplyPart(PartKind.TEXT, text).append_to(self._choice.parts)
 
     def _finish(self, cut_short: bool) -> None:
         """Release any text that was held back, and set the finish reason."""

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from cluster.config import DeployedConfig, ModelConfig
 from cluster.controller_link import ControllerLink
 from cluster.errors import ApiError, cause_of, is_permanent, unavailable
-from cluster.hub import Source
+from cluster.hub import ModelSource
 from cluster.hub_client import unless_stalled
-from cluster.serving.messages import Chat, Delta, Generation, Waiting
+from cluster.serving.messages import Chat, Delta, Generation, KeepAlive
 from cluster.serving.model import ServedModel
 from cluster.serving.replicas import Replicas
 from cluster.serving.reply import Reply
@@ -20,7 +20,7 @@ from workers import logs
 
 
 class _LoadedTextFiles(NamedTuple):
-    source: Source
+    source: ModelSource
     model: ServedModel
 
 
@@ -53,7 +53,7 @@ class ModelDeployment:
             return error.message
         return None
 
-    async def generate(self, generation: Generation) -> AsyncGenerator[Delta | Waiting | ApiError, None]:
+    async def generate(self, generation: Generation) -> AsyncGenerator[Delta | KeepAlive | ApiError, None]:
         """Yield the deltas of the reply. If the request is refused or fails, the last item is the error."""
         try:
             model = await self._model()
@@ -97,7 +97,7 @@ class ModelDeployment:
         """Ask the controller where the model's files are, and load them unless they are loaded already."""
         name = self._config.name
         try:
-            source: Source = await self._controller.call("source", name, self._config.fingerprint)
+            source: ModelSource = await self._controller.call("source", name, self._config.fingerprint)
             if self._loaded is None or self._loaded.source != source:
                 self._loaded = _LoadedTextFiles(source, await self._load_model(source))
                 gc.freeze()
@@ -107,7 +107,7 @@ class ModelDeployment:
         except Exception as error:
             return unavailable(name, cause_of(error), retry_after=None if is_permanent(error) else 5)
 
-    async def _load_model(self, source: Source) -> ServedModel:
+    async def _load_model(self, source: ModelSource) -> ServedModel:
         """Fetch and load the tokenizer and settings. Tell the controller if they can never be used."""
         try:
             folder = await asyncio.to_thread(

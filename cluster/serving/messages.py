@@ -137,7 +137,7 @@ class TokenScore(NamedTuple):
         return self.bytes.decode(errors="backslashreplace")
 
 
-class Kind(Enum):
+class PartKind(Enum):
     """What a part of a reply holds: the answer's text, reasoning, or a tool call."""
 
     TEXT = "text"
@@ -146,14 +146,14 @@ class Kind(Enum):
 
 
 @dataclass
-class Part:
+class ReplyPart:
     """A run of a reply's text that is all of one kind."""
 
-    kind: Kind
+    kind: PartKind
     text: str  # for a call, its arguments in JSON
     name: str = ""  # the tool, in the part that begins a call; a part without one goes on with the last call
 
-    def append_to(self, parts: list["Part"]) -> None:
+    def append_to(self, parts: list["ReplyPart"]) -> None:
         """Add this part to a list, merged into the last part if it continues that. An empty part is dropped."""
         if parts and parts[-1].kind is self.kind and not self.name:
             parts[-1].text += self.text
@@ -174,14 +174,14 @@ class Choice:
     """What is new in one of a reply's choices since the previous delta."""
 
     index: int
-    parts: list[Part] = field(default_factory=list)
+    parts: list[ReplyPart] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     scores: list[TokenScore] = field(default_factory=list)
     ending: Ending | None = None
     stop: str | None = None  # the stop string that ended it
     stop_token: int | None = None  # the token of `stop_token_ids` that ended it
 
-    def text(self, kind: Kind = Kind.TEXT) -> str:
+    def text(self, kind: PartKind = PartKind.TEXT) -> str:
         """Return the joined text of the parts of one kind."""
         return "".join(part.text for part in self.parts if part.kind is kind)
 
@@ -209,7 +209,7 @@ class Delta:
 
 
 @dataclass(frozen=True)
-class Waiting:
+class KeepAlive:
     """A keep-alive: a streamed request has passed every check, but has had nothing to send for a while."""
 
     replica: str | None  # None while its model loads

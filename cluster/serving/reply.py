@@ -7,12 +7,12 @@ from contextlib import aclosing
 from typing import NamedTuple, Protocol
 
 from cluster.serving.choice import ChoiceBuilder
-from cluster.serving.messages import Delta, Generation, Usage, Waiting
+from cluster.serving.messages import Delta, Generation, KeepAlive, Usage
 from cluster.serving.model import ChoiceTask, ServedModel
 from workers.messages import Request, RequestOutput
 
 KEEP_ALIVE_SECONDS = 10.0
-"""A streamed reply that has had nothing to send for this long yields a `Waiting`."""
+"""A streamed reply that has had nothing to send for this long yields a `KeepAlive`."""
 
 
 class EngineClient(Protocol):
@@ -40,7 +40,7 @@ class Reply:
         self._placed_on: str | None = None  # the last group to which a choice was sent
         self._first_output: _FirstOutput | None = None
 
-    async def run(self, engines: EngineClient) -> AsyncGenerator[Delta | Waiting, None]:
+    async def run(self, engines: EngineClient) -> AsyncGenerator[Delta | KeepAlive, None]:
         """Yield deltas until every choice has finished. A reply that is not streamed is a single delta.
 
         Closing the generator early cancels every choice, and so does an error in one of them.
@@ -52,7 +52,7 @@ class Reply:
                     async with asyncio.timeout(KEEP_ALIVE_SECONDS if self._generation.stream else None):
                         await self._has_news.wait()
                 except TimeoutError:
-                    yield Waiting(replica=self._placed_on, omitted=self._omitted)
+                    yield KeepAlive(replica=self._placed_on, omitted=self._omitted)
                     continue
                 if self._error:
                     raise self._error

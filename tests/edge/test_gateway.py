@@ -11,7 +11,7 @@ from starlette.testclient import TestClient
 from cluster.errors import ApiError
 from cluster.http import openapi
 from cluster.serving import limits, reply
-from cluster.serving.messages import Generation, Kind, Part, Waiting
+from cluster.serving.messages import Generation, KeepAlive, PartKind, ReplyPart
 from cluster.serving.model import ServedModel
 from tests.support.api import GENERATING, QUESTION, TOOLS, check_keys, requests
 from tests.support.gateway import Handle, gateway
@@ -177,7 +177,7 @@ def test_a_large_body_becomes_a_generation_off_the_loop_that_answers_others(http
 @pytest.mark.parametrize("path", GENERATING)
 def test_a_failure_after_keep_alives_is_the_streams_last_event(path):
     handle = Handle()
-    handle.items = [Waiting(None), Waiting(None), ApiError(503, "model_unavailable", "No room.")]
+    handle.items = [KeepAlive(None), KeepAlive(None), ApiError(503, "model_unavailable", "No room.")]
     with TestClient(gateway(handle)) as http:
         response = http.post(path, json=requests("Hi", "m")[path] | {"stream": True})
     *waits, last = response.text.strip().split("\n\n")
@@ -188,7 +188,7 @@ def test_a_failure_after_keep_alives_is_the_streams_last_event(path):
 @pytest.mark.parametrize("arguments", ['{"a": 1e999}', '{"a": "\\ud800"}', '{"a": ', "[]"])
 def test_arguments_that_anthropics_reply_cannot_hold_come_as_they_were_written(arguments):
     handle = Handle()
-    handle.items[0].choices[0].parts = [Part(Kind.CALL, arguments, "f")]
+    handle.items[0].choices[0].parts = [ReplyPart(PartKind.CALL, arguments, "f")]
     with TestClient(gateway(handle)) as http:
         (block,) = http.post(MESSAGES, json=requests("Hi", "m")[MESSAGES]).json()["content"]
     assert block["input"] == {"INVALID_JSON": arguments}
@@ -219,6 +219,6 @@ def test_only_a_stream_says_that_it_is_waiting(tmp_path, monkeypatch):
     model = ServedModel(tmp_path, 300, 100)
     streamed = asyncio.run(scenario(stream=True))
     (whole,) = asyncio.run(scenario(stream=False))
-    assert streamed[:2] == [Waiting(None)] * 2
+    assert streamed[:2] == [KeepAlive(None)] * 2
     assert streamed[-1].choices == whole.choices
     assert whole.replica == "g"

@@ -16,7 +16,17 @@ from hypothesis import strategies as st
 from cluster.errors import ApiError
 from cluster.serving import limits
 from cluster.serving.choice import ChoiceBuilder
-from cluster.serving.messages import Call, Chat, ConversationMessage, Ending, Generation, Kind, Reasoning, Tool, Toolbox
+from cluster.serving.messages import (
+    Call,
+    Chat,
+    ConversationMessage,
+    Ending,
+    Generation,
+    PartKind,
+    Reasoning,
+    Tool,
+    Toolbox,
+)
 from cluster.serving.model import ServedModel
 from cluster.serving.parsers.base import ReplyStart
 from tests.support.parsers import CALLS, FAMILIES, SHOW_EVERYTHING, write_family, write_tokenizer
@@ -61,14 +71,14 @@ def read(model, chat, reply, finish=FinishReason.STOP, stops=(), step=10_000):
 
 
 def calls_in(choice):
-    return [(part.name, json.loads(part.text)) for part in choice.parts if part.kind is Kind.CALL]
+    return [(part.name, json.loads(part.text)) for part in choice.parts if part.kind is PartKind.CALL]
 
 
 @every_family
 def test_a_parser_finds_reasoning_text_and_calls_however_the_reply_is_divided(model_of, family):
     model, written = model_of(family), FAMILIES[family]
     choice = read(model, CHAT, written.reply)
-    assert (choice.text(Kind.REASONING), choice.text()) == (written.reasoning, written.text)
+    assert (choice.text(PartKind.REASONING), choice.text()) == (written.reasoning, written.text)
     assert (calls_in(choice), choice.ending) == (CALLS[: written.calls], Ending.CALLS)
     assert read(model, CHAT, written.reply, step=1).parts == choice.parts
     assert read(model, CHAT, written.reply, stops=["city", "days"]).parts == choice.parts
@@ -84,7 +94,7 @@ def test_a_reply_cut_anywhere_says_so_and_passes_no_shortened_call_for_whole(mod
         choice = read(model, CHAT, tokens[:end], FinishReason.LENGTH)
         assert choice.ending is Ending.LENGTH
         for part in choice.parts:
-            if part.kind is Kind.CALL and is_json(part.text):
+            if part.kind is PartKind.CALL and is_json(part.text):
                 assert (part.name, json.loads(part.text)) in CALLS
 
 
@@ -198,7 +208,7 @@ def test_whatever_a_grammar_allows_is_read_as_what_was_asked_for(model_of, folde
     brief = replace(CHAT, reasoning=Reasoning("high", budget=8))
     for seed in range(4):
         forced = sample_reply(model, folder_of(family), replace(brief, toolbox=Toolbox(TOOLS, required=True)), seed)
-        assert forced.ending is Ending.CALLS and not forced.text() and len(forced.text(Kind.REASONING)) <= 32
+        assert forced.ending is Ending.CALLS and not forced.text() and len(forced.text(PartKind.REASONING)) <= 32
         for name, arguments in calls_in(forced):
             jsonschema.validate(arguments, schemas[name])
         named = Toolbox(TOOLS, required=True, only=frozenset({"clock"}), parallel=False)
@@ -237,7 +247,7 @@ def test_with_a_strict_tool_the_model_may_still_answer_but_cannot_call_wrongly(m
 def test_a_budget_ends_the_reasoning_and_leaves_the_answer_free(model_of, folder_of, family):
     chat = replace(CHAT, toolbox=Toolbox(), reasoning=Reasoning("high", True, budget=3))
     choices = [sample_reply(model_of(family), folder_of(family), chat, seed) for seed in range(5)]
-    assert 0 < max(len(choice.text(Kind.REASONING)) for choice in choices) <= 12
+    assert 0 < max(len(choice.text(PartKind.REASONING)) for choice in choices) <= 12
     assert max(len(choice.tokens) for choice in choices) > 20
 
 

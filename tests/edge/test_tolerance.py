@@ -12,7 +12,7 @@ from openai.types.responses import response_create_params
 from starlette.testclient import TestClient
 
 from cluster.errors import ApiError
-from cluster.serving.messages import Call, ConversationMessage, Kind, Part
+from cluster.serving.messages import Call, ConversationMessage, PartKind, ReplyPart
 from tests.support.api import GENERATING, QUESTION, TOOLS, requests
 from tests.support.gateway import Handle, gateway
 
@@ -313,8 +313,8 @@ def test_tools_of_one_name_in_two_namespaces_stay_apart():
     earlier = {"type": "function_call", "call_id": "1", "namespace": "files", "name": "find", "arguments": "{}"}
     handle = Handle()
     handle.items[0].choices[0].parts = [
-        Part(Kind.CALL, "{}", "mcp__mail__find"),
-        Part(Kind.CALL, '{"input": "a\\n\\"b', "edit"),  # cut short, and without its namespace
+        ReplyPart(PartKind.CALL, "{}", "mcp__mail__find"),
+        ReplyPart(PartKind.CALL, '{"input": "a\\n\\"b', "edit"),  # cut short, and without its namespace
     ]
     with TestClient(gateway(handle)) as http:
         first, second = http.post(RESPONSES, json={"model": "m", "input": [earlier], "tools": tools}).json()["output"]

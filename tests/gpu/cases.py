@@ -19,7 +19,7 @@ from workers.kernels.interface import (
 from workers.messages import Sampling
 from workers.model.description import Activation, ActivationKind
 from workers.model.sharding import WINDOW_POOL, HeadShard
-from workers.model.tensors import FP4, Packing
+from workers.model.tensors import FP4, QuantFormat
 
 STEPS = [(141, 3, 0), (21, 1, 1), (1, 1, 1), (1, 0, 0)]
 """Rows by request: more than a tile, a chunked prefill beside decode, and decode with and without padding."""
@@ -89,7 +89,7 @@ def attention(rig, head_dim, heads=range(4), group_size=2, window=None, page_siz
 class IndexerShape(NamedTuple):
     heads: int
     head_dim: int
-    keep: int
+    top_k: int
 
 
 def compressed_attention(rig, rate=None, heads=3, head_dim=32, rotary_dim=8, indexer=None, page_size=16, steps=STEPS):
@@ -119,7 +119,9 @@ def compressed_attention(rig, rate=None, heads=3, head_dim=32, rotary_dim=8, ind
     query_width = heads * head_dim
     source_width = head_dim + 2 * parts * sum(compressor_dims)
     if indexer:
-        indexer_layer = IndexerLayer(heads=indexer.heads, keep=indexer.keep, keys=compressor(indexer.head_dim, entry=3))
+        indexer_layer = IndexerLayer(
+            heads=indexer.heads, top_k=indexer.top_k, keys=compressor(indexer.head_dim, entry=3)
+        )
         query_width += indexer.heads * indexer.head_dim
         source_width += indexer.heads
     layer = CompressedLayer(
@@ -213,7 +215,7 @@ CASES = {
     "compressed-window-only": partial(compressed_attention, steps=_SHORT),
     "compressed-16": partial(compressed_attention, rate=16, steps=_SHORT),
     "compressed-4-indexed": partial(
-        compressed_attention, rate=4, indexer=IndexerShape(heads=24, head_dim=16, keep=8), steps=_SHORT
+        compressed_attention, rate=4, indexer=IndexerShape(heads=24, head_dim=16, top_k=8), steps=_SHORT
     ),
     "compressed-128-wide": partial(compressed_attention, rate=128, head_dim=512, rotary_dim=64, page_size=128),
     "compressed-4-indexed-wide": partial(
@@ -222,12 +224,12 @@ CASES = {
         heads=64,
         head_dim=512,
         rotary_dim=64,
-        indexer=IndexerShape(heads=64, head_dim=128, keep=8),
+        indexer=IndexerShape(heads=64, head_dim=128, top_k=8),
         page_size=128,
         steps=_SHORT,
     ),
     "moe-float": moe,
-    "moe-fp8": partial(moe, packing=Packing(8, (128, 128))),
+    "moe-fp8": partial(moe, packing=QuantFormat(8, (128, 128))),
     "moe-fp4": partial(moe, packing=FP4),
     "sampling-301": partial(sampling, vocabulary=301),
     "sampling-9001": partial(sampling, vocabulary=9001),

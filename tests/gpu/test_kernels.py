@@ -36,4 +36,4 @@ def test_a_kernel_matches_the_reference(case, dtype):
 def test_the_indexer_takes_its_rows_in_tiles_and_its_entries_in_blocks(monkeypatch):
     monkeypatch.setattr(indexer, "_BLOCK", 16)
     monkeypatch.setattr(indexer, "MAX_INDEXER_FLOATS", 16 * 50)
-    check(partial(compressed_attention, rate=4, indexer=IndexerShape(heads=24, head_dim=16, keep=8)), torch.float32)
+    check(partial(compressed_attention, rate=4, indexer=IndexerShape(heads=24, head_dim=16, top_k=8)), torch.float32)

@@ -6,7 +6,7 @@ from itertools import count
 from cluster.config import parse
 from cluster.control import planner
 from cluster.control.fleet import Fleet
-from cluster.hub import Source
+from cluster.hub import ModelSource
 from cluster.state import Device, EndedGroup, Group, GroupState, NodeReport
 from kvcache.dtype import DType
 from workers.model.families import describe
@@ -14,7 +14,7 @@ from workers.spec import DeviceKind
 
 GIB = 1 << 30
 SMALL = {"model_type": "gpt_neo", "hidden_size": 768, "num_heads": 12, "num_layers": 12, "vocab_size": 50_257}
-SOURCE = Source("hub/model", "commit", describe(SMALL | {"attention_types": [[["global", "local"], 6]]}))
+SOURCE = ModelSource("hub/model", "commit", describe(SMALL | {"attention_types": [[["global", "local"], 6]]}))
 
 
 class Stage:

@@ -6,7 +6,7 @@ from cluster.config import parse
 from cluster.errors import ApiError
 from cluster.http.gateway import create_app
 from cluster.http.models import ModelHandles
-from cluster.serving.messages import Choice, Delta, Ending, Kind, Part, Usage
+from cluster.serving.messages import Choice, Delta, Ending, PartKind, ReplyPart, Usage
 
 
 class Handle:
@@ -14,7 +14,7 @@ class Handle:
 
     def __init__(self):
         self.generations = []
-        choice = Choice(index=0, parts=[Part(Kind.TEXT, "Hi")], ending=Ending.STOP)
+        choice = Choice(index=0, parts=[ReplyPart(PartKind.TEXT, "Hi")], ending=Ending.STOP)
         usage = Usage(prompt_tokens=1, completion_tokens=1)
         self.items = [Delta(replica="g", first_token_at=0.0, usage=usage, choices=[choice], last=True)]
 

@@ -24,7 +24,7 @@ from kvcache.slabs import KVStorage
 from workers.batch import Batch
 from workers.kernels.formulas import normed, softmax_with_sinks
 from workers.kernels.interface import CompressedLayer, CompressorLayer, IndexerLayer
-from workers.model.description import TILE_FLOATS
+from workers.model.description import MAX_TILE_FLOATS
 
 NO_GATE = -1e30
 """The gate of a missing token. It is finite, so that an entry which has received nothing has the value 0, not NaN."""
@@ -70,10 +70,10 @@ def attend(
         counts = np.zeros_like(batch.positions)
     max_count = int(counts.max())
     chosen = None
-    if layer.indexer and max_count > layer.indexer.keep:
+    if layer.indexer and max_count > layer.indexer.top_k:
         index_queries = _apply_rope(index_queries.unflatten(1, (layer.indexer.heads, -1)), cos_sin[:, None])
         chosen = _choose_top_k(index_queries, head_weights=sources, counts=counts, indexer=layer.indexer, cache=cache)
-        max_count = layer.indexer.keep
+        max_count = layer.indexer.top_k
 
     attended = torch.empty_like(queries)
     floats_per_row = (layer.window + max_count) * max(head_dim, heads)
@@ -128,13 +128,13 @@ def _choose_top_k(
 ) -> Indices:
     """Return the numbers of each row's best compressed entries, as [rows, keep].
 
-    A row that may see fewer than `keep` gets all of those, and some that the caller must mask.
+    A row that may see fewer than `top_k` gets all of those, and some that the caller must mask.
     """
-    chosen = np.tile(np.arange(indexer.keep, dtype=np.int32), (len(queries), 1))
+    chosen = np.tile(np.arange(indexer.top_k, dtype=np.int32), (len(queries), 1))
     rate, _, width = indexer.keys.position_gates.shape
     for request in cache.batch.requests():
         max_count = int(counts[request.stop - 1])
-        if max_count <= indexer.keep:
+        if max_count <= indexer.top_k:
             continue
         pages = cache.read(indexer.keys.entries, table=cache.batch.tables[request.start], tokens=max_count * rate)
         keys = pages.view(-1, width)[:max_count]
@@ -142,7 +142,7 @@ def _choose_top_k(
             scores = (head_weights[rows, None] @ (queries[rows] @ keys.T).relu_())[:, 0]  # [rows, entries]
             masked = torch.from_numpy(np.arange(max_count) >= counts[rows, None]).to(scores.device)
             scores.masked_fill_(masked, -torch.inf)
-            chosen[rows] = scores.topk(indexer.keep, sorted=False).indices.cpu().numpy()
+            chosen[rows] = scores.topk(indexer.top_k, sorted=False).indices.cpu().numpy()
     return chosen
 
 
@@ -173,7 +173,7 @@ class _BatchCacheView:
 
     def tiles(self, rows: slice, floats_per_row: int) -> Iterator[slice]:
         """Cut `rows` into tiles whose temporary tensors stay small, and report progress after each."""
-        size = max(1, TILE_FLOATS // floats_per_row)
+        size = max(1, MAX_TILE_FLOATS // floats_per_row)
         for start in range(rows.start, rows.stop, size):
             yield slice(start, min(start + size, rows.stop))
             self._progressed()

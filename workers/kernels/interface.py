@@ -11,7 +11,7 @@ from workers.batch import Batch
 from workers.messages import Sampling
 from workers.model.description import Activation
 from workers.model.sharding import HeadShard
-from workers.model.tensors import Packing
+from workers.model.tensors import QuantFormat
 
 Rows = Any
 """A back end's handle on one vector per row of the batch. Only that back end may look inside."""
@@ -35,7 +35,7 @@ class PackedWeights:
     matrix: torch.Tensor  # [outputs, bytes] of uint8
     bias: torch.Tensor | None
     scales: torch.Tensor  # [outputs, blocks of inputs]: uint8 exponents for FP4, and float32 for FP8
-    packing: Packing
+    packing: QuantFormat
 
 
 @dataclass(frozen=True)
@@ -93,10 +93,10 @@ class CompressorLayer:
 
 @dataclass(frozen=True)
 class IndexerLayer:
-    """Chooses the `keep` best compressed entries for each query. See `workers.model.description.Indexer`."""
+    """Chooses the `top_k` best compressed entries for each query. See `workers.model.description.Indexer`."""
 
     heads: int
-    keep: int
+    top_k: int
     keys: CompressorLayer
 
 

@@ -248,7 +248,7 @@ class ReferenceKernels:
 
 
 def _activate(x: torch.Tensor, activation: Activation) -> torch.Tensor:
-    if activation.curve is ActivationKind.GELU_TANH:
+    if activation.kind is ActivationKind.GELU_TANH:
         return functional.gelu(x, approximate="tanh")
     return x * torch.sigmoid(activation.sharpness * x)
 

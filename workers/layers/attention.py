@@ -115,7 +115,7 @@ def _load_compressed_layer(attention: CompressedAttention, layer_index: int, loa
 
     def load_indexer(indexer: Indexer) -> IndexerLayer:
         keys = load_compressor(indexer.keys, _INDEXER_REGION)
-        return IndexerLayer(heads=indexer.heads, keep=indexer.top_k, keys=keys)
+        return IndexerLayer(heads=indexer.heads, top_k=indexer.top_k, keys=keys)
 
     return CompressedLayer(
         head_dim=attention.head_dim,

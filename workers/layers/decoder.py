@@ -14,7 +14,7 @@ from workers.layers.moe import MoEBlock
 from workers.layers.per_layer_embeddings import PerLayerEmbedder, PerLayerInputBlock
 from workers.layers.residual import Block, HyperConnectionLayer, load_residuals
 from workers.layers.weight_reader import WeightReader
-from workers.model.description import Attention, FeedForward, Layer, ModelDescription
+from workers.model.description import Attention, DenseMLP, Layer, ModelDescription
 from workers.model.sharding import Shard
 
 
@@ -77,7 +77,7 @@ class DecoderLayer:
             self._attention = CompressedAttentionBlock(layer.attention, layer.attention_norm, index, loader)
 
         self._feed_forward: Block
-        if isinstance(layer.feed_forward, FeedForward):
+        if isinstance(layer.feed_forward, DenseMLP):
             self._feed_forward = MLPBlock(layer.feed_forward, layer.feed_forward_norm, loader)
         else:
             self._feed_forward = MoEBlock(layer.feed_forward, layer.feed_forward_norm, loader)

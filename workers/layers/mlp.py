@@ -2,14 +2,14 @@
 
 from workers.kernels.interface import Rows
 from workers.layers.loader import WeightLoader
-from workers.model.description import FeedForward
+from workers.model.description import DenseMLP
 from workers.model.tensors import Norm
 
 
 class MLP:
     """Maps normed hidden states to this rank's partial sum, which the caller all-reduces."""
 
-    def __init__(self, mlp: FeedForward, loader: WeightLoader) -> None:
+    def __init__(self, mlp: DenseMLP, loader: WeightLoader) -> None:
         self._kernels = loader.kernels
         self._activation = mlp.activation
         self._gate_up_proj = loader.matrix(mlp.up, gate=mlp.gate)
@@ -23,7 +23,7 @@ class MLP:
 class MLPBlock:
     """A dense layer's feed-forward block: pre-norm, MLP and all-reduce."""
 
-    def __init__(self, mlp: FeedForward, norm: Norm, loader: WeightLoader) -> None:
+    def __init__(self, mlp: DenseMLP, norm: Norm, loader: WeightLoader) -> None:
         self._kernels = loader.kernels
         self._norm = loader.norm(norm)
         self._mlp = MLP(mlp, loader)

@@ -89,13 +89,13 @@ class TopKRouter:
         kernels = self._kernels
         hashed_ids = [] if self._experts_by_token is None else [kernels.look_up(self._experts_by_token)]
         logits = kernels.linear(normed, self._matrix)  # [tokens, all the model's experts]
-        return kernels.apply(self._route, [logits, *hashed_ids], 2 * self._router.chosen)
+        return kernels.apply(self._route, [logits, *hashed_ids], 2 * self._router.top_k)
 
     def _route(self, logits: torch.Tensor, hashed_ids: torch.Tensor | None = None) -> torch.Tensor:
         scores = _SCORING_FUNCTIONS[self._router.scoring_function](logits)
         if hashed_ids is None:
             biased_scores = scores if self._correction_bias is None else scores + self._correction_bias
-            expert_ids = biased_scores.topk(self._router.chosen).indices  # [tokens, top_k]
+            expert_ids = biased_scores.topk(self._router.top_k).indices  # [tokens, top_k]
         else:
             expert_ids = hashed_ids.long()
         weights = scores.gather(1, expert_ids)  # [tokens, top_k]

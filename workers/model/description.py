@@ -11,12 +11,12 @@ from enum import Enum
 from math import inf, lcm
 from typing import TypeVar
 
-from workers.model.tensors import ExpertMatrices, Linear, Norm, Packing, Parameter, Table, TensorSpec
+from workers.model.tensors import ExpertMatrices, Linear, Norm, Parameter, QuantFormat, Table, TensorSpec
 
 PAGE_SIZE = 16
 """The default number of tokens in a KV cache page."""
 
-TILE_FLOATS = 1 << 22
+MAX_TILE_FLOATS = 1 << 22
 """Compressed attention takes as many queries at a time as keep each of its temporaries within this many floats."""
 
 
@@ -35,11 +35,11 @@ class ActivationKind(Enum):
 class Activation:
     """Describes an MLP's activation.
 
-    Without a gate it is curve(x). With one, as in SwiGLU and GeGLU, it is
-    curve(min(gate, limit)) * (clamp(x, -limit, limit) + offset).
+    Without a gate it is f(x), where `kind` names f. With one, as in SwiGLU and GeGLU, it is
+    f(min(gate, limit)) * (clamp(x, -limit, limit) + offset).
     """
 
-    curve: ActivationKind
+    kind: ActivationKind
     limit: float = inf
     offset: float = 0.0
     sharpness: float = 1.0  # SILU is x * sigmoid(sharpness * x)
@@ -169,7 +169,7 @@ class CompressedAttention:
 
 
 @dataclass(frozen=True)
-class FeedForward:
+class DenseMLP:
     """Describes a dense MLP, down(activation(up(x))), which may be gated. It is data: `MLPBlock` runs it."""
 
     activation: Activation
@@ -188,13 +188,13 @@ class ScoringFunction(Enum):
 
 @dataclass(frozen=True)
 class MoERouter:
-    """Describes top-k routing: a token takes the `chosen` experts that score best, weighted by their scores.
+    """Describes top-k routing: a token takes the `top_k` experts that score best, weighted by their scores.
 
     The weights are renormalised to add up to `routed_scaling_factor`.
     """
 
     linear: Linear
-    chosen: int  # experts per token
+    top_k: int  # experts per token
     scoring_function: ScoringFunction = ScoringFunction.SOFTMAX
     routed_scaling_factor: float = 1.0
     correction_bias: Table | None = None  # added to the scores for the choice, but not for the weights
@@ -228,12 +228,12 @@ class MoE:
     gates: ExpertMatrices
     ups: ExpertMatrices
     downs: ExpertMatrices
-    shared: FeedForward | None = None
+    shared: DenseMLP | None = None
     norms: MoENorms | None = None
 
     def __post_init__(self) -> None:
-        if self.router.chosen > self.ups.count:
-            raise ModelError(f"config.json: a token cannot choose {self.router.chosen} of {self.ups.count} experts")
+        if self.router.top_k > self.ups.count:
+            raise ModelError(f"config.json: a token cannot choose {self.router.top_k} of {self.ups.count} experts")
 
 
 @dataclass(frozen=True)
@@ -286,7 +286,7 @@ class Layer:
     attention_norm: Norm
     attention: Attention | CompressedAttention
     feed_forward_norm: Norm
-    feed_forward: FeedForward | MoE
+    feed_forward: DenseMLP | MoE
     attention_output_norm: Norm | None = None
     feed_forward_output_norm: Norm | None = None
     update_scale: float = 1.0  # multiplies each block's output before it is added to the residual
@@ -310,7 +310,7 @@ class ModelDescription:
     merge: HyperConnection | None = None  # merges the residual streams after the last layer
     logit_cap: float | None = None  # soft-capping of the final logits
     overflows_float16: bool = False
-    fp8: Packing | None = None  # of the matrices that are stored in FP8, unless they have a single scale
+    fp8: QuantFormat | None = None  # of the matrices that are stored in FP8, unless they have a single scale
     renames: tuple[tuple[str, str], ...] = ()  # (pattern, replacement) for other spellings within tensors' names
 
     @property

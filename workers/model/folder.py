@@ -71,7 +71,7 @@ def weights_entry(folder: Path, exists: Callable[[str], bool]) -> str:
     return WEIGHTS_INDEX if exists(WEIGHTS_INDEX) and not exists(WEIGHTS) else WEIGHTS
 
 
-def shards_of(folder: Path, entry: str) -> list[str]:
+def files_of_entry(folder: Path, entry: str) -> list[str]:
     """Name the safetensors files that a `weights_entry` stands for."""
     if entry.endswith(".safetensors"):
         return [entry]
@@ -83,7 +83,7 @@ def shards_of(folder: Path, entry: str) -> list[str]:
 
 def weight_files(folder: Path) -> list[str]:
     """Name the safetensors files of the checkpoint in `folder`."""
-    return shards_of(folder, weights_entry(folder, lambda name: (folder / name).is_file()))
+    return files_of_entry(folder, weights_entry(folder, lambda name: (folder / name).is_file()))
 
 
 def locate_tensors(folder: Path, model: ModelDescription) -> dict[str, StoredTensor]:

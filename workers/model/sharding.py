@@ -12,7 +12,7 @@ from kvcache.layout import FULL_POOL, CacheLayout, Entry, LayerCache, PoolSpec
 from workers.model.description import (
     Attention,
     CompressedAttention,
-    FeedForward,
+    DenseMLP,
     Layer,
     ModelDescription,
     ModelError,
@@ -100,7 +100,7 @@ class Shard:
         return replace(
             layer,
             attention=self._attention(attention) if isinstance(attention, Attention) else self._compressed(attention),
-            feed_forward=self._mlp(block) if isinstance(block, FeedForward) else self._moe(block),
+            feed_forward=self._mlp(block) if isinstance(block, DenseMLP) else self._moe(block),
         )
 
     def _attention(self, attention: Attention) -> Attention:
@@ -126,7 +126,7 @@ class Shard:
                 outputs.append((down.with_columns(columns), up))
         return replace(attention, query=attention.query.with_rows(query_rows), outputs=tuple(outputs))
 
-    def _mlp(self, mlp: FeedForward) -> FeedForward:
+    def _mlp(self, mlp: DenseMLP) -> DenseMLP:
         return replace(
             mlp,
             gate=self._split_outputs(mlp.gate) if mlp.gate else None,

@@ -35,7 +35,7 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
-class Packing:
+class QuantFormat:
     """A block-quantised format: FP8 or FP4 codes, with one scale for each block of the matrix."""
 
     bits: int
@@ -52,7 +52,7 @@ class Packing:
         return inputs * self.bits // 8 + blocks * scale_bytes
 
 
-FP4 = Packing(bits=4, block=(1, 32))
+FP4 = QuantFormat(bits=4, block=(1, 32))
 """MXFP4: 32 codes in a row share one power-of-two scale."""
 
 
@@ -164,7 +164,7 @@ class ExpertMatrices:
     inputs: int
     rows: range  # the outputs that are wanted, since gate and up may share a tensor
     experts: range  # those that are wanted
-    packing: Packing | None = None
+    packing: QuantFormat | None = None
     bias: bool = False
     transposed: bool = False  # each is stored as [inputs, outputs]
 

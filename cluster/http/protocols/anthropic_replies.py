@@ -6,7 +6,7 @@ from cluster.errors import ApiError
 from cluster.http.protocols.anthropic_requests import MessagesBody
 from cluster.http.protocols.fields import parse_arguments
 from cluster.http.protocols.writers import BlockWriter, ReplyBlock, new_id, sse_event
-from cluster.serving.messages import Choice, Ending, Json, Kind, Usage
+from cluster.serving.messages import Choice, Ending, Json, PartKind, Usage
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -19,9 +19,9 @@ _ERROR_TYPES = {
 }
 _STOP_REASONS = {Ending.STOP: "end_turn", Ending.LENGTH: "max_tokens", Ending.CALLS: "tool_use", None: None}
 _DELTA_TYPES_AND_KEYS = {
-    Kind.TEXT: ("text_delta", "text"),
-    Kind.REASONING: ("thinking_delta", "thinking"),
-    Kind.CALL: ("input_json_delta", "partial_json"),
+    PartKind.TEXT: ("text_delta", "text"),
+    PartKind.REASONING: ("thinking_delta", "thinking"),
+    PartKind.CALL: ("input_json_delta", "partial_json"),
 }
 
 
@@ -70,9 +70,9 @@ class MessagesWriter(BlockWriter):
 
 
 def _content(block: ReplyBlock) -> Json:
-    if block.kind is Kind.TEXT:
+    if block.kind is PartKind.TEXT:
         return {"type": "text", "text": block.text}
-    if block.kind is Kind.REASONING:
+    if block.kind is PartKind.REASONING:
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     arguments = parse_arguments(block.text)
     if isinstance(arguments, str):  # The protocol's `input` must be an object.

@@ -7,7 +7,7 @@ from collections import Counter
 from cluster.errors import ApiError
 from cluster.http.protocols.openai_requests import ChoicesBody
 from cluster.http.protocols.writers import ReplyWriter, finite_logprob, new_id, scored_tokens, sse_event
-from cluster.serving.messages import Choice, Delta, Json, Kind, Part, TokenScore, Usage
+from cluster.serving.messages import Choice, Delta, Json, PartKind, ReplyPart, TokenScore, Usage
 
 
 def error_body(error: ApiError) -> Json:
@@ -116,16 +116,16 @@ class ChatWriter(ChoicesWriter):
         if choice.index not in self._calls_begun:  # Only a choice's first chunk names the role.
             message["role"] = "assistant"
             self._calls_begun[choice.index] = 0
-        calls = [self._call(choice.index, part) for part in choice.parts if part.kind is Kind.CALL]
+        calls = [self._call(choice.index, part) for part in choice.parts if part.kind is PartKind.CALL]
         empty_content = None if calls and not self._body.stream else ""
         message["content"] = choice.text() or empty_content
-        if reasoning := choice.text(Kind.REASONING):
+        if reasoning := choice.text(PartKind.REASONING):
             message["reasoning_content"] = reasoning
         if calls:
             message["tool_calls"] = calls
         return {"delta": message} if self._body.stream else {"message": message}
 
-    def _call(self, choice_index: int, part: Part) -> Json:
+    def _call(self, choice_index: int, part: ReplyPart) -> Json:
         """Return one entry of `tool_calls`. A part with a name begins a call, and one without continues the last."""
         call: Json
         if part.name:

@@ -9,7 +9,7 @@ from cluster.http.protocols.openai_replies import error_body
 from cluster.http.protocols.responses_requests import ResponsesBody
 from cluster.http.protocols.responses_tools import custom_input
 from cluster.http.protocols.writers import BlockWriter, ReplyBlock, new_id
-from cluster.serving.messages import Choice, Ending, Json, Kind, Usage
+from cluster.serving.messages import Choice, Ending, Json, PartKind, Usage
 
 _ECHOED_FIELDS = {
     "model",
@@ -24,11 +24,11 @@ _ECHOED_FIELDS = {
     "top_p",
     "truncation",
 }
-_ID_PREFIXES = {Kind.TEXT: "msg_", Kind.REASONING: "rs_", Kind.CALL: "fc_"}
+_ID_PREFIXES = {PartKind.TEXT: "msg_", PartKind.REASONING: "rs_", PartKind.CALL: "fc_"}
 _TEXT_EVENT_TYPES = {
-    Kind.TEXT: "response.output_text",
-    Kind.REASONING: "response.reasoning_text",
-    Kind.CALL: "response.function_call_arguments",
+    PartKind.TEXT: "response.output_text",
+    PartKind.REASONING: "response.reasoning_text",
+    PartKind.CALL: "response.function_call_arguments",
 }
 
 
@@ -86,10 +86,10 @@ class ResponsesWriter(BlockWriter):
 
     def _open(self, block: ReplyBlock) -> Iterator[Json]:
         item = self._item(block, "in_progress")
-        if block.kind is not Kind.CALL:
+        if block.kind is not PartKind.CALL:
             item["content"] = []  # Its one part is added by the next event.
         yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
-        if block.kind is not Kind.CALL:
+        if block.kind is not PartKind.CALL:
             yield {"type": "response.content_part.added", **_position(block), "part": _content_part(block)}
 
     def _grow(self, block: ReplyBlock, text: str) -> Iterator[Json]:
@@ -103,7 +103,7 @@ class ResponsesWriter(BlockWriter):
             text = custom_input(block.text)
             yield {"type": "response.custom_tool_call_input.delta", **_position(block), "delta": text}
             yield {"type": "response.custom_tool_call_input.done", **_position(block), "input": text}
-        elif block.kind is Kind.CALL:
+        elif block.kind is PartKind.CALL:
             yield _text_event(block, "done") | {"name": self._tools.callee(block.name).name, "arguments": block.text}
         else:
             yield _text_event(block, "done") | {"text": block.text}
@@ -118,14 +118,14 @@ class ResponsesWriter(BlockWriter):
         yield {"type": f"response.{_status(last)}", "response": self._reply(last, usage)}
 
     def _is_custom_call(self, block: ReplyBlock) -> bool:
-        return block.kind is Kind.CALL and self._tools.callee(block.name).is_custom
+        return block.kind is PartKind.CALL and self._tools.callee(block.name).is_custom
 
     def _item(self, block: ReplyBlock, status: str) -> Json:
         """Return a block as an item of `output`."""
         item = {"id": _ID_PREFIXES[block.kind] + block.id, "status": status}
-        if block.kind is Kind.REASONING:
+        if block.kind is PartKind.REASONING:
             return item | {"type": "reasoning", "summary": [], "content": [_content_part(block)]}
-        if block.kind is Kind.TEXT:
+        if block.kind is PartKind.TEXT:
             return item | {"type": "message", "role": "assistant", "content": [_content_part(block)]}
         callee = self._tools.callee(block.name)
         item |= {"call_id": f"call_{block.id}", "name": callee.name}
@@ -143,16 +143,16 @@ def _status(last: Choice | None) -> str:
 def _position(block: ReplyBlock) -> Json:
     """Return the fields by which an event says which block it is about."""
     position = {"item_id": _ID_PREFIXES[block.kind] + block.id, "output_index": block.index}
-    return position if block.kind is Kind.CALL else position | {"content_index": 0}
+    return position if block.kind is PartKind.CALL else position | {"content_index": 0}
 
 
 def _text_event(block: ReplyBlock, stage: str) -> Json:
     """Return the common fields of an event about a block's text. `stage` is delta or done."""
     body = {"type": f"{_TEXT_EVENT_TYPES[block.kind]}.{stage}", **_position(block)}
-    return body | {"logprobs": []} if block.kind is Kind.TEXT else body
+    return body | {"logprobs": []} if block.kind is PartKind.TEXT else body
 
 
 def _content_part(block: ReplyBlock) -> Json:
-    if block.kind is Kind.REASONING:
+    if block.kind is PartKind.REASONING:
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": []}

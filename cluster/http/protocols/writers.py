@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from cluster.errors import ApiError
-from cluster.serving.messages import Choice, Delta, Json, Kind, Part, TokenScore, Usage
+from cluster.serving.messages import Choice, Delta, Json, PartKind, ReplyPart, TokenScore, Usage
 
 MIN_LOGPROB = -9999.0
 """Stands in for minus infinity, which JSON cannot hold."""
@@ -62,7 +62,7 @@ class ReplyWriter(ABC):
 class ReplyBlock:
     """A run of text, a run of reasoning, or one tool call."""
 
-    kind: Kind
+    kind: PartKind
     name: str  # the tool, in a call
     index: int
     id: str = field(default_factory=lambda: new_id(""))
@@ -81,7 +81,7 @@ class BlockWriter(ReplyWriter):
 
     def whole(self, delta: Delta) -> Json:
         (choice,) = delta.choices
-        parts = choice.parts or [Part(Kind.TEXT, "")]  # An empty reply still has one block.
+        parts = choice.parts or [ReplyPart(PartKind.TEXT, "")]  # An empty reply still has one block.
         self._blocks = [
             ReplyBlock(kind=part.kind, name=part.name, index=index, text=part.text) for index, part in enumerate(parts)
         ]
@@ -98,7 +98,7 @@ class BlockWriter(ReplyWriter):
             yield from self._begin(delta.usage)
         parts = choice.parts
         if delta.last and not parts and not blocks:  # An empty reply still has one block.
-            parts = [Part(Kind.TEXT, "")]
+            parts = [ReplyPart(PartKind.TEXT, "")]
         for part in parts:
             starts_block = not blocks or bool(part.name) or part.kind is not blocks[-1].kind
             if starts_block:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from cluster.serving.messages import ConversationMessage, Json, Kind, Tool
+from cluster.serving.messages import ConversationMessage, Json, PartKind, Tool
 from cluster.serving.parsers.lark import LarkWriter
 from cluster.serving.parsers.scanner import JsonEndFinder, Reading, ReplyScanner
 
@@ -101,15 +101,15 @@ class ReplyParser(ABC):
         if self.reasoning_markers and expected.start is not ReplyStart.ANSWER:
             if expected.start is ReplyStart.REASONING or (yield from scanner.accept(self.reasoning_markers.opening)):
                 yield from scanner.skip_space()
-                yield from scanner.pass_on(Kind.REASONING, [self.reasoning_markers.closing])
+                yield from scanner.pass_on(PartKind.REASONING, [self.reasoning_markers.closing])
                 yield from scanner.skip_space()
         yield from self.read_answer(scanner, expected)
 
     def read_answer(self, scanner: ReplyScanner, expected: ExpectedReply) -> Reading[None]:
         """Parse the text and the tool calls that follow any reasoning."""
         if not expected.tools or (expected.constrained_answer and not (yield from scanner.peek(*self.openings))):
-            yield from scanner.pass_on(Kind.TEXT)
-        while opening := (yield from scanner.pass_on(Kind.TEXT, self.openings)):
+            yield from scanner.pass_on(PartKind.TEXT)
+        while opening := (yield from scanner.pass_on(PartKind.TEXT, self.openings)):
             if (yield from self.read_calls(scanner, expected, opening)):
                 if not expected.parallel:
                     return
@@ -163,11 +163,11 @@ class ReplyParser(ABC):
 
 def stream_arguments(scanner: ReplyScanner, name: str) -> Reading[None]:
     """Begin a call, and pass on the JSON object that comes next as its arguments."""
-    scanner.emit(Kind.CALL, "", name)
+    scanner.emit(PartKind.CALL, "", name)
     if not (yield from scanner.peek("{")):
-        scanner.emit(Kind.CALL, "{}" if scanner.unread.strip() else "")
+        scanner.emit(PartKind.CALL, "{}" if scanner.unread.strip() else "")
         return
     yield from scanner.skip_space()
     value = JsonEndFinder()
     while text := (yield from scanner.advance(value)):
-        scanner.emit(Kind.CALL, text)
+        scanner.emit(PartKind.CALL, text)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pydantic_core import from_json
 
-from cluster.serving.messages import Call, ConversationMessage, Kind, Tool
+from cluster.serving.messages import Call, ConversationMessage, PartKind, Tool
 from cluster.serving.parsers.base import CallPunctuation, ExpectedReply, ReasoningMarkers, ReplyParser, stream_arguments
 from cluster.serving.parsers.history import as_json, with_instructions
 from cluster.serving.parsers.lark import LarkWriter
@@ -82,7 +82,7 @@ class DeepSeekParser(ReplyParser):
         while (expected.parallel or not called) and (yield from scanner.accept(_INVOKE)):
             name, marker = yield from scanner.gather('">')
             if not (name and marker):
-                scanner.emit(Kind.TEXT, _INVOKE + name + marker)
+                scanner.emit(PartKind.TEXT, _INVOKE + name + marker)
                 break
             called = True
             if (yield from scanner.peek("{")):
@@ -93,13 +93,13 @@ class DeepSeekParser(ReplyParser):
         if called:
             yield from scanner.accept(_END_CALLS)
         else:
-            scanner.emit(Kind.TEXT, opening)
+            scanner.emit(PartKind.TEXT, opening)
         return called
 
 
 def _read_parameters(scanner: ReplyScanner, name: str) -> Reading[None]:
     """Begin a call, and emit its DSML parameters as one JSON object."""
-    scanner.emit(Kind.CALL, "{", name)
+    scanner.emit(PartKind.CALL, "{", name)
     comma = ""
     while (yield from scanner.accept(_PARAMETER)):
         key, marker = yield from scanner.gather('" string="true">', '" string="false">', '">')
@@ -108,11 +108,11 @@ def _read_parameters(scanner: ReplyScanner, name: str) -> Reading[None]:
         if "true" not in marker:
             with suppress(ValueError):
                 value = as_json(from_json(text))
-        scanner.emit(Kind.CALL, f"{comma}{as_json(key)}: {value}")
+        scanner.emit(PartKind.CALL, f"{comma}{as_json(key)}: {value}")
         if not closed:  # The reply was cut short, and the arguments must not look complete.
             return
         comma = ", "
-    scanner.emit(Kind.CALL, "}" if (yield from scanner.peek(_END_INVOKE)) else "")
+    scanner.emit(PartKind.CALL, "}" if (yield from scanner.peek(_END_INVOKE)) else "")
 
 
 def _calls_as_dsml(calls: Sequence[Call]) -> str:

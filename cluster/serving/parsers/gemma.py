@@ -7,7 +7,7 @@ from itertools import groupby
 
 from pydantic_core import from_json
 
-from cluster.serving.messages import ConversationMessage, Kind, Tool
+from cluster.serving.messages import ConversationMessage, PartKind, Tool
 from cluster.serving.parsers.base import CallPunctuation, ExpectedReply, ReasoningMarkers, ReplyParser, stream_arguments
 from cluster.serving.parsers.history import as_json, roles_named_in, text_apart, text_as_reasoning
 from cluster.serving.parsers.lark import LarkWriter
@@ -53,16 +53,16 @@ class GemmaParser(ReplyParser):
     def read_calls(self, scanner: ReplyScanner, expected: ExpectedReply, opening: str) -> Reading[bool]:
         head, brace = yield from scanner.gather("{")
         if not (brace and (named := re.fullmatch(r"\s*call:(\S+)", head))):
-            scanner.emit(Kind.TEXT, opening + head + brace)
+            scanner.emit(PartKind.TEXT, opening + head + brace)
             return False
         if (yield from scanner.peek('"')):
             scanner.unread = brace + scanner.unread
             yield from stream_arguments(scanner, named[1])
             yield from scanner.accept(self.closing)
             return True
-        scanner.emit(Kind.CALL, "", named[1])
+        scanner.emit(PartKind.CALL, "", named[1])
         body, _ = yield from scanner.gather(self.closing)
-        scanner.emit(Kind.CALL, _to_json(brace + body))
+        scanner.emit(PartKind.CALL, _to_json(brace + body))
         return True
 
 

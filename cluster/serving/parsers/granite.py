@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cluster.serving.messages import ConversationMessage, Kind, Tool
+from cluster.serving.messages import ConversationMessage, PartKind, Tool
 from cluster.serving.parsers.base import CallPunctuation, ExpectedReply, ReasoningMarkers
 from cluster.serving.parsers.history import calls_as_list, roles_named_in
 from cluster.serving.parsers.json_calls import JsonCallParser
@@ -39,7 +39,7 @@ class GraniteParser(JsonCallParser):
     def read_answer(self, scanner: ReplyScanner, expected: ExpectedReply) -> Reading[None]:
         if self.reasoning_markers and (yield from scanner.accept("<response>")):
             call_openings = self.openings if expected.tools else ()
-            marker = yield from scanner.pass_on(Kind.TEXT, ["</response>", *call_openings])
+            marker = yield from scanner.pass_on(PartKind.TEXT, ["</response>", *call_openings])
             if marker in self.openings:
                 if (yield from self.read_calls(scanner, expected, marker)) and not expected.parallel:
                     return

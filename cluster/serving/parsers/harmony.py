@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from cluster.serving.messages import ConversationMessage, Json, Kind, Tool
+from cluster.serving.messages import ConversationMessage, Json, PartKind, Tool
 from cluster.serving.parsers.base import CallPunctuation, ExpectedReply, ReasoningMarkers, ReplyParser, ReplyStart
 from cluster.serving.parsers.history import one_call_at_a_time, text_apart, text_as_reasoning
 from cluster.serving.parsers.lark import LarkWriter
@@ -48,20 +48,20 @@ class HarmonyParser(ReplyParser):
 
     def read(self, scanner: ReplyScanner, expected: ExpectedReply) -> Reading[None]:
         if expected.start is ReplyStart.ANSWER:
-            yield from scanner.pass_on(Kind.TEXT, [_END])
+            yield from scanner.pass_on(PartKind.TEXT, [_END])
         while (yield from scanner.peek(CHANNEL, _START, "to=")):
             if (yield from self.read_calls(scanner, expected, opening="")):
                 return
-        yield from scanner.pass_on(Kind.TEXT)
+        yield from scanner.pass_on(PartKind.TEXT)
 
     def read_calls(self, scanner: ReplyScanner, expected: ExpectedReply, opening: str) -> Reading[bool]:
         """Parse one message, and return whether it was a tool call."""
         header, marker = yield from scanner.gather(_BODY)
         if marker and expected.tools and (recipient := re.search(r"to=(?:functions\.)?([^\s<]+)", header)):
-            scanner.emit(Kind.CALL, "", recipient[1])
-            yield from scanner.pass_on(Kind.CALL, [_END])
+            scanner.emit(PartKind.CALL, "", recipient[1])
+            yield from scanner.pass_on(PartKind.CALL, [_END])
             return True
-        yield from scanner.pass_on(Kind.REASONING if f"{CHANNEL}analysis" in header else Kind.TEXT, [_END])
+        yield from scanner.pass_on(PartKind.REASONING if f"{CHANNEL}analysis" in header else PartKind.TEXT, [_END])
         return False
 
     def reply_rule(

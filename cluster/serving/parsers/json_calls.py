@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pydantic_core import from_json
 
-from cluster.serving.messages import Call, ConversationMessage, Kind, Tool
+from cluster.serving.messages import Call, ConversationMessage, PartKind, Tool
 from cluster.serving.parsers.base import CallPunctuation, ExpectedReply, ReplyParser, stream_arguments
 from cluster.serving.parsers.history import as_json, one_call_at_a_time, text_apart
 from cluster.serving.parsers.lark import LarkWriter
@@ -79,9 +79,9 @@ class JsonCallParser(ReplyParser):
                     return True
         if (call := _parse(text)) and (known is None or call.name in known):
             arguments = call.arguments if isinstance(call.arguments, str) else as_json(call.arguments)
-            scanner.emit(Kind.CALL, arguments, call.name)
+            scanner.emit(PartKind.CALL, arguments, call.name)
             return True
-        scanner.emit(Kind.TEXT, before + text)
+        scanner.emit(PartKind.TEXT, before + text)
         return False
 
 
@@ -138,7 +138,7 @@ class LlamaParser(JsonCallParser):
                 return
             yield from scanner.accept(";", ",")
             yield from scanner.skip_space()
-        yield from scanner.pass_on(Kind.TEXT)
+        yield from scanner.pass_on(PartKind.TEXT)
 
     def text_rule(self, lark: LarkWriter) -> str:
         return r"/\s*[^{\s](?s:.*)/"

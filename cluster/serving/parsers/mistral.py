@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cluster.serving.messages import ConversationMessage, Json, Kind, Tool
+from cluster.serving.messages import ConversationMessage, Json, PartKind, Tool
 from cluster.serving.parsers.base import CallPunctuation, ExpectedReply, ReasoningMarkers, stream_arguments
 from cluster.serving.parsers.history import joined
 from cluster.serving.parsers.json_calls import JsonCallParser
@@ -64,7 +64,7 @@ class NamedMistralParser(MistralParser):
         head, marker = yield from scanner.gather("[ARGS]")
         name = head.partition("[CALL_ID]")[0].strip()
         if not (marker and name):
-            scanner.emit(Kind.TEXT, opening + head + marker)
+            scanner.emit(PartKind.TEXT, opening + head + marker)
             return False
         yield from stream_arguments(scanner, name)
         return True

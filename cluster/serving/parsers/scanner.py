@@ -7,7 +7,7 @@ enough text has arrived, and holds back only what could still turn out to be a m
 from collections.abc import Generator, Sequence
 from typing import TypeVar
 
-from cluster.serving.messages import Kind, Part
+from cluster.serving.messages import PartKind, ReplyPart
 from cluster.serving.text import find_first
 
 T = TypeVar("T")
@@ -21,20 +21,20 @@ class ReplyScanner:
     def __init__(self) -> None:
         self.unread = ""
         self.ended = False  # whether the reply has ended, so that no more text will come
-        self.parts: list[Part] = []
-        self.kind: Kind | None = None  # the kind of text that `pass_on` is emitting
+        self.parts: list[ReplyPart] = []
+        self.kind: PartKind | None = None  # the kind of text that `pass_on` is emitting
 
-    def emit(self, kind: Kind, text: str, name: str = "") -> None:
+    def emit(self, kind: PartKind, text: str, name: str = "") -> None:
         """Add text to the output. A `name` begins a call of that tool."""
-        Part(kind, text, name).append_to(self.parts)
+        ReplyPart(kind, text, name).append_to(self.parts)
 
-    def take_parts(self) -> list[Part]:
+    def take_parts(self) -> list[ReplyPart]:
         """Return the parts that have been emitted since the previous call."""
         parts = self.parts
         self.parts = []
         return parts
 
-    def pass_on(self, kind: Kind, until: Sequence[str] = ()) -> Reading[str | None]:
+    def pass_on(self, kind: PartKind, until: Sequence[str] = ()) -> Reading[str | None]:
         """Emit text as it arrives, up to the first of the markers in `until`, without the white space before it.
 
         Consume and return that marker, or return None if the reply ends first.

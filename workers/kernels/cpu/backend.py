@@ -329,7 +329,7 @@ def _matrix_fields(matrix: PackedMatrix, activation: Activation | None) -> Field
         fields |= {"bits": matrix.packing.bits, "block": matrix.packing.block[1], "scales": matrix.scales}
     if activation:
         fields |= {
-            "activation": ActivationCode[activation.curve.name],
+            "activation": ActivationCode[activation.kind.name],
             "sharpness": activation.sharpness,
             "limit": activation.limit,
             "offset": activation.offset,

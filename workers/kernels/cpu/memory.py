@@ -19,7 +19,7 @@ from workers.kernels.cpu.tape import MAX_ROWS
 from workers.kernels.cpu.team import torch_threads
 from workers.kernels.cpu.tile import COLUMNS
 from workers.kernels.interface import PackedWeights, Weights
-from workers.model.tensors import Packing
+from workers.model.tensors import QuantFormat
 
 ARENA_BYTES = 64 << 20
 ROWS_AT_ONCE = 4096
@@ -40,7 +40,7 @@ class PackedMatrix:
     panels: torch.Tensor  # [matrix, panel, word, column] of 32-bit words
     bias: torch.Tensor | None  # [matrix, panel, column]
     scales: torch.Tensor | None  # [matrix, panel, block, column], if quantised
-    packing: Packing | None
+    packing: QuantFormat | None
     outputs: int
     depth: int  # the inputs, padded to whole words in every strand
     gated: bool

@@ -39,11 +39,11 @@ def _compressed_attention_kernel(
     window_region: tl.tensor,
     pages: tl.tensor,  # of the compressed entries; None without a compressor
     region: tl.tensor,
-    chosen: tl.tensor,  # [rows, KEEP]: the indexer's choice; None without an indexer
+    chosen: tl.tensor,  # [rows, TOP_K]: the indexer's choice; None without an indexer
     sinks: tl.tensor,
     WINDOW: tl.constexpr,
     RATE: tl.constexpr,  # tokens per compressed entry
-    KEEP: tl.constexpr,
+    TOP_K: tl.constexpr,
     HEADS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -72,7 +72,7 @@ def _compressed_attention_kernel(
     window_count = tl.minimum(position + 1, WINDOW)
     count = window_count
     if chosen is not None:
-        count += tl.minimum((position + 1) // RATE, KEEP)
+        count += tl.minimum((position + 1) // RATE, TOP_K)
     elif pages is not None:
         count += (position + 1) // RATE
     first, stop = split_range(0, count)
@@ -88,7 +88,7 @@ def _compressed_attention_kernel(
             number = index - window_count
             is_compressed = (index >= window_count) & (index < stop)
             if chosen is not None:
-                number = tl.load(chosen + row * KEEP + number, is_compressed, 0)
+                number = tl.load(chosen + row * TOP_K + number, is_compressed, 0)
             compressed = entry_pointers(pages + table, number, is_compressed, queries, PAGE_SIZE // RATE, HEAD_DIM)
             compressed += region
             entry = tl.multiple_of(tl.where(is_compressed, compressed, entry), 16)
@@ -171,7 +171,7 @@ def _attend_over_entries(
             sinks=layer.sinks,
             WINDOW=layer.window,
             RATE=rate,
-            KEEP=keep,
+            TOP_K=keep,
             HEADS=heads,
             PAGE_SIZE=page_size,
             HEAD_DIM=head_dim,

@@ -27,7 +27,7 @@ def _indexer_scores_kernel(
     queries: tl.tensor,
     head_weights: tl.tensor,
     weights_stride: tl.tensor,
-    KEEP: tl.constexpr,
+    TOP_K: tl.constexpr,
     RATE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -42,7 +42,7 @@ def _indexer_scores_kernel(
     """
     row = (first_row + tl.program_id(0)).to(tl.int64)
     count = (tl.load(positions + row) + 1) // RATE
-    if (row >= tl.load(live_rows)) | (count <= KEEP):
+    if (row >= tl.load(live_rows)) | (count <= TOP_K):
         return
     head = tl.arange(0, HEADS_BLOCK)
     columns = tl.arange(0, BLOCK)[None, :]
@@ -67,26 +67,26 @@ def _indexer_top_k_kernel(
     live_rows: tl.tensor,
     positions: tl.tensor,
     chosen: tl.tensor,
-    KEEP: tl.constexpr,
+    TOP_K: tl.constexpr,
     RATE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Write the numbers of one row's KEEP best entries to `chosen`, in ascending order."""
+    """Write the numbers of one row's TOP_K best entries to `chosen`, in ascending order."""
     row = (first_row + tl.program_id(0)).to(tl.int64)
     count = (tl.load(positions + row) + 1) // RATE
     if row >= tl.load(live_rows):
         return
     scores += tl.program_id(0) * stride
-    threshold, reached = top_k_threshold(scores, count, KEEP, BLOCK)
+    threshold, reached = top_k_threshold(scores, count, TOP_K, BLOCK)
     # Of the entries that tie at the threshold, the oldest are dropped.
-    surplus = reached - KEEP
+    surplus = reached - TOP_K
     taken = tl.full([], 0, tl.int32)
     for start in range(0, count, BLOCK):
         number = start + tl.arange(0, BLOCK)
         ordinal = ordinals(tl.load(scores + number, number < count, 0.0))
         ties = (ordinal == threshold).to(tl.int32)
         kept = (number < count) & ((ordinal > threshold) | ((ties > 0) & (tl.cumsum(ties, 0) > surplus)))
-        tl.store(chosen + row * KEEP + taken + tl.cumsum(kept.to(tl.int32), 0) - 1, number, kept)
+        tl.store(chosen + row * TOP_K + taken + tl.cumsum(kept.to(tl.int32), 0) - 1, number, kept)
         surplus -= tl.sum(ties, 0)
         taken += tl.sum(kept.to(tl.int32), 0)
 
@@ -99,14 +99,14 @@ def select_entries(
     page_size: int,
     chip: Chip,
 ) -> torch.Tensor:
-    """Return [rows, keep]: the numbers of each row's best entries. A row with no more than `keep` gets them all."""
+    """Return [rows, keep]: the numbers of each row's best entries. A row with no more than `top_k` gets them all."""
     rows, heads, head_dim = queries.shape
     rate = len(layer.keys.position_gates)
     region = layer.keys.entries
     stride = cdiv(device_batch.max_length, rate * _BLOCK) * _BLOCK
     rows_at_once = min(rows, max(1, MAX_INDEXER_FLOATS // stride))
     scores = queries.new_empty(rows_at_once, stride, dtype=torch.float32)
-    chosen = queries.new_empty(rows, layer.keep, dtype=torch.int32)
+    chosen = queries.new_empty(rows, layer.top_k, dtype=torch.int32)
     block_entries = 64 if chip.uses_tensor_cores(queries.dtype) else min(64, block_size(2048 // block_size(head_dim)))
     for first_row in range(0, rows, rows_at_once):
         count = min(rows_at_once, rows - first_row)
@@ -123,7 +123,7 @@ def select_entries(
             queries=queries,
             head_weights=head_weights,
             weights_stride=head_weights.stride(0),
-            KEEP=layer.keep,
+            TOP_K=layer.top_k,
             RATE=rate,
             PAGE_SIZE=page_size,
             HEADS=heads,
@@ -139,7 +139,7 @@ def select_entries(
             live_rows=device_batch.live_rows,
             positions=device_batch.positions,
             chosen=chosen,
-            KEEP=layer.keep,
+            TOP_K=layer.top_k,
             RATE=rate,
             BLOCK=_BLOCK,
             num_warps=8,

@@ -18,7 +18,7 @@ from workers.kernels.gpu.chip import MIN_DOT_SIZE, Chip, block_size, cdiv
 from workers.kernels.gpu.rowwise import activate
 from workers.kernels.interface import Expert, PackedWeights, Weights
 from workers.model.description import Activation
-from workers.model.tensors import Packing
+from workers.model.tensors import QuantFormat
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class StackedProjection:
     matrices: torch.Tensor  # [experts, outputs, inputs or their bytes]
     biases: torch.Tensor | None  # [experts, outputs]
     scales: torch.Tensor | None  # [experts, outputs, blocks]
-    packing: Packing | None
+    packing: QuantFormat | None
 
     @classmethod
     def of(

@@ -62,7 +62,7 @@ def extra_bytes(model: ModelDescription, ranks: int, running: int, row_bytes: in
     if any(find(model, Indexer)):
         scratch += 4 * MAX_INDEXER_FLOATS
     logit_bytes = 3 * 4 * model.vocabulary  # three float32 copies: as made, as capped or gathered, and as kept
-    page_tables = 2 * 8 * MAX_GRAPH_PAGES  # two pools of 8-byte addresses
+    page_tables = len(cost.pools) * 8 * MAX_GRAPH_PAGES  # 8-byte addresses
     graphs = min(running, MAX_GRAPH_ROWS) * (row_bytes + logit_bytes) + page_tables + scratch
     runtime = _CONTEXT_BYTES + (_NCCL_BYTES if ranks > 1 else 0)
     prompt_logits = MAX_PROMPT_LOGPROB_ROWS * logit_bytes

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from kvcache.pools import Moves
-from kvcache.slabs import MOST_SLABS, KVStorage, Slabs
+from kvcache.slabs import MAX_SLABS, KVStorage, Slabs
 from workers.batch import Batch
 from workers.kernels.gpu.chip import cdiv
 from workers.kernels.transfer import upload
@@ -59,7 +59,7 @@ def _write_addresses(target: torch.Tensor, ids: torch.Tensor, slabs: Slabs, *, f
         first=first,
         count=count,
         slabs=slabs.addresses,
-        SLABS=MOST_SLABS,
+        SLABS=MAX_SLABS,
         SLAB_PAGES=slabs.slab_pages,
         PAGE_BYTES=slabs.page_elements * slabs.dtype.itemsize,
         BLOCK=_BLOCK,

@@ -143,7 +143,7 @@ def activate(source: torch.Tensor, activation: Activation, gated: bool) -> torch
 
     The kernel computes both curves as x * sigmoid(linear * x + cubic * x ** 3).
     """
-    if activation.curve is ActivationKind.GELU_TANH:
+    if activation.kind is ActivationKind.GELU_TANH:
         linear = 2 * sqrt(2 / pi)
         cubic = 0.044715 * linear
     else:

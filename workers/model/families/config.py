@@ -5,7 +5,7 @@ from math import isfinite
 from typing import Any
 
 from workers.model.description import Activation, ActivationKind, ModelError
-from workers.model.tensors import FP4, Packing
+from workers.model.tensors import FP4, QuantFormat
 
 # The layer types, as transformers names them.
 FULL = "full_attention"
@@ -88,16 +88,16 @@ class Config:
         """Return `FULL` or `SLIDING` for each layer. If the file has no list, `is_sliding` decides by index."""
         return self.per_layer("layer_types", (FULL, SLIDING), lambda index: SLIDING if is_sliding(index) else FULL)
 
-    def fp8(self) -> Packing | None:
+    def fp8(self) -> QuantFormat | None:
         """Return the format of block-quantised FP8 matrices, if there are any. Raise for an unsupported method."""
         block = self._quantisation().get("weight_block_size")
         if not block:
             return None
         if len(block) != 2 or not all(isinstance(size, int) and size > 0 for size in block):
             raise ModelError(f"config.json: weight_block_size must be two positive integers, not {block!r}")
-        return Packing(bits=8, block=tuple(block))
+        return QuantFormat(bits=8, block=tuple(block))
 
-    def expert_packing(self) -> Packing | None:
+    def expert_packing(self) -> QuantFormat | None:
         """Return the format of an MoE's experts, or None if they are not quantised."""
         quantisation = self._quantisation().with_defaults(expert_dtype=self.get("expert_dtype"))
         if (method := quantisation.get("quant_method")) is None:

@@ -10,7 +10,7 @@ from functools import partial
 from workers.model.description import (
     CompressedAttention,
     Compressor,
-    FeedForward,
+    DenseMLP,
     HyperConnection,
     Indexer,
     Layer,
@@ -192,7 +192,7 @@ def _moe(config: Config, prefix: str, hash_routed: bool) -> MoE:
     hash_table = Table(f"{prefix}.gate.tid2eid", shape=(config.count("vocab_size"), top_k), stored_as=StoredAs.INTEGERS)
     router = MoERouter(
         linear=Linear(f"{prefix}.gate", outputs=num_experts, inputs=hidden),
-        chosen=top_k,
+        top_k=top_k,
         scoring_function=ScoringFunction(config.choice("scoring_func", SCORING_FUNCTIONS, "sqrtsoftplus")),
         routed_scaling_factor=config.number("routed_scaling_factor", 1.5),
         correction_bias=None if hash_routed else Table(f"{prefix}.gate.bias", shape=(num_experts,)),
@@ -206,7 +206,7 @@ def _moe(config: Config, prefix: str, hash_routed: bool) -> MoE:
         gates=experts(f"{expert_prefix}.w1.weight", outputs=intermediate, inputs=hidden, rows=range(intermediate)),
         ups=experts(f"{expert_prefix}.w3.weight", outputs=intermediate, inputs=hidden, rows=range(intermediate)),
         downs=experts(f"{expert_prefix}.w2.weight", outputs=hidden, inputs=intermediate, rows=range(hidden)),
-        shared=FeedForward(
+        shared=DenseMLP(
             activation=activation,
             gate=Linear(f"{prefix}.shared_experts.w1", outputs=intermediate, inputs=hidden),
             up=Linear(f"{prefix}.shared_experts.w3", outputs=intermediate, inputs=hidden),

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from workers.model.description import Attention, FeedForward, Layer, ModelDescription
+from workers.model.description import Attention, DenseMLP, Layer, ModelDescription
 from workers.model.families import llama
 from workers.model.families.config import FULL, SLIDING, Config
 from workers.model.tensors import Norm
@@ -58,7 +58,7 @@ def model(config: Config, layer_types: Sequence[str], describe_layer: llama.Desc
     )
 
 
-def sandwich_layer(prefix: str, attention: Attention, mlp: FeedForward, norm: Callable[[str], Norm]) -> Layer:
+def sandwich_layer(prefix: str, attention: Attention, mlp: DenseMLP, norm: Callable[[str], Norm]) -> Layer:
     """Describe a layer with a norm before and after each block. `norm` describes one from its name."""
     return Layer(
         attention_norm=norm(f"{prefix}.input_layernorm"),

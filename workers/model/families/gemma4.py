@@ -5,7 +5,7 @@ from functools import partial
 
 from workers.model.description import (
     Attention,
-    FeedForward,
+    DenseMLP,
     Layer,
     ModelDescription,
     ModelError,
@@ -118,7 +118,7 @@ def _attention(config: Config, prefix: str, layer_type: str, kv_source_layer: in
     return replace(attention, key_norm=head_norm(f"{prefix}.self_attn.k_norm"), value_norm=head_norm(name=None))
 
 
-def _moe(config: Config, prefix: str, shared_expert: FeedForward) -> MoE:
+def _moe(config: Config, prefix: str, shared_expert: DenseMLP) -> MoE:
     hidden = config.count("hidden_size")
     intermediate = config.count("moe_intermediate_size")
     num_experts = config.count("num_experts")
@@ -128,7 +128,7 @@ def _moe(config: Config, prefix: str, shared_expert: FeedForward) -> MoE:
     return MoE(
         router=MoERouter(
             linear=Linear(f"{prefix}.router.proj", outputs=num_experts, inputs=hidden),
-            chosen=config.count("top_k_experts"),
+            top_k=config.count("top_k_experts"),
             expert_scales=Table(f"{prefix}.router.per_expert_scale", shape=(num_experts,)),
         ),
         activation=shared_expert.activation,

@@ -1,6 +1,6 @@
 """GPT-2: learned position embeddings, LayerNorm, a fused QKV projection, and matrices that are stored transposed."""
 
-from workers.model.description import Attention, FeedForward, Layer, ModelDescription
+from workers.model.description import Attention, DenseMLP, Layer, ModelDescription
 from workers.model.families.config import Config
 from workers.model.tensors import Linear, Norm, Table
 
@@ -34,7 +34,7 @@ def describe(config: Config) -> ModelDescription:
             value=qkv.with_rows(range(2 * hidden, 3 * hidden)),
             output=conv1d(f"{prefix}.attn.c_proj", outputs=hidden, inputs=hidden),
         )
-        mlp = FeedForward(
+        mlp = DenseMLP(
             activation=config.activation("activation_function", "gelu_new"),
             up=conv1d(f"{prefix}.mlp.c_fc", outputs=intermediate, inputs=hidden),
             down=conv1d(f"{prefix}.mlp.c_proj", outputs=hidden, inputs=intermediate),

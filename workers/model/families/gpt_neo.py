@@ -1,6 +1,6 @@
 """GPT-Neo: full-attention and sliding-window layers in turn, and attention scores that are not scaled."""
 
-from workers.model.description import Attention, FeedForward, Layer, ModelDescription
+from workers.model.description import Attention, DenseMLP, Layer, ModelDescription
 from workers.model.families.config import Config
 from workers.model.tensors import Linear, Norm, Table
 
@@ -31,7 +31,7 @@ def describe(config: Config) -> ModelDescription:
             output=Linear(f"{prefix}.attn.attention.out_proj", outputs=hidden, inputs=hidden, bias=True),
             window=config.count("window_size", 256) if layer_types[index] == "local" else None,
         )
-        mlp = FeedForward(
+        mlp = DenseMLP(
             activation=config.activation("activation_function", "gelu_new"),
             up=Linear(f"{prefix}.mlp.c_fc", outputs=intermediate, inputs=hidden, bias=True),
             down=Linear(f"{prefix}.mlp.c_proj", outputs=hidden, inputs=intermediate, bias=True),

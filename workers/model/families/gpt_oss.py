@@ -45,7 +45,7 @@ def _moe(config: Config, prefix: str) -> MoE:
     return MoE(
         router=MoERouter(
             linear=Linear(f"{prefix}.mlp.router", outputs=num_experts, inputs=hidden, bias=True),
-            chosen=config.count("num_experts_per_tok", 4),
+            top_k=config.count("num_experts_per_tok", 4),
         ),
         activation=Activation(
             ActivationKind.SILU,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from workers.model.description import Attention, FeedForward, Layer, ModelDescription, ModelError, RoPE, find
+from workers.model.description import Attention, DenseMLP, Layer, ModelDescription, ModelError, RoPE, find
 from workers.model.families import rope
 from workers.model.families.config import FULL, SLIDING, Config
 from workers.model.tensors import Linear, Norm
@@ -69,11 +69,11 @@ def attention(config: Config, prefix: str, layer_type: str) -> Attention:
     )
 
 
-def mlp(config: Config, prefix: str) -> FeedForward:
+def mlp(config: Config, prefix: str) -> DenseMLP:
     hidden = config.count("hidden_size")
     intermediate = config.count("intermediate_size")
     bias = bool(config.get("mlp_bias"))
-    return FeedForward(
+    return DenseMLP(
         activation=config.activation("hidden_act", "silu"),
         gate=Linear(f"{prefix}.mlp.gate_proj", outputs=intermediate, inputs=hidden, bias=bias),
         up=Linear(f"{prefix}.mlp.up_proj", outputs=intermediate, inputs=hidden, bias=bias),
