@@ -25,14 +25,15 @@ THRIFTY = {
     "REPORTER_UPDATE_INTERVAL_MS": "3600000",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.2",
 }
-"""For a Ray whose dashboard nobody reads. Its watch on itself would take a tenth of a core from the models."""
+"""Turns down Ray's self-monitoring where nobody reads its dashboard. It would take a tenth of a core."""
 
 
 def environment(private_home: Path, present: Mapping[str, str] = os.environ) -> dict[str, str]:
-    """Variables to set before Ray starts. `private_home` is an empty folder that outlasts that Ray.
+    """Return the variables to set before Ray starts. `private_home` is an empty folder that outlasts that Ray.
 
     Even with usage statistics off, Ray's head asks the cloud metadata addresses where it is running, unless it finds a
-    launcher's config in the home folder. So it gets a home of its own, and all that belongs in the real one is named.
+    launcher's config in the home folder. So Ray gets a home of its own with an empty one, and other variables point
+    to the caches and packages in the real home.
     """
     (private_home / "ray_bootstrap_config.yaml").write_text("{}\n")
     cache = Path(present.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
@@ -50,7 +51,10 @@ def environment(private_home: Path, present: Mapping[str, str] = os.environ) -> 
 
 
 def _token_file(private_home: Path) -> Path:
-    """Where `serve status` and `ray status` in another shell will look for it, if that can be written."""
+    """Return the file with Ray's auth token, creating it if need be.
+
+    It is in the real home if that can be written, since `serve status` and `ray status` in another shell look there.
+    """
     for home in (Path.home(), private_home):
         file = home / ".ray" / "auth_token"
         try:

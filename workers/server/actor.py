@@ -1,12 +1,14 @@
 """The worker actor: a process that waits as a spare, becomes one rank of one group, and ends with that group.
 
-torch is imported inside it only, so that those who hold its handle need not.
+torch is imported only inside the actor's methods, so that a process which holds its handle need not import it.
 """
 
 import asyncio
 import gc
+import importlib
 import logging
 import os
+import sys
 from concurrent.futures import Future
 from threading import Thread
 from typing import TYPE_CHECKING, Any
@@ -29,50 +31,61 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("muntin")
 
-CHUNKS_PER_CORE = 20
-MOST_CHUNKS = 400
-"""Streamed chunks a second: what a core can spare, and what one Serve process can carry."""
+CHUNKS_PER_SECOND_PER_CORE = 20
+"""The streamed chunks that a CPU engine can spare the time for."""
+
+MAX_CHUNKS_PER_SECOND = 400
+"""The streamed chunks that one Serve process can carry."""
 
 OFTEN_CALLED: dict[str, Any] = {"max_concurrency": 10_000, "enable_task_events": False}
 """Options for an actor that is polled. Ray's head would otherwise keep a record of every call."""
 
 
 class Worker:
+    """Hosts one rank on a thread of its own.
+
+    Rank 0 runs the engine, and is the only rank that takes requests, drains and rebuilds: those methods pass the call
+    on to its `EngineService`. Every other rank runs a `ModelRunner` that follows rank 0.
+    """
+
     _service: "EngineService"
 
     def __init__(self) -> None:
         logs.configure()
-        self._runner: ModelRunner | None = None
-        self._leads = False
+        self._runner: ModelRunner | None = None  # on the other ranks
+        self._is_leader = False
         self._error: str | None = None
 
     async def warm_up(self, dtype: DType | None) -> int:
-        """Do what needs no model: the imports and, given a type, the CPU kernels. Returns the process id."""
-        import workers.server.service  # noqa: F401
-        from workers.kernels.selection import warm_up
-
+        """Import the engine and, given a type, load the CPU kernels. Return the process id."""
+        _import_engine()
         if dtype:
+            from workers.kernels.selection import warm_up
+
             warm_up(dtype)
         return os.getpid()
 
     async def bear_name(self) -> None:
-        """Never returns, so that Ray's dashboard shows the name of this task on the actor.
+        """Wait for ever, so that Ray's dashboard shows the name of this task on the actor.
 
         The actor's own name is fixed when it is made, before a spare knows its model.
         """
         await asyncio.Event().wait()
 
     async def start(self, spec: EngineSpec, rank: int, rendezvous: Rendezvous) -> None:
-        """Returns once this rank's shard is loaded."""
+        """Become one rank of a group, and return once its shard is loaded."""
         loaded: Future[None] = Future()
-        arguments = spec, Shard(rank, len(spec.seats)), rendezvous, asyncio.get_running_loop(), loaded
-        Thread(target=self._serve, args=arguments, name="engine", daemon=True).start()
+        shard = Shard(rank, len(spec.seats))
+        loop = asyncio.get_running_loop()
+        Thread(target=self._serve, args=(spec, shard, rendezvous, loop, loaded), name="engine", daemon=True).start()
         await asyncio.wrap_future(loaded)
 
     async def status(self) -> RankStatus:
-        if self._leads and not self._error:
+        """Report this rank's progress or error. Rank 0 adds the state of its engine."""
+        if self._is_leader and not self._error:
             return self._service.status()
-        return RankStatus(self._runner.progress if self._runner else 0, self._error)
+        progress = self._runner.progress if self._runner else 0
+        return RankStatus(progress, self._error)
 
     async def submit(self, client: str, request: Request) -> bool:
         return self._service.submit(client, request)
@@ -97,20 +110,20 @@ class Worker:
         loop: asyncio.AbstractEventLoop,
         loaded: Future[None],
     ) -> None:
+        """Load the shard and run it until it fails. A failure to load goes to `loaded`, and a later one to `status`."""
         from workers.engine.core import Engine
         from workers.engine.model_runner import ModelRunner
         from workers.server.service import EngineService
 
         try:
-            if shard.rank:
+            if shard.rank == 0:
+                self._service = EngineService(Engine(spec, rendezvous), loop, _chunks_per_second(spec))
+                self._is_leader = True
+                run = self._service.run
+            else:
                 self._runner = ModelRunner(spec, PlanChannel(shard, rendezvous))
                 run = self._runner.follow
-            else:
-                on_cpu = spec.seats[0].kind is DeviceKind.CPU
-                pace = min(CHUNKS_PER_CORE * len(cpu_info.usable_cores()), MOST_CHUNKS) if on_cpu else MOST_CHUNKS
-                self._service, self._leads = EngineService(Engine(spec, rendezvous), loop, pace), True
-                run = self._service.run
-            gc.freeze()  # a full collection would otherwise walk all of torch between two steps
+            gc.freeze()  # a full collection would otherwise walk all that was loaded between two steps
             loaded.set_result(None)
             run()
             self._error = "it lost rank 0"
@@ -123,7 +136,30 @@ class Worker:
 
 
 def spawn(node_id: str, worker: type = Worker) -> Any:
-    """A worker on that node, which dies with the caller. It asks Ray for nothing: the node agent holds the claims."""
-    here = NodeAffinitySchedulingStrategy(node_id, soft=False)
-    actor: Any = ray.remote(worker).options(num_cpus=0, num_gpus=0, scheduling_strategy=here, **OFTEN_CALLED)
+    """Start a worker on a node. It dies with the caller, and asks Ray for nothing: the node agent holds the claims."""
+    on_node = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    actor: Any = ray.remote(worker).options(num_cpus=0, num_gpus=0, scheduling_strategy=on_node, **OFTEN_CALLED)
     return actor.remote()
+
+
+def _import_engine() -> None:
+    """Import the engine, and torch with it, out of the garbage collector's sight.
+
+    Nearly all that an import allocates lives as long as the process, and walking it again and again is slow.
+    """
+    module = "workers.server.service"
+    if module in sys.modules:
+        return
+    gc.disable()
+    try:
+        importlib.import_module(module)
+        gc.freeze()
+    finally:
+        gc.enable()
+
+
+def _chunks_per_second(spec: EngineSpec) -> int:
+    """Return the rate at which the engine may stream. On a CPU, streaming takes its time from the engine's cores."""
+    if spec.seats[0].kind is DeviceKind.CPU:
+        return min(CHUNKS_PER_SECOND_PER_CORE * len(cpu_info.usable_cores()), MAX_CHUNKS_PER_SECOND)
+    return MAX_CHUNKS_PER_SECOND
