@@ -5,13 +5,30 @@ CONFIG ?= deploy/serve.yaml
 PIP := $(VENV)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt $(PIP_OPTIONS)
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: serve test lint
+# Without cached bytecode, every process that a test starts would compile what it imports.
+PYTEST := env -u PYTHONDONTWRITEBYTECODE $(VENV)/bin/pytest
+PARALLEL := --numprocesses=2
+
+.PHONY: serve test test-live test-all lint
 
 serve: $(VENV)/.serve
 	@exec $(VENV)/bin/muntin serve $(CONFIG)
 
+# The unit and engine tests, and one pass over a real cluster. TESTS="..." gives pytest other arguments instead.
 test: $(VENV)/.develop
-	$(VENV)/bin/pytest $(TESTS)
+	$(PYTEST) $(or $(TESTS),$(PARALLEL) -m "not slow and (smoke or not live)")
+
+# The other tests against a real cluster, except the slow ones.
+test-live: $(VENV)/.develop
+	$(PYTEST) -m "live and not smoke and not slow" $(TESTS)
+
+# Everything. The live tests run by themselves, since a cluster fills both cores and some of them have deadlines.
+test-all: $(VENV)/.develop
+ifdef TESTS
+	$(PYTEST) -m "" $(TESTS)
+else
+	$(PYTEST) $(PARALLEL) -m "not live"; status=$$?; $(PYTEST) -m live && exit $$status
+endif
 
 lint: $(VENV)/.develop
 	$(VENV)/bin/ruff check

@@ -1,6 +1,7 @@
 import logging
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,10 +16,22 @@ settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("tests.support")
 
+LIVE_TESTS = Path(__file__).parent / "live"
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` and xdist read the marks
+def pytest_collection_modifyitems(items):
+    """Mark the tests in `live/`, and keep all live tests in one process, so that a parallel run starts one Ray."""
+    for item in items:
+        if item.path.is_relative_to(LIVE_TESTS):
+            item.add_marker("live")
+        if item.get_closest_marker("live"):
+            item.add_marker(pytest.mark.xdist_group("live"))
+
 
 @pytest.fixture(autouse=True)
 def fresh_logger():
-    """Commands and actors set the logger up for their own process, which here is every later test's too."""
+    """Reset the logger. Commands and actors set it up for their own process, which here is every later test's too."""
     logger = logging.getLogger("muntin")
     logger.disabled, logger.propagate, logger.handlers = False, True, []
     logger.setLevel(logging.NOTSET)
@@ -26,7 +39,7 @@ def fresh_logger():
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """The folder of a tiny random model, by its name in `tests.support.models.TINY`."""
+    """A function that returns the folder of a tiny random model, given its name in `tests.support.models.TINY`."""
     from tests.support.models import write_tiny
 
     root = tmp_path_factory.mktemp("models")

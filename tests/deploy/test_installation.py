@@ -43,6 +43,7 @@ def test_the_wheel_holds_every_file_of_the_packages_and_the_command(wheel):
 
 
 @pytest.mark.slow
+@pytest.mark.live
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installed_muntin_chats_and_serves_its_dashboard(request, tmp_path, origin):

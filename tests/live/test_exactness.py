@@ -13,19 +13,19 @@ from tests.support.ray_cluster import ROOT
 
 LENGTHS = [1, 2, 3, 5, 8, 15, 16, 17, 31, 32, 33, 48, 64, 100, 257, 1500]
 REPLY = 6
-VARIANTS = {f"{model}-width-{width}": (model, width) for model, width in product([SMOLLM, GPT2, GPT_NEO], [1, 2])}
+VARIANTS = {f"{model}-tp{tp_size}": (model, tp_size) for model, tp_size in product([SMOLLM, GPT2, GPT_NEO], [1, 2])}
 WAYS = {"chunked-together": {100: True, 4096: False}, "chunked-alone": {100: False, 4096: True}}
 """For each prefill length, whether the prompts go all at once."""
 
-ALWAYS = [(f"{GPT2}-width-2", "chunked-together")]
+ALWAYS = [(f"{GPT2}-tp2", "chunked-together")]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def client(ray):
     common = {"dtype": "float32", "max_running_requests": 16}
     models = [
-        {"name": name, "model": model, "tensor_parallel_size": width, **common}
-        for name, (model, width) in VARIANTS.items()
+        {"name": name, "model": model, "tensor_parallel_size": tp_size, **common}
+        for name, (model, tp_size) in VARIANTS.items()
     ]
     return ray.deploy({"cpu_devices": 2, "models": models})
 

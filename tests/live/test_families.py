@@ -25,28 +25,28 @@ def folders(tiny, tmp_path_factory):
     return plain | {name: write_quantised(name, tiny, tmp_path_factory.mktemp(name)) for name in QUANTISED}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def client(ray, tiny, folders):
     common = {"dtype": "float32", "max_model_len": 1024, "num_tokens": 8192, "max_prefill_length": 200}
     models = [
-        {"name": f"{name}-{width}", "model": str(folders[name][0]), "tensor_parallel_size": width, **common}
-        for name, width in product(folders, [1, 2])
+        {"name": f"{name}-{tp_size}", "model": str(folders[name][0]), "tensor_parallel_size": tp_size, **common}
+        for name, tp_size in product(folders, [1, 2])
     ]
     long = {"name": "long", "model": str(tiny("deepseek_v4")), "dtype": "float32", **LONG}
     return ray.deploy({"cpu_devices": 2, "cpu_device_memory": "8GiB", "models": [*models, long]})
 
 
-@pytest.mark.parametrize(("name", "width"), list(product(FAMILIES + QUANTISED, [1, 2])))
-def test_a_family_matches_transformers_batched_and_on_a_hit_after_a_rebuild(client, folders, name, width):
+@pytest.mark.parametrize(("name", "tp_size"), list(product(FAMILIES + QUANTISED, [1, 2])))
+def test_a_family_matches_transformers_batched_and_on_a_hit_after_a_rebuild(client, folders, name, tp_size):
     def ask(prompt):
-        return client.complete(f"{name}-{width}", prompt, 8, logprobs=0)
+        return client.complete(f"{name}-{tp_size}", prompt, 8, logprobs=0)
 
     prompts = [tokens(length, seed=length) for length in (5, 130, 700)]
     with ThreadPoolExecutor() as pool:
         replies = list(pool.map(ask, prompts))
-    client.resize(f"{name}-{width}", num_tokens=2048)
+    client.resize(f"{name}-{tp_size}", num_tokens=2048)
     replies.append(ask(longer := prompts[-1] + prompts[1]))
-    client.unload(f"{name}-{width}")
+    client.unload(f"{name}-{tp_size}")
     assert replies[-1]["usage"]["prompt_tokens_details"]["cached_tokens"] >= 640
     for prompt, (choice,) in zip([*prompts, longer], (reply["choices"] for reply in replies), strict=True):
         oracle.check(folders[name][1], prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])

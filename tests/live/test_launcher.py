@@ -14,7 +14,7 @@ import pytest
 
 from tests.support import dashboard
 from tests.support.client import Client, wait_for
-from tests.support.launcher import launched
+from tests.support.launcher import launched, wait_until_ready
 from tests.support.ray_cluster import family_of, free_port, is_running
 
 
@@ -27,7 +27,7 @@ def test_it_prints_a_working_curl_line_guards_its_routes_and_leaves_nothing_behi
     args = dashboard.crowded(tiny, cpu_devices=3, beside=[pinned])
     keys = {"MUNTIN_API_KEYS": "one,two", "MUNTIN_ADMIN_KEY": "admin"}
     with launched(tmp_path, args, port, **keys) as (process, log):
-        wait_for(lambda: "  curl" in log() or process.poll() is not None)
+        wait_until_ready(process, log)
         (line,) = (line for line in log().splitlines() if line.startswith("  curl"))
         assert json.loads(subprocess.check_output(line, shell=True, env=os.environ | keys))["model"] == name
         assert "effective_prefill_tokens=128 swa_capacity_source=derived prefill_limiting_reason=" in log()

@@ -15,7 +15,7 @@ from kvcache.dtype import DType
 from tests.support import oracle, tokenizer_forms
 from tests.support.client import Client, completion, wait_for
 from tests.support.folders import edit_config, edit_json, with_own_head
-from tests.support.launcher import launched
+from tests.support.launcher import launched, wait_until_ready
 from tests.support.mock_hub import mock_hub
 from tests.support.models import tokens
 from tests.support.ray_cluster import family_of, free_port
@@ -64,8 +64,7 @@ def server(tiny, tmp_path_factory):
         keys = {"dtype": "float32", "num_tokens": 4096}
         args = {"models": [model | keys for model in models], "load_timeout": LOAD_TIMEOUT, "drain_timeout": 1}
         with launched(root, args, port, HF_ENDPOINT=hub.url, HF_HUB_CACHE=str(root / "cache")) as (process, log):
-            wait_for(lambda: "  curl" in log() or process.poll() is not None)
-            assert process.poll() is None, log()
+            wait_until_ready(process, log)
             yield SimpleNamespace(client=Client(port), hub=hub, root=root, process=process)
 
 
@@ -137,8 +136,7 @@ def test_offline_mode_serves_a_cache_that_lacks_files_which_are_never_read(tiny,
         asked, args = hub.requests, {"models": [{"model": "hub/model", "pinned": True}]}
         variables = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
         with launched(tmp_path, args, port, **variables) as (process, log):
-            wait_for(lambda: "  curl" in log() or process.poll() is not None)
-            assert process.poll() is None, log()
+            wait_until_ready(process, log)
             assert Client(port).complete("hub/model", [1], 3)["usage"]["completion_tokens"] == 3
         assert hub.requests == asked
 

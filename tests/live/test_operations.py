@@ -18,7 +18,7 @@ from tests.support.dashboard import CHAT, HYBRID
 from tests.support.ray_cluster import ROOT, free_port
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def client(ray, tiny):
     return ray.deploy(dashboard.crowded(tiny))
 
@@ -29,7 +29,8 @@ def muntin(client):
 
 
 @pytest.mark.skipif(not dashboard.BROWSER, reason="chromium is not on PATH")
-def test_an_operator_loads_rebuilds_chats_and_sees_an_eviction(client):
+def test_an_operator_loads_rebuilds_chats_and_sees_an_eviction(ray, tiny):
+    client = ray.deploy_afresh(dashboard.crowded(tiny))
     dashboard.operate(client.url)
     assert client.states() == {HYBRID: "unloaded", CHAT: "ready"}
 

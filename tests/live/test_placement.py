@@ -18,17 +18,17 @@ def folders(tiny, tmp_path_factory):
 
 
 def config(folders, pinned=()):
-    widths = {"A": 2, "B": 2, "C": 2, "one": 1, "two": 1, "all": 4, "too wide": 5}
+    tp_sizes = {"A": 2, "B": 2, "C": 2, "one": 1, "two": 1, "all": 4, "too wide": 5}
     models = [
-        {"name": name, "model": folders["good"], "tensor_parallel_size": width, "pinned": name in pinned}
-        for name, width in widths.items()
+        {"name": name, "model": folders["good"], "tensor_parallel_size": tp_size, "pinned": name in pinned}
+        for name, tp_size in tp_sizes.items()
     ]
     models.append({"name": "truncated", "model": folders["truncated"], "tensor_parallel_size": 2})
     models.append({"name": "missing", "model": folders["good"] + "-gone"})
     return {"cpu_devices": 4, "models": models}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def client(ray, folders):
     return ray.deploy(config(folders))
 
@@ -43,8 +43,7 @@ def seats(client, name):
 
 @pytest.mark.parametrize(("used", "other"), ["AB", "BA"])
 def test_the_model_used_longest_ago_is_evicted_and_the_other_is_untouched(client, used, other):
-    client.unload("C")
-    client.load("A", "B")
+    client.load_only("A", "B")
     client.complete(used, [1])
     client.cache(other)  # looking is not using
     kept, (_, evicted_pids) = seats(client, used), seats(client, other)[0]
@@ -61,7 +60,7 @@ def test_the_model_used_longest_ago_is_evicted_and_the_other_is_untouched(client
 
 
 def test_a_model_that_cannot_load_is_a_503_with_the_cause_and_costs_nobody_a_place(client):
-    client.load("B", "C")
+    client.load_only("B", "C")
     before = seats(client, "B"), seats(client, "C")
     for name, cause, worth_retrying in [
         ("truncated", "is truncated", False),
@@ -77,29 +76,10 @@ def test_a_model_that_cannot_load_is_a_503_with_the_cause_and_costs_nobody_a_pla
     assert (seats(client, "B"), seats(client, "C")) == before
 
 
-def test_concurrent_first_requests_share_one_load_and_rivals_take_turns(client):
-    client.unload("A", "B", "C")
-    client.load("all")
-    since = time.time()
-    with ThreadPoolExecutor(8) as pool:
-        replies = pool.map(lambda name: [client.complete(name, [1], 20) for _ in range(5)], ["all", "A"] * 4)
-        assert sum(map(len, replies)) == 40
-    assert 1 <= len(client.events("placed", since)) <= 4
-
-
-def test_an_eviction_lets_running_requests_finish(client):
-    stream = client.stream("all", [1], 1500).begun()
-    since = time.time()
-    client.complete("A", [1])
-    stream.finish()
-    assert [event["model"] for event in client.events("placed", since)] == ["A"]
-    assert not client.events("lost", since)
-
-
 def test_after_unloading_everything_no_claim_or_memory_is_left(client, ray):
-    client.load("B", "C")
+    client.load_only("B", "C")
     pids = [pid for name in "BC" for _, group in seats(client, name) for pid in group]
-    assert len(ray.claims()) == 4
+    wait_for(lambda: len(ray.claims()) == 4)
     client.unload(*client.states())
     assert [device["used_bytes"] for device in client.get("/v1/cluster")["devices"]] == [0] * 4
     assert not any(map(is_running, pids))
@@ -107,12 +87,35 @@ def test_after_unloading_everything_no_claim_or_memory_is_left(client, ray):
 
 
 def test_ray_reports_no_crash_for_ranks_that_were_evicted_or_unloaded(client, ray):
-    client.load("A", "one")
+    client.load_only("A", "one")
     pids = [pid for name in ("A", "one") for _, group in seats(client, name) for pid in group]
     client.unload("one")
     client.load("all")
     for pid in pids:
         assert wait_for(lambda pid=pid: ray.exit_type(pid)).startswith("INTENDED")
+
+
+def test_concurrent_first_requests_share_one_load_and_rivals_take_turns(client):
+    client.load_only("all")
+    since = time.time()
+    with ThreadPoolExecutor(8) as pool:
+        replies = pool.map(lambda name: [client.complete(name, [1], 20) for _ in range(5)], ["all", "A"] * 4)
+        assert sum(map(len, replies)) == 40
+    assert 1 <= len(client.events("placed", since)) <= 4
+
+
+def test_an_eviction_lets_running_requests_finish(client, ray):
+    client.load_only("all")
+    with ThreadPoolExecutor() as pool, ray.holding_streams():
+        stream = client.stream("all", [1], 50).begun()
+        since = time.time()
+        rival = pool.submit(client.complete, "A", [1])
+        wait_for(lambda: [replica["state"] for replica in client.model("all")["replicas"]] == ["draining"])
+        assert stream.is_alive()
+    rival.result()
+    stream.finish()
+    assert [event["model"] for event in client.events("placed", since)] == ["A"]
+    assert not client.events("lost", since)
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Live rebuilds of two replicas of width two."""
+"""Live rebuilds of two replicas with two ranks each."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from itertools import count, product
 
 import pytest
 
+from tests.support.api import raw_request
 from tests.support.cases import sampled
 from tests.support.client import wait_for
 from tests.support.models import tokens
@@ -27,24 +28,26 @@ def folder(tiny):
 
 
 @pytest.fixture(scope="module")
-def cluster(ray, folder, tiny):
+def args(folder, tiny):
     keys = {"model": str(folder), "dtype": "float32", "tensor_parallel_size": 2, "replicas": 2}
     keys |= {"max_running_requests": RUNNING, "max_prefill_length": 128, "num_tokens": 32_768}
     whole = {"name": "whole", "model": str(tiny("llama")), "tensor_parallel_size": 4}
-    return ray.deploy(
-        {"cpu_devices": 4, "hang_timeout": 5, "drain_timeout": 8, "models": [{"name": "m"} | keys, whole]}
-    )
+    return {"cpu_devices": 4, "hang_timeout": 5, "drain_timeout": 8, "models": [{"name": "m"} | keys, whole]}
 
 
 @pytest.fixture
-def client(cluster):
-    cluster.load("m")
-    agreed(cluster)
-    return cluster
+def client(ray, args):
+    return with_idle_replicas(ray.deploy(args))
+
+
+def with_idle_replicas(client):
+    client.load("m")
+    wait_for(lambda: not any(replica["running"] or replica["waiting"] for replica in agreed(client)["replicas"]))
+    return client
 
 
 def agreed(client):
-    """The report, once both replicas serve at the committed revision and geometry."""
+    """Return the report, once both replicas serve at the committed revision and geometry."""
 
     def both():
         report = client.cache("m")
@@ -69,10 +72,10 @@ def pids(client):
 class Traffic:
     """Streams that follow one another until the block ends, and must all match transformers."""
 
-    def __init__(self, client, folder, width, lengths=(20, 300)):
+    def __init__(self, client, folder, concurrency, lengths=(20, 300)):
         self.client, self.folder, self.lengths = client, folder, lengths
         self.streams, self.enough, self.seeds = [], threading.Event(), count()
-        self.threads = [threading.Thread(target=self.keep_streaming) for _ in range(width)]
+        self.threads = [threading.Thread(target=self.keep_streaming) for _ in range(concurrency)]
 
     def keep_streaming(self):
         while not self.enough.is_set():
@@ -98,10 +101,11 @@ def fail_to_allocate(ray, pid, *script):
     (ray.faults / f"{pid}.resize").write_text(json.dumps(script or ["no memory"]))
 
 
-def test_a_rollback_restores_geometry_capacity_source_and_prefill_limit_on_every_replica(client, ray, folder):
+def test_a_rollback_restores_geometry_capacity_source_and_prefill_limit_on_every_replica(ray, args, folder):
+    client = with_idle_replicas(ray.deploy_afresh(args))
     before, processes = agreed(client), pids(client)
     assert before["swa_capacity_source"] == "derived"
-    with Traffic(client, folder, width=2):
+    with Traffic(client, folder, concurrency=2):
         for pid in (pid for group in processes for pid in group):
             fail_to_allocate(ray, pid)
             status, reply = client.rebuild("m", num_pages=4000, num_swa_pages=FLOOR + 300, max_prefill_length=16)
@@ -116,7 +120,7 @@ def test_a_rollback_restores_geometry_capacity_source_and_prefill_limit_on_every
 def test_fifty_rebuilds_under_sixteen_streams_change_no_token(client, folder):
     luck, changed, moved_locked = random.Random(0), 0, 0
     geometry = agreed(client)["geometry"]
-    with Traffic(client, folder, width=16):
+    with Traffic(client, folder, concurrency=16):
         for turn in range(50):
             full = luck.randrange(256, 400) if turn % 2 else luck.randrange(600, 3000)
             window = luck.choice([{"num_swa_pages": luck.randrange(FLOOR, 256)}, {"swa_full_tokens_ratio": 0.5}])
@@ -154,30 +158,30 @@ def test_growing_keeps_every_prefix_and_shrinking_the_hottest_that_fit(client):
     assert [cached(chat) for chat in chats] == [16] * 2 + [1600] * 6
 
 
-def test_a_window_shrink_is_not_held_up_by_a_request_that_locks_every_full_page(client, folder):
+def test_a_window_shrink_is_not_held_up_by_a_request_that_locks_every_full_page(client, ray, folder):
     client.resize("m", num_pages=256, num_swa_pages=256, max_prefill_length=512)
     client.unload("m")
     client.load("m")
     prompt = tokens(2100, seed=0)
-    stream = client.stream("m", prompt, 4096 - 2100).begun()
-    reply = client.resize("m", num_swa_pages=FLOOR, mode="wait")
+    with ray.holding_streams():
+        stream = client.stream("m", prompt, 4096 - 2100).begun()
+        reply = client.resize("m", num_swa_pages=FLOOR, mode="wait")
     (replica,) = (each for each in reply["replicas"] if each["id"] == stream.replica)
     assert (replica["running"], replica["full"]["cached"], replica["swa"]["free"]) == (1, 0, 0)
     assert replica["full"]["locked"] > 2100 // 16
     stream.check(folder)
-    assert client.cached("m", [*prompt, 1]) == 2096  # its checkpoint was not part of the shortfall
+    assert client.cached("m", [*prompt, 1]) == 2096  # its resume point was not part of the shortfall
 
 
-def test_running_requests_defer_a_shrink_until_it_is_cancelled_times_out_or_preempts_them(client, folder):
+def test_running_requests_defer_a_shrink_until_it_is_cancelled_times_out_or_preempts_them(client, ray, folder):
     before = client.resize("m", num_pages=3000, num_swa_pages=300, max_prefill_length=512)
-    streams = [client.stream("m", tokens(1000, seed), 3000) for seed in range(12)]
-    for stream in streams:
-        stream.begun()
-    assert client.rebuild("m", num_pages=256, num_swa_pages=200, mode="if_idle")[1]["status"] == "busy"
-    status, reply = client.rebuild("m", num_pages=256, num_swa_pages=200, timeout=0.3)
-    assert (status, reply["status"], sizes(reply)) == (504, "timeout", sizes(before))
+    with ThreadPoolExecutor() as pool, ray.holding_streams():
+        streams = [client.stream("m", tokens(1000, seed), 60).begun() for seed in range(12)]
+        assert client.rebuild("m", num_pages=256, num_swa_pages=200, mode="if_idle")[1]["status"] == "busy"
+        status, reply = client.rebuild("m", num_pages=256, num_swa_pages=200, timeout=0.3)
+        assert (status, reply["status"], sizes(reply)) == (504, "timeout", sizes(before))
 
-    with ThreadPoolExecutor() as pool:
+        agreed(client)
         waiting = pool.submit(client.rebuild, "m", num_pages=256, num_swa_pages=200)
         report = wait_for(lambda: (report := client.cache("m"))["state"] == "deferred" and report)
         assert any("full pages, and the target is 256" in (each["waits_for"] or "") for each in report["replicas"])
@@ -185,24 +189,22 @@ def test_running_requests_defer_a_shrink_until_it_is_cancelled_times_out_or_pree
         assert client.post("/v1/cache/rebuild/cancel", model="m")["status"] == "rolled_back"
         assert (waiting.result()[0], waiting.result()[1]["error"]) == (503, "it was cancelled")
 
-    preempted = client.resize("m", num_pages=256, num_swa_pages=200, mode="preempt")
-    assert sum(replica["waiting"] for replica in preempted["replicas"]) > 0
-    client.resize("m", num_pages=3000)
+        preempted = client.resize("m", num_pages=256, num_swa_pages=200, mode="preempt")
+        assert sum(replica["waiting"] for replica in preempted["replicas"]) > 0
+        client.resize("m", num_pages=3000)
     for stream in streams:
         stream.check(folder)
 
 
 def test_a_caller_that_disconnects_changes_nothing(client, ray):
     revision = client.resize("m", num_pages=3000, num_swa_pages=300)["revision"]
-    streams = [client.stream("m", tokens(1500, seed), 2500).begun() for seed in range(8)]
-    body = json.dumps({"model": "m", "num_pages": 300})
-    with socket.create_connection(("127.0.0.1", ray.port)) as caller:
-        caller.sendall(
-            f"POST /v1/cache/rebuild HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
-        wait_for(lambda: client.cache("m")["state"] == "deferred")
+    with ray.holding_streams():
+        streams = [client.stream("m", tokens(1500, seed), 60).begun() for seed in range(8)]
+        with socket.create_connection(("127.0.0.1", ray.port)) as caller:
+            caller.sendall(raw_request("/v1/cache/rebuild", {"model": "m", "num_pages": 300}))
+            wait_for(lambda: client.cache("m")["state"] == "deferred")
     for stream in streams:
-        stream.hang_up = True
+        stream.finish()
     assert (agreed(client)["revision"], agreed(client)["geometry"]["num_pages"]) == (revision + 1, 300)
 
 
@@ -285,7 +287,7 @@ def test_after_a_fault_at_any_step_all_replicas_serve_at_one_revision(client, ra
     if step == "roll_back":
         fail_to_allocate(ray, groups[1][1])
 
-    with Traffic(client, folder, width=2):
+    with Traffic(client, folder, concurrency=2):
         status, _ = client.rebuild("m", **fields)
         if fault in ("kill", "stop", "fail rollback"):
             wait_for(lambda: groups[replica] not in pids(client))

@@ -14,7 +14,7 @@ from tests.support.client import completion, wait_for
 from tests.support.models import tokens
 from tests.support.ray_cluster import is_running, kill_family
 
-REPLY = 1500
+REPLY = 100
 
 
 @pytest.fixture(scope="module")
@@ -27,37 +27,50 @@ def config(folder, **keys):
     return {"cpu_devices": 2, "hang_timeout": 5, "models": [model | keys]}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def client(ray, folder):
     return ray.deploy(config(folder))
 
 
-def sixteen_streams(client, count=REPLY):
-    streams = [client.stream("m", tokens(30, seed), count, temperature=seed % 2, seed=seed) for seed in range(16)]
+@pytest.fixture
+def short_of_a_node(ray, folder):
+    """The client of a model whose second replica has no room. A node that the test adds is removed afterwards."""
+    client = ray.deploy(config(folder, replicas=2))
+    yield client
+    while len(ray.nodes) > 1:
+        kill_family(ray.nodes.pop())
+    wait_for(lambda: len(client.get("/v1/cluster")["devices"]) == 2)
+
+
+def sixteen_streams(client):
+    streams = [client.stream("m", tokens(30, seed), REPLY, temperature=seed % 2, seed=seed) for seed in range(16)]
     return [stream.begun() for stream in streams]
 
 
 @pytest.mark.parametrize(
     ("rank", "fault"), sampled(product([0, 1], ["SIGKILL", "SIGSTOP"]), [(0, "SIGKILL"), (1, "SIGSTOP")])
 )
-def test_streams_finish_with_the_same_tokens_when_a_rank_dies_or_hangs(client, folder, rank, fault):
+def test_streams_finish_with_the_same_tokens_when_a_rank_dies_or_hangs(client, ray, folder, rank, fault):
     (replica,) = client.model("m")["replicas"]
-    streams = sixteen_streams(client)
-    os.kill(replica["pids"][rank], getattr(signal, fault))
-    assert sum(len(stream.tokens) < REPLY for stream in streams) == 16
+    with ray.holding_streams():
+        streams = sixteen_streams(client)
+        os.kill(replica["pids"][rank], getattr(signal, fault))
+        assert sum(len(stream.tokens) < REPLY for stream in streams) == 16
     for stream in streams:
         stream.check(folder)
     assert not any(map(is_running, replica["pids"]))
     assert f"{replica['id']} is lost: rank {rank}" in client.events("lost")[-1]["message"]
 
 
-def test_killing_the_controller_under_load_fails_no_request_and_forgets_nothing(client, folder):
-    streams = sixteen_streams(client)
-    pid = client.get("/v1/cluster")["controller"]["pid"]
-    os.kill(pid, signal.SIGKILL)
-    for seed in range(10):
-        client.complete("m", tokens(10, seed))
-        assert client.is_healthy()
+def test_killing_the_controller_under_load_fails_no_request_and_forgets_nothing(client, ray, folder):
+    with ray.holding_streams():
+        streams = sixteen_streams(client)
+        pid = client.get("/v1/cluster")["controller"]["pid"]
+        os.kill(pid, signal.SIGKILL)
+        for seed in range(10):
+            client.complete("m", tokens(10, seed))
+            assert client.is_healthy()
+        client.get("/v1/cluster")  # the streams stay open until the controller is back
     for stream in streams:
         stream.check(folder)
 
@@ -70,8 +83,8 @@ def test_killing_the_controller_under_load_fails_no_request_and_forgets_nothing(
 
 
 @pytest.mark.slow
-def test_a_node_that_joins_takes_a_waiting_replica_and_turns_follow_their_conversation(client, ray, folder):
-    ray.deploy(config(folder, replicas=2))
+def test_a_node_that_joins_takes_a_waiting_replica_and_turns_follow_their_conversation(short_of_a_node, ray):
+    client = short_of_a_node
     assert "its own other replicas" in wait_for(lambda: client.model("m")["error"])
     wait_for(lambda: "{'CPU': 2}: 2 from request_resources()" in ray.run("ray", "status", f"--address={ray.address}"))
 
@@ -101,15 +114,16 @@ def test_a_node_that_joins_takes_a_waiting_replica_and_turns_follow_their_conver
 
 
 @pytest.mark.slow
-def test_streams_on_a_lost_node_finish_on_the_other(client, ray, folder):
-    if len(ray.nodes) == 1:
-        ray.deploy(config(folder, replicas=2))
-        ray.add_node(cpus=2)
+def test_streams_on_a_lost_node_finish_on_the_other(short_of_a_node, ray, folder):
+    client = short_of_a_node
+    ray.add_node(cpus=2)
     wait_for(lambda: len(client.cache("m")["replicas"]) == 2)
-    streams, since = sixteen_streams(client, 3000), time.time()
-    assert len({stream.replica for stream in streams}) == 2
-    kill_family(ray.nodes.pop())
-    assert sum(len(stream.tokens) < 3000 for stream in streams) == 16
+    with ray.holding_streams():
+        streams = sixteen_streams(client)
+        assert len({stream.replica for stream in streams}) == 2
+        since = time.time()
+        kill_family(ray.nodes.pop())
+        assert sum(len(stream.tokens) < REPLY for stream in streams) == 16
     for stream in streams:
         stream.check(folder)
     wait_for(lambda: client.events("lost", since) and len(client.get("/v1/cluster")["devices"]) == 2)

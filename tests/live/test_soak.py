@@ -11,13 +11,19 @@ from tests.support.ray_cluster import ROOT
 
 
 @pytest.fixture(scope="module")
-def client(ray, tiny):
-    args = configuration(tiny)
+def args(tiny):
+    soak = configuration(tiny)
     neo = {"name": "neo", "model": GPT_NEO, "dtype": "float32", "num_tokens": 2048, "host_cache": "256MiB"}
-    return ray.deploy(args | {"models": [*args["models"], neo]}, "run")
+    return soak | {"models": [*soak["models"], neo]}
 
 
-def test_a_short_soak_finds_nothing_wrong(client, ray, tiny):
+@pytest.fixture
+def client(ray, args):
+    return ray.deploy(args)
+
+
+def test_a_short_soak_finds_nothing_wrong(ray, args, tiny):
+    ray.deploy_afresh(args)
     soak = Soak(ray, tiny, seed=1)
     soak.play(scenes=2, seconds_each=0)
     soak.rest()

@@ -5,8 +5,7 @@ import json
 import openai
 import pytest
 
-from tests.support.client import wait_for
-from tests.support.launcher import launched
+from tests.support.launcher import launched, wait_until_ready
 from tests.support.models import download
 from tests.support.ray_cluster import free_port
 
@@ -30,8 +29,7 @@ def chat(tmp_path_factory):
     download(MODEL)
     port = free_port()
     with launched(tmp_path_factory.mktemp("trained"), {"models": [{"model": MODEL}]}, port) as (process, log):
-        wait_for(lambda: "  curl" in log() or process.poll() is not None)
-        assert process.poll() is None, log()
+        wait_until_ready(process, log)
         with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0) as sdk:
             yield sdk.chat.completions
 

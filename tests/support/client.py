@@ -12,7 +12,7 @@ PATIENCE = 180
 
 
 def wait_for(condition, seconds=PATIENCE, pause=0.05):
-    """It asks less often as time passes, since asking takes CPU from what it waits for."""
+    """Return the first true result of `condition`. Polling slows with time, since it takes CPU from the server."""
     started = time.monotonic()
     while not (result := condition()):
         waited = time.monotonic() - started
@@ -52,7 +52,7 @@ class Client:
         return self.get("/v1/cache/status", model=model)
 
     def rebuild(self, model, **fields):
-        """The HTTP status and the reply."""
+        """Ask for a rebuild, and return the HTTP status and the reply."""
         response = self.http.post("/v1/cache/rebuild", json={"model": model} | fields)
         return response.status_code, response.json()
 
@@ -61,6 +61,11 @@ class Client:
 
     def load(self, *models):
         return [self.post("/v1/models/load", model=model) for model in models]
+
+    def load_only(self, *models):
+        """Unload every other model, and load these."""
+        self.unload(*(name for name in self.states() if name not in models))
+        return self.load(*models)
 
     def unload(self, *models):
         return [self.post("/v1/models/unload", model=model) for model in models]
@@ -111,6 +116,7 @@ class Stream(threading.Thread):
             self.error = error
 
     def begun(self):
+        """Wait for the first token."""
         wait_for(lambda: self.tokens or self.error)
         assert not self.error
         return self
@@ -122,6 +128,6 @@ class Stream(threading.Thread):
         return self.tokens
 
     def check(self, folder):
-        """It finishes with the tokens that transformers would give."""
+        """Assert that the stream finishes with the tokens that transformers would give."""
         sampling = {"temperature": self.body["temperature"], "seed": self.body.get("seed", 0)}
         oracle.check(folder, self.body["prompt"], self.finish(), **sampling)

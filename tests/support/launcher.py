@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import yaml
 
+from tests.support.client import wait_for
 from tests.support.ray_cluster import ROOT, kill_family, program, serve_config
 
 SPY = """
@@ -23,7 +24,10 @@ sys.addaudithook(note)
 
 @contextmanager
 def launched(folder, args, port, **env):
-    """In a home of its own, with every Python process noting, and refusing, hosts beyond this machine."""
+    """Run `muntin serve`, and yield its process and a function that reads its log.
+
+    It has a home of its own, and each of its Python processes notes, and refuses, hosts beyond this machine.
+    """
     (folder / "serve.yaml").write_text(yaml.safe_dump(serve_config(args, port)))
     (folder / "sitecustomize.py").write_text(SPY)
     (folder / "home").mkdir(exist_ok=True)
@@ -42,3 +46,9 @@ def launched(folder, args, port, **env):
         yield process, (folder / "log").read_text
     finally:
         kill_family(process)
+
+
+def wait_until_ready(process, log):
+    """Wait for the launcher's last words on starting, the example request. Fail with its log if it ends instead."""
+    wait_for(lambda: "  curl" in log() or process.poll() is not None)
+    assert process.poll() is None, log()

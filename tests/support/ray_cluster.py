@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from pathlib import Path
 
 import httpx
@@ -61,8 +62,12 @@ def kill_family(process):
 
 
 class RayCluster:
+    """A head node, any nodes that were added to it, and the one application that it serves."""
+
     def __init__(self, folder, env):
-        self.folder, self.nodes = folder, []
+        self.folder = folder
+        self.nodes = []
+        self._deployed = None  # the `args` that are known to be running
         self.port, self._gcs_port, self._dashboard_port = free_port(), free_port(), free_port()
         self.address = f"127.0.0.1:{self._gcs_port}"
         self.client = Client(self.port)
@@ -72,7 +77,8 @@ class RayCluster:
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # each of its hundreds of processes would compile the project
         self.faults = folder / "faults"
         self.faults.mkdir()
-        self.env["TEST_FAULTS"] = str(self.faults)
+        self._gate = folder / "gate"
+        self.env |= {"TEST_FAULTS": str(self.faults), "TEST_GATE": str(self._gate)}
         self.env |= local_ray.environment(folder, self.env)
         self._dashboard = httpx.Client(
             base_url=f"http://127.0.0.1:{self._dashboard_port}",
@@ -89,7 +95,7 @@ class RayCluster:
         return self._start_node(program("ray"), "start", "--head", "--block", "--disable-usage-stats", *flags)
 
     def add_node(self, cpus, gpus=0):
-        """As Ray's own tests do it: `ray start` joins a cluster only from an address that other machines can reach."""
+        """Add a node as Ray's own tests do: `ray start` joins only from an address that other machines can reach."""
         script = f"""
 import signal
 from ray._private import node, parameter
@@ -102,7 +108,8 @@ signal.pause()
         return self._start_node(program("python"), "-c", script)
 
     def submit(self, args, command=None):
-        """Through `serve run` or `serve deploy`; by default, as the request that the second would make."""
+        """Send `args` through `serve run` or `serve deploy`; by default, as the request that the second makes."""
+        self._deployed = None
         file, config = self.folder / "serve.yaml", serve_config(args, self.port)
         file.write_text(yaml.safe_dump(config))
         if command == "run":
@@ -113,11 +120,34 @@ signal.pause()
             self._dashboard.put("/api/serve/applications/", json=config).raise_for_status()
 
     def deploy(self, args, command=None, healthy=True):
-        self.submit(args, command)
-        status = self.settled_application(args)
-        assert status["status"] == "RUNNING", status["message"]
-        wait_for(lambda: self.client.is_healthy() or not healthy)
+        """Make the cluster serve `args`, and return its client.
+
+        This costs nothing if it already does. So every test asks for its own deployment, and neighbours share it.
+        """
+        if args != self._deployed:
+            self.submit(args, command)
+            status = self.settled_application(args)
+            assert status["status"] == "RUNNING", status["message"]
+            self._deployed = deepcopy(args)
+        if healthy:
+            wait_for(self.client.is_healthy)
         return self.client
+
+    def deploy_afresh(self, args, command=None):
+        """Deploy `args` with models that no test has loaded, used or rebuilt."""
+        if args == self._deployed:  # the controller forgets a model once it is left out
+            self.deploy(args | {"models": [{"name": "placeholder", "model": args["models"][0]["model"]}]})
+            wait_for(lambda: list(self.client.states()) == ["placeholder"])
+        return self.deploy(args, command)
+
+    @contextmanager
+    def holding_streams(self):
+        """Hold every reply after its eighth token until the block ends. `faults/sitecustomize.py` has the gate."""
+        self._gate.touch()
+        try:
+            yield
+        finally:
+            self._gate.unlink()
 
     def settled_application(self, args):
         def settled():
@@ -128,6 +158,7 @@ signal.pause()
         return wait_for(settled, pause=0.25)
 
     def delete_application(self):
+        self._deployed = None
         self._dashboard.put("/api/serve/applications/", json=serve_config({}, self.port) | {"applications": []})
 
     def actors(self):
@@ -140,7 +171,7 @@ signal.pause()
         return {task["name"]: task for task in reply["data"]["result"]["result"]}
 
     def exit_type(self, pid):
-        """How Ray says that a worker ended; None until it knows."""
+        """Return how Ray says that a worker ended, or None until it knows."""
         query = {"filter_keys": "pid", "filter_predicates": "=", "filter_values": pid, "detail": True}
         workers = self._dashboard.get("/api/v0/workers", params=query).json()["data"]["result"]["result"]
         worker = max(workers, key=lambda worker: worker["start_time_ms"])  # process ids are reused

@@ -15,14 +15,31 @@ def allowed_origin():
 
 
 @pytest.fixture(scope="session")
-def client(ray, allowed_origin, tmp_path_factory):
+def args(allowed_origin, tmp_path_factory):
     """One deployment for this whole folder: the shipped configuration, and three more models that load on first use."""
     args = yaml.safe_load((ROOT / "deploy/serve.yaml").read_text())["applications"][0]["args"]
     args["models"].append({"name": RECITER, "model": str(write_reciter(tmp_path_factory.mktemp(RECITER)))})
     args["models"].append({"name": "exact", "model": GPT_NEO, "dtype": "float32"})
     args["models"].append({"name": AGENT, "model": str(write_agent(tmp_path_factory.mktemp(AGENT)))})
     args["allowed_origins"] = [allowed_origin]
-    return ray.deploy(args, "run")
+    return args
+
+
+@pytest.fixture(scope="session")
+def states_at_start(ray, args):
+    """The state of each model when it has just been deployed, before any test has used it."""
+    return ray.deploy(args, "run").states()
+
+
+@pytest.fixture(autouse=True)
+def deployed(ray, args, states_at_start):
+    """Bring the deployment back if a test from another folder has replaced it."""
+    ray.deploy(args, "run")
+
+
+@pytest.fixture(scope="session")
+def client(ray):
+    return ray.client
 
 
 @pytest.fixture(scope="session")

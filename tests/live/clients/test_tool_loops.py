@@ -17,7 +17,7 @@ import yaml
 
 from tests.support import agent
 from tests.support.agent import AGENT, write_agent
-from tests.support.client import wait_for
+from tests.support.launcher import wait_until_ready
 from tests.support.ray_cluster import ROOT, kill_family, program, serve_config
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -69,8 +69,7 @@ def server(tmp_path_factory):
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
     try:
-        wait_for(lambda: "Muntin is ready" in (folder / "log").read_text() or process.poll() is not None)
-        assert process.poll() is None, (folder / "log").read_text()
+        wait_until_ready(process, (folder / "log").read_text)
         interfaces = re.findall(r"^\s*(\w+):", Path(f"/proc/{process.pid}/net/dev").read_text(), re.MULTILINE)
         assert interfaces == ["lo"]
         yield process

@@ -1,17 +1,27 @@
-"""Faults for the test cluster's workers. Python runs this in every process of that cluster; the product knows nothing.
+"""Faults and a gate for the test cluster's workers.
+
+Python runs this in every process of that cluster, so the product needs to know nothing of them.
 
 A file named `PID.POINT` in the folder `TEST_FAULTS` arms one fault, which fires when that process reaches that point.
 The points are a rebuild's steps on rank 0, and `resize`, where any rank allocates.
+
+While the file `TEST_GATE` exists, every request stops after a few tokens. It stays running and keeps its pages, and its
+engine goes on admitting requests and obeying rebuilds.
 """
 
 import gc
 import os
 import sys
+import time
+from importlib.machinery import PathFinder
+
+TOKENS_BEFORE_GATE = 8
 
 gc.set_threshold(100_000)  # collecting during the imports takes a sixth of each process's start
 
 
 def reach(point):
+    """Fire the next fault that is armed for this process at `point`, if there is one."""
     import json
     import threading
     from pathlib import Path
@@ -20,37 +30,91 @@ def reach(point):
     if not file.exists():
         return
     fault, *later = json.loads(file.read_text())
-    file.write_text(json.dumps(later)) if later else file.unlink()
+    if later:
+        file.write_text(json.dumps(later))
+    else:
+        file.unlink()
     if fault == "no memory":
         raise MemoryError("injected")
     if fault == "stall":
         threading.Event().wait()
     if fault:
-        os.kill(*fault)
+        pid, signal = fault
+        os.kill(pid, signal)
 
 
-def before(owner, name, point):
-    original = getattr(owner, name)
+def add_fault_point(owner, method, point_of):
+    """Make a method of one argument reach the point that `point_of` names for that argument."""
+    original = getattr(owner, method)
 
     def wrapped(self, argument):
-        reach(point(argument))
+        reach(point_of(argument))
         return original(self, argument)
 
-    setattr(owner, name, wrapped)
+    setattr(owner, method, wrapped)
 
 
-class Arm:
-    """A worker imports its outbox after the engine, so both classes exist by then."""
+def is_gate_closed():
+    return os.path.exists(os.environ["TEST_GATE"])
+
+
+def is_at_gate(state):
+    is_decoding = state.computed == len(state.tokens) - 1
+    return is_decoding and len(state.tokens) - state.prompt_length >= TOKENS_BEFORE_GATE
+
+
+def add_gate(module):
+    """Hide the newest token of each held request from the scheduler, which then finds nothing to compute for it."""
+    schedule = module.Scheduler.schedule
+
+    def gated_schedule(self):
+        if not is_gate_closed():
+            return schedule(self)
+        hidden = [(state, state.tokens.pop()) for state in self.running.values() if is_at_gate(state)]
+        step = schedule(self)
+        for state, token in hidden:
+            state.tokens.append(token)
+        if step is None:
+            time.sleep(0.01)  # the engine's loop would spin
+        return step
+
+    module.Scheduler.schedule = gated_schedule
+
+
+def excuse_held_engines(module):
+    """Report an engine as idle while the gate is closed, or the watchdog would take it for hung."""
+    from dataclasses import replace
+
+    status = module.EngineService.status
+    module.EngineService.status = lambda self: replace(status(self), busy=False) if is_gate_closed() else status(self)
+
+
+PATCHES = {
+    "kvcache.slabs": lambda module: add_fault_point(module.KVStorage, "resize", lambda _: "resize"),
+    "workers.engine.rebuild_participant": lambda module: add_fault_point(
+        module.RebuildParticipant, "obey", lambda order: order.step.value
+    ),
+    "workers.engine.scheduler": add_gate,
+    "workers.server.service": excuse_held_engines,
+}
+
+
+class PatchingFinder:
+    """Applies each of `PATCHES` as soon as its module has been imported."""
 
     @staticmethod
     def find_spec(name, path, target=None):
-        if name == "workers.server.outbox":
-            before(
-                sys.modules["workers.engine.rebuild_participant"].RebuildParticipant,
-                "obey",
-                lambda order: order.step.value,
-            )
-            before(sys.modules["kvcache.slabs"].KVStorage, "resize", lambda _: "resize")
+        if name not in PATCHES:
+            return None
+        spec = PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+
+        def execute_and_patch(module):
+            execute(module)
+            PATCHES[name](module)
+
+        spec.loader.exec_module = execute_and_patch
+        return spec
 
 
-sys.meta_path.insert(0, Arm)
+sys.meta_path.insert(0, PatchingFinder)

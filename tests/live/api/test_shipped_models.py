@@ -1,4 +1,4 @@
-"""The shipped configuration. This runs first, while nothing has yet been loaded."""
+"""The shipped configuration."""
 
 from transformers import AutoTokenizer
 
@@ -7,14 +7,15 @@ from tests.support.models import GPT_NEO, SMOLLM, download
 from tests.support.reciter import RECITER
 
 
-def test_every_configured_model_is_listed_and_only_the_pinned_one_is_loaded(client, sdk):
+def test_every_configured_model_is_listed_and_only_the_pinned_one_is_loaded(client, sdk, states_at_start):
     assert [model.id for model in sdk.models.list()] == [SMOLLM, GPT_NEO, RECITER, "exact", "agent"]
     assert sdk.models.retrieve(GPT_NEO).id == GPT_NEO
-    assert client.states() == {SMOLLM: "ready"} | dict.fromkeys([GPT_NEO, RECITER, "exact", "agent"], "unloaded")
+    assert states_at_start == {SMOLLM: "ready"} | dict.fromkeys([GPT_NEO, RECITER, "exact", "agent"], "unloaded")
     assert client.cache(GPT_NEO)["geometry"]["num_swa_pages"] > 0
 
 
 def test_both_shipped_models_answer_on_one_device(client, sdk):
+    client.load_only(SMOLLM)
     reply = sdk.chat.completions.create(model=SMOLLM, messages=QUESTION, temperature=0)
     assert "Paris" in reply.choices[0].message.content
     assert reply.choices[0].finish_reason == "stop"
