@@ -34,7 +34,7 @@ class Load:
         for request in arrivals:
             scheduler.add(request)
         step = scheduler.schedule()
-        scheduler.commit(step, [(7, None)] * len(step.sampled))
+        scheduler.commit(step, [(7, None)] * len(step.sampled_requests))
         return time.perf_counter() - start
 
 

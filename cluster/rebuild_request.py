@@ -10,7 +10,7 @@ class RebuildRequest:
     """The fields of a rebuild, as `docs/rebuild.md` describes them."""
 
     model: str
-    token: str  # tells a call that Ray repeats after the controller's restart from a new one
+    token: str  # an idempotency key, since Ray repeats the call after a restart of the controller
     num_tokens: int | None = None
     num_pages: int | None = None
     swa_num_tokens: int | None = None

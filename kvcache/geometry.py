@@ -68,7 +68,9 @@ class PageCost:
     def reserve(self, running: int) -> int:
         """Return the window pages that are set aside for running windows, retained windows and one spare."""
         pages = pages_for(self.window or 0, self.page_size)
-        return (pages + 1) * (running + 1) + (pages + 2) * running + 1
+        running_windows = (pages + 1) * (running + 1)
+        retained_windows = (pages + 2) * running
+        return running_windows + retained_windows + 1
 
     def minimum(self, running: int, prefill: int) -> int:
         """Return the fewest window pages that do not lower the prefill limit. With a `prefill` of 1 it is the floor."""

@@ -152,9 +152,8 @@ class HostTier:
         records = np.frombuffer(memory, _RECORD, count=sum(layout.slots), offset=HEADER.itemsize)
         digest = hashlib.sha256(repr((identity, layout, tp_size)).encode()).digest()
         if self._header["identity"].item() != digest:
-            self._header["identity"] = bytes(
-                len(digest)
-            )  # A kill must not leave a half-cleared index that looks valid.
+            # The identity goes first, so that a kill cannot leave a half-cleared index that looks valid.
+            self._header["identity"] = bytes(len(digest))
             records["last_use"] = 0
             self._header["identity"] = digest
         edges = accumulate(layout.slots, initial=0)

@@ -86,14 +86,14 @@ class PairedPool(PagePool):
 
     def pair(self, full_page: int, partner: int) -> None:
         if self.is_paired(full_page):
-            raise PageError(f"page {full_page} already has a window page")
+            raise PageError(f"page {full_page} already has a partner")
         self.partner_of[full_page] = partner
 
     def unpair(self, full_page: int) -> int:
         """Take a full page's partner from it, and return that partner."""
         partner: int = self.partner_of.item(full_page)
         if partner == UNPAIRED:
-            raise PageError(f"page {full_page} has no window page")
+            raise PageError(f"page {full_page} has no partner")
         self.partner_of[full_page] = UNPAIRED
         return partner
 

@@ -17,7 +17,7 @@ class Batch:
 
     tokens: NDArray[np.int32]  # [rows]
     positions: NDArray[np.int32]  # [rows]
-    tables: NDArray[np.int32]  # [rows] the column of `pages` where the row's request begins
+    table_starts: NDArray[np.int32]  # [rows] the column of `pages` where the row's request begins
     pages: NDArray[np.int32]  # [pool, columns] the page tables, end to end; ids behind a window are meaningless
     sampled: NDArray[np.int32]  # the rows that need logits
 
@@ -26,7 +26,7 @@ class Batch:
 
     def requests(self) -> Iterator[slice]:
         """Yield the rows of each request."""
-        edges = [0, *(np.flatnonzero(np.diff(self.tables)) + 1).tolist(), len(self)]
+        edges = [0, *(np.flatnonzero(np.diff(self.table_starts)) + 1).tolist(), len(self)]
         return (slice(start, stop) for start, stop in pairwise(edges))
 
     def split(self, max_rows: int) -> Iterator["Batch"]:
@@ -40,7 +40,7 @@ class Batch:
             yield Batch(
                 tokens=self.tokens[rows],
                 positions=self.positions[rows],
-                tables=self.tables[rows],
+                table_starts=self.table_starts[rows],
                 pages=self.pages,
                 sampled=sampled,
             )

@@ -90,9 +90,13 @@ class Bench:
         slots = np.arange(requests * length) % PAGE_SIZE
         storage.pools[FULL_POOL].write(ids.repeat(PAGE_SIZE), layout.region(0), slots, entries)
         positions = np.tile(np.arange(length - rows, length), requests)
-        tables = np.arange(requests).repeat(rows) * (length // PAGE_SIZE)
+        table_starts = np.arange(requests).repeat(rows) * (length // PAGE_SIZE)
         batch = Batch(
-            tokens=positions, positions=positions, tables=tables, pages=np.stack([ids, ids]), sampled=positions[:0]
+            tokens=positions,
+            positions=positions,
+            table_starts=table_starts,
+            pages=np.stack([ids, ids]),
+            sampled=positions[:0],
         )
         device_batch = DeviceBatch(batch, pages.empty_tables(storage, count), max_length=length)
         pages.fill_tables(batch, storage, device_batch.pages)

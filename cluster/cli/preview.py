@@ -38,7 +38,7 @@ def cache_reports(config: ClusterConfig, gpus: int | None, gpu_memory: str | Non
 
 
 def _report(fleet: Fleet, model: ModelRecord, file_fault: str | None) -> reports.Json:
-    memory_plan = Ledger(fleet, model).prospect() if model.source else None
+    memory_plan = Ledger(fleet, model).expected_plan() if model.source else None
     error: str | None = None
     if model.failure:
         error = model.failure.cause

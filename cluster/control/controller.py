@@ -49,9 +49,9 @@ class Controller:
         self._stale = asyncio.Event()
         self._nodes = Nodes(identity, self._fleet, self._changed)
         self._reconciler = Reconciler(self._fleet, self._nodes, save=self._save, changed=self._changed)
-        self._ledger = asyncio.Lock()
+        self._ledger_lock = asyncio.Lock()
         self._rebuilds = RebuildCoordinator(
-            self._fleet, self._nodes, ledger=self._ledger, save=self._save, changed=self._changed
+            self._fleet, self._nodes, ledger_lock=self._ledger_lock, save=self._save, changed=self._changed
         )
         self._loops = [background(self._keep_reconciling()), background(self._keep_surveying())]
 
@@ -81,14 +81,14 @@ class Controller:
             self._fleet.fail(model, cause, time.time(), permanent=True)
             self._changed()
 
-    async def acquire(self, name: str, fingerprint: str, gone: frozenset[str]) -> Routes:
-        """Load the model if need be, and return once it has a group that is not known to be `gone`."""
+    async def acquire(self, name: str, fingerprint: str, excluded: frozenset[str]) -> Routes:
+        """Load the model if need be, and return once it has a group other than the `excluded` ones."""
         model = self._model(name, fingerprint)
         shunned_until = time.monotonic() + SHUN_SECONDS
 
         def usable() -> bool:
             ready = self._fleet.routes(model).ready
-            return any(route.group not in gone or time.monotonic() > shunned_until for route in ready)
+            return any(route.group not in excluded or time.monotonic() > shunned_until for route in ready)
 
         await self._wait_for(model, usable)
         return self._fleet.routes(model)
@@ -205,7 +205,7 @@ class Controller:
         while True:
             self._stale.clear()
             try:
-                async with self._ledger:
+                async with self._ledger_lock:
                     await self._reconciler.reconcile()
             except Exception:
                 logger.exception("Reconciling failed, and will be tried again.")

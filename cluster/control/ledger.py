@@ -60,7 +60,7 @@ class Ledger:
         assert isinstance(memory_plan, MemoryPlan)
         return memory_plan
 
-    def prospect(self) -> MemoryPlan | None:
+    def expected_plan(self) -> MemoryPlan | None:
         """Return the memory plan that the model has, or would have if it were loaded now."""
         if self._settled:
             return self._settled

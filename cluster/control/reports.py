@@ -80,7 +80,7 @@ def model_report(fleet: Fleet, model: ModelRecord, now: float) -> Json:
 def cache_report(fleet: Fleet, model: ModelRecord) -> Json:
     """Describe a model's KV cache. An unloaded model shows the geometry that it would get now, or null."""
     serving = sorted(fleet.groups(model, GroupState.READY), key=lambda group: group.spec.id)
-    memory_plan = Ledger(fleet, model).prospect() if model.source else None
+    memory_plan = Ledger(fleet, model).expected_plan() if model.source else None
     replicas = [_replica(group, model.rebuild) for group in serving]
     if model.is_rebuilding:
         state = "deferred" if any(replica["waits_for"] for replica in replicas) else "rebuilding"

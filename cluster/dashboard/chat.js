@@ -3,7 +3,7 @@
 import { events, request } from "./api.js";
 import { el, number, setText } from "./dom.js";
 
-const MOST_TOKENS = 256;
+const MAX_TOKENS = 256;
 
 const form = document.querySelector("#chat");
 const transcript = document.querySelector("#transcript");
@@ -56,7 +56,7 @@ form.onsubmit = async (event) => {
 
 async function answer(content, reply, note) {
   const [conversation, question, chats] = [messages, { role: "user", content }, chatting.has(model.value)];
-  const body = { model: model.value, max_tokens: MOST_TOKENS, temperature: 0.7, stream: true, stream_options: { include_usage: true } };
+  const body = { model: model.value, max_tokens: MAX_TOKENS, temperature: 0.7, stream: true, stream_options: { include_usage: true } };
   Object.assign(body, chats ? { messages: [...conversation, question] } : { prompt: content });
   transcript.scrollTop = transcript.scrollHeight;
   const path = chats ? "v1/chat/completions" : "v1/completions";

@@ -28,8 +28,8 @@ def routes(models: ModelHandles, access: AccessPolicy, controller: ControllerLin
 
     @router.get("/health")
     async def health() -> Response:
-        if obstacles := await models.pinned_obstacles():
-            cause = "; ".join(f"model {name!r}: {obstacle}" for name, obstacle in obstacles.items())
+        if reasons := await models.pinned_unavailable_reasons():
+            cause = "; ".join(f"model {name!r}: {reason}" for name, reason in reasons.items())
             return JSONResponse({"status": "unavailable", "cause": cause}, status_code=503)
         return JSONResponse({"status": "ok"})
 
@@ -45,7 +45,7 @@ def routes(models: ModelHandles, access: AccessPolicy, controller: ControllerLin
         # Asking the model's deployment starts it, so that it is up by the time that the weights are loaded.
         report, _ = await asyncio.gather(
             controller.call("load", name),
-            models.obstacle(name, timeout=DEPLOYMENT_START_SECONDS),
+            models.unavailable_reason(name, timeout=DEPLOYMENT_START_SECONDS),
         )
         return JSONResponse(report)
 

@@ -88,16 +88,16 @@ class ModelHandles:
     async def detokenize(self, name: str, tokens: list[int]) -> str:
         return str(await self._call(name, "detokenize", tokens))
 
-    async def obstacle(self, name: str, timeout: float = HEALTH_TIMEOUT_SECONDS) -> str | None:
+    async def unavailable_reason(self, name: str, timeout: float = HEALTH_TIMEOUT_SECONDS) -> str | None:
         """Return why the model cannot generate now, or None. Asking starts a deployment that has scaled to zero."""
         try:
-            cause: str | None = await asyncio.wait_for(self._handles[name].obstacle.remote(), timeout)
+            cause: str | None = await asyncio.wait_for(self._handles[name].unavailable_reason.remote(), timeout)
         except (TimeoutError, RayActorError, RayServeException):
             return "its Serve deployment is not answering"
         return cause
 
-    async def pinned_obstacles(self) -> dict[str, str]:
-        """Return the obstacle of each pinned model that has one. Concurrent callers share one check.
+    async def pinned_unavailable_reasons(self) -> dict[str, str]:
+        """Say why each pinned model that cannot serve is unavailable. Concurrent callers share one check.
 
         If all were healthy at the last check and this one is slow, they are taken to be healthy still.
         """
@@ -108,7 +108,7 @@ class ModelHandles:
         return done.pop().result() if done else {}
 
     async def _check_pinned(self) -> dict[str, str]:
-        causes = await asyncio.gather(*map(self.obstacle, self._pinned))
+        causes = await asyncio.gather(*map(self.unavailable_reason, self._pinned))
         self._were_healthy = not any(causes)
         return {name: cause for name, cause in zip(self._pinned, causes, strict=True) if cause}
 

@@ -28,7 +28,7 @@ _TOKENS = "a multiple of the page size"
 
 
 class RebuildBody(bodies.StrictObject):
-    """The sizes to change, and how to go about it. Each description is also what a wrong value is told.
+    """The sizes to change, and how to go about it. Each description is also that field's error message.
 
     The ranges of the sizes depend on the model and its devices, so the controller checks those.
     """

@@ -40,12 +40,12 @@ class ModelDeployment:
         self._loaded: _LoadedTextFiles | None = None
         self._may_be_outdated = False
         self._reading = background(self._read_files())
-        while config.pinned and deployment.config.wait_for_pinned and await self.obstacle():
+        while config.pinned and deployment.config.wait_for_pinned and await self.unavailable_reason():
             await asyncio.sleep(0.5)
 
-    async def obstacle(self) -> str | None:
+    async def unavailable_reason(self) -> str | None:
         """Return the reason why the model cannot generate now, or None if it can."""
-        if cause := self._replicas.obstacle():
+        if cause := self._replicas.unavailable_reason():
             return cause
         try:
             await self._model()

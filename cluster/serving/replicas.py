@@ -45,7 +45,7 @@ class Replicas:
         self._suspect_lock = asyncio.Lock()
         background(self._watch())
 
-    def obstacle(self) -> str | None:
+    def unavailable_reason(self) -> str | None:
         """Return the reason why a request could not start now, or None if it could."""
         if self._usable():
             return None
@@ -112,9 +112,9 @@ class Replicas:
 
     async def _acquire(self) -> ApiError | None:
         """Ask the controller for a group other than the known ones, which may load the model. Return any refusal."""
-        gone = frozenset(self._connections)
+        excluded = frozenset(self._connections)
         try:
-            self._update(await self._controller.call("acquire", self._name, self._fingerprint, gone))
+            self._update(await self._controller.call("acquire", self._name, self._fingerprint, excluded))
         except ApiError as refusal:
             return refusal
         return None

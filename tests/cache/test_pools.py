@@ -24,7 +24,7 @@ def test_freeing_an_unpaired_page_raises():
     pools = PageAllocator([8, 4])
     pages = pools.allocate(1)
     pools.free_partners(pools.paired[0], pages)
-    with pytest.raises(PageError, match="no window page"):
+    with pytest.raises(PageError, match="no partner"):
         pools.free_partners(pools.paired[0], pages)
 
 

@@ -43,7 +43,7 @@ def test_a_head_that_a_fetch_finds_is_counted_before_the_model_is_placed(rebuilt
     stage = Stage({"m": {"num_tokens": 4096}}, memory=8 * GIB)
     stage.settle()
     model, tied = stage["m"], SOURCE.description
-    before = Ledger(stage.fleet, model).prospect()
+    before = Ledger(stage.fleet, model).expected_plan()
     model.rebuilt = ModelSize(model.config, before) if rebuilt else None
     untied = replace(tied, head=replace(tied.embedding, name="lm_head"))
     stage.fleet.note_fetch(model, "node0", replace(SOURCE, description=untied))

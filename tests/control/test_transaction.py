@@ -59,7 +59,7 @@ class World:
         transaction = RebuildTransaction(attempt, "", former, sized, tuple(self.replicas), preempt, self.now, timeout)
         while transaction.is_open:
             self.now += 1
-            moves = transaction.advance(dict.fromkeys(self.replicas, GroupState.READY), self.now, patience=25)
+            moves = transaction.advance(dict.fromkeys(self.replicas, GroupState.READY), self.now, confirm_timeout=25)
             stored = pickle.dumps(transaction)
             for name, move in moves.items():
                 if move is None:
@@ -89,7 +89,7 @@ class World:
         self.luck.shuffle(due)
         for _, name, kind, content in due:
             if kind == "answer":
-                transaction.hear(name, content)
+                transaction.record_answer(name, content)
             elif name in self.replicas:
                 try:
                     self.send(name, "answer", self.replicas[name].participant.obey(content))
@@ -120,8 +120,8 @@ def test_the_shortest_timeout_ends_a_wait_for_requests_but_leaves_time_for_the_w
     def status_after(seconds, answer):
         fit = MemoryPlan(DType.FLOAT32, 0, 0, World(0).committed)
         transaction = RebuildTransaction(1, "", fit, ModelSize(ModelConfig(model="m"), fit), ("g",), False, 0, 5e-324)
-        transaction.hear("g", answer)
-        transaction.advance({"g": GroupState.READY}, seconds, patience=25)
+        transaction.record_answer("g", answer)
+        transaction.advance({"g": GroupState.READY}, seconds, confirm_timeout=25)
         return transaction.verdict and transaction.verdict.status
 
     assert status_after(0.01, RebuildAnswer(1, RebuildPhase.DEFERRED, "requests hold 9 pages")) is RebuildStatus.TIMEOUT

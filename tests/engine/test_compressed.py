@@ -60,7 +60,7 @@ def test_queries_are_taken_in_tiles_each_of_which_shows_progress(folder, monkeyp
 
     with running(folder, max_prefill_length=300, reference=reference) as engine:
         in_whole_tiles = progress_of_one_step("whole")
-        monkeypatch.setattr(compressed, "TILE_FLOATS", 10 * 128 * 32)
+        monkeypatch.setattr(compressed, "MAX_TILE_FLOATS", 10 * 128 * 32)
         assert progress_of_one_step("small") >= in_whole_tiles + 3 * 29
 
 

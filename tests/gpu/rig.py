@@ -125,7 +125,7 @@ class Rig:
         return Batch(
             tokens=requests * MAX_LENGTH + positions,
             positions=positions,
-            tables=requests * ids.shape[2],
+            table_starts=requests * ids.shape[2],
             pages=ids.reshape(2, -1),
             sampled=rows,
         )

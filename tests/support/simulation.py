@@ -64,7 +64,7 @@ class Simulation:
         step = self.scheduler.schedule()
         assert step, "requests are waiting, but none can run"
         self.chunks.append(len(step.batch))
-        for output in self.scheduler.commit(step, [(7, None)] * len(step.sampled)):
+        for output in self.scheduler.commit(step, [(7, None)] * len(step.sampled_requests)):
             output.merge_into(self.outputs)
         return step
 

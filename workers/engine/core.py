@@ -62,7 +62,7 @@ class Engine:
         self._channel.send(step.batch)
         logits = self.runner.run(step.batch)
         prompt_outputs, logits = score_prompts(step, logits)
-        samples = sample(logits, step.sampled, self.runner.kernels)
+        samples = sample(logits, step.sampled_requests, self.runner.kernels)
         return prompt_outputs + self.scheduler.commit(step, samples)
 
     def generate(self, requests: Iterable[Request]) -> dict[str, RequestOutput]:

@@ -7,6 +7,7 @@ import torch
 
 from kvcache.slabs import KVStorage
 from kvcache.transfers import Transfer
+from workers.batch import Batch
 from workers.distributed.channel import PlanChannel
 from workers.engine.rebuild_participant import ResizePlan
 from workers.engine.tier_copier import TierCopier
@@ -17,7 +18,7 @@ from workers.spec import EngineSpec
 
 
 class ModelRunner:
-    """Loads one rank's shard of the model, and runs batches through it with `run`.
+    """Loads one rank's shard of the model, and runs batches through it.
 
     Make it on the thread that will run it. That thread takes the seat's cores, and the threads it starts inherit them.
     """
@@ -32,7 +33,7 @@ class ModelRunner:
         self.storage = KVStorage(layout, spec.geometry, device)
         self.kernels = choose_kernels(spec, channel, self.storage, device)
         decoder = Decoder(spec.model, shard, WeightReader(spec.folder, spec.model), layout, self.kernels)
-        self.run = self.kernels.compile(decoder.forward)
+        self._forward = self.kernels.compile(decoder.forward)
         self.copier = (
             TierCopier(spec.host_tier, spec, self.storage, channel.sibling(), device) if spec.host_tier else None
         )
@@ -42,6 +43,10 @@ class ModelRunner:
     def progress(self) -> int:
         """A counter that rises while this rank is at work, by which a slow step is told from a hung one."""
         return self.kernels.progress + (self.copier.progress if self.copier else 0)
+
+    def run(self, batch: Batch) -> torch.Tensor:
+        """Run `Decoder.forward`, as the back end has compiled it. On rank 0 the result is the batch's logits."""
+        return self._forward(batch)
 
     def follow(self) -> None:
         """Carry out what rank 0 sends until it goes away. The other ranks read no clock and make no choice."""

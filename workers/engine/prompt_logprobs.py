@@ -30,7 +30,7 @@ def score_prompts(step: ScheduledStep, logits: torch.Tensor) -> tuple[list[Reque
         )
         outputs.append(output)
     # The rows are compacted in place, since a back end samples only from a tensor that it has laid out itself.
-    count = len(step.sampled)
+    count = len(step.sampled_requests)
     logits[:count] = logits[np.flatnonzero(to_sample)]
     return outputs, logits[:count]
 

@@ -38,7 +38,7 @@ class ScheduledStep:
     """What the scheduler has chosen for one step. Only `batch` is sent to the other ranks."""
 
     token_counts: TokenCounts
-    sampled: list[RequestState]  # the requests that reach their last known token, and so get a new one
+    sampled_requests: list[RequestState]  # those that reach their last known token, and so get a new one
     batch: Batch
     scored: dict[RequestState, range]  # the rows of the batch that give each request's prompt log-probabilities
 
@@ -104,7 +104,7 @@ class Scheduler:
         with self.cache.committing():
             for state, count in step.token_counts.items():
                 self.cache.advance(state, count)
-            for state, (token, logprobs) in zip(step.sampled, samples, strict=True):
+            for state, (token, logprobs) in zip(step.sampled_requests, samples, strict=True):
                 finish = state.finish_reason(token)
                 new_tokens = [] if token is None else [token]
                 if finish:
@@ -175,21 +175,21 @@ class Scheduler:
         """Flatten the chosen requests into one batch, with a row for each token to compute."""
         tokens = array("i")
         positions = array("i")
-        tables = array("i")
+        table_starts = array("i")
         full_pages = array("i")
         logit_rows = array("i")
         sampled = []
         for state, count in token_counts.items():
             start = state.computed
             stop = start + count
-            if count == 1:  # This is a shorter way to do the same, for decoding.
+            if count == 1:  # This is the fast path for decode.
                 tokens.append(state.tokens[start])
                 positions.append(start)
-                tables.append(len(full_pages))
+                table_starts.append(len(full_pages))
             else:
                 tokens += state.tokens[start:stop]
                 positions.frombytes(np.arange(start, stop, dtype=np.int32).tobytes())
-                tables += array("i", [len(full_pages)]) * count
+                table_starts += array("i", [len(full_pages)]) * count
             full_pages += state.pages
             if stop == len(state.tokens):
                 sampled.append(state)
@@ -201,11 +201,11 @@ class Scheduler:
         batch = Batch(
             tokens=np.asarray(tokens),
             positions=np.asarray(positions),
-            tables=np.asarray(tables),
+            table_starts=np.asarray(table_starts),
             pages=self.cache.page_table(full_pages),
             sampled=np.asarray(logit_rows),
         )
-        return ScheduledStep(token_counts=token_counts, sampled=sampled, batch=batch, scored=scored)
+        return ScheduledStep(token_counts=token_counts, sampled_requests=sampled, batch=batch, scored=scored)
 
 
 def _prompt_logprob_rows(token_counts: TokenCounts) -> dict[RequestState, range]:

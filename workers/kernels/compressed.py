@@ -48,7 +48,7 @@ def attend(
 
     # Write this step's entries to the KV cache. Each part takes its own columns off the front of `sources`.
     window_entries = _apply_rope(normed(sources[:, :head_dim], layer.entry_norm), cos_sin)
-    cache.write(layer.region, rate=1, tables=batch.tables, numbers=batch.positions, entries=window_entries)
+    cache.write(layer.region, rate=1, table_starts=batch.table_starts, numbers=batch.positions, entries=window_entries)
     sources = sources[:, head_dim:]
     index_compressor = layer.indexer.keys if layer.indexer else None
     for compressor in (layer.compressor, index_compressor):
@@ -78,13 +78,19 @@ def attend(
     attended = torch.empty_like(queries)
     floats_per_row = (layer.window + max_count) * max(head_dim, heads)
     for rows in cache.tiles(slice(0, len(batch)), floats_per_row):
-        tables = batch.tables[rows]
+        table_starts = batch.table_starts[rows]
         recent = batch.positions[rows, None] - np.arange(layer.window, dtype=np.int32)
-        entries, visible = cache.gather(layer.region, rate=1, tables=tables, numbers=recent, present=recent >= 0)
+        entries, visible = cache.gather(
+            layer.region, rate=1, table_starts=table_starts, numbers=recent, present=recent >= 0
+        )
         if layer.compressor and max_count:
             older = np.arange(max_count, dtype=np.int32)[None] if chosen is None else chosen[rows]
             older_entries, older_visible = cache.gather(
-                layer.compressor.entries, rate=rate, tables=tables, numbers=older, present=older < counts[rows, None]
+                layer.compressor.entries,
+                rate=rate,
+                table_starts=table_starts,
+                numbers=older,
+                present=older < counts[rows, None],
             )
             entries = torch.cat([entries, older_entries], dim=1)
             visible = torch.cat([visible, older_visible], dim=1)
@@ -102,7 +108,7 @@ def _compress(
     tokens = torch.stack([values, gates + compressor.position_gates[batch.positions % rate]])  # [2, rows, parts, width]
     no_token = torch.stack([sources.new_zeros(1, 1, 1), sources.new_full((1, 1, 1), NO_GATE)])
     for rows in cache.page_runs():
-        table = batch.tables[rows.start]
+        table = batch.table_starts[rows.start]
         start = int(batch.positions[rows.start])
         offsets = start % rate + np.arange(rows.stop - rows.start)
         finished = (int(offsets[-1]) + 1) // rate
@@ -120,7 +126,7 @@ def _compress(
         if finished:
             numbers = start // rate + np.arange(finished, dtype=np.int32)
             entries = _apply_rope(normed(means[:finished], compressor.norm), cos_sin[numbers * rate])
-            cache.write(compressor.entries, rate=rate, tables=table, numbers=numbers, entries=entries)
+            cache.write(compressor.entries, rate=rate, table_starts=table, numbers=numbers, entries=entries)
 
 
 def _choose_top_k(
@@ -136,7 +142,7 @@ def _choose_top_k(
         max_count = int(counts[request.stop - 1])
         if max_count <= indexer.top_k:
             continue
-        pages = cache.read(indexer.keys.entries, table=cache.batch.tables[request.start], tokens=max_count * rate)
+        pages = cache.read(indexer.keys.entries, table=cache.batch.table_starts[request.start], tokens=max_count * rate)
         keys = pages.view(-1, width)[:max_count]
         for rows in cache.tiles(request, floats_per_row=indexer.heads * max_count):
             scores = (head_weights[rows, None] @ (queries[rows] @ keys.T).relu_())[:, 0]  # [rows, entries]
@@ -180,7 +186,7 @@ class _BatchCacheView:
 
     def page_runs(self) -> Iterator[slice]:
         """Return each run of rows that share a request and a page."""
-        columns = self.batch.tables + self.batch.positions // self._page_size
+        columns = self.batch.table_starts + self.batch.positions // self._page_size
         changes = np.flatnonzero(np.diff(columns)) + 1
         edges = [0, *changes.tolist(), len(columns)]
         return (slice(start, stop) for start, stop in pairwise(edges))
@@ -190,10 +196,12 @@ class _BatchCacheView:
         page = self.batch.pages[region.pool, table + position // self._page_size]
         return self._pools[region.pool].page(int(page))[region.start : region.stop].view(torch.float32)
 
-    def write(self, region: Region, rate: int, tables: Indices | int, numbers: Indices, entries: torch.Tensor) -> None:
+    def write(
+        self, region: Region, rate: int, table_starts: Indices | int, numbers: Indices, entries: torch.Tensor
+    ) -> None:
         slabs = self._pools[region.pool]
         pages, slots = np.divmod(numbers, self._page_size // rate)
-        page_ids = self.batch.pages[region.pool, tables + pages]
+        page_ids = self.batch.pages[region.pool, table_starts + pages]
         slabs.write(page_ids, region, slots, entries.to(slabs.dtype))
 
     def read(self, region: Region, table: int, tokens: int) -> torch.Tensor:
@@ -203,12 +211,12 @@ class _BatchCacheView:
         return self._pools[region.pool].read(page_ids, region).float()
 
     def gather(
-        self, region: Region, rate: int, tables: Indices, numbers: Indices, present: NDArray[np.bool_]
+        self, region: Region, rate: int, table_starts: Indices, numbers: Indices, present: NDArray[np.bool_]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Return entries as [rows, numbers, width], with zeros where `present` is false, and `present` as a tensor."""
         pages, slots = np.divmod(np.where(present, numbers, 0), self._page_size // rate)
         width = (region.stop - region.start) * rate // self._page_size
-        page_ids = self.batch.pages[region.pool, tables[:, None] + pages]
+        page_ids = self.batch.pages[region.pool, table_starts[:, None] + pages]
         entries = self._pools[region.pool].gather(page_ids.ravel(), region, slots.ravel(), width)
         entries = entries.view(*present.shape, width)
         visible = torch.from_numpy(present).to(entries.device)

@@ -197,7 +197,7 @@ class Kernels(Protocol):
     def columns(self, rows: Rows, columns: range) -> Rows:
         """Return a view of some columns."""
 
-    def sampled(self, hidden_states: Rows) -> Rows:
+    def select_sampled(self, hidden_states: Rows) -> Rows:
         """Return only the rows that need logits."""
 
     def all_reduce(self, rows: Rows) -> Rows:

@@ -166,7 +166,7 @@ class ReferenceKernels:
         page_size = self._storage.layout.page_size
         keys = self._apply_rope(normed(keys, layer.key_norm), layer.key_cos_sin)
         entries = torch.stack([keys, normed(values, layer.value_norm)], dim=1)  # [rows, 2, kv heads, head_dim]
-        pages = batch.pages[layer.region.pool, batch.tables + batch.positions // page_size]
+        pages = batch.pages[layer.region.pool, batch.table_starts + batch.positions // page_size]
         slabs = self._storage.pools[layer.region.pool]
         slabs.write(pages, layer.region, batch.positions % page_size, entries.to(self._dtype))
 
@@ -183,7 +183,7 @@ class ReferenceKernels:
         self._progressed()
         batch = self._batch
         page_size = self._storage.layout.page_size
-        table = int(batch.tables[first_row])
+        table = int(batch.table_starts[first_row])
         # The queries have the positions from `start` up to `stop`, and see those from `first` on.
         start = int(batch.positions[first_row])
         stop = start + len(queries)
@@ -226,7 +226,7 @@ class ReferenceKernels:
     def columns(self, rows: torch.Tensor, columns: range) -> torch.Tensor:
         return rows[:, columns.start : columns.stop]
 
-    def sampled(self, hidden_states: torch.Tensor) -> torch.Tensor:
+    def select_sampled(self, hidden_states: torch.Tensor) -> torch.Tensor:
         return hidden_states[self._batch.sampled]
 
     def all_reduce(self, rows: torch.Tensor) -> torch.Tensor:

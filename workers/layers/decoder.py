@@ -56,7 +56,7 @@ class Decoder:
         for layer, per_layer_embedding in zip_longest(self._layers, per_layer_embeddings):
             hidden_states = layer(hidden_states, per_layer_embedding)
 
-        hidden_states = kernels.sampled(hidden_states)
+        hidden_states = kernels.select_sampled(hidden_states)
         if self._hyper_connection:
             hidden_states = self._hyper_connection.merge(hidden_states)
         hidden_states = kernels.norm(hidden_states, self._final_norm)  # [sampled, hidden]

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -41,6 +42,8 @@ class _Client:
 
 
 class EngineService:
+    """The bridge between the worker actor's event loop and the engine's thread."""
+
     def __init__(self, engine: Engine, loop: asyncio.AbstractEventLoop, chunks_per_second: float) -> None:
         self._loop = loop
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -71,13 +74,16 @@ class EngineService:
 
     def submit(self, client: str, request: Request) -> bool:
         """Queue a request for the engine, or return False if the group is draining."""
-        if self._accepting:
-            self._owners[request.id] = self._client(client)
-            self._idle.clear()
-            self._engine.grammars.when_made(
-                request, lambda matcher: self._commands.put(lambda: self._add(request, matcher))
-            )
-        return self._accepting
+        if not self._accepting:
+            return False
+        self._owners[request.id] = self._client(client)
+        self._idle.clear()
+
+        def enqueue(matcher: GrammarMatcher | None) -> None:
+            self._commands.put(partial(self._add, request, matcher))
+
+        self._engine.grammars.when_made(request, then=enqueue)
+        return True
 
     def cancel(self, request_id: str) -> None:
         if request_id in self._owners:

@@ -27,12 +27,17 @@ class RebuildCoordinator:
     """Drives at most one rebuild for each model, and resumes those that were open when the controller restarted."""
 
     def __init__(
-        self, fleet: Fleet, nodes: Nodes, ledger: asyncio.Lock, save: Callable[[], None], changed: Callable[[], None]
+        self,
+        fleet: Fleet,
+        nodes: Nodes,
+        ledger_lock: asyncio.Lock,
+        save: Callable[[], None],
+        changed: Callable[[], None],
     ) -> None:
-        """`ledger` is the lock that is held by whoever is promising a device's bytes."""
+        """`ledger_lock` is held by whoever is promising a device's bytes."""
         self._fleet = fleet
         self._nodes = nodes
-        self._ledger = ledger
+        self._ledger_lock = ledger_lock
         self._save = save
         self._changed = changed
         self._drivers: dict[str, asyncio.Task[None]] = {}  # by model
@@ -46,7 +51,7 @@ class RebuildCoordinator:
         is_repeated = model.rebuild is not None and model.rebuild.token == request.token
         if not is_repeated:
             await self._refresh(model)
-            async with self._ledger:
+            async with self._ledger_lock:
                 if answer := self._begin(model, request):
                     return reports.cache_report(self._fleet, model) | answer
         return await self._outcome(model)
@@ -60,11 +65,11 @@ class RebuildCoordinator:
 
     async def report(self, model: ModelRecord) -> reports.Json:
         """Return the cache report. If a rebuild ends while the replicas are asked, they are asked again."""
-        asked_at = None
-        while asked_at != (stage := (model.revision, model.is_rebuilding)):
-            asked_at = stage
+        while True:
+            before = (model.revision, model.is_rebuilding)
             await self._refresh(model)
-        return reports.cache_report(self._fleet, model)
+            if (model.revision, model.is_rebuilding) == before:
+                return reports.cache_report(self._fleet, model)
 
     def _begin(self, model: ModelRecord, request: RebuildRequest) -> reports.Json | None:
         """Start the transaction and return None, or return the answer to a request that changes nothing."""
@@ -126,7 +131,7 @@ class RebuildCoordinator:
         """Take one step: let the transaction decide, store the decision, send its orders, and wait for news."""
         groups = {group.spec.id: group for group in self._fleet.all_groups() if group.spec.id in transaction.groups}
         states = {name: group.state for name, group in groups.items()}
-        orders = transaction.advance(states, time.time(), patience=self._fleet.config.drain_timeout)
+        orders = transaction.advance(states, time.time(), confirm_timeout=self._fleet.config.drain_timeout)
         apply_verdict(self._fleet, model, time.time())
         # This save is the commit. A controller that restarts before it rolls back, and one that restarts after it goes
         # forward. No order that follows from the verdict leaves until it is stored.
@@ -149,7 +154,7 @@ class RebuildCoordinator:
         with suppress(RayError):
             if group.leader:
                 answer = await group.leader.rebuild.remote(order)
-                transaction.hear(group.spec.id, answer)
+                transaction.record_answer(group.spec.id, answer)
                 if answer.phase is not RebuildPhase.DEFERRED:
                     return
         await asyncio.sleep(POLL_SECONDS)

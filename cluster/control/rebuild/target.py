@@ -21,7 +21,7 @@ def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> t
         raise SizingError(model.failure.cause if model.failure else "the model's config.json has not been read yet")
     ledger = Ledger(fleet, model)
     present = model.rebuilt
-    if present is None and (configured := ledger.prospect()):
+    if present is None and (configured := ledger.expected_plan()):
         present = ModelSize(keys=model.config, memory_plan=configured)
     if model.rebuilt and not fleet.groups(model, GroupState.LOADING, GroupState.READY):
         ledger = Ledger(fleet, replace(model, rebuilt=None))  # Its present size may be what no longer fits.
@@ -44,6 +44,7 @@ def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> t
         device=room.device,
         down_to_floor=down_to_floor,
     )
+    # An explicit `num_tokens` may use all free memory, while a default gets only its share.
     memory_plan = planner.plan(room.free if keys.num_tokens is not None else room.share)
     return present, ModelSize(keys=keys, memory_plan=memory_plan, live_ratio=live_ratio)
 
@@ -56,7 +57,8 @@ def config_drift(fleet: Fleet, model: ModelRecord) -> dict[str, float | None]:
     defaults = DEFAULTS[fleet.kind_for(model)]
     wanted = {key: getattr(model.rebuilt.keys, key) for key in _KEYS}
     if geometry.effective_prefill != (wanted["max_prefill_length"] or defaults.max_prefill_length):
-        wanted["max_prefill_length"] = geometry.effective_prefill  # a start refuses a window pool that lowers it
+        # At start-up, a window pool that is too small for `max_prefill_length` is refused.
+        wanted["max_prefill_length"] = geometry.effective_prefill
     if geometry.max_running_requests != defaults.max_running_requests:
         wanted["max_running_requests"] = geometry.max_running_requests
     return {key: value for key, value in wanted.items() if value != getattr(model.config, key)}

@@ -44,7 +44,7 @@ class RebuildTransaction:
     started_at: float
     timeout: float
     verdict: Verdict | None = None
-    told_at: float | None = None  # when this controller first sent the verdict
+    verdict_sent_at: float | None = None  # when this controller first sent the verdict
     ended_at: float | None = None
     answers: dict[str, RebuildAnswer] = field(default_factory=dict)
 
@@ -57,7 +57,7 @@ class RebuildTransaction:
         answer = self.answers.get(group)
         return answer.detail if answer and answer.phase is RebuildPhase.DEFERRED and not self.verdict else None
 
-    def hear(self, group: str, answer: RebuildAnswer) -> None:
+    def record_answer(self, group: str, answer: RebuildAnswer) -> None:
         """Take in a replica's answer. One that is late or belongs to another attempt is ignored."""
         if answer.attempt == self.attempt and answer.phase >= self._phase(group):
             self.answers[group] = answer
@@ -69,43 +69,45 @@ class RebuildTransaction:
     def resume(self) -> None:
         """Go on after the controller's restart: forward if the rebuild was committed, and otherwise back."""
         self.abort("the controller restarted")
-        self.told_at = None
+        self.verdict_sent_at = None
 
-    def advance(self, states: Mapping[str, GroupState], now: float, patience: float) -> dict[str, RebuildOrder | None]:
+    def advance(
+        self, states: Mapping[str, GroupState], now: float, confirm_timeout: float
+    ) -> dict[str, RebuildOrder | None]:
         """Return the order to send to each group now, given the states of the groups that exist.
 
-        None stands for a group that has had `patience` seconds to confirm the verdict, and must be replaced.
+        None stands for a group that has had `confirm_timeout` seconds to confirm the verdict, and must be replaced.
         """
         if not self.verdict:
             self._decide(states, now)
         if self.verdict:
-            return self._announce(self.verdict, states, now, patience)
-        if unprepared := self._before(RebuildPhase.PREPARED):
+            return self._announce(self.verdict, states, now, confirm_timeout)
+        if unprepared := self._groups_not_yet(RebuildPhase.PREPARED):
             ready = [group for group in unprepared if states[group] is GroupState.READY]
             return dict.fromkeys(ready, self._order(RebuildStep.PREPARE))
-        next_group = self._before(RebuildPhase.APPLIED)[0]
+        next_group = self._groups_not_yet(RebuildPhase.APPLIED)[0]
         return {next_group: self._order(RebuildStep.APPLY)}
 
     def _announce(
-        self, verdict: Verdict, states: Mapping[str, GroupState], now: float, patience: float
+        self, verdict: Verdict, states: Mapping[str, GroupState], now: float, confirm_timeout: float
     ) -> dict[str, RebuildOrder | None]:
         """Order the commit or the rollback from those who have not confirmed it, and end once all have."""
         # A group that is still loading has been told nothing, so it has nothing to confirm.
         unconfirmed = [
             group
-            for group in self._before(RebuildPhase.COMMITTED)
+            for group in self._groups_not_yet(RebuildPhase.COMMITTED)
             if states.get(group) not in (None, GroupState.LOADING)
         ]
         if not unconfirmed:
             self.ended_at = now
-        if self.told_at is None:
-            self.told_at = now
-        if now > self.told_at + patience:
+        if self.verdict_sent_at is None:
+            self.verdict_sent_at = now
+        if now > self.verdict_sent_at + confirm_timeout:
             return dict.fromkeys(unconfirmed, None)
         step = RebuildStep.COMMIT if verdict.status is RebuildStatus.OK else RebuildStep.ROLL_BACK
         return dict.fromkeys(unconfirmed, self._order(step))
 
-    def _before(self, phase: RebuildPhase) -> list[str]:
+    def _groups_not_yet(self, phase: RebuildPhase) -> list[str]:
         """List the groups that have not reached `phase`."""
         return [group for group in self.groups if self._phase(group) < phase]
 

@@ -33,17 +33,17 @@
     {{- fail (printf "%s: give swa_num_tokens or swa_full_tokens_ratio, not both" $where) }}
   {{- end }}
   {{- $device := $model.device | default "auto" }}
-  {{- $width := $model.tensor_parallel_size | default 1 | int }}
+  {{- $tpSize := $model.tensor_parallel_size | default 1 | int }}
   {{- if or (eq $device "gpu") (and (eq $device "auto") $gpus) }}
     {{- if not $gpus }}
       {{- fail (printf "%s.device is gpu, but no enabled group under workers has gpus" $where) }}
-    {{- else if gt $width $gpus }}
-      {{- fail (printf "%s.tensor_parallel_size is %d, but no group under workers has more than %d gpus in a pod" $where $width $gpus) }}
+    {{- else if gt $tpSize $gpus }}
+      {{- fail (printf "%s.tensor_parallel_size is %d, but no group under workers has more than %d gpus in a pod" $where $tpSize $gpus) }}
     {{- end }}
   {{- else if not $cpuDevices }}
     {{- fail (printf "%s.device is cpu, but every worker has GPUs; enable workers.cpu or set args.cpu_devices" $where) }}
-  {{- else if gt $width (int $cpuDevices) }}
-    {{- fail (printf "%s.tensor_parallel_size is %d, but args.cpu_devices gives a pod only %d" $where $width $cpuDevices) }}
+  {{- else if gt $tpSize (int $cpuDevices) }}
+    {{- fail (printf "%s.tensor_parallel_size is %d, but args.cpu_devices gives a pod only %d" $where $tpSize $cpuDevices) }}
   {{- end }}
 {{- end }}
 

@@ -56,7 +56,7 @@ def scratch_bytes(head_dim: int, heads_per_kv_head: int) -> int:
 def _kv_block(op: Instruction, step: StepRecord, row: int, block: int, kv_head: int, example: Pointer) -> Pointer:
     """Find one block of `row`'s request in the KV cache. Return a pointer to its keys, which its values follow."""
     per_page = op.page_size // BLOCK
-    page = integers(step.pages)[op.pool * step.page_columns + integers(step.tables)[row] + block // per_page]
+    page = integers(step.pages)[op.pool * step.page_columns + integers(step.table_starts)[row] + block // per_page]
     region = addresses(op.slabs)[page // op.slab_pages] + page % op.slab_pages * op.page_bytes + op.region
     return elements(region, example) + (block % per_page * op.kv_heads + kv_head) * 2 * BLOCK * op.head_dim
 

@@ -225,7 +225,7 @@ class CpuKernels:
     def columns(self, rows: RowBuffer, columns: range) -> RowBuffer:
         return RowBuffer(rows.memory[:, columns.start :], width=len(columns), sampled=rows.sampled, base=rows)
 
-    def sampled(self, hidden_states: RowBuffer) -> RowBuffer:
+    def select_sampled(self, hidden_states: RowBuffer) -> RowBuffer:
         target = self._buffers.take(hidden_states.width, torch.float32, sampled=True)
         return self._record(Opcode.SELECT_SAMPLED, source=hidden_states, target=target)
 
@@ -295,7 +295,9 @@ def warm_up(dtype: DType) -> None:
     """Compile the entry points for `dtype`, or read them from disk, by running them on nothing."""
     team = ThreadTeam(np.zeros(1, INSTRUCTION), dtype, threads=1, scratch_bytes=64)
     empty = np.zeros(0, np.int32)
-    team.run(Batch(tokens=empty, positions=empty, tables=empty, pages=empty.reshape(2, 0), sampled=empty), range(1))
+    team.run(
+        Batch(tokens=empty, positions=empty, table_starts=empty, pages=empty.reshape(2, 0), sampled=empty), range(1)
+    )
     team.close()
     scratch = np.zeros(4 * COLUMNS, np.float32)
     _sample_row(scratch.ctypes.data, vocab_size=1, sampling=Sampling(), position=0, scratch=scratch)

@@ -82,10 +82,14 @@ def _run_task(op: Instruction, step: StepRecord, task: int, scratch: Pointer) ->
 def _publish(tape: NDArray[Any], step: StepRecord, first_tasks: Pointer, counters: Pointer) -> None:
     """Cut the step's rows into spans, number its tasks, and wake the helpers."""
     spans = addresses(step.spans)
-    tables = integers(step.tables)
+    table_starts = integers(step.table_starts)
     step.span_count = 0
     for row in range(step.rows):
-        if row == 0 or tables[row] != tables[row - 1] or integers(step.positions)[row] % attention.BLOCK == 0:
+        if (
+            row == 0
+            or table_starts[row] != table_starts[row - 1]
+            or integers(step.positions)[row] % attention.BLOCK == 0
+        ):
             store(spans + step.span_count, row)
             step.span_count += 1
     store(spans + step.span_count, step.rows)

@@ -18,7 +18,7 @@ def unmet_need(spec: EngineSpec) -> str | None:
     if any(norm.width % 16 for norm in find(spec.model, Norm)):
         return "a hidden size, and other normed widths, that are multiples of 16"
     if any(attention.head_dim % 32 for attention in find(spec.model, Attention)):
-        return "heads whose width is a multiple of 32"
+        return "a head_dim that is a multiple of 32"
     for experts in find(spec.model, ExpertMatrices):
         if experts.packing and (experts.inputs % 8 or experts.packing.block[1] % 8):
             return "quantised experts whose widths and blocks are multiples of 8"

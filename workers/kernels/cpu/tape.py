@@ -104,7 +104,7 @@ STEP = np.dtype(
         ("sampled_rows", np.int64),
         ("tokens", np.int64),
         ("positions", np.int64),
-        ("tables", np.int64),
+        ("table_starts", np.int64),
         ("pages", np.int64),
         ("page_columns", np.int64),
         ("sampled", np.int64),

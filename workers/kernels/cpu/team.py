@@ -76,7 +76,7 @@ class ThreadTeam:
         step["sampled_rows"] = len(batch.sampled)
         step["tokens"] = batch.tokens.ctypes.data
         step["positions"] = batch.positions.ctypes.data
-        step["tables"] = batch.tables.ctypes.data
+        step["table_starts"] = batch.table_starts.ctypes.data
         step["pages"] = batch.pages.ctypes.data
         step["page_columns"] = batch.pages.shape[1]
         step["sampled"] = batch.sampled.ctypes.data

@@ -9,7 +9,7 @@ Each kernel stands beside the function that launches it. A launch may depend on 
 values, so nothing here waits for the device and a CUDA graph can replay any of it.
 
 The kernels share some conventions. Names in capitals are compile-time constants, and a pointer that is None compiles
-its feature out. A row is one token of the batch. `pages` holds page addresses, `tables` says where in it each row's
-request begins, and `region` is a layer's offset within a page, in elements. `BLOCK` is usually a row's or a head's
-size rounded up to a power of two.
+its feature out. A row is one token of the batch. `pages` holds page addresses, `table_starts` says where in it each
+row's request begins, and `region` is a layer's offset within a page, in elements. `BLOCK` is usually a row's or a
+head's size rounded up to a power of two.
 """

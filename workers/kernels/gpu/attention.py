@@ -31,7 +31,7 @@ def _paged_attention_kernel(
     tiles: tl.tensor,
     blocks: tl.tensor,
     positions: tl.tensor,
-    tables: tl.tensor,
+    table_starts: tl.tensor,
     pages: tl.tensor,
     region: tl.tensor,
     scale: tl.tensor,
@@ -76,7 +76,7 @@ def _paged_attention_kernel(
         first = tl.maximum(start + first_pair // group_size - WINDOW + 1, 0)
     last_position = start + (tl.minimum(first_pair + BLOCK_QUERIES, pairs) - 1) // group_size
     first, stop = split_range(first, last_position + 1)
-    pages += tl.load(tables + row)
+    pages += tl.load(table_starts + row)
     max_score, total, weighted = init_softmax(sinks, head, present, BLOCK_QUERIES, BLOCK)
     for offset in range(first, stop, BLOCK_ENTRIES):
         key_position = offset + tl.arange(0, BLOCK_ENTRIES)
@@ -119,7 +119,7 @@ def attend(
             tiles=launch.tiles,
             blocks=launch.blocks,
             positions=device_batch.positions,
-            tables=device_batch.tables,
+            table_starts=device_batch.table_starts,
             pages=device_batch.pages[layer.region.pool],
             region=layer.region.start,
             scale=float(layer.scale),

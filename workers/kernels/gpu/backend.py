@@ -68,9 +68,9 @@ class TritonKernels:
 
     def compile(self, forward: Callable[[], torch.Tensor]) -> Callable[[Batch], torch.Tensor]:
         def run(batch: Batch) -> torch.Tensor:
-            tables = pages.empty_tables(self._storage, batch.pages.shape[1])
-            pages.fill_tables(batch, self._storage, tables)
-            device_batch = DeviceBatch(batch, tables, max_length=int(batch.positions.max()) + 1)
+            address_tables = pages.empty_tables(self._storage, batch.pages.shape[1])
+            pages.fill_tables(batch, self._storage, address_tables)
+            device_batch = DeviceBatch(batch, address_tables, max_length=int(batch.positions.max()) + 1)
             return self.run(forward, device_batch).float()
 
         return run
@@ -129,7 +129,7 @@ class TritonKernels:
     def columns(self, rows: torch.Tensor, columns: range) -> torch.Tensor:
         return rows[:, columns.start : columns.stop]
 
-    def sampled(self, hidden_states: torch.Tensor) -> torch.Tensor:
+    def select_sampled(self, hidden_states: torch.Tensor) -> torch.Tensor:
         return hidden_states.index_select(0, self._device_batch.sampled)
 
     def all_reduce(self, rows: torch.Tensor) -> torch.Tensor:

@@ -34,7 +34,7 @@ def _compressed_attention_kernel(
     tiles: tl.tensor,
     blocks: tl.tensor,
     positions: tl.tensor,
-    tables: tl.tensor,
+    table_starts: tl.tensor,
     window_pages: tl.tensor,
     window_region: tl.tensor,
     pages: tl.tensor,  # of the compressed entries; None without a compressor
@@ -68,7 +68,7 @@ def _compressed_attention_kernel(
     query_block = tl.load(queries + query[:, None] * HEAD_DIM + columns, present[:, None] & (columns < HEAD_DIM), 0.0)
 
     position = tl.load(positions + row)
-    table = tl.load(tables + row)
+    table = tl.load(table_starts + row)
     window_count = tl.minimum(position + 1, WINDOW)
     count = window_count
     if chosen is not None:
@@ -162,7 +162,7 @@ def _attend_over_entries(
             tiles=launch.tiles,
             blocks=launch.blocks,
             positions=device_batch.positions,
-            tables=device_batch.tables,
+            table_starts=device_batch.table_starts,
             window_pages=device_batch.pages[layer.region.pool],
             window_region=layer.region.start,
             pages=device_batch.pages[region.pool] if region else None,

@@ -24,7 +24,7 @@ def _write_window_kernel(
     stride: tl.tensor,
     live_rows: tl.tensor,
     positions: tl.tensor,
-    tables: tl.tensor,
+    table_starts: tl.tensor,
     pages: tl.tensor,
     region: tl.tensor,
     cos_sin: tl.tensor,
@@ -46,7 +46,7 @@ def _write_window_kernel(
     entries = tl.load(sources + row[:, None] * stride + columns, inside, 0.0).to(tl.float32)
     entries = normed(entries, columns, weight, bias, epsilon, HEAD_DIM)
     entries = rope_rotated(entries, position[:, None], cos_sin, 1, ROTARY_DIM, HEAD_DIM, BLOCK, ROWS)
-    request_pages = pages + tl.load(tables + row, present, 0)
+    request_pages = pages + tl.load(table_starts + row, present, 0)
     target = entry_pointers(request_pages, position, present, sources, PAGE_SIZE, HEAD_DIM) + region
     tl.store(target[:, None] + columns, entries, inside)
 
@@ -61,7 +61,7 @@ def write_window(sources: torch.Tensor, layer: CompressedLayer, device_batch: De
         stride=sources.stride(0),
         live_rows=device_batch.live_rows,
         positions=device_batch.positions,
-        tables=device_batch.tables,
+        table_starts=device_batch.table_starts,
         pages=device_batch.pages[layer.region.pool],
         region=layer.region.start,
         cos_sin=layer.cos_sin,
@@ -83,7 +83,7 @@ def _copy_states_kernel(
     live_rows: tl.tensor,
     starts: tl.tensor,
     positions: tl.tensor,
-    tables: tl.tensor,
+    table_starts: tl.tensor,
     pages: tl.tensor,
     region: tl.tensor,
     PAGE_SIZE: tl.constexpr,
@@ -96,7 +96,9 @@ def _copy_states_kernel(
         return
     position = tl.load(positions + row)
     index = tl.arange(0, BLOCK)
-    state = entry_pointers(pages + tl.load(tables + row), position - 1, position > 0, target, PAGE_SIZE, 0) + region
+    state = (
+        entry_pointers(pages + tl.load(table_starts + row), position - 1, position > 0, target, PAGE_SIZE, 0) + region
+    )
     empty_state = tl.where(index < SIZE // 2, 0.0, NO_SCORE)
     old_state = tl.load(state + index, index < tl.where(position > 0, SIZE, 0), empty_state)
     tl.store(target + tl.program_id(0) * SIZE + index, old_state, index < SIZE)
@@ -151,7 +153,7 @@ def _compress_kernel(
     requests: tl.tensor,
     starts: tl.tensor,
     positions: tl.tensor,
-    tables: tl.tensor,
+    table_starts: tl.tensor,
     entry_pages: tl.tensor,
     entry_region: tl.tensor,
     state_pages: tl.tensor,
@@ -175,7 +177,7 @@ def _compress_kernel(
         return
     request = tl.load(requests + row)
     position = tl.load(positions + row)
-    table = tl.load(tables + row)
+    table = tl.load(table_starts + row)
     first_row = tl.load(starts + request)
     stop = position + 1
     start = position - (row - first_row)
@@ -228,7 +230,7 @@ def compress(
         live_rows=device_batch.live_rows,
         starts=device_batch.starts,
         positions=device_batch.positions,
-        tables=device_batch.tables,
+        table_starts=device_batch.table_starts,
         pages=state_pages,
         region=state_region,
         PAGE_SIZE=page_size,
@@ -244,7 +246,7 @@ def compress(
         requests=device_batch.requests,
         starts=device_batch.starts,
         positions=device_batch.positions,
-        tables=device_batch.tables,
+        table_starts=device_batch.table_starts,
         entry_pages=device_batch.pages[layer.entries.pool],
         entry_region=layer.entries.start,
         state_pages=state_pages,

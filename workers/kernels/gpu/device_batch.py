@@ -39,7 +39,7 @@ class DeviceBatch:
         self.live_rows = views["live_rows"]
         self.tokens = views["tokens"]
         self.positions = views["positions"]
-        self.tables = views["tables"]
+        self.table_starts = views["table_starts"]
         self.sampled = views["sampled"]
         self.requests = views["requests"]
         self.starts = views["starts"]
@@ -54,7 +54,7 @@ class DeviceBatch:
 
 def is_decode_only(batch: Batch) -> bool:
     """Return whether every request has exactly one row, and every row needs logits."""
-    return len(batch.sampled) == len(batch) and bool(np.diff(batch.tables).all())
+    return len(batch.sampled) == len(batch) and bool(np.diff(batch.table_starts).all())
 
 
 class _HostArrays(NamedTuple):
@@ -63,7 +63,7 @@ class _HostArrays(NamedTuple):
     live_rows: NDArray[np.integer]  # [1]: the number of rows before the padding
     tokens: NDArray[np.integer]  # this and the next three are as in `Batch`, plus the padding
     positions: NDArray[np.integer]
-    tables: NDArray[np.integer]
+    table_starts: NDArray[np.integer]
     sampled: NDArray[np.integer]
     requests: NDArray[np.integer]  # [rows]: the index of each row's request
     starts: NDArray[np.integer]  # [requests + 1]: each request's first row, then `live_rows`
@@ -74,7 +74,7 @@ class _HostArrays(NamedTuple):
 def _host_arrays(batch: Batch, rows: int | None) -> _HostArrays:
     live_rows = len(batch)
     padding = np.zeros((rows or live_rows) - live_rows, np.int32)
-    begins_request = np.diff(batch.tables, prepend=-1) != 0
+    begins_request = np.diff(batch.table_starts, prepend=-1) != 0
     starts = np.concatenate([np.flatnonzero(begins_request), np.full(1 + len(padding), live_rows)])
     spans = np.stack([starts[:-1], np.diff(starts)], axis=1)  # first row and row count; the padding's are empty
     is_prefill = spans[:, 1] > 1
@@ -86,7 +86,7 @@ def _host_arrays(batch: Batch, rows: int | None) -> _HostArrays:
         live_rows=np.array([live_rows]),
         tokens=np.concatenate([batch.tokens, padding]),
         positions=np.concatenate([batch.positions, padding]),
-        tables=np.concatenate([batch.tables, padding]),
+        table_starts=np.concatenate([batch.table_starts, padding]),
         sampled=np.concatenate([batch.sampled, padding]),
         requests=np.concatenate([begins_request.cumsum() - 1, padding]),
         starts=starts,

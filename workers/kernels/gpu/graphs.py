@@ -84,7 +84,7 @@ def dummy_batch(storage: KVStorage, rows: int, sampled: int, max_length: int) ->
     return Batch(
         tokens=np.zeros(rows, np.int32),
         positions=positions,
-        tables=requests,
+        table_starts=requests,
         pages=page_ids,
         sampled=np.arange(sampled, dtype=np.int32),
     )

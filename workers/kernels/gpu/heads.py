@@ -52,7 +52,7 @@ def _norm_rope_cache_kernel(
     query_programs: tl.tensor,
     live_rows: tl.tensor,
     positions: tl.tensor,
-    tables: tl.tensor,
+    table_starts: tl.tensor,
     pages: tl.tensor,
     region: tl.tensor,
     query_cos_sin: tl.tensor,
@@ -101,7 +101,7 @@ def _norm_rope_cache_kernel(
         # that other requests share. The causal mask does hide a key. So an entry that overflowed gets a key of NaN and
         # a value of 0. `poison` is NaN for such an entry, and 0 for any other.
         poison = tl.sum(key.to(tl.float32) * 0 + value.to(tl.float32) * 0, 1)[:, None]
-        request_pages = pages + tl.load(tables + row, present, 0)
+        request_pages = pages + tl.load(table_starts + row, present, 0)
         entry = entry_pointers(request_pages, position, present, queries, PAGE_SIZE, 2 * KV_HEADS * HEAD_DIM)
         entry = entry + region + head * HEAD_DIM
         inside = present[:, None] & (columns < HEAD_DIM)
@@ -132,7 +132,7 @@ def norm_rope_and_cache(
         query_programs=query_programs,
         live_rows=device_batch.live_rows,
         positions=device_batch.positions,
-        tables=device_batch.tables,
+        table_starts=device_batch.table_starts,
         pages=device_batch.pages[layer.region.pool],
         region=layer.region.start,
         query_cos_sin=layer.query_cos_sin,

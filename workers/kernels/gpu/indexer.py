@@ -21,7 +21,7 @@ def _indexer_scores_kernel(
     first_row: tl.tensor,
     live_rows: tl.tensor,
     positions: tl.tensor,
-    tables: tl.tensor,
+    table_starts: tl.tensor,
     pages: tl.tensor,
     region: tl.tensor,
     queries: tl.tensor,
@@ -49,7 +49,7 @@ def _indexer_scores_kernel(
     queries += (row * HEADS + head[:, None]) * HEAD_DIM + columns
     query_block = tl.trans(tl.load(queries, (head[:, None] < HEADS) & (columns < HEAD_DIM), 0.0))
     weights = tl.load(head_weights + row * weights_stride + head, head < HEADS, 0.0).to(tl.float32)[None, :]
-    pages += tl.load(tables + row)
+    pages += tl.load(table_starts + row)
     scores += tl.program_id(0) * stride
     for start in range(tl.program_id(1) * BLOCK_ENTRIES, count, tl.num_programs(1) * BLOCK_ENTRIES):
         number = start + tl.arange(0, BLOCK_ENTRIES)
@@ -117,7 +117,7 @@ def select_entries(
             first_row=first_row,
             live_rows=device_batch.live_rows,
             positions=device_batch.positions,
-            tables=device_batch.tables,
+            table_starts=device_batch.table_starts,
             pages=device_batch.pages[region.pool],
             region=region.start,
             queries=queries,

@@ -37,7 +37,7 @@ def unmet_need(model: ModelDescription, dtype: DType, capability: tuple[int, int
     head_dims = [layer.attention.head_dim for layer in model.layers]
     head_dims += [indexer.keys.width for indexer in find(model, Indexer)]
     if any(head_dim % 8 or head_dim > 512 for head_dim in head_dims):
-        return "head widths that are multiples of 8, up to 512"
+        return "a head_dim that is a multiple of 8, up to 512"
     if not find_spec("triton"):
         return "the triton package"
     if capability is None:
@@ -45,7 +45,7 @@ def unmet_need(model: ModelDescription, dtype: DType, capability: tuple[int, int
     if capability < (7, 5):
         return "compute capability 7.5"
     if capability < (8, 0) and (dtype is DType.BFLOAT16 or max(head_dims) * dtype.bytes > 1024):
-        return "compute capability 8.0 for bfloat16, and for float32 with heads wider than 256"
+        return "compute capability 8.0 for bfloat16, and for float32 with a head_dim above 256"
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     if not (compiler and Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists()):
         return "a C compiler and Python's headers, with which Triton builds its launchers"

@@ -71,12 +71,12 @@ def empty_tables(storage: KVStorage, columns: int) -> dict[int, torch.Tensor]:
     return {pool: slabs.addresses.new_empty(columns) for pool, slabs in storage.pools.items()}
 
 
-def fill_tables(batch: Batch, storage: KVStorage, tables: dict[int, torch.Tensor]) -> None:
-    """Upload the batch's page ids, and write their addresses to `tables`."""
+def fill_tables(batch: Batch, storage: KVStorage, address_tables: dict[int, torch.Tensor]) -> None:
+    """Upload the batch's page ids, and write their addresses to `address_tables`."""
     ids = upload(batch.pages.ravel(), storage.device)
     columns = batch.pages.shape[1]
     for pool, slabs in storage.pools.items():
-        _write_addresses(tables[pool], ids, slabs, first=pool * columns, count=columns)
+        _write_addresses(address_tables[pool], ids, slabs, first=pool * columns, count=columns)
 
 
 @triton.jit
