@@ -14,7 +14,7 @@ from workers.model.folder import describe
     ("head_dim", "dtype", "capability", "need"),
     [
         (512, "float32", None, None),
-        (36, "bfloat16", (9, 0), "multiples of 8"),
+        (36, "bfloat16", (9, 0), "a multiple of 8"),
         (576, "bfloat16", (9, 0), "up to 512"),
         (64, "float16", (7, 0), "capability 7.5"),
         (64, "bfloat16", (7, 5), "capability 8.0"),
