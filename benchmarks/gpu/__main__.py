@@ -31,7 +31,7 @@ def checks(root: Path, dtypes: list[str]) -> Iterator[tuple[str, Callable[[], ob
         return folder
 
     def engine(family: str, tp_size: int) -> None:
-        with serving.on_triton(tiny(family), width=tp_size) as running:
+        with serving.on_triton(tiny(family), tp_size=tp_size) as running:
             serving.check_across_a_rebuild(running, tiny(family))
 
     for name, case in CASES.items():

@@ -134,11 +134,11 @@ def test_the_checkpoints_that_one_step_passes_are_saved_in_one_transfer():
     assert [group(first.host, size).cached([*prompt(1, end), 2]) for end in (4100, 2000, 600)] == [4096, 1536, 512]
 
 
-@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("tp_size", [1, 3])
 @pytest.mark.parametrize("cost", [cost_of(16, None, 999, 0), cost_of(16, 40, 70, 5001), cost_of(128, 128, 0, 777)])
-def test_the_layout_fills_its_size_and_names_the_least_that_would_do(cost, width):
-    layout = TierLayout.within(1 << 20, cost, width)
-    assert 0.95 * (1 << 20) < layout.share(width - 1).stop <= 1 << 20
+def test_the_layout_fills_its_size_and_names_the_least_that_would_do(cost, tp_size):
+    layout = TierLayout.within(1 << 20, cost, tp_size)
+    assert 0.95 * (1 << 20) < layout.share(tp_size - 1).stop <= 1 << 20
     assert cost.bytes(layout.slots) <= len(layout.share(0))
     with pytest.raises(SizingError, match="host_cache is 100 bytes; it must be at least"):
-        TierLayout.within(100, cost, width)
+        TierLayout.within(100, cost, tp_size)

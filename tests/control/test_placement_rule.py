@@ -14,12 +14,12 @@ from workers.spec import DeviceKind
 
 @st.composite
 def clusters(draw):
-    def resident(width, size):
+    def resident(tp_size, size):
         pinned = draw(st.integers(0, 5)) == 0
         return Resident(
             group="",
             model=draw(st.sampled_from(["wanted", *"abcdefg"])),
-            tp_size=width,
+            tp_size=tp_size,
             bytes=size,
             pinned=pinned,
             evictable=not pinned and draw(st.integers(0, 7)) > 0,
@@ -30,14 +30,14 @@ def clusters(draw):
     rows = []
     for node in range(draw(st.integers(1, 3))):
         memory, contents = draw(st.sampled_from([6, 12])), []
-        for width in draw(st.lists(st.sampled_from([0, 1, 1, 1, 2, 3]), min_size=1, max_size=4)):
-            if width == 1:
+        for tp_size in draw(st.lists(st.sampled_from([0, 1, 1, 1, 2, 3]), min_size=1, max_size=4)):
+            if tp_size == 1:
                 sizes = draw(
                     st.lists(st.integers(1, 6), min_size=1, max_size=4).filter(lambda s, m=memory: sum(s) <= m)
                 )
                 contents.append(tuple(resident(1, size) for size in sizes))
             else:
-                contents += [(resident(width, 3),)] * width or [()]
+                contents += [(resident(tp_size, 3),)] * tp_size or [()]
         devices = (Device(DeviceKind.GPU, index, memory, DType.BFLOAT16) for index in range(len(contents)))
         rows.append(Row(f"node{node}", [Slot(*pair) for pair in zip(devices, contents, strict=True)]))
     return rows
@@ -49,11 +49,11 @@ def replicas_on(rows, node):
     )
 
 
-def options(rows, width, size):
+def options(rows, tp_size, size):
     """Every legal choice with its cost by the documented rule, in device order."""
     for row in rows:
-        for start in range(len(row.slots) - width + 1):
-            block = row.slots[start : start + width]
+        for start in range(len(row.slots) - tp_size + 1):
+            block = row.slots[start : start + tp_size]
             present = {resident for slot in block for resident in slot.residents}
             for victims in (
                 set(chosen) for count in range(len(present) + 1) for chosen in combinations(present, count)
@@ -61,7 +61,7 @@ def options(rows, width, size):
                 staying = present - victims
                 if any(r.model == "wanted" for r in present) or not all(r.evictable for r in victims):
                     continue
-                if staying and (width > 1 or any(r.tp_size > 1 for r in staying)):
+                if staying and (tp_size > 1 or any(r.tp_size > 1 for r in staying)):
                     continue
                 if size + sum(r.bytes for r in staying) > block[0].device.memory:
                     continue
@@ -83,11 +83,11 @@ def widest_free_run(rows, chosen_row, block):
 
 
 @settings(max_examples=600)
-@given(rows=clusters(), width=st.sampled_from([1, 1, 2, 3]), size=st.integers(1, 12))
-def test_the_chosen_block_is_the_best_that_a_full_search_finds(rows, width, size):
-    demand = Demand("wanted", width, lambda device, pinned: size if size <= device.memory - pinned else None)
+@given(rows=clusters(), tp_size=st.sampled_from([1, 1, 2, 3]), size=st.integers(1, 12))
+def test_the_chosen_block_is_the_best_that_a_full_search_finds(rows, tp_size, size):
+    demand = Demand("wanted", tp_size, lambda device, pinned: size if size <= device.memory - pinned else None)
     chosen = choose_block(rows, demand, lambda node: replicas_on(rows, node))
-    legal = list(options(rows, width, size))
+    legal = list(options(rows, tp_size, size))
     if not legal:
         assert chosen is None
         return

@@ -37,10 +37,10 @@ USUAL = [
 ]
 
 
-@pytest.mark.parametrize(("family", "back_end", "width"), sampled(CASES, USUAL))
-def test_a_family_matches_transformers_chunked_batched_after_a_hit_and_after_a_rebuild(tiny, family, back_end, width):
+@pytest.mark.parametrize(("family", "back_end", "tp_size"), sampled(CASES, USUAL))
+def test_a_family_matches_transformers_chunked_batched_after_a_hit_and_after_a_rebuild(tiny, family, back_end, tp_size):
     sizes = {"max_prefill_length": 101, "max_running_requests": 5, "num_tokens": 8192}
-    with running(tiny(family), reference=back_end == "reference", width=width, **sizes) as engine:
+    with running(tiny(family), reference=back_end == "reference", tp_size=tp_size, **sizes) as engine:
         generate(engine, [tokens(900, seed) for seed in (1, 2)], 1)  # so that the others lie where a shrink moves them
         generate_and_check(engine, tiny(family), PROMPTS, 12)
         (edited,) = generate_and_check(engine, tiny(family), [PROMPTS[-1][:690] + PROMPTS[1]], 3)
@@ -68,12 +68,12 @@ def test_a_chunk_that_samples_nothing_skips_the_layers_that_own_no_entries(tiny)
 
 @both_back_ends
 @pytest.mark.parametrize(
-    ("family", "width"),
+    ("family", "tp_size"),
     [("llama", 4), ("gemma3", 3)],
     ids=["more-ranks-than-kv-heads", "one-kv-head"],
 )
-def test_ranks_together_match_transformers(tiny, family, width, reference):
-    with running(tiny(family), width=width, reference=reference) as engine:
+def test_ranks_together_match_transformers(tiny, family, tp_size, reference):
+    with running(tiny(family), tp_size=tp_size, reference=reference) as engine:
         generate_and_check(engine, tiny(family), PROMPTS, 12)
 
 
@@ -88,7 +88,7 @@ def test_each_rank_reads_and_stores_only_its_shard(monkeypatch):
 
     read, elements = WeightReader._read, []
     monkeypatch.setattr(WeightReader, "_read", lambda *args: elements.append((part := read(*args)).numel()) or part)
-    with running(folder, width=2, dtype="bfloat16") as engine:
+    with running(folder, tp_size=2, dtype="bfloat16") as engine:
         assert 0.48 < sum(elements) / 134_515_008 < 0.52
         assert 2 * sum(elements) == pytest.approx(Shard(0, 2).weight_bytes(model, DType.BFLOAT16), rel=0.01)
         assert engine.runner.storage.layout.page_bytes(FULL_POOL) == 16 * 30 * 2 * 2 * 64 * 2
@@ -99,8 +99,8 @@ def test_layers_that_read_other_layers_entries_cost_no_bytes_and_neither_do_miss
         cost = page_cost(describe(tiny(family)), 1, 16, DType.BFLOAT16)
         return cost.full_bytes, cost.window_bytes
 
-    def layer(kv_heads, width):
-        return 16 * 2 * kv_heads * width * 2
+    def layer(kv_heads, head_dim):
+        return 16 * 2 * kv_heads * head_dim * 2
 
     assert page_bytes("gemma4") == (layer(2, 64), 2 * layer(2, 32))  # of two full and three window layers
     assert page_bytes("mistral") == (0, 2 * layer(3, 32))

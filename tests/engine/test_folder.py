@@ -158,7 +158,7 @@ def test_a_stored_head_that_differs_is_used_though_the_config_ties_it(tiny, tmp_
         edit_config(folder, tie_word_embeddings=True)
     else:
         with_own_head(folder)
-    assert_matches_transformers(folder, width=tp_size)
+    assert_matches_transformers(folder, tp_size=tp_size)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)

@@ -37,15 +37,15 @@ def cached(folder, tier, salt="", **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "width"),
+    ("name", "tp_size"),
     sampled([*((name, 1) for name in TINY), ("gpt_neo", 2)], [("mistral", 1), ("deepseek_v4", 1), ("gpt_neo", 2)]),
 )
-def test_the_next_engine_resumes_from_the_tier_with_the_same_scores(tiny, tier, name, width):
-    assert [cached(tiny(name), tier, width=width) for _ in range(2)] == [0, 640]
+def test_the_next_engine_resumes_from_the_tier_with_the_same_scores(tiny, tier, name, tp_size):
+    assert [cached(tiny(name), tier, tp_size=tp_size) for _ in range(2)] == [0, 640]
     assert 0 < usage(tier).loaded_bytes <= usage(tier).saved_bytes
 
 
-@pytest.mark.parametrize("other", [{"salt": "other"}, {"reference": True}, {"page_size": 32}, {"width": 2}])
+@pytest.mark.parametrize("other", [{"salt": "other"}, {"reference": True}, {"page_size": 32}, {"tp_size": 2}])
 def test_another_tenant_back_end_page_size_or_sharding_misses(tiny, tier, other):
     assert [cached(tiny("gemma3"), tier, **options) for options in ({}, other)] == [0, 0]
 

@@ -32,7 +32,7 @@ def quantised(tiny, tmp_path_factory):
 )
 def test_it_matches_its_dequantised_twin(quantised, name, back_end, tp_size):
     packed, plain = quantised(name)
-    with running(packed, reference=back_end == "reference", width=tp_size) as engine:
+    with running(packed, reference=back_end == "reference", tp_size=tp_size) as engine:
         generate_and_check(engine, plain, PROMPTS, 6)
 
 
@@ -58,7 +58,7 @@ def test_experts_stay_packed_and_the_ledger_counts_the_bytes_that_they_take(quan
         return loaded
 
     monkeypatch.setattr(CpuKernels, "experts", load_and_record)
-    with running(folder, width=2, dtype="bfloat16"):
+    with running(folder, tp_size=2, dtype="bfloat16"):
         taken = 0
         for matrix in held:
             taken += sum(part.nbytes for part in (matrix.panels, matrix.scales, matrix.bias) if part is not None)

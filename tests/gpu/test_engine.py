@@ -31,7 +31,7 @@ def test_a_family_matches_transformers_across_a_rebuild(tiny, family):
 @pytest.mark.skipif(GPUS == 1, reason="needs two GPUs, or none")
 @pytest.mark.parametrize("family", sampled(["llama", "gemma4", "gemma4_experts", "gpt_oss", "deepseek_v4"], []))
 def test_two_ranks_match_transformers_across_a_rebuild(tiny, family):
-    with on_triton(tiny(family), width=2) as engine:
+    with on_triton(tiny(family), tp_size=2) as engine:
         check_across_a_rebuild(engine, tiny(family))
 
 

@@ -22,7 +22,7 @@ _processes.set_forkserver_preload([__name__])
 
 def engine_spec(
     folder,
-    width=1,
+    tp_size=1,
     dtype="float32",
     reference=False,
     page_size=None,
@@ -34,8 +34,8 @@ def engine_spec(
     model = describe(folder)
     page_size = page_size or model.page_size
     sizing = Sizing(**{"max_model_len": min(model.max_length, 1024)} | keys)
-    geometry = solve(sizing, page_cost(model, width, page_size, DType(dtype)), 4 << 30, Defaults(8, 64))
-    seats = tuple(Seat(kind, rank, threads or (2 if width == 1 else 1)) for rank in range(width))
+    geometry = solve(sizing, page_cost(model, tp_size, page_size, DType(dtype)), 4 << 30, Defaults(8, 64))
+    seats = tuple(Seat(kind, rank, threads or (2 if tp_size == 1 else 1)) for rank in range(tp_size))
     return EngineSpec(folder, model, DType(dtype), geometry, seats, reference_kernels=reference, host_tier=host_tier)
 
 
