@@ -1,5 +1,6 @@
 """Compiles the kernels for real GPUs, which Triton can do without one."""
 
+import ast
 import json
 import os
 import re
@@ -42,6 +43,22 @@ def launched_kernels():
     """Return the names of all kernels, found in the source by their launches: `_name[grid](...)`."""
     source = "".join(file.read_text() for file in (ROOT / "workers/kernels/gpu").glob("*.py"))
     return set(re.findall(r"^ +(_\w+)\[", source, re.MULTILINE))
+
+
+def test_every_parameter_that_a_kernel_exempts_from_specialisation_exists():
+    """Triton ignores an unknown name there, and the kernel is then compiled again while requests wait."""
+    exempted = [
+        (node.name, name, {parameter.arg for parameter in node.args.args})
+        for file in (ROOT / "workers/kernels/gpu").glob("*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.FunctionDef)
+        for decorator in node.decorator_list
+        for keyword in getattr(decorator, "keywords", [])
+        if keyword.arg.startswith("do_not_specialize")
+        for name in ast.literal_eval(keyword.value)
+    ]
+    assert exempted
+    assert [(kernel, name) for kernel, name, parameters in exempted if name not in parameters] == []
 
 
 def test_every_kernel_compiles_for_the_chip_with_the_least_shared_memory_that_has_bfloat16(tmp_path):

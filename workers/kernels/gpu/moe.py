@@ -102,7 +102,7 @@ def _dequantised(
     )
 
 
-@triton.jit(do_not_specialize_on_alignment=["shares"])
+@triton.jit(do_not_specialize_on_alignment=["routing_weights"])
 def _grouped_gemm_kernel(
     target: tl.tensor,  # [pairs, OUTPUTS]
     source: tl.tensor,
