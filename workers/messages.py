@@ -42,6 +42,7 @@ class Request:
     score_from: int | None = None  # report log-probabilities of the prompt's tokens from this position, 1 or more
     extra_stop_tokens: frozenset[int] = frozenset()  # these end the reply too, but no grammar ends with them
     min_tokens: int = 0  # no stop token is sampled before the reply is this long, unless its grammar allows no other
+    tenant: str = ""  # who sent it; tenants take turns in the queue
 
 
 class FinishReason(Enum):

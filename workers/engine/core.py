@@ -13,8 +13,8 @@ from workers.engine.rebuild_participant import AllocationFailed, RebuildParticip
 from workers.engine.sampler import sample
 from workers.engine.scheduler import Scheduler
 from workers.messages import Request, RequestOutput
-from workers.model.folder import weight_files
 from workers.model.sharding import Shard
+from workers.model.weights_identity import WeightsIdentity, changed_during_load, identify
 from workers.spec import EngineSpec
 from workers.status import EngineStatus
 
@@ -27,13 +27,13 @@ class Engine:
 
     def __init__(self, spec: EngineSpec, rendezvous: Rendezvous | None = None) -> None:
         self._spec = spec
-        # This is taken before any rank reads the weights, since they may be replaced meanwhile.
-        weights_identity = _weights_identity(spec) if spec.host_tier else ""
         self._channel = PlanChannel(Shard(rank=0, tp_size=len(spec.seats)), rendezvous or Rendezvous())
         self.runner = ModelRunner(spec, self._channel)
+        self.weights = self._identify_weights()
         if self.runner.copier:
             # The back end is part of the identity, since it chooses the order of the elements in a page.
-            tier = self.runner.copier.open_index(identity=f"{weights_identity} {type(self.runner.kernels)}")
+            identity = f"{self.weights.contents} {self.weights.version} {spec.dtype} {type(self.runner.kernels)}"
+            tier = self.runner.copier.open_index(identity)
             self.cache: HybridKVCache = TieredKVCache(spec.geometry, tier, self._start_transfer)
         else:
             self.cache = HybridKVCache(spec.geometry)
@@ -80,6 +80,13 @@ class Engine:
     def close(self) -> None:
         self.runner.close()
 
+    def _identify_weights(self) -> WeightsIdentity:
+        """Wait until every rank has loaded, and identify what they read. Refuse files that changed meanwhile."""
+        version = self.runner.files_version
+        if any(theirs != version for theirs in self._channel.receive()):
+            raise changed_during_load(self._spec.folder)
+        return identify(self._spec.folder, self._spec.model, version)
+
     def _start_transfer(self, transfer: Transfer) -> Future[bool]:
         """Start a copy to or from the host tier on every rank."""
         self._channel.send(transfer)
@@ -91,13 +98,6 @@ class Engine:
         results = [self.runner.resize(resize), *self._channel.receive()]
         if errors := [error for error in results if error]:
             raise AllocationFailed("; ".join(errors))
-
-
-def _weights_identity(spec: EngineSpec) -> str:
-    """Describe all that a page's values depend on, apart from its tokens. `num_tokens` and the device play no part."""
-    files = [(spec.folder / name).stat() for name in weight_files(spec.folder)]
-    versions = [(file.st_ino, file.st_size, file.st_ctime_ns) for file in files]
-    return repr((versions, spec.model, spec.dtype))
 
 
 def _check_length(request: Request, spec: EngineSpec) -> None:
