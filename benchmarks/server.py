@@ -41,11 +41,16 @@ def serving(args: dict | None = None, **env: str) -> Iterator[psutil.Process]:
                 time.sleep(0.2)
             yield server
         finally:
-            with suppress(psutil.NoSuchProcess):
-                family = [server, *server.children(recursive=True)]
-                server.send_signal(signal.SIGINT)
-                for process in psutil.wait_procs(family, timeout=30)[1]:
-                    process.kill()
+            stop(server)
+
+
+def stop(server: psutil.Process) -> None:
+    """Interrupt a server, and kill whatever is left of it after 30 s."""
+    with suppress(psutil.NoSuchProcess):
+        family = [server, *server.children(recursive=True)]
+        server.send_signal(signal.SIGINT)
+        for process in psutil.wait_procs(family, timeout=30)[1]:
+            process.kill()
 
 
 def _is_healthy() -> bool:
