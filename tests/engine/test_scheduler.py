@@ -34,7 +34,7 @@ def test_the_newest_request_is_preempted_when_pages_run_out_and_still_finishes()
     older, newer = simulation.add([1] * 16, reply=120), simulation.add([2] * 16, reply=120)
     while not simulation.scheduler.waiting or not simulation.chunks:
         simulation.step()
-    assert (list(simulation.scheduler.running), simulation.scheduler.waiting[0].request.id) == ([older], newer)
+    assert (list(simulation.scheduler.running), simulation.scheduler.waiting.first().request.id) == ([older], newer)
     simulation.run()
     assert [len(simulation.outputs[each].tokens) for each in (older, newer)] == [120, 120]
     assert simulation.outputs[newer].cached_tokens == 0
@@ -112,10 +112,10 @@ def test_first_and_last_tokens_leave_at_once_and_others_are_gathered_longer_unde
 
 def test_a_blocked_request_is_not_matched_again_until_there_could_be_room():
     simulation, matches = Simulation(geometry(full_pages=20)), []
-    match = simulation.cache.match
-    simulation.cache.match = lambda job: matches.append(job) or match(job)
     simulation.add([1] * 160, reply=100)
     simulation.add([2] * 160, reply=1)
+    match = simulation.cache.match
+    simulation.cache.match = lambda job: matches.append(job) or match(job)
     simulation.run()
     assert len(matches) == 3
 

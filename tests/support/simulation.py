@@ -49,14 +49,15 @@ class Simulation:
         self.scheduler = Scheduler(self.cache)
         self.outputs = {}
         self.chunks = []  # rows computed in each step
+        self.first_token_steps = {}  # by request, in the order of their first tokens
         self._ids = count()
 
     @property
     def busy(self):
         return bool(self.scheduler.running or self.scheduler.waiting)
 
-    def add(self, prompt, reply=4, salt=""):
-        request = Request(str(next(self._ids)), prompt, reply, cache_salt=salt)
+    def add(self, prompt, reply=4, salt="", **fields):
+        request = Request(str(next(self._ids)), prompt, reply, cache_salt=salt, **fields)
         self.scheduler.add(request)
         return request.id
 
@@ -65,6 +66,7 @@ class Simulation:
         assert step, "requests are waiting, but none can run"
         self.chunks.append(len(step.batch))
         for output in self.scheduler.commit(step, [(7, None)] * len(step.sampled_requests)):
+            self.first_token_steps.setdefault(output.request_id, len(self.chunks))
             output.merge_into(self.outputs)
         return step
 

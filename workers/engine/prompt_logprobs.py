@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from workers.engine.scheduler import ScheduledStep
+from workers.engine.scheduled_step import ScheduledStep
 from workers.messages import Logprobs, RequestOutput
 
 

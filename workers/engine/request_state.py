@@ -1,15 +1,37 @@
 """A request while it is inside the engine."""
 
+from typing import NamedTuple
+
+from kvcache.geometry import Geometry
 from kvcache.sequence import PagedSequence
 from workers.batch import MAX_PROMPT_LOGPROB_ROWS
 from workers.engine.grammars import GrammarMatcher
 from workers.messages import FinishReason, Request
 
 
+class CacheRoom(NamedTuple):
+    """What can make room in the KV cache. A request that was turned away would be again, until one of these changes."""
+
+    releases: int
+    limits: Geometry
+    transfers_ended: int
+
+
 class RequestState(PagedSequence):
     """A request with its tokens so far, its KV cache pages, and its place in its grammar."""
 
-    __slots__ = ("cached_tokens", "matcher", "max_length", "plain", "request", "stop_tokens", "unscored")
+    __slots__ = (
+        "cached_tokens",
+        "matcher",
+        "max_length",
+        "overtakers",
+        "plain",
+        "refused_at",
+        "request",
+        "stop_tokens",
+        "uncached",
+        "unscored",
+    )
 
     def __init__(self, request: Request, matcher: GrammarMatcher | None = None) -> None:
         super().__init__(request.prompt, request.cache_salt)
@@ -21,6 +43,9 @@ class RequestState(PagedSequence):
         self.stop_tokens = request.stop_tokens | request.extra_stop_tokens
         self.max_length = self.prompt_length + request.max_tokens
         self.cached_tokens: int | None = None  # the prefix cache hit, which is settled at its first admission
+        self.uncached = len(self.tokens)  # while it waits, an estimate of the tokens that it has to compute
+        self.overtakers = 0  # the requests that have passed it at the head of the queue
+        self.refused_at: CacheRoom | None = None
         # The prompt positions whose logits are still wanted, each for the log-probability of the token after it.
         first_scored = request.score_from or self.prompt_length
         self.unscored = range(first_scored - 1, self.prompt_length - 1)
@@ -32,8 +57,8 @@ class RequestState(PagedSequence):
         return PagedSequence(self.tokens[: self.unscored.start + 1], self.salt)
 
     def limit_budget(self, budget: int) -> int:
-        """Return what a step's prefill budget allows this request and those after it."""
-        return min(budget, MAX_PROMPT_LOGPROB_ROWS) if self.unscored else budget
+        """Return what one half of a step's prefill budget allows this request and those after it."""
+        return min(budget, MAX_PROMPT_LOGPROB_ROWS // 2) if self.unscored else budget
 
     def finish_reason(self, token: int | None) -> FinishReason | None:
         """Say why the request ends if `token` is its next, or return None if it goes on."""

@@ -2,30 +2,31 @@
 
 There is no prefill phase and no decode phase. In each step, every request's computed tokens catch up with its known
 tokens: by one token if it is decoding, and by a chunk of the step's prefill budget if it is not.
+
+Half of that budget goes to prompts in order, so that none is starved. The other half is offered first to much shorter
+prompts, which so overtake a long one, and what they leave goes in order too. Prompts of similar length therefore run
+one after another, which gives them the lowest mean time to first token.
 """
 
-from array import array
-from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
-import numpy as np
-
 from kvcache.cache import HybridKVCache, PrefixMatch
-from kvcache.geometry import Geometry
+from kvcache.geometry import pages_for
 from kvcache.sequence import PagedSequence
-from workers.batch import Batch
 from workers.engine.grammars import GrammarMatcher
-from workers.engine.request_state import RequestState
+from workers.engine.request_state import CacheRoom, RequestState
+from workers.engine.scheduled_step import ScheduledStep, TokenCounts, build_step
+from workers.engine.waiting_queue import Lane, WaitingQueue
 from workers.messages import Logprobs, Request, RequestOutput
 
 PREFIX_NEIGHBOURS = 32
 """How many waiting requests a new one is compared with, to find a common prefix."""
 
-TokenCounts = dict[RequestState, int]
-"""The requests of one step, in order, with the number of tokens that each computes."""
+OVERTAKING_RATIO = 2
+"""A prompt may overtake one that has this many times as many tokens left. From here on, it gains more than it costs."""
 
 
 class SampledToken(NamedTuple):
@@ -33,70 +34,60 @@ class SampledToken(NamedTuple):
     logprobs: Logprobs | None = None
 
 
-@dataclass(frozen=True)
-class ScheduledStep:
-    """What the scheduler has chosen for one step. Only `batch` is sent to the other ranks."""
+@dataclass(slots=True)
+class _Draft:
+    """A step while it is being chosen."""
 
-    token_counts: TokenCounts
-    sampled_requests: list[RequestState]  # those that reach their last known token, and so get a new one
-    batch: Batch
-    scored: dict[RequestState, range]  # the rows of the batch that give each request's prompt log-probabilities
+    budget: int  # the prompt tokens that may still be added
+    token_counts: TokenCounts = field(default_factory=dict)
+    prompts: list[RequestState] = field(default_factory=list)  # the running requests that are in prefill, oldest first
+    may_admit: bool = True
 
+    def tokens_left(self, state: RequestState) -> int:
+        """Count the request's known tokens that this step does not yet reach."""
+        return len(state.tokens) - state.computed - self.token_counts.get(state, 0)
 
-class _Refusal(NamedTuple):
-    """The circumstances in which the cache turned a request away. Until they change, it would do so again."""
-
-    state: RequestState
-    running: int
-    limits: Geometry
-    transfers_ended: int
+    def add_chunk(self, state: RequestState, count: int) -> None:
+        self.token_counts[state] = self.token_counts.get(state, 0) + count
+        self.budget = state.limit_budget(self.budget) - count
 
 
 class Scheduler:
-    """Serves requests in order of arrival. When pages run out, the newest request is preempted and later recomputed."""
+    """Chooses each step's requests. When pages run out, the newest request is preempted and later recomputed."""
 
     def __init__(self, cache: HybridKVCache) -> None:
         self.cache = cache
         self.running: dict[str, RequestState] = {}
-        self.waiting: deque[RequestState] = deque()
-        self._last_refusal: _Refusal | None = None
+        self.waiting = WaitingQueue()
+        self._releases = 0
 
     def add(self, request: Request, matcher: GrammarMatcher | None = None) -> None:
-        """Queue a request, and have any prompt that shares a prefix with it leave a resume point where they part."""
+        """Queue a request. It replaces any that has the same id."""
+        self.cancel(request.id)
         state = RequestState(request, matcher)
-        for other in chain(self.running.values(), islice(reversed(self.waiting), PREFIX_NEIGHBOURS)):
-            if other.computed < other.prompt_length:
-                if shared := state.pages_shared_with(other, self.cache.page_size):
-                    other.branches.add(shared)
-        self.waiting.append(state)
+        state.uncached = self._count_uncached(state, self.cache.match(state.cacheable_prefix()))
+        if self.cache.pools.paired:  # With the full pool alone, every cached page is a resume point.
+            self._mark_branches(state)
+        self.waiting.add(state)
 
     def cancel(self, request_id: str) -> None:
-        if state := self.running.pop(request_id, None):
-            self.cache.release(state)
+        if state := self.running.get(request_id):
+            self._release(state)
         else:
-            self.waiting = deque(state for state in self.waiting if state.request.id != request_id)
+            self.waiting.discard(request_id)
 
     def schedule(self) -> ScheduledStep | None:
         """Choose the next step: the running requests first, and then as many waiting ones as fit."""
         budget = self.cache.limits.effective_prefill
-        page_size = self.cache.page_size
-        waiting_before = len(self.waiting)
-        token_counts: TokenCounts = {}
-        for state in list(self.running.values()):
-            if not state.pages:  # An older request has just preempted it, and all those after it.
-                break
-            count = len(state.tokens) - state.computed
-            if count > 1:
-                budget = state.limit_budget(budget)
-                count = min(count, budget)
-                budget -= count
-            has_pages = state.computed + count <= len(state.pages) * page_size  # Most steps need no new page.
-            if count and (has_pages or self._extend_or_preempt(state, count)):
-                token_counts[state] = count
-        preempted = len(self.waiting) > waiting_before
-        if not preempted:
-            self._admit_waiting(token_counts, budget)
-        return self._build_step(token_counts) if token_counts else None
+        shared_half = budget // 2
+        draft = _Draft(budget=budget - shared_half)
+        self._continue_running(draft)
+        if draft.prompts or self.waiting:
+            self._admit_in_order(draft)
+            draft.budget += shared_half
+            self._serve_shortest_first(draft)
+            self._serve_in_order(draft)
+        return build_step(draft.token_counts, self.cache) if draft.token_counts else None
 
     def commit(self, step: ScheduledStep, samples: Sequence[SampledToken]) -> list[RequestOutput]:
         """Record a step that has run: advance the KV cache, append the sampled tokens, and end finished requests."""
@@ -108,7 +99,7 @@ class Scheduler:
                 finish = state.finish_reason(token)
                 new_tokens = [] if token is None else [token]
                 if finish:
-                    self.cache.release(self.running.pop(state.request.id))
+                    self._release(state)
                 else:
                     state.tokens.fromlist(new_tokens)
                 output = RequestOutput(
@@ -123,10 +114,44 @@ class Scheduler:
 
     def preempt_newest(self) -> RequestState:
         """Take the pages of the newest running request, and put it at the head of the queue."""
-        _, state = self.running.popitem()
-        self.cache.release(state)
-        self.waiting.appendleft(state)
+        state = next(reversed(self.running.values()))
+        state.uncached = len(state.tokens) - len(state.nodes) * self.cache.page_size
+        self._release(state)
+        self.waiting.add_preempted(state)
         return state
+
+    def _release(self, state: RequestState) -> None:
+        del self.running[state.request.id]
+        self.cache.release(state)
+        self.waiting.note_released(state)
+        self._releases += 1
+
+    def _mark_branches(self, state: RequestState) -> None:
+        """Have prompts with a common prefix leave a resume point where they part, whichever of them runs first."""
+        for other in chain(self.running.values(), self.waiting.newest_of(state.request.tenant, PREFIX_NEIGHBOURS)):
+            if other.computed < other.prompt_length:
+                if shared := state.pages_shared_with(other, self.cache.page_size):
+                    other.branches.add(shared)
+                    state.branches.add(shared)
+
+    def _continue_running(self, draft: _Draft) -> None:
+        """Give each decoding request its token, and the running prompts their chunks in order. Only this preempts."""
+        page_size = self.cache.page_size
+        running_before = len(self.running)
+        for state in list(self.running.values()):
+            if not state.pages:  # An older request has just preempted it, and all those after it.
+                break
+            count = len(state.tokens) - state.computed
+            if count == 1:
+                has_page = state.computed < len(state.pages) * page_size  # Most steps need no new page.
+                if has_page or self._extend_or_preempt(state, count):
+                    draft.token_counts[state] = count
+            elif not draft.budget:
+                draft.prompts.append(state)
+            elif self._extend_or_preempt(state, count := min(count, state.limit_budget(draft.budget))):
+                draft.prompts.append(state)
+                draft.add_chunk(state, count)
+        draft.may_admit = len(self.running) == running_before
 
     def _extend_or_preempt(self, state: RequestState, count: int) -> bool:
         """Get pages for `count` more tokens, preempting newer requests as needed. False means it had to go itself."""
@@ -135,87 +160,95 @@ class Scheduler:
                 return False
         return True
 
-    def _admit_waiting(self, token_counts: TokenCounts, budget: int) -> None:
-        """Add waiting requests to the step, in order, until the budget, the batch or the KV cache is full."""
-        while self.waiting and budget and len(self.running) < self.cache.geometry.max_running_requests:
-            state = self.waiting[0]
-            refusal = _Refusal(
-                state=state,
-                running=len(self.running),
-                limits=self.cache.limits,
-                transfers_ended=self.cache.transfers_ended,
-            )
-            if refusal == self._last_refusal:  # Nothing has made room since, and matching a long prompt is slow.
+    def _serve_shortest_first(self, draft: _Draft) -> None:
+        """Spend the budget on the prompts, running or waiting, that overtake the one whose turn it is."""
+        unfinished = [state for state in draft.prompts if draft.tokens_left(state)]
+        for state in sorted(unfinished, key=draft.tokens_left):
+            while self._admit_overtaking(draft, overtaken_tokens=draft.tokens_left(state)):
+                pass
+            if state is unfinished[0] or not self._lengthen_chunk(draft, state):
                 return
-            prefix = state.cacheable_prefix()
-            budget = state.limit_budget(budget)
-            match = self.cache.match(prefix)
-            if self._is_being_computed(prefix, match, token_counts):
-                return
-            # One spare page for each running request keeps a newcomer from being preempted at once.
-            count = self.cache.admit(state, match, chunk=budget, headroom=len(self.running))
-            self._last_refusal = None if count else refusal
-            if not count:
-                return
-            if state.cached_tokens is None:
-                state.cached_tokens = min(state.computed, state.prompt_length)
-            self.running[state.request.id] = self.waiting.popleft()
-            token_counts[state] = count
-            budget -= count
+        # No running prompt is in the way, but the first waiting one may lack pages. Those that pass it take pages too,
+        # so only so many may.
+        if self._can_admit(draft) and (first := self.waiting.first()):
+            most = self.cache.geometry.max_running_requests
+            while first.overtakers < most and self._admit_overtaking(draft, overtaken_tokens=first.uncached):
+                first.overtakers += 1
 
-    def _is_being_computed(self, prefix: PagedSequence, match: PrefixMatch, token_counts: TokenCounts) -> bool:
-        """Say whether this step computes more of `prefix`, so that waiting would give a longer prefix cache hit."""
+    def _serve_in_order(self, draft: _Draft) -> None:
+        if all(self._lengthen_chunk(draft, state) for state in draft.prompts):
+            self._admit_in_order(draft)
+
+    def _lengthen_chunk(self, draft: _Draft, state: RequestState) -> bool:
+        """Give a running prompt as much of the budget as it can use. Say whether the step now reaches its end."""
+        count = min(draft.tokens_left(state), state.limit_budget(draft.budget))
+        if count and self.cache.extend(state, draft.token_counts.get(state, 0) + count):
+            draft.add_chunk(state, count)
+        return not draft.tokens_left(state)
+
+    def _can_admit(self, draft: _Draft) -> bool:
+        return draft.may_admit and draft.budget > 0 and len(self.running) < self.cache.geometry.max_running_requests
+
+    def _admit_in_order(self, draft: _Draft) -> None:
+        """Add waiting requests to the step until the budget, the batch or the KV cache is full."""
+        while self._can_admit(draft) and (state := self.waiting.first()):
+            if not self._admit(draft, state, Lane.IN_ORDER, max_uncached=len(state.tokens)):
+                return
+
+    def _admit_overtaking(self, draft: _Draft, overtaken_tokens: int) -> bool:
+        """Admit one request that is short enough to overtake a prompt with that many tokens left, if there is one.
+
+        A request that must go on waiting can be overtaken in its turn.
+        """
+        max_uncached = overtaken_tokens // OVERTAKING_RATIO
+        while self._can_admit(draft) and (state := self.waiting.first_within(max_uncached)):
+            if self._admit(draft, state, Lane.OVERTAKING, max_uncached):
+                return True
+            max_uncached = min(max_uncached, state.uncached // OVERTAKING_RATIO)
+        return False
+
+    def _admit(self, draft: _Draft, state: RequestState, lane: Lane, max_uncached: int) -> bool:
+        """Add a waiting request to the step, unless it is better off waiting or the KV cache has no room for it."""
+        room = CacheRoom(releases=self._releases, limits=self.cache.limits, transfers_ended=self.cache.transfers_ended)
+        if room == state.refused_at:  # Nothing has made room since, and matching a long prompt is slow.
+            return False
+        prefix = state.cacheable_prefix()
+        match = self.cache.match(prefix)
+        if (uncached := self._count_uncached(state, match)) > max_uncached:  # Its prefix was evicted while it waited.
+            self.waiting.set_uncached(state, uncached)
+            return False
+        if self._is_being_computed(prefix, match, draft.prompts):
+            return False
+        count = self.cache.admit(state, match, chunk=state.limit_budget(draft.budget), headroom=self._headroom(draft))
+        if not count:
+            state.refused_at = room
+            return False
+        if state.cached_tokens is None:
+            state.cached_tokens = min(state.computed, state.prompt_length)
+        self.waiting.note_admitted(state, lane)
+        self.running[state.request.id] = state
+        if len(state.tokens) - state.computed > 1:
+            draft.prompts.append(state)
+        draft.add_chunk(state, count)
+        return True
+
+    def _headroom(self, draft: _Draft) -> int:
+        """Count the full pages that a newcomer must leave free, so that it is not preempted at once.
+
+        They are those that the running prompts have yet to take, and a spare one for each running request.
+        """
+        page_size = self.cache.page_size
+        promised = sum(pages_for(len(state.tokens), page_size) - len(state.pages) for state in draft.prompts)
+        return promised + len(self.running)
+
+    def _count_uncached(self, state: RequestState, match: PrefixMatch) -> int:
+        return len(state.tokens) - match.resumable * self.cache.page_size
+
+    def _is_being_computed(self, prefix: PagedSequence, match: PrefixMatch, prompts: list[RequestState]) -> bool:
+        """Say whether a running prompt is about to compute more of `prefix`, so that waiting gives a longer hit."""
+        if len(prefix.tokens) <= (match.resumable + 1) * self.cache.page_size:  # No further page could serve it.
+            return False
         return any(
             prefix.pages_shared_with(other, self.cache.page_size) > max(match.resumable, len(other.nodes))
-            for other, count in token_counts.items()
-            if count > 1
+            for other in prompts
         )
-
-    def _build_step(self, token_counts: TokenCounts) -> ScheduledStep:
-        """Flatten the chosen requests into one batch, with a row for each token to compute."""
-        tokens = array("i")
-        positions = array("i")
-        table_starts = array("i")
-        full_pages = array("i")
-        logit_rows = array("i")
-        sampled = []
-        for state, count in token_counts.items():
-            start = state.computed
-            stop = start + count
-            if count == 1:  # This is the fast path for decode.
-                tokens.append(state.tokens[start])
-                positions.append(start)
-                table_starts.append(len(full_pages))
-            else:
-                tokens += state.tokens[start:stop]
-                positions.frombytes(np.arange(start, stop, dtype=np.int32).tobytes())
-                table_starts += array("i", [len(full_pages)]) * count
-            full_pages += state.pages
-            if stop == len(state.tokens):
-                sampled.append(state)
-                logit_rows.append(len(tokens) - 1)
-        has_prefill = len(logit_rows) < len(tokens)
-        scored = _prompt_logprob_rows(token_counts) if has_prefill else {}
-        if scored:
-            logit_rows = array("i", sorted(chain(logit_rows, *scored.values())))
-        batch = Batch(
-            tokens=np.asarray(tokens),
-            positions=np.asarray(positions),
-            table_starts=np.asarray(table_starts),
-            pages=self.cache.page_table(full_pages),
-            sampled=np.asarray(logit_rows),
-        )
-        return ScheduledStep(token_counts=token_counts, sampled_requests=sampled, batch=batch, scored=scored)
-
-
-def _prompt_logprob_rows(token_counts: TokenCounts) -> dict[RequestState, range]:
-    """Find the rows of the batch whose logits give the log-probabilities that requests want of their prompts."""
-    scored = {}
-    first_row = 0
-    for state, count in token_counts.items():
-        start = state.unscored.start - state.computed
-        stop = min(state.unscored.stop - state.computed, count)
-        if start < stop:
-            scored[state] = range(first_row + start, first_row + stop)
-        first_row += count
-    return scored

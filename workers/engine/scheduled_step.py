@@ -1,0 +1,74 @@
+"""One step as the scheduler has chosen it, and its flattening into a batch."""
+
+from array import array
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from kvcache.cache import HybridKVCache
+from workers.batch import Batch
+from workers.engine.request_state import RequestState
+
+TokenCounts = dict[RequestState, int]
+"""The requests of one step, in order, with the number of tokens that each computes."""
+
+
+@dataclass(frozen=True)
+class ScheduledStep:
+    """What the scheduler has chosen for one step. Only `batch` is sent to the other ranks."""
+
+    token_counts: TokenCounts
+    sampled_requests: list[RequestState]  # those that reach their last known token, and so get a new one
+    batch: Batch
+    scored: dict[RequestState, range]  # the rows of the batch that give each request's prompt log-probabilities
+
+
+def build_step(token_counts: TokenCounts, cache: HybridKVCache) -> ScheduledStep:
+    """Flatten the chosen requests into one batch, with a row for each token to compute."""
+    tokens = array("i")
+    positions = array("i")
+    table_starts = array("i")
+    full_pages = array("i")
+    logit_rows = array("i")
+    sampled = []
+    for state, count in token_counts.items():
+        start = state.computed
+        stop = start + count
+        if count == 1:  # This is the fast path for decode.
+            tokens.append(state.tokens[start])
+            positions.append(start)
+            table_starts.append(len(full_pages))
+        else:
+            tokens += state.tokens[start:stop]
+            positions.frombytes(np.arange(start, stop, dtype=np.int32).tobytes())
+            table_starts += array("i", [len(full_pages)]) * count
+        full_pages += state.pages
+        if stop == len(state.tokens):
+            sampled.append(state)
+            logit_rows.append(len(tokens) - 1)
+    has_prefill = len(logit_rows) < len(tokens)
+    scored = _prompt_logprob_rows(token_counts) if has_prefill else {}
+    if scored:
+        logit_rows = array("i", sorted(chain(logit_rows, *scored.values())))
+    batch = Batch(
+        tokens=np.asarray(tokens),
+        positions=np.asarray(positions),
+        table_starts=np.asarray(table_starts),
+        pages=cache.page_table(full_pages),
+        sampled=np.asarray(logit_rows),
+    )
+    return ScheduledStep(token_counts=token_counts, sampled_requests=sampled, batch=batch, scored=scored)
+
+
+def _prompt_logprob_rows(token_counts: TokenCounts) -> dict[RequestState, range]:
+    """Find the rows of the batch whose logits give the log-probabilities that requests want of their prompts."""
+    scored = {}
+    first_row = 0
+    for state, count in token_counts.items():
+        start = state.unscored.start - state.computed
+        stop = min(state.unscored.stop - state.computed, count)
+        if start < stop:
+            scored[state] = range(first_row + start, first_row + stop)
+        first_row += count
+    return scored
