@@ -1,13 +1,24 @@
 """How kernels are compiled, and where the compiled code is kept."""
 
 import hashlib
-import os
+import logging
+import pickle
+import sys
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import llvmlite
 import numba
-from numba.core import config
+import numpy as np
+from numba.core import serialize
+from numba.core.caching import NullCache
+from numba.core.compiler import CompileResult
+
+from workers.kernels.disk_cache import CheckedFolder, cache_root
+
+logger = logging.getLogger("muntin")
 
 Compiled = Callable[..., Any]
 
@@ -23,23 +34,44 @@ def kernel(function: Compiled) -> Compiled:
 
 def entry(function: Compiled) -> Compiled:
     """Compile a function that Python calls. It runs without the GIL, and is cached on disk with all that it calls."""
-    former = config.CACHE_DIR
-    config.CACHE_DIR = str(_cache_folder())
-    try:
-        compiled: Compiled = numba.njit(nogil=True, cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # no folder can be written
-        compiled = numba.njit(nogil=True, **_OPTIONS)(function)
-    finally:
-        config.CACHE_DIR = former
-    return compiled
+    compiled = numba.njit(nogil=True, **_OPTIONS)(function)
+    compiled._cache = _EntryCache(function)
+    return cast(Compiled, compiled)
 
 
-def _cache_folder() -> Path:
-    """Return the folder for compiled code.
+class _EntryCache(NullCache):
+    """Keeps each signature of an entry in a file of its own.
 
-    numba notices changes only to an entry's own file, so the folder is named after a hash of all the sources.
+    numba's own cache will not do. It notices changes only to an entry's own source file, it fails on a damaged file or
+    a full disk, and two processes that add to its index at once can swap their code.
     """
+
+    def __init__(self, function: Compiled) -> None:
+        self._name = function.__name__
+        self._module = function.__module__
+        self._folder = CheckedFolder(cache_root() / "kernels" / _hash_of_sources())
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        context.refresh()
+        contents = self._folder.read(self._file_name(signature, context.codegen()))
+        return None if contents is None else CompileResult._rebuild(context, *pickle.loads(contents))
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        assert not result.library.has_dynamic_globals, "code that holds this process's addresses cannot be kept"
+        try:
+            self._folder.write(self._file_name(signature, result.codegen), serialize.dumps(result._reduce()))
+        except OSError as error:
+            logger.warning("The kernel %s cannot be kept, so every load will compile it: %s", self._name, error)
+
+    def _file_name(self, signature: Any, codegen: Any) -> str:
+        """Name the file after all that its code depends on, apart from the sources."""
+        versions = (sys.version, numba.__version__, llvmlite.__version__, np.__version__)
+        key = repr((self._module, str(signature), codegen.magic_tuple(), versions))
+        return f"{self._name}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+
+
+@cache
+def _hash_of_sources() -> str:
     here = Path(__file__).parent
     sources = b"".join(file.read_bytes() for file in sorted([*here.glob("*.py"), here.parent / "noise.py"]))
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return root / "muntin" / "kernels" / hashlib.sha256(sources).hexdigest()[:16]
+    return hashlib.sha256(sources).hexdigest()[:16]

@@ -4,6 +4,7 @@
 - `compressed`, `compressor`, `indexer` and `rope`: compressed attention (DeepSeek-V4).
 - `moe`, `rowwise` and `sampling`: the fused MoE, norms and activations, and token sampling.
 - `device_batch`, `pages`, `graphs` and `serving`: attention metadata, page tables, CUDA graphs and the warm-up.
+- `triton_cache`: where compiled kernels are kept.
 
 Each kernel stands beside the function that launches it. A launch may depend on the shapes of tensors but never on their
 values, so nothing here waits for the device and a CUDA graph can replay any of it.

@@ -4,13 +4,13 @@ import logging
 import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 
 from kvcache.slabs import KVStorage
 from workers.batch import Batch
 from workers.distributed.collectives import ProcessGroup
+from workers.kernels.gpu import triton_cache
 from workers.kernels.gpu.backend import TritonKernels
 from workers.kernels.gpu.chip import Chip
 from workers.kernels.gpu.graphs import DecodeGraphs, dummy_batch
@@ -29,8 +29,7 @@ class ServingKernels(TritonKernels):
     def __init__(self, storage: KVStorage, group: ProcessGroup, spec: EngineSpec) -> None:
         super().__init__(storage, group, getattr(torch, spec.dtype), Chip.of(storage.device))
         self._spec = spec
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        os.environ.setdefault("TRITON_CACHE_DIR", str(cache / "muntin" / "triton"))
+        triton_cache.install()
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns that its default will change
 
     def compile(self, forward: Callable[[], torch.Tensor]) -> Callable[[Batch], torch.Tensor]:
