@@ -66,6 +66,11 @@ def is_at_gate(state):
 def add_gate(module):
     """Hide the newest token of each held request from the scheduler, which then finds nothing to compute for it."""
     schedule = module.Scheduler.schedule
+    build_step = module.build_step
+
+    def build_step_without_held(token_counts, cache):
+        token_counts = {state: count for state, count in token_counts.items() if count}
+        return build_step(token_counts, cache) if token_counts else None
 
     def gated_schedule(self):
         if not is_gate_closed():
@@ -79,6 +84,7 @@ def add_gate(module):
         return step
 
     module.Scheduler.schedule = gated_schedule
+    module.build_step = build_step_without_held
 
 
 def excuse_held_engines(module):
