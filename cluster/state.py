@@ -1,18 +1,36 @@
 """The records that node agents, the controller and the Serve deployments exchange."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from enum import IntEnum, StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from cluster.hub import ModelSource
 from cluster.memory_plan import MemoryPlan
 from kvcache.dtype import DType
+from kvcache.geometry import Geometry
 from kvcache.host_tier import TierUsage
 from workers.spec import DeviceKind
 from workers.status import EngineStatus
 
 SHUN_SECONDS = 5.0
 """How long a group that failed a request is avoided. By then the controller has dropped it, unless it is well."""
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    load: float
+    drain: float
+    hang: float
+
+
+@dataclass(frozen=True)
+class AgentSettings:
+    """The settings that can change without restarting a node's groups."""
+
+    timeouts: Timeouts
+    spares: int
+    tiers: Mapping[str, int] = field(default_factory=dict)  # how many host tiers each fingerprint may have
 
 
 @dataclass(frozen=True)
@@ -37,7 +55,7 @@ class GroupSpec:
     id: str
     model: str
     fingerprint: str  # of the model's configuration
-    source: ModelSource
+    source: ModelSource | None  # Reports leave it out, since it is large.
     memory_plan: MemoryPlan
     node: str
     devices: tuple[Device, ...]
@@ -53,6 +71,13 @@ class ModelState(StrEnum):
     READY = "ready"
     DRAINING = "draining"
     FAILED = "failed"
+
+
+class NodeState(StrEnum):
+    JOINING = "joining"  # its agent has not reported yet
+    READY = "ready"
+    LAGGING = "lagging"  # its agent's answer is overdue, so new groups go elsewhere if they can
+    SILENT = "silent"  # its agent stopped answering, and is being replaced
 
 
 class GroupState(StrEnum):
@@ -83,10 +108,15 @@ class Group:
     engine: EngineStatus | None = None
 
     @property
-    def memory_plan(self) -> MemoryPlan:
-        """The plan that it started with, at the size that its engine last reported."""
+    def geometry(self) -> Geometry:
+        """The size that its engine last reported, or else the one that it started with."""
+        return self.engine.geometry if self.engine else self.spec.memory_plan.geometry
+
+    @property
+    def bytes(self) -> int:
+        """What it takes of each of its devices, at that size."""
         plan = self.spec.memory_plan
-        return replace(plan, geometry=self.engine.geometry) if self.engine else plan
+        return plan.bytes if self.geometry.pages == plan.geometry.pages else replace(plan, geometry=self.geometry).bytes
 
 
 @dataclass(frozen=True)
@@ -120,6 +150,32 @@ class NodeReport:
     endings: tuple[EndedGroup, ...] = ()  # repeated until the controller has seen them
     memory: int = 0  # of the host, CPU devices included
     tiers: tuple[Tier, ...] = ()
+
+
+class GroupUsage(NamedTuple):
+    """The fields of a `Group` that change with its traffic."""
+
+    in_flight: int
+    last_used: float
+    engine: EngineStatus | None
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """Stands in for a `NodeReport` when nothing but usage has changed. It is much cheaper to send and to take in."""
+
+    node: str
+    serial: int
+    usage: Mapping[str, GroupUsage]  # by group
+    tiers: tuple[Tier, ...] = ()
+
+    def applied_to(self, report: NodeReport) -> NodeReport:
+        groups = []
+        for group in report.groups:
+            usage = self.usage.get(group.spec.id)
+            is_news = usage and usage != (group.in_flight, group.last_used, group.engine)
+            groups.append(replace(group, **usage._asdict()) if usage and is_news else group)
+        return replace(report, serial=self.serial, groups=tuple(groups), tiers=self.tiers)
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,24 @@
 """The controller: answers the gateway and the model deployments, and runs the loops that reconcile the cluster."""
 
 import asyncio
+import gc
 import logging
 import os
-import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
-import ray
-from ray import serve
-
 from cluster.config import DeployedConfig
 from cluster.control import reports
+from cluster.control.agent_link import CHECK_SECONDS
 from cluster.control.fleet import Fleet, ModelRecord
+from cluster.control.ledger import Openings
+from cluster.control.model_record import CrashStreak, LoadFailure
 from cluster.control.nodes import Nodes
+from cluster.control.ray_runtime import RayRuntime
 from cluster.control.rebuild.coordinator import RebuildCoordinator
-from cluster.control.reconciler import Reconciler
+from cluster.control.reconciler import Reconciler, log_cache
+from cluster.control.runtime import ClusterRuntime
 from cluster.control.store import Store
 from cluster.errors import ApiError, unavailable
 from cluster.hub import ModelSource
@@ -28,49 +31,75 @@ from workers import logs
 logger = logging.getLogger("muntin")
 
 SURVEY_SECONDS = 2.0
-WAITING_TICK_SECONDS = 0.1
-"""Turns and back-offs end by the clock, so the plan is made this often while anyone waits."""
-
 WATCH_SECONDS = 30.0
+
+SETTLE_SECONDS = 120.0
+"""The longest that a call waits for the nodes' first reports, beyond `hang_timeout`."""
+
+LEAVE_SECONDS = 120.0
+"""What an unload gets beyond `drain_timeout` and `hang_timeout`, for its processes to end."""
+
+REPORT_SECONDS = 1.0
+REPORT_NODES = 8
+"""A cluster report asks this many nodes for the usage of the moment. That of any others is a heartbeat old."""
 
 
 class Controller:
     """The cluster's one controller. Every method is safe to repeat, since Ray calls it again after a restart."""
 
-    def __init__(self, identity: ActorNames, deployment: DeployedConfig) -> None:
-        logs.configure()
-        self._identity = identity
-        self._store = Store(identity.controller)
+    def __init__(self, identity: ActorNames, deployment: DeployedConfig, runtime: ClusterRuntime | None = None) -> None:
+        if runtime is None:
+            logs.configure()
+            runtime = RayRuntime(identity)
+        self._runtime = runtime
+        self._store = Store(runtime)
         stored = self._store.load()
         self._deployment, self._fleet = stored or (deployment, Fleet(deployment.config))
         if stored:
-            self._fleet.record(time.time(), "restarted", None, "the controller has restarted")
-        self._changes = ChangeSignal()
+            self._fleet.record(runtime.now(), "restarted", None, "the controller has restarted")
+        self._model_changes: defaultdict[str, ChangeSignal] = defaultdict(ChangeSignal)
+        self._settling = ChangeSignal()
         self._stale = asyncio.Event()
-        self._nodes = Nodes(identity, self._fleet, self._changed)
-        self._reconciler = Reconciler(self._fleet, self._nodes, save=self._save, changed=self._changed)
-        self._ledger_lock = asyncio.Lock()
-        self._rebuilds = RebuildCoordinator(
-            self._fleet, self._nodes, ledger_lock=self._ledger_lock, save=self._save, changed=self._changed
+        self._frozen_for: DeployedConfig | None = None
+        self._nodes = Nodes(
+            fleet=self._fleet,
+            runtime=runtime,
+            epoch=self._store.next_epoch(),
+            changed=self._changed,
+            started=lambda spec: log_cache(self._fleet, spec, runtime.now()),
         )
-        self._loops = [background(self._keep_reconciling()), background(self._keep_surveying())]
+        self._reconciler = Reconciler(self._fleet, self._nodes, runtime, changed=self._changed)
+        self._rebuilds = RebuildCoordinator(self._fleet, self._nodes, runtime, save=self._save, changed=self._changed)
+        self._loops = [background(self._keep_reconciling()), background(self._keep_checking())]
+        background(self._keep_surveying())
 
     async def configure(self, deployment: DeployedConfig) -> None:
         """Adopt a deployment's configuration if it is newer than the present one."""
         if deployment.built_at > self._deployment.built_at:
             self._deployment = deployment
             self._fleet.configure(deployment.config)
-            self._fleet.record(time.time(), "configured", None, "a new configuration was deployed")
-            self._nodes.surveyed = False
+            self._fleet.record(self._runtime.now(), "configured", None, "a new configuration was deployed")
+            self._nodes.configure()
+            self._changed()
             self._save()
             await self._nodes.survey()
 
     async def source(self, name: str, fingerprint: str) -> ModelSource:
-        """Return where a model's files are, describing it first if need be. Raises if they cannot be read."""
+        """Return where a model's files are, describing it first if need be. Raises if they cannot be read.
+
+        This loads nothing, so a deployment that starts late does not undo an unload.
+        """
         model = self._model(name, fingerprint)
-        if not model.source:
-            await self._wait_for(model, lambda: model.source is not None)
-        assert model.source
+        past_failure = self._past_failure(model)
+        model.readers += 1
+        try:
+            while not model.source:  # Describing ends by itself, with a failure if it stalls.
+                self._check_failure(model, past_failure)
+                self._stale.set()
+                await self._model_changes[name].next(WATCH_SECONDS)
+                self._check_configured(model)
+        finally:
+            model.readers -= 1
         return model.source
 
     async def reject_source(self, name: str, fingerprint: str, source: ModelSource, cause: str) -> None:
@@ -78,30 +107,30 @@ class Controller:
         model = self._model(name, fingerprint)
         if model.source == source and not model.preparing and not self._fleet.groups(model):
             self._fleet.forget_source(model)
-            self._fleet.fail(model, cause, time.time(), permanent=True)
+            self._fleet.fail(model, cause, self._runtime.now(), permanent=True)
             self._changed()
 
     async def acquire(self, name: str, fingerprint: str, excluded: frozenset[str]) -> Routes:
         """Load the model if need be, and return once it has a group other than the `excluded` ones."""
         model = self._model(name, fingerprint)
-        shunned_until = time.monotonic() + SHUN_SECONDS
+        shunned_until = self._runtime.now() + SHUN_SECONDS
 
         def usable() -> bool:
-            ready = self._fleet.routes(model).ready
-            return any(route.group not in excluded or time.monotonic() > shunned_until for route in ready)
+            ready = self._fleet.groups(model, GroupState.READY)
+            return any(group.spec.id not in excluded or self._runtime.now() > shunned_until for group in ready)
 
-        await self._wait_for(model, usable)
+        # A client that retried would load the model again.
+        await self._wait_for(model, usable, unavailable(name, "it was unloaded while this request waited", None))
         return self._fleet.routes(model)
 
     async def watch(self, name: str, fingerprint: str, seen: tuple[frozenset[str], str] | None) -> Routes:
         """Return the model's routes once their summary differs from `seen`, or after `WATCH_SECONDS`."""
-        await self._wait_for_nodes()
-        deadline = time.monotonic() + WATCH_SECONDS
-        while True:
-            routes = self._fleet.routes(self._model(name, fingerprint))
-            if routes.summary != seen or time.monotonic() > deadline:
-                return routes
-            await self._changes.next(WATCH_SECONDS)
+        await self._wait_until_known(self._model(name, fingerprint))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(WATCH_SECONDS):
+                while self._fleet.routes(self._model(name, fingerprint)).summary == seen:
+                    await self._model_changes[name].next()
+        return self._fleet.routes(self._model(name, fingerprint))
 
     async def load(self, name: str) -> reports.Json:
         model = self._model(name)
@@ -111,43 +140,58 @@ class Controller:
             ready = fleet.groups(model, GroupState.READY)
             return bool(ready) and not model.preparing and not fleet.groups(model, GroupState.LOADING)
 
-        await self._wait_for(model, loaded)
-        return reports.model_report(fleet, model, time.time())
+        if model.crashes.count:  # An operator's call ends the back-off.
+            model.crashes = CrashStreak()
+            fleet.touch(model)
+            self._changed()
+        overruled = ApiError(409, "model_unloaded", f"Model {name!r} was unloaded before this load had ended.", "model")
+        await self._wait_for(model, loaded, overruled)
+        return reports.model_report(fleet, model, self._runtime.now())
 
     async def unload(self, name: str) -> reports.Json:
+        """End the model's groups and any load that is under way. Raises a 409 unless the model ends unloaded."""
         model = self._model(name)
         if model.config.pinned:
             raise ApiError(
                 409, "model_pinned", f"Model {name!r} is pinned; deploy it with pinned: false first.", "model"
             )
-        await self._wait_for_nodes()
-        model.wanted = False
-        leaving = {group.spec.id for group in self._fleet.groups(model)}
+        self._fleet.unload(model)
         self._changed()
-        while any(group.spec.id in leaving for group in self._fleet.groups(model)) and not model.wanted:
-            await self._changes.next()
-        return reports.model_report(self._fleet, model, time.time())
+        self._save()
+        config = self._fleet.config
+        patience = config.drain_timeout + 2 * config.hang_timeout + LEAVE_SECONDS
+        try:
+            async with asyncio.timeout(patience):
+                while not model.wanted and (self._fleet.groups(model) or not self._fleet.knows(model)):
+                    await self._model_changes[name].next()
+                    model = self._model(name)
+        except TimeoutError:
+            message = f"Model {name!r} is still draining after {patience:g} s."
+            raise ApiError(409, "model_in_use", message, "model") from None
+        if model.wanted:
+            message = f"Model {name!r} was asked for again while it was being unloaded."
+            raise ApiError(409, "model_in_use", message, "model")
+        return reports.model_report(self._fleet, model, self._runtime.now())
 
     async def cluster(self) -> reports.Json:
-        await self._wait_for_nodes()
-        await self._nodes.refresh(group.spec.node for group in self._fleet.all_groups())
-        return reports.cluster_report(self._fleet, time.time()) | {"controller": {"pid": os.getpid()}}
+        await self._refresh()
+        return reports.cluster_report(self._fleet, self._runtime.now()) | {"controller": {"pid": os.getpid()}}
 
     async def overview(self) -> reports.Json:
-        await self._wait_for_nodes()
-        await self._nodes.refresh(group.spec.node for group in self._fleet.all_groups())
-        return reports.overview(self._fleet, time.time())
+        await self._refresh()
+        return reports.overview(self._fleet, self._runtime.now())
 
     async def cache(self, name: str) -> reports.Json:
         model = self._model(name)
-        await self._wait_for_nodes()
+        await self._wait_until_known(model)
         return await self._rebuilds.report(model)
 
     async def rebuild(self, request: RebuildRequest) -> reports.Json:
         model = self._model(request.model)
-        await self._wait_for_nodes()
-        while not model.source and not model.failure:
-            await self._changes.next(1.0)
+        await self._wait_until_known(model)
+        while not model.source and not model.failure:  # Describing ends by itself, with a failure if it stalls.
+            await self._model_changes[model.name].next(WATCH_SECONDS)
+            self._check_configured(model)
         return await self._rebuilds.request(model, request)
 
     async def cancel_rebuild(self, name: str) -> reports.Json:
@@ -157,62 +201,115 @@ class Controller:
 
     def _model(self, name: str, fingerprint: str | None = None) -> ModelRecord:
         model = self._fleet.models.get(name)
-        if model is None or fingerprint not in (None, model.config.fingerprint):
+        if model is None or fingerprint not in (None, model.fingerprint):
             raise unavailable(name, "its configuration is being changed", retry_after=2)
         return model
 
-    async def _wait_for(self, model: ModelRecord, condition: Callable[[], bool]) -> None:
+    def _check_configured(self, model: ModelRecord) -> None:
+        if self._fleet.models.get(model.name) is not model:
+            raise unavailable(model.name, "its configuration is being changed", retry_after=2)
+
+    def _past_failure(self, model: ModelRecord) -> LoadFailure | None:
+        """Return the model's failure if it deserves another try. A pin's lack of room is always as good as new."""
+        standing = model.has_just_failed(self._runtime.now()) or (model.config.pinned and model.lacks_room)
+        return None if standing else model.failure
+
+    def _check_failure(self, model: ModelRecord, past_failure: LoadFailure | None) -> None:
+        failure = model.failure
+        if failure is None or failure is past_failure or not self._fleet.knows(model):
+            return
+        if self._fleet.groups(model, GroupState.LOADING, GroupState.READY):
+            return
+        if not (model.lacks_room and self._fleet.expected):  # Otherwise a node is about to bring room.
+            raise unavailable(model.name, failure.cause, failure.retry_after(self._runtime.now()))
+
+    async def _wait_for(self, model: ModelRecord, condition: Callable[[], bool], if_unloaded: ApiError) -> None:
         """Want the model, with the right to evict for it, until `condition` holds or the model cannot be had."""
-        await self._wait_for_nodes()
-        since = time.time()
+        if model.wanted and condition():
+            return
+        since = self._runtime.now()
         config = self._fleet.config
         patience = 2 * config.load_timeout + config.drain_timeout  # for others to load and leave, and to load
-        deadline = since + patience
-        # A pin's lack of room is checked at every turn, so it is as good as new. Any other failure gets another try.
-        standing = model.backing_off(since) or (model.config.pinned and model.lacks_room)
-        past_failure = None if standing else model.failure
+        deadline = max(since, model.crashes.restart_at) + patience
+        past_failure = self._past_failure(model)
+        unloads = model.unloads
         model.waiting.append(since)
+        self._stale.set()
         try:
-            while not condition():
-                self._model(model.name, model.config.fingerprint)
-                failure = model.failure
-                if failure and failure is not past_failure and not self._fleet.groups(model):
-                    raise unavailable(model.name, failure.cause, failure.retry_after(time.time()))
-                if model.preparing:  # a download may take any time, and fails by itself if it stalls
-                    deadline = time.time() + patience
-                if time.time() > deadline:
+            while model.unloads == unloads:
+                if model.wanted and condition():
+                    return
+                self._check_configured(model)
+                self._check_failure(model, past_failure)
+                now = self._runtime.now()
+                if model.preparing or not self._nodes.settled:  # These may take any time, and end by themselves.
+                    deadline = max(deadline, now + patience)
+                if now > deadline:
                     raise unavailable(model.name, f"it was not ready within {patience:g} s")
                 if not model.wanted:
-                    model.wanted = True
-                    self._stale.set()
-                await self._changes.next(1.0)
+                    self._fleet.want(model)
+                    self._changed()
+                    continue
+                await self._model_changes[model.name].next(1.0)
+            raise if_unloaded
         finally:
             model.waiting.remove(since)
+            self._stale.set()  # Devices may have been promised to it.
 
-    async def _wait_for_nodes(self) -> None:
-        """Wait until every node has reported, so that a missing group or device is really missing."""
-        while not self._nodes.settled:
-            await self._changes.next(1.0)
+    async def _wait_until_known(self, model: ModelRecord | None = None) -> None:
+        """Wait until the controller has found its nodes, and has heard from all that held a group of `model`."""
+        try:
+            async with asyncio.timeout(SETTLE_SECONDS + self._fleet.config.hang_timeout):
+                while not self._nodes.settled:
+                    await self._settling.next()
+                while model and not self._fleet.knows(model):
+                    await self._model_changes[model.name].next(1.0)
+        except TimeoutError:
+            raise ApiError(503, "controller_unavailable", "Ray's nodes do not answer.", retry_after=5) from None
+
+    async def _refresh(self) -> None:
+        await self._wait_until_known()
+        await self._nodes.refresh(self._nodes.least_refreshed(REPORT_NODES), REPORT_SECONDS)
 
     def _changed(self) -> None:
+        """Have a plan made, and wake those who wait for a model that has changed."""
         self._stale.set()
-        self._changes.announce()
+        self._announce()
+
+    def _announce(self) -> None:
+        if self._nodes.settled:
+            self._settling.announce()
+        while self._fleet.unannounced:
+            if signal := self._model_changes.pop(self._fleet.unannounced.pop(), None):
+                signal.announce()
 
     def _save(self) -> None:
         self._store.save(self._deployment, self._fleet)
 
     async def _keep_reconciling(self) -> None:
+        """Plan after each change, and when a back-off ends."""
         while True:
             self._stale.clear()
             try:
-                async with self._ledger_lock:
-                    await self._reconciler.reconcile()
+                seconds = self._reconciler.reconcile()
+                self._save()
+                self._announce()
             except Exception:
                 logger.exception("Reconciling failed, and will be tried again.")
                 await asyncio.sleep(1)
-            awaited = any(model.waiting for model in self._fleet.models.values())
+                continue
+            await asyncio.sleep(0)  # The plan itself may have asked for another, and calls must be served in between.
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._stale.wait(), WAITING_TICK_SECONDS if awaited else SURVEY_SECONDS)
+                async with asyncio.timeout(seconds):
+                    await self._stale.wait()
+
+    async def _keep_checking(self) -> None:
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            try:
+                self._nodes.check()
+            except Exception:
+                logger.exception("Checking the node agents failed, and will be tried again.")
 
     async def _keep_surveying(self) -> None:
         """Follow Ray's list of nodes until the application is deleted, and then end all of Muntin's actors."""
@@ -221,17 +318,33 @@ class Controller:
             try:
                 await self._nodes.survey()
                 await asyncio.sleep(SURVEY_SECONDS)
-                unlisted = 0 if await asyncio.to_thread(_is_deployed, self._identity.app) else unlisted + 1
+                unlisted = 0 if await self._runtime.is_deployed() else unlisted + 1
+                await self._size_idle_models()
+                self._freeze_heap()
             except Exception:
                 logger.exception("Surveying the cluster failed, and will be tried again.")
                 await asyncio.sleep(SURVEY_SECONDS)
-        self._loops[0].cancel()
+        for loop in self._loops:
+            loop.cancel()
         self._nodes.dismiss()
         self._store.erase()
-        ray.kill(ray.get_runtime_context().current_actor)
+        self._runtime.exit()
 
+    async def _size_idle_models(self) -> None:
+        """Work out ahead what the overview shows of unloaded models, since a first plan takes milliseconds each."""
+        capacity = self._fleet.capacity
+        openings: Openings = {}
+        for model in list(self._fleet.models.values()):
+            if model.source and not model.hosts and not model.rebuilt and model.memo.idle_plan is None:
+                reports.shown_plan(self._fleet, model, openings)
+                await asyncio.sleep(0)
+                if self._fleet.capacity != capacity:
+                    capacity = self._fleet.capacity
+                    openings.clear()
 
-def _is_deployed(app: str) -> bool:
-    """Say whether the application exists. `serve.status` is slow, so it is asked only if no replica is to be seen."""
-    names = (actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True))
-    return any(name.startswith(f"SERVE_REPLICA::{app}#") for name in names) or app in serve.status().applications
+    def _freeze_heap(self) -> None:
+        """Hide the models' descriptions from the garbage collector, which would take half a second to walk 500."""
+        if self._frozen_for is not self._deployment:
+            if all(model.source or model.failure for model in self._fleet.models.values()):
+                self._frozen_for = self._deployment
+                gc.freeze()

@@ -4,24 +4,35 @@ It changes only through the methods here, each given the time. Nothing here wait
 """
 
 import logging
-import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from cluster.config import ClusterConfig, ModelConfig
+from cluster.config import ClusterConfig
+from cluster.control.inventory import Inventory, outline
 from cluster.control.memory_planner import weight_bytes
+from cluster.control.model_record import CrashStreak, LoadFailure, backoff_after
+from cluster.control.model_record import ModelRecord as ModelRecord
 from cluster.control.placement import Resident
-from cluster.control.rebuild.transaction import ModelSize, RebuildTransaction
 from cluster.hub import ModelSource
-from cluster.state import Device, EndedGroup, Group, GroupSpec, GroupState, ModelState, NodeReport, Route, Routes
+from cluster.state import (
+    Device,
+    EndedGroup,
+    Group,
+    GroupSpec,
+    GroupState,
+    ModelState,
+    NodeReport,
+    NodeState,
+    Route,
+    Routes,
+)
 from workers.spec import DeviceKind
 
 logger = logging.getLogger("muntin")
 
-FIRST_BACKOFF = 2.0
-LONGEST_BACKOFF = 60.0
 EVENTS_KEPT = 200
+_WARNINGS = ("backoff", "failed", "lost", "rolled_back", "silent", "warning")
 
 
 @dataclass(frozen=True)
@@ -32,88 +43,73 @@ class Event:
     message: str
 
 
-@dataclass(frozen=True)
-class LoadFailure:
-    """Why a model could not be loaded, and when that may be tried again."""
-
-    cause: str
-    retry_at: float
-    streak: int  # failures in a row; 0 where there was merely no room, which costs nothing to check again
-    permanent: bool = False  # it lasts until someone mends the files or the configuration
-
-    def retry_after(self, now: float) -> int | None:
-        """Return the seconds that a client should wait before it asks again, or None if that would be in vain."""
-        return None if self.permanent else max(2, math.ceil(self.retry_at - now))
-
-
-@dataclass
-class ModelRecord:
-    """All that the controller knows and has decided about one configured model."""
-
-    config: ModelConfig
-    source: ModelSource | None = None
-    wanted: bool = False  # it should have its replicas, where there is room without evicting
-    last_used: float | None = None  # the last use of groups that are gone
-    failure: LoadFailure | None = None
-    revision: int = 0  # rebuilds committed
-    rebuilt: ModelSize | None = None  # the size that the last of those gave it
-    rebuild: RebuildTransaction | None = None  # the latest attempt
-    # The rest does not outlive the controller's process.
-    waiting: list[float] = field(default_factory=list)  # since when each caller has waited; they may evict
-    fetched: set[str] = field(default_factory=set)  # nodes whose copy of the weights was checked for this load
-    preparing: bool = False  # being described or fetched
-
-    @property
-    def name(self) -> str:
-        return self.config.name
-
-    @property
-    def is_rebuilding(self) -> bool:
-        return self.rebuild is not None and self.rebuild.is_open
-
-    @property
-    def lacks_room(self) -> bool:
-        return self.failure is not None and not self.failure.streak
-
-    def backing_off(self, now: float) -> bool:
-        return self.failure is not None and self.failure.streak > 0 and now < self.failure.retry_at
-
-
 class Fleet:
     """The controller's state: the configuration, each model's record, each node's last report, and the events."""
 
-    def __init__(self, config: ClusterConfig) -> None:
+    def __init__(self, config: ClusterConfig, stored: Iterable[ModelRecord] = ()) -> None:
         self.config = config
-        self.models: dict[str, ModelRecord] = {}
-        self.nodes: dict[str, NodeReport] = {}
+        self.models = {model.name: model for model in stored}
+        self.nodes = Inventory(self._node_changed)
+        self.troubled: dict[str, NodeState] = {}  # the nodes that are not ready
+        self.unheard = {node for model in self.models.values() for node in model.hosts}  # since the restart
+        self.expected: set[str] = set()  # nodes that should report soon, so that it is too early to refuse a model
+        self.contested: set[tuple[str, Device]] = set()  # devices where an eviction is ordered but not confirmed
         self.events: deque[Event] = deque(maxlen=EVENTS_KEPT)
+        self.events_recorded = 0
         self.event_counts: defaultdict[str | None, Counter[str]] = defaultdict(Counter)  # by model and kind
         self.can_grow_gpus = False  # whether Ray's autoscaler has a type of node with GPUs
-        self._gpu_nodes: set[str] = set()
-        self.configure(config)
+        self.gpu_nodes: set[str] = set()
+        self.capacity = 0  # rises whenever the room that evictions could make may have changed
+        self.unsaved: set[str] = set()  # the models that have changed since they were stored
+        self.unannounced: set[str] = set()  # and since their watchers were woken
+        self._match_models(config)
 
     def configure(self, config: ClusterConfig) -> None:
-        """Adopt a new configuration. A model keeps its record if its running groups could serve its new keys."""
+        """Adopt a new configuration, under which there may be room for the models that had none."""
+        for model in self.models.values():
+            if model.lacks_room:
+                model.failure = None
+        self._match_models(config)
+
+    def _match_models(self, config: ClusterConfig) -> None:
+        """Give each configured model a record. It keeps its own if its running groups could serve its new keys."""
         former = self.models
         self.config = config
         self.models = {}
         for keys in config.models:
             model = former.get(keys.name) or ModelRecord(keys)
-            if model.config.fingerprint != keys.fingerprint:
-                model = ModelRecord(keys, wanted=model.wanted, last_used=model.last_used)
+            if model.fingerprint != keys.fingerprint:
+                model = ModelRecord(keys, wanted=model.wanted, unloaded=model.unloaded, last_used=model.last_used)
             model.config = keys
-            if model.lacks_room:
-                model.failure = None
             model.wanted |= keys.pinned
             self.models[keys.name] = model
+            self.touch(model)
+        self.unannounced |= former.keys()
+        self._tiered = [model for model in self.models.values() if model.config.host_cache]
+        self.resized()
+
+    def touch(self, model: ModelRecord) -> None:
+        """Note that a model has changed, so that it is stored and its watchers are woken."""
+        model.hosts = frozenset({group.spec.node for group in self.groups(model)} | (model.hosts & self.unheard))
+        self.unsaved.add(model.name)
+        self.unannounced.add(model.name)
+
+    def resized(self) -> None:
+        """Note that what groups or host tiers take has changed, although no node has reported it."""
+        self.capacity += 1
+        self.nodes.forget_memos()
+
+    def knows(self, model: ModelRecord) -> bool:
+        """Say whether all of a model's groups are known. After a restart that takes a report from each of its nodes."""
+        return self.unheard.isdisjoint(model.hosts)
 
     def all_groups(self) -> Iterator[Group]:
         return (group for node in self.nodes.values() for group in node.groups)
 
     def groups(self, model: ModelRecord, *states: GroupState) -> list[Group]:
         """List the groups of the model's present configuration that are in one of `states`, or in any state."""
-        fingerprint = model.config.fingerprint
-        return [g for g in self.all_groups() if g.spec.fingerprint == fingerprint and (not states or g.state in states)]
+        named = self.nodes.groups_of(model.name)
+        return [g for g in named if g.spec.fingerprint == model.fingerprint and (not states or g.state in states)]
 
     def bytes_of(self, group: Group) -> int:
         """Return what a group takes of each of its devices.
@@ -125,12 +121,12 @@ class Fleet:
             return max(model.rebuild.former.bytes, model.rebuild.target.memory_plan.bytes)
         if model and model.rebuilt and group.state is not GroupState.DRAINING:
             return model.rebuilt.memory_plan.bytes
-        return group.memory_plan.bytes
+        return group.bytes
 
     def host_bytes(self, node: NodeReport) -> int:
         """Return what host tiers may take of a node's memory. They outlive groups, so each counts wherever it fits."""
         total = 0
-        for model in (model for model in self.models.values() if model.config.host_cache):
+        for model in self._tiered:
             config = model.config
             kind = self.kind_for(model)
             blocks = sum(device.kind is kind for device in node.devices) // config.tensor_parallel_size
@@ -150,7 +146,7 @@ class Fleet:
         """Return the kind of device that the model runs on. `auto` means a GPU if the cluster has or can get one."""
         if model.config.device != "auto":
             return DeviceKind(model.config.device)
-        return DeviceKind.GPU if self._gpu_nodes or self.can_grow_gpus else DeviceKind.CPU
+        return DeviceKind.GPU if self.gpu_nodes or self.can_grow_gpus else DeviceKind.CPU
 
     def state(self, model: ModelRecord) -> ModelState:
         states = {group.state for group in self.groups(model)}
@@ -176,36 +172,60 @@ class Fleet:
         )
         state = self.state(model)
         cause = model.failure.cause if model.failure and state is ModelState.FAILED else f"it is {state}"
+        if state is ModelState.LOADING and model.crashes.count > 1:
+            cause = f"its groups have crashed {model.crashes.count} times in a row"
         return Routes(ready=routes, cause=cause)
 
     def record(self, now: float, kind: str, model: str | None, message: str) -> None:
         """Add an event to the history that operators see, and log it."""
         self.events.append(Event(now, kind, model, message))
         self.event_counts[model][kind] += 1
-        level = logging.WARNING if kind in ("failed", "lost", "rolled_back", "warning") else logging.INFO
+        self.events_recorded += 1
+        level = logging.WARNING if kind in _WARNINGS else logging.INFO
         logger.log(level, "%s%s: %s", f"{model!r} " if model else "", kind, message)
+
+    def want(self, model: ModelRecord) -> None:
+        model.wanted = True
+        model.unloaded = False
+        self.touch(model)
+
+    def shelve(self, model: ModelRecord) -> None:
+        model.wanted = False
+        self.touch(model)
+
+    def unload(self, model: ModelRecord) -> None:
+        """Stop wanting a model until someone asks for it anew. Those who are waiting for it give up."""
+        model.unloaded = True
+        model.unloads += 1
+        model.fetched.clear()
+        model.crashes = CrashStreak()
+        self.shelve(model)
 
     def note_fetch(self, model: ModelRecord, node: str, source: ModelSource) -> None:
         """Record that a node has the model's weights. They may hold an untied head that was not counted before."""
         if model.source is None or model.is_rebuilding:  # the fetch is repeated, from the cache
             return
-        if model.rebuilt and source.description != model.source.description:
-            plan = model.rebuilt.memory_plan
-            plan = replace(plan, weight_bytes=weight_bytes(model.config, source.description, plan.dtype))
-            model.rebuilt = replace(model.rebuilt, memory_plan=plan)
-        model.source = source
+        if source != model.source:
+            if model.rebuilt:
+                plan = model.rebuilt.memory_plan
+                plan = replace(plan, weight_bytes=weight_bytes(model.config, source.description, plan.dtype))
+                model.rebuilt = replace(model.rebuilt, memory_plan=plan)
+                self.resized()
+            model.source = source
+            self.touch(model)
         model.fetched.add(node)
 
     def forget_source(self, model: ModelRecord) -> None:
         """Have the model described again, unless it is running: whoever mends its files may change any of them."""
         if not self.groups(model):
             model.source = None
+            self.touch(model)
 
     def fail(self, model: ModelRecord, cause: str, now: float, permanent: bool = False) -> None:
         """Record a failed attempt to load, so that the next one waits with exponential back-off."""
         streak = 1 + (model.failure.streak if model.failure else 0)
-        backoff = min(FIRST_BACKOFF * 2 ** min(streak - 1, 10), LONGEST_BACKOFF)
-        self._give_up(model, LoadFailure(cause, retry_at=now + backoff, streak=streak, permanent=permanent), now)
+        retry_at = now + backoff_after(streak)
+        self._give_up(model, LoadFailure(cause, retry_at=retry_at, streak=streak, permanent=permanent), now)
 
     def refuse(self, model: ModelRecord, cause: str, now: float, permanent: bool = False) -> None:
         """Record that no block has room for the model. This causes no back-off."""
@@ -218,25 +238,27 @@ class Fleet:
             model.fetched.clear()  # files can change between two loads
             if model.lacks_room:
                 model.failure = None
+            self.touch(model)
         for victim in victims:
             self.record(now, "evicted", victim.model, f"{victim.group} makes room for {spec.model}")
             if (owner := self.models.get(victim.model)) and not owner.waiting:
-                owner.wanted = bool(self.groups(owner, GroupState.LOADING, GroupState.READY))
+                left = {group.spec.id for group in self.groups(owner, GroupState.LOADING, GroupState.READY)}
+                if not owner.config.pinned and left <= {each.group for each in victims}:
+                    self.shelve(owner)
 
     def update_node(self, report: NodeReport, now: float) -> None:
-        """Take in a node's report, unless it is out of date, and record what has changed since the last one."""
+        """Take in a node's report, and record what has changed since the last one."""
         former = self.nodes.get(report.node)
-        if former and former.serial >= report.serial:
-            return
         self.nodes[report.node] = report
-        if any(device.kind is DeviceKind.GPU for device in report.devices):
-            self._gpu_nodes.add(report.node)
-        states = {group.spec.id: group.state for group in former.groups} if former else {}
+        if former is None:
+            self.hear_from(report.node)
+            if any(device.kind is DeviceKind.GPU for device in report.devices):
+                self.gpu_nodes.add(report.node)
+        loading = {group.spec.id for group in former.groups if group.state is GroupState.LOADING} if former else set()
         for group in report.groups:
-            if group.state is GroupState.READY and (model := self._model_of(group)):
-                if states.get(group.spec.id) is GroupState.LOADING:
-                    model.failure = None
-                    self.record(now, "ready", model.name, f"{group.spec.id} is ready")
+            if group.spec.id in loading and group.state is GroupState.READY and (model := self._model_of(group)):
+                model.failure = None
+                self.record(now, "ready", model.name, f"{group.spec.id} is ready")
         known = {ending.group.spec.id for ending in former.endings} if former else set()
         for ending in report.endings:
             if ending.group.spec.id not in known:
@@ -244,37 +266,71 @@ class Fleet:
 
     def lose_node(self, node: str, cause: str, now: float) -> None:
         report = self.nodes.pop(node, None)
-        self._gpu_nodes.discard(node)
+        self.hear_from(node)
         for group in report.groups if report else ():
             self._note_use(group)
             self.record(now, "lost", group.spec.model, f"{group.spec.id} is lost: {cause}")
+
+    def hear_from(self, node: str) -> None:
+        """Note that a node has no groups other than the known ones."""
+        if node in self.unheard:
+            self.unheard.remove(node)
+            for model in self.models.values():
+                if node in model.hosts:
+                    self.touch(model)
+
+    def _node_changed(self, former: NodeReport | None, report: NodeReport | None) -> None:
+        before = {outline(group) for group in former.groups} if former else set()
+        after = {outline(group) for group in report.groups} if report else set()
+        changed = [self.models[name] for name in {str(name) for name, *_ in before ^ after} & self.models.keys()]
+        for model in changed:
+            self.touch(model)
+        if not former or not report or former.taken != report.taken or any(model.config.pinned for model in changed):
+            self.capacity += 1
 
     def _give_up(self, model: ModelRecord, failure: LoadFailure, now: float) -> None:
         if model.failure is None or model.failure.cause != failure.cause:
             self.record(now, "failed", model.name, failure.cause)
         model.failure = failure
         model.fetched.clear()
-        model.wanted = model.config.pinned or bool(self.groups(model, GroupState.LOADING, GroupState.READY))
+        model.wanted &= model.config.pinned or bool(self.groups(model, GroupState.LOADING, GroupState.READY))
+        self.touch(model)
 
     def _ended(self, ending: EndedGroup, now: float) -> None:
         """Record a group's end. If it failed to load, the models that were evicted for it are brought back."""
         group = ending.group
+        model = self._model_of(group)
         self._note_use(group)
         if ending.failure is None:
             self.record(now, "stopped", group.spec.model, f"{group.spec.id} has stopped")
         elif group.loaded_at:
             self.record(now, "lost", group.spec.model, f"{group.spec.id} is lost: {ending.failure}")
+            if model and group.state is GroupState.READY:
+                self._crashed(model, group, now)
         else:
-            if model := self._model_of(group):
+            if model and not model.unloaded:
                 self.fail(model, ending.failure, now, permanent=ending.permanent)
             for name in self.models.keys() & group.spec.displaced:
-                self.models[name].wanted = True
-                self.record(now, "restored", name, f"brought back, since {group.spec.model} failed to load")
+                if not self.models[name].unloaded:
+                    self.want(self.models[name])
+                    self.record(now, "restored", name, f"brought back, since {group.spec.model} failed to load")
+
+    def _crashed(self, model: ModelRecord, group: Group, now: float) -> None:
+        former = model.crashes
+        others = frozenset(other.spec.id for other in self.groups(model, GroupState.READY))
+        model.crashes = former.after_crash(group.spec.id, lifetime=now - group.loaded_at, others=others, now=now)
+        self.touch(model)
+        if model.crashes is not former and (wait := model.crashes.restart_at - now) > 0:
+            message = (
+                f"{model.crashes.count} crashes in a row, each soon after a load; the next load waits {wait:.0f} s"
+            )
+            self.record(now, "backoff", model.name, message)
 
     def _note_use(self, group: Group) -> None:
         if group.last_used and (model := self.models.get(group.spec.model)):
             model.last_used = max(model.last_used or 0, group.last_used)
+            self.touch(model)
 
     def _model_of(self, group: Group) -> ModelRecord | None:
         model = self.models.get(group.spec.model)
-        return model if model and model.config.fingerprint == group.spec.fingerprint else None
+        return model if model and model.fingerprint == group.spec.fingerprint else None

@@ -1,21 +1,25 @@
 """The ledger of device memory, as one model sees it: which devices could serve it, who is there, and what it takes."""
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import groupby
-from math import ceil, inf
+from math import ceil
 
 from cluster.control.fleet import Fleet, ModelRecord
 from cluster.control.memory_planner import MemoryPlanner
-from cluster.control.placement import Demand, Placement, Resident, Row, Slot, choose_block, pinned_bytes
+from cluster.control.occupancy import Displace, rows_of
+from cluster.control.placement import Demand, Placement, Row, Slot, choose_block, pinned_bytes, rank_nodes
 from cluster.memory_plan import MemoryPlan
 from cluster.state import Device, Group, GroupState, NodeReport
 from kvcache.host_tier import TierLayout
+from workers.spec import DeviceKind
 
 NodeDevice = tuple[str, Device]
 """A node and one of its devices."""
+
+Openings = dict[tuple[DeviceKind, int, bool], list[tuple[Device, int]]]
+"""Lets like models share the search in `roomiest_plan`. It lasts until the fleet's capacity changes."""
 
 
 @dataclass(frozen=True)
@@ -39,24 +43,24 @@ class Ledger:
         self._settled = next((group.spec.memory_plan for group in self._replicas), None)
         if model.rebuilt:
             self._settled = model.rebuilt.memory_plan
-        self._plan_on = cache(self._try_plan)
+        self._replicas_on = Counter(group.spec.node for group in self._replicas).__getitem__
+        self._plans: dict[tuple[Device, int], MemoryPlan | ValueError] = {}
+        self._needs: dict[tuple[str, int, int], int | None] = {}
+        self._shares: dict[Device, int] = {}
 
     def place(
-        self, evictable: Callable[[Group], bool], count_leaving: bool = False, barred: Collection[NodeDevice] = ()
+        self, displace: Displace, barred: Collection[NodeDevice] = (), among: Iterable[NodeReport] | None = None
     ) -> Placement | None:
-        """Choose a block for one more replica, evicting only unpinned groups for which `evictable` holds.
+        """Choose a block for one more replica, on any node or `among` some. The devices in `barred` are not used."""
+        return choose_block(self._rows(displace, barred, among), self._demand, self._replicas_on)
 
-        Draining groups count as gone already, unless `count_leaving` is set. The devices in `barred` are not used.
-        """
-        nodes = Counter(group.spec.node for group in self._replicas)
-        demand = Demand(
-            model=self._model.name, tp_size=self._model.config.tensor_parallel_size, bytes_on=self._bytes_on
-        )
-        return choose_block(list(self._rows(evictable, count_leaving, barred)), demand, nodes.__getitem__)
+    def rank(self, barred: Collection[NodeDevice], among: Iterable[NodeReport] | None = None) -> list[Placement]:
+        """List the best block of each node where evicting ready groups would make room, with the best node first."""
+        return rank_nodes(self._rows(Displace.READY, barred, among), self._demand, self._replicas_on)
 
     def plan_at(self, placement: Placement) -> MemoryPlan:
         slot = placement.slots[0]
-        memory_plan = self._plan_on(_sort_of(slot.device), pinned_bytes(slot))
+        memory_plan = self._plan_on(slot.device, pinned_bytes(slot))
         assert isinstance(memory_plan, MemoryPlan)
         return memory_plan
 
@@ -64,8 +68,19 @@ class Ledger:
         """Return the memory plan that the model has, or would have if it were loaded now."""
         if self._settled:
             return self._settled
-        placement = self.place(lambda _: True)
+        placement = self.place(Displace.ANY)
         return self.plan_at(placement) if placement else None
+
+    def roomiest_plan(self, openings: Openings) -> MemoryPlan | None:
+        """Return the memory plan that the model has, or would have on the roomiest block. It searches no node."""
+        if self._settled:
+            return self._settled
+        config = self._model.config
+        key = self._kind, config.tensor_parallel_size, bool(config.host_cache)
+        if key not in openings:
+            openings[key] = self._openings()
+        plans = (self._plan_on(device, pinned) for device, pinned in openings[key])
+        return next((plan for plan in plans if isinstance(plan, MemoryPlan)), None)
 
     def room(self) -> Room | None:
         """Return the room on the fullest of the model's devices or, if it is not loaded, where it would be placed."""
@@ -75,7 +90,7 @@ class Ledger:
                 for group in self._replicas
                 for device in group.spec.devices
             ]
-        elif placement := self.place(lambda _: True):
+        elif placement := self.place(Displace.ANY):
             rooms = [(slot.device, slot.device.memory - pinned_bytes(slot)) for slot in placement.slots]
         else:
             return None
@@ -87,7 +102,7 @@ class Ledger:
         """Explain why `place` finds nothing, even if every unpinned group may be evicted."""
         kind = self._kind.upper()
         tp_size = self._model.config.tensor_parallel_size
-        rows = list(self._rows(lambda _: True, count_leaving=False, barred=(), with_taken=True))
+        rows = self._rows(Displace.ANY, with_taken=True)
         if not rows:
             crowded = next((node for node in self._fleet.nodes.values() if not self._holds_tiers(node)), None)
             return self._too_many_tiers(crowded) if crowded else f"the cluster has no {kind} device"
@@ -108,11 +123,15 @@ class Ledger:
     def misfit(self) -> ValueError | None:
         """Return the error that the model would meet even alone on the largest suitable block, if there is one."""
         largest = self._largest_slot()
-        memory_plan = self._plan_on(_sort_of(largest.device), 0) if largest else None
+        memory_plan = self._plan_on(largest.device, 0) if largest else None
         return memory_plan if isinstance(memory_plan, ValueError) else None
 
+    @property
+    def _demand(self) -> Demand:
+        return Demand(model=self._model.name, tp_size=self._model.config.tensor_parallel_size, bytes_on=self._bytes_on)
+
     def _largest_slot(self) -> Slot | None:
-        rows = self._rows(lambda _: True, count_leaving=False, barred=(), with_taken=True)
+        rows = self._rows(Displace.ANY, with_taken=True)
         slots = (row.slots[0] for row in rows if len(row.slots) >= self._model.config.tensor_parallel_size)
         return max(slots, key=lambda slot: slot.device.memory, default=None)
 
@@ -130,55 +149,57 @@ class Ledger:
 
     def _rows(
         self,
-        evictable: Callable[[Group], bool],
-        count_leaving: bool,
-        barred: Collection[NodeDevice],
+        displace: Displace,
+        barred: Collection[NodeDevice] = (),
+        among: Iterable[NodeReport] | None = None,
         with_taken: bool = False,
-    ) -> Iterator[Row]:
+    ) -> list[Row]:
         """Describe the devices that the model could use, and their residents, for `choose_block`."""
-        for node in filter(self._holds_tiers, self._fleet.nodes.values()):
-            residents: dict[Device, tuple[Resident, ...]] = {}
-            for group in node.groups:
-                if count_leaving or group.state is not GroupState.DRAINING:
-                    resident = self._resident(group, evictable)
-                    for device in group.spec.devices:
-                        residents[device] = (*residents.get(device, ()), resident)
+        barred_on: defaultdict[str, set[Device]] = defaultdict(set)
+        for name, device in barred:
+            barred_on[name].add(device)
+        rows = []
+        for node in filter(self._holds_tiers, self._fleet.nodes.values() if among is None else among):
+            unusable = barred_on[node.node] if with_taken else barred_on[node.node] | node.taken
+            rows += rows_of(self._fleet, node, self._kind, displace, unusable)
+        return rows
 
-            unusable = {
-                device for device in node.devices if device.kind is not self._kind or (node.node, device) in barred
-            }
-            if not with_taken:
-                unusable |= node.taken
-            for devices in _identical_runs(node.devices, unusable):
-                set_aside = self._fleet.set_aside(node, devices[0])
-                yield Row(node.node, [Slot(device, residents.get(device, ()), set_aside) for device in devices])
-
-    def _resident(self, group: Group, evictable: Callable[[Group], bool]) -> Resident:
-        spec = group.spec
-        owner = self._fleet.models.get(group.spec.model)
-        pinned = owner is not None and owner.config.pinned and group.state is not GroupState.DRAINING
-        last_used = inf if group.in_flight or group.state is GroupState.LOADING else group.last_used
-        return Resident(
-            group=spec.id,
-            model=spec.model,
-            tp_size=len(spec.devices),
-            bytes=self._fleet.bytes_of(group),
-            pinned=pinned,
-            evictable=not pinned and evictable(group),
-            last_used=last_used,
-            loaded_at=group.loaded_at,
-        )
+    def _openings(self) -> list[tuple[Device, int]]:
+        """List each sort of device with the fewest pinned bytes of any block of it, the roomiest first."""
+        tp_size = self._model.config.tensor_parallel_size
+        least: dict[Device, int] = {}
+        for row in self._rows(Displace.ANY):
+            sort = _sort_of(row.slots[0].device)
+            run = 0
+            for slot in row.slots:
+                pins = [resident for resident in slot.residents if resident.pinned]
+                can_share = tp_size == 1 and all(pin.tp_size == 1 for pin in pins)
+                run = run + 1 if can_share or not pins else 0
+                if run >= tp_size:
+                    least[sort] = min(least.get(sort, sort.memory), pinned_bytes(slot))
+        return sorted(least.items(), key=lambda opening: opening[1] - opening[0].memory)
 
     def _bytes_on(self, device: Device, pinned: int) -> int | None:
-        memory_plan = self._plan_on(_sort_of(device), pinned)
-        return memory_plan.bytes if isinstance(memory_plan, MemoryPlan) else None
+        key = device.product, device.memory, pinned  # This is asked for every device, and a `Device` is slow to hash.
+        if key not in self._needs:
+            memory_plan = self._plan_on(device, pinned)
+            self._needs[key] = memory_plan.bytes if isinstance(memory_plan, MemoryPlan) else None
+        return self._needs[key]
+
+    def _plan_on(self, device: Device, pinned: int) -> MemoryPlan | ValueError:
+        key = _sort_of(device), pinned
+        if key not in self._plans:
+            self._plans[key] = self._try_plan(*key)
+        return self._plans[key]
 
     def _try_plan(self, device: Device, pinned: int) -> MemoryPlan | ValueError:
         """Plan the model on a device of which `pinned` bytes cannot be had, or return why it does not fit."""
         try:
             planner = _memory_planner(self._model, device)
             if not self._settled:
-                memory_plan = planner.plan(min(device.memory - pinned, self._pinned_room(planner, device)))
+                if device not in self._shares:
+                    self._shares[device] = self._pinned_room(planner, device)
+                memory_plan = planner.plan(min(device.memory - pinned, self._shares[device]))
                 if size := self._model.config.host_cache:  # raises if that is too small
                     TierLayout.within(size, memory_plan.geometry.cost, self._model.config.tensor_parallel_size)
                 return memory_plan
@@ -215,13 +236,6 @@ class Ledger:
         )
 
 
-def _identical_runs(devices: Sequence[Device], unusable: Collection[Device]) -> Iterator[list[Device]]:
-    """Yield the runs of consecutive, identical and usable devices."""
-    for sort, run in groupby(devices, lambda device: None if device in unusable else (device.product, device.memory)):
-        if sort:
-            yield list(run)
-
-
 @cache
 def _sort_of(device: Device) -> Device:
     """Return one value for all identical devices, so that they share their plans."""
@@ -230,7 +244,11 @@ def _sort_of(device: Device) -> Device:
 
 def _memory_planner(model: ModelRecord, device: Device) -> MemoryPlanner:
     assert model.source
-    return MemoryPlanner(model.config, model.source.description, device)
+    planners = model.memo.planners
+    sort = _sort_of(device)
+    if sort not in planners:
+        planners[sort] = MemoryPlanner(model.config, model.source.description, sort)
+    return planners[sort]
 
 
 def _memory_planners(models: list[ModelRecord], device: Device) -> list[MemoryPlanner]:

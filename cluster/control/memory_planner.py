@@ -53,6 +53,7 @@ class MemoryPlanner:
         self._weights = weight_bytes(config, model, self._dtype)
         self._working = self._working_bytes(model)
         self._fixed = self._weights + self._working
+        self._plans: dict[int, MemoryPlan] = {}  # by room
 
     @property
     def allowance(self) -> int:
@@ -67,6 +68,8 @@ class MemoryPlanner:
     def plan(self, room: int) -> MemoryPlan:
         """Return the plan that fits in `room` bytes, and within `memory_ratio` of the device."""
         room = min(room, self.allowance)
+        if room in self._plans:
+            return self._plans[room]
         if room <= self._fixed:
             raise SizingError(
                 f"its weights and working memory take {self._fixed:,} bytes of each device, where it may have "
@@ -74,7 +77,9 @@ class MemoryPlanner:
                 "max_running_requests"
             )
         geometry = sizing.solve(self._sizing, self._cost, room - self._fixed, self._defaults)
-        return MemoryPlan(dtype=self._dtype, weight_bytes=self._weights, working_bytes=self._working, geometry=geometry)
+        plan = MemoryPlan(dtype=self._dtype, weight_bytes=self._weights, working_bytes=self._working, geometry=geometry)
+        self._plans[room] = plan
+        return plan
 
     def fair_share(self, pinned: Sequence["MemoryPlanner"], unpinned: Sequence["MemoryPlanner"]) -> int:
         """Return this pinned model's part of a device that the other `pinned` ones and one of `unpinned` also need.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
 from math import inf
 from typing import NamedTuple
 
@@ -65,6 +65,10 @@ def pinned_bytes(slot: Slot) -> int:
     return slot.set_aside + sum(resident.bytes for resident in slot.residents if resident.pinned)
 
 
+_Cost = tuple[float, int, tuple[float, float]]
+"""A block's victims, the model's own replicas on its node, and its recency. Less is better."""
+
+
 class _FreeRun(NamedTuple):
     """Consecutive empty devices. The fields are in order of preference, and less is better."""
 
@@ -79,9 +83,23 @@ def choose_block(rows: Sequence[Row], demand: Demand, replicas_on: Callable[[str
 
     `replicas_on` counts the model's groups on a node, so that replicas spread over nodes.
     """
-    rows = [row for row in rows if len(row.slots) >= demand.tp_size]
-    rows = [row for row in rows if demand.bytes_on(row.slots[0].device, row.slots[0].set_aside)]
-    return _free_block(rows, demand, replicas_on) or _occupied_block(rows, demand, replicas_on)
+    rows = _suitable(rows, demand)
+    if free := _free_block(rows, demand, replicas_on):
+        return free
+    best = _occupied_block(rows, demand, replicas_on)
+    return best[1] if best else None
+
+
+def rank_nodes(rows: Sequence[Row], demand: Demand, replicas_on: Callable[[str], int]) -> list[Placement]:
+    """List each node's best block, with the best node first. It is for a group that has found no free block."""
+    by_node = groupby(_suitable(rows, demand), lambda row: row.node)
+    bests = filter(None, (_occupied_block(list(own), demand, replicas_on) for _, own in by_node))
+    return [placement for _, placement in sorted(bests, key=lambda best: best[0])]
+
+
+def _suitable(rows: Sequence[Row], demand: Demand) -> list[Row]:
+    wide_enough = (row for row in rows if len(row.slots) >= demand.tp_size)
+    return [row for row in wide_enough if demand.bytes_on(row.slots[0].device, row.slots[0].set_aside)]
 
 
 def _free_block(rows: Sequence[Row], demand: Demand, replicas_on: Callable[[str], int]) -> Placement | None:
@@ -98,11 +116,13 @@ def _free_block(rows: Sequence[Row], demand: Demand, replicas_on: Callable[[str]
     return Placement(node=row.node, slots=row.slots[best.start : best.start + demand.tp_size], victims=())
 
 
-def _occupied_block(rows: Sequence[Row], demand: Demand, replicas_on: Callable[[str], int]) -> Placement | None:
-    """Choose the block with the fewest victims. Ties go to the one that was used longest ago."""
+def _occupied_block(
+    rows: Sequence[Row], demand: Demand, replicas_on: Callable[[str], int]
+) -> tuple[_Cost, Placement] | None:
+    """Choose the block with the fewest victims, and give its cost. Ties go to the one that was used longest ago."""
     best = None
     fewest_victims = inf
-    best_cost = (inf, 0, (inf, inf))
+    best_cost: _Cost = (inf, 0, (inf, inf))
     for row in rows:
         for start in range(len(row.slots) - demand.tp_size + 1):
             block = row.slots[start : start + demand.tp_size]
@@ -115,7 +135,7 @@ def _occupied_block(rows: Sequence[Row], demand: Demand, replicas_on: Callable[[
                 best = Placement(node=row.node, slots=block, victims=tuple(victims))
                 best_cost = cost
                 fewest_victims = len(victims)
-    return best
+    return (best_cost, best) if best else None
 
 
 def _free_runs(row: Row) -> Iterator[tuple[int, int]]:

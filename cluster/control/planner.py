@@ -1,13 +1,16 @@
 """Decides the controller's next action, as a pure function of the fleet and the time."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from cluster.control.fleet import Fleet, ModelRecord
 from cluster.control.ledger import Ledger, NodeDevice
+from cluster.control.model_record import Shortlist
+from cluster.control.occupancy import Displace
 from cluster.control.placement import Placement
 from cluster.memory_plan import MemoryPlan
-from cluster.state import Group, GroupSpec, GroupState, Leave
+from cluster.state import Device, Group, GroupSpec, GroupState, Leave, NodeReport, NodeState
 
 TURN_SECONDS = 5.0
 """A model in steady use keeps a contested block this long after loading, so that one swap serves many requests."""
@@ -16,6 +19,11 @@ PAUSE_SECONDS = 0.3
 """A model that has gone unused for this long gives up the rest of its turn."""
 
 FAILURES_TO_LOSE_PRECEDENCE = 2
+
+SHORTLIST_NODES = 8
+
+FETCHES_TO_STAY = 2
+"""Once this many nodes have fetched a model for one load, a change in usage alone sends it to no further node."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +34,20 @@ class Describe:
 
 
 @dataclass(frozen=True)
+class RefreshUsage:
+    """Ask the shortlisted nodes for their usage. Last use decides who is evicted, so it must be that of this moment."""
+
+    model: ModelRecord
+    shortlist: Shortlist
+
+
+@dataclass(frozen=True)
 class Fetch:
     """Bring a model's weights to a node and check them, before anything is evicted for it."""
 
     model: ModelRecord
     node: str
+    devices: tuple[Device, ...] = field(default=(), compare=False)  # the block that it is likely to get
 
 
 @dataclass(frozen=True)
@@ -49,7 +66,7 @@ class StartGroup:
         return GroupSpec(
             id=group,
             model=model.name,
-            fingerprint=model.config.fingerprint,
+            fingerprint=model.fingerprint,
             source=replace(model.source, description=description),
             memory_plan=self.memory_plan,
             node=self.placement.node,
@@ -86,22 +103,53 @@ class Shelve:
     model: ModelRecord
 
 
-Action = Describe | Fetch | StartGroup | StopGroup | Refuse | Shelve
+Action = Describe | RefreshUsage | Fetch | StartGroup | StopGroup | Refuse | Shelve
 
 
-def plan(fleet: Fleet, now: float) -> Iterator[Action]:
-    """Yield the actions that are due, most urgent first. Each assumes the present fleet, so do one and plan again."""
-    yield from _surplus(fleet)
+@dataclass
+class Reservations:
+    """What the more urgent models of one plan have laid claim to."""
+
+    promised: set[NodeDevice] = field(default_factory=set)  # no later model may have these
+    avoided: set[NodeDevice] = field(default_factory=set)  # a later model takes these only to evict fewer groups
+    turns: set[str] = field(default_factory=set)  # the nodes where a model waits for a busy group's turn to end
+
+
+def plan(fleet: Fleet, now: float, reserved: Reservations | None = None) -> Iterator[Action]:
+    """Yield the actions that are due, most urgent first, with at most one step towards a replica of each model.
+
+    Each action is worked out when it is asked for, from the fleet as it is then. So carry one out before the next.
+    """
+    reserved = reserved or Reservations()
+    running: defaultdict[str, list[Group]] = defaultdict(list)  # by fingerprint
+    for group in fleet.all_groups():
+        if group.state is not GroupState.DRAINING:
+            running[group.spec.fingerprint].append(group)
+    short = []
+    all_described = True
     for model in fleet.models.values():
-        # Even unwanted models are described, once: pinned ones are sized around them, and their faults show early.
-        if not (model.source or model.preparing or model.backing_off(now)) and (model.wanted or not model.failure):
-            yield Describe(model)
-    promised: set[NodeDevice] = set()
-    for model in sorted(fleet.models.values(), key=_urgency):
-        replicas = len(fleet.groups(model, GroupState.LOADING, GroupState.READY))
-        if model.wanted and model.source and replicas < model.config.replicas and not model.backing_off(now):
+        groups = running.pop(model.fingerprint, [])
+        if groups and (not model.wanted or len(groups) > model.config.replicas):
+            yield from _surplus(model, groups)
+        if not model.source:
+            all_described &= model.failure is not None
+            # Even unwanted models are described, once: pinned ones are sized around them, and faults show early.
+            is_due = model.wanted or model.readers or not model.failure
+            if is_due and not model.preparing and now >= model.retry_at:
+                yield Describe(model)
+        elif model.wanted and len(groups) < model.config.replicas and now >= model.retry_at:
             # A replica that is due during a rebuild waits, and then starts at the size that results.
-            if not model.is_rebuilding and (action := _grow(fleet, model, replicas, promised, now)):
+            if not model.is_rebuilding and fleet.knows(model):
+                short.append(model)
+    for groups in running.values():
+        yield from (StopGroup(group, "its configuration has changed", Leave.FOR_GOOD) for group in groups)
+    if short:
+        reserved.promised |= fleet.contested
+        reserved.avoided |= _lagging_devices(fleet)
+    for model in sorted(short, key=_urgency):
+        # A pinned model is sized around the others, so it waits until they are all described.
+        if model.wanted and (all_described or not model.config.pinned):
+            if action := _grow(fleet, model, reserved, now):
                 yield action
 
 
@@ -111,54 +159,140 @@ def _urgency(model: ModelRecord) -> tuple[bool, bool, int, float]:
     return not pinned, not model.waiting, -model.config.tensor_parallel_size * pinned, min(model.waiting, default=0.0)
 
 
-def _surplus(fleet: Fleet) -> Iterator[StopGroup]:
-    """Stop the groups that are no longer wanted or no longer configured."""
-    kept: set[str] = set()
-    for model in fleet.models.values():
-        groups = sorted(fleet.groups(model, GroupState.LOADING, GroupState.READY), key=lambda group: -group.last_used)
-        kept |= {group.spec.id for group in groups}
-        if not model.wanted:
-            yield from (StopGroup(group, "it was unloaded", Leave.FOR_GOOD) for group in groups)
-        yield from (StopGroup(group, "fewer replicas are configured") for group in groups[model.config.replicas :])
-    for group in fleet.all_groups():
-        if group.spec.id not in kept and group.state is not GroupState.DRAINING:
-            yield StopGroup(group, "its configuration has changed", Leave.FOR_GOOD)
+def _surplus(model: ModelRecord, groups: Sequence[Group]) -> list[StopGroup]:
+    """Stop the groups that are no longer wanted, or those beyond the configured number that were used longest ago."""
+    if not model.wanted:
+        return [StopGroup(group, "it was unloaded", Leave.FOR_GOOD) for group in groups]
+    by_use = sorted(groups, key=lambda group: -group.last_used)
+    return [StopGroup(group, "fewer replicas are configured") for group in by_use[model.config.replicas :]]
 
 
-def _grow(fleet: Fleet, model: ModelRecord, replicas: int, promised: set[NodeDevice], now: float) -> Action | None:
-    """Return the next action towards one more replica. Devices that it has to wait for are added to `promised`."""
-    if model.config.pinned and any(not other.source and not other.failure for other in fleet.models.values()):
-        # A pinned model is sized around the others, so it waits until they are all described.
+def _grow(fleet: Fleet, model: ModelRecord, reserved: Reservations, now: float) -> Action | None:
+    """Return the next action towards one more replica, and reserve the devices that it has to wait for."""
+    download = model.download
+    if download and download.node not in fleet.troubled:
+        _reserve_for_download(model, {(download.node, device) for device in download.devices}, reserved)
+        return None
+    shortlist = model.shortlist
+    if shortlist and shortlist.fresh_until is None:
+        reserved.promised |= {(shortlist.nodes[0], device) for device in shortlist.devices}
         return None
     # A pin that keeps failing to load would otherwise evict its neighbour at every try.
     failing = model.failure is not None and model.failure.streak >= FAILURES_TO_LOSE_PRECEDENCE
     may_evict = bool(model.waiting) or (model.config.pinned and not failing)
     ledger = Ledger(fleet, model)
-    at_once = ledger.place(lambda _: False, count_leaving=True, barred=promised)
-    placement = at_once or ledger.place(lambda group: may_evict and group.state is GroupState.READY, barred=promised)
-    if placement:
-        victims = {victim.group for victim in placement.victims}
-        victim_is_busy = any(_has_its_turn(group, now) for group in fleet.all_groups() if group.spec.id in victims)
-        if model.preparing or victim_is_busy:
-            # A download may take long, and holds up only those who have no right to evict.
-            if not model.preparing or model.config.pinned:
-                promised |= _devices_of(placement)
-            return None
-        if placement.node not in model.fetched:
-            return Fetch(model, placement.node)
-        after = () if at_once else (*victims, *_draining_on(fleet, placement))
-        return StartGroup(model=model, placement=placement, memory_plan=ledger.plan_at(placement), after=after)
+    if _still_lacks_room(fleet, model, ledger, may_evict):
+        return None
+    blocks: list[Placement] = []
+    at_once = False
+    if shortlist and shortlist.fresh_until and now < shortlist.fresh_until:
+        nodes = {*shortlist.nodes, *(node.node for node in fleet.nodes.changed_since(shortlist.version))}
+        among = [node for node in fleet.nodes.values() if node.node in nodes]
+        blocks, at_once = _candidates(fleet, ledger, may_evict, reserved, among)
+    is_fresh = bool(blocks)
+    if not blocks:
+        blocks, at_once = _candidates(fleet, ledger, may_evict, reserved, among=None)
+    if not blocks:
+        return _without_a_block(fleet, model, ledger, may_evict, reserved)
+    placement = blocks[0]
+    fetched = [each for each in blocks if each.node in model.fetched and len(each.victims) == len(placement.victims)]
+    if fetched and len(model.fetched) >= FETCHES_TO_STAY:
+        placement = fetched[0]
+    if placement.victims and not is_fresh:
+        reserved.promised |= _devices_of(placement)
+        best = dict.fromkeys(each.node for each in (placement, *fetched, *blocks[:SHORTLIST_NODES]))
+        devices = tuple(slot.device for slot in placement.slots)
+        return RefreshUsage(model, Shortlist(nodes=tuple(best), devices=devices, version=fleet.nodes.version))
+    victims = {victim.group for victim in placement.victims}
+    if any(_has_its_turn(group, now) for group in fleet.nodes[placement.node].groups if group.spec.id in victims):
+        reserved.promised |= _devices_of(placement)
+        reserved.turns.add(placement.node)
+        return None
+    if placement.node not in model.fetched:
+        _reserve_for_download(model, _devices_of(placement), reserved)
+        is_under_way = download is not None and download.node == placement.node
+        return None if is_under_way else Fetch(model, placement.node, tuple(slot.device for slot in placement.slots))
+    if victims:
+        reserved.promised |= _devices_of(placement)
+    after = () if at_once else (*victims, *_draining_on(fleet, placement))
+    return StartGroup(model=model, placement=placement, memory_plan=ledger.plan_at(placement), after=after)
+
+
+def _candidates(
+    fleet: Fleet, ledger: Ledger, may_evict: bool, reserved: Reservations, among: list[NodeReport] | None
+) -> tuple[list[Placement], bool]:
+    """Return what `_best_blocks` does, but without the avoided devices unless that would evict more groups."""
+    blocks, at_once = _best_blocks(fleet, ledger, may_evict, reserved.promised, among)
+    if blocks and not reserved.avoided.isdisjoint(_devices_of(blocks[0])):
+        others, others_at_once = _best_blocks(fleet, ledger, may_evict, reserved.promised | reserved.avoided, among)
+        if others and len(others[0].victims) <= len(blocks[0].victims):
+            return others, others_at_once
+    return blocks, at_once
+
+
+def _best_blocks(
+    fleet: Fleet, ledger: Ledger, may_evict: bool, barred: set[NodeDevice], among: list[NodeReport] | None
+) -> tuple[list[Placement], bool]:
+    """Return the best block, followed by other nodes' if it has victims, and whether no group has to leave first."""
+    if placement := ledger.place(Displace.NOBODY, barred, among):
+        return [placement], True
+    if placement := ledger.place(Displace.LEAVING, barred, _with_draining_groups(fleet, among)):
+        return [placement], False
+    return ledger.rank(barred, among) if may_evict else [], False
+
+
+def _with_draining_groups(fleet: Fleet, among: list[NodeReport] | None) -> list[NodeReport]:
+    nodes = fleet.nodes.values() if among is None else among
+    return [node for node in nodes if any(group.state is GroupState.DRAINING for group in node.groups)]
+
+
+def _reserve_for_download(model: ModelRecord, devices: set[NodeDevice], reserved: Reservations) -> None:
+    """A download may take long, so only a pinned model's holds up anybody."""
+    if model.config.pinned:
+        reserved.promised |= devices
+    else:
+        reserved.avoided |= devices
+
+
+def _still_lacks_room(fleet: Fleet, model: ModelRecord, ledger: Ledger, may_evict: bool) -> bool:
+    """Say whether a model that found no block would find none now, by looking only at what has changed since."""
+    memo = model.memo
+    if may_evict:
+        return model.config.pinned and model.lacks_room and memo.refused == fleet.capacity
+    if memo.no_room is None or not fleet.groups(model, GroupState.LOADING, GroupState.READY):
+        return False
+    capacity, version = memo.no_room
+    memo.no_room = None
+    if capacity != fleet.capacity or ledger.place(Displace.LEAVING, among=fleet.nodes.changed_since(version)):
+        return False
+    memo.no_room = fleet.capacity, fleet.nodes.version
+    return True
+
+
+def _without_a_block(
+    fleet: Fleet, model: ModelRecord, ledger: Ledger, may_evict: bool, reserved: Reservations
+) -> Refuse | Shelve | None:
+    """Decide whether a model that cannot start now waits or gives up. It never gives up while a node is expected."""
+    has_replicas = bool(fleet.groups(model, GroupState.LOADING, GroupState.READY))
     if not may_evict:
-        return None if replicas or model.config.pinned else Shelve(model)
-    if later := ledger.place(lambda _: True):
-        promised |= _devices_of(later)
+        if has_replicas and not (reserved.promised and ledger.place(Displace.LEAVING)):
+            model.memo.no_room = fleet.capacity, fleet.nodes.version
+        return None if has_replicas or model.config.pinned or fleet.expected else Shelve(model)
+    if later := ledger.place(Displace.ANY):
+        reserved.promised |= _devices_of(later)
         return None
-    if replicas and not model.config.pinned:
+    if fleet.expected or (has_replicas and not model.config.pinned):
         return None
+    model.memo.refused = fleet.capacity
     cause = ledger.obstacle()
     if model.config.pinned and model.failure and model.failure.cause == cause:  # It has been told this already.
         return None
     return Refuse(model, cause, permanent=ledger.misfit() is not None)
+
+
+def _lagging_devices(fleet: Fleet) -> set[NodeDevice]:
+    lagging = (node for node, state in fleet.troubled.items() if state is NodeState.LAGGING)
+    return {(node, device) for node in lagging for device in fleet.nodes[node].devices}
 
 
 def _draining_on(fleet: Fleet, placement: Placement) -> list[str]:

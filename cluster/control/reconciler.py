@@ -1,129 +1,151 @@
-"""Carries out the planner's actions, one at a time, until the fleet is as it should be."""
+"""Carries out the planner's actions. It never waits: orders are queued by node, and slow work runs in tasks."""
 
 import asyncio
 import logging
 import secrets
-import time
-from collections.abc import Callable, Coroutine
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
 
-from ray.exceptions import RayTaskError
-
-from cluster import hub
 from cluster.control import planner, reports
 from cluster.control.fleet import Fleet, ModelRecord
+from cluster.control.model_record import Download, Shortlist
 from cluster.control.nodes import NodeLost, Nodes
-from cluster.control.planner import Action, Describe, Fetch, Refuse, Shelve, StartGroup, StopGroup
+from cluster.control.orders import StartOrder, StopOrder
+from cluster.control.planner import (
+    Action,
+    Describe,
+    Fetch,
+    RefreshUsage,
+    Refuse,
+    Reservations,
+    Shelve,
+    StartGroup,
+    StopGroup,
+)
+from cluster.control.runtime import ClusterRuntime
 from cluster.errors import cause_of, is_permanent
-from cluster.hub_client import unless_stalled
 from cluster.signals import background
 from cluster.state import GroupSpec
 from workers.spec import DeviceKind
 
 logger = logging.getLogger("muntin")
 
+IDLE_SECONDS = 60.0
+
+TURN_CHECK_SECONDS = 0.15
+"""How often a group is asked whether it is still busy, while another model waits for its turn to end."""
+
+USAGE_SECONDS = 1.0
+"""How long an eviction waits for its victims' latest usage, and how long that usage then counts as fresh."""
+
 
 class Reconciler:
-    def __init__(self, fleet: Fleet, nodes: Nodes, save: Callable[[], None], changed: Callable[[], None]) -> None:
+    def __init__(self, fleet: Fleet, nodes: Nodes, runtime: ClusterRuntime, changed: Callable[[], None]) -> None:
         self._fleet = fleet
         self._nodes = nodes
-        self._save = save
+        self._runtime = runtime
         self._changed = changed
+        self._downloads: dict[str, asyncio.Task[None]] = {}  # by model
+        self._awaiting_turns = False
 
-    async def reconcile(self) -> None:
-        """Plan and act in turn, and return when nothing is left to do but wait."""
-        fresh: set[str] = set()
-        while action := next(filter(self._can_act, planner.plan(self._fleet, time.time())), None):
-            if isinstance(action, StartGroup) and action.placement.victims and action.placement.node not in fresh:
-                # Last use decides who goes, so it must be that of this moment.
-                fresh.add(action.placement.node)
-                await self._nodes.refresh([action.placement.node])
-                continue
-            done = await self._carry_out(action)
-            self._changed()
-            if not done:
-                await asyncio.sleep(1)
-                break
-        if self._nodes.settled:
+    def reconcile(self) -> float:
+        """Carry out one plan, and return the seconds after which the next is due even if nothing changes.
+
+        The caller must store the fleet before it next awaits anything, which is when the orders leave.
+        """
+        now = self._runtime.now()
+        reserved = Reservations()
+        settled = self._nodes.settled
+        for action in planner.plan(self._fleet, now, reserved):
+            if settled or isinstance(action, Describe):
+                self._carry_out(action, now)
+        if reserved.turns and not self._awaiting_turns:
+            self._awaiting_turns = True
+            background(self._await_turns(reserved.turns))
+        if settled:
             self._nodes.demand(self._unmet_demand())
-        self._save()
+        backoffs = (end - now for model in self._fleet.models.values() if (end := model.retry_at) > now)
+        return min([IDLE_SECONDS, *backoffs])
 
-    def _can_act(self, action: Action) -> bool:
-        return isinstance(action, Describe) or self._nodes.settled
-
-    async def _carry_out(self, action: Action) -> bool:
-        """Carry out one action, and return False if a node did not answer."""
+    def _carry_out(self, action: Action, now: float) -> None:
         match action:
             case Describe(model):
-                self._prepare(model, self._describe(model))
-            case Fetch(model, node):
-                self._prepare(model, self._fetch(model, node))
+                model.describing = True
+                background(self._describe(model))
+            case RefreshUsage(model, shortlist):
+                model.shortlist = shortlist
+                background(self._refresh_usage(model, shortlist))
+            case Fetch(model, node, devices):
+                if former := self._downloads.get(model.name):  # Its node is lagging.
+                    former.cancel()
+                model.download = Download(node, devices)
+                self._downloads[model.name] = background(self._fetch(model, model.download))
             case Refuse(model, cause, permanent):
-                self._fleet.refuse(model, cause, time.time(), permanent=permanent)
+                self._fleet.refuse(model, cause, now, permanent=permanent)
             case Shelve(model):
-                model.wanted = False
+                self._fleet.shelve(model)
             case StopGroup(group, why, leave):
-                self._fleet.record(time.time(), "draining", group.spec.model, f"{group.spec.id} is draining: {why}")
-                self._save()
-                return await self._nodes.stop(group.spec, leave)
+                self._fleet.record(now, "draining", group.spec.model, f"{group.spec.id} is draining: {why}")
+                self._nodes.order(StopOrder(group.spec, leave))
             case StartGroup():
-                return await self._start(action)
-        return True
+                self._start(action)
 
-    async def _start(self, start: StartGroup) -> bool:
+    def _start(self, start: StartGroup) -> None:
+        placement = start.placement
+        start.model.shortlist = None
         spec = start.spec(f"g-{secrets.token_hex(4)}")
-        victims = start.placement.victims
-        self._save()
+        self._nodes.order(StartOrder(spec=spec, victims=placement.victims, why=reports.explain(placement)))
+        if len(self._fleet.groups(start.model)) < start.model.config.replicas:
+            self._changed()
+
+    async def _refresh_usage(self, model: ModelRecord, shortlist: Shortlist) -> None:
         try:
-            answered = await self._nodes.start(spec, tuple(victim.group for victim in victims))
-        except RayTaskError as error:
-            self._fleet.fail(start.model, cause_of(error), time.time())
-            return True
-        if any(group.spec.id == spec.id for group in self._fleet.all_groups()):
-            self._fleet.placed(spec, victims, reports.explain(start.placement), time.time())
-            self._log_cache(start.model, spec)
-        return answered
+            await self._nodes.refresh(shortlist.nodes, USAGE_SECONDS)
+        finally:
+            model.shortlist = replace(shortlist, fresh_until=self._runtime.now() + USAGE_SECONDS)
+            self._changed()
 
-    def _log_cache(self, model: ModelRecord, spec: GroupSpec) -> None:
-        report = reports.cache_report(self._fleet, model)
-        if not report["geometry"]:
-            return
-        logger.info("Cache of %r (%s): %s", model.name, spec.memory_plan.dtype, reports.cache_line(report))
-        if model.config.swa_full_tokens_ratio and not model.rebuilt and report["swa_capacity_source"] == "derived":
-            message = (
-                f"swa_full_tokens_ratio {model.config.swa_full_tokens_ratio} is below the window pool's minimum, "
-                f"and was raised to {report['geometry']['swa_full_tokens_ratio']:.4g}"
-            )
-            self._fleet.record(time.time(), "warning", model.name, message)
-
-    def _prepare(self, model: ModelRecord, work: Coroutine[Any, Any, None]) -> None:
-        """Run slow work on a model's files in the background, so that it holds up no other model."""
-
-        async def run() -> None:
-            try:
-                await work
-            except NodeLost:  # no fault of the model's
-                await asyncio.sleep(1)
-            except Exception as error:
-                self._fleet.forget_source(model)
-                self._fleet.fail(model, cause_of(error), time.time(), permanent=is_permanent(error))
-            finally:
-                model.preparing = False
-                self._changed()
-
-        model.preparing = True
-        background(run())
+    async def _await_turns(self, nodes: set[str]) -> None:
+        try:
+            await asyncio.sleep(TURN_CHECK_SECONDS)
+            await self._nodes.refresh(nodes, USAGE_SECONDS)
+        finally:
+            self._awaiting_turns = False
+            self._changed()
 
     async def _describe(self, model: ModelRecord) -> None:
-        location = model.config.location
-        seconds = self._fleet.config.load_timeout
-        resolve = partial(hub.resolve, location, model.config.model_revision)
-        model.source = await asyncio.to_thread(unless_stalled, location, seconds, resolve)
+        config = model.config
+        try:
+            model.source = await self._runtime.describe(
+                config.location, config.model_revision, self._fleet.config.load_timeout
+            )
+        except Exception as error:
+            self._files_failed(model, error)
+        finally:
+            model.describing = False
+            self._fleet.touch(model)
+            self._changed()
 
-    async def _fetch(self, model: ModelRecord, node: str) -> None:
-        assert model.source
-        self._fleet.note_fetch(model, node, await self._nodes.fetch(node, model.source))
+    async def _fetch(self, model: ModelRecord, download: Download) -> None:
+        try:
+            assert model.source
+            source = await self._nodes.fetch(download.node, model.source)
+            if model.wanted:
+                self._fleet.note_fetch(model, download.node, source)
+        except NodeLost:  # It is no fault of the model's.
+            await asyncio.sleep(0.1)
+        except Exception as error:
+            if not model.unloaded:
+                self._files_failed(model, error)
+        finally:
+            if model.download is download:
+                model.download = None
+                self._fleet.unannounced.add(model.name)
+                self._changed()
+
+    def _files_failed(self, model: ModelRecord, error: Exception) -> None:
+        self._fleet.forget_source(model)
+        self._fleet.fail(model, cause_of(error), self._runtime.now(), permanent=is_permanent(error))
 
     def _unmet_demand(self) -> list[dict[str, float]]:
         """Return what to ask of Ray's autoscaler while a pinned group has no room.
@@ -133,11 +155,28 @@ class Reconciler:
         pinned = [model for model in self._fleet.models.values() if model.config.pinned]
         if not any(model.lacks_room for model in pinned):
             return []
-        return [self._bundle(model) for model in pinned for _ in range(model.config.replicas)]
+        cpus_per_device = max((node.cpus_per_device for node in self._fleet.nodes.values()), default=1)
+        return [self._bundle(model, cpus_per_device) for model in pinned for _ in range(model.config.replicas)]
 
-    def _bundle(self, model: ModelRecord) -> dict[str, float]:
+    def _bundle(self, model: ModelRecord, cpus_per_device: float) -> dict[str, float]:
         tp_size = model.config.tensor_parallel_size
         if self._fleet.kind_for(model) is DeviceKind.GPU:
             return {"GPU": tp_size}
-        cpus_per_device = max((node.cpus_per_device for node in self._fleet.nodes.values()), default=1)
         return {"CPU": max(1, int(tp_size * cpus_per_device))}
+
+
+def log_cache(fleet: Fleet, spec: GroupSpec, now: float) -> None:
+    """Log the KV cache of a group that has just been placed, and warn if its window ratio had to be raised."""
+    model = fleet.models.get(spec.model)
+    if model is None or not fleet.groups(model):
+        return
+    report = reports.cache_report(fleet, model)
+    if not report["geometry"]:
+        return
+    logger.info("Cache of %r (%s): %s", model.name, spec.memory_plan.dtype, reports.cache_line(report))
+    if model.config.swa_full_tokens_ratio and not model.rebuilt and report["swa_capacity_source"] == "derived":
+        message = (
+            f"swa_full_tokens_ratio {model.config.swa_full_tokens_ratio} is below the window pool's minimum, "
+            f"and was raised to {report['geometry']['swa_full_tokens_ratio']:.4g}"
+        )
+        fleet.record(now, "warning", model.name, message)

@@ -1,15 +1,15 @@
 """Renders the fleet as JSON for the control routes, and as lines for the log. The field names are public."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 from cluster.control.fleet import Fleet, ModelRecord
-from cluster.control.ledger import Ledger
+from cluster.control.ledger import Ledger, Openings
 from cluster.control.placement import Placement
 from cluster.control.rebuild.target import config_drift
 from cluster.control.rebuild.transaction import RebuildTransaction
-from cluster.state import Device, Group, GroupState, NodeReport
+from cluster.memory_plan import MemoryPlan
+from cluster.state import Device, Group, GroupState, NodeReport, NodeState
 from kvcache.cache import PoolUsage
 from kvcache.geometry import Geometry
 
@@ -22,25 +22,20 @@ def device_id(node: str, device: Device) -> str:
 
 def cluster_report(fleet: Fleet, now: float) -> Json:
     by_id = sorted(fleet.nodes.values(), key=lambda node: node.node)
-    devices = [_device(fleet, node, device) for node in by_id for device in node.devices]
-    nodes = [
-        {
-            "id": node.node,
-            "memory_bytes": node.memory,
-            "host_cache_bytes": fleet.host_bytes(node),
-            "host_cache_used_bytes": sum(tier.usage.used_bytes for tier in node.tiers),
-        }
-        for node in by_id
-    ]
+    devices = [device for node in by_id for device in _devices(fleet, node)]
+    nodes = [_node(fleet, node) for node in sorted(fleet.nodes.keys() | fleet.troubled.keys())]
     models = [model_report(fleet, model, now) for model in fleet.models.values()]
-    return {"nodes": nodes, "devices": devices, "models": models, "events": [asdict(event) for event in fleet.events]}
+    events = [dict(vars(event)) for event in fleet.events]
+    return {"nodes": nodes, "devices": devices, "models": models, "events": events}
 
 
 def overview(fleet: Fleet, now: float) -> Json:
     """Return the cluster report with all else that the dashboard and the metrics show. This one is not public."""
     report = cluster_report(fleet, now)
+    report["event_counts"] = dict(fleet.event_counts[None])
+    openings: Openings = {}
     for entry, model in zip(report["models"], fleet.models.values(), strict=True):
-        entry["cache"] = cache_report(fleet, model)
+        entry["cache"] = _cache_report(fleet, model, shown_plan(fleet, model, openings))
         entry["configured_replicas"] = model.config.replicas
         entry["event_counts"] = dict(fleet.event_counts[model.name])
         entry["chats"] = bool(model.source and model.source.has_chat_template)
@@ -55,6 +50,18 @@ def overview(fleet: Fleet, now: float) -> Json:
         for group in fleet.all_groups()
     ]
     return report
+
+
+def shown_plan(fleet: Fleet, model: ModelRecord, openings: Openings) -> MemoryPlan | None:
+    """Return the memory plan that the overview shows. For an unloaded model it is that on the roomiest block."""
+    if not model.source:
+        return None
+    if model.rebuilt or model.hosts:
+        return Ledger(fleet, model).roomiest_plan(openings)
+    memo = model.memo
+    if memo.idle_plan is None or memo.idle_plan[0] != fleet.capacity:
+        memo.idle_plan = fleet.capacity, Ledger(fleet, model).roomiest_plan(openings)
+    return memo.idle_plan[1]
 
 
 def model_report(fleet: Fleet, model: ModelRecord, now: float) -> Json:
@@ -73,14 +80,18 @@ def model_report(fleet: Fleet, model: ModelRecord, now: float) -> Json:
         "error": model.failure.cause if model.failure else None,
         "pinned": model.config.pinned,
         "last_used": fleet.last_used(model, now),
+        "restart_at": model.crashes.restart_at if model.crashes.restart_at > now else None,
         "replicas": replicas,
     }
 
 
 def cache_report(fleet: Fleet, model: ModelRecord) -> Json:
     """Describe a model's KV cache. An unloaded model shows the geometry that it would get now, or null."""
+    return _cache_report(fleet, model, Ledger(fleet, model).expected_plan() if model.source else None)
+
+
+def _cache_report(fleet: Fleet, model: ModelRecord, memory_plan: MemoryPlan | None) -> Json:
     serving = sorted(fleet.groups(model, GroupState.READY), key=lambda group: group.spec.id)
-    memory_plan = Ledger(fleet, model).expected_plan() if model.source else None
     replicas = [_replica(group, model.rebuild) for group in serving]
     if model.is_rebuilding:
         state = "deferred" if any(replica["waits_for"] for replica in replicas) else "rebuilding"
@@ -130,16 +141,36 @@ def explain(placement: Placement) -> str:
     return f"{where}: fits beside {', '.join(resident.model for resident in placement.slots[0].residents)}"
 
 
-def _device(fleet: Fleet, node: NodeReport, device: Device) -> Json:
-    groups = [group for group in node.groups if device in group.spec.devices]
+def _node(fleet: Fleet, node: str) -> Json:
+    """Describe a node. One whose agent has yet to report, or is being replaced, has no memory to offer."""
+    report = fleet.nodes.get(node)
     return {
-        "id": device_id(node.node, device),
-        "node": node.node,
-        "kind": device.kind,
-        "memory_bytes": device.memory,
-        "used_bytes": fleet.set_aside(node, device) + sum(fleet.bytes_of(group) for group in groups),
-        "models": [group.spec.model for group in groups],
+        "id": node,
+        "state": fleet.troubled.get(node, NodeState.READY),
+        "memory_bytes": report.memory if report else 0,
+        "host_cache_bytes": fleet.host_bytes(report) if report else 0,
+        "host_cache_used_bytes": sum(tier.usage.used_bytes for tier in report.tiers) if report else 0,
     }
+
+
+def _devices(fleet: Fleet, node: NodeReport) -> list[Json]:
+    entries: dict[Device, Json] = {
+        device: {
+            "id": device_id(node.node, device),
+            "node": node.node,
+            "kind": device.kind,
+            "memory_bytes": device.memory,
+            "used_bytes": fleet.set_aside(node, device),
+            "models": [],
+        }
+        for device in node.devices
+    }
+    for group in node.groups:
+        taken = fleet.bytes_of(group)
+        for device in group.spec.devices:
+            entries[device]["used_bytes"] += taken
+            entries[device]["models"].append(group.spec.model)
+    return list(entries.values())
 
 
 def _sizes(geometry: Geometry | None) -> Json:
@@ -194,7 +225,7 @@ def _host_cache(fleet: Fleet, model: ModelRecord) -> Json:
         }
         for node in sorted(fleet.nodes.values(), key=lambda node: node.node)
         for tier in node.tiers
-        if tier.fingerprint == model.config.fingerprint
+        if tier.fingerprint == model.fingerprint
     ]
     return {"bytes": int(model.config.host_cache or 0), "tiers": tiers}
 
@@ -210,8 +241,8 @@ def _replica(group: Group, rebuild: RebuildTransaction | None) -> Json:
         "waiting": group.engine.waiting,
         **_by_pool_name(
             group.engine.geometry,
-            [asdict(usage) for usage in group.engine.usage],
-            absent=asdict(PoolUsage(free=0, cached=0, locked=0)),
+            [dict(vars(usage)) for usage in group.engine.usage],
+            absent=vars(PoolUsage(free=0, cached=0, locked=0)),
         ),
     }
 

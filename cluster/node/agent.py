@@ -6,9 +6,9 @@ Each order returns at once with a report that already shows it, and is safe to r
 
 import asyncio
 import os
-from collections.abc import Mapping
+from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass, field
+from contextvars import Context
 from pathlib import Path
 
 import ray
@@ -17,34 +17,40 @@ from ray.exceptions import RayError
 from cluster.errors import cause_of, is_permanent
 from cluster.hub import ModelSource
 from cluster.hub_client import unless_stalled
+from cluster.identity import NAMESPACE
 from cluster.node.claims import Claims
 from cluster.node.devices import DeviceSettings, discover, node_memory
-from cluster.node.group import RunningGroup, Timeouts
+from cluster.node.fence import EXIT_SECONDS, Fence
+from cluster.node.group import GRACE_SECONDS, WIND_UP_SECONDS, GroupFailed, RunningGroup
+from cluster.node.reporter import Reporter
 from cluster.node.spares import Spares
 from cluster.node.tiers import Tiers
-from cluster.signals import ChangeSignal, background
-from cluster.state import EndedGroup, GroupSpec, GroupState, Leave, NodeReport
+from cluster.signals import background
+from cluster.state import AgentSettings, EndedGroup, GroupSpec, GroupState, Heartbeat, Leave, NodeReport
 from workers.server.actor import Worker
 from workers.spec import DeviceKind, EngineSpec
 
-REPORT_SECONDS = 2.0
 TAKEN_SECONDS = 15.0
 """How long a device that another job holds is left alone before it is tried again."""
 
 ORPHAN_CHECK_SECONDS = 10.0
-
-
-@dataclass(frozen=True)
-class AgentSettings:
-    """The settings that can change without restarting the node's groups."""
-
-    timeouts: Timeouts
-    spares: int
-    tiers: Mapping[str, int] = field(default_factory=dict)  # how many host tiers each fingerprint may have
+STARTS_REMEMBERED = 1000
 
 
 class NodeAgent:
-    def __init__(self, settings: AgentSettings, devices: DeviceSettings, worker: type = Worker) -> None:
+    def __init__(
+        self,
+        settings: AgentSettings,
+        devices: DeviceSettings,
+        worker: type = Worker,
+        controller: str | None = None,
+        fence_key: str | None = None,
+    ) -> None:
+        """The agent ends with the actor named `controller`. It first ends any earlier agent with its `fence_key`."""
+        self._fence = Fence(fence_key) if fence_key else None
+        if self._fence:  # This comes first, since a GPU is described by the memory that is free.
+            self._fence.end_predecessors()
+            self._fence.enrol([])
         self._node_id = ray.get_runtime_context().get_node_id()
         node = next(node for node in ray.nodes() if node["NodeID"] == self._node_id)
         self._settings = settings
@@ -55,101 +61,118 @@ class NodeAgent:
         self._spares = Spares(self._node_id, next(cpu_dtypes, None), worker)
         self._tiers = Tiers()
         self._memory = node_memory()
+        self._fetching: dict[object, asyncio.Task[ModelSource]] = {}
         self._fetched: set[Path] = set()
         self._groups: dict[str, RunningGroup] = {}
-        self._endings: list[tuple[int, EndedGroup]] = []  # with the serial of the last report that lacked each
-        self._serial = 0  # of the latest report
-        self._changed_at = 0  # the serial of the last report before the latest change
-        self._changes = ChangeSignal()
-        self._following: asyncio.Task[None] | None = None
+        self._started: deque[str] = deque(maxlen=STARTS_REMEMBERED)  # so that a repeated order starts nothing
+        self._epoch = 0  # of the newest controller
+        self._reporter = Reporter(self._snapshot)
         background(self._keep_trying_taken_devices())
+        if controller:
+            background(_exit_without(controller))
 
-    async def configure(self, settings: AgentSettings) -> NodeReport:
-        self._settings = settings
-        self._tiers.keep(settings.tiers)
-        self._replenish()
+    async def ping(self) -> None:
+        """Answer at once, to show that this process runs."""
+
+    async def configure(self, settings: AgentSettings, epoch: int) -> NodeReport:
+        """Adopt a controller's settings. From now on, starts that an earlier controller ordered are ignored."""
+        if epoch >= self._epoch:
+            self._epoch = epoch
+            self._settings = settings
+            self._tiers.keep(settings.tiers)
+            self._replenish()
         async with self._claiming:  # a restarted controller must see a group whose claim was under way
-            return self._report()
+            return self._reporter.report()
 
-    async def watch(self, seen: int) -> NodeReport:
-        """Wait for a change since report number `seen`, or for `REPORT_SECONDS`, and return a new report."""
-        self._endings = [(serial, ending) for serial, ending in self._endings if serial >= seen]
-        if self._changed_at < seen:
-            await self._changes.next(REPORT_SECONDS)
-        return self._report()
+    async def watch(self, seen: int, heartbeat: float | None = None) -> NodeReport | Heartbeat:
+        """Report once anything has changed since report number `seen`, or send a heartbeat after so many seconds."""
+        await self._reporter.wait(seen, heartbeat or self._settings.timeouts.hang)
+        return self._reporter.news(seen if heartbeat else 0)
 
-    async def refresh(self) -> NodeReport:
+    async def refresh(self, seen: int = 0) -> NodeReport | Heartbeat:
+        """Ask every group for its usage now, and bring a holder of report number `seen` up to date."""
         await asyncio.gather(*(group.refresh() for group in self._groups.values()))
-        return self._report()
+        return self._reporter.news(seen)
 
     async def fetch(self, source: ModelSource) -> ModelSource:
-        """Bring the model's files to this node, check them, and return the source as its weights describe it."""
-        seconds = self._settings.timeouts.load
-        source = await asyncio.to_thread(unless_stalled, source.location, seconds, source.fetch)
+        """Bring the model's files to this node, check them, and return the source as its weights describe it.
+
+        A call that is repeated joins the download that is under way.
+        """
+        key = source.path, source.description
+        if key not in self._fetching:
+            seconds = self._settings.timeouts.load
+            work = asyncio.to_thread(unless_stalled, source.location, seconds, source.fetch)
+            self._fetching[key] = asyncio.create_task(work, context=Context())
+            self._fetching[key].add_done_callback(lambda _: self._fetching.pop(key))
+        source = await asyncio.shield(self._fetching[key])
         self._fetched.add(source.path)
         return source
 
-    async def start(self, spec: GroupSpec, victims: tuple[str, ...]) -> NodeReport:
+    async def start(self, spec: GroupSpec, victims: tuple[str, ...], epoch: int = 0) -> NodeReport:
         """Claim the block, evict `victims`, and load once `spec.after` are gone. A failed claim evicts nothing."""
         async with self._claiming:
-            try:
-                if spec.id not in self._groups and await self._claims.take(spec.devices):
-                    group = self._groups[spec.id] = RunningGroup(spec, lambda: self._settings.timeouts, self._changed)
-                    for victim in self._groups.keys() & victims:
-                        self._groups[victim].stop(Leave.DRAIN)
-                    background(self._host(group))
-            finally:
-                self._release_claims()
-        return self._report()
+            if epoch >= self._epoch and spec.id not in self._started:
+                self._started.append(spec.id)
+                try:
+                    if await self._claims.take(spec.devices):
+                        self._begin(spec, victims)
+                finally:
+                    self._release_claims()
+                    self._changed()
+        return self._reporter.report()
 
     async def stop(self, group: str, leave: Leave) -> NodeReport:
         if group in self._groups:
             self._groups[group].stop(leave)
-        return self._report()
+        return self._reporter.report()
 
-    async def follow(self, controller: str, namespace: str) -> None:
-        """End this process, and so its workers, once that controller is gone for good."""
-        self._following = self._following or background(self._follow(controller, namespace))
+    def _begin(self, spec: GroupSpec, victims: tuple[str, ...]) -> None:
+        group = RunningGroup(spec, timeouts=lambda: self._settings.timeouts, changed=self._changed, enrol=self._enrol)
+        self._groups[spec.id] = group
+        for victim in self._groups.keys() & victims:
+            self._groups[victim].stop(Leave.DRAIN)
+        background(self._host(group, spec))
 
-    async def _follow(self, controller: str, namespace: str) -> None:
-        missed = 0
-        while missed < 2:
-            await asyncio.sleep(ORPHAN_CHECK_SECONDS)
-            try:
-                await asyncio.to_thread(ray.get_actor, controller, namespace)
-                missed = 0
-            except ValueError:
-                missed += 1
-        os._exit(0)
+    def _enrol(self) -> None:
+        if self._fence:
+            self._fence.enrol(process for group in self._groups.values() for process in group.processes)
 
     async def _keep_trying_taken_devices(self) -> None:
         while True:
             await asyncio.sleep(TAKEN_SECONDS)
             if self._claims.taken:
                 async with self._claiming:
-                    with suppress(RayError):
+                    with suppress(RayError, TimeoutError):
                         await self._claims.take(self._claims.taken)
                     self._release_claims()
+                    self._changed()
 
-    async def _host(self, group: RunningGroup) -> None:
+    async def _host(self, group: RunningGroup, spec: GroupSpec) -> None:
         """See a group through its life, and then release its devices and its host tier."""
-        failure = await group.live(lambda: self._prepare(group.view.spec), self._spares)
+        failure = await group.live(lambda: self._prepare(spec), self._spares)
         async with self._claiming:
-            del self._groups[group.view.spec.id]
-            self._tiers.give_back(group.view.spec.id, reusable=not group.has_processes)
+            del self._groups[spec.id]
+            self._reporter.ended(
+                EndedGroup(group.view, failure=cause_of(failure), permanent=is_permanent(failure))
+                if failure
+                else EndedGroup(group.view, failure=None)
+            )
+            self._changed()
+            self._tiers.give_back(spec.id, reusable=not group.has_processes)
             self._release_claims()
-        ending = (
-            EndedGroup(group.view, failure=cause_of(failure), permanent=is_permanent(failure))
-            if failure
-            else EndedGroup(group.view, failure=None)
-        )
-        self._endings.append((self._serial, ending))
-        self._changed()
 
     async def _prepare(self, spec: GroupSpec) -> EngineSpec:
         """Wait until the group may load, and return what its ranks need to start."""
-        while self._groups.keys() & spec.after:
-            await self._changes.next()
+        assert spec.source
+        seconds = self._settings.timeouts.drain + WIND_UP_SECONDS + GRACE_SECONDS + 2 * EXIT_SECONDS
+        try:
+            async with asyncio.timeout(seconds):
+                while self._groups.keys() & spec.after:
+                    await self._reporter.changes.next()
+                host_tier = await self._tier_for(spec) if spec.host_cache else None
+        except TimeoutError:
+            raise GroupFailed(f"the groups before it did not leave within {seconds:g} s") from None
         if spec.source.path not in self._fetched:
             await self.fetch(spec.source)
         return EngineSpec(
@@ -159,12 +182,12 @@ class NodeAgent:
             geometry=spec.memory_plan.geometry,
             seats=tuple(self._hardware.seats[device] for device in spec.devices),
             revision=spec.revision,
-            host_tier=await self._tier_for(spec) if spec.host_cache else None,
+            host_tier=host_tier,
         )
 
     async def _tier_for(self, spec: GroupSpec) -> Path:
         while not (tier := self._tiers.take(spec)):  # a group of the same model is still draining
-            await self._changes.next(1.0)
+            await self._reporter.changes.next(1.0)
         return tier
 
     def _release_claims(self) -> None:
@@ -176,20 +199,32 @@ class NodeAgent:
             self._spares.keep(min(self._settings.spares, len(self._hardware.devices)))
 
     def _changed(self) -> None:
-        self._changed_at = self._serial
-        self._changes.announce()
+        self._reporter.changed()
         asyncio.get_running_loop().call_later(0.5, self._replenish)  # after the first tokens
 
-    def _report(self) -> NodeReport:
-        self._serial += 1
+    def _snapshot(self) -> NodeReport:
         return NodeReport(
             node=self._node_id,
-            serial=self._serial,
+            serial=0,
             devices=self._hardware.devices,
             cpus_per_device=self._hardware.cpus_per_device,
             taken=self._claims.taken,
             groups=tuple(group.view for group in self._groups.values()),
-            endings=tuple(ending for _, ending in self._endings),
             memory=self._memory,
             tiers=self._tiers.report(),
         )
+
+
+async def _exit_without(controller: str) -> None:
+    """End this process, and so its workers, once that controller is gone for good."""
+    missed = 0
+    while missed < 2:
+        await asyncio.sleep(ORPHAN_CHECK_SECONDS)
+        try:
+            await asyncio.wait_for(asyncio.to_thread(ray.get_actor, controller, NAMESPACE), EXIT_SECONDS)
+            missed = 0
+        except ValueError:
+            missed += 1
+        except (RayError, TimeoutError):  # Ray's head is slow, which says nothing about the controller.
+            continue
+    os._exit(0)

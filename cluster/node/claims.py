@@ -18,6 +18,9 @@ from workers.spec import DeviceKind
 GRANT_SECONDS = 3.0
 """Ray grants a free resource in milliseconds; one that takes longer is held by someone else."""
 
+ASK_SECONDS = 30.0
+"""How long Ray may take to start the task that asks a card who it is."""
+
 
 @ray.remote(num_cpus=0, num_gpus=1)
 def _card() -> str:
@@ -62,8 +65,8 @@ class Claims:
         try:
             while not wanted <= seen and (claim := await self._reserve({"GPU": 1})):
                 unwanted.append(claim)
-                card = await _card.options(scheduling_strategy=PlacementGroupSchedulingStrategy(claim)).remote()
-                device = cards[card]
+                card = _card.options(scheduling_strategy=PlacementGroupSchedulingStrategy(claim)).remote()
+                device = cards[await asyncio.wait_for(card, ASK_SECONDS)]
                 seen.add(device)
                 if device in wanted:
                     self._held[device] = unwanted.pop()

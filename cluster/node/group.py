@@ -6,30 +6,25 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import psutil
 import ray
 from ray.exceptions import RayError
 
+from cluster.node.fence import EXIT_SECONDS, holds_memory
 from cluster.node.spares import Spares
 from cluster.node.watchdog import Watchdog
-from cluster.state import Group, GroupSpec, GroupState, Leave
+from cluster.state import Group, GroupSpec, GroupState, Leave, Timeouts
 from workers.distributed.channel import Rendezvous
 from workers.spec import EngineSpec
 from workers.status import RankStatus
 
 CHECK_SECONDS = 1.0
 GRACE_SECONDS = 5.0
-EXIT_SECONDS = 30.0
-
-
-@dataclass(frozen=True)
-class Timeouts:
-    load: float
-    drain: float
-    hang: float
+WIND_UP_SECONDS = 20.0
+"""What a draining group gets beyond `drain_timeout`, for its last outputs and its copies to the host tier."""
 
 
 class GroupFailed(ValueError):
@@ -39,12 +34,16 @@ class GroupFailed(ValueError):
 class RunningGroup:
     """The worker actors of one replica. `view` is what the controller is told about them."""
 
-    def __init__(self, spec: GroupSpec, timeouts: Callable[[], Timeouts], changed: Callable[[], None]) -> None:
-        self.view = Group(spec, GroupState.LOADING)
+    def __init__(
+        self, spec: GroupSpec, timeouts: Callable[[], Timeouts], changed: Callable[[], None], enrol: Callable[[], None]
+    ) -> None:
+        """`enrol` is called once `processes` is complete, and before any of them loads."""
+        self.view = Group(replace(spec, source=None), GroupState.LOADING)
         self._timeouts = timeouts
         self._changed = changed
+        self._enrol = enrol
         self._workers: list[Any] = []
-        self._processes: list[psutil.Process] = []
+        self.processes: list[psutil.Process] = []
         self._rendezvous = Rendezvous()
         self._told_to_stop = asyncio.Event()
         self._hurried = asyncio.Event()
@@ -52,7 +51,7 @@ class RunningGroup:
 
     @property
     def has_processes(self) -> bool:
-        return any(map(_holds_memory, self._processes))
+        return any(map(holds_memory, self.processes))
 
     def stop(self, leave: Leave) -> None:
         """Begin to drain the group. It is safe to call this again."""
@@ -85,6 +84,7 @@ class RunningGroup:
         try:
             async with asyncio.timeout(self._timeouts().load):
                 await asyncio.gather(*(self._enlist(spares) for _ in spec.seats))
+                self._enrol()
                 await asyncio.gather(*(self._start(spec, rank) for rank in range(len(spec.seats))))
                 while not self.view.engine:  # a ready group has a status to report
                     if (status := await self._status(0)) and status.error:
@@ -106,10 +106,10 @@ class RunningGroup:
                 raise GroupFailed(cause)
 
     async def _enlist(self, spares: Spares) -> None:
-        worker, pid = await spares.take()
+        worker, pid = await spares.take(self._timeouts().hang)
         self._workers.append(worker)
-        self._processes.append(psutil.Process(pid))
-        self.view = replace(self.view, pids=(*self.view.pids, pid))
+        self.processes.append(psutil.Process(pid))
+        self._update(pids=(*self.view.pids, pid))
 
     async def _start(self, spec: EngineSpec, rank: int) -> None:
         worker = self._workers[rank]
@@ -120,8 +120,10 @@ class RunningGroup:
     async def _leave(self) -> None:
         await self._told_to_stop.wait()
         if self.view.leader:
-            with suppress(RayError):
-                await self.view.leader.drain.remote(self._timeouts().drain, self._for_good)
+            seconds = self._timeouts().drain
+            with suppress(RayError, TimeoutError):
+                drained = self.view.leader.drain.remote(seconds, self._for_good)
+                await asyncio.wait_for(drained, seconds + WIND_UP_SECONDS)
                 await self.refresh()  # also lets the last outputs leave before the kill
 
     async def _status(self, rank: int) -> RankStatus | None:
@@ -145,7 +147,7 @@ class RunningGroup:
         for worker in self._workers:
             ray.kill(worker)
         await self._exited(grace)
-        for process in self._processes:
+        for process in self.processes:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         with suppress(FileNotFoundError):
@@ -162,10 +164,3 @@ class RunningGroup:
             changes["state"] = GroupState.DRAINING
         self.view = replace(self.view, **changes)
         self._changed()
-
-
-def _holds_memory(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

@@ -1,7 +1,6 @@
 """The parts of the controller that wait on nodes, with the nodes played by the test."""
 
 import asyncio
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -9,11 +8,10 @@ import pytest
 from cluster.control.rebuild.coordinator import RebuildCoordinator, apply_verdict
 from cluster.control.rebuild.target import plan_rebuild
 from cluster.control.rebuild.transaction import RebuildTransaction
-from cluster.control.reconciler import Reconciler
+from cluster.control.reconciler import log_cache
 from cluster.rebuild_request import RebuildRequest
-from cluster.state import Group, GroupState
 from kvcache.cache import PoolUsage
-from tests.support.fleet import SOURCE, Stage
+from tests.support.fleet import Stage
 from workers.status import EngineStatus
 
 KEYS = {"max_running_requests": 4, "max_prefill_length": 512, "num_tokens": 32_768}
@@ -29,7 +27,7 @@ def test_a_report_agrees_with_its_replicas_although_a_rebuild_ends_while_they_ar
     model = stage["m"]
     present, target = plan_rebuild(stage.fleet, model, RebuildRequest("m", "", num_pages=4000))
 
-    async def refresh(_):
+    async def refresh(*_):
         geometry, idle = (model.rebuilt or present).memory_plan.geometry, PoolUsage(0, 0, 0)
         answer = EngineStatus(geometry, model.revision, 0, 0, (idle, idle))
         if model.is_rebuilding:  # it ends while the answer is on its way
@@ -37,7 +35,7 @@ def test_a_report_agrees_with_its_replicas_although_a_rebuild_ends_while_they_ar
             apply_verdict(stage.fleet, model, stage.now)
         stage.change("m", engine=answer)
 
-    rebuilds = RebuildCoordinator(stage.fleet, SimpleNamespace(refresh=refresh), asyncio.Lock(), nothing, nothing)
+    rebuilds = RebuildCoordinator(stage.fleet, SimpleNamespace(refresh=refresh), None, nothing, nothing)
     model.rebuild = RebuildTransaction(1, "", present.memory_plan, target, (), False, stage.now, 1)
     report = asyncio.run(rebuilds.report(model))
     sizes = [(each["revision"], each["geometry"]["num_pages"]) for each in (report, *report["replicas"])]
@@ -47,15 +45,9 @@ def test_a_report_agrees_with_its_replicas_although_a_rebuild_ends_while_they_ar
 @pytest.mark.parametrize(("ratio", "raised"), [(0.01, True), (0.5, False), (None, False)])
 def test_a_ratio_that_was_raised_to_the_minimum_is_a_warning_event(ratio, raised):
     stage = Stage({"m": KEYS | {"swa_full_tokens_ratio": ratio}})
-    stage["m"].source, stage["m"].fetched = SOURCE, {"node0"}
     stage.ask("m")
-
-    async def start(spec, _):
-        stage.fleet.nodes[spec.node] = replace(stage.fleet.nodes[spec.node], groups=(Group(spec, GroupState.LOADING),))
-        return True
-
-    nodes = SimpleNamespace(settled=True, start=start, demand=nothing)
-    asyncio.run(Reconciler(stage.fleet, nodes, nothing, nothing).reconcile())
+    stage.settle()
+    log_cache(stage.fleet, stage.groups("m")[0].spec, stage.now)
     minimum = 158 + 2 * 512 // 16
     warning = f"swa_full_tokens_ratio 0.01 is below the window pool's minimum, and was raised to {minimum / 2048:.4g}"
     assert len(stage.groups("m")) == 1

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from cluster.control import planner
 from cluster.control.planner import PAUSE_SECONDS, TURN_SECONDS
 from tests.support.fleet import GIB, SOURCE, Stage
@@ -45,6 +47,8 @@ def test_weights_are_checked_before_anything_is_evicted():
     stage = Stage({"a": WIDE, "b": WIDE}, nodes=(2,))
     stage.load("a")
     stage.ask("b")
+    (refresh,) = planner.plan(stage.fleet, stage.now)
+    stage["b"].shortlist = replace(refresh.shortlist, fresh_until=stage.now + 1)
     assert list(planner.plan(stage.fleet, stage.now)) == [planner.Fetch(stage["b"], "node0")]
 
 

@@ -21,6 +21,7 @@ def loaded(keys=KEYS, **options):
 def begin(stage, **fields):
     present, target = plan_rebuild(stage.fleet, stage["m"], RebuildRequest("m", "", **fields))
     stage["m"].rebuild = RebuildTransaction(1, "", present.memory_plan, target, (), False, stage.now, 1)
+    stage.fleet.resized()
     return target.memory_plan.geometry
 
 
@@ -120,7 +121,7 @@ def test_the_drift_written_into_the_configuration_gives_the_live_pools(fields):
 def test_a_committed_size_that_no_longer_fits_can_be_rebuilt_smaller():
     stage = loaded()
     commit(stage, num_tokens=131_072)
-    stage.fleet.nodes = Stage({"m": KEYS}, memory=2 * GIB).fleet.nodes
+    stage.fleet.nodes.update(Stage({"m": KEYS}, memory=2 * GIB).fleet.nodes)
     stage.ask("m")
     assert stage.settle() == []
     commit(stage, num_tokens=4096)

@@ -41,6 +41,8 @@ class Stage:
             match action:
                 case planner.Describe(model):
                     model.source = SOURCE
+                case planner.RefreshUsage(model, shortlist):
+                    model.shortlist = replace(shortlist, fresh_until=self.now + 0.01)
                 case planner.Fetch(model, node):
                     model.fetched.add(node)
                 case planner.Refuse(model, cause, permanent):

@@ -2,17 +2,17 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from ray.exceptions import RayError
-
 from cluster.control import reports
 from cluster.control.fleet import Fleet, ModelRecord
+from cluster.control.model_record import CrashStreak
 from cluster.control.nodes import Nodes
+from cluster.control.orders import StopOrder
 from cluster.control.rebuild.target import plan_rebuild
 from cluster.control.rebuild.transaction import RebuildTransaction
+from cluster.control.runtime import ClusterRuntime
 from cluster.rebuild_request import RebuildRequest, RebuildStatus
 from cluster.signals import background
 from cluster.state import Group, GroupState, Leave
@@ -22,6 +22,12 @@ logger = logging.getLogger("muntin")
 
 POLL_SECONDS = 0.05
 
+RESEND_SECONDS = 15.0
+"""An order that a replica has not answered in this time is sent again, which is harmless."""
+
+REFRESH_SECONDS = 2.0
+REPORT_ATTEMPTS = 5
+
 
 class RebuildCoordinator:
     """Drives at most one rebuild for each model, and resumes those that were open when the controller restarted."""
@@ -30,14 +36,13 @@ class RebuildCoordinator:
         self,
         fleet: Fleet,
         nodes: Nodes,
-        ledger_lock: asyncio.Lock,
+        runtime: ClusterRuntime,
         save: Callable[[], None],
         changed: Callable[[], None],
     ) -> None:
-        """`ledger_lock` is held by whoever is promising a device's bytes."""
         self._fleet = fleet
         self._nodes = nodes
-        self._ledger_lock = ledger_lock
+        self._runtime = runtime
         self._save = save
         self._changed = changed
         self._drivers: dict[str, asyncio.Task[None]] = {}  # by model
@@ -48,12 +53,11 @@ class RebuildCoordinator:
 
     async def request(self, model: ModelRecord, request: RebuildRequest) -> reports.Json:
         """Run a rebuild to its end, and return the cache report with its status."""
-        is_repeated = model.rebuild is not None and model.rebuild.token == request.token
-        if not is_repeated:
+        if not _began(model, request):
             await self._refresh(model)
-            async with self._ledger_lock:
-                if answer := self._begin(model, request):
-                    return reports.cache_report(self._fleet, model) | answer
+        # Nothing is awaited between reading the ledger and opening the transaction, so no bytes are promised twice.
+        if not _began(model, request) and (answer := self._begin(model, request)):
+            return reports.cache_report(self._fleet, model) | answer
         return await self._outcome(model)
 
     async def cancel(self, model: ModelRecord) -> reports.Json | None:
@@ -65,11 +69,12 @@ class RebuildCoordinator:
 
     async def report(self, model: ModelRecord) -> reports.Json:
         """Return the cache report. If a rebuild ends while the replicas are asked, they are asked again."""
-        while True:
+        for _ in range(REPORT_ATTEMPTS):
             before = (model.revision, model.is_rebuilding)
             await self._refresh(model)
             if (model.revision, model.is_rebuilding) == before:
-                return reports.cache_report(self._fleet, model)
+                break
+        return reports.cache_report(self._fleet, model)
 
     def _begin(self, model: ModelRecord, request: RebuildRequest) -> reports.Json | None:
         """Start the transaction and return None, or return the answer to a request that changes nothing."""
@@ -100,9 +105,11 @@ class RebuildCoordinator:
             target=target,
             groups=tuple(sorted(group.spec.id for group in groups)),
             preempt=request.mode == "preempt",
-            started_at=time.time(),
+            started_at=self._runtime.now(),
             timeout=request.timeout,
         )
+        self._fleet.resized()
+        self._fleet.touch(model)
         self._drivers[model.name] = background(self._drive(model, model.rebuild))
         return None
 
@@ -114,7 +121,7 @@ class RebuildCoordinator:
         return await self.report(model) | {"status": transaction.verdict.status, "error": transaction.verdict.error}
 
     async def _drive(self, model: ModelRecord, transaction: RebuildTransaction) -> None:
-        while not self._nodes.settled:
+        while not self._fleet.knows(model):  # Each of its nodes reports, or is fenced.
             await asyncio.sleep(POLL_SECONDS)
         sending: dict[str, asyncio.Task[None]] = {}
         while transaction.is_open:
@@ -123,22 +130,26 @@ class RebuildCoordinator:
             except Exception:
                 logger.exception("A step of a rebuild failed, and will be tried again.")
                 await asyncio.sleep(1)
+        for task in sending.values():
+            task.cancel()
         self._changed()
 
     async def _advance(
         self, model: ModelRecord, transaction: RebuildTransaction, sending: dict[str, asyncio.Task[None]]
     ) -> None:
         """Take one step: let the transaction decide, store the decision, send its orders, and wait for news."""
-        groups = {group.spec.id: group for group in self._fleet.all_groups() if group.spec.id in transaction.groups}
+        named = self._fleet.nodes.groups_of(model.name)
+        groups = {group.spec.id: group for group in named if group.spec.id in transaction.groups}
         states = {name: group.state for name, group in groups.items()}
-        orders = transaction.advance(states, time.time(), confirm_timeout=self._fleet.config.drain_timeout)
-        apply_verdict(self._fleet, model, time.time())
+        now = self._runtime.now()
+        orders = transaction.advance(states, now, confirm_timeout=self._fleet.config.drain_timeout)
+        apply_verdict(self._fleet, model, now)
         # This save is the commit. A controller that restarts before it rolls back, and one that restarts after it goes
         # forward. No order that follows from the verdict leaves until it is stored.
         self._save()
         for name, order in orders.items():
             if order is None:  # The replica has not confirmed the verdict in time, so it is replaced.
-                await self._nodes.stop(groups[name].spec, Leave.AT_ONCE)
+                self._nodes.order(StopOrder(groups[name].spec, Leave.AT_ONCE))
             elif name not in sending or sending[name].done():
                 sending[name] = background(self._send(transaction, groups[name], order))
         if transaction.is_open:
@@ -151,16 +162,21 @@ class RebuildCoordinator:
 
         A group that does not answer is left to its node agent, or to a deadline.
         """
-        with suppress(RayError):
+        with suppress(Exception):
             if group.leader:
-                answer = await group.leader.rebuild.remote(order)
+                answer = await asyncio.wait_for(self._runtime.call(group.leader, "rebuild", order), RESEND_SECONDS)
                 transaction.record_answer(group.spec.id, answer)
                 if answer.phase is not RebuildPhase.DEFERRED:
                     return
         await asyncio.sleep(POLL_SECONDS)
 
     async def _refresh(self, model: ModelRecord) -> None:
-        await self._nodes.refresh(group.spec.node for group in self._fleet.groups(model))
+        await self._nodes.refresh({group.spec.node for group in self._fleet.groups(model)}, REFRESH_SECONDS)
+
+
+def _began(model: ModelRecord, request: RebuildRequest) -> bool:
+    """Say whether this request began the model's latest rebuild. Ray repeats a call after the controller's restart."""
+    return model.rebuild is not None and model.rebuild.token == request.token
 
 
 def apply_verdict(fleet: Fleet, model: ModelRecord, now: float) -> None:
@@ -171,8 +187,11 @@ def apply_verdict(fleet: Fleet, model: ModelRecord, now: float) -> None:
     if transaction.verdict.status is RebuildStatus.OK and model.rebuilt is not transaction.target:
         model.rebuilt = transaction.target
         model.revision += 1
+        model.crashes = CrashStreak()  # The former size may have been their cause.
+    fleet.touch(model)
     if transaction.is_open:
         return
+    fleet.resized()
     geometry = transaction.target.memory_plan.geometry
     sizes = (
         f"{geometry.full_pages * geometry.page_size:,} full and {geometry.window_pages * geometry.page_size:,} "
