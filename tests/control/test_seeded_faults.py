@@ -1,0 +1,126 @@
+"""The real controller under random calls and faults. The simulated machines keep their own account of memory."""
+
+import asyncio
+from asyncio import sleep
+
+import pytest
+
+from cluster.errors import ApiError
+from cluster.rebuild_request import RebuildRequest
+from tests.support.fleet import GIB
+from tests.support.simulated_cluster import World
+
+SMALL = {"num_tokens": 8192, "max_running_requests": 4}
+MODELS = {
+    "pin": SMALL | {"pinned": True, "replicas": 2},
+    "wide pin": SMALL | {"pinned": True, "tensor_parallel_size": 2},
+    "twice": SMALL | {"replicas": 2},
+    "broken": SMALL | {"tensor_parallel_size": 2},
+    **{f"wide {index}": SMALL | {"tensor_parallel_size": 2} for index in range(3)},
+    **{f"narrow {index}": SMALL | {"num_tokens": 8192 * (1 + index)} for index in range(5)},
+}
+UNPINNED = [name for name, keys in MODELS.items() if not keys.get("pinned")]
+SEEDS = [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 200))]
+
+
+async def use(world):
+    """Make one call as a user would. It may be refused, but must end."""
+    random = world.random
+    name = random.choice(UNPINNED)
+    try:
+        match random.choice(["acquire", "acquire", "load", "unload", "rebuild", "overview"]):
+            case "acquire":
+                await world.acquire(name)
+                for replica in world.replicas(name):
+                    replica.use(in_flight=0)
+            case "load":
+                assert (await world.call("load", name))["state"] == "ready"
+            case "unload":
+                assert (await world.call("unload", name))["replicas"] == []
+            case "rebuild":
+                tokens = 4096 * random.randint(1, 12)
+                request = RebuildRequest(random.choice(list(MODELS)), str(random.random()), tokens, timeout=20)
+                await world.call("rebuild", request)
+            case "overview":
+                await world.call("overview")
+    except ApiError as refusal:
+        assert refusal.status in (409, 503)
+
+
+async def harm(world):
+    random = world.random
+    machine = random.choice(list(world.machines.values()))
+    agent = machine.agent
+    seconds = random.uniform(1, 30)
+    match random.choice(["stop", "kill", "slow", "lossy", "claims", "join", "leave", "controller", "pause", "crash"]):
+        case "stop" if agent and agent.running.is_set():
+            agent.freeze()
+            await sleep(seconds)
+            agent.running.set()
+        case "kill" if agent:
+            agent.die()
+        case "slow":
+            machine.latency = 1.0
+            await sleep(seconds)
+            machine.latency = 0.001
+        case "lossy":
+            machine.loss = 0.2
+            await sleep(seconds)
+            machine.loss = 0
+        case "claims":
+            machine.claims_fail = True
+            await sleep(seconds)
+            machine.claims_fail = False
+        case "join":
+            world.add_node(2).start_seconds = seconds
+        case "leave" if len(world.machines) > 3:
+            world.remove_node(machine.name)
+        case "controller":
+            world.crash_controller()
+        case "pause":
+            world.loop.clock += seconds
+        case "crash" if world.replicas():
+            random.choice(world.replicas()).crash()
+
+
+def layout(report):
+    return report["nodes"], report["devices"], report["models"]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_no_memory_is_given_twice_every_call_ends_and_the_cluster_comes_right(seed):
+    world = World(MODELS, nodes=(2, 2, 4), memory=2 * GIB, seed=seed, load_timeout=60, drain_timeout=20)
+    world.unloadable.add("broken")
+    tasks = []
+    for _ in range(150):
+        tasks.append(asyncio.create_task(harm(world) if world.random.random() < 0.2 else use(world)))
+        await sleep(world.random.expovariate(0.7))
+    await asyncio.wait_for(asyncio.gather(*tasks), 300)
+    await sleep(150)
+
+    assert not world.violations
+    assert not [agent for agent in world.killed if agent.has_started and not agent.was_stopped]
+    report = await world.call("cluster")
+    assert {node["id"]: node["state"] for node in report["nodes"]} == dict.fromkeys(world.machines, "ready")
+    for device in report["devices"]:
+        holders = world.machines[device["node"]].holders.values()
+        here = [each for each in holders if device["id"].endswith(tuple(d.name for d in each.spec.devices))]
+        assert device["used_bytes"] == sum(each.bytes for each in here)
+    for model in report["models"]:
+        replicas = world.replicas(model["name"])
+        assert sorted(each.spec.id for each in replicas) == [each["id"] for each in model["replicas"]]
+        assert model["state"] in ("ready", "unloaded", "failed")
+        configured = MODELS[model["name"]].get("replicas", 1)
+        assert len(replicas) == configured if model["pinned"] else len(replicas) <= configured
+        cache = await world.call("cache", model["name"])
+        for replica in replicas:
+            assert (replica.revision, replica.geometry.full_pages) == (
+                cache["revision"],
+                cache["geometry"]["num_pages"],
+            )
+    assert not {"pin", "wide pin"} & {name for _, spec in world.starts for name in spec.displaced}
+
+    starts = len(world.starts)
+    world.crash_controller()
+    await sleep(30)
+    assert (layout(await world.call("cluster")), len(world.starts)) == (layout(report), starts)
