@@ -10,6 +10,7 @@ import logging
 import time
 from statistics import median
 
+from cluster.control.ray_runtime import RayRuntime
 from cluster.hub import ModelSource
 from tests.support import virtual_time
 from tests.support.fleet import GIB
@@ -19,6 +20,8 @@ from workers.spec import DeviceKind
 
 RAY_CALL_SECONDS = 0.0007, 0.0018
 """The CPU time of one Ray call in the caller, measured on two cores: among many others, and alone."""
+
+OVERVIEWS = 11
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -107,11 +110,31 @@ async def _measure(world: World, title: str, work: asyncio.Future[None]) -> None
     print(f"{title}: {share:.1%} of a core and {rate:.0f} calls/s; with Ray's cost, {least:.0%} to {most:.0%}")
 
 
+async def _time_overview(world: World) -> None:
+    times = []
+    for _ in range(OVERVIEWS):
+        await asyncio.sleep(1)
+        before = world.loop.cpu[CONTROLLER]
+        await world.call("overview")
+        times.append(world.loop.cpu[CONTROLLER] - before)
+    print(f"An overview: median {1000 * median(times):.0f} ms, worst {1000 * max(times):.0f} ms")
+
+
+async def _run_idle(models: int, seconds: float) -> None:
+    world = World({f"model {index}": {} for index in range(models)}, nodes=(8,), memory=80 * GIB, kind=DeviceKind.GPU)
+    world.source = ModelSource("hub/model", "commit", describe(LLAMA_8B))
+    world.settle_heap = RayRuntime.settle_heap
+    await asyncio.sleep(60)
+    await _measure(world, f"One node and {models} unloaded models", asyncio.ensure_future(asyncio.sleep(seconds)))
+    await _time_overview(world)
+
+
 async def _run(nodes: int, models: int, seconds: float, swap_pause: float) -> None:
     world = World(_models(models), nodes=(8,) * nodes, memory=80 * GIB, kind=DeviceKind.GPU)
     world.source = ModelSource("hub/model", "commit", describe(LLAMA_8B))
     world.fetch_seconds = 0.0
     world.load_seconds = 10.0
+    world.settle_heap = RayRuntime.settle_heap
     world.loop.takes_time.add(CONTROLLER)
     others = [_traffic(world), _scrape(world, 15), *(_watch(world, name) for name in world.fingerprints)]
     tasks = [asyncio.create_task(work) for work in others]
@@ -130,9 +153,7 @@ async def _run(nodes: int, models: int, seconds: float, swap_pause: float) -> No
         usual, high, worst = (1000 * each for each in (median(times), times[int(0.95 * len(times))], times[-1]))
         title = "Placing with eviction" if evicts else "Placing in free room"
         print(f"{title}, {len(times)} times: median {usual:.0f} ms, 95% {high:.0f} ms, worst {worst:.0f} ms")
-    before = world.loop.cpu[CONTROLLER]
-    await world.call("overview")
-    print(f"One overview: {1000 * (world.loop.cpu[CONTROLLER] - before):.0f} ms")
+    await _time_overview(world)
     assert not world.violations, world.violations
     assert not any(task.done() for task in tasks)
 
@@ -141,12 +162,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nodes", type=int, default=200)
     parser.add_argument("--models", type=int, default=500)
+    parser.add_argument("--idle-models", type=int, default=100, help="for a first measurement, with none loaded")
     parser.add_argument("--seconds", type=float, default=120, help="of virtual time, for each measurement")
     parser.add_argument(
         "--swap-pause", type=float, default=3, help="seconds between two requests for an unloaded model"
     )
     arguments = parser.parse_args()
     logging.getLogger("muntin").setLevel(logging.ERROR)
+    virtual_time.run(_run_idle(arguments.idle_models, arguments.seconds))
     virtual_time.run(_run(arguments.nodes, arguments.models, arguments.seconds, arguments.swap_pause))
 
 

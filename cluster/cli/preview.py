@@ -10,8 +10,9 @@ from pydantic import TypeAdapter, ValidationError
 from cluster.cli.text_files import check_text_files
 from cluster.config import ClusterConfig, ConfigError, Size
 from cluster.control import planner, reports
-from cluster.control.fleet import Fleet, ModelRecord
+from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger
+from cluster.control.model_record import ModelRecord
 from cluster.hub import resolve
 from cluster.hub_client import unless_stalled
 from cluster.node.devices import DeviceSettings, count_gpus, discover, node_memory

@@ -2,5 +2,5 @@
 
 Decisions are functions of the `fleet`: `planner` picks the next actions, with `ledger`, `placement` and
 `memory_planner` beneath it. `controller`, `reconciler` and `nodes` carry the actions out, and reach Ray only through
-`runtime`.
+`runtime`. Calls that wait for a model do so in `waiters`.
 """

@@ -1,30 +1,28 @@
 """The controller: answers the gateway and the model deployments, and runs the loops that reconcile the cluster."""
 
 import asyncio
-import gc
 import logging
 import os
-from collections import defaultdict
-from collections.abc import Callable
 from contextlib import suppress
 
 from cluster.config import DeployedConfig
 from cluster.control import reports
 from cluster.control.agent_link import CHECK_SECONDS
-from cluster.control.fleet import Fleet, ModelRecord
+from cluster.control.fleet import Fleet
 from cluster.control.ledger import Openings
-from cluster.control.model_record import CrashStreak, LoadFailure
+from cluster.control.model_record import CrashStreak, ModelRecord
 from cluster.control.nodes import Nodes
 from cluster.control.ray_runtime import RayRuntime
 from cluster.control.rebuild.coordinator import RebuildCoordinator
 from cluster.control.reconciler import Reconciler, log_cache
 from cluster.control.runtime import ClusterRuntime
 from cluster.control.store import Store
+from cluster.control.waiters import Waiters, being_reconfigured
 from cluster.errors import ApiError, unavailable
 from cluster.hub import ModelSource
 from cluster.identity import ActorNames
 from cluster.rebuild_request import RebuildRequest
-from cluster.signals import ChangeSignal, background
+from cluster.signals import background
 from cluster.state import SHUN_SECONDS, GroupState, Routes
 from workers import logs
 
@@ -32,9 +30,6 @@ logger = logging.getLogger("muntin")
 
 SURVEY_SECONDS = 2.0
 WATCH_SECONDS = 30.0
-
-SETTLE_SECONDS = 120.0
-"""The longest that a call waits for the nodes' first reports, beyond `hang_timeout`."""
 
 LEAVE_SECONDS = 120.0
 """What an unload gets beyond `drain_timeout` and `hang_timeout`, for its processes to end."""
@@ -57,10 +52,8 @@ class Controller:
         self._deployment, self._fleet = stored or (deployment, Fleet(deployment.config))
         if stored:
             self._fleet.record(runtime.now(), "restarted", None, "the controller has restarted")
-        self._model_changes: defaultdict[str, ChangeSignal] = defaultdict(ChangeSignal)
-        self._settling = ChangeSignal()
         self._stale = asyncio.Event()
-        self._frozen_for: DeployedConfig | None = None
+        self._settled_for: DeployedConfig | None = None
         self._nodes = Nodes(
             fleet=self._fleet,
             runtime=runtime,
@@ -68,6 +61,7 @@ class Controller:
             changed=self._changed,
             started=lambda spec: log_cache(self._fleet, spec, runtime.now()),
         )
+        self._waiters = Waiters(self._fleet, self._nodes, runtime, replan=self._changed)
         self._reconciler = Reconciler(self._fleet, self._nodes, runtime, changed=self._changed)
         self._rebuilds = RebuildCoordinator(self._fleet, self._nodes, runtime, save=self._save, changed=self._changed)
         self._loops = [background(self._keep_reconciling()), background(self._keep_checking())]
@@ -89,18 +83,7 @@ class Controller:
 
         This loads nothing, so a deployment that starts late does not undo an unload.
         """
-        model = self._model(name, fingerprint)
-        past_failure = self._past_failure(model)
-        model.readers += 1
-        try:
-            while not model.source:  # Describing ends by itself, with a failure if it stalls.
-                self._check_failure(model, past_failure)
-                self._stale.set()
-                await self._model_changes[name].next(WATCH_SECONDS)
-                self._check_configured(model)
-        finally:
-            model.readers -= 1
-        return model.source
+        return await self._waiters.until_described(self._model(name, fingerprint))
 
     async def reject_source(self, name: str, fingerprint: str, source: ModelSource, cause: str) -> None:
         """Record that a deployment cannot use a source's tokenizer or settings, so the next try reads them anew."""
@@ -119,20 +102,22 @@ class Controller:
             ready = self._fleet.groups(model, GroupState.READY)
             return any(group.spec.id not in excluded or self._runtime.now() > shunned_until for group in ready)
 
-        # A client that retried would load the model again.
-        await self._wait_for(model, usable, unavailable(name, "it was unloaded while this request waited", None))
+        # This has no `Retry-After`, since a client that retried would load the model again.
+        overruled = unavailable(name, "it was unloaded while this request waited", retry_after=None)
+        await self._waiters.until_loaded(model, usable, if_unloaded=overruled)
         return self._fleet.routes(model)
 
     async def watch(self, name: str, fingerprint: str, seen: tuple[frozenset[str], str] | None) -> Routes:
         """Return the model's routes once their summary differs from `seen`, or after `WATCH_SECONDS`."""
-        await self._wait_until_known(self._model(name, fingerprint))
+        await self._waiters.until_known(self._model(name, fingerprint))
         with suppress(TimeoutError):
             async with asyncio.timeout(WATCH_SECONDS):
                 while self._fleet.routes(self._model(name, fingerprint)).summary == seen:
-                    await self._model_changes[name].next()
+                    await self._waiters.next_change(name, WATCH_SECONDS)
         return self._fleet.routes(self._model(name, fingerprint))
 
     async def load(self, name: str) -> reports.Json:
+        """Return once the model is ready and none of its replicas is loading. Raises a 409 if it is unloaded first."""
         model = self._model(name)
         fleet = self._fleet
 
@@ -145,7 +130,7 @@ class Controller:
             fleet.touch(model)
             self._changed()
         overruled = ApiError(409, "model_unloaded", f"Model {name!r} was unloaded before this load had ended.", "model")
-        await self._wait_for(model, loaded, overruled)
+        await self._waiters.until_loaded(model, loaded, if_unloaded=overruled)
         return reports.model_report(fleet, model, self._runtime.now())
 
     async def unload(self, name: str) -> reports.Json:
@@ -163,7 +148,7 @@ class Controller:
         try:
             async with asyncio.timeout(patience):
                 while not model.wanted and (self._fleet.groups(model) or not self._fleet.knows(model)):
-                    await self._model_changes[name].next()
+                    await self._waiters.next_change(name, patience)
                     model = self._model(name)
         except TimeoutError:
             message = f"Model {name!r} is still draining after {patience:g} s."
@@ -178,20 +163,20 @@ class Controller:
         return reports.cluster_report(self._fleet, self._runtime.now()) | {"controller": {"pid": os.getpid()}}
 
     async def overview(self) -> reports.Json:
+        await self._waiters.until_known()
+        await self._size_idle_models()
         await self._refresh()
         return reports.overview(self._fleet, self._runtime.now())
 
     async def cache(self, name: str) -> reports.Json:
         model = self._model(name)
-        await self._wait_until_known(model)
+        await self._waiters.until_known(model)
         return await self._rebuilds.report(model)
 
     async def rebuild(self, request: RebuildRequest) -> reports.Json:
         model = self._model(request.model)
-        await self._wait_until_known(model)
-        while not model.source and not model.failure:  # Describing ends by itself, with a failure if it stalls.
-            await self._model_changes[model.name].next(WATCH_SECONDS)
-            self._check_configured(model)
+        await self._waiters.until_known(model)
+        await self._waiters.until_described_or_failed(model)
         return await self._rebuilds.request(model, request)
 
     async def cancel_rebuild(self, name: str) -> reports.Json:
@@ -202,86 +187,17 @@ class Controller:
     def _model(self, name: str, fingerprint: str | None = None) -> ModelRecord:
         model = self._fleet.models.get(name)
         if model is None or fingerprint not in (None, model.fingerprint):
-            raise unavailable(name, "its configuration is being changed", retry_after=2)
+            raise being_reconfigured(name)
         return model
 
-    def _check_configured(self, model: ModelRecord) -> None:
-        if self._fleet.models.get(model.name) is not model:
-            raise unavailable(model.name, "its configuration is being changed", retry_after=2)
-
-    def _past_failure(self, model: ModelRecord) -> LoadFailure | None:
-        """Return the model's failure if it deserves another try. A pin's lack of room is always as good as new."""
-        standing = model.has_just_failed(self._runtime.now()) or (model.config.pinned and model.lacks_room)
-        return None if standing else model.failure
-
-    def _check_failure(self, model: ModelRecord, past_failure: LoadFailure | None) -> None:
-        failure = model.failure
-        if failure is None or failure is past_failure or not self._fleet.knows(model):
-            return
-        if self._fleet.groups(model, GroupState.LOADING, GroupState.READY):
-            return
-        if not (model.lacks_room and self._fleet.expected):  # Otherwise a node is about to bring room.
-            raise unavailable(model.name, failure.cause, failure.retry_after(self._runtime.now()))
-
-    async def _wait_for(self, model: ModelRecord, condition: Callable[[], bool], if_unloaded: ApiError) -> None:
-        """Want the model, with the right to evict for it, until `condition` holds or the model cannot be had."""
-        if model.wanted and condition():
-            return
-        since = self._runtime.now()
-        config = self._fleet.config
-        patience = 2 * config.load_timeout + config.drain_timeout  # for others to load and leave, and to load
-        deadline = max(since, model.crashes.restart_at) + patience
-        past_failure = self._past_failure(model)
-        unloads = model.unloads
-        model.waiting.append(since)
-        self._stale.set()
-        try:
-            while model.unloads == unloads:
-                if model.wanted and condition():
-                    return
-                self._check_configured(model)
-                self._check_failure(model, past_failure)
-                now = self._runtime.now()
-                if model.preparing or not self._nodes.settled:  # These may take any time, and end by themselves.
-                    deadline = max(deadline, now + patience)
-                if now > deadline:
-                    raise unavailable(model.name, f"it was not ready within {patience:g} s")
-                if not model.wanted:
-                    self._fleet.want(model)
-                    self._changed()
-                    continue
-                await self._model_changes[model.name].next(1.0)
-            raise if_unloaded
-        finally:
-            model.waiting.remove(since)
-            self._stale.set()  # Devices may have been promised to it.
-
-    async def _wait_until_known(self, model: ModelRecord | None = None) -> None:
-        """Wait until the controller has found its nodes, and has heard from all that held a group of `model`."""
-        try:
-            async with asyncio.timeout(SETTLE_SECONDS + self._fleet.config.hang_timeout):
-                while not self._nodes.settled:
-                    await self._settling.next()
-                while model and not self._fleet.knows(model):
-                    await self._model_changes[model.name].next(1.0)
-        except TimeoutError:
-            raise ApiError(503, "controller_unavailable", "Ray's nodes do not answer.", retry_after=5) from None
-
     async def _refresh(self) -> None:
-        await self._wait_until_known()
+        await self._waiters.until_known()
         await self._nodes.refresh(self._nodes.least_refreshed(REPORT_NODES), REPORT_SECONDS)
 
     def _changed(self) -> None:
         """Have a plan made, and wake those who wait for a model that has changed."""
         self._stale.set()
-        self._announce()
-
-    def _announce(self) -> None:
-        if self._nodes.settled:
-            self._settling.announce()
-        while self._fleet.unannounced:
-            if signal := self._model_changes.pop(self._fleet.unannounced.pop(), None):
-                signal.announce()
+        self._waiters.wake()
 
     def _save(self) -> None:
         self._store.save(self._deployment, self._fleet)
@@ -293,7 +209,7 @@ class Controller:
             try:
                 seconds = self._reconciler.reconcile()
                 self._save()
-                self._announce()
+                self._waiters.wake()
             except Exception:
                 logger.exception("Reconciling failed, and will be tried again.")
                 await asyncio.sleep(1)
@@ -320,7 +236,7 @@ class Controller:
                 await asyncio.sleep(SURVEY_SECONDS)
                 unlisted = 0 if await self._runtime.is_deployed() else unlisted + 1
                 await self._size_idle_models()
-                self._freeze_heap()
+                self._settle_heap()
             except Exception:
                 logger.exception("Surveying the cluster failed, and will be tried again.")
                 await asyncio.sleep(SURVEY_SECONDS)
@@ -331,20 +247,21 @@ class Controller:
         self._runtime.exit()
 
     async def _size_idle_models(self) -> None:
-        """Work out ahead what the overview shows of unloaded models, since a first plan takes milliseconds each."""
-        capacity = self._fleet.capacity
+        """Work out what the overview shows of unloaded models. Each takes milliseconds, so calls run in between."""
+        fleet = self._fleet
+        capacity = fleet.capacity
         openings: Openings = {}
-        for model in list(self._fleet.models.values()):
-            if model.source and not model.hosts and not model.rebuilt and model.memo.idle_plan is None:
-                reports.shown_plan(self._fleet, model, openings)
+        for model in list(fleet.models.values()):
+            if reports.needs_sizing(fleet, model):
+                reports.shown_plan(fleet, model, openings)
                 await asyncio.sleep(0)
-                if self._fleet.capacity != capacity:
-                    capacity = self._fleet.capacity
+                if fleet.capacity != capacity:
+                    capacity = fleet.capacity
                     openings.clear()
 
-    def _freeze_heap(self) -> None:
-        """Hide the models' descriptions from the garbage collector, which would take half a second to walk 500."""
-        if self._frozen_for is not self._deployment:
+    def _settle_heap(self) -> None:
+        """Once for each configuration, when its models are described, take them out of garbage collection."""
+        if self._settled_for is not self._deployment:
             if all(model.source or model.failure for model in self._fleet.models.values()):
-                self._frozen_for = self._deployment
-                gc.freeze()
+                self._settled_for = self._deployment
+                self._runtime.settle_heap()

@@ -11,8 +11,7 @@ from dataclasses import dataclass, replace
 from cluster.config import ClusterConfig
 from cluster.control.inventory import Inventory, outline
 from cluster.control.memory_planner import weight_bytes
-from cluster.control.model_record import CrashStreak, LoadFailure, backoff_after
-from cluster.control.model_record import ModelRecord as ModelRecord
+from cluster.control.model_record import STEADY_SECONDS, CrashStreak, LoadFailure, ModelRecord, backoff_after
 from cluster.control.placement import Resident
 from cluster.hub import ModelSource
 from cluster.state import (
@@ -195,6 +194,8 @@ class Fleet:
 
     def unload(self, model: ModelRecord) -> None:
         """Stop wanting a model until someone asks for it anew. Those who are waiting for it give up."""
+        if model.wanted:  # Otherwise it would end as failed, for the fault of an earlier load.
+            model.failure = None
         model.unloaded = True
         model.unloads += 1
         model.fetched.clear()
@@ -303,6 +304,8 @@ class Fleet:
         self._note_use(group)
         if ending.failure is None:
             self.record(now, "stopped", group.spec.model, f"{group.spec.id} has stopped")
+            if model and group.loaded_at and now - group.loaded_at >= STEADY_SECONDS:
+                model.crashes = CrashStreak()
         elif group.loaded_at:
             self.record(now, "lost", group.spec.model, f"{group.spec.id} is lost: {ending.failure}")
             if model and group.state is GroupState.READY:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 from math import ceil
 
-from cluster.control.fleet import Fleet, ModelRecord
+from cluster.control.fleet import Fleet
 from cluster.control.memory_planner import MemoryPlanner
+from cluster.control.model_record import ModelRecord
 from cluster.control.occupancy import Displace, rows_of
 from cluster.control.placement import Demand, Placement, Row, Slot, choose_block, pinned_bytes, rank_nodes
 from cluster.memory_plan import MemoryPlan

@@ -83,7 +83,8 @@ class ModelMemo:
 
     source: ModelSource | None = None
     planners: dict[Device, MemoryPlanner] = field(default_factory=dict)
-    idle_plan: tuple[int, MemoryPlan | None] | None = None  # with the fleet's `capacity` at the time
+    idle_plan: MemoryPlan | None = None  # what the overview shows while it is unloaded
+    sized_at: int | None = None  # the fleet's `capacity` when that plan was made
     no_room: tuple[int, int] | None = None  # the fleet's `capacity` and `nodes.version` when only evicting would do
     refused: int | None = None  # the fleet's `capacity` when not even evicting would do
 

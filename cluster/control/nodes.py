@@ -29,6 +29,8 @@ class NodeLost(Exception):
 
 
 class Nodes:
+    """The links to all node agents. It is each link's `LinkListener`."""
+
     def __init__(
         self,
         fleet: Fleet,

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from cluster.control.fleet import Fleet, ModelRecord
+from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger, NodeDevice
-from cluster.control.model_record import Shortlist
+from cluster.control.model_record import ModelRecord, Shortlist
 from cluster.control.occupancy import Displace
 from cluster.control.placement import Placement
 from cluster.memory_plan import MemoryPlan

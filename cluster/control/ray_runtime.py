@@ -1,6 +1,7 @@
 """The controller's only contact with Ray. `runtime.py` says what each method does."""
 
 import asyncio
+import gc
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,9 @@ from workers.server.actor import OFTEN_CALLED
 
 HEAD_SECONDS = 60.0
 """The longest wait for an answer from Ray's head."""
+
+YOUNG_OBJECTS = 50_000
+"""The allocations between two garbage collections. It is more than one overview of a large cluster makes."""
 
 T = TypeVar("T")
 
@@ -80,6 +84,11 @@ class RayRuntime:
             self._record(key).erase()
         else:
             self._record(key).write(data)
+
+    @staticmethod
+    def settle_heap() -> None:
+        gc.freeze()  # A full collection would take half a second to walk the descriptions of 500 models.
+        gc.set_threshold(YOUNG_OBJECTS)
 
     def exit(self) -> None:
         ray.kill(ray.get_runtime_context().current_actor)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from cluster.control import planner, reports
-from cluster.control.fleet import Fleet, ModelRecord
-from cluster.control.model_record import Download, Shortlist
+from cluster.control.fleet import Fleet
+from cluster.control.model_record import Download, ModelRecord, Shortlist
 from cluster.control.nodes import NodeLost, Nodes
 from cluster.control.orders import StartOrder, StopOrder
 from cluster.control.planner import (

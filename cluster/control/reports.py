@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cluster.control.fleet import Fleet, ModelRecord
+from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger, Openings
+from cluster.control.model_record import ModelRecord
 from cluster.control.placement import Placement
 from cluster.control.rebuild.target import config_drift
 from cluster.control.rebuild.transaction import RebuildTransaction
@@ -59,9 +60,15 @@ def shown_plan(fleet: Fleet, model: ModelRecord, openings: Openings) -> MemoryPl
     if model.rebuilt or model.hosts:
         return Ledger(fleet, model).roomiest_plan(openings)
     memo = model.memo
-    if memo.idle_plan is None or memo.idle_plan[0] != fleet.capacity:
-        memo.idle_plan = fleet.capacity, Ledger(fleet, model).roomiest_plan(openings)
-    return memo.idle_plan[1]
+    if needs_sizing(fleet, model):
+        memo.idle_plan = Ledger(fleet, model).roomiest_plan(openings)
+        memo.sized_at = fleet.capacity
+    return memo.idle_plan
+
+
+def needs_sizing(fleet: Fleet, model: ModelRecord) -> bool:
+    """Say whether `shown_plan` would have to size an unloaded model anew."""
+    return bool(model.source) and not model.rebuilt and not model.hosts and model.memo.sized_at != fleet.capacity
 
 
 def model_report(fleet: Fleet, model: ModelRecord, now: float) -> Json:

@@ -58,5 +58,8 @@ class ClusterRuntime(Protocol):
     def write(self, key: str, data: bytes | None) -> None:
         """Store `data` so that it outlives the controller's process. None erases it."""
 
+    def settle_heap(self) -> None:
+        """Keep the garbage collector's pauses short, given that most of what exists now will stay."""
+
     def exit(self) -> None:
         """End the controller for good."""

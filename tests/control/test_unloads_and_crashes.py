@@ -100,3 +100,25 @@ async def test_a_request_waits_out_the_back_off_which_outlives_the_controller_an
         assert model["state"] == "loading" and model["restart_at"] > world.now()
         await ask()
         assert round(world.starts[-1][0] - crashed_at) == wait
+
+
+async def test_a_group_that_lasts_until_it_is_evicted_ends_the_streak_of_crashes():
+    world = World({"m": WIDE, "other": WIDE}, nodes=(2,))
+    await world.acquire("m")
+    assert [await crash(world) for _ in range(3)] == [0, 2, 4]
+    await sleep(40)
+    await world.acquire("other")
+    await world.acquire("m")
+    assert await crash(world) == 0
+
+
+async def test_an_unload_during_the_retry_of_a_failed_load_ends_unloaded():
+    world = World({"m": {}})
+    world.unloadable.add("m")
+    assert (await refusal(world.call("load", "m")))[0] == 503
+    world.load_seconds = 30
+    await sleep(5)
+    load = world.begin("load", "m")
+    await sleep(5)
+    assert (await world.call("unload", "m"))["state"] == "unloaded"
+    assert (await refusal(load))[0] == 409

@@ -106,24 +106,35 @@ def test_an_unload_during_a_load_wins_and_the_load_is_a_409(ray, folder):
     assert client.states()["b"] == "unloaded"
 
 
-@pytest.mark.slow
-def test_a_stopped_agent_holds_up_no_load_or_dry_run_on_another_node(ray, folder):
+@pytest.fixture
+def with_a_joining_node(ray, folder):
+    """The client of a cluster with a second node, whose agent cannot start until the test removes `joining`."""
     client = ray.deploy(config(folder, hang_timeout=NEVER))
-    client.load_only("a")
-    head = node_of(client, "a")
+    client.load_only()
+    (ray.faults / "joining").touch()
     ray.add_node(cpus=2)
-    try:
-        wait_for(lambda: list(node_states(client).values()) == ["ready", "ready"])
-        with ThreadPoolExecutor() as pool, stopped(agent_on(ray, head)):
-            unloading = pool.submit(client.unload, "a")
-            wait_for(lambda: client.states()["a"] == "draining")
-            client.complete("b", tokens(10, seed=0))
-            assert client.resize("b", num_tokens=4096, dry_run=True)["status"] == "dry_run"
-            wait_for(lambda: node_states(client)[head] == "lagging")
-            assert not unloading.done()
-        assert unloading.result()[0]["state"] == "unloaded"
-        assert node_states(client)[head] == "ready"
-        client.unload("b")
-    finally:
-        kill_family(ray.nodes.pop())
-        wait_for(lambda: list(node_states(client)) == [head])
+    yield client
+    (ray.faults / "joining").unlink(missing_ok=True)
+    kill_family(ray.nodes.pop())
+    wait_for(lambda: len(node_states(client)) == 1)
+
+
+def test_neither_a_joining_node_nor_a_stopped_agent_holds_up_a_load_or_dry_run_elsewhere(with_a_joining_node, ray):
+    client = with_a_joining_node
+    wait_for(lambda: sorted(node_states(client).values()) == ["joining", "ready"])
+    client.load("a")
+    assert sorted(node_states(client).values()) == ["joining", "ready"]
+    (ray.faults / "joining").unlink()
+    wait_for(lambda: list(node_states(client).values()) == ["ready", "ready"])
+
+    head = node_of(client, "a")
+    with ThreadPoolExecutor() as pool, stopped(agent_on(ray, head)):
+        unloading = pool.submit(client.unload, "a")
+        wait_for(lambda: client.states()["a"] == "draining")
+        client.complete("b", tokens(10, seed=0))
+        assert client.resize("b", num_tokens=4096, dry_run=True)["status"] == "dry_run"
+        wait_for(lambda: node_states(client)[head] == "lagging")
+        assert not unloading.done()
+    assert unloading.result()[0]["state"] == "unloaded"
+    assert node_states(client)[head] == "ready"
+    client.unload("b")

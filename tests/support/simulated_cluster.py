@@ -98,6 +98,9 @@ class SimulatedRuntime:
         else:
             self._world.records[key] = data
 
+    def settle_heap(self):
+        self._world.settle_heap()
+
     def exit(self):
         self._world.has_exited = True
 
@@ -114,6 +117,7 @@ class World:
         self.load_seconds = 1.0
         self.drain_seconds = 0.5
         self.unloadable = set()  # the models whose loads fail
+        self.settle_heap = lambda: None
         self.is_deployed = True
         self.has_exited = False
         self.records = {}

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from cluster.control import reports
-from cluster.control.fleet import Fleet, ModelRecord
-from cluster.control.model_record import CrashStreak
+from cluster.control.fleet import Fleet
+from cluster.control.model_record import CrashStreak, ModelRecord
 from cluster.control.nodes import Nodes
 from cluster.control.orders import StopOrder
 from cluster.control.rebuild.target import plan_rebuild

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from cluster.control.fleet import Fleet, ModelRecord
+from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger
 from cluster.control.memory_planner import DEFAULTS, MemoryPlanner
+from cluster.control.model_record import ModelRecord
 from cluster.control.rebuild.transaction import ModelSize
 from cluster.rebuild_request import RebuildRequest
 from cluster.state import GroupState

@@ -7,6 +7,8 @@ The points are a rebuild's steps on rank 0, and `resize`, where any rank allocat
 
 While the file `TEST_GATE` exists, every request stops after a few tokens. It stays running and keeps its pages, and its
 engine goes on admitting requests and obeying rebuilds.
+
+While the file `joining` exists in `TEST_FAULTS`, a node agent that is starting gets no further.
 """
 
 import gc
@@ -95,7 +97,19 @@ def excuse_held_engines(module):
     module.EngineService.status = lambda self: replace(status(self), busy=False) if is_gate_closed() else status(self)
 
 
+def hold_joining_agents(module):
+    discover = module.discover
+
+    def held_discover(*arguments):
+        while os.path.exists(os.path.join(os.environ["TEST_FAULTS"], "joining")):
+            time.sleep(0.05)
+        return discover(*arguments)
+
+    module.discover = held_discover
+
+
 PATCHES = {
+    "cluster.node.devices": hold_joining_agents,
     "kvcache.slabs": lambda module: add_fault_point(module.KVStorage, "resize", lambda _: "resize"),
     "workers.engine.rebuild_participant": lambda module: add_fault_point(
         module.RebuildParticipant, "obey", lambda order: order.step.value
