@@ -1,11 +1,11 @@
-"""Builds the Ray Serve application: one gateway, and one deployment for each model.
+"""Builds the Ray Serve application: the gateways, a deployment for each pinned model, and one for all other models.
 
 A Serve config names it as `import_path: cluster.app:build`.
 """
 
-import hashlib
-import re
 import time
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from ray import serve
@@ -13,22 +13,21 @@ from ray.serve.exceptions import RayServeException
 
 from cluster.config import ConfigError, DeployedConfig, ModelConfig, parse
 from cluster.http.gateway import Gateway
-from cluster.http.turnstile import Turnstile
-from cluster.identity import ON_THE_HEAD
+from cluster.identity import ON_THE_HEAD, deployment_name
 from cluster.serving.deployment import ModelDeployment
 
 __all__ = ["build"]
 
-IDLE_DEPLOYMENT_SECONDS = 1800
-"""How long an unpinned model keeps its deployment after its last request, so that it can return quickly."""
-
 _DEPLOYMENT_OPTIONS: dict[str, Any] = {
-    "ray_actor_options": {"num_cpus": 0, "resources": ON_THE_HEAD},
-    "max_ongoing_requests": 1_000_000,  # the gateway limits each model's queue, and control calls must never wait
+    "max_ongoing_requests": 1_000_000,  # each model limits its own queue, and control calls must never wait
     "graceful_shutdown_timeout_s": 3600,  # any change to `args` replaces every replica; their streams finish first
     "graceful_shutdown_wait_loop_s": 0.5,
+    "health_check_period_s": 2,  # Serve replaces a dead replica at the next check, and a hung one after three
+    "health_check_timeout_s": 5,
     "logging_config": {"log_level": "WARNING", "enable_access_log": False},  # the gateway logs each request once
 }
+_ON_THE_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": ON_THE_HEAD}
+_ON_ANY_NODE: dict[str, Any] = {"num_cpus": 0}  # Serve spreads a deployment's replicas over the nodes.
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -38,32 +37,23 @@ def build(args: dict[str, Any]) -> serve.Application:
     except ConfigError as error:
         # Serve would retry the build after any other type of exception.
         raise RayServeException(f"Muntin's configuration is wrong:\n{error}") from None
-    models = {model.name: _bind_model(model, deployment) for model in deployment.config.models}
-    turnstile: dict[str, Any] = {"request_router_class": Turnstile}
+    config = deployment.config
+
+    hosted = defaultdict[str, list[ModelConfig]](list)
+    for model in config.models:
+        hosted[deployment_name(model.name, model.pinned)].append(model)
+    handles = {name: _bind_models(name, models, deployment) for name, models in hosted.items()}
+
     gateway: serve.Deployment = serve.deployment(
-        serve.ingress()(Gateway), name="gateway", request_router_config=turnstile, **_DEPLOYMENT_OPTIONS
+        serve.ingress()(Gateway),
+        name="gateway",
+        num_replicas=config.gateways,
+        ray_actor_options=_ON_THE_HEAD if config.gateways == 1 else _ON_ANY_NODE,
+        **_DEPLOYMENT_OPTIONS,
     )
-    return gateway.bind(deployment, models)
+    return gateway.bind(deployment, handles)
 
 
-def _bind_model(model: ModelConfig, deployment: DeployedConfig) -> serve.Application:
-    """Return a model's deployment. That of an unpinned model scales to zero while it is idle."""
-    scale_from_zero = {
-        "min_replicas": 0,
-        "max_replicas": 1,
-        "upscale_delay_s": 0,
-        "downscale_to_zero_delay_s": IDLE_DEPLOYMENT_SECONDS,
-    }
-    scaling: dict[str, Any] = {} if model.pinned else {"autoscaling_config": scale_from_zero}
-    name = _deployment_name(model.name)
-    return serve.deployment(ModelDeployment, name=name, **_DEPLOYMENT_OPTIONS, **scaling).bind(model, deployment)
-
-
-def _deployment_name(model: str) -> str:
-    """Return a name that Serve can put in file names and metric labels.
-
-    The hash keeps apart models whose names differ only in punctuation.
-    """
-    readable = re.sub("[^A-Za-z0-9.]+", "-", model)[-48:].strip("-")
-    digest = hashlib.sha256(model.encode()).hexdigest()[:6]
-    return f"{readable}-{digest}"
+def _bind_models(name: str, models: Sequence[ModelConfig], deployment: DeployedConfig) -> serve.Application:
+    host = serve.deployment(ModelDeployment, name=name, ray_actor_options=_ON_THE_HEAD, **_DEPLOYMENT_OPTIONS)
+    return host.bind(models, deployment)

@@ -128,6 +128,7 @@ class ClusterConfig(_ConfigSection):
     models: tuple[ModelConfig, ...] = Field(min_length=1, description="a list of one or more models")
     cpu_devices: Count | None = Field(None, le=1024, description="a whole number from 1 to 1024")
     cpu_device_memory: Size | None = Field(None, description="a size of at least 1MiB, such as 4GiB")
+    gateways: Count = Field(1, le=256, description="a whole number from 1 to 256")
     load_timeout: Seconds = Field(600, description=_SECONDS)
     drain_timeout: Seconds = Field(120, description=_SECONDS)
     hang_timeout: Seconds = Field(10, description=_SECONDS)

@@ -1,21 +1,27 @@
-"""A controller's entry in Ray's key-value store, which outlives the controller's process."""
+"""An entry in Ray's key-value store, which outlives the process that wrote it."""
+
+from dataclasses import dataclass
 
 from ray.experimental import internal_kv
 
 from cluster.identity import NAMESPACE
 
 
+@dataclass(frozen=True)
 class ControllerRecord:
-    """The bytes that one controller has stored, found by that controller's actor name."""
+    """The bytes under one key. The keys of a controller's own records begin with its actor name."""
 
-    def __init__(self, controller: str) -> None:
-        self._key = controller.encode()
+    key: str
+
+    @staticmethod
+    def keys(prefix: str) -> list[str]:
+        return [key.decode() for key in internal_kv._internal_kv_list(prefix.encode(), namespace=NAMESPACE)]
 
     def read(self) -> bytes | None:
-        return internal_kv._internal_kv_get(self._key, namespace=NAMESPACE)
+        return internal_kv._internal_kv_get(self.key.encode(), namespace=NAMESPACE)
 
     def write(self, data: bytes) -> None:
-        internal_kv._internal_kv_put(self._key, data, overwrite=True, namespace=NAMESPACE)
+        internal_kv._internal_kv_put(self.key.encode(), data, overwrite=True, namespace=NAMESPACE)
 
     def erase(self) -> None:
-        internal_kv._internal_kv_del(self._key, namespace=NAMESPACE)
+        internal_kv._internal_kv_del(self.key.encode(), namespace=NAMESPACE)

@@ -1,6 +1,7 @@
 """The names under which one application's detached actors and records are found."""
 
 import hashlib
+import re
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,21 @@ NAMESPACE = "muntin"
 
 ON_THE_HEAD = {"node:__internal_head__": 0.0001}
 """Places the controller and the deployments on the head node, so that they survive to resume a lost node's streams."""
+
+ON_DEMAND = "on-demand"
+"""The deployment that the unpinned models share, so that an idle model costs no process and starts none."""
+
+
+def deployment_name(model: str, pinned: bool) -> str:
+    """Return the name of a model's Serve deployment, which Serve can put in file names and metric labels.
+
+    The hash keeps apart models whose names differ only in punctuation.
+    """
+    if not pinned:
+        return ON_DEMAND
+    readable = re.sub("[^A-Za-z0-9.]+", "-", model)[-48:].strip("-")
+    digest = hashlib.sha256(model.encode()).hexdigest()[:6]
+    return f"{readable}-{digest}"
 
 
 @cache

@@ -11,7 +11,9 @@ IMPORT_TIME = {
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # a head may otherwise report that statistics are off
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite the name, on every system: the node's address is loopback
     "RAY_SERVE_ENABLE_HA_PROXY": "0",  # it would listen on every interface
-    # With one event loop in each of Serve's processes, `cluster.http.turnstile` paces a crowd by the slowest of them.
+    "RAY_AUTH_MODE": "token",  # it is all that guards the port which each Serve replica opens on every interface
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # Serve would otherwise wait an hour for a hung replica's streams
+    # With one event loop in each of Serve's processes, its health check shows whether that loop runs.
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_DEDUP_LOGS": "0",

@@ -8,7 +8,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No gateway answers /metrics.
-          description: Check the head node, and that Prometheus may reach its HTTP port.
+          description: Check the head node, and that Prometheus may reach the gateways' HTTP port.
 
       - alert: MuntinPinnedModelDown
         expr: muntin_replicas_ready == 0 and muntin_model_pinned == 1
@@ -35,6 +35,21 @@ groups:
         annotations:
           summary: The controller does not answer.
           description: Loaded models keep serving, but nothing is loaded, replaced or rebuilt.
+
+      - alert: MuntinGatewaysMissing
+        expr: muntin_gateways_ready < muntin_gateways_configured
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Only {{ $value }} of the gateways are ready.
+          description: A node is missing, or a gateway cannot start. `serve status` gives the cause.
+
+      - alert: MuntinNodeAgentFenced
+        expr: increase(muntin_agents_fenced_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A node agent stopped answering, and its groups were placed again.
+          description: The `silent` event in `muntin status` names the node. Check its load and its memory.
 
       - alert: MuntinModelFailed
         expr: muntin_model_state{state="failed"} == 1

@@ -1,6 +1,7 @@
 # This configuration is for one node with four GPUs.
 # A pinned model holds two of them, and the others take turns on the rest.
 # Run it with `muntin serve deploy/gpu.yaml`. Muntin has not been run on a GPU, so neither has this file.
+proxy_location: Disabled  # The gateway listens on the port itself, which is faster than going through Serve's proxy.
 http_options:
   host: 127.0.0.1
   port: 8000

@@ -1,7 +1,7 @@
 # This configuration is for a Ray cluster of several CPU nodes, each with the same version of Muntin.
 # docs/deployment.md shows how to start the cluster.
 # Then submit this file on the head with `serve deploy deploy/multi-node.yaml`.
-proxy_location: HeadOnly  # The gateway runs on the head, so only the head needs a proxy.
+proxy_location: Disabled  # The gateway listens on the port itself. There is one, on the head, unless `gateways` is set.
 http_options:
   host: 0.0.0.0  # Other machines can reach this, so set MUNTIN_API_KEYS and MUNTIN_ADMIN_KEY on the head.
   port: 8000

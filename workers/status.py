@@ -24,5 +24,5 @@ class RankStatus:
     # The rest comes from rank 0 alone.
     engine: EngineStatus | None = None
     busy: bool = False  # the engine has work
-    in_flight: int = 0  # also counts requests whose last output has not been collected
+    in_flight: int = 0  # also counts requests whose last output has not left yet
     last_request_ended: float = 0.0

@@ -92,6 +92,9 @@ def _deploy(file: ServeFile, config_copy: Path) -> None:
     from ray.serve import scripts
     from ray.serve.schema import ServeDeploySchema
 
+    # The gateway listens itself, which is faster, unless there is something that only Serve's proxy can serve.
+    if len(file.document["applications"]) == 1 and not file.document.get("grpc_options"):
+        file.document["proxy_location"] = "Disabled"
     schema = ServeDeploySchema.model_validate(file.document)
     config_copy.write_text(yaml.safe_dump(file.document))
     print("Starting Ray", flush=True)

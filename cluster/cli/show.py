@@ -39,7 +39,16 @@ def as_json(body: Json) -> None:
 
 
 def cluster(report: Json) -> None:
-    """Print the devices, the models and the recent events."""
+    """Print the devices, the models and the recent events, after any nodes or gateways that need attention."""
+    notes = [
+        f"Node {node['id'][:8]} is {node['state']}."
+        for node in report["nodes"]
+        if node.get("state", "ready") != "ready"
+    ]
+    if (gateways := report.get("gateways")) and gateways["configured"] > 1:  # An older server gives neither field.
+        notes.append(f"{gateways['ready']} of {gateways['configured']} gateways are ready.")
+    if notes:
+        print(*notes, sep="\n", end="\n\n")
     _print_table(map(_device_row, report["devices"]), headers=("device", "memory", "models"))
     print()
     _print_table(map(_model_row, report["models"]), headers=_MODEL_COLUMNS)

@@ -78,6 +78,10 @@ class Controller:
             self._save()
             await self._nodes.survey()
 
+    async def pinned(self) -> dict[str, bool]:
+        """Say of each configured model whether it is pinned."""
+        return {model.name: model.pinned for model in self._deployment.config.models}
+
     async def source(self, name: str, fingerprint: str) -> ModelSource:
         """Return where a model's files are, describing it first if need be. Raises if they cannot be read.
 

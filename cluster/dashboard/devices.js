@@ -9,13 +9,15 @@ export function showDevices({ nodes, devices, groups }) {
   if (signature === drawn) return;
   drawn = signature;
   const byNode = Map.groupBy(devices, (device) => device.node);
-  const rows = nodes.filter(({ id }) => byNode.has(id)).map((each) => node(title(each), byNode.get(each.id), groups));
+  const rows = nodes
+    .filter(({ id, state }) => byNode.has(id) || state !== "ready")
+    .map((each) => (byNode.has(each.id) ? node(title(each), byNode.get(each.id), groups) : el("p", "hint", title(each))));
   document.querySelector("#nodes").replaceChildren(...(rows.length ? rows : [el("p", "hint", "No node offers a device.")]));
 }
 
-function title({ id, host_cache_bytes, host_cache_used_bytes }) {
+function title({ id, state, host_cache_bytes, host_cache_used_bytes }) {
   const tiers = host_cache_bytes ? ` · host tiers hold ${bytes(host_cache_used_bytes)} of ${bytes(host_cache_bytes)}` : "";
-  return `node ${id.slice(0, 8)}${tiers}`;
+  return `node ${id.slice(0, 8)}${state === "ready" ? "" : ` is ${state}`}${tiers}`;
 }
 
 function node(heading, devices, groups) {

@@ -23,7 +23,9 @@ function show(data) {
   const loaded = data.models.filter((model) => model.state === "ready").length;
   const nodes = new Set(data.devices.map((device) => device.node)).size;
   const hardware = `${count(data.devices.length, "device")} on ${count(nodes, "node")}`;
-  setText(document.querySelector("#summary"), `${loaded} of ${count(data.models.length, "model")} loaded · ${hardware}`);
+  const { ready, configured } = data.gateways;
+  const gateways = configured > 1 ? ` · ${ready} of ${count(configured, "gateway")} ready` : "";
+  setText(document.querySelector("#summary"), `${loaded} of ${count(data.models.length, "model")} loaded · ${hardware}${gateways}`);
   showModels(data);
   showDevices(data);
   showEvents(data);

@@ -11,6 +11,7 @@ from starlette.requests import Request
 
 from cluster.config import ANY_ORIGIN
 from cluster.errors import ApiError
+from cluster.serving.calls import Sender
 
 _FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 
@@ -33,6 +34,9 @@ class AccessPolicy:
         if _is_from_another_origin(request) and not self._allows_origin(request.headers["origin"]):
             raise ApiError(403, "origin_forbidden", "This page may not call; add its origin to allowed_origins.")
         return _require_key(request, self._api_keys).hex() if self._api_keys else ""
+
+    def sender(self, tenant: str, body_bytes: int) -> Sender:
+        return Sender(tenant=tenant, body_bytes=body_bytes, has_rivals=len(self._api_keys) > 1)
 
     def required_keys(self) -> dict[str, bool]:
         """Return which keys the dashboard should ask for."""

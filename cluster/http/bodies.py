@@ -1,22 +1,31 @@
-"""Reads a JSON request body and validates it, without letting a large one block the event loop."""
+"""Reads a JSON request body and validates it, without letting a large one hold up other requests."""
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, TypeVar, TypeVarTuple
+from functools import partial
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import from_json
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from cluster.errors import ApiError, invalid
 from cluster.http import validation_errors
-from cluster.serving.limits import BODY_BYTES
+from cluster.http.body_budget import SCOPE_KEY, BodyLease
+from cluster.serving import limits
+from cluster.serving.messages import Json
 
 MAX_FIELDS = 100
 """The most fields in one object. No object of the API has as many, and each unknown field takes time to check."""
 
 LARGE_BODY_BYTES = 256 << 10
-"""A larger body is checked on a thread, so that other calls are answered meanwhile."""
+"""A larger body has its values counted before it is parsed. Both run on a thread, so that other calls go on."""
+
+PARSED_BYTES_PER_VALUE = 40
+"""About what a number takes in memory once it is parsed. A token id may take two bytes of the body."""
+
+OPERATOR = "operator"
+"""The tenant of the control routes."""
 
 _UTF8_BOM = b"\xef\xbb\xbf"
 
@@ -38,32 +47,28 @@ class StrictObject(BaseModel):
 
 BodyT = TypeVar("BodyT", bound=StrictObject)
 ResultT = TypeVar("ResultT")
-Arguments = TypeVarTuple("Arguments")
 
 
 async def read(request: Request, body_class: type[BodyT]) -> BodyT:
-    """Read the request's body, and validate it as a `body_class`."""
-    values = await read_object(request)
-    return await offload_if_large(request, validate, values, body_class)
+    """Read the body of a control call, and validate it as a `body_class`."""
+    body, _ = await read_with(request, OPERATOR, partial(validate, body_class=body_class))
+    return body
 
 
-async def read_object(request: Request) -> dict[str, Any]:
-    """Read the request's body as a JSON object, and note on the request whether it is large."""
-    data = await _read_bytes(request)
-    request.state.is_large = len(data) > LARGE_BODY_BYTES
-    return await offload_if_large(request, _parse, data)
+async def read_with(request: Request, tenant: str, interpret: Callable[[Json], ResultT]) -> tuple[ResultT, int]:
+    """Read the request's JSON object. Return what `interpret` makes of it, and the body's length in bytes.
 
-
-async def offload_if_large(
-    request: Request, function: Callable[[*Arguments], ResultT], *arguments: *Arguments
-) -> ResultT:
-    """Call `function`: on a thread if the body that was read is large, and otherwise at once.
-
-    Use it for all work that takes time in proportion to the body.
+    `interpret` should do all the work that takes time in proportion to the body, since it may run on a thread.
     """
-    if request.state.is_large:
-        return await asyncio.to_thread(function, *arguments)
-    return function(*arguments)
+    lease: BodyLease = request.scope[SCOPE_KEY]
+    data = await _receive(request, lease, tenant)
+    size = len(data)
+    if size <= LARGE_BODY_BYTES:
+        return interpret(_parse(data)), size
+    in_thread = partial(request.app.state.lanes.run, caller=tenant, body_bytes=size)
+    values = await in_thread(partial(_count_values, data))
+    lease.grow_to(values * PARSED_BYTES_PER_VALUE, tenant)
+    return await in_thread(lambda: interpret(_parse(data))), size
 
 
 def validate(values: dict[str, Any], body_class: type[BodyT]) -> BodyT:
@@ -74,20 +79,59 @@ def validate(values: dict[str, Any], body_class: type[BodyT]) -> BodyT:
         raise validation_errors.explain(error, body_class) from None
 
 
-async def _read_bytes(request: Request) -> bytearray:
-    too_large = ApiError(413, "body_too_large", f"The body is over the limit of {BODY_BYTES} bytes.")
-    declared_length = request.headers.get("content-length", "")
-    if declared_length.isdecimal() and float(declared_length) > BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        if len(data) > BODY_BYTES:
-            raise too_large
-    return data
+async def _receive(request: Request, lease: BodyLease, tenant: str) -> bytes:
+    """Return the body, having charged each byte to `lease` before keeping it."""
+    declared = request.headers.get("content-length", "")
+    declared_size = int(min(float(declared), limits.BODY_BYTES + 1)) if declared.isdecimal() else 0
+    _check_size(declared_size)
+    chunks: list[bytes] = []
+    size = 0
+    refusal: ApiError | None = None
+    try:
+        async with asyncio.timeout(limits.BODY_SECONDS):
+            # A refused body is still read to its end, because many clients see no answer until they have sent it all.
+            async for chunk in request.stream():
+                size += len(chunk)
+                _check_size(size)
+                if not refusal:
+                    try:
+                        lease.grow_to(max(size, declared_size), tenant)
+                        chunks.append(chunk)
+                    except ApiError as error:
+                        refusal = error
+                        chunks.clear()
+    except TimeoutError:
+        raise ApiError(408, "body_too_slow", f"The body did not arrive within {limits.BODY_SECONDS} s.") from None
+    except ClientDisconnect:
+        raise invalid(None, "The connection was closed before the body had arrived.") from None
+    if refusal:
+        raise refusal
+    return b"".join(chunks)
 
 
-def _parse(data: bytearray) -> dict[str, Any]:
+def _check_size(size: int) -> None:
+    if size > limits.BODY_BYTES:
+        raise ApiError(413, "body_too_large", f"The body is over the limit of {limits.BODY_BYTES} bytes.")
+
+
+def _count_values(data: bytes) -> int:
+    """Return about how many values a JSON text has, without parsing it. Raise a 413 if there are too many."""
+    most_others = limits.BODY_STRINGS_AND_CONTAINERS
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in data else data
+    others = unescaped.count(b'"') // 2
+    values = 0
+    if others <= most_others:
+        structure = b"".join(unescaped.split(b'"')[::2])  # all that is outside the strings
+        others += structure.count(b"[") + structure.count(b"{")
+        values = structure.count(b",")
+    if others > most_others:
+        raise ApiError(413, "body_too_large", f"The body has over {most_others} strings, lists and objects.")
+    if values > limits.BODY_VALUES:
+        raise ApiError(413, "body_too_large", f"The body has over {limits.BODY_VALUES} values.")
+    return values + others
+
+
+def _parse(data: bytes) -> dict[str, Any]:
     """Parse the body as JSON whatever its content type says, because `curl -d` labels JSON as a form."""
     try:
         values = from_json(data.removeprefix(_UTF8_BOM))

@@ -9,8 +9,9 @@ from cluster.controller_link import ControllerLink
 from cluster.http import bodies
 from cluster.http.access import AccessPolicy
 from cluster.http.models import ModelHandles
+from cluster.http.traffic_view import TrafficView
 
-DEPLOYMENT_START_SECONDS = 60.0
+TOKENIZER_SECONDS = 60.0
 
 
 class NamedModel(bodies.StrictObject):
@@ -19,7 +20,7 @@ class NamedModel(bodies.StrictObject):
     model: str
 
 
-def routes(models: ModelHandles, access: AccessPolicy, controller: ControllerLink) -> APIRouter:
+def routes(models: ModelHandles, access: AccessPolicy, controller: ControllerLink, traffic: TrafficView) -> APIRouter:
     router = APIRouter()
 
     async def read_model_name(request: Request) -> str:
@@ -36,16 +37,17 @@ def routes(models: ModelHandles, access: AccessPolicy, controller: ControllerLin
     @router.get("/v1/cluster")
     async def cluster(request: Request) -> Response:
         access.check_control(request)
-        return JSONResponse(await controller.call("cluster"))
+        report = await controller.call("cluster")
+        return JSONResponse(report | {"gateways": traffic.count_gateways(await traffic.read(with_history=False))})
 
     @router.post("/v1/models/load")
     async def load(request: Request) -> Response:
         access.check_control(request)
         name = await read_model_name(request)
-        # Asking the model's deployment starts it, so that it is up by the time that the weights are loaded.
+        # Asking the model's deployment makes it read the tokenizer while the weights are being loaded.
         report, _ = await asyncio.gather(
             controller.call("load", name),
-            models.unavailable_reason(name, timeout=DEPLOYMENT_START_SECONDS),
+            models.unavailable_reason(name, timeout=TOKENIZER_SECONDS),
         )
         return JSONResponse(report)
 

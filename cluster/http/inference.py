@@ -6,7 +6,7 @@ which turns the reply's `Delta`s into its JSON or its server-sent events.
 
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -25,9 +25,16 @@ from cluster.http.protocols.responses_replies import ResponsesWriter
 from cluster.http.protocols.responses_requests import ResponsesBody
 from cluster.http.protocols.writers import ReplyWriter
 from cluster.http.traffic import TrafficMonitor
-from cluster.serving.messages import Delta, KeepAlive
+from cluster.serving.messages import Delta, Generation, Json, KeepAlive
 
 BodyT = TypeVar("BodyT", bound=GenerationBody)
+
+
+class _Interpreted(NamedTuple):
+    body: GenerationBody
+    ignored: list[str]  # the paths of the fields that were ignored
+    generation: Generation
+    writer: ReplyWriter
 
 
 def routes(models: ModelHandles, access: AccessPolicy, traffic: TrafficMonitor) -> APIRouter:
@@ -52,19 +59,22 @@ def routes(models: ModelHandles, access: AccessPolicy, traffic: TrafficMonitor) 
     async def generate(
         request: Request, body_class: type[BodyT], writer_class: Callable[[BodyT], ReplyWriter]
     ) -> Response:
-        # Check the key, the body and the model's name.
+        # Check the key, the body and the model's name. Translate the body into the request that all protocols share.
         tenant = access.check_inference(request)
-        body = await bodies.read(request, body_class)
-        ignored = await bodies.offload_if_large(request, tolerance.remove_ignored, body)
-        model = models.check_name(body.model)
 
-        # Translate the body into the one request that all protocols share.
-        generation = await bodies.offload_if_large(request, body.generation, tenant)
-        writer = await bodies.offload_if_large(request, writer_class, body)
+        def interpret(values: Json) -> _Interpreted:
+            body = bodies.validate(values, body_class)
+            ignored = tolerance.remove_ignored(body)
+            models.check_name(body.model)
+            return _Interpreted(
+                body=body, ignored=ignored, generation=body.generation(tenant), writer=writer_class(body)
+            )
+
+        (body, ignored, generation, writer), body_bytes = await bodies.read_with(request, tenant, interpret)
 
         # These are generators: the request leaves for the model's deployment when the first item is asked for.
-        items = models.generate(model, generation)
-        items = traffic.observe(items, request_id=writer.id, model=model, ignored=ignored)
+        items = models.generate(body.model, generation, access.sender(tenant, body_bytes))
+        items = traffic.observe(items, request_id=writer.id, model=body.model, ignored=ignored)
         with body.translating_errors():
             return await _respond(items, body, writer, ignored)
 
@@ -109,7 +119,8 @@ async def _stream_events(
 class _EventStreamResponse(StreamingResponse):
     """Streams `events`, then closes `items`, which cancels the request if it is still running.
 
-    The generator of events cannot do that itself, because a client may disconnect before it has started.
+    The generator of events cannot do that itself, because a client may disconnect before it has started. The server
+    cancels this call when the client disconnects, so Starlette need not watch for that.
     """
 
     def __init__(self, events: AsyncGenerator[str, None], items: ReplyItems, headers: dict[str, str]) -> None:
@@ -118,4 +129,4 @@ class _EventStreamResponse(StreamingResponse):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._items):
-            await super().__call__(scope, receive, send)
+            await self.stream_response(send)

@@ -1,20 +1,30 @@
-"""Exports the controller's overview of the cluster as Prometheus series. `traffic.py` has those of requests."""
+"""Writes `/metrics`: the gateways' traffic and the controller's overview of the cluster, in Prometheus's text format.
 
-from collections.abc import Iterator
+The lines are written directly. With a hundred models, prometheus-client would block the gateway for nearly 0.1 s.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
-
+from cluster.http import tolerance
+from cluster.http.traffic import LATENCY_BOUNDS_SECONDS, OUTCOMES
 from cluster.serving.messages import Json
-from cluster.state import ModelState
+from cluster.state import ModelState, NodeState
+from cluster.tallies import ClusterTraffic
 
-COUNTED_EVENTS = ("placed", "evicted", "lost", "failed", "rebuilt", "rolled_back")
+MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+COUNTED_EVENTS = ("placed", "evicted", "lost", "failed", "rebuilt", "rolled_back", "backoff")
 
 # For each metric: its help text, and the names of its labels.
 _GAUGES = {
-    "controller_up": ("Whether the controller answered. If not, the series below are missing.", ""),
+    "requests_in_flight": ("Requests begun and not ended.", "model"),
+    "body_bytes_in_flight": ("What the bodies of open requests take of the gateways' budgets.", ""),
+    "gateways_ready": ("Gateways that take requests.", ""),
+    "gateways_configured": ("Gateways that there should be.", ""),
+    "controller_up": ("Whether the controller answered. If not, the series of devices and replicas are missing.", ""),
     "device_memory_bytes": ("A device's memory.", "device kind"),
     "device_used_bytes": ("What the ledger has given out of it.", "device kind"),
     "model_state": ("1 for the state that a model is in.", "model state"),
@@ -25,55 +35,106 @@ _GAUGES = {
     "requests_running": ("Requests in a group's batch.", "model replica"),
     "requests_waiting": ("Requests queued in a group.", "model replica"),
     "cache_pages": ("Pages of a pool.", "model replica pool state"),
+    "node_state": ("1 for the state that a node's agent is in.", "node state"),
     "node_memory_bytes": ("A node's host memory.", "node"),
     "node_host_cache_bytes": ("What the ledger sets aside of it for host tiers.", "node"),
     "host_cache_bytes": ("The size of a model's host tiers.", "model node"),
     "host_cache_used_bytes": ("What they hold.", "model node"),
 }
-_COUNTERS = {
+_TRAFFIC_COUNTERS = {
+    "prompt_tokens": ("Prompt tokens of requests that began a reply.", "model"),
+    "cached_tokens": ("Of those, the ones served from cache.", "model"),
+    "generated_tokens": ("Tokens of replies.", "model"),
+    "requests_with_ignored_fields": (f"Requests whose reply had the header {tolerance.HEADER}.", "model"),
+    "resumed_streams": ("Requests that continued on another deployment after theirs was lost.", "model"),
+}
+_COUNTERS = _TRAFFIC_COUNTERS | {
+    "requests": ("Requests that have ended.", "model outcome"),
     "events": ("The controller's events since it started.", "model kind"),
+    "agents_fenced": ("Node agents that were replaced because they fell silent.", ""),
     "host_cache_saved_bytes": ("Copied to a model's host tiers.", "model node"),
     "host_cache_loaded_bytes": ("Brought back from them.", "model node"),
     "host_cache_failed_transfers": ("Copies that failed, and were taken as misses.", "model node"),
 }
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": ("From arrival to the first token, any load included.", "model le"),
+    "request_duration_seconds": ("From arrival to the end of a finished reply.", "model le"),
+}
+_METRICS = _GAUGES | _COUNTERS | _HISTOGRAMS
 
 
 class _Reading(NamedTuple):
     metric: str
-    labels: list[str]  # the values, in the order of the names above
+    labels: Sequence[str]  # the values, in the order of the names above
     value: float
+    part: str = ""  # of a histogram: _bucket, _count or _sum
 
 
-class OverviewCollector(Collector):
-    """Holds one scrape's overview, which is None if the controller did not answer."""
+def write(models: list[str], gateways: int, traffic: ClusterTraffic | None, overview: Json | None) -> str:
+    """Return the text of one scrape. `traffic` and `overview` are None where the controller did not answer."""
+    lines: dict[str, list[str]] = {}
+    for kind, metrics in {"gauge": _GAUGES, "counter": _COUNTERS, "histogram": _HISTOGRAMS}.items():
+        for metric, (help_text, _) in metrics.items():
+            lines[metric] = [f"# HELP {_full_name(metric)} {help_text}\n# TYPE {_full_name(metric)} {kind}\n"]
+    readings: list[Iterable[_Reading]] = [
+        [_Reading("gateways_configured", [], gateways), _Reading("controller_up", [], overview is not None)],
+        _traffic_readings(models, traffic) if traffic else (),
+        _overview_readings(overview) if overview else (),
+    ]
+    for source in readings:
+        for metric, labels, value, part in source:
+            lines[metric].append(f"{_series(metric, part, *labels)} {float(value)}\n")
+    return "".join(map("".join, lines.values()))
 
-    def __init__(self, overview: Json | None) -> None:
-        self._overview = overview
 
-    def collect(self) -> Iterator[Metric]:
-        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
-        for name, (help_text, labels) in _GAUGES.items():
-            families[name] = GaugeMetricFamily(f"muntin_{name}", help_text, labels=labels.split())
-        for name, (help_text, labels) in _COUNTERS.items():
-            families[name] = CounterMetricFamily(f"muntin_{name}", help_text, labels=labels.split())
-        for reading in self._readings():
-            families[reading.metric].add_metric(reading.labels, reading.value)
-        yield from families.values()
+def _full_name(metric: str) -> str:
+    return f"muntin_{metric}_total" if metric in _COUNTERS else f"muntin_{metric}"
 
-    def _readings(self) -> Iterator[_Reading]:
-        yield _Reading("controller_up", [], self._overview is not None)
-        if self._overview is None:
-            return
-        for node in self._overview["nodes"]:
-            labels = [node["id"][:8]]
-            yield _Reading("node_memory_bytes", labels, node["memory_bytes"])
-            yield _Reading("node_host_cache_bytes", labels, node["host_cache_bytes"])
-        for device in self._overview["devices"]:
-            labels = [device["id"], device["kind"]]
-            yield _Reading("device_memory_bytes", labels, device["memory_bytes"])
-            yield _Reading("device_used_bytes", labels, device["used_bytes"])
-        for model in self._overview["models"]:
-            yield from _model_readings(model)
+
+@lru_cache(maxsize=1 << 16)
+def _series(metric: str, part: str, *labels: str) -> str:
+    """Return a series' name with its labels."""
+    escapes = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+    named = zip(_METRICS[metric][1].split(), labels, strict=False)  # Only a histogram's buckets have `le`.
+    pairs = ",".join(f'{name}="{value.translate(escapes)}"' for name, value in sorted(named))
+    return f"{_full_name(metric)}{part}{{{pairs}}}" if pairs else f"{_full_name(metric)}{part}"
+
+
+def _traffic_readings(models: list[str], traffic: ClusterTraffic) -> Iterator[_Reading]:
+    """Give every model all its series from the start. Prometheus would miss the first increase otherwise."""
+    totals = traffic.tallies.totals
+    in_flight = traffic.requests_in_flight
+    yield _Reading("gateways_ready", [], traffic.gateways_ready)
+    yield _Reading("body_bytes_in_flight", [], sum(load.body_bytes for load in traffic.loads))
+    for model in models:
+        yield _Reading("requests_in_flight", [model], in_flight[model])
+        for outcome in OUTCOMES:
+            yield _Reading("requests", [model, outcome], totals.get((model, f"requests:{outcome}"), 0))
+        for metric in _TRAFFIC_COUNTERS:
+            yield _Reading(metric, [model], totals.get((model, metric), 0))
+        for metric in _HISTOGRAMS:
+            count = 0.0
+            for bound in LATENCY_BOUNDS_SECONDS:
+                count += totals.get((model, f"{metric}:{bound}"), 0)
+                yield _Reading(metric, [model, str(float(bound)).replace("inf", "+Inf")], count, "_bucket")
+            yield _Reading(metric, [model], count, "_count")
+            yield _Reading(metric, [model], totals.get((model, f"{metric}:sum"), 0), "_sum")
+
+
+def _overview_readings(overview: Json) -> Iterator[_Reading]:
+    yield _Reading("agents_fenced", [], overview["event_counts"].get("silent", 0))
+    for node in overview["nodes"]:
+        labels = [node["id"][:8]]
+        for state in NodeState:
+            yield _Reading("node_state", [*labels, state], state == node["state"])
+        yield _Reading("node_memory_bytes", labels, node["memory_bytes"])
+        yield _Reading("node_host_cache_bytes", labels, node["host_cache_bytes"])
+    for device in overview["devices"]:
+        labels = [device["id"], device["kind"]]
+        yield _Reading("device_memory_bytes", labels, device["memory_bytes"])
+        yield _Reading("device_used_bytes", labels, device["used_bytes"])
+    for model in overview["models"]:
+        yield from _model_readings(model)
 
 
 def _model_readings(model: Json) -> Iterator[_Reading]:

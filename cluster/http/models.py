@@ -1,21 +1,27 @@
-"""The gateway's calls to the models' Serve deployments."""
+"""The gateway's calls to the models. A call outlives its model's deployment: it continues on the replacement."""
 
 import asyncio
 import logging
-from collections import Counter
-from collections.abc import AsyncGenerator, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, NamedTuple
-
-from ray.exceptions import RayActorError, RayTaskError
-from ray.serve.exceptions import RayServeException
-from ray.serve.handle import DeploymentHandle
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing
+from typing import Any
 
 from cluster.config import ClusterConfig
 from cluster.errors import ApiError, invalid, unavailable
-from cluster.serving import limits
-from cluster.serving.messages import Chat, Delta, Generation, KeepAlive
+from cluster.http.deployment_link import DeploymentLink
+from cluster.serving.calls import (
+    DetokenizeCall,
+    GenerateCall,
+    HealthCall,
+    ModelCall,
+    Sender,
+    TokenizeCall,
+    TokenizedPrompt,
+)
+from cluster.serving.messages import Chat, Delta, Generation, KeepAlive, ReplyProgress
+from cluster.serving.reply import KEEP_ALIVE_SECONDS
 from cluster.signals import background
+from workers.rpc.client import CallFailed, PeerLost
 
 logger = logging.getLogger("muntin")
 
@@ -23,33 +29,34 @@ HEALTH_TIMEOUT_SECONDS = 5.0
 BUSY_HEALTH_TIMEOUT_SECONDS = 0.1
 """How long `/health` waits for deployments that were healthy when last asked. Under load, its call may be queued."""
 
+DEPLOYMENT_WAIT_SECONDS = 120.0
+"""How long a request waits for its model's deployment to be replaced."""
+
+MAX_DEPLOYMENT_LOSSES = 5
+"""A request fails once this many deployments have been lost under it, since it may be what kills them."""
+
+_NOT_ANSWERING = "its Serve deployment is not answering"
+
 ReplyItems = AsyncGenerator[Delta | KeepAlive, None]
 """One request's reply: its deltas, with a `KeepAlive` whenever a stream has had nothing to send for a while."""
 
 
-class TokenizedPrompt(NamedTuple):
-    tokens: list[int]
-    max_model_len: int
-
-
 class ModelHandles:
-    """Calls each model's deployment by name, limits its queue, and turns Ray's faults into `ApiError`s."""
+    """Calls each model by name. `links` has each model's deployment, and `on_resume` hears of each moved request."""
 
-    def __init__(self, config: ClusterConfig, handles: Mapping[str, DeploymentHandle[Any]]) -> None:
+    def __init__(
+        self, config: ClusterConfig, links: Mapping[str, DeploymentLink], on_resume: Callable[[str], None]
+    ) -> None:
         self.names = [model.name for model in config.models]
         self._pinned = [model.name for model in config.models if model.pinned]
-        self._handles = dict(handles)
-        self._stream_handles = {
-            name: handle.options(method_name="generate", stream=True) for name, handle in handles.items()
-        }
-        self._queue_limits = {model.name: model.replicas * limits.QUEUE_PER_REPLICA for model in config.models}
-        self._queued = Counter[str]()
+        self._links = links
+        self._on_resume = on_resume
         self._health_check: asyncio.Task[dict[str, str]] | None = None
         self._were_healthy = False
 
     def check_name(self, name: str) -> str:
         """Return `name` if it is a configured model's, or raise a 404."""
-        if name not in self._stream_handles:
+        if name not in self._links:
             known = ", ".join(map(repr, self.names))
             message = f"There is no model {name[:200]!r}. The models are {known}."
             raise ApiError(404, "model_not_found", message, field="model")
@@ -63,37 +70,57 @@ class ModelHandles:
             raise invalid("model", f"model must be one of {', '.join(map(repr, self.names))}.")
         return self.check_name(name)
 
-    async def generate(self, name: str, generation: Generation) -> ReplyItems:
-        """Send a request to the model's deployment, and yield its reply. Closing the generator early cancels it."""
-        with self._place_in_queue(name, count=generation.choices), _ray_faults_as_api_errors(name):
-            items: Any = self._stream_handles[name].remote(generation)
-            finished = False
+    async def generate(self, name: str, generation: Generation, sender: Sender) -> ReplyItems:
+        """Send a request to the model's deployment, and yield its reply. Closing the generator early cancels it.
+
+        If the deployment is lost, the next one is told which tokens the client has, and continues from there.
+        """
+        progress = ReplyProgress()
+        has_begun = False
+        for losses in range(MAX_DEPLOYMENT_LOSSES):
+            waited = 0.0
+            while not await (link := self._links[name]).connect(KEEP_ALIVE_SECONDS):
+                waited += KEEP_ALIVE_SECONDS
+                if waited >= DEPLOYMENT_WAIT_SECONDS:
+                    raise unavailable(name, _NOT_ANSWERING)
+                if has_begun:
+                    yield KeepAlive(replica=None)
+            if losses:
+                self._on_resume(name)
+            call = ModelCall(name, GenerateCall(generation, progress if losses else None), sender)
             try:
-                async for item in items:
-                    if isinstance(item, ApiError):  # The deployment sends a refusal as a value.
-                        finished = True
-                        raise item
-                    finished = isinstance(item, Delta) and item.last
-                    yield item
-                    if finished:
-                        return
-            finally:
-                if not finished:
-                    items.cancel()
+                async with aclosing(link.stream(call)) as items:
+                    async for item in items:
+                        if isinstance(item, ApiError):
+                            raise item
+                        has_begun = True
+                        if isinstance(item, Delta):
+                            if item.last:
+                                yield item
+                                return
+                            progress.add(item)
+                        yield item
+            except PeerLost:
+                continue
+            except CallFailed as error:
+                raise _internal_error(name, error) from error
+        raise _keeps_stopping(name)
 
-    async def tokenize(self, name: str, prompt: str | Chat, add_special_tokens: bool = False) -> TokenizedPrompt:
-        tokens, max_model_len = await self._call(name, "tokenize", prompt, add_special_tokens)
-        return TokenizedPrompt(tokens, max_model_len)
+    async def tokenize(
+        self, name: str, prompt: str | Chat, add_special_tokens: bool, sender: Sender
+    ) -> TokenizedPrompt:
+        tokenized: TokenizedPrompt = await self._ask(ModelCall(name, TokenizeCall(prompt, add_special_tokens), sender))
+        return tokenized
 
-    async def detokenize(self, name: str, tokens: list[int]) -> str:
-        return str(await self._call(name, "detokenize", tokens))
+    async def detokenize(self, name: str, tokens: list[int], sender: Sender) -> str:
+        return str(await self._ask(ModelCall(name, DetokenizeCall(tokens), sender)))
 
     async def unavailable_reason(self, name: str, timeout: float = HEALTH_TIMEOUT_SECONDS) -> str | None:
-        """Return why the model cannot generate now, or None. Asking starts a deployment that has scaled to zero."""
+        """Return why the model cannot generate now, or None."""
         try:
-            cause: str | None = await asyncio.wait_for(self._handles[name].unavailable_reason.remote(), timeout)
-        except (TimeoutError, RayActorError, RayServeException):
-            return "its Serve deployment is not answering"
+            cause: str | None = await asyncio.wait_for(self._ask(ModelCall(name, HealthCall())), timeout)
+        except (TimeoutError, ApiError):
+            return _NOT_ANSWERING
         return cause
 
     async def pinned_unavailable_reasons(self) -> dict[str, str]:
@@ -112,33 +139,33 @@ class ModelHandles:
         self._were_healthy = not any(causes)
         return {name: cause for name, cause in zip(self._pinned, causes, strict=True) if cause}
 
-    async def _call(self, name: str, method: str, *arguments: object) -> Any:
-        self.check_name(name)
-        with self._place_in_queue(name, count=1), _ray_faults_as_api_errors(name):
-            result = await getattr(self._handles[name], method).remote(*arguments)
-        if isinstance(result, ApiError):
-            raise result
-        return result
+    async def _ask(self, call: ModelCall) -> Any:
+        """Make a call that has one answer, again if the deployment is lost."""
+        self.check_name(call.model)
+        for _ in range(MAX_DEPLOYMENT_LOSSES):
+            waited = 0.0
+            while not await (link := self._links[call.model]).connect(KEEP_ALIVE_SECONDS):
+                waited += KEEP_ALIVE_SECONDS
+                if waited >= DEPLOYMENT_WAIT_SECONDS:
+                    raise unavailable(call.model, _NOT_ANSWERING)
+            try:
+                async with aclosing(link.stream(call)) as items:
+                    answer = await anext(items)
+            except PeerLost:
+                continue
+            except CallFailed as error:
+                raise _internal_error(call.model, error) from error
+            if isinstance(answer, ApiError):
+                raise answer
+            return answer
+        raise _keeps_stopping(call.model)
 
-    @contextmanager
-    def _place_in_queue(self, name: str, count: int) -> Iterator[None]:
-        """Hold `count` places in the model's queue, or raise a 429 if it has no room for them."""
-        limit = self._queue_limits[name]
-        if self._queued[name] + count > limit:
-            raise ApiError(429, "queue_full", f"Model {name!r} has no room in its queue of {limit}.", retry_after=1)
-        self._queued[name] += count
-        try:
-            yield
-        finally:
-            self._queued[name] -= count
+
+def _internal_error(name: str, error: CallFailed) -> ApiError:
+    logger.error("The deployment of model %r failed on a request with %s. Its log has the traceback.", name, error)
+    return ApiError(500, "internal_error", "The request failed; the server's log has the cause.")
 
 
-@contextmanager
-def _ray_faults_as_api_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (RayActorError, RayServeException) as error:
-        raise unavailable(name, "its Serve deployment stopped") from error
-    except RayTaskError as error:
-        logger.error("The deployment of model %r failed on a request.", name, exc_info=error)
-        raise ApiError(500, "internal_error", "The request failed; the server's log has the cause.") from error
+def _keeps_stopping(name: str) -> ApiError:
+    cause = f"its Serve deployment stopped {MAX_DEPLOYMENT_LOSSES} times during this request"
+    return unavailable(name, cause, retry_after=None)

@@ -2,21 +2,24 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable
 from contextlib import suppress
 from importlib.resources import files
-from typing import Any
+from typing import Any, TypeVar
 
-import prometheus_client
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, RedirectResponse
 
 from cluster.controller_link import ControllerLink
 from cluster.errors import ApiError
+from cluster.http import metrics
 from cluster.http.access import AccessPolicy
-from cluster.http.metrics import OverviewCollector
-from cluster.http.traffic import BUCKET_SECONDS, TrafficMonitor
+from cluster.http.traffic_view import TrafficView
+from cluster.tallies import BUCKET_SECONDS
 
 SCRAPE_TIMEOUT_SECONDS = 5.0
+
+T = TypeVar("T")
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _PAGE_HEADERS = {
@@ -26,19 +29,17 @@ _PAGE_HEADERS = {
 }
 
 
-def routes(traffic: TrafficMonitor, access: AccessPolicy, controller: ControllerLink) -> APIRouter:
+def routes(models: list[str], traffic: TrafficView, access: AccessPolicy, controller: ControllerLink) -> APIRouter:
     router = APIRouter()
-    prometheus_client.disable_created_metrics()
     assets = {file.name: file.read_bytes() for file in (files("cluster") / "dashboard").iterdir() if file.is_file()}
 
     async def overview() -> dict[str, Any]:
         """Fetch the controller's overview, and note its queue lengths in the histories, which have no other source."""
         report: dict[str, Any] = await controller.call("overview")
         for model in report["models"]:
-            if history := traffic.histories.get(model["name"]):
-                waiting = sum(replica["waiting"] for replica in model["cache"]["replicas"])
-                bucket = history.bucket_at(time.time())
-                bucket["waiting"] = max(bucket["waiting"], waiting)
+            if replicas := model["cache"]["replicas"]:
+                waiting = sum(replica["waiting"] for replica in replicas)
+                traffic.monitor.tallies.note_peak(time.time(), (model["name"], "waiting"), waiting)
         return report
 
     def asset(name: str) -> Response:
@@ -48,13 +49,10 @@ def routes(traffic: TrafficMonitor, access: AccessPolicy, controller: Controller
         return Response(assets[name], media_type=_MEDIA_TYPES[extension], headers=_PAGE_HEADERS)
 
     @router.get("/metrics")
-    async def metrics() -> Response:
-        report = None
-        with suppress(TimeoutError, ApiError):
-            report = await asyncio.wait_for(overview(), SCRAPE_TIMEOUT_SECONDS)
-        request_series = prometheus_client.generate_latest(traffic.registry)
-        cluster_series = prometheus_client.generate_latest(OverviewCollector(report))
-        return Response(request_series + cluster_series, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
+    async def scrape() -> Response:
+        report, figures = await asyncio.gather(_if_answered(overview()), _if_answered(traffic.read(with_history=False)))
+        text = metrics.write(models=models, gateways=traffic.gateways, traffic=figures, overview=report)
+        return Response(text, media_type=metrics.MEDIA_TYPE)
 
     @router.get("/dashboard")
     async def dashboard_page() -> Response:
@@ -72,12 +70,21 @@ def routes(traffic: TrafficMonitor, access: AccessPolicy, controller: Controller
     async def dashboard_data(request: Request) -> Response:
         access.check_control(request)
         report = await overview()
+        figures = await traffic.read(with_history=True)
         now = time.time()
-        histories = {name: history.report(now) for name, history in traffic.histories.items()}
-        return JSONResponse(report | {"time": now, "bucket_seconds": BUCKET_SECONDS, "history": histories})
+        report["gateways"] = traffic.count_gateways(figures)
+        history = figures.tallies.history(models, now)
+        return JSONResponse(report | {"time": now, "bucket_seconds": BUCKET_SECONDS, "history": history})
 
     @router.get("/dashboard/{name}")
     async def dashboard_file(name: str) -> Response:
         return asset(name)
 
     return router
+
+
+async def _if_answered(question: Awaitable[T]) -> T | None:
+    """Return the controller's answer, or None if it gives none in time for a scrape."""
+    with suppress(TimeoutError, ApiError):
+        return await asyncio.wait_for(question, SCRAPE_TIMEOUT_SECONDS)
+    return None

@@ -57,7 +57,7 @@ def routes(models: ModelHandles, access: AccessPolicy, controller: ControllerLin
     @router.post("/v1/cache/rebuild")
     async def rebuild(request: Request) -> Response:
         access.check_control(request)
-        values = await bodies.read_object(request)
+        values, _ = await bodies.read_with(request, bodies.OPERATOR, interpret=dict)
         name = models.check_name_or_only(values.pop("model", None))
         try:
             body = bodies.validate(values, RebuildBody)

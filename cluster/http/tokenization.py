@@ -8,7 +8,7 @@ from cluster.http.access import AccessPolicy
 from cluster.http.models import ModelHandles
 from cluster.http.protocols.anthropic_requests import CountBody
 from cluster.http.protocols.token_requests import Detokenize, TokenizeChat, TokenizeText
-from cluster.serving.messages import Chat
+from cluster.serving.messages import Chat, Json
 
 
 def routes(models: ModelHandles, access: AccessPolicy) -> APIRouter:
@@ -16,39 +16,47 @@ def routes(models: ModelHandles, access: AccessPolicy) -> APIRouter:
 
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        access.check_inference(request)
-        body = await bodies.read(request, CountBody)
-        ignored = await bodies.offload_if_large(request, tolerance.remove_ignored, body)
+        tenant = access.check_inference(request)
+        (body, ignored, chat), body_bytes = await bodies.read_with(request, tenant, _interpret_count)
+        sender = access.sender(tenant, body_bytes)
         with body.translating_errors():
-            chat = await bodies.offload_if_large(request, body.chat)
-            tokenized = await models.tokenize(body.model, chat)
+            tokenized = await models.tokenize(body.model, chat, add_special_tokens=False, sender=sender)
         return JSONResponse({"input_tokens": len(tokenized.tokens)}, headers=tolerance.header(ignored))
 
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        access.check_inference(request)
-        values = await bodies.read_object(request)
-        body: TokenizeText | TokenizeChat
-        if values.get("messages") is None:
-            body = await bodies.offload_if_large(request, bodies.validate, values, TokenizeText)
-        else:
-            body = await bodies.offload_if_large(request, bodies.validate, values, TokenizeChat)
-        ignored = await bodies.offload_if_large(request, tolerance.remove_ignored, body)
-        prompt: str | Chat
-        if isinstance(body, TokenizeText):
-            prompt = body.prompt
-        else:
-            prompt = await bodies.offload_if_large(request, body.chat)
-        tokenized = await models.tokenize(body.model, prompt, add_special_tokens=body.add_special_tokens)
+        tenant = access.check_inference(request)
+        (body, ignored, prompt), body_bytes = await bodies.read_with(request, tenant, _interpret_tokenize)
+        sender = access.sender(tenant, body_bytes)
+        tokenized = await models.tokenize(body.model, prompt, add_special_tokens=body.add_special_tokens, sender=sender)
         reply = {"count": len(tokenized.tokens), "max_model_len": tokenized.max_model_len, "tokens": tokenized.tokens}
         return JSONResponse(reply, headers=tolerance.header(ignored))
 
     @router.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        access.check_inference(request)
-        body = await bodies.read(request, Detokenize)
-        ignored = await bodies.offload_if_large(request, tolerance.remove_ignored, body)
-        text = await models.detokenize(body.model, body.tokens)
+        tenant = access.check_inference(request)
+        (body, ignored), body_bytes = await bodies.read_with(request, tenant, _interpret_detokenize)
+        text = await models.detokenize(body.model, body.tokens, access.sender(tenant, body_bytes))
         return JSONResponse({"prompt": text}, headers=tolerance.header(ignored))
 
     return router
+
+
+def _interpret_count(values: Json) -> tuple[CountBody, list[str], Chat]:
+    body = bodies.validate(values, CountBody)
+    ignored = tolerance.remove_ignored(body)
+    with body.translating_errors():
+        return body, ignored, body.chat()
+
+
+def _interpret_tokenize(values: Json) -> tuple[TokenizeText | TokenizeChat, list[str], str | Chat]:
+    if values.get("messages") is None:
+        text_body = bodies.validate(values, TokenizeText)
+        return text_body, tolerance.remove_ignored(text_body), text_body.prompt
+    chat_body = bodies.validate(values, TokenizeChat)
+    return chat_body, tolerance.remove_ignored(chat_body), chat_body.chat()
+
+
+def _interpret_detokenize(values: Json) -> tuple[Detokenize, list[str]]:
+    body = bodies.validate(values, Detokenize)
+    return body, tolerance.remove_ignored(body)

@@ -1,93 +1,45 @@
-"""Records each generation request as Prometheus series, in a short history for the dashboard, and in one log line."""
+"""Records each generation request in the gateway's tallies, and in one log line."""
 
 import asyncio
 import logging
 import time
-from collections import Counter as Tally
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import aclosing
-
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from cluster.errors import ApiError
 from cluster.http import tolerance
 from cluster.http.models import ReplyItems
 from cluster.serving.messages import Delta, Ending, Usage
+from cluster.tallies import BUCKET_SECONDS, HISTORY_BUCKETS, Tallies
 
 logger = logging.getLogger("muntin")
 
-BUCKET_SECONDS = 5
-HISTORY_BUCKETS = 60
 OUTCOMES = ("stop", "length", "cancelled", "refused", "failed")
-_LATENCY_BOUNDS_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
-
-
-class TrafficHistory:
-    """One model's last five minutes, as sums over buckets of `BUCKET_SECONDS`."""
-
-    def __init__(self) -> None:
-        self._buckets: dict[int, Tally[str]] = {}
-
-    def bucket_at(self, moment: float) -> Tally[str]:
-        """Return the sums of the bucket that holds `moment`. Opening a new bucket drops those that are too old."""
-        index = int(moment // BUCKET_SECONDS)
-        if index not in self._buckets:
-            self._buckets = {other: sums for other, sums in self._buckets.items() if other > index - HISTORY_BUCKETS}
-        return self._buckets.setdefault(index, Tally())
-
-    def add_tokens(self, count: int, since: float, now: float) -> None:
-        """Spread generated tokens evenly over the time they took. An unstreamed reply reports them all at its end."""
-        num_buckets = int(now // BUCKET_SECONDS) - int(since // BUCKET_SECONDS) + 1
-        for age in range(min(num_buckets, HISTORY_BUCKETS)):
-            share, remainder = divmod(count, num_buckets)
-            if age < remainder:
-                share += 1
-            self.bucket_at(now - age * BUCKET_SECONDS)["generated_tokens"] += share
-
-    def report(self, now: float) -> list[dict[str, int]]:
-        """Return the sums of every bucket, oldest first. The last is still being filled."""
-        last = int(now // BUCKET_SECONDS)
-        return [dict(self._buckets.get(index, {})) for index in range(last - HISTORY_BUCKETS + 1, last + 1)]
+LATENCY_BOUNDS_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, float("inf"))
 
 
 class TrafficMonitor:
-    """Owns the gateway's request metrics and each model's history. Every reply passes through `observe`."""
+    """Counts one gateway's requests. Every reply passes through `observe`.
 
-    def __init__(self, models: Sequence[str]) -> None:
-        self.histories = {model: TrafficHistory() for model in models}
-        self.registry = CollectorRegistry()
+    A total is named after its metric, as in `generated_tokens`. A colon adds the outcome or a histogram's part, as in
+    `requests:stop`, `request_duration_seconds:sum` and `request_duration_seconds:0.25`.
+    """
 
-        def counter(name: str, help_text: str) -> Counter:
-            return Counter(name, help_text, ["model"], registry=self.registry)
+    def __init__(self) -> None:
+        self.tallies = Tallies()
+        self.in_flight = Counter[str]()
 
-        def histogram(name: str, help_text: str) -> Histogram:
-            return Histogram(name, help_text, ["model"], registry=self.registry, buckets=_LATENCY_BOUNDS_SECONDS)
-
-        self._requests = Counter(
-            "muntin_requests", "Requests that have ended.", ["model", "outcome"], registry=self.registry
-        )
-        self._in_flight = Gauge(
-            "muntin_requests_in_flight", "Requests begun and not ended.", ["model"], registry=self.registry
-        )
-        self._prompt_tokens = counter("muntin_prompt_tokens", "Prompt tokens of requests that began a reply.")
-        self._cached_tokens = counter("muntin_cached_tokens", "Of those, the ones served from cache.")
-        self._generated_tokens = counter("muntin_generated_tokens", "Tokens of replies.")
-        self._with_ignored_fields = counter(
-            "muntin_requests_with_ignored_fields", f"Requests whose reply had the header {tolerance.HEADER}."
-        )
-        self._time_to_first_token = histogram(
-            "muntin_time_to_first_token_seconds", "From arrival to the first token, any load included."
-        )
-        self._duration = histogram("muntin_request_duration_seconds", "From arrival to the end of a finished reply.")
-        for model in models:
-            self._start_series_at_zero(model)
+    def record_resume(self, model: str) -> None:
+        self.tallies.totals[model, "resumed_streams"] += 1
 
     async def observe(self, items: ReplyItems, request_id: str, model: str, ignored: Sequence[str]) -> ReplyItems:
         """Pass a reply's items through unchanged, and record the request however it ends."""
         arrived_at = time.time()
         outcome = "failed"
         latest: Delta | None = None
-        self._in_flight.labels(model).inc()
+        self.in_flight[model] += 1
         try:
             async with aclosing(items):
                 async for item in items:
@@ -119,52 +71,49 @@ class TrafficMonitor:
                 ignored=ignored,
             )
 
-    def _start_series_at_zero(self, model: str) -> None:
-        """Create a model's series before its first request. Prometheus would miss the first increase otherwise."""
-        for metric in (
-            self._in_flight,
-            self._prompt_tokens,
-            self._cached_tokens,
-            self._generated_tokens,
-            self._with_ignored_fields,
-            self._time_to_first_token,
-            self._duration,
-        ):
-            metric.labels(model)
-        for outcome in OUTCOMES:
-            self._requests.labels(model, outcome)
+    def _record_latency(self, model: str, histogram: str, seconds: float) -> None:
+        bound = LATENCY_BOUNDS_SECONDS[bisect_left(LATENCY_BOUNDS_SECONDS, seconds)]
+        self.tallies.totals[model, f"{histogram}:{bound}"] += 1
+        self.tallies.totals[model, f"{histogram}:sum"] += seconds
 
     def _record_first_token(self, model: str, first_token_at: float, arrived_at: float) -> None:
         waited = max(0.0, first_token_at - arrived_at)
-        self._time_to_first_token.labels(model).observe(waited)
-        self.histories[model].bucket_at(first_token_at).update(requests=1, first_token_ms=round(1000 * waited))
+        self._record_latency(model, "time_to_first_token_seconds", waited)
+        sums = self.tallies.sums_at(first_token_at)
+        sums[model, "requests"] += 1
+        sums[model, "first_token_ms"] += round(1000 * waited)
 
     def _record_tokens(self, model: str, before: Usage, after: Usage, since: float) -> None:
         """Count the tokens by which a reply's running totals have grown."""
-        history = self.histories[model]
         prompt_tokens = after.prompt_tokens - before.prompt_tokens
         cached_tokens = after.cached_tokens - before.cached_tokens
         generated_tokens = after.completion_tokens - before.completion_tokens
         if prompt_tokens or cached_tokens:
-            self._prompt_tokens.labels(model).inc(prompt_tokens)
-            self._cached_tokens.labels(model).inc(cached_tokens)
-            history.bucket_at(since).update(prompt_tokens=prompt_tokens, cached_tokens=cached_tokens)
-        self._generated_tokens.labels(model).inc(generated_tokens)
-        history.add_tokens(generated_tokens, since=since, now=time.time())
+            for figures in (self.tallies.totals, self.tallies.sums_at(since)):
+                figures[model, "prompt_tokens"] += prompt_tokens
+                figures[model, "cached_tokens"] += cached_tokens
+        self.tallies.totals[model, "generated_tokens"] += generated_tokens
+
+        # In the history they are spread over the time they took, since an unstreamed reply reports them all at its end.
+        now = time.time()
+        num_buckets = max(int(now // BUCKET_SECONDS) - int(since // BUCKET_SECONDS), 0) + 1
+        share, remainder = divmod(generated_tokens, num_buckets)
+        for age in range(min(num_buckets, HISTORY_BUCKETS)):
+            self.tallies.sums_at(now - age * BUCKET_SECONDS)[model, "generated_tokens"] += share + (age < remainder)
 
     def _record_end(
         self, request_id: str, model: str, outcome: str, latest: Delta | None, seconds: float, ignored: Sequence[str]
     ) -> None:
         """Count the outcome and write the request's log line. `latest` is None if no reply began."""
-        self._in_flight.labels(model).dec()
-        self._requests.labels(model, outcome).inc()
+        self.in_flight[model] -= 1
+        self.tallies.totals[model, f"requests:{outcome}"] += 1
         details = ""
         if latest:
             if latest.last:
-                self._duration.labels(model).observe(seconds)
+                self._record_latency(model, "request_duration_seconds", seconds)
             details = "".join(f" {key}={value}" for key, value in vars(latest.usage).items())
             details += f" replica={latest.replica}"
             if ignored_header := tolerance.header([*ignored, *latest.omitted]).get(tolerance.HEADER):
-                self._with_ignored_fields.labels(model).inc()
+                self.tallies.totals[model, "requests_with_ignored_fields"] += 1
                 details += f" ignored={ignored_header.replace(' ', '')}"
         logger.info("request id=%s model=%r outcome=%s seconds=%.3f%s", request_id, model, outcome, seconds, details)

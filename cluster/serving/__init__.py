@@ -2,7 +2,7 @@
 
 To follow one request, read these in order:
 
-1. `deployment.py` receives a `Generation` (see `messages.py`) from the gateway.
+1. `deployment.py` receives a call (see `calls.py` and `messages.py`) from a gateway, and `service.py` queues it.
 2. `model.py` tokenises and checks it, and makes one engine request for each choice. `chat/` applies the chat template,
    and `grammars.py` writes the grammar for structured output.
 3. `reply.py` runs the choices concurrently and gathers their output into deltas.

@@ -6,13 +6,14 @@ one at a time, so the text does not depend on how they were batched, or on wheth
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from cluster.errors import ApiError, invalid
-from cluster.serving.messages import Choice, Ending, PartKind, ReplyPart, TokenScore
+from cluster.serving.messages import Choice, ChoiceProgress, Ending, PartKind, ReplyPart, TokenScore
 from cluster.serving.model import ChoiceTask, ServedModel
 from cluster.serving.parsers.scanner import ReplyScanner
 from cluster.serving.text import Detokenizer, StopChecker
-from workers.messages import FinishReason, Logprobs, RequestOutput
+from workers.messages import FinishReason, Logprobs, Request, RequestOutput
 
 
 class ChoiceBuilder:
@@ -57,7 +58,7 @@ class ChoiceBuilder:
             message = "The schema cannot be followed further: it has a dead end, or has grown too complex."
             raise invalid(self.task.grammar_field, message, "invalid_schema")
         if self.cached_tokens is None:
-            self.cached_tokens = output.cached_tokens
+            self.cached_tokens = self._choice.cached_tokens = output.cached_tokens
         self._score_prompt(output.prompt_logprobs)
         tokens = output.tokens[: self.task.request.max_tokens]  # An engine samples one even if `max_tokens` is 0.
         for index, token in enumerate(tokens):
@@ -79,6 +80,17 @@ class ChoiceBuilder:
             self._scanner.ended = True
             self._parse(self._detokenizer.flush())
             self._finish(cut_short=output.finish is FinishReason.LENGTH or not self.completion_tokens)
+
+    def catch_up(self, progress: ChoiceProgress) -> Request:
+        """Replay what another deployment has sent of this choice, and return the request for the rest of it."""
+        request = self.task.request
+        self.add(RequestOutput(request.id, tokens=progress.tokens, logprobs=[], cached_tokens=0, finish=None))
+        self.take()
+        self.finished = progress.finished
+        self.cached_tokens = progress.cached_tokens
+        self._next_scored_position += progress.scored_prompt_tokens
+        score_from = self._next_scored_position if request.score_from else None
+        return replace(request, generated=tuple(progress.tokens), score_from=score_from)
 
     def take(self) -> Choice:
         """Return all that has been added since the previous call."""
@@ -128,6 +140,7 @@ class ChoiceBuilder:
 
     def _score_prompt(self, scores: Sequence[Logprobs]) -> None:
         """Add the log-probabilities of the prompt's next tokens, which chunked prefill delivers in pieces."""
+        self._choice.scored_prompt_tokens += len(scores)
         start = self._next_scored_position
         tokens = self.task.request.prompt[start : start + len(scores)]
         self._choice.scores += map(self._score, tokens, scores)

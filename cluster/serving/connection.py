@@ -1,75 +1,92 @@
-"""A deployment's connection to one group: submits requests to its leader, and brings their tokens back."""
+"""A deployment's connection to one group: sends requests to its rank 0, and brings their tokens back."""
 
 import asyncio
-import secrets
-from collections.abc import AsyncGenerator, Awaitable
+import logging
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
 
 from ray.exceptions import RayError
 
 from cluster.signals import background
 from cluster.state import Route
 from workers.messages import Request, RequestOutput
+from workers.model.weights_identity import WeightsIdentity
+from workers.rpc.client import PeerLost, RpcClient
+from workers.server.actor import Entrance
+
+logger = logging.getLogger("muntin")
+
+ENTRANCE_SECONDS = 10.0
+"""How long rank 0 may take to say where it listens."""
 
 
 class NotTaken(Exception):
-    """The group did not accept the request: it is draining, or was gone before the request reached it."""
+    """The group did not accept the request: it is draining, or was gone before the request was sent."""
 
 
 class GroupLost(Exception):
-    """The group died, or was stopped, with the request unfinished."""
+    """The group died, fell silent or was stopped, with the request unfinished."""
 
 
 class GroupConnection:
-    """Streams requests from one group. A single `collect` call at a time brings back the outputs of all of them."""
+    """Streams requests from one group. All of them share one TCP connection, which is opened again if it breaks."""
+
+    _weights: WeightsIdentity
 
     def __init__(self, route: Route) -> None:
         self.route = route
-        self._client_id = secrets.token_hex(8)
-        # The outputs of each request in flight, by its id. None in a queue means that the group is lost.
-        self._inboxes: dict[str, asyncio.Queue[RequestOutput | None]] = {}
-        self._collecting: asyncio.Task[None] | None = None
+        self.in_flight = 0
+        self.unreachable: str | None = None  # why the last try failed, if the group answered Ray but not its port
+        self._client: RpcClient | None = None
+        self._connecting: asyncio.Task[None] | None = None
 
-    @property
-    def in_flight(self) -> int:
-        return len(self._inboxes)
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        """Count a request against this group from the moment that the router has chosen it."""
+        self.in_flight += 1
+        try:
+            yield
+        finally:
+            self.in_flight -= 1
+
+    async def open(self) -> WeightsIdentity:
+        """Connect if need be, and return the identity of the group's weights. Raise `NotTaken` if it cannot."""
+        if not self._is_open():
+            await asyncio.shield(self.start_connecting())
+            if not self._is_open():
+                raise NotTaken
+        return self._weights
+
+    def start_connecting(self) -> asyncio.Task[None]:
+        """Return the attempt to connect that is under way, or else a new one."""
+        if self._connecting is None or self._connecting.done():
+            self._connecting = background(self._connect())
+        return self._connecting
 
     async def stream(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
-        """Submit the request and yield its outputs. Closing the generator early cancels the request."""
-        inbox: asyncio.Queue[RequestOutput | None] = asyncio.Queue()
-        self._inboxes[request.id] = inbox
-        accepted = self.route.leader.submit.remote(self._client_id, request)
-        finished = False
+        """Send the request and yield its outputs. Call `open` first. Closing the generator early cancels it."""
+        assert self._client
         try:
-            if self._collecting is None or self._collecting.done():
-                self._collecting = background(self._collect())
-            try:
-                if not await accepted:
-                    raise NotTaken
-            except RayError as error:
-                raise NotTaken from error
-            while not finished:
-                output = await inbox.get()
-                if output is None:
-                    raise GroupLost
-                finished = output.finish is not None
-                yield output
-        finally:
-            del self._inboxes[request.id]
-            if not finished:
-                background(self._cancel(request.id, accepted))
+            async with aclosing(self._client.stream(request)) as outputs:
+                async for output in outputs:
+                    yield output
+                    if output.finish:
+                        return
+        except PeerLost as error:
+            raise GroupLost from error
+        raise NotTaken  # A draining group ends the call without any output.
 
-    async def _cancel(self, request_id: str, accepted: Awaitable[bool]) -> None:
-        """Cancel a request once its submission is answered. Sent at once, it could overtake a long prompt."""
-        await asyncio.gather(accepted, return_exceptions=True)
-        self.route.leader.cancel.remote(request_id)
+    def _is_open(self) -> bool:
+        return self._client is not None and self._client.usable
 
-    async def _collect(self) -> None:
-        """Deliver the group's outputs to their inboxes, for as long as any request is in flight."""
+    async def _connect(self) -> None:
         try:
-            while self._inboxes:
-                for output in await self.route.leader.collect.remote(self._client_id):
-                    if inbox := self._inboxes.get(output.request_id):
-                        inbox.put_nowait(output)
-        except RayError:
-            for inbox in self._inboxes.values():
-                inbox.put_nowait(None)
+            entrance: Entrance = await asyncio.wait_for(self.route.leader.entrance.remote(), ENTRANCE_SECONDS)
+            self._weights = entrance.weights
+            self._client = await RpcClient.connect(entrance.endpoint)
+            self.unreachable = None
+        except PeerLost as error:
+            self.unreachable = f"group {self.route.group} answers Ray, but {error}"
+            logger.warning("The %s.", self.unreachable)
+        except (RayError, TimeoutError):  # Its node agent will report it.
+            self.unreachable = None

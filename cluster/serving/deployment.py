@@ -1,123 +1,98 @@
-"""The Ray Serve deployment of one model, where a request arrives from the gateway."""
+"""The Ray Serve deployment that wraps models' groups. A pinned model has its own, and all the others share one."""
 
 import asyncio
+import ctypes
 import gc
-from collections.abc import AsyncGenerator
+import sys
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
-from typing import NamedTuple
+
+import ray
 
 from cluster.config import DeployedConfig, ModelConfig
 from cluster.controller_link import ControllerLink
-from cluster.errors import ApiError, cause_of, is_permanent, unavailable
-from cluster.hub import ModelSource
-from cluster.hub_client import unless_stalled
-from cluster.serving.messages import Chat, Delta, Generation, KeepAlive
-from cluster.serving.model import ServedModel
-from cluster.serving.replicas import Replicas
-from cluster.serving.reply import Reply
-from cluster.signals import background
+from cluster.errors import ApiError, unavailable
+from cluster.identity import code_version
+from cluster.lanes import Lanes
+from cluster.serving.calls import DetokenizeCall, GenerateCall, HealthCall, ModelCall, TokenizeCall
+from cluster.serving.service import ModelService
 from workers import logs
+from workers.model.tokenizer_files import import_transformers
+from workers.rpc.link import Endpoint
+from workers.rpc.server import RpcServer
 
-
-class _LoadedTextFiles(NamedTuple):
-    source: ModelSource
-    model: ServedModel
+MAX_IDLE_MODELS = 2
+"""The models without a group whose tokenizers are kept, so that they return sooner. Each takes tens of megabytes."""
 
 
 class ModelDeployment:
-    """Tokenises and checks a request, sends it to a group, and turns the group's tokens into text.
+    """Answers the gateways' calls for `models`. Serve tells a gateway the `endpoint`, and the calls arrive there."""
 
-    Its methods return or yield an `ApiError` instead of raising it, since Serve would log an exception as a fault of
-    this deployment.
-    """
-
-    async def __init__(self, config: ModelConfig, deployment: DeployedConfig) -> None:  # type: ignore[misc]
+    async def __init__(self, models: Sequence[ModelConfig], deployment: DeployedConfig) -> None:  # type: ignore[misc]
         logs.configure()
-        self._config = config
+        # A gateway of an earlier configuration may still send a model that has since moved to another deployment.
+        self._configs = {model.name: model for model in deployment.config.models}
+        self._pinned = {model.name for model in models if model.pinned}
         self._controller = ControllerLink(deployment)
-        self._replicas = Replicas(config, self._controller)
         self._load_timeout = deployment.config.load_timeout
-        self._loaded: _LoadedTextFiles | None = None
-        self._may_be_outdated = False
-        self._reading = background(self._read_files())
-        while config.pinned and deployment.config.wait_for_pinned and await self.unavailable_reason():
-            await asyncio.sleep(0.5)
+        self._lanes = Lanes()
+        self._services: dict[str, ModelService] = {}  # the least recently used comes first
+        self._server = RpcServer(self._answer)
+        await self._server.listen(ray.util.get_node_ip_address())
 
-    async def unavailable_reason(self) -> str | None:
-        """Return the reason why the model cannot generate now, or None if it can."""
-        if cause := self._replicas.unavailable_reason():
-            return cause
-        try:
-            await self._model()
-        except ApiError as error:
-            return error.message
-        return None
+        await asyncio.to_thread(import_transformers)
+        gc.freeze()  # Later garbage collections skip all that start-up has allocated.
+        for service in [self._service(name) for name in self._pinned]:
+            while deployment.config.wait_for_pinned and await service.unavailable_reason():
+                await asyncio.sleep(0.5)
 
-    async def generate(self, generation: Generation) -> AsyncGenerator[Delta | KeepAlive | ApiError, None]:
-        """Yield the deltas of the reply. If the request is refused or fails, the last item is the error."""
+    async def endpoint(self, version: str) -> Endpoint | None:
+        """Return where to send calls, or None to a gateway that runs another version of the code."""
+        return self._server.endpoint if version == code_version() else None
+
+    async def check_health(self) -> None:
+        """Show Serve that the event loop runs, and use the occasion to drop the tokenizers of idle models."""
+        idle = [name for name, service in self._services.items() if service.is_idle and name not in self._pinned]
+        if surplus := idle[:-MAX_IDLE_MODELS]:
+            for name in surplus:
+                self._services.pop(name).replicas.close()
+            await asyncio.to_thread(_return_memory)
+
+    async def __del__(self) -> None:
+        """Finish the calls in flight. Serve awaits this before it ends a replica."""
+        await self._server.leave()
+
+    async def _answer(self, message: ModelCall) -> AsyncGenerator[object, None]:
+        """Yield the answer to one call. If the call is refused or fails, the last item is an `ApiError`."""
         try:
-            model = await self._model()
-            tasks = await model.tasks(generation)
-            reply = Reply(model, generation, tasks)
-            async with aclosing(reply.run(self._replicas)) as items:
-                async for item in items:
-                    yield item
+            service = self._service(message.model)
+            match call := message.call:
+                case GenerateCall():
+                    async with aclosing(service.generate(call, message.sender)) as items:
+                        async for item in items:
+                            yield item
+                case TokenizeCall():
+                    yield await service.tokenize(call, message.sender)
+                case DetokenizeCall():
+                    yield await service.detokenize(call, message.sender)
+                case HealthCall():
+                    yield await service.unavailable_reason()
         except ApiError as error:
-            if error.code == "model_unavailable":
-                self._may_be_outdated = True  # A failed model's files may be replaced.
             yield error
 
-    async def tokenize(self, prompt: str | Chat, add_special_tokens: bool) -> tuple[list[int], int] | ApiError:
-        """Return the prompt's tokens and the model's context length. No group needs to be loaded."""
-        try:
-            model = await self._model()
-            tokens = await asyncio.to_thread(model.tokenize, prompt, add_special_tokens)
-            return tokens, model.max_length
-        except ApiError as error:
-            return error
+    def _service(self, name: str) -> ModelService:
+        """Return a model's service, starting it if need be, and mark it as the most recently used."""
+        if name not in self._configs:  # The gateway belongs to an earlier or a later configuration.
+            raise unavailable(name, "its configuration is being changed", retry_after=2)
+        service = self._services.pop(name, None)
+        if service is None:
+            service = ModelService(self._configs[name], self._controller, self._lanes, self._load_timeout)
+        self._services[name] = service
+        return service
 
-    async def detokenize(self, tokens: list[int]) -> str | ApiError:
-        try:
-            model = await self._model()
-            return await asyncio.to_thread(model.detokenize, tokens)
-        except ApiError as error:
-            return error
 
-    async def _model(self) -> ServedModel:
-        """Return the model's text side. Read its files again if the last read failed or they may have changed."""
-        if self._reading.done() and (self._may_be_outdated or isinstance(self._reading.result(), ApiError)):
-            self._may_be_outdated = False
-            self._reading = background(self._read_files())
-        model = await asyncio.shield(self._reading)
-        if isinstance(model, ApiError):
-            raise model
-        return model
-
-    async def _read_files(self) -> ServedModel | ApiError:
-        """Ask the controller where the model's files are, and load them unless they are loaded already."""
-        name = self._config.name
-        try:
-            source: ModelSource = await self._controller.call("source", name, self._config.fingerprint)
-            if self._loaded is None or self._loaded.source != source:
-                self._loaded = _LoadedTextFiles(source, await self._load_model(source))
-                gc.freeze()
-            return self._loaded.model
-        except ApiError as error:
-            return error
-        except Exception as error:
-            return unavailable(name, cause_of(error), retry_after=None if is_permanent(error) else 5)
-
-    async def _load_model(self, source: ModelSource) -> ServedModel:
-        """Fetch and load the tokenizer and settings. Tell the controller if they can never be used."""
-        try:
-            folder = await asyncio.to_thread(
-                unless_stalled, source.location, self._load_timeout, source.fetch_text_files
-            )
-            vocabulary = source.description.vocabulary
-            max_length = source.description.limited_to(self._config.max_model_len).max_length
-            return await asyncio.to_thread(ServedModel, folder, vocabulary=vocabulary, max_length=max_length)
-        except ValueError as error:
-            if is_permanent(error):
-                config = self._config
-                await self._controller.call("reject_source", config.name, config.fingerprint, source, cause_of(error))
-            raise
+def _return_memory() -> None:
+    """Give freed memory back to the system. A tokenizer is many small blocks, which glibc would keep."""
+    gc.collect()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)

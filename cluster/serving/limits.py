@@ -1,6 +1,16 @@
 """Limits on what one request, and one model's queue, may hold. The manual states each of them."""
 
 BODY_BYTES = 32 << 20
+BODY_VALUES = 1 << 22
+BODY_STRINGS_AND_CONTAINERS = 1 << 19
+"""The most JSON values in a body, and the most of them that are not numbers. Parsing them blocks the whole gateway."""
+
+BODY_BYTES_IN_FLIGHT = 512 << 20
+"""The most that the bodies of one gateway's open requests may add up to."""
+
+BODY_SECONDS = 300
+"""The longest that a client may take to send a body."""
+
 CHOICES_PER_PROMPT = 128
 CHOICES = 1024
 REPLY_ENTRIES = 1 << 22
@@ -27,7 +37,8 @@ GRAMMAR_BYTES = 256 << 20
 """The CPU time and the memory that the trial compilation of a grammar may take."""
 
 COUNTED_TOKENS = 1 << 21
-"""The most tokens in a text, for the routes that only tokenise."""
+COUNTED_CHARACTERS = 1 << 24
+"""The most tokens and characters in a text, for the routes that only tokenise."""
 
 COUNTED_OVERFLOW = 1 << 18
 """How far past the context a prompt is counted, for a client that shortens it by the number in the refusal."""

@@ -1,11 +1,13 @@
 """What the gateway asks of a model's deployment, and what it gets back, whichever protocol the client spoke."""
 
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from enum import Enum, StrEnum
 from typing import Any, Literal, NamedTuple
 
 from cluster.errors import ApiError
+from workers.model.weights_identity import WeightsIdentity
 
 Json = dict[str, Any]
 
@@ -117,11 +119,18 @@ class Generation:
     skip_special_tokens: bool = True
     add_special_tokens: bool | None = None  # by default a text gets them, and a chat's template writes its own
     constraint: Constraint | None = None
+    # Choices without a `seed` derive theirs from this, so that they sample the same tokens wherever they resume.
+    entropy: int = field(default_factory=lambda: secrets.randbits(63), compare=False)
 
     @property
     def choices(self) -> int:
         """The number of choices in the whole reply."""
         return len(self.prompts) * self.n
+
+    @property
+    def is_plain_completion(self) -> bool:
+        """Whether this is one choice that needs neither a chat template nor a grammar."""
+        return self.choices == 1 and self.constraint is None and not isinstance(self.prompts[0], Chat)
 
 
 class TokenScore(NamedTuple):
@@ -180,6 +189,8 @@ class Choice:
     ending: Ending | None = None
     stop: str | None = None  # the stop string that ended it
     stop_token: int | None = None  # the token of `stop_token_ids` that ended it
+    scored_prompt_tokens: int = 0  # of `scores`, those that the engine gave for the prompt
+    cached_tokens: int | None = None  # of the prompt; in the choice's first delta only
 
     def text(self, kind: PartKind = PartKind.TEXT) -> str:
         """Return the joined text of the parts of one kind."""
@@ -206,6 +217,34 @@ class Delta:
     choices: list[Choice]
     last: bool
     omitted: tuple[str, ...] = ()  # the paths of what the chat template left out of the prompt
+    weights: WeightsIdentity | None = None  # those that the reply comes from; in its first delta only
+
+
+@dataclass
+class ChoiceProgress:
+    """What the gateway has received of one choice."""
+
+    tokens: list[int] = field(default_factory=list)
+    scored_prompt_tokens: int = 0
+    cached_tokens: int | None = None
+    finished: bool = False
+
+
+@dataclass
+class ReplyProgress:
+    """What the gateway has received of a reply, which is all that another deployment needs to continue it."""
+
+    choices: dict[int, ChoiceProgress] = field(default_factory=dict)  # by index; only those that have begun
+    weights: WeightsIdentity | None = None
+
+    def add(self, delta: Delta) -> None:
+        self.weights = self.weights or delta.weights
+        for choice in delta.choices:
+            if (progress := self.choices.get(choice.index)) is None:
+                progress = self.choices[choice.index] = ChoiceProgress(cached_tokens=choice.cached_tokens)
+            progress.tokens += choice.tokens
+            progress.scored_prompt_tokens += choice.scored_prompt_tokens
+            progress.finished = choice.ending is not None
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """Turns a `Generation` into checked engine requests, using the model's tokenizer, chat template and defaults."""
 
 import asyncio
-import secrets
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from cluster.errors import ApiError, invalid
+from cluster.lanes import RunInThread
 from cluster.serving import limits
 from cluster.serving.chat.template import ChatTemplate
 from cluster.serving.defaults import read_defaults
@@ -52,12 +53,16 @@ class ServedModel:
         # The parser must see its markers, even those that are special tokens.
         self._hidden_in_chats = self.tokenizer.special - set(self._grammars.marker_tokens.values())
 
-    async def tasks(self, generation: Generation) -> list[ChoiceTask]:
+    async def tasks(
+        self, generation: Generation, in_thread: RunInThread | None = asyncio.to_thread
+    ) -> list[ChoiceTask]:
         """Return one task for each choice, in the order of their indices.
 
-        Every check that can refuse a request runs here, before anything is sent to a group.
+        Every check that can refuse a request runs here, before anything is sent to a group. Without `in_thread`,
+        the work is done on the event loop.
         """
-        tasks = await asyncio.to_thread(self._build_tasks, generation)
+        build = partial(self._build_tasks, generation)
+        tasks: list[ChoiceTask] = await in_thread(build) if in_thread else build()
         first = tasks[0]  # All the tasks have the same grammar.
         prompt = generation.prompts[0]
         if not (first.request.grammar and first.grammar_field):
@@ -75,6 +80,9 @@ class ServedModel:
     def tokenize(self, prompt: str | Chat, add_special_tokens: bool) -> list[int]:
         """Return the tokens of a text or a chat, which may be longer than the model's context."""
         text = prompt if isinstance(prompt, str) else self._template.render(prompt).text
+        if len(text) > limits.COUNTED_CHARACTERS:
+            message = f"The text is over the limit of {limits.COUNTED_CHARACTERS} characters."
+            raise invalid(_prompt_field(prompt), message)
         try:
             tokens = self.tokenizer.encode(text, limits.COUNTED_TOKENS, add_special_tokens)
             if len(tokens) <= limits.COUNTED_TOKENS:
@@ -109,11 +117,14 @@ class ServedModel:
         if first.request.grammar and not self.stop_tokens:
             raise invalid(first.grammar_field, "A constrained reply needs an end token; this model has none.")
 
-        tasks = []
+        tasks: list[ChoiceTask] = []
         for task in prompt_tasks:
             for index in range(generation.n):
                 # The shift keeps one seed's later choices apart from any other seed's first.
-                seed = sampling.seed + (index << 65) if "seed" in generation.sampling else secrets.randbits(63)
+                if "seed" in generation.sampling:
+                    seed = sampling.seed + (index << 65)
+                else:
+                    seed = generation.entropy + (len(tasks) << 65)
                 request = replace(task.request, sampling=replace(sampling, seed=seed))
                 tasks.append(replace(task, request=request))
         return tasks

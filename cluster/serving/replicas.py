@@ -3,9 +3,9 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, aclosing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ray.exceptions import RayError
 
@@ -15,19 +15,44 @@ from cluster.errors import ApiError, unavailable
 from cluster.serving.connection import GroupConnection, GroupLost, NotTaken
 from cluster.serving.router import ReplicaCandidate, ReplicaRouter
 from cluster.signals import background
-from cluster.state import SHUN_SECONDS, Routes
+from cluster.state import SHUN_SECONDS, Route, Routes
 from workers.messages import FinishReason, Request, RequestOutput
+from workers.model.weights_identity import WeightsIdentity
 
 SUSPECT_AFTER_LOSSES = 2
-"""A request is suspected of killing groups once this many have died under it, with no output in between.
+"""A request is suspected of killing groups once this many have died under it in a row.
 
-Suspects run one at a time until their next output, so that the one at fault takes no other suspect with it.
+Suspects run one at a time until they are cleared, so that the one at fault takes no other suspect with it.
 """
 
-MAX_LOSSES = 3
-"""A request fails once this many groups have died under it, with no output in between."""
+CLEARING_TOKENS = 16
+"""A request that gets this many tokens from one group is cleared, and its next loss is the first in a row."""
+
+MAX_LOSSES_IN_A_ROW = 3
+MAX_LOSSES = 10
+"""A request fails once this many groups have died under it: in a row, and in all."""
+
+MAX_UNREACHABLE = 3
+MAX_NOT_TAKEN = 30
+"""A request fails after this many tries in a row on groups whose port cannot be reached, or that did not take it."""
 
 _OUTLASTED = "it was unloaded, and this request outlasted drain_timeout"
+_OTHER_WEIGHTS = "its weights were replaced during this reply, which cannot continue on others"
+
+
+class _OtherWeights(Exception):
+    """The group's weights are not those that the reply began on."""
+
+
+@dataclass
+class Whereabouts:
+    """Where one reply is running. All its choices share this, so that they all come from the same weights."""
+
+    group: str | None = None  # the last to which a choice was sent, or from which one had output
+    weights: WeightsIdentity | None = None  # those of the reply's first output
+
+    def admits(self, weights: WeightsIdentity) -> bool:
+        return self.weights is None or self.weights is weights or self.weights.matches(weights)
 
 
 class Replicas:
@@ -43,49 +68,86 @@ class Replicas:
         self._cause = Routes().cause  # why there is no group, when there is none
         self._acquiring: asyncio.Task[ApiError | None] | None = None
         self._suspect_lock = asyncio.Lock()
-        background(self._watch())
+        self._watching = background(self._watch())
+
+    @property
+    def has_groups(self) -> bool:
+        return bool(self._connections)
+
+    def close(self) -> None:
+        """Stop following the controller. The connections end with their groups."""
+        self._watching.cancel()
 
     def unavailable_reason(self) -> str | None:
         """Return the reason why a request could not start now, or None if it could."""
+        connections = self._connections.values()
+        if connections and all(connection.unreachable for connection in connections):
+            for connection in connections:
+                connection.start_connecting()  # The next caller learns whether it has been mended.
+            return connection.unreachable
         if self._usable():
             return None
         return "its groups are being replaced" if self._connections else self._cause
 
-    async def generate(self, request: Request, placed: Callable[[str], None]) -> AsyncGenerator[RequestOutput, None]:
-        """Yield the request's outputs, and call `placed` with each group that it is sent to.
+    async def generate(self, request: Request, whereabouts: Whereabouts) -> AsyncGenerator[RequestOutput, None]:
+        """Yield the request's outputs, and note in `whereabouts` where they come from.
 
         If its group is lost, the request continues on another from the tokens that it has so far. The client does not
         see the move, because a sampled token depends on the seed and the position.
         """
-        generated: list[int] = []
-        scored_prompt_tokens = 0
-        losses = 0
-        while losses < MAX_LOSSES:
+        generated = list(request.generated)
+        score_from = request.score_from
+        losses = losses_in_a_row = not_taken = 0
+        passed_over: set[str] = set()  # groups with other weights
+        while losses < MAX_LOSSES and losses_in_a_row < MAX_LOSSES_IN_A_ROW:
             async with AsyncExitStack() as isolation:
-                if losses >= SUSPECT_AFTER_LOSSES:
+                if losses_in_a_row >= SUSPECT_AFTER_LOSSES:
                     await isolation.enter_async_context(self._suspect_lock)
-                connection = await self._choose(request)
-                placed(connection.route.group)
-                score_from = request.score_from
-                if score_from:
-                    score_from += scored_prompt_tokens
+                connection = await self._choose(request, passed_over)
+                group = connection.route.group
                 attempt = replace(request, id=secrets.token_hex(8), generated=tuple(generated), score_from=score_from)
+                tokens_here = 0
                 try:
-                    async with aclosing(connection.stream(attempt)) as outputs:
-                        async for output in outputs:
-                            if output.finish is FinishReason.UNLOADED:
-                                raise unavailable(self._name, _OUTLASTED)
-                            generated += output.tokens
-                            scored_prompt_tokens += len(output.prompt_logprobs)
-                            losses = 0
-                            await isolation.aclose()  # An output clears a suspect, so the next one may run.
-                            yield output
+                    with connection.place():
+                        weights = await connection.open()
+                        whereabouts.group = group
+                        if not whereabouts.admits(weights):
+                            raise _OtherWeights
+                        async with aclosing(connection.stream(attempt)) as outputs:
+                            async for output in outputs:
+                                self._check(output, weights, whereabouts)
+                                whereabouts.group = group
+                                generated += output.tokens
+                                if score_from:
+                                    score_from += len(output.prompt_logprobs)
+                                tokens_here += len(output.tokens) + len(output.prompt_logprobs)
+                                if losses_in_a_row and tokens_here >= CLEARING_TOKENS:
+                                    losses_in_a_row = 0
+                                    await isolation.aclose()  # The next suspect may run.
+                                yield output
                     return
+                except _OtherWeights:
+                    passed_over.add(group)
                 except (NotTaken, GroupLost) as error:
-                    self._shunned_until[connection.route.group] = time.monotonic() + SHUN_SECONDS
+                    self._shunned_until[group] = time.monotonic() + SHUN_SECONDS
                     if isinstance(error, GroupLost):
                         losses += 1
-        raise ApiError(500, "request_kills_groups", f"{losses} groups in a row died while running this request.")
+                        losses_in_a_row += 1
+                        not_taken = 0
+                    else:
+                        not_taken += 1
+                        if not_taken >= (MAX_UNREACHABLE if connection.unreachable else MAX_NOT_TAKEN):
+                            cause = connection.unreachable or "none of its groups takes requests"
+                            raise unavailable(self._name, cause) from None
+        raise ApiError(500, "request_kills_groups", f"{losses} groups died while running this request.")
+
+    def _check(self, output: RequestOutput, weights: WeightsIdentity, whereabouts: Whereabouts) -> None:
+        """Raise unless the output may become part of the reply. The first one binds the reply to its weights."""
+        if output.finish is FinishReason.UNLOADED:
+            raise unavailable(self._name, _OUTLASTED)
+        if not whereabouts.admits(weights):  # Another choice was answered first, by a group with other weights.
+            raise _OtherWeights
+        whereabouts.weights = whereabouts.weights or weights
 
     def _usable(self) -> list[GroupConnection]:
         """Return the connections to the groups that are not being avoided."""
@@ -94,7 +156,7 @@ class Replicas:
             connection for group, connection in self._connections.items() if self._shunned_until.get(group, 0) < now
         ]
 
-    async def _choose(self, request: Request) -> GroupConnection:
+    async def _choose(self, request: Request, passed_over: set[str]) -> GroupConnection:
         """Pick a group for the request. If none is usable, wait for the controller to provide one."""
         while not (usable := self._usable()):
             if self._acquiring is None or self._acquiring.done():
@@ -106,7 +168,10 @@ class Replicas:
         candidates = [
             ReplicaCandidate(group=each.route.group, in_flight=each.in_flight, capacity=each.route.capacity)
             for each in usable
+            if each.route.group not in passed_over
         ]
+        if not candidates:
+            raise unavailable(self._name, _OTHER_WEIGHTS)
         group = self._router.choose(candidates, request.prompt, request.cache_salt)
         return self._connections[group]
 
@@ -120,7 +185,7 @@ class Replicas:
         return None
 
     async def _watch(self) -> None:
-        """Follow the controller's changes to the model's routes, for as long as the deployment lives."""
+        """Follow the controller's changes to the model's routes, until `close`."""
         seen = None
         while True:
             try:
@@ -134,7 +199,14 @@ class Replicas:
     def _update(self, routes: Routes) -> None:
         """Adopt new routes. Streams on a group that is no longer listed continue, since it may only be draining."""
         self._connections = {
-            route.group: self._connections.get(route.group) or GroupConnection(route) for route in routes.ready
+            route.group: self._connections.get(route.group) or _connect_to(route) for route in routes.ready
         }
         self._shunned_until = {group: until for group, until in self._shunned_until.items() if until > time.monotonic()}
         self._cause = routes.cause
+
+
+def _connect_to(route: Route) -> GroupConnection:
+    """Connect before any request needs it, so that `/health` knows of a group that cannot be reached."""
+    connection = GroupConnection(route)
+    connection.start_connecting()
+    return connection

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import NamedTuple, Protocol
 
 from cluster.serving.choice import ChoiceBuilder
-from cluster.serving.messages import Delta, Generation, KeepAlive, Usage
+from cluster.serving.messages import Delta, Generation, KeepAlive, ReplyProgress, Usage
 from cluster.serving.model import ChoiceTask, ServedModel
+from cluster.serving.replicas import Whereabouts
 from workers.messages import Request, RequestOutput
 
 KEEP_ALIVE_SECONDS = 10.0
@@ -16,9 +17,9 @@ KEEP_ALIVE_SECONDS = 10.0
 
 
 class EngineClient(Protocol):
-    """Runs a request on some group, and calls `placed` with that group's name. `Replicas` implements it."""
+    """Runs a request on some group, and keeps `whereabouts` up to date. `Replicas` implements it."""
 
-    def generate(self, request: Request, placed: Callable[[str], None]) -> AsyncGenerator[RequestOutput, None]: ...
+    def generate(self, request: Request, whereabouts: Whereabouts) -> AsyncGenerator[RequestOutput, None]: ...
 
 
 class _FirstOutput(NamedTuple):
@@ -33,26 +34,35 @@ class Reply:
         self._generation = generation
         self._omitted = tasks[0].omitted
         self._builders = [ChoiceBuilder(index, model, task, generation.stop) for index, task in enumerate(tasks)]
-        self._unfinished = len(tasks)
+        self._unfinished = {index: task.request for index, task in enumerate(tasks)}
         self._changed: set[int] = set()  # the choices that have had output since the last delta
         self._has_news = asyncio.Event()  # set when there is a delta to yield, or an error to raise
-        self._error: Exception | None = None
-        self._placed_on: str | None = None  # the last group to which a choice was sent
+        self._error: BaseException | None = None
+        self._whereabouts = Whereabouts()
         self._first_output: _FirstOutput | None = None
+        self._has_named_weights = False
+
+    def catch_up(self, progress: ReplyProgress) -> None:
+        """Take over a reply that another deployment began. Call it before `run`; it takes time for each token."""
+        self._whereabouts.weights = progress.weights
+        for index, choice in progress.choices.items():
+            self._unfinished[index] = self._builders[index].catch_up(choice)
+            if choice.finished:
+                del self._unfinished[index]
 
     async def run(self, engines: EngineClient) -> AsyncGenerator[Delta | KeepAlive, None]:
         """Yield deltas until every choice has finished. A reply that is not streamed is a single delta.
 
         Closing the generator early cancels every choice, and so does an error in one of them.
         """
-        runs = [asyncio.create_task(self._run_choice(index, engines)) for index in range(len(self._builders))]
+        runs = [asyncio.create_task(self._run_choice(index, engines)) for index in self._unfinished]
         try:
             while self._unfinished or self._changed:
                 try:
                     async with asyncio.timeout(KEEP_ALIVE_SECONDS if self._generation.stream else None):
                         await self._has_news.wait()
                 except TimeoutError:
-                    yield KeepAlive(replica=self._placed_on, omitted=self._omitted)
+                    yield KeepAlive(replica=self._whereabouts.group, omitted=self._omitted)
                     continue
                 if self._error:
                     raise self._error
@@ -64,27 +74,20 @@ class Reply:
     async def _run_choice(self, index: int, engines: EngineClient) -> None:
         """Feed one choice's outputs to its builder, and wake `run` when there is something to send."""
         builder = self._builders[index]
-        group = ""
-
-        def placed(chosen_group: str) -> None:
-            nonlocal group
-            group = chosen_group
-            self._placed_on = chosen_group
-
         try:
-            async with aclosing(engines.generate(builder.task.request, placed)) as outputs:
+            async with aclosing(engines.generate(self._unfinished[index], self._whereabouts)) as outputs:
                 async for output in outputs:
                     builder.add(output)
                     if self._first_output is None:
-                        self._first_output = _FirstOutput(group, time.time())
+                        self._first_output = _FirstOutput(self._whereabouts.group or "", time.time())
                     self._changed.add(index)
                     if builder.finished:
-                        self._unfinished -= 1
+                        del self._unfinished[index]
                     if self._generation.stream or not self._unfinished:
                         self._has_news.set()
                     if builder.finished:
                         return
-        except Exception as error:
+        except BaseException as error:  # This includes a tokenizer's panic, and a cancellation that `run` did not make.
             self._error = error
             self._has_news.set()
 
@@ -101,6 +104,8 @@ class Reply:
             completion_tokens=sum(builder.completion_tokens for builder in self._builders),
             reasoning_tokens=sum(builder.reasoning_tokens for builder in self._builders),
         )
+        weights = None if self._has_named_weights else self._whereabouts.weights
+        self._has_named_weights = True
         return Delta(
             replica=self._first_output.group,
             first_token_at=self._first_output.received_at,
@@ -108,4 +113,5 @@ class Reply:
             choices=choices,
             last=not self._unfinished,
             omitted=self._omitted,
+            weights=weights,
         )

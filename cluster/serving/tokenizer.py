@@ -19,6 +19,12 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 _CHARACTERS_PER_TOKEN = 8
 """A generous estimate. It affects only how long it takes to refuse a text that is too long."""
 
+_MAX_UNCOUNTED_CHARACTERS = 1 << 20
+"""A longer text is always counted in slices first, since encoding it whole takes 50 to 200 bytes a character."""
+
+_SLICE_CHARACTERS = 1 << 15
+_TOKENS_ADDED_BY_A_CUT = 16
+
 
 class TextTooLong(Exception):
     """The text's beginning alone has far more tokens than are allowed."""
@@ -44,11 +50,8 @@ class Tokenizer:
 
         The limit bounds the work, however long the text is. The result may still exceed it.
         """
-        characters = _CHARACTERS_PER_TOKEN * max(token_limit, 1024)
-        while characters < len(text):
-            if len(self._encode(text[:characters], False)) > token_limit + 1024:
-                raise TextTooLong
-            characters *= 2
+        if len(text) > min(_CHARACTERS_PER_TOKEN * max(token_limit, 1024), _MAX_UNCOUNTED_CHARACTERS):
+            self._count_in_slices(text, token_limit)
         bos = self.pretrained.bos_token
         tokens = self._encode(text, add_special_tokens)
         if add_special_tokens and bos and text.startswith(bos):
@@ -61,6 +64,14 @@ class Tokenizer:
     def decode(self, tokens: list[int]) -> str:
         (text,) = self.backend.decode_batch([tokens], skip_special_tokens=False)
         return str(text)
+
+    def _count_in_slices(self, text: str, token_limit: int) -> None:
+        """Raise `TextTooLong` as soon as the slices so far have far more than `token_limit` tokens."""
+        count = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            count += len(self._encode(text[start : start + _SLICE_CHARACTERS], False)) - _TOKENS_ADDED_BY_A_CUT
+            if count > token_limit + 1024:
+                raise TextTooLong
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch call releases the GIL.

@@ -155,12 +155,6 @@ def test_what_is_just_within_the_limits_is_taken(http):
     assert http.post(CHAT, json=body).status_code == 200
 
 
-@pytest.mark.parametrize("path", [*GENERATING, "/tokenize"])
-def test_a_body_over_the_limit_is_a_413_whether_or_not_it_says_its_length(http, path, monkeypatch):
-    monkeypatch.setattr("cluster.http.bodies.BODY_BYTES", 1000)
-    assert [http.post(path, content=body).status_code for body in (b" " * 1001, iter([b" " * 600] * 2))] == [413, 413]
-
-
 @pytest.mark.parametrize("path", GENERATING)
 def test_a_large_body_becomes_a_generation_off_the_loop_that_answers_others(http, path, monkeypatch):
     def generation(*values, **named):
@@ -196,9 +190,9 @@ def test_arguments_that_anthropics_reply_cannot_hold_come_as_they_were_written(a
 
 def test_only_a_stream_says_that_it_is_waiting(tmp_path, monkeypatch):
     async def scenario(stream):
-        async def generate(request, placed):
+        async def generate(request, whereabouts):
             await loaded.wait()
-            placed("g")
+            whereabouts.group = "g"
             yield RequestOutput("", [5], [], 0, FinishReason.LENGTH)
 
         generation = Generation(["Hi"], stream=stream)

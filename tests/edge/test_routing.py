@@ -3,15 +3,19 @@
 import asyncio
 from types import SimpleNamespace
 
+import pytest
 from ray.exceptions import ActorDiedError
 
 from cluster.config import ModelConfig
 from cluster.errors import ApiError
 from cluster.serving.connection import GroupConnection, GroupLost
-from cluster.serving.replicas import Replicas
+from cluster.serving.replicas import MAX_LOSSES, Replicas, Whereabouts
 from cluster.serving.router import ReplicaCandidate, ReplicaRouter
 from cluster.state import Route, Routes
 from workers.messages import FinishReason, Logprobs, Request, RequestOutput
+from workers.model.weights_identity import WeightsIdentity
+from workers.rpc.server import RpcServer
+from workers.server.actor import Entrance
 
 
 def choose(router, prompt, a=0, b=0, salt=""):
@@ -33,43 +37,64 @@ def test_a_long_shared_prefix_attracts_and_a_short_one_does_not():
     assert choose(router, [*system, -2, -2], a=3) == "a"
 
 
+KILLER = [13]
+
+
 class Leader:
-    """Stands in for a rank 0 that dies as soon as it runs the prompt [13], and otherwise answers with its prompt."""
+    """Stands in for a rank 0, behind a real connection. It answers with the prompt, but `KILLER` ends it."""
 
-    def __init__(self, dead):
-        self.requests, self.dead = [], dead
-        for name in ("submit", "collect", "cancel"):
-            call = getattr(self, f"_{name}")
-            setattr(self, name, SimpleNamespace(remote=lambda *args, call=call: asyncio.ensure_future(call(*args))))
+    def __init__(self, dead, weights, tokens_before_death):
+        self.dead, self.weights, self.tokens_before_death = dead, weights, tokens_before_death
+        self.entrance = SimpleNamespace(remote=self._entrance)
+        self.server = RpcServer(self._generate)
 
-    async def _submit(self, client, request):
+    async def _entrance(self):
         if self.dead:
             raise ActorDiedError
-        self.requests.append(request)
-        return True
+        return Entrance(await self.server.listen("127.0.0.1"), WeightsIdentity(self.weights, "here", "v"))
 
-    async def _collect(self, client):
+    async def _generate(self, request):
+        if request.prompt == KILLER:
+            if self.tokens_before_death:
+                yield RequestOutput(request.id, [7] * self.tokens_before_death, [], 0, None)
+            self.dead = True
+            for link in list(self.server._links):
+                link.close()
+            return
         for _ in range(20):  # lets every waiting request join the batch
             await asyncio.sleep(0)
-        batch, self.requests = self.requests, []
-        self.dead |= any(request.prompt == [13] for request in batch)
-        if self.dead:
-            raise ActorDiedError
-        return [RequestOutput(request.id, list(request.prompt), [], 0, FinishReason.LENGTH) for request in batch]
-
-    async def _cancel(self, request_id):
-        pass
+        yield RequestOutput(request.id, list(request.prompt), [], 0, FinishReason.LENGTH)
 
 
 class Controller:
-    def __init__(self, stillborn=0):
-        self.started, self.stillborn = 0, stillborn
+    """Starts a new group whenever it is asked for one. `weights` gives those of each, by its number."""
+
+    def __init__(self, stillborn=0, weights=lambda number: "same", tokens_before_death=0):
+        self.started, self.stillborn, self.weights, self.tokens_before_death = (
+            0,
+            stillborn,
+            weights,
+            tokens_before_death,
+        )
 
     async def call(self, method, *arguments):
         if method == "watch":
             await asyncio.Event().wait()
         self.started += 1
-        return Routes((Route(f"g{self.started}", Leader(dead=self.started <= self.stillborn), 8),))
+        leader = Leader(self.started <= self.stillborn, self.weights(self.started), self.tokens_before_death)
+        return Routes((Route(f"g{self.started}", leader, 8),))
+
+
+def ask_alone(controller, request, received):
+    """Run one request, add its tokens to `received`, and return where it ended."""
+
+    async def ask():
+        async for output in Replicas(ModelConfig(model="m"), controller).generate(request, whereabouts):
+            received.extend(output.tokens)
+
+    whereabouts = Whereabouts()
+    asyncio.run(ask())
+    return whereabouts.group
 
 
 def test_a_request_that_keeps_killing_groups_is_failed_and_its_neighbours_are_not():
@@ -77,7 +102,7 @@ def test_a_request_that_keeps_killing_groups_is_failed_and_its_neighbours_are_no
         replicas = Replicas(ModelConfig(model="m"), controller)
 
         async def ask(token):
-            return [output.tokens async for output in replicas.generate(Request("", [token], 1), [].append)]
+            return [output.tokens async for output in replicas.generate(Request("", [token], 1), Whereabouts())]
 
         return await asyncio.gather(*map(ask, (1, 13, 2, 3)), return_exceptions=True)
 
@@ -88,13 +113,47 @@ def test_a_request_that_keeps_killing_groups_is_failed_and_its_neighbours_are_no
     assert controller.started == 4
 
 
-def test_groups_that_were_dead_before_a_request_reached_them_are_not_held_against_it():
-    async def ask():
-        replicas = Replicas(ModelConfig(model="m"), Controller(stillborn=5))
-        return [output.tokens async for output in replicas.generate(Request("", [1], 1), groups.append)]
+@pytest.mark.parametrize(("tokens_each_time", "groups"), [(1, 3), (15, 3), (16, MAX_LOSSES)])
+def test_a_request_that_kills_each_group_after_some_tokens_is_stopped(tokens_each_time, groups):
+    controller, received = Controller(tokens_before_death=tokens_each_time), []
+    with pytest.raises(ApiError, match=f"{groups} groups died"):
+        ask_alone(controller, Request("", KILLER, 1000), received)
+    assert (controller.started, len(received)) == (groups, groups * tokens_each_time)
 
-    groups = []
-    assert (asyncio.run(ask()), groups[-1]) == ([[1]], "g6")
+
+def test_groups_that_were_dead_before_a_request_reached_them_are_not_held_against_it():
+    received = []
+    assert ask_alone(Controller(stillborn=5), Request("", [1], 1), received) == "g6"
+    assert received == [1]
+
+
+def test_a_group_whose_port_cannot_be_reached_fails_the_request_and_the_health_check_by_name(monkeypatch):
+    async def closed_entrance(leader):
+        entrance = await open_entrance(leader)
+        leader.server._listener.close()
+        return entrance
+
+    async def scenario():
+        replicas = Replicas(ModelConfig(model="m"), Controller())
+        with pytest.raises(ApiError, match=r"group g3 answers Ray, but 127.0.0.1:\d+ cannot be reached"):
+            await anext(replicas.generate(Request("", [1], 1), Whereabouts()))
+        assert "cannot be reached" in replicas.unavailable_reason()
+
+    open_entrance = Leader._entrance
+    monkeypatch.setattr(Leader, "_entrance", closed_entrance)
+    asyncio.run(scenario())
+
+
+def test_a_request_that_no_group_ever_takes_ends():
+    with pytest.raises(ApiError, match="none of its groups takes requests"):
+        ask_alone(Controller(stillborn=10**9), Request("", [1], 1), [])
+
+
+def test_a_reply_that_has_begun_does_not_continue_on_other_weights():
+    received = []
+    with pytest.raises(ApiError, match="its weights were replaced"):
+        ask_alone(Controller(weights=str, tokens_before_death=2), Request("", KILLER, 1000), received)
+    assert received == [7, 7]
 
 
 def test_a_request_that_moves_asks_only_for_what_it_has_not_had(monkeypatch):
@@ -108,10 +167,7 @@ def test_a_request_that_moves_asks_only_for_what_it_has_not_had(monkeypatch):
             yield outputs.pop(0)
             raise GroupLost
 
-    async def ask():
-        request = Request("", [1, 2, 3, 4], 5, grammar="g", score_from=1)
-        return [output async for output in Replicas(ModelConfig(model="m"), Controller()).generate(request, [].append)]
-
     monkeypatch.setattr(GroupConnection, "stream", stream)
-    assert len(asyncio.run(ask())) == 2
+    ask_alone(Controller(), Request("", [1, 2, 3, 4], 5, grammar="g", score_from=1), received := [])
+    assert received == [7]
     assert attempts == [(1, (), "g"), (3, (), "g"), (4, (7,), "g")]

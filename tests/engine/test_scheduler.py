@@ -104,10 +104,9 @@ def test_first_and_last_tokens_leave_at_once_and_others_are_gathered_longer_unde
         return left
 
     alone, crowded = departures(1), departures(10)
-    assert alone[:2] == [[0], [1, 2, 3, 4, 5, 6]]
-    assert departures(1, pace=400)[:3] == [[0], [1, 2, 3], [4, 5, 6]]
-    assert crowded == [[0], list(range(1, 17)), list(range(17, 33)), list(range(33, 41))]
-    assert departures(10, step_seconds=0.24) == [[step] for step in range(41)]  # not two steps, for 0.25 s
+    assert alone[:2] == [[0], [1, 2]]  # A third step could end more than 40 ms after the last chunk.
+    assert crowded == [[0], list(range(1, 16)), list(range(16, 31)), list(range(31, 41))]
+    assert departures(10, step_seconds=0.2) == [[step] for step in range(41)]  # not two steps, for 0.25 s
 
 
 def test_a_blocked_request_is_not_matched_again_until_there_could_be_room():

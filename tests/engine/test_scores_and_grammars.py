@@ -1,5 +1,6 @@
 import asyncio
 import re
+from contextlib import aclosing
 from dataclasses import replace
 from threading import Event, Thread
 
@@ -104,12 +105,18 @@ def test_others_are_served_while_a_grammar_compiles_and_a_request_cancelled_mean
         add, added = engine.scheduler.add, []
         engine.scheduler.add = lambda request, matcher: added.append(request.id) or add(request, matcher)
         Thread(target=service.run, daemon=True).start()
-        for request in (guided("cancelled", 1), replace(guided("kept", 2), max_tokens=1), Request("plain", [5], 1)):
-            service.submit("client", request)
-        assert [output.request_id for output in await service.collect("client")] == ["plain"]
-        service.cancel("cancelled")
+
+        async def first_output(request):
+            async with aclosing(service.generate(request)) as outputs:
+                return await anext(outputs)
+
+        cancelled = asyncio.create_task(first_output(guided("cancelled", 1)))
+        kept = asyncio.create_task(first_output(replace(guided("kept", 2), max_tokens=1)))
+        assert (await asyncio.create_task(first_output(Request("plain", [5], 1)))).finish
+        cancelled.cancel()
+        await asyncio.wait([cancelled])
         compiled.set()
-        assert [output.request_id for output in await service.collect("client")] == ["kept"]
+        assert (await kept).finish
         assert added == ["plain", "kept"]
 
     with running(tiny("gemma3")) as engine:

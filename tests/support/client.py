@@ -3,6 +3,8 @@
 import json
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import httpx
 
@@ -47,6 +49,11 @@ class Client:
 
     def events(self, kind, since=0):
         return [event for event in self.get("/v1/cluster")["events"] if event["kind"] == kind and event["time"] > since]
+
+    def metric(self, series):
+        """Return the value of a series, given as `/metrics` writes it, or None."""
+        lines = self.http.get("/metrics").text.splitlines()
+        return next((float(line.split()[-1]) for line in lines if line.startswith(f"{series} ")), None)
 
     def cache(self, model):
         return self.get("/v1/cache/status", model=model)
@@ -131,3 +138,25 @@ class Stream(threading.Thread):
         """Assert that the stream finishes with the tokens that transformers would give."""
         sampling = {"temperature": self.body["temperature"], "seed": self.body.get("seed", 0)}
         oracle.check(folder, self.body["prompt"], self.finish(), **sampling)
+
+
+@contextmanager
+def steady_requests(client):
+    """Send one request after another, each on a new connection. Yield the list of their statuses or errors."""
+
+    def send():
+        while not enough.is_set():
+            try:
+                outcomes.append(client.http.post("/v1/completions", json=completion("m", [1, 2, 3], 1)).status_code)
+            except httpx.TransportError as error:
+                outcomes.append(error)
+            enough.wait(0.05)
+
+    outcomes, enough = [], threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        sending = pool.submit(send)
+        try:
+            yield outcomes
+        finally:
+            enough.set()
+        sending.result()

@@ -1,11 +1,12 @@
 """The gateway alone, with a stand-in for its one model, which is named `m`."""
 
+import time
 from types import SimpleNamespace
 
 from cluster.config import parse
 from cluster.errors import ApiError
 from cluster.http.gateway import create_app
-from cluster.http.models import ModelHandles
+from cluster.http.traffic_view import TrafficView
 from cluster.serving.messages import Choice, Delta, Ending, PartKind, ReplyPart, Usage
 
 
@@ -16,13 +17,13 @@ class Handle:
         self.generations = []
         choice = Choice(index=0, parts=[ReplyPart(PartKind.TEXT, "Hi")], ending=Ending.STOP)
         usage = Usage(prompt_tokens=1, completion_tokens=1)
-        self.items = [Delta(replica="g", first_token_at=0.0, usage=usage, choices=[choice], last=True)]
+        self.items = [Delta(replica="g", first_token_at=time.time(), usage=usage, choices=[choice], last=True)]
 
-    def options(self, **_):
-        return self
+    async def connect(self, seconds):
+        return True
 
-    async def remote(self, generation):
-        self.generations.append(generation)
+    async def stream(self, message):
+        self.generations.append(message.call.generation)
         for item in self.items:
             yield item
 
@@ -34,6 +35,5 @@ def gateway(handle, **keys):
         raise ApiError(503, "controller_unavailable", "There is none.")
 
     config = parse({"models": [{"model": "m"}]} | keys)
-    models = ModelHandles(config, {"m": handle})
     controller = SimpleNamespace(call=no_controller)
-    return create_app(models, controller, config.allowed_origins)
+    return create_app(config, {"m": handle}, controller, TrafficView(config.gateways, controller))

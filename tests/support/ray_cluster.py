@@ -31,11 +31,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def serve_config(args, port):
+def serve_config(args, port, proxy_location="Disabled"):
     application = {"name": "muntin", "import_path": "cluster.app:build", "args": args}
     return {
         "http_options": {"host": "127.0.0.1", "port": port},
-        "proxy_location": "HeadOnly",
+        "proxy_location": proxy_location,
         "applications": [application],
     }
 
@@ -64,7 +64,8 @@ def kill_family(process):
 class RayCluster:
     """A head node, any nodes that were added to it, and the one application that it serves."""
 
-    def __init__(self, folder, env):
+    def __init__(self, folder, env, proxy_location):
+        self._proxy_location = proxy_location
         self.folder = folder
         self.nodes = []
         self._deployed = None  # the `args` that are known to be running
@@ -107,10 +108,11 @@ signal.pause()
 """
         return self._start_node(program("python"), "-c", script)
 
-    def submit(self, args, command=None):
+    def submit(self, args, command=None, **application_keys):
         """Send `args` through `serve run` or `serve deploy`; by default, as the request that the second makes."""
         self._deployed = None
-        file, config = self.folder / "serve.yaml", serve_config(args, self.port)
+        file, config = self.folder / "serve.yaml", serve_config(args, self.port, self._proxy_location)
+        config["applications"][0] |= application_keys
         file.write_text(yaml.safe_dump(config))
         if command == "run":
             self.run("serve", "run", "--non-blocking", f"--address={self.address}", file)
@@ -159,11 +161,17 @@ signal.pause()
 
     def delete_application(self):
         self._deployed = None
-        self._dashboard.put("/api/serve/applications/", json=serve_config({}, self.port) | {"applications": []})
+        config = serve_config({}, self.port, self._proxy_location) | {"applications": []}
+        self._dashboard.put("/api/serve/applications/", json=config)
 
     def actors(self):
         reply = self._dashboard.get("/api/v0/actors", params={"limit": 10_000}).json()
         return [actor for actor in reply["data"]["result"]["result"] if actor["state"] != "DEAD"]
+
+    def replica_pids(self, deployment):
+        """Return the processes of the Serve deployment whose name begins with `deployment`."""
+        alive = (actor for actor in self.actors() if actor["state"] == "ALIVE")
+        return [actor["pid"] for actor in alive if actor["class_name"].startswith(f"ServeReplica:muntin:{deployment}")]
 
     def running_tasks(self):
         running = {"filter_keys": "state", "filter_predicates": "=", "filter_values": "RUNNING", "limit": 10_000}
@@ -204,10 +212,10 @@ signal.pause()
 
 
 @contextmanager
-def ray_cluster(**env):
+def ray_cluster(proxy_location="Disabled", **env):
     # Ray's socket paths must be short.
     with tempfile.TemporaryDirectory(prefix="mt", dir="/tmp", ignore_cleanup_errors=True) as folder:
-        cluster = RayCluster(Path(folder), env)
+        cluster = RayCluster(Path(folder), env, proxy_location)
         try:
             cluster.start_head()
             yield cluster

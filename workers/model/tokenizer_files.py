@@ -47,6 +47,13 @@ def vocabulary_files(exists: Callable[[str], bool], where: str) -> list[str]:
     raise ModelError(f"{where} has no {TOKENIZER}, nor any of these: {forms}")
 
 
+def import_transformers() -> None:
+    """Import now what `load_tokenizer` would import at its first call, which takes a second."""
+    import transformers
+
+    transformers.TokenizersBackend  # noqa: B018  # The package imports its modules only as they are used.
+
+
 def load_tokenizer(folder: Path) -> Any:
     """Return the folder's tokenizer, with the tokens that its settings add. No code from the folder is run."""
     import transformers  # The import takes a second, which only those who tokenise should spend.

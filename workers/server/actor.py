@@ -11,7 +11,7 @@ import os
 import sys
 from concurrent.futures import Future
 from threading import Thread
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -19,9 +19,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from kvcache.dtype import DType
 from workers import cpu_info, logs
 from workers.distributed.channel import PlanChannel, Rendezvous
-from workers.messages import Request, RequestOutput
 from workers.model.sharding import Shard
+from workers.model.weights_identity import WeightsIdentity
 from workers.rebuild import RebuildAnswer, RebuildOrder
+from workers.rpc.link import Endpoint
+from workers.rpc.server import RpcServer
 from workers.spec import DeviceKind, EngineSpec
 from workers.status import RankStatus
 
@@ -31,24 +33,34 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("muntin")
 
-CHUNKS_PER_SECOND_PER_CORE = 20
+CHUNKS_PER_SECOND_PER_CORE = 90
 """The streamed chunks that a CPU engine can spare the time for."""
 
-MAX_CHUNKS_PER_SECOND = 400
-"""The streamed chunks that one Serve process can carry."""
+MAX_CHUNKS_PER_SECOND = 4000
+"""The streamed chunks that one deployment and one gateway carry with time to spare."""
 
 OFTEN_CALLED: dict[str, Any] = {"max_concurrency": 10_000, "enable_task_events": False}
 """Options for an actor that is polled. Ray's head would otherwise keep a record of every call."""
 
 
+class Entrance(NamedTuple):
+    """Where a group takes requests, and the weights with which it answers them."""
+
+    endpoint: Endpoint
+    weights: WeightsIdentity
+
+
 class Worker:
     """Hosts one rank on a thread of its own.
 
-    Rank 0 runs the engine, and is the only rank that takes requests, drains and rebuilds: those methods pass the call
-    on to its `EngineService`. Every other rank runs a `ModelRunner` that follows rank 0.
+    Rank 0 runs the engine, and is the only rank that takes requests, drains and rebuilds, all through its
+    `EngineService`. Requests arrive at its `entrance`, not as Ray calls. Every other rank runs a `ModelRunner` that
+    follows rank 0.
     """
 
     _service: "EngineService"
+    _weights: WeightsIdentity
+    _endpoint: Endpoint
 
     def __init__(self) -> None:
         logs.configure()
@@ -79,6 +91,8 @@ class Worker:
         loop = asyncio.get_running_loop()
         Thread(target=self._serve, args=(spec, shard, rendezvous, loop, loaded), name="engine", daemon=True).start()
         await asyncio.wrap_future(loaded)
+        if self._is_leader:
+            self._endpoint = await RpcServer(self._service.generate).listen(ray.util.get_node_ip_address())
 
     async def status(self) -> RankStatus:
         """Report this rank's progress or error. Rank 0 adds the state of its engine."""
@@ -87,14 +101,8 @@ class Worker:
         progress = self._runner.progress if self._runner else 0
         return RankStatus(progress, self._error)
 
-    async def submit(self, client: str, request: Request) -> bool:
-        return self._service.submit(client, request)
-
-    async def cancel(self, request_id: str) -> None:
-        self._service.cancel(request_id)
-
-    async def collect(self, client: str) -> list[RequestOutput]:
-        return await self._service.collect(client)
+    async def entrance(self) -> Entrance:
+        return Entrance(self._endpoint, self._weights)
 
     async def drain(self, seconds: float, for_good: bool) -> None:
         await self._service.drain(seconds, for_good)
@@ -117,7 +125,9 @@ class Worker:
 
         try:
             if shard.rank == 0:
-                self._service = EngineService(Engine(spec, rendezvous), loop, _chunks_per_second(spec))
+                engine = Engine(spec, rendezvous)
+                self._service = EngineService(engine, loop, _chunks_per_second(spec))
+                self._weights = engine.weights
                 self._is_leader = True
                 run = self._service.run
             else:

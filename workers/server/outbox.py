@@ -1,16 +1,16 @@
 """Batches tokens on their way out of an engine, so that streaming stays cheap.
 
-Each streamed chunk costs the Serve processes a millisecond or two of CPU, which on a small machine is taken from the
-engine. So a request's first and last tokens leave at once, and the rest at a pace that slows as streams are added.
+Each streamed chunk costs the deployment, the gateway and the client some CPU, which on a small machine is taken from
+the engine. So a request's first and last tokens leave at once, and the rest at a pace that slows as streams are added.
 """
 
 from workers.messages import RequestOutput
 
-MIN_INTERVAL = 0.05
+MIN_INTERVAL = 0.04
 MAX_INTERVAL = 0.4
 
-MIN_CHUNKS = 4
-"""Waking those processes for one chunk costs about as much as this many chunks that travel together."""
+STEP_MARGIN = 1.25
+"""The next step is expected to take at most this many times as long as the last."""
 
 
 class Outbox:
@@ -38,9 +38,8 @@ class Outbox:
             else:
                 self._begun.add(output.request_id)
             leaving.append(self._held.pop(output.request_id))
-        chunks = max(len(self._begun), MIN_CHUNKS)
-        interval = min(max(chunks / self._chunks_per_second, MIN_INTERVAL), MAX_INTERVAL)
-        if now + step_seconds / 2 >= self._emptied_at + interval:  # This step ends nearest to the due time.
+        interval = min(max(len(self._begun) / self._chunks_per_second, MIN_INTERVAL), MAX_INTERVAL)
+        if now + STEP_MARGIN * step_seconds > self._emptied_at + interval:  # The next step could end too late.
             leaving += self._held.values()
             self._held.clear()
             self._emptied_at = now

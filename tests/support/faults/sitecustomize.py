@@ -9,6 +9,8 @@ While the file `TEST_GATE` exists, every request stops after a few tokens. It st
 engine goes on admitting requests and obeying rebuilds.
 
 While the file `joining` exists in `TEST_FAULTS`, a node agent that is starting gets no further.
+
+A request for `KILLER_PROMPT` kills each group that it runs on.
 """
 
 import gc
@@ -18,6 +20,7 @@ import time
 from importlib.machinery import PathFinder
 
 TOKENS_BEFORE_GATE = 8
+KILLER_PROMPT = [13] * 13
 
 gc.set_threshold(100_000)  # collecting during the imports takes a sixth of each process's start
 
@@ -108,6 +111,24 @@ def hold_joining_agents(module):
     module.discover = held_discover
 
 
+def add_killer_prompt(module):
+    """End the process just after it has sent a token of a reply to `KILLER_PROMPT`."""
+    generate = module.EngineService.generate
+
+    async def generate_or_die(self, request):
+        import asyncio
+        from contextlib import aclosing
+
+        async with aclosing(generate(self, request)) as outputs:
+            async for output in outputs:
+                yield output
+                if list(request.prompt) == KILLER_PROMPT:
+                    await asyncio.sleep(0)  # The output leaves in this turn of the loop.
+                    os._exit(1)
+
+    module.EngineService.generate = generate_or_die
+
+
 PATCHES = {
     "cluster.node.devices": hold_joining_agents,
     "kvcache.slabs": lambda module: add_fault_point(module.KVStorage, "resize", lambda _: "resize"),
@@ -115,7 +136,7 @@ PATCHES = {
         module.RebuildParticipant, "obey", lambda order: order.step.value
     ),
     "workers.engine.scheduler": add_gate,
-    "workers.server.service": excuse_held_engines,
+    "workers.server.service": lambda module: (excuse_held_engines(module), add_killer_prompt(module)),
 }
 
 

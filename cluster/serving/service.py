@@ -1,0 +1,153 @@
+"""Serves one model inside its deployment: queues a request, tokenises it, runs it on a group, and detokenises it."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from cluster.config import ModelConfig
+from cluster.controller_link import ControllerLink
+from cluster.errors import ApiError, cause_of, is_permanent, unavailable
+from cluster.hub import ModelSource
+from cluster.hub_client import unless_stalled
+from cluster.lanes import HEAVY_BYTES, Lanes, RunInThread
+from cluster.quota import Quota
+from cluster.serving import limits
+from cluster.serving.calls import DetokenizeCall, GenerateCall, Sender, TokenizeCall, TokenizedPrompt
+from cluster.serving.messages import Delta, KeepAlive
+from cluster.serving.model import ServedModel
+from cluster.serving.replicas import Replicas
+from cluster.serving.reply import Reply
+from cluster.signals import background
+
+INLINE_BYTES = 2 << 10
+"""A completion with a smaller body is tokenised on the event loop, since handing it to a thread would cost more."""
+
+
+class _LoadedTextFiles(NamedTuple):
+    source: ModelSource
+    model: ServedModel
+
+
+class ModelService:
+    """One model's tokenizer, queue and groups. Every gateway calls the same one, so its limits hold across them."""
+
+    def __init__(self, config: ModelConfig, controller: ControllerLink, lanes: Lanes, load_timeout: float) -> None:
+        self.replicas = Replicas(config, controller)
+        self._config = config
+        self._controller = controller
+        self._lanes = lanes
+        self._load_timeout = load_timeout
+        self._queue = Quota(config.replicas * limits.QUEUE_PER_REPLICA)
+        self._loaded: _LoadedTextFiles | None = None
+        self._may_be_outdated = False
+        self._reading = background(self._read_files())
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the model has no request, no group, and no files being read."""
+        return not self._queue.taken and not self.replicas.has_groups and self._reading.done()
+
+    async def unavailable_reason(self) -> str | None:
+        """Return the reason why the model cannot generate now, or None if it can."""
+        if cause := self.replicas.unavailable_reason():
+            return cause
+        try:
+            await self._model()
+        except ApiError as error:
+            return error.message
+        return None
+
+    async def generate(self, call: GenerateCall, sender: Sender) -> AsyncGenerator[Delta | KeepAlive, None]:
+        """Yield the deltas of the reply, or of the rest of it if the call says what has been received already."""
+        generation = call.generation
+        in_thread = self._lane_of(sender)
+        try:
+            with self._place_in_queue(sender, count=generation.choices, had_a_place=call.progress is not None):
+                model = await self._model()
+                is_trivial = sender.body_bytes <= INLINE_BYTES and generation.is_plain_completion
+                tasks = await model.tasks(generation, None if is_trivial else in_thread)
+                tasks = [replace(task, request=replace(task.request, tenant=sender.tenant)) for task in tasks]
+                reply = Reply(model, generation, tasks)
+                if call.progress:
+                    await in_thread(partial(reply.catch_up, call.progress))
+                async with aclosing(reply.run(self.replicas)) as items:
+                    async for item in items:
+                        yield item
+        except ApiError as error:
+            if error.code == "model_unavailable":
+                self._may_be_outdated = True  # A failed model's files may be replaced.
+            raise
+
+    async def tokenize(self, call: TokenizeCall, sender: Sender) -> TokenizedPrompt:
+        """Return the prompt's tokens and the model's context length. No group needs to be loaded."""
+        with self._place_in_queue(sender, count=1):
+            model = await self._model()
+            tokens = await self._lane_of(sender)(partial(model.tokenize, call.prompt, call.add_special_tokens))
+            return TokenizedPrompt(tokens, model.max_length)
+
+    async def detokenize(self, call: DetokenizeCall, sender: Sender) -> str:
+        with self._place_in_queue(sender, count=1):
+            model = await self._model()
+            return str(await self._lane_of(sender)(partial(model.detokenize, call.tokens)))
+
+    def _lane_of(self, sender: Sender) -> RunInThread:
+        """Return the lane for a request's work. A slow chat template fills only the light lanes of its own model."""
+        caller = sender.tenant if sender.body_bytes > HEAVY_BYTES else (sender.tenant, self._config.name)
+        return partial(self._lanes.run, caller=caller, body_bytes=sender.body_bytes)
+
+    @contextmanager
+    def _place_in_queue(self, sender: Sender, count: int, had_a_place: bool = False) -> Iterator[None]:
+        """Hold `count` places in the model's queue, or raise a 429 if there is no room for them."""
+        queue = self._queue
+        if not had_a_place:
+            message = f"Model {self._config.name!r} has no room in its queue of {queue.limit}"
+            if not queue.has_room(count):
+                raise ApiError(429, "queue_full", f"{message}.", retry_after=1)
+            if sender.has_rivals and not queue.is_fair(sender.tenant, count):
+                raise ApiError(429, "queue_full", f"{message} beyond this key's share.", retry_after=1)
+        queue.take(sender.tenant, count)
+        try:
+            yield
+        finally:
+            queue.give_back(sender.tenant, count)
+
+    async def _model(self) -> ServedModel:
+        """Return the model's text side. Read its files again if the last read failed or they may have changed."""
+        if self._reading.done() and (self._may_be_outdated or isinstance(self._reading.result(), ApiError)):
+            self._may_be_outdated = False
+            self._reading = background(self._read_files())
+        model = await asyncio.shield(self._reading)
+        if isinstance(model, ApiError):
+            raise model
+        return model
+
+    async def _read_files(self) -> ServedModel | ApiError:
+        """Ask the controller where the model's files are, and load them unless they are loaded already."""
+        name = self._config.name
+        try:
+            source: ModelSource = await self._controller.call("source", name, self._config.fingerprint)
+            if self._loaded is None or self._loaded.source != source:
+                self._loaded = _LoadedTextFiles(source, await self._load_model(source))
+            return self._loaded.model
+        except ApiError as error:
+            return error
+        except Exception as error:
+            return unavailable(name, cause_of(error), retry_after=None if is_permanent(error) else 5)
+
+    async def _load_model(self, source: ModelSource) -> ServedModel:
+        """Fetch and load the tokenizer and settings. Tell the controller if they can never be used."""
+        try:
+            folder = await asyncio.to_thread(
+                unless_stalled, source.location, self._load_timeout, source.fetch_text_files
+            )
+            vocabulary = source.description.vocabulary
+            max_length = source.description.limited_to(self._config.max_model_len).max_length
+            return await asyncio.to_thread(ServedModel, folder, vocabulary=vocabulary, max_length=max_length)
+        except ValueError as error:
+            if is_permanent(error):
+                config = self._config
+                await self._controller.call("reject_source", config.name, config.fingerprint, source, cause_of(error))
+            raise
