@@ -28,7 +28,7 @@ RUN useradd --uid 1000 --create-home muntin \
     && echo '{}' >/home/muntin/ray_bootstrap_config.yaml \
     && install --directory --owner muntin --group muntin /cache
 ENV HOME=/home/muntin XDG_CACHE_HOME=/cache HF_HOME=/cache/huggingface HF_HUB_DISABLE_TELEMETRY=1 \
-    RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0 \
+    RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0 RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1 \
     RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP=0 RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD=0
 USER 1000:1000
 WORKDIR /home/muntin

@@ -1,6 +1,8 @@
 # Muntin's configuration, written exactly like `args` in a Serve config. docs/configuration.md lists every key.
 args:
   wait_for_pinned: true  # KubeRay sends traffic to a cluster only once its pinned models can generate.
+  # More than one gateway run on a pod each, and clients then call the Service NAME-serve-svc instead of NAME-head-svc.
+  # gateways: 2
   # The web pages that may call the API. By default, every origin may if API keys are set, and otherwise none may.
   # allowed_origins: [https://chat.example.com]
   models:
@@ -19,7 +21,7 @@ image:
 # The name of the RayService, which is also the prefix of every other object's name. The default is RELEASE-muntin.
 fullnameOverride: ""
 
-# The head runs the gateway, the controller and one process for each model in use. It holds no model weights.
+# The head runs the controller, the models' Serve deployments and, if there is only one, the gateway. It holds no weights.
 # It accepts the same keys as a worker group, except enabled, replicas, maxReplicas and gpus.
 head:
   cpus: 2

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import subprocess
 import tomllib
@@ -22,6 +23,8 @@ SCHEMA = json.loads((CHART / "values.schema.json").read_text())
 needs_helm = pytest.mark.skipif(not shutil.which("helm"), reason="helm is not on PATH; `. .ci/tools` installs it")
 
 GPU = {"workers": {"cpu": {"enabled": False}, "gpu": {"enabled": True, "gpus": 2}}}
+GATEWAY = "muntin-gateway"
+KEYS = {"MUNTIN_API_KEYS", "MUNTIN_ADMIN_KEY"}
 EVERYTHING = {
     "args": {
         "cpu_device_memory": 4 << 30,
@@ -93,6 +96,23 @@ def variables(group):
     }
 
 
+def offered(group):
+    """Return the custom resources that `ray start` gets. KubeRay pastes its parameters into a shell command."""
+    (word,) = shlex.split(group["rayStartParams"].get("resources", "{}"))
+    return json.loads(word)
+
+
+def with_gateways(count, **values):
+    """Return values for a head and three workers, in two groups."""
+    workers = {"cpu": {"replicas": 2}, "large": {"cpus": 16, "memory": "64Gi"}}
+    published = {key: EVERYTHING[key] for key in ("secrets", "ingress", "podMonitor")}
+    return {"args": {"gateways": count}, "workers": workers} | published | values
+
+
+def budgets(release):
+    return {item["metadata"]["name"]: item["spec"]["minAvailable"] for item in release.all("PodDisruptionBudget")}
+
+
 def with_model(**keys):
     return {"args": {"models": [{"model": "a/b"} | keys]}}
 
@@ -107,11 +127,12 @@ def everything():
     return Release(EVERYTHING)
 
 
-@pytest.mark.parametrize("name", ["gpu.yaml", "multi-node.yaml"])
+@pytest.mark.parametrize("name", ["serve.yaml", "gpu.yaml", "multi-node.yaml"])
 def test_an_example_config_suits_muntin_serve_and_the_chart(name):
     file = serve_file.read(ROOT / "deploy" / name)
     assert ServeDeploySchema.model_validate(file.document).applications[0].args == file.application["args"]
     assert schema_accepts(file.application["args"])
+    assert file.document["proxy_location"] == "Disabled"
 
 
 def schema_accepts(args):
@@ -161,7 +182,9 @@ def test_the_chart_names_the_versions_that_the_image_installs():
 
 
 @needs_helm
-@pytest.mark.parametrize("values", [{}, GPU, EVERYTHING], ids=["default", "gpu", "everything"])
+@pytest.mark.parametrize(
+    "values", [{}, GPU, EVERYTHING, with_gateways(2)], ids=["default", "gpu", "everything", "gateways"]
+)
 def test_lint_passes(values):
     status, output, errors = helm("lint", "--strict", values=values)
     assert status == 0, output + errors
@@ -215,15 +238,55 @@ def test_groups_can_grow_only_with_autoscaling(default, everything):
 
 
 @needs_helm
-def test_traffic_and_probes_look_for_a_proxy_only_on_the_head(everything):
+def test_traffic_and_probes_look_for_a_lone_gateway_only_on_the_head(everything):
     port = everything.serve["http_options"]["port"]
-    assert everything.serve["proxy_location"] == "HeadOnly"
+    assert everything.serve["proxy_location"] == "Disabled"
     assert {"name": "serve", "containerPort": port} in container(everything.head)["ports"]
     for path in everything.one("Ingress")["spec"]["rules"][0]["http"]["paths"]:
         assert path["backend"]["service"] == {"name": "demo-muntin-head-svc", "port": {"number": port}}
     assert everything.one("PodMonitor")["spec"]["selector"]["matchLabels"]["ray.io/node-type"] == "head"
     for group in everything.groups:
         assert all(container(group)[f"{kind}Probe"]["httpGet"]["port"] != port for kind in ("readiness", "liveness"))
+
+
+@needs_helm
+@pytest.mark.parametrize("count", [2, 4])
+def test_several_gateways_are_reached_through_the_service_of_ready_workers(count):
+    release = Release(with_gateways(count))
+    port = release.serve["http_options"]["port"]
+    assert "serveService" not in release.spec  # so it has KubeRay's own name
+    for path in release.one("Ingress")["spec"]["rules"][0]["http"]["paths"]:
+        assert path["backend"]["service"] == {"name": "demo-muntin-serve-svc", "port": {"number": port}}
+    assert release.one("Pod")["spec"]["containers"][0]["env"][0]["value"] == f"http://demo-muntin-serve-svc:{port}"
+    assert all({"name": "serve", "containerPort": port} in container(group)["ports"] for group in release.groups)
+    for group in release.workers.values():
+        assert container(group)["readinessProbe"]["httpGet"] == {"path": "/-/healthz", "port": port}
+    assert container(release.head)["readinessProbe"]["httpGet"]["port"] != port
+    for group in release.groups:  # A pod without a gateway must not be restarted.
+        assert all(container(group)[f"{kind}Probe"]["httpGet"]["port"] != port for kind in ("startup", "liveness"))
+
+
+@needs_helm
+@pytest.mark.parametrize(("count", "places"), [(1, [1, 0, 0]), (2, [0, 1, 1]), (3, [0, 1, 1]), (4, [1, 1, 1])], ids=str)
+def test_the_keys_go_to_the_head_and_to_each_pod_that_has_room_for_a_gateway(count, places):
+    release = Release(with_gateways(count))
+    assert [offered(group).get(GATEWAY, 0) for group in release.groups] == places
+    keys = [variables(group).keys() & KEYS for group in release.groups]
+    assert keys == [KEYS, *(KEYS if has else set() for has in places[1:])]
+    overrides = ServeDeploySchema.model_validate(release.serve).applications[0].deployments
+    needs = {each.name: each.ray_actor_options.resources for each in overrides}
+    assert needs == ({"gateway": {GATEWAY: 1}} if count > 1 else {})
+
+
+@needs_helm
+def test_prometheus_scrapes_several_gateways_once_through_their_service():
+    monitor = Release(with_gateways(2)).one("PodMonitor")["spec"]
+    assert monitor["selector"]["matchLabels"]["ray.io/node-type"] == "head"
+    (endpoint,) = monitor["podMetricsEndpoints"]
+    assert endpoint["relabelings"] == [
+        {"action": "replace", "targetLabel": "__address__", "replacement": "demo-muntin-serve-svc.default.svc:8000"},
+        {"action": "labeldrop", "regex": "pod"},
+    ]
 
 
 @needs_helm
@@ -234,6 +297,7 @@ def test_every_pod_is_unprivileged_quiet_and_has_its_volumes(everything):
         assert not container(group)["securityContext"]["allowPrivilegeEscalation"]
         assert pod["automountServiceAccountToken"] == (group is everything.head)  # for the autoscaler
         assert variables(group)["RAY_worker_niceness"] == variables(group)["RAY_USAGE_STATS_ENABLED"] == "0"
+        assert variables(group)["RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS"] == "1"
         volumes = {volume["name"]: volume for volume in pod["volumes"]}
         mounted = {mount["mountPath"]: volumes[mount["name"]] for mount in container(group)["volumeMounts"]}
         assert mounted["/dev/shm"]["emptyDir"]["medium"] == "Memory"
@@ -287,8 +351,22 @@ def test_rays_own_ports_are_private(default):
 
 @needs_helm
 def test_a_drain_spares_the_head_and_takes_one_worker_at_a_time(everything):
-    budgets = {item["metadata"]["name"]: item["spec"]["minAvailable"] for item in everything.all("PodDisruptionBudget")}
-    assert budgets == {"demo-muntin-head": 1, "demo-muntin-workers-cpu": 2}
+    assert budgets(everything) == {"demo-muntin-head": 1, "demo-muntin-workers-cpu": 2}
+
+
+@needs_helm
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (with_gateways(2), {"demo-muntin-gateways": 1}),
+        (with_gateways(4), {"demo-muntin-workers-cpu": 1}),
+        (with_gateways(4, autoscaling={"enabled": True}), {"demo-muntin-gateways": 2}),
+        ({"args": {"gateways": 2}}, {}),
+    ],
+    ids=["some workers have one", "every pod has one", "added workers have none", "one worker"],
+)
+def test_a_budget_counts_only_on_workers_that_a_gateway_makes_ready(values, expected):
+    assert budgets(Release(values)) == {"demo-muntin-head": 1} | expected
 
 
 @needs_helm
@@ -308,6 +386,9 @@ def test_a_drain_spares_the_head_and_takes_one_worker_at_a_time(everything):
         ("models[0].device", with_model(device="cpu") | GPU),
         ("models[0].tensor_parallel_size", with_model(tensor_parallel_size=2)),
         ("models[0].tensor_parallel_size", with_model(tensor_parallel_size=4) | GPU),
+        ("gateways", {"args": {"gateways": 0}}),
+        ("args.gateways", with_gateways(5)),
+        ("args.gateways", with_gateways(5, autoscaling={"enabled": True})),
         ("ingres", {"ingres": {"enabled": True}}),
         ("workers:", {"workers": {"cpu": {"replicas": 0}}}),
         ("memory", {"workers": {"cpu": {"memory": "4 GB"}}}),

@@ -3,11 +3,42 @@
 {{- end }}
 
 {{/*
-The name of the Service that clients call. KubeRay points it at the head of the cluster in use. KubeRay's other Service,
-for Serve, is unusable because it also selects every ready worker, and workers run no proxy.
+The name of the Service that clients call. KubeRay has two, and points both at the cluster in use. One selects the head,
+where a lone gateway runs. The other selects every ready worker, and the head while it has a gateway.
 */}}
 {{- define "muntin.service" -}}
-{{ include "muntin.name" . }}-head-svc
+{{ include "muntin.name" . }}-{{ (include "muntin.gateways" . | fromYaml).onWorkers | empty | ternary "head" "serve" }}-svc
+{{- end }}
+
+{{/*
+Where the gateways run, one to a pod, as YAML. Several gateways leave out the head if there are enough workers.
+  onHead      whether the head has one
+  onWorkers   how many the workers have
+  everywhere  whether every pod that the cluster can ever have has one
+*/}}
+{{- define "muntin.gateways" -}}
+{{- $count := .Values.args.gateways | default 1 | int }}
+{{- $fewestWorkers := 0 }}
+{{- $mostWorkers := 0 }}
+{{- range include "muntin.workers" . | fromYaml }}
+  {{- $fewestWorkers = add $fewestWorkers .replicas }}
+  {{- $mostWorkers = add $mostWorkers .maxReplicas }}
+{{- end }}
+{{- if gt $count (add1 $fewestWorkers) }}
+  {{- fail (printf "args.gateways is %d, but a pod runs only one, and the head and the workers' replicas make %d" $count (add1 $fewestWorkers)) }}
+{{- end }}
+{{- $onHead := or (eq $count 1) (gt $count $fewestWorkers) -}}
+onHead: {{ $onHead }}
+onWorkers: {{ sub $count ($onHead | ternary 1 0) }}
+everywhere: {{ gt $count $mostWorkers }}
+{{- end }}
+
+{{/*
+The Ray resource that one of several gateways needs, as a start parameter. Only pods that get the keys offer it. The
+head, where a lone gateway runs, always gets them. So no gateway starts without them, even on pods older than `args`.
+*/}}
+{{- define "muntin.gatewayResource" -}}
+resources: '"{\"muntin-gateway\": 1}"'
 {{- end }}
 
 {{- define "muntin.secret" -}}
@@ -71,7 +102,7 @@ on a CPU worker that happened to join before the first GPU worker.
     {{- if eq (.device | default "auto") "auto" }}{{ $_ := set . "device" "gpu" }}{{ end }}
   {{- end }}
 {{- end -}}
-proxy_location: HeadOnly
+proxy_location: Disabled
 http_options:
   host: 0.0.0.0
   port: 8000
@@ -80,6 +111,11 @@ applications:
     import_path: cluster.app:build
     args:
       {{- toYaml $args | nindent 6 }}
+    {{- if (include "muntin.gateways" . | fromYaml).onWorkers }}
+    deployments:
+      - name: gateway
+        ray_actor_options: {num_cpus: 0, resources: {muntin-gateway: 1}}
+    {{- end }}
 {{- end }}
 
 {{/* An environment variable that is read from the Secret. Takes (list $ KEY OPTIONAL). */}}

@@ -3,7 +3,9 @@
 {{- $ := first . }}
 {{- $group := index . 1 }}
 {{- $head := last . }}
-{{- $values := $.Values -}}
+{{- $values := $.Values }}
+{{- $gateways := include "muntin.gateways" $ | fromYaml }}
+{{- $mayHaveGateway := $head | ternary $gateways.onHead (not (empty $gateways.onWorkers)) -}}
 metadata:
   labels:
     {{- include "muntin.podLabels" $ | nindent 4 }}
@@ -34,15 +36,20 @@ spec:
       resources:
         requests: {{ toJson $resources }}
         limits: {{ toJson $resources }}
-      {{- if $head }}
+      {{- if or $head $mayHaveGateway }}
       ports:
+        {{- /* KubeRay takes the port of both Services from the head, even if that has no gateway. */}}
         - {name: serve, containerPort: 8000}
+        {{- if $head }}
         - {name: gcs-server, containerPort: 6379}
         - {name: dashboard, containerPort: 8265}
+        {{- end }}
       {{- end }}
       env:
         - {name: RAY_worker_niceness, value: "0"}
         - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "0"}
+        {{- /* Serve would otherwise wait an hour for the streams of a replica that has hung. */}}
+        - {name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1"}
         - {name: RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP, value: "0"}
         - {name: RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD, value: "0"}
         - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
@@ -53,7 +60,7 @@ spec:
         - {name: HF_HOME, value: /cache/huggingface}
         - {name: XDG_CACHE_HOME, value: /cache}
         {{- include "muntin.secretVariable" (list $ "HF_TOKEN" true) | nindent 8 }}
-        {{- if $head }}
+        {{- if or $head $mayHaveGateway }}
         {{- $published := and $values.ingress.enabled (not $values.ingress.allowAnonymous) }}
         {{- include "muntin.secretVariable" (list $ "MUNTIN_ADMIN_KEY" false) | nindent 8 }}
         {{- include "muntin.secretVariable" (list $ "MUNTIN_API_KEYS" (not $published)) | nindent 8 }}
@@ -62,10 +69,20 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
       {{- /*
-      The probes ask Ray's agent on the pod. KubeRay's own probe would look for a proxy on each worker, where there is
-      none. The head's probe cannot be /health, because the head must be ready before it is given the application.
+      The probes ask Ray's agent on the pod, except for a worker that may have a gateway: KubeRay's Service sends requests
+      to every ready worker, so that is ready only while a gateway answers. The head must be ready before it is given the
+      application, so KubeRay itself asks its gateway, and labels the pod.
       */}}
-      {{- range $probe, $failures := dict "startupProbe" 60 "readinessProbe" 6 "livenessProbe" 24 }}
+      {{- $agentProbes := dict "startupProbe" 60 "readinessProbe" 6 "livenessProbe" 24 }}
+      {{- if and $mayHaveGateway (not $head) }}
+      {{- $_ := unset $agentProbes "readinessProbe" }}
+      readinessProbe:
+        httpGet: {path: /-/healthz, port: 8000}
+        periodSeconds: 1
+        timeoutSeconds: 3
+        failureThreshold: 2
+      {{- end }}
+      {{- range $probe, $failures := $agentProbes }}
       {{ $probe }}:
         httpGet: {path: /api/healthz, port: 52365}
         periodSeconds: 5

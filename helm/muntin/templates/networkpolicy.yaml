@@ -11,11 +11,12 @@ spec:
       {{- include "muntin.podLabels" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
+    {{- /* Ray and Muntin's own connections use ports that are chosen at start. */}}
     - from:
         - podSelector:
             matchLabels:
               {{- include "muntin.podLabels" . | nindent 14 }}
-    {{- /* KubeRay submits the application through Ray's dashboard, and checks the proxy. */}}
+    {{- /* KubeRay submits the application through Ray's dashboard, and checks the head's gateway. */}}
     - ports: [{port: 8265}, {port: 8000}]
       from:
         {{- toYaml .Values.networkPolicy.operator | nindent 8 }}

@@ -14,4 +14,13 @@ spec:
     - port: serve
       path: /metrics
       interval: {{ .Values.podMonitor.interval }}
+      {{- if (include "muntin.gateways" . | fromYaml).onWorkers }}
+      {{- /*
+      Every gateway reports the whole cluster, so one is scraped, through the Service. The head pod only stands for it.
+      An upgrade has two heads, which Prometheus takes for one target once their names are dropped.
+      */}}
+      relabelings:
+        - {action: replace, targetLabel: __address__, replacement: "{{ include "muntin.service" . }}.{{ .Release.Namespace }}.svc:8000"}
+        - {action: labeldrop, regex: pod}
+      {{- end }}
 {{- end }}

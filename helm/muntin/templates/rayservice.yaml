@@ -1,4 +1,5 @@
 {{- include "muntin.checks" . }}
+{{- $gateways := include "muntin.gateways" . | fromYaml }}
 {{- /* Little passes through Ray's object store, which would otherwise take 30% of a pod's memory. */}}
 {{- $storeBytes := "200000000" -}}
 apiVersion: ray.io/v1
@@ -13,10 +14,12 @@ spec:
   upgradeStrategy:
     type: {{ .Values.upgrade.strategy }}
   rayClusterDeletionDelaySeconds: {{ int .Values.upgrade.drainSeconds }}
-  {{- /* KubeRay always creates this Service. It is renamed so that nobody uses it; "muntin.service" says why. */}}
+  {{- if not $gateways.onWorkers }}
+  {{- /* KubeRay always creates this Service. It selects workers that have no gateway, so it is renamed to keep clients off it. */}}
   serveService:
     metadata:
       name: {{ include "muntin.name" . }}-unused
+  {{- end }}
   rayClusterConfig:
     rayVersion: {{ quote .Values.image.rayVersion }}
     authOptions:
@@ -44,6 +47,9 @@ spec:
         num-gpus: "0"
         object-store-memory: {{ quote $storeBytes }}
         disable-usage-stats: "true"
+        {{- if $gateways.onHead }}
+        {{- include "muntin.gatewayResource" . | nindent 8 }}
+        {{- end }}
       template:
         {{- include "muntin.pod" (list . .Values.head true) | nindent 8 }}
     workerGroupSpecs:
@@ -56,6 +62,9 @@ spec:
           num-cpus: {{ int $group.cpus | quote }}
           num-gpus: {{ int $group.gpus | quote }}
           object-store-memory: {{ quote $storeBytes }}
+          {{- if $gateways.onWorkers }}
+          {{- include "muntin.gatewayResource" $ | nindent 10 }}
+          {{- end }}
         template:
           {{- include "muntin.pod" (list $ $group false) | nindent 10 }}
       {{- end }}
