@@ -1,19 +1,21 @@
-"""The soak's course. In each scene the users turn to another model, which evicts the last, and something may be killed.
+"""The soak's course. In each scene the users turn to another model, which evicts the last, and something may be harmed.
 
 Rebuilds go on throughout. The seed fixes every choice; how they interleave is up to the machine.
 """
 
 import random
-import signal
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, cycle
 from pathlib import Path
 
+import psutil
+
+from benchmarks.soak.faults import FIRST_FAULTS, REPEATED_FAULTS, Fault
 from benchmarks.soak.inspection import Inspector, processes
 from benchmarks.soak.tally import Tally
 from benchmarks.soak.users import LONGEST, Resizer, User
@@ -21,17 +23,17 @@ from tests.support import oracle
 from tests.support.client import wait_for
 from tests.support.ray_cluster import RayCluster
 
+PINNED = "steady"
 MODELS = {
-    "steady": ("gemma3", {"tensor_parallel_size": 2, "pinned": True}),  # lives long, so that slow leaks show
+    PINNED: ("gemma3", {"tensor_parallel_size": 2, "pinned": True}),  # lives long, so that slow leaks show
     "wide": ("gpt_neo", {"tensor_parallel_size": 2}),
     "chat": ("llama", {"replicas": 2}),
     "windows": ("mistral", {}),
 }
 SCENES = ("wide", "chat", "wide", "windows")
-FIRST_FAULTS = ("rank", "controller", "agent")  # the agent takes every group with it, so it is killed only once
-FAULTS = ("rank", "controller", None, "rank", "hang", "controller", None)
 SCENE_SECONDS = 16
 MIN_SECONDS_LOADED = 3
+HOLD_SECONDS = 15
 USERS = 4
 PAUSE_SECONDS = 2.0
 REBUILD_SECONDS = 4.0
@@ -44,13 +46,15 @@ def configuration(folder_of: Callable[[str], Path]) -> dict:
     keys = {"dtype": "float32", "max_model_len": LONGEST, "num_tokens": POOL_TOKENS, "host_cache": TIER_BYTES}
     keys |= {"max_running_requests": 4, "max_prefill_length": 128}
     models = [{"name": name, "model": str(folder_of(kind))} | keys | own for name, (kind, own) in MODELS.items()]
-    return {"cpu_devices": 4, "cpu_device_memory": "1GiB", "models": models}
+    return {"gateways": 2, "cpu_devices": 4, "cpu_device_memory": "1GiB", "models": models}
 
 
 class Soak:
-    """`cluster` must be serving `configuration`."""
+    """`cluster` must be serving `configuration`. Each scene takes the next of `faults`."""
 
-    def __init__(self, cluster: RayCluster, folder_of: Callable[[str], Path], seed: int) -> None:
+    def __init__(
+        self, cluster: RayCluster, folder_of: Callable[[str], Path], seed: int, faults: Iterable[Fault] = FIRST_FAULTS
+    ) -> None:
         self.tally = Tally()
         self._cluster = cluster
         self._client = cluster.client
@@ -62,13 +66,13 @@ class Soak:
         self._inspector = Inspector(cluster, self.tally)
         self._luck = random.Random(f"{seed} faults")
         self._scenes = cycle(SCENES)
-        self._faults = chain(FIRST_FAULTS, cycle(FAULTS))
+        self._faults = chain(faults, cycle(REPEATED_FAULTS))
         self._model = SCENES[0]
         self._harmed: set[str] = set()  # groups
 
     def run(self, seconds: float) -> None:
         start = time.monotonic()
-        self.play(len(SCENES))  # every model's deployment is running before memory is measured
+        self.play(len(SCENES))  # every model has been used before memory is measured
         self._play_until(start + seconds / 6)
         early = self.rest()
         self._play_until(start + seconds)
@@ -90,8 +94,8 @@ class Soak:
     def rest(self) -> Counter[str]:
         """Bring the cluster to the same state each time, look for leaks, and measure its memory."""
         self._client.unload(*set(SCENES))
-        self._client.load("steady")
-        self._client.resize("steady", num_tokens=POOL_TOKENS, swa_num_tokens=POOL_TOKENS)
+        self._client.load(PINNED)
+        self._client.resize(PINNED, num_tokens=POOL_TOKENS, swa_num_tokens=POOL_TOKENS)
         self._inspector.take_stock(self._harmed)
         self._inspector.check_holdings(spares=2, tiers=sum(own.get("replicas", 1) for _, own in MODELS.values()))
         return self._inspector.memory()
@@ -109,7 +113,7 @@ class Soak:
             self._await_replicas()
         time.sleep(max(MIN_SECONDS_LOADED, end - time.monotonic()))
         self._inspector.take_stock(self._harmed)
-        counts = (f"{self.tally.counts[what]} {what}" for what in ("replies", "swaps", "kills", "rebuilds ok"))
+        counts = (f"{self.tally.counts[what]} {what}" for what in ("replies", "swaps", "faults", "rebuilds ok"))
         self.tally.log(f"{self._model}: {', '.join(counts)}")
 
     def _await_replicas(self) -> list[dict]:
@@ -119,24 +123,46 @@ class Soak:
 
         return wait_for(ready, pause=1)
 
-    def _harm(self, fault: str) -> None:
-        self._inspector.take_stock(self._harmed)
-        own = processes(self._cluster)
+    def _harm(self, fault: Fault) -> None:
+        """Strike while a stream that depends on the victim is held in mid-reply."""
+        model = self._luck.choice([self._model, PINNED]) if fault.victim == "deployment" else self._model
+        with self._cluster.holding_streams():
+            with suppress(AssertionError):  # Every user may be waiting for a swap, which the held streams hold up.
+                wait_for(partial(self._streams_under_way, model), seconds=HOLD_SECONDS)
+            self._inspector.take_stock(self._harmed)
+            victim = self._choose_victim(fault, model)
+            streams = self._streams_under_way(model)
+            fault.begin(victim)
+        self.tally.count(fault.kind)
+        self.tally.count("faults")
+        self.tally.count(f"streams under way at {fault.kind}", streams)
+        self.tally.log(f"{fault.kind}: process {victim.pid}, under {streams} streams of {model}")
+        fault.end(victim)
+
+    def _streams_under_way(self, model: str) -> int:
+        return sum(user.streaming_from == model for user in self._users)
+
+    def _choose_victim(self, fault: Fault, model: str) -> psutil.Process:
+        """Also note the groups that may be lost with it."""
         report = self._client.get("/v1/cluster")
-        if fault == "controller":
+        if fault.victim == "controller":
             pid = report["controller"]["pid"]
-        elif fault == "agent":
-            pid = next(process.pid for process, kind in own.items() if kind == "NodeAgent")
-            self._harmed |= {replica["id"] for model in report["models"] for replica in model["replicas"]}
+        elif fault.victim == "deployment":
+            pid = wait_for(partial(self._deployment_pid, model), pause=1)
+        elif fault.victim == "agent":
+            pid = next(process.pid for process, kind in processes(self._cluster).items() if kind == "NodeAgent")
+            if fault.is_fatal:
+                self._harmed |= {replica["id"] for each in report["models"] for replica in each["replicas"]}
         else:
             replica = self._luck.choice(self._await_replicas())
             pid = self._luck.choice(replica["pids"])
             self._harmed.add(replica["id"])
-        for process in (process for process in own if process.pid == pid):
-            process.send_signal(signal.SIGSTOP if fault == "hang" else signal.SIGKILL)
-            self.tally.count("ranks stopped" if fault == "hang" else f"kills of {fault}s")
-            self.tally.count("kills", fault != "hang")
-            self.tally.log(f"{fault}: process {pid}")
+        return next(process for process in processes(self._cluster) if process.pid == pid)
+
+    def _deployment_pid(self, model: str) -> int | None:
+        name = f"ServeReplica:muntin:{PINNED if model == PINNED else 'on-demand'}"
+        actors = (actor for actor in self._cluster.actors() if actor["state"] == "ALIVE")
+        return next((actor["pid"] for actor in actors if actor["class_name"].startswith(name)), None)
 
     @contextmanager
     def _traffic(self) -> Iterator[None]:
@@ -150,7 +176,7 @@ class Soak:
                     self.tally.problem("error", repr(error))
 
         threads = [
-            threading.Thread(target=partial(repeat, actor.act, None if index else "steady", pause))
+            threading.Thread(target=partial(repeat, actor.act, None if index else PINNED, pause))
             for actors, pause in ((self._users, PAUSE_SECONDS), (self._resizers, REBUILD_SECONDS))
             for index, actor in enumerate(actors)
         ]

@@ -15,6 +15,9 @@ from tests.support.simulation import cost_of
 
 LONGEST = 1024
 WIDEST_WINDOW = 48
+HELD_AFTER_TOKENS = 8
+"""Where `RayCluster.holding_streams` holds a reply."""
+
 DOCUMENTS = 12
 """Long prompts are cut from these, which together are several times what a device holds."""
 
@@ -29,6 +32,7 @@ class User:
         self._luck = random.Random(seed)
         self._tokenizers = {model: AutoTokenizer.from_pretrained(folder) for model, folder in folders.items()}
         self._histories: dict[str, list] = {model: [] for model in folders}
+        self.streaming_from: str | None = None  # the model, while a reply that is long enough to be held has begun
 
     def act(self, model: str) -> None:
         converse = self._chat if self._tokenizers[model].chat_template else self._continue
@@ -74,6 +78,8 @@ class User:
         except Exception as error:
             self._tally.problem("lost reply", f"{model}: {error!r}")
             return []
+        finally:
+            self.streaming_from = None
         try:
             oracle.check(self._folders[model], prompt, reply, scores, **sampling)
         except AssertionError as error:
@@ -99,6 +105,8 @@ class User:
                     reply += choice.get("token_ids") or []
                     logprobs = choice.get("logprobs") or {}
                     scores += logprobs.get("token_logprobs") or [t["logprob"] for t in logprobs.get("content") or []]
+                if reply and (hang_up_after or body["max_tokens"]) > HELD_AFTER_TOKENS:
+                    self.streaming_from = body["model"]
                 if hang_up_after and len(reply) >= hang_up_after:
                     return reply, scores
         assert usage and len(reply) == body["max_tokens"], f"{len(reply)} of {body['max_tokens']} tokens came"

@@ -3,6 +3,7 @@
 import pytest
 from transformers import AutoTokenizer
 
+from benchmarks.soak.faults import LONG_STOP_SECONDS, SHORT_STOP_SECONDS, Fault
 from benchmarks.soak.run import POOL_TOKENS, TIER_BYTES, Soak, configuration
 from tests.support import oracle
 from tests.support.client import wait_for
@@ -29,8 +30,20 @@ def test_a_short_soak_finds_nothing_wrong(ray, args, tiny):
     soak.rest()
     tally = soak.tally
     assert not tally.problems
-    assert tally.counts["kills"] == 2
+    assert tally.counts["kills of ranks"] == tally.counts["kills of controllers"] == 1
     assert all(tally.counts[what] for what in ("replies", "swaps", "rebuilds ok"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["agent", "deployment"])
+def test_streams_survive_exactly_when_a_process_is_stopped_for_short_or_long_or_killed(ray, args, tiny, victim):
+    ray.deploy_afresh(args)
+    faults = [Fault(victim, SHORT_STOP_SECONDS), Fault(victim, LONG_STOP_SECONDS), Fault(victim)]
+    soak = Soak(ray, tiny, seed=2, faults=faults)
+    soak.play(scenes=len(faults), seconds_each=0)
+    soak.rest()
+    assert not soak.tally.problems
+    assert all(soak.tally.counts[f"streams under way at {fault.kind}"] for fault in faults)
 
 
 def test_repeated_prefixes_hit_with_a_working_set_of_four_times_the_device(client):
