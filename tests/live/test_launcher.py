@@ -9,6 +9,7 @@ import socket
 import subprocess
 from contextlib import suppress
 
+import grpc
 import psutil
 import pytest
 
@@ -52,6 +53,46 @@ def test_it_prints_a_working_curl_line_guards_its_routes_and_leaves_nothing_behi
     assert set(os.listdir("/dev/shm")) <= shared_memory
     assert set((tmp_path / "hosts").read_text().split()) <= {"localhost", "127.0.0.1", "::1", os.uname().nodename}
     assert not (tmp_path / "home" / "ray_bootstrap_config.yaml").exists()
+
+
+@pytest.mark.parametrize("mode", ["disabled", pytest.param("", marks=pytest.mark.slow)], ids=["disabled", "empty"])
+def test_rays_ports_refuse_a_call_without_the_token_whatever_the_environment_says(tiny, tmp_path, mode):
+    args = {"models": [{"model": str(tiny("gpt2"))}]}
+    with launched(tmp_path, args, free_port(), RAY_AUTH_MODE=mode) as (process, log):
+        wait_until_ready(process, log)
+        titles = {member: title_of(member) for member in family_of(process)}
+        replicas = [member for member, title in titles.items() if title.startswith("ray::ServeReplica")]
+        assert replicas
+        for replica in replicas:
+            (port,) = {address.port for address in listening_at(replica) if not is_loopback(address.ip)}
+            assert grpc_status(port, "/ray.serve.ASGIService/HandleRequest") == grpc.StatusCode.UNAUTHENTICATED
+
+        (gcs,) = (member for member, title in titles.items() if title.endswith("gcs_server"))
+        (port,) = {address.port for address in listening_at(gcs)}
+        method = "/ray.rpc.NodeInfoGcsService/GetClusterId"
+        token = (tmp_path / "home/.ray/auth_token").read_text()
+        assert grpc_status(port, method) == grpc.StatusCode.UNAUTHENTICATED
+        assert grpc_status(port, method, authorization=f"Bearer {token}") == grpc.StatusCode.OK
+
+
+def title_of(process):
+    with suppress(psutil.NoSuchProcess):
+        return "".join(process.cmdline()[:1])
+    return ""
+
+
+def listening_at(process):
+    return [connection.laddr for connection in process.net_connections() if connection.status == psutil.CONN_LISTEN]
+
+
+def grpc_status(port, method, **metadata):
+    """Call a method on this machine with an empty message."""
+    with grpc.insecure_channel(f"127.0.0.1:{port}", options=[("grpc.enable_http_proxy", 0)]) as channel:
+        try:
+            channel.unary_unary(method)(b"", metadata=tuple(metadata.items()), timeout=60)
+        except grpc.RpcError as error:
+            return error.code()
+    return grpc.StatusCode.OK
 
 
 def peers_of(process):

@@ -1,10 +1,11 @@
 """`serve deploy` on a serving cluster."""
 
+import socket
 import threading
 
 import pytest
 
-from tests.support.client import wait_for
+from tests.support.client import steady_requests, wait_for
 from tests.support.models import tokens
 from tests.support.ray_cluster import is_running
 
@@ -46,9 +47,31 @@ def test_a_changed_model_list_leaves_the_untouched_model_serving(ray, tiny):
 
 
 @pytest.mark.slow
+def test_unpinning_and_pinning_a_model_fails_no_request_while_two_gateways_are_replaced_in_turn(ray, tiny):
+    def config(pinned):
+        return {"gateways": 2, "models": [{"name": "m", "model": str(tiny("llama")), "pinned": pinned}]}
+
+    client = ray.deploy(config(pinned=True))
+    with steady_requests(client) as outcomes:
+        ray.deploy(config(pinned=False))
+        ray.deploy(config(pinned=True))
+    assert set(outcomes) == {200}
+
+
+@pytest.mark.slow
+def test_a_changed_route_prefix_is_followed(ray, tiny):
+    client = ray.deploy(args := {"models": [{"name": "m", "model": str(tiny("gpt2")), "pinned": True}]})
+    ray.submit(args, route_prefix="/llm")
+    wait_for(lambda: client.http.get("/llm/v1/models").status_code == 200)
+    assert client.http.get("/v1/models").status_code == 404
+    ray.deploy(args)
+
+
+@pytest.mark.slow
 def test_deleting_the_application_ends_every_actor_and_claim(ray, tiny):
     client = ray.deploy({"models": [{"name": "m", "model": str(tiny("gpt2")), "pinned": True}]})
     pids = [client.get("/v1/cluster")["controller"]["pid"], *client.model("m")["replicas"][0]["pids"]]
     ray.delete_application()
-    wait_for(lambda: {actor["class_name"] for actor in ray.actors()} <= {"ServeController", "ProxyActor"}, pause=0.5)
+    wait_for(lambda: {actor["class_name"] for actor in ray.actors()} == {"ServeController"}, pause=0.5)
+    socket.create_server(("127.0.0.1", ray.port)).close()  # Nothing holds the port any longer.
     wait_for(lambda: not any(map(is_running, pids)) and not ray.claims())
