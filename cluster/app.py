@@ -27,7 +27,12 @@ _DEPLOYMENT_OPTIONS: dict[str, Any] = {
     "logging_config": {"log_level": "WARNING", "enable_access_log": False},  # the gateway logs each request once
 }
 _ON_THE_HEAD: dict[str, Any] = {"num_cpus": 0, "resources": ON_THE_HEAD}
-_ON_ANY_NODE: dict[str, Any] = {"num_cpus": 0}  # Serve spreads a deployment's replicas over the nodes.
+_ON_ANY_NODE: dict[str, Any] = {"num_cpus": 0, "memory": 1 << 20}
+"""Ray gives these replicas to the nodes in turn. It would place them at random if they asked for no resource at all.
+
+`max_replicas_per_node` would spread them for certain, but a replica that then finds no node blocks every later deploy
+for `graceful_shutdown_timeout_s`.
+"""
 
 
 def build(args: dict[str, Any]) -> serve.Application:

@@ -107,6 +107,8 @@ def test_a_gateway_does_not_start_on_a_node_that_lacks_the_heads_keys(keyed, tin
         patch.delitem(ray.env, "MUNTIN_API_KEYS")
         ray.add_node(cpus=1)
     try:
+        ray.delete_application()
+        wait_for(lambda: not ray.replica_pids(""))
         ray.submit({"models": [{"name": "m", "model": str(tiny("llama")), "pinned": True}], "gateways": 2})
         logs = ray.folder / "ray/session_latest/logs/serve"
         cause = "MUNTIN_API_KEYS is set on the head, but not on node"

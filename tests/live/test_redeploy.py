@@ -1,8 +1,8 @@
 """`serve deploy` on a serving cluster."""
 
-import socket
 import threading
 
+import psutil
 import pytest
 
 from tests.support.client import steady_requests, wait_for
@@ -73,5 +73,5 @@ def test_deleting_the_application_ends_every_actor_and_claim(ray, tiny):
     pids = [client.get("/v1/cluster")["controller"]["pid"], *client.model("m")["replicas"][0]["pids"]]
     ray.delete_application()
     wait_for(lambda: {actor["class_name"] for actor in ray.actors()} == {"ServeController"}, pause=0.5)
-    socket.create_server(("127.0.0.1", ray.port)).close()  # Nothing holds the port any longer.
     wait_for(lambda: not any(map(is_running, pids)) and not ray.claims())
+    wait_for(lambda: ray.port not in {each.laddr.port for each in psutil.net_connections() if each.status == "LISTEN"})

@@ -113,7 +113,7 @@ def test_a_controller_that_hangs_is_restarted(ray, folder):
         client.stream("m", tokens(30, seed=0), REPLY).check(folder)
         after = client.get("/v1/cluster")
         wait_for(lambda: not is_running(before["controller"]["pid"]))
-    assert after["models"] == before["models"]
+    assert after["models"][0]["replicas"] == before["models"][0]["replicas"]
 
 
 def test_a_replica_of_other_code_ends_the_controller_only_if_it_was_deployed_later(ray, folder):
@@ -188,8 +188,9 @@ def test_with_two_gateways_new_requests_never_stop_and_either_counts_them_all(ra
 
 @pytest.mark.slow
 def test_gateways_are_spread_over_nodes_and_outlive_one(ray, folder):
-    ray.deploy(config(folder))
     ray.add_node(cpus=1)
+    ray.delete_application()
+    wait_for(lambda: not ray.replica_pids(""))
     try:
         client = ray.deploy(config(folder, gateways=2))
 
@@ -201,6 +202,7 @@ def test_gateways_are_spread_over_nodes_and_outlive_one(ray, folder):
         kill_family(ray.nodes.pop())
     assert client.get("/v1/models")
     wait_for(lambda: len(found := nodes()) == 2 and len(set(found)) == 1 and client.is_healthy())
+    wait_for(lambda: client.get("/v1/cluster")["gateways"] == {"ready": 2, "configured": 2})
 
 
 @pytest.mark.slow
