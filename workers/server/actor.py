@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("muntin")
 
-CHUNKS_PER_SECOND_PER_CORE = 90
+CHUNKS_PER_SECOND_PER_CORE = 120
 """The streamed chunks that a CPU engine can spare the time for."""
 
 MAX_CHUNKS_PER_SECOND = 4000
