@@ -1,6 +1,7 @@
 """Reads a JSON request body and validates it, without letting a large one hold up other requests."""
 
 import asyncio
+import io
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -26,6 +27,9 @@ PARSED_BYTES_PER_VALUE = 40
 
 OPERATOR = "operator"
 """The tenant of the control routes."""
+
+_SLICE_BYTES = 64 << 10
+"""Values are counted a slice at a time, so that the event loop gets the GIL in between."""
 
 _UTF8_BOM = b"\xef\xbb\xbf"
 
@@ -84,7 +88,7 @@ async def _receive(request: Request, lease: BodyLease, tenant: str) -> bytes:
     declared = request.headers.get("content-length", "")
     declared_size = int(min(float(declared), limits.BODY_BYTES + 1)) if declared.isdecimal() else 0
     _check_size(declared_size)
-    chunks: list[bytes] = []
+    body = io.BytesIO()  # Unlike a join of the chunks, this never copies the whole body at once.
     size = 0
     refusal: ApiError | None = None
     try:
@@ -96,17 +100,17 @@ async def _receive(request: Request, lease: BodyLease, tenant: str) -> bytes:
                 if not refusal:
                     try:
                         lease.grow_to(max(size, declared_size), tenant)
-                        chunks.append(chunk)
+                        body.write(chunk)
                     except ApiError as error:
                         refusal = error
-                        chunks.clear()
+                        body.close()
     except TimeoutError:
         raise ApiError(408, "body_too_slow", f"The body did not arrive within {limits.BODY_SECONDS} s.") from None
     except ClientDisconnect:
         raise invalid(None, "The connection was closed before the body had arrived.") from None
     if refusal:
         raise refusal
-    return b"".join(chunks)
+    return body.getvalue()
 
 
 def _check_size(size: int) -> None:
@@ -117,13 +121,20 @@ def _check_size(size: int) -> None:
 def _count_values(data: bytes) -> int:
     """Return about how many values a JSON text has, without parsing it. Raise a 413 if there are too many."""
     most_others = limits.BODY_STRINGS_AND_CONTAINERS
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in data else data
-    others = unescaped.count(b'"') // 2
-    values = 0
-    if others <= most_others:
-        structure = b"".join(unescaped.split(b'"')[::2])  # all that is outside the strings
-        others += structure.count(b"[") + structure.count(b"{")
-        values = structure.count(b",")
+    values = others = 0
+    in_string = False
+    escape = b""  # a backslash that ended the last slice
+    for start in range(0, len(data), _SLICE_BYTES):
+        text = (escape + data[start : start + _SLICE_BYTES]).replace(b"\\\\", b"")
+        escape = b"\\" if text.endswith(b"\\") else b""
+        pieces = text.replace(b'\\"', b"").split(b'"')
+        structure = b"".join(pieces[in_string::2])  # all that is outside the strings
+        quotes = len(pieces) - 1
+        values += structure.count(b",")
+        others += structure.count(b"[") + structure.count(b"{") + (quotes + in_string) // 2
+        in_string ^= quotes % 2 == 1
+        if others > most_others or values > limits.BODY_VALUES:
+            break
     if others > most_others:
         raise ApiError(413, "body_too_large", f"The body has over {most_others} strings, lists and objects.")
     if values > limits.BODY_VALUES:

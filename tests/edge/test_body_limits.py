@@ -39,7 +39,9 @@ def test_a_body_with_too_many_values_is_refused_unparsed(item, count, monkeypatc
     assert response.status_code == 413 and str(count) in response.json()["error"]["message"]
 
 
-def test_punctuation_inside_strings_does_not_count_as_values():
+@pytest.mark.parametrize("slice_bytes", [1, 2, 7, 1000])
+def test_punctuation_inside_strings_does_not_count_as_values(slice_bytes, monkeypatch):
+    monkeypatch.setattr(bodies, "_SLICE_BYTES", slice_bytes)
     luck = Random(0)
     for _ in range(300):
         texts = ["".join(luck.choices('\\"[{,a', k=luck.randrange(12))) for _ in range(luck.randrange(1, 9))]
