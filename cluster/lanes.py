@@ -1,7 +1,6 @@
 """Runs a request's CPU work on threads, in lanes, so that one caller's large bodies hold up nobody else's."""
 
 import asyncio
-import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +16,12 @@ LIGHT_JOBS_PER_CALLER = 2
 HEAVY_JOBS = 2
 """The heavy jobs that run at once. Each caller has at most one of them."""
 
-MAX_REST_SECONDS = 0.5
-"""A heavy job keeps its lane for as long again, up to this. Parsers hold the GIL, and the event loop must catch up."""
+REST_SECONDS_PER_BYTE = 0.03 / (1 << 20)
+"""A heavy job keeps its lane for this much longer. Parsing, copying and pickling its body all hold the GIL. Without a
+rest, a small request would wait for one large body after another at each of its hops."""
+
+GIVE_WAY_SECONDS = 0.1
+"""After a huge job, its request waits this long, so that those which it held up reach the next hop before it."""
 
 ResultT = TypeVar("ResultT")
 RunInThread = Callable[[Callable[[], Any]], Awaitable[Any]]
@@ -42,19 +45,21 @@ class Lanes:
             gates.insert(1, self._all_huge)  # It must not wait while it holds one of the places of all heavy jobs.
         await _pass(gates)
         loop = asyncio.get_running_loop()
-        started = time.monotonic()
 
         def finished(running: asyncio.Future[ResultT]) -> None:
             running.exception()  # Otherwise asyncio logs the refusal of a request that was cancelled meanwhile.
             if is_heavy:
-                loop.call_later(min(time.monotonic() - started, MAX_REST_SECONDS), _release, gates)
+                loop.call_later(body_bytes * REST_SECONDS_PER_BYTE, _release, gates)
             else:
                 _release(gates)
 
         # A thread cannot be cancelled, so the lane stays taken until the job ends, even if its caller has gone.
         running = loop.run_in_executor(self._threads, job)
         running.add_done_callback(finished)
-        return await asyncio.shield(running)
+        result = await asyncio.shield(running)
+        if body_bytes > HUGE_BYTES:
+            await asyncio.sleep(GIVE_WAY_SECONDS)
+        return result
 
 
 async def _pass(gates: list[asyncio.Semaphore]) -> None:

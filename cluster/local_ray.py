@@ -25,7 +25,9 @@ THRIFTY = {
     "RAY_enable_metrics_collection": "0",
     "METRICS_RECORD_INTERVAL_S": "3600",
     "REPORTER_UPDATE_INTERVAL_MS": "3600000",
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.2",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "3600000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
 }
 """Turns down Ray's self-monitoring where nobody reads its dashboard. It would take a tenth of a core."""
 

@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from cluster.errors import ApiError, invalid
 from cluster.http import validation_errors
 from cluster.http.body_budget import SCOPE_KEY, BodyLease
+from cluster.lanes import Lanes
 from cluster.serving import limits
 from cluster.serving.messages import Json
 
@@ -69,10 +70,10 @@ async def read_with(request: Request, tenant: str, interpret: Callable[[Json], R
     size = len(data)
     if size <= LARGE_BODY_BYTES:
         return interpret(_parse(data)), size
-    in_thread = partial(request.app.state.lanes.run, caller=tenant, body_bytes=size)
-    values = await in_thread(partial(_count_values, data))
+    lanes: Lanes = request.app.state.lanes
+    values = await lanes.run(partial(_count_values, data), caller=tenant, body_bytes=_SLICE_BYTES)
     lease.grow_to(values * PARSED_BYTES_PER_VALUE, tenant)
-    return await in_thread(lambda: interpret(_parse(data))), size
+    return await lanes.run(lambda: interpret(_parse(data)), caller=tenant, body_bytes=size), size
 
 
 def validate(values: dict[str, Any], body_class: type[BodyT]) -> BodyT:

@@ -37,7 +37,7 @@ from workers import logs
 UNREADY_SECONDS = 3.0
 """How long one of several gateways fails `/-/healthz` before it stops accepting, so that a load balancer can notice."""
 
-FOLLOW_SECONDS = 2.0
+FOLLOW_SECONDS = 4.0
 """How often a gateway looks for changes that Serve makes without replacing it at once."""
 
 ASK_HEAD_SECONDS = 120.0

@@ -74,7 +74,7 @@ class RayCluster:
         self.client = Client(self.port)
         path = f"{ROOT}:{ROOT / 'tests/support/faults'}"
         self.env = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": TOKEN, "PYTHONPATH": path}
-        self.env |= local_ray.THRIFTY | env
+        self.env |= local_ray.THRIFTY | {"RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.2"} | env  # Tests deploy often.
         self.env.pop("PYTHONDONTWRITEBYTECODE", None)  # each of its hundreds of processes would compile the project
         self.faults = folder / "faults"
         self.faults.mkdir()
