@@ -62,6 +62,8 @@ _HISTOGRAMS = {
 }
 _METRICS = _GAUGES | _COUNTERS | _HISTOGRAMS
 
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+
 
 class _Reading(NamedTuple):
     metric: str
@@ -94,9 +96,8 @@ def _full_name(metric: str) -> str:
 @lru_cache(maxsize=1 << 16)
 def _series(metric: str, part: str, *labels: str) -> str:
     """Return a series' name with its labels."""
-    escapes = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
     named = zip(_METRICS[metric][1].split(), labels, strict=False)  # Only a histogram's buckets have `le`.
-    pairs = ",".join(f'{name}="{value.translate(escapes)}"' for name, value in sorted(named))
+    pairs = ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in sorted(named))
     return f"{_full_name(metric)}{part}{{{pairs}}}" if pairs else f"{_full_name(metric)}{part}"
 
 

@@ -15,7 +15,7 @@ from cluster.errors import ApiError
 from cluster.http import metrics
 from cluster.http.access import AccessPolicy
 from cluster.http.traffic_view import TrafficView
-from cluster.tallies import BUCKET_SECONDS
+from cluster.tallies import BUCKET_SECONDS, ClusterTraffic, Tallies
 
 SCRAPE_TIMEOUT_SECONDS = 5.0
 
@@ -31,6 +31,8 @@ _PAGE_HEADERS = {
 
 def routes(models: list[str], traffic: TrafficView, access: AccessPolicy, controller: ControllerLink) -> APIRouter:
     router = APIRouter()
+    # Writing the series' names once now spares the first scrape most of its time.
+    metrics.write(models=models, gateways=traffic.gateways, traffic=ClusterTraffic(Tallies(), loads=[]), overview=None)
     assets = {file.name: file.read_bytes() for file in (files("cluster") / "dashboard").iterdir() if file.is_file()}
 
     async def overview() -> dict[str, Any]:
