@@ -26,6 +26,7 @@ THRIFTY = {
     "METRICS_RECORD_INTERVAL_S": "3600",
     "REPORTER_UPDATE_INTERVAL_MS": "3600000",
     "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # it then looks for new log files twice a second, not ten times
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "3600000",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
 }

@@ -9,6 +9,7 @@ from typing import Any
 from cluster.config import ClusterConfig
 from cluster.errors import ApiError, invalid, unavailable
 from cluster.http.deployment_link import DeploymentLink
+from cluster.serving import limits
 from cluster.serving.calls import (
     DetokenizeCall,
     GenerateCall,
@@ -18,7 +19,7 @@ from cluster.serving.calls import (
     TokenizeCall,
     TokenizedPrompt,
 )
-from cluster.serving.messages import Chat, Delta, Generation, KeepAlive, ReplyProgress
+from cluster.serving.messages import Chat, ContextOverflow, Delta, Generation, KeepAlive, ReplyProgress
 from cluster.serving.reply import KEEP_ALIVE_SECONDS
 from cluster.signals import background
 from workers.rpc.client import CallFailed, PeerLost
@@ -75,6 +76,8 @@ class ModelHandles:
 
         If the deployment is lost, the next one is told which tokens the client has, and continues from there.
         """
+        if sender.body_bytes > limits.PROMPT_CHARACTERS:
+            await self._check_length(name, generation, sender)
         progress = ReplyProgress()
         has_begun = False
         for losses in range(MAX_DEPLOYMENT_LOSSES):
@@ -133,6 +136,16 @@ class ModelHandles:
         timeout = BUSY_HEALTH_TIMEOUT_SECONDS if self._were_healthy else None
         done, _ = await asyncio.wait([self._health_check], timeout=timeout)
         return done.pop().result() if done else {}
+
+    async def _check_length(self, name: str, generation: Generation, sender: Sender) -> None:
+        """Refuse a prompt that cannot fit by its length alone. Just to send it would stall the deployment."""
+        characters = generation.longest_prompt_characters
+        if characters > limits.PROMPT_CHARACTERS:
+            empty = await self.tokenize(name, "", add_special_tokens=False, sender=sender._replace(body_bytes=0))
+            at_least = characters // limits.CHARACTERS_PER_TOKEN
+            if at_least > empty.max_model_len:
+                field = "messages" if isinstance(generation.prompts[0], Chat) else "prompt"
+                raise ContextOverflow.uncounted(field, empty.max_model_len, at_least)
 
     async def _check_pinned(self) -> dict[str, str]:
         causes = await asyncio.gather(*map(self.unavailable_reason, self._pinned))

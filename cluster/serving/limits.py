@@ -40,6 +40,10 @@ COUNTED_TOKENS = 1 << 21
 COUNTED_CHARACTERS = 1 << 24
 """The most tokens and characters in a text, for the routes that only tokenise."""
 
+PROMPT_CHARACTERS = 1 << 22
+CHARACTERS_PER_TOKEN = 64
+"""The gateway refuses a prompt that is longer than the first, and than the second times the model's context."""
+
 COUNTED_OVERFLOW = 1 << 18
 """How far past the context a prompt is counted, for a client that shortens it by the number in the refusal."""
 

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from enum import Enum, StrEnum
 from typing import Any, Literal, NamedTuple
 
@@ -126,6 +126,13 @@ class Generation:
     def choices(self) -> int:
         """The number of choices in the whole reply."""
         return len(self.prompts) * self.n
+
+    @property
+    def longest_prompt_characters(self) -> int:
+        """The length of the longest prompt's text, or of its messages' contents. Token ids count as none."""
+        texts = (prompt for prompt in self.prompts if not isinstance(prompt, list))
+        lengths = (len(text) if isinstance(text, str) else sum(len(m.content) for m in text.messages) for text in texts)
+        return max(lengths, default=0)
 
     @property
     def is_plain_completion(self) -> bool:
@@ -262,6 +269,21 @@ class ContextOverflow(ApiError):
     max_length: int = 0
     prompt_tokens: int = 0
     counted_all: bool = True  # otherwise the prompt has more tokens than that
+
+    @classmethod
+    def of(cls, field: str, max_length: int, prompt_tokens: int, numbers: str) -> "ContextOverflow":
+        return cls(
+            status=400,
+            code="context_length_exceeded",
+            message=f"This model's maximum context length is {max_length} tokens, but {numbers}.",
+            field=field,
+            max_length=max_length,
+            prompt_tokens=prompt_tokens,
+        )
+
+    @classmethod
+    def uncounted(cls, field: str, max_length: int, at_least: int) -> "ContextOverflow":
+        return replace(cls.of(field, max_length, at_least, "the prompt has far more"), counted_all=False)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return ContextOverflow, astuple(self)

@@ -216,8 +216,7 @@ class ServedModel:
         try:
             return self.tokenizer.encode(text, token_limit, add_special_tokens)
         except TextTooLong:
-            overflow = self._overflow(field, token_limit, "the prompt has far more")
-            raise replace(overflow, counted_all=False) from None
+            raise ContextOverflow.uncounted(field, self.max_length, at_least=token_limit) from None
 
     def _max_tokens(self, prompt_length: int, generation: Generation, sampling: Sampling, field: str) -> int:
         """Return how many tokens a choice may generate, within the context and its share of `REPLY_ENTRIES`."""
@@ -231,21 +230,11 @@ class ServedModel:
             wanted = max(1, min(self.max_length - prompt_length, share, ceiling))
         if prompt_length + wanted > self.max_length:
             numbers = f"the prompt has {prompt_length} and the reply may take {wanted}"
-            raise self._overflow(field, prompt_length, numbers)
+            raise ContextOverflow.of(field, self.max_length, prompt_length, numbers)
         if wanted > share:
             message = f"The reply could hold over {limits.REPLY_ENTRIES} tokens and log-probabilities; ask for fewer."
             raise invalid("max_tokens", message, "reply_too_large")
         return wanted
-
-    def _overflow(self, field: str, prompt_tokens: int, numbers: str) -> ContextOverflow:
-        return ContextOverflow(
-            status=400,
-            code="context_length_exceeded",
-            message=f"This model's maximum context length is {self.max_length} tokens, but {numbers}.",
-            field=field,
-            max_length=self.max_length,
-            prompt_tokens=prompt_tokens,
-        )
 
     def _check_ids(self, field: str, tokens: Collection[int]) -> None:
         """Refuse token ids that lie outside the vocabulary."""

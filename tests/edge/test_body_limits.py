@@ -13,7 +13,8 @@ from cluster.http import bodies
 from cluster.lanes import HEAVY_BYTES, HUGE_BYTES, Lanes
 from cluster.quota import Quota
 from cluster.serving import limits
-from tests.support.api import GENERATING
+from cluster.serving.calls import TokenizeCall, TokenizedPrompt
+from tests.support.api import GENERATING, requests
 from tests.support.gateway import Handle, gateway
 
 MB = 1 << 20
@@ -47,6 +48,21 @@ def test_punctuation_inside_strings_does_not_count_as_values(slice_bytes, monkey
         texts = ["".join(luck.choices('\\"[{,a', k=luck.randrange(12))) for _ in range(luck.randrange(1, 9))]
         commas, strings, lists = len(texts) - 1, len(texts), 1
         assert bodies._count_values(json.dumps(texts).encode()) == commas + strings + lists
+
+
+@pytest.mark.parametrize(("max_length", "status"), [(4096, 400), (1 << 20, 200)])
+@pytest.mark.parametrize("path", GENERATING)
+def test_a_prompt_that_cannot_fit_by_its_length_is_not_sent_to_the_model(path, max_length, status):
+    class Sized(Handle):
+        async def stream(self, message):
+            calls.append(message.call)
+            yield TokenizedPrompt([], max_length) if isinstance(message.call, TokenizeCall) else self.items[0]
+
+    calls = []
+    with TestClient(gateway(Sized())) as http:
+        response = http.post(path, json=requests("x" * (limits.PROMPT_CHARACTERS + 1), "m")[path])
+    assert response.status_code == status
+    assert len(calls) == 2 if status == 200 else (len(calls) == 1 and "4096" in response.json()["error"]["message"])
 
 
 class Held(Handle):
