@@ -13,7 +13,10 @@ import workers
 NAMESPACE = "muntin"
 
 ON_THE_HEAD = {"node:__internal_head__": 0.0001}
-"""Places the controller and the deployments on the head node, so that they survive to resume a lost node's streams."""
+"""Places an actor on the head node, where it survives to resume a lost node's streams.
+
+The controller, the model deployments and a lone gateway run there. Several gateways are spread over the nodes.
+"""
 
 ON_DEMAND = "on-demand"
 """The deployment that the unpinned models share, so that an idle model costs no process and starts none."""

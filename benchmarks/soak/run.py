@@ -19,6 +19,7 @@ from benchmarks.soak.faults import FIRST_FAULTS, REPEATED_FAULTS, Fault
 from benchmarks.soak.inspection import Inspector, processes
 from benchmarks.soak.tally import Tally
 from benchmarks.soak.users import LONGEST, Resizer, User
+from cluster.identity import ON_DEMAND
 from tests.support import oracle
 from tests.support.client import wait_for
 from tests.support.ray_cluster import RayCluster
@@ -148,7 +149,7 @@ class Soak:
         if fault.victim == "controller":
             pid = report["controller"]["pid"]
         elif fault.victim == "deployment":
-            pid = wait_for(partial(self._deployment_pid, model), pause=1)
+            pid, *_ = wait_for(partial(self._cluster.replica_pids, PINNED if model == PINNED else ON_DEMAND), pause=1)
         elif fault.victim == "agent":
             pid = next(process.pid for process, kind in processes(self._cluster).items() if kind == "NodeAgent")
             if fault.is_fatal:
@@ -158,11 +159,6 @@ class Soak:
             pid = self._luck.choice(replica["pids"])
             self._harmed.add(replica["id"])
         return next(process for process in processes(self._cluster) if process.pid == pid)
-
-    def _deployment_pid(self, model: str) -> int | None:
-        name = f"ServeReplica:muntin:{PINNED if model == PINNED else 'on-demand'}"
-        actors = (actor for actor in self._cluster.actors() if actor["state"] == "ALIVE")
-        return next((actor["pid"] for actor in actors if actor["class_name"].startswith(name)), None)
 
     @contextmanager
     def _traffic(self) -> Iterator[None]:

@@ -38,6 +38,9 @@ MAX_DEPLOYMENT_LOSSES = 5
 
 _NOT_ANSWERING = "its Serve deployment is not answering"
 
+_STILL_WAITING = object()
+"""Takes the place of a call's next item every `KEEP_ALIVE_SECONDS`, while its deployment cannot be reached."""
+
 ReplyItems = AsyncGenerator[Delta | KeepAlive, None]
 """One request's reply: its deltas, with a `KeepAlive` whenever a stream has had nothing to send for a while."""
 
@@ -80,34 +83,25 @@ class ModelHandles:
             await self._check_length(name, generation, sender)
         progress = ReplyProgress()
         has_begun = False
-        for losses in range(MAX_DEPLOYMENT_LOSSES):
-            waited = 0.0
-            while not await (link := self._links[name]).connect(KEEP_ALIVE_SECONDS):
-                waited += KEEP_ALIVE_SECONDS
-                if waited >= DEPLOYMENT_WAIT_SECONDS:
-                    raise unavailable(name, _NOT_ANSWERING)
-                if has_begun:
-                    yield KeepAlive(replica=None)
-            if losses:
+
+        def make_call(is_repeat: bool) -> ModelCall:
+            if is_repeat:
                 self._on_resume(name)
-            call = ModelCall(name, GenerateCall(generation, progress if losses else None), sender)
-            try:
-                async with aclosing(link.stream(call)) as items:
-                    async for item in items:
-                        if isinstance(item, ApiError):
-                            raise item
-                        has_begun = True
-                        if isinstance(item, Delta):
-                            if item.last:
-                                yield item
-                                return
-                            progress.add(item)
+            return ModelCall(name, GenerateCall(generation, progress if is_repeat else None), sender)
+
+        async with aclosing(self._stream(name, make_call)) as items:
+            async for item in items:
+                if item is _STILL_WAITING:
+                    if has_begun:
+                        yield KeepAlive(replica=None)
+                    continue
+                has_begun = True
+                if isinstance(item, Delta):
+                    if item.last:
                         yield item
-            except PeerLost:
-                continue
-            except CallFailed as error:
-                raise _internal_error(name, error) from error
-        raise _keeps_stopping(name)
+                        return
+                    progress.add(item)
+                yield item
 
     async def tokenize(
         self, name: str, prompt: str | Chat, add_special_tokens: bool, sender: Sender
@@ -153,32 +147,33 @@ class ModelHandles:
         return {name: cause for name, cause in zip(self._pinned, causes, strict=True) if cause}
 
     async def _ask(self, call: ModelCall) -> Any:
-        """Make a call that has one answer, again if the deployment is lost."""
-        self.check_name(call.model)
-        for _ in range(MAX_DEPLOYMENT_LOSSES):
+        """Make a call that has one answer."""
+        async with aclosing(self._stream(self.check_name(call.model), lambda is_repeat: call)) as items:
+            while (answer := await anext(items)) is _STILL_WAITING:
+                pass
+            return answer
+
+    async def _stream(self, name: str, make_call: Callable[[bool], ModelCall]) -> AsyncGenerator[Any, None]:
+        """Yield a call's items until the caller closes this, and repeat the call whenever its deployment is lost."""
+        for losses in range(MAX_DEPLOYMENT_LOSSES):
             waited = 0.0
-            while not await (link := self._links[call.model]).connect(KEEP_ALIVE_SECONDS):
+            while not await (link := self._links[name]).connect(KEEP_ALIVE_SECONDS):
                 waited += KEEP_ALIVE_SECONDS
                 if waited >= DEPLOYMENT_WAIT_SECONDS:
-                    raise unavailable(call.model, _NOT_ANSWERING)
+                    raise unavailable(name, _NOT_ANSWERING)
+                yield _STILL_WAITING
             try:
-                async with aclosing(link.stream(call)) as items:
-                    answer = await anext(items)
+                async with aclosing(link.stream(make_call(losses > 0))) as items:
+                    async for item in items:
+                        if isinstance(item, ApiError):
+                            raise item
+                        yield item
             except PeerLost:
                 continue
             except CallFailed as error:
-                raise _internal_error(call.model, error) from error
-            if isinstance(answer, ApiError):
-                raise answer
-            return answer
-        raise _keeps_stopping(call.model)
-
-
-def _internal_error(name: str, error: CallFailed) -> ApiError:
-    logger.error("The deployment of model %r failed on a request with %s. Its log has the traceback.", name, error)
-    return ApiError(500, "internal_error", "The request failed; the server's log has the cause.")
-
-
-def _keeps_stopping(name: str) -> ApiError:
-    cause = f"its Serve deployment stopped {MAX_DEPLOYMENT_LOSSES} times during this request"
-    return unavailable(name, cause, retry_after=None)
+                logger.error(
+                    "The deployment of model %r failed on a request with %s. Its log has the traceback.", name, error
+                )
+                raise ApiError(500, "internal_error", "The request failed; the server's log has the cause.") from error
+        cause = f"its Serve deployment stopped {MAX_DEPLOYMENT_LOSSES} times during this request"
+        raise unavailable(name, cause, retry_after=None)

@@ -4,13 +4,13 @@ import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 
 import pytest
 
 from tests.support.client import PATIENCE, wait_for
 from tests.support.models import tokens
 from tests.support.ray_cluster import is_running, kill_family
+from tests.support.signals import signalled
 
 NEVER = 10 * PATIENCE
 """A `hang_timeout` that no test outlasts, so a call that waited for a stopped process would fail its test."""
@@ -29,18 +29,6 @@ def config(folder, hang_timeout, **keys):
         "hang_timeout": hang_timeout,
         "models": [{"name": "a"} | model | keys, {"name": "b"} | model],
     }
-
-
-@contextmanager
-def stopped(*pids):
-    for pid in pids:
-        os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        for pid in pids:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGCONT)
 
 
 def node_states(client):
@@ -63,7 +51,7 @@ def test_a_silent_agent_is_named_and_ended_with_its_workers_and_its_group_is_pla
     node = node_of(client, "a")
     agent = agent_on(ray, node)
     since = time.time()
-    with stopped(agent, replica["pids"][1]):
+    with signalled("SIGSTOP", agent, replica["pids"][1]):
         stream = client.stream("a", tokens(30, seed=0), 20)
         (event,) = wait_for(lambda: client.events("silent", since))
         assert node[:8] in event["message"]
@@ -128,7 +116,7 @@ def test_neither_a_joining_node_nor_a_stopped_agent_holds_up_a_load_or_dry_run_e
     wait_for(lambda: list(node_states(client).values()) == ["ready", "ready"])
 
     head = node_of(client, "a")
-    with ThreadPoolExecutor() as pool, stopped(agent_on(ray, head)):
+    with ThreadPoolExecutor() as pool, signalled("SIGSTOP", agent_on(ray, head)):
         unloading = pool.submit(client.unload, "a")
         wait_for(lambda: client.states()["a"] == "draining")
         client.complete("b", tokens(10, seed=0))

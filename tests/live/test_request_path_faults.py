@@ -5,7 +5,6 @@ import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -14,6 +13,7 @@ from tests.support.cases import sampled
 from tests.support.client import completion, steady_requests, wait_for
 from tests.support.models import tokens
 from tests.support.ray_cluster import is_running, kill_family, ray_cluster
+from tests.support.signals import signalled
 
 REPLY = 60
 RESUMED = 'muntin_resumed_streams_total{model="m"}'
@@ -37,18 +37,6 @@ def open_streams(client, count=8):
     return [stream.begun() for stream in streams]
 
 
-@contextmanager
-def signalled(pid, name):
-    """Send a signal. A process that was stopped, and is still there at the end, is continued."""
-    os.kill(pid, getattr(signal, name))
-    try:
-        yield
-    finally:
-        if name == "SIGSTOP":
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGCONT)
-
-
 @pytest.mark.parametrize(
     ("fault", "pinned"), sampled([("SIGKILL", True), ("SIGSTOP", True), ("SIGKILL", False)], [("SIGKILL", True)])
 )
@@ -62,7 +50,7 @@ def test_requests_finish_with_the_same_tokens_when_their_deployment_dies_or_hang
             streams = open_streams(client)
             unstreamed = pool.submit(client.complete, "m", prompt := tokens(30, seed=9), REPLY)
             wait_for(lambda: client.cache("m")["replicas"][0]["running"] == 9)
-            with signalled(deployment, fault):
+            with signalled(fault, deployment):
                 wait_for(lambda: client.metric(RESUMED) == resumed + 9 and not is_running(deployment))
         oracle.check(folder, prompt, unstreamed.result()["choices"][0]["token_ids"])
     for stream in streams:
@@ -77,7 +65,7 @@ def test_streams_resume_on_a_deployment_that_was_stopped_until_its_group_had_dro
     (deployment,) = wait_for(lambda: len(pids := ray.replica_pids("m-")) == 1 and pids)
     with ray.holding_streams():
         streams = open_streams(client)
-        with signalled(deployment, "SIGSTOP"):
+        with signalled("SIGSTOP", deployment):
             wait_for(lambda: client.cache("m")["replicas"][0]["running"] == 0)
     for stream in streams:
         stream.check(folder)
@@ -109,7 +97,7 @@ def test_a_request_that_kills_its_group_after_each_token_is_stopped(ray, folder)
 def test_a_controller_that_hangs_is_restarted(ray, folder):
     client = ray.deploy(config(folder))
     before = client.get("/v1/cluster")
-    with signalled(before["controller"]["pid"], "SIGSTOP"):
+    with signalled("SIGSTOP", before["controller"]["pid"]):
         client.stream("m", tokens(30, seed=0), REPLY).check(folder)
         after = client.get("/v1/cluster")
         wait_for(lambda: not is_running(before["controller"]["pid"]))
@@ -177,7 +165,7 @@ def test_with_two_gateways_new_requests_never_stop_and_either_counts_them_all(ra
         client.complete("m", tokens(5, seed))
     wait_for(lambda: {client.metric(FINISHED) for _ in range(10)} == {before + 20})
 
-    with signalled(victim, fault), steady_requests(client) as outcomes:
+    with signalled(fault, victim), steady_requests(client) as outcomes:
         wait_for(lambda: outcomes)
         assert ray.replica_pids("gateway") and client.metric(FINISHED) >= before + 20
         wait_for(lambda: not is_running(victim) and len(set(ray.replica_pids("gateway")) - {victim}) == 2)
