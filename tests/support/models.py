@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -142,7 +142,9 @@ TINY = {
 
 @cache
 def download(name):
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja", "model.safetensors"]))
+    """Fetch the commit that a server would pin, which is that of `config.json`. A mirror's listing may name another."""
+    commit = Path(hf_hub_download(name, "config.json")).parent.name
+    return Path(snapshot_download(name, revision=commit, allow_patterns=["*.json", "*.jinja", "model.safetensors"]))
 
 
 @torch.no_grad()
