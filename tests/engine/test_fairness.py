@@ -1,5 +1,6 @@
 """Who waits for whom: the shared prefill budget, and the turns that tenants take in the queue."""
 
+import gc
 import random
 import sys
 from itertools import count
@@ -202,6 +203,7 @@ def test_a_step_an_arrival_and_a_cancellation_run_no_more_code_when_the_queue_is
             return trace
 
         late, former = fresh(600), sys.gettrace()
+        gc.disable()  # A collection would add the lines of any finalisers, and of Hypothesis's callback.
         sys.settrace(trace)
         try:
             for _ in range(20):
@@ -209,6 +211,7 @@ def test_a_step_an_arrival_and_a_cancellation_run_no_more_code_when_the_queue_is
                 server.step()
         finally:
             sys.settrace(former)
+            gc.enable()
         return next(lines)
 
     assert lines_run(2048) == lines_run(100)
