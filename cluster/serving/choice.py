@@ -1,7 +1,7 @@
 """Builds one choice of a reply from an engine's outputs.
 
-Each token passes through the detokenizer, then the tool and reasoning parser, then the stop checker. Tokens go through
-one at a time, so the text does not depend on how they were batched, or on whether the reply is streamed.
+Each token passes through the detokenizer, then the tool and reasoning parser, then the stop checker. Wherever one of
+those could act, tokens go through one at a time, so the result does not depend on how they were batched.
 """
 
 import math
@@ -29,9 +29,11 @@ class ChoiceBuilder:
 
         self._token_bytes = model.tokenizer.token_bytes
         self._detokenizer = Detokenizer(model.tokenizer.backend, request.prompt, task.hidden_tokens)
-        self._undecoded_tokens = frozenset() if task.include_stop else request.stop_tokens | request.extra_stop_tokens
+        self._stop_tokens = request.stop_tokens | request.extra_stop_tokens
+        self._undecoded_tokens = frozenset() if task.include_stop else self._stop_tokens
         self._unshown_tokens = task.hidden_tokens | self._undecoded_tokens
         self._stop_checker = StopChecker(stops)
+        self._has_stop_strings = bool(stops)
 
         # The parser is a generator. Each `next` lets it consume the text that has been added to the scanner.
         self._scanner = ReplyScanner()
@@ -61,22 +63,13 @@ class ChoiceBuilder:
             self.cached_tokens = self._choice.cached_tokens = output.cached_tokens
         self._score_prompt(output.prompt_logprobs)
         tokens = output.tokens[: self.task.request.max_tokens]  # An engine samples one even if `max_tokens` is 0.
-        for index, token in enumerate(tokens):
-            self._choice.tokens.append(token)
-            if output.logprobs:
-                shown = token not in self._unshown_tokens
-                self._choice.scores.append(self._score(token, output.logprobs[index], shown))
-            self.completion_tokens += 1
-            if self._scanner.kind is PartKind.REASONING:
-                self.reasoning_tokens += 1
-            if token in self.task.request.extra_stop_tokens:
-                self._choice.stop_token = token
-            if token not in self._undecoded_tokens:
-                self._parse(self._detokenizer.push(token))
-            if self._stop_checker.found or self._parser_done:
-                self._finish(cut_short=False)
-                return
-        if output.finish:
+        if output.logprobs or not self._is_plain_text(tokens):
+            self._add_one_by_one(tokens, output.logprobs)
+        else:  # This is most of a long reply, and takes a fraction of the time.
+            self._choice.tokens += tokens
+            self.completion_tokens += len(tokens)
+            self._parse("".join(map(self._detokenizer.push, tokens)))
+        if output.finish and not self.finished:
             self._scanner.ended = True
             self._parse(self._detokenizer.flush())
             self._finish(cut_short=output.finish is FinishReason.LENGTH or not self.completion_tokens)
@@ -97,6 +90,26 @@ class ChoiceBuilder:
         choice = self._choice
         self._choice = Choice(choice.index)
         return choice
+
+    def _is_plain_text(self, tokens: list[int]) -> bool:
+        """Say whether none of these tokens can end the reply or begin another part of it."""
+        return self._scanner.rest_is_text and not self._has_stop_strings and self._stop_tokens.isdisjoint(tokens)
+
+    def _add_one_by_one(self, tokens: list[int], logprobs: list[Logprobs]) -> None:
+        for index, token in enumerate(tokens):
+            self._choice.tokens.append(token)
+            if logprobs:
+                self._choice.scores.append(self._score(token, logprobs[index], shown=token not in self._unshown_tokens))
+            self.completion_tokens += 1
+            if self._scanner.kind is PartKind.REASONING:
+                self.reasoning_tokens += 1
+            if token in self.task.request.extra_stop_tokens:
+                self._choice.stop_token = token
+            if token not in self._undecoded_tokens:
+                self._parse(self._detokenizer.push(token))
+            if self._stop_checker.found or self._parser_done:
+                self._finish(cut_short=False)
+                return
 
     def _parse(self, text: str) -> None:
         """Run the parser over more text, and add the parts that it finds to the choice.

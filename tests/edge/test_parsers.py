@@ -188,6 +188,21 @@ def test_a_parser_reads_any_jumble_of_markers_the_same_streamed_and_whole(model_
     assert read(model, CHAT, jumble, step=1).parts == read(model, CHAT, jumble).parts
 
 
+@settings(max_examples=50)
+@given(text=st.text(), broken=st.binary(max_size=6), step=st.integers(1, 20), stopped=st.booleans())
+def test_plain_text_and_its_count_of_tokens_are_the_same_in_batches_of_any_size(model_of, text, broken, step, stopped):
+    written = text.encode() + broken + text.encode()
+    tokens = [1 + byte for byte in written] + ([0] if stopped else [])
+    model = model_of("no tools")
+    builder = ChoiceBuilder(0, model, task_for(model, replace(CHAT, toolbox=Toolbox())), stops=())
+    for start in range(0, len(tokens), step):
+        builder.add(RequestOutput("", tokens[start : start + step], [], 0, None))
+    builder.add(RequestOutput("", [], [], 0, FinishReason.STOP if stopped else FinishReason.LENGTH))
+    choice = builder.take()
+    assert (choice.text(), choice.tokens) == (written.decode(errors="replace"), tokens)
+    assert (builder.completion_tokens, choice.ending) == (len(tokens), Ending.STOP if stopped else Ending.LENGTH)
+
+
 def sample_reply(model, folder, chat, seed):
     """Sample a reply that the grammar allows. Markers and punctuation are favoured, or it would never end."""
     request, generator = task_for(model, chat).request, random.Random(seed)

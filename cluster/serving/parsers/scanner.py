@@ -23,6 +23,7 @@ class ReplyScanner:
         self.ended = False  # whether the reply has ended, so that no more text will come
         self.parts: list[ReplyPart] = []
         self.kind: PartKind | None = None  # the kind of text that `pass_on` is emitting
+        self.rest_is_text = False  # whether the parser has stopped looking for markers
 
     def emit(self, kind: PartKind, text: str, name: str = "") -> None:
         """Add text to the output. A `name` begins a call of that tool."""
@@ -40,6 +41,7 @@ class ReplyScanner:
         Consume and return that marker, or return None if the reply ends first.
         """
         self.kind = kind
+        self.rest_is_text = kind is PartKind.TEXT and not until
         while True:
             at, marker = find_first(self.unread, until)
             marker_may_follow = marker or (until and not self.ended)
