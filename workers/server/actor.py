@@ -39,6 +39,9 @@ CHUNKS_PER_SECOND_PER_CORE = 120
 MAX_CHUNKS_PER_SECOND = 4000
 """The streamed chunks that one deployment and one gateway carry with time to spare."""
 
+YOUNG_OBJECTS = 10_000
+"""The allocations between two garbage collections. Python's 700 would start one in every step of a large batch."""
+
 OFTEN_CALLED: dict[str, Any] = {"max_concurrency": 10_000, "enable_task_events": False}
 """Options for an actor that is polled. Ray's head would otherwise keep a record of every call."""
 
@@ -134,6 +137,7 @@ class Worker:
                 self._runner = ModelRunner(spec, PlanChannel(shard, rendezvous))
                 run = self._runner.follow
             gc.freeze()  # a full collection would otherwise walk all that was loaded between two steps
+            gc.set_threshold(YOUNG_OBJECTS)
             loaded.set_result(None)
             run()
             self._error = "it lost rank 0"
