@@ -21,7 +21,7 @@ MAX_FIELDS = 100
 """The most fields in one object. No object of the API has as many, and each unknown field takes time to check."""
 
 LARGE_BODY_BYTES = 256 << 10
-"""A larger body has its values counted before it is parsed. Both run on a thread, so that other calls go on."""
+"""A larger body has its values counted and is parsed on a thread, so that other calls go on."""
 
 PARSED_BYTES_PER_VALUE = 40
 """About what a number takes in memory once it is parsed. A token id may take two bytes of the body."""
@@ -69,6 +69,7 @@ async def read_with(request: Request, tenant: str, interpret: Callable[[Json], R
     data = await _receive(request, lease, tenant)
     size = len(data)
     if size <= LARGE_BODY_BYTES:
+        lease.grow_to(_count_values(data) * PARSED_BYTES_PER_VALUE, tenant)
         return interpret(_parse(data)), size
     lanes: Lanes = request.app.state.lanes
     values = await lanes.run(partial(_count_values, data), caller=tenant, body_bytes=_SLICE_BYTES)

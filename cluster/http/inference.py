@@ -4,12 +4,14 @@ A protocol supplies two classes from `protocols/`: a body, which translates its 
 which turns the reply's `Delta`s into its JSON or its server-sent events.
 """
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
+from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
 from cluster.errors import ApiError
@@ -25,9 +27,13 @@ from cluster.http.protocols.responses_replies import ResponsesWriter
 from cluster.http.protocols.responses_requests import ResponsesBody
 from cluster.http.protocols.writers import ReplyWriter
 from cluster.http.traffic import TrafficMonitor
+from cluster.lanes import HEAVY_BYTES, Lanes
 from cluster.serving.messages import Delta, Generation, Json, KeepAlive
 
 BodyT = TypeVar("BodyT", bound=GenerationBody)
+
+JSON_BYTES_PER_SCORE = 64
+"""About what one log-probability takes in a reply."""
 
 
 class _Interpreted(NamedTuple):
@@ -76,12 +82,19 @@ def routes(models: ModelHandles, access: AccessPolicy, traffic: TrafficMonitor) 
         items = models.generate(body.model, generation, access.sender(tenant, body_bytes))
         items = traffic.observe(items, request_id=writer.id, model=body.model, ignored=ignored)
         with body.translating_errors():
-            return await _respond(items, body, writer, ignored)
+            write_whole = partial(_write_whole, writer=writer, lanes=request.app.state.lanes, tenant=tenant)
+            return await _respond(items, body, writer, ignored, write_whole)
 
     return router
 
 
-async def _respond(items: ReplyItems, body: GenerationBody, writer: ReplyWriter, ignored: list[str]) -> Response:
+async def _respond(
+    items: ReplyItems,
+    body: GenerationBody,
+    writer: ReplyWriter,
+    ignored: list[str],
+    write_whole: Callable[[Delta], Awaitable[bytes]],
+) -> Response:
     """Return the whole reply as JSON, or start to stream it.
 
     Nothing is sent before the first item arrives, so a request that the deployment refuses gets an HTTP error status.
@@ -93,12 +106,23 @@ async def _respond(items: ReplyItems, body: GenerationBody, writer: ReplyWriter,
 
     if isinstance(first, Delta) and not body.stream:  # The first item is the whole reply.
         await items.aclose()
-        return JSONResponse(writer.whole(first), headers=headers)
+        return Response(await write_whole(first), media_type="application/json", headers=headers)
 
     headers["cache-control"] = "no-cache"
     headers["x-accel-buffering"] = "no"
     events = _stream_events(first, rest=items, body=body, writer=writer)
     return _EventStreamResponse(events, items, headers)
+
+
+async def _write_whole(reply: Delta, writer: ReplyWriter, lanes: Lanes, tenant: str) -> bytes:
+    """Return a reply's JSON. Millions of log-probabilities take seconds to write, so a large reply goes to a thread."""
+
+    def write() -> bytes:
+        return to_json(writer.whole(reply))
+
+    scores = sum(len(choice.scores) * (1 + len(choice.scores[-1].top)) for choice in reply.choices if choice.scores)
+    size = scores * JSON_BYTES_PER_SCORE
+    return await lanes.run(write, caller=tenant, body_bytes=size) if size > HEAVY_BYTES else write()
 
 
 async def _stream_events(

@@ -5,6 +5,8 @@ Ray call.
 """
 
 import asyncio
+import socket
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +20,7 @@ from ray.serve.config import HTTPOptions, ProxyLocation
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from cluster.serving import limits
 from cluster.shared_socket import BACKLOG, SharedSocket, SocketName
 from cluster.signals import background
 
@@ -94,6 +97,11 @@ class Listener:
 
     async def start(self) -> None:
         self._socket = await asyncio.to_thread(SharedSocket.open, self.socket_name)
+        if (
+            sys.platform == "linux"
+        ):  # Each connection inherits this, and the kernel ends one whose client stops reading.
+            milliseconds = int(1000 * limits.UNREAD_SECONDS)
+            self._socket.listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         self._serving = background(self._server.serve([self._socket.listening.dup()]))
 
     async def stop(self) -> None:

@@ -77,12 +77,14 @@ class ModelHandles:
     async def generate(self, name: str, generation: Generation, sender: Sender) -> ReplyItems:
         """Send a request to the model's deployment, and yield its reply. Closing the generator early cancels it.
 
-        If the deployment is lost, the next one is told which tokens the client has, and continues from there.
+        If the deployment is lost, the next one is told which tokens the client has, and continues from there. A reply
+        that is not streamed is yielded as a single delta, however many it arrives in.
         """
         if sender.body_bytes > limits.PROMPT_CHARACTERS:
             await self._check_length(name, generation, sender)
         progress = ReplyProgress()
         has_begun = False
+        gathered: list[Delta] = []
 
         def make_call(is_repeat: bool) -> ModelCall:
             if is_repeat:
@@ -95,12 +97,15 @@ class ModelHandles:
                     if has_begun:
                         yield KeepAlive(replica=None)
                     continue
-                has_begun = True
                 if isinstance(item, Delta):
                     if item.last:
-                        yield item
+                        yield Delta.joined([*gathered, item]) if gathered else item
                         return
                     progress.add(item)
+                    if not generation.stream:
+                        gathered.append(item)
+                        continue
+                has_begun = True
                 yield item
 
     async def tokenize(

@@ -4,6 +4,8 @@ import asyncio
 import secrets
 from contextlib import suppress
 
+from ray.exceptions import RayError
+
 from cluster.controller_link import ControllerLink
 from cluster.errors import ApiError
 from cluster.http.traffic import TrafficMonitor
@@ -55,7 +57,7 @@ class TrafficView:
 
     async def _keep_reporting(self) -> None:
         while True:
-            with suppress(ApiError):
+            with suppress(ApiError, RayError):
                 await self._report()
             await asyncio.sleep(REPORT_SECONDS)
 

@@ -11,6 +11,9 @@ BODY_BYTES_IN_FLIGHT = 512 << 20
 BODY_SECONDS = 300
 """The longest that a client may take to send a body."""
 
+UNREAD_SECONDS = 300
+"""The longest that a client may take nothing of a reply that is waiting for it."""
+
 CHOICES_PER_PROMPT = 128
 CHOICES = 1024
 REPLY_ENTRIES = 1 << 22

@@ -203,6 +203,17 @@ class Choice:
         """Return the joined text of the parts of one kind."""
         return "".join(part.text for part in self.parts if part.kind is kind)
 
+    def extend(self, later: "Choice") -> None:
+        """Append what the next delta has of this choice."""
+        for part in later.parts:
+            part.append_to(self.parts)
+        self.tokens += later.tokens
+        self.scores += later.scores
+        self.scored_prompt_tokens += later.scored_prompt_tokens
+        self.ending = later.ending
+        self.stop = later.stop
+        self.stop_token = later.stop_token
+
 
 @dataclass(frozen=True)
 class Usage:
@@ -216,7 +227,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Delta:
-    """The next piece of a reply. A reply that is not streamed is a single delta."""
+    """The next piece of a reply."""
 
     replica: str  # the group that began the reply
     first_token_at: float
@@ -225,6 +236,17 @@ class Delta:
     last: bool
     omitted: tuple[str, ...] = ()  # the paths of what the chat template left out of the prompt
     weights: WeightsIdentity | None = None  # those that the reply comes from; in its first delta only
+
+    @classmethod
+    def joined(cls, deltas: Sequence["Delta"]) -> "Delta":
+        """Return one delta that holds a whole reply. The choices of `deltas` are used up."""
+        choices: dict[int, Choice] = {}
+        for delta in deltas:
+            for choice in delta.choices:
+                if (earlier := choices.setdefault(choice.index, choice)) is not choice:
+                    earlier.extend(choice)
+        in_order = [choices[index] for index in sorted(choices)]
+        return replace(deltas[0], usage=deltas[-1].usage, choices=in_order, last=True)
 
 
 @dataclass

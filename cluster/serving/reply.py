@@ -15,6 +15,12 @@ from workers.messages import Request, RequestOutput
 KEEP_ALIVE_SECONDS = 10.0
 """A streamed reply that has had nothing to send for this long yields a `KeepAlive`."""
 
+DELTA_ENTRIES = 8192
+"""A reply that is not streamed yields a delta once it has this many tokens and log-probabilities to send.
+
+To pickle a large reply in one piece would stall the deployment, and then the gateway, for seconds.
+"""
+
 
 class EngineClient(Protocol):
     """Runs a request on some group, and keeps `whereabouts` up to date. `Replicas` implements it."""
@@ -36,6 +42,7 @@ class Reply:
         self._builders = [ChoiceBuilder(index, model, task, generation.stop) for index, task in enumerate(tasks)]
         self._unfinished = {index: task.request for index, task in enumerate(tasks)}
         self._changed: set[int] = set()  # the choices that have had output since the last delta
+        self._unsent_entries = 0
         self._has_news = asyncio.Event()  # set when there is a delta to yield, or an error to raise
         self._error: BaseException | None = None
         self._whereabouts = Whereabouts()
@@ -51,7 +58,7 @@ class Reply:
                 del self._unfinished[index]
 
     async def run(self, engines: EngineClient) -> AsyncGenerator[Delta | KeepAlive, None]:
-        """Yield deltas until every choice has finished. A reply that is not streamed is a single delta.
+        """Yield deltas until every choice has finished. Most replies that are not streamed are a single delta.
 
         Closing the generator early cancels every choice, and so does an error in one of them.
         """
@@ -81,9 +88,10 @@ class Reply:
                     if self._first_output is None:
                         self._first_output = _FirstOutput(self._whereabouts.group or "", time.time())
                     self._changed.add(index)
+                    self._unsent_entries += _count_entries(output)
                     if builder.finished:
                         del self._unfinished[index]
-                    if self._generation.stream or not self._unfinished:
+                    if self._generation.stream or not self._unfinished or self._unsent_entries >= DELTA_ENTRIES:
                         self._has_news.set()
                     if builder.finished:
                         return
@@ -96,6 +104,7 @@ class Reply:
         assert self._first_output
         choices = [self._builders[index].take() for index in sorted(self._changed)]
         self._changed.clear()
+        self._unsent_entries = 0
         self._has_news.clear()
         one_per_prompt = self._builders[:: self._generation.n]  # A prompt counts once, however many choices it has.
         usage = Usage(
@@ -115,3 +124,7 @@ class Reply:
             omitted=self._omitted,
             weights=weights,
         )
+
+
+def _count_entries(output: RequestOutput) -> int:
+    return len(output.tokens) + sum(1 + len(each.top) for each in (*output.prompt_logprobs, *output.logprobs))

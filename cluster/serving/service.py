@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from cluster.config import ModelConfig
@@ -140,9 +142,7 @@ class ModelService:
     async def _load_model(self, source: ModelSource) -> ServedModel:
         """Fetch and load the tokenizer and settings. Tell the controller if they can never be used."""
         try:
-            folder = await asyncio.to_thread(
-                unless_stalled, source.location, self._load_timeout, source.fetch_text_files
-            )
+            folder = await self._fetch_text_files(source)
             vocabulary = source.description.vocabulary
             max_length = source.description.limited_to(self._config.max_model_len).max_length
             return await asyncio.to_thread(ServedModel, folder, vocabulary=vocabulary, max_length=max_length)
@@ -151,3 +151,8 @@ class ModelService:
                 config = self._config
                 await self._controller.call("reject_source", config.name, config.fingerprint, source, cause_of(error))
             raise
+
+    async def _fetch_text_files(self, source: ModelSource) -> Path:
+        """Fetch on a thread of this model's own, so that stalled downloads hold up no other model of the deployment."""
+        fetch = partial(unless_stalled, source.location, self._load_timeout, source.fetch_text_files)
+        return await asyncio.get_running_loop().run_in_executor(ThreadPoolExecutor(max_workers=1), fetch)

@@ -65,6 +65,14 @@ def test_a_prompt_that_cannot_fit_by_its_length_is_not_sent_to_the_model(path, m
     assert len(calls) == 2 if status == 200 else (len(calls) == 1 and "4096" in response.json()["error"]["message"])
 
 
+@pytest.mark.parametrize("count", [30_000, 200_000])
+def test_a_body_of_any_length_is_charged_for_its_parsed_values(count, monkeypatch):
+    monkeypatch.setattr(limits, "BODY_BYTES_IN_FLIGHT", 30 * count)
+    with TestClient(gateway(Handle())) as http:
+        responses = [http.post("/v1/completions", json={"model": "m", "prompt": each * count}) for each in ("1,", [1])]
+    assert [response.status_code for response in responses] == [200, 429]
+
+
 class Held(Handle):
     """A deployment that answers large requests only once `go` is set."""
 

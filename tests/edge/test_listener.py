@@ -1,11 +1,13 @@
 """The gateway's own HTTP server and its shared socket, over real connections and without Ray."""
 
 import asyncio
+import json
 import socket
 import subprocess
 import sys
 import tempfile
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
@@ -14,6 +16,8 @@ from ray.serve.config import HTTPOptions
 
 from cluster import shared_socket
 from cluster.http.listener import Listener, ListenerOptions
+from cluster.serving import limits
+from cluster.serving.messages import Choice, PartKind, ReplyPart
 from cluster.shared_socket import SharedSocket, SocketName
 from tests.support.gateway import Handle, gateway
 from tests.support.ray_cluster import ROOT, free_port
@@ -79,6 +83,32 @@ def test_a_request_is_cancelled_when_its_client_leaves(name, stream, caplog):
 
     asyncio.run(scenario())
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has TCP_USER_TIMEOUT")
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_stops_reading_is_dropped_and_does_not_keep_the_gateway_from_stopping(name, stream, monkeypatch):
+    class Wordy(Slow):
+        async def stream(self, message):
+            self.asked.set()
+            for _ in range(30):
+                choice = Choice(0, [ReplyPart(PartKind.TEXT, "x" * (1 << 20))])
+                yield replace(self.items[0], choices=[choice], last=False)
+            yield self.items[0]
+
+    async def scenario():
+        body = json.dumps(BODY | {"stream": stream}).encode()
+        async with listening(name, handle := Wordy()) as (listener, _):
+            with socket.create_connection((name.host, name.port), timeout=30) as deaf:
+                deaf.sendall(b"POST /v1/completions HTTP/1.1\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body))
+                await handle.asked.wait()
+                await listener.stop()
+                with pytest.raises(ConnectionResetError):
+                    while deaf.recv(1 << 20):
+                        pass
+
+    monkeypatch.setattr(limits, "UNREAD_SECONDS", 0.5)
+    asyncio.run(scenario())
 
 
 def test_serves_request_timeout_is_followed(name):

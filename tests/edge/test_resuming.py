@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 from starlette.testclient import TestClient
 
-from cluster.http import models
+from cluster.http import inference, models
+from cluster.serving import reply as replies
 from cluster.serving.model import ServedModel
 from cluster.serving.reply import Reply
 from tests.support.gateway import gateway
@@ -102,6 +103,25 @@ def test_a_stream_is_the_same_wherever_its_deployments_are_lost(model, name):
         lives = [Random(seed).randrange(8), *Random(seed).choices(range(25), k=models.MAX_DEPLOYMENT_LOSSES - 2)]
         disturbed, resumes = streamed(Deployments(model, lives, seed), *BODIES[name])
         assert disturbed == undisturbed and resumes, seed
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_a_large_unstreamed_reply_travels_in_pieces_and_is_the_same_wherever_they_are_lost(model, name, monkeypatch):
+    def whole(deployments):
+        path, body = BODIES[name]
+        with TestClient(gateway(deployments)) as http:
+            reply = http.post(path, json=body | {"model": "m", "max_tokens": 1000}).json()
+        for choice in reply["choices"]:
+            for call in choice.get("message", {}).get("tool_calls", ()):
+                del call["id"]
+        return reply["choices"], reply["usage"]
+
+    in_one_piece = whole(Deployments(model, lives=[1, 0, 0, 0, 0]))
+    monkeypatch.setattr(replies, "DELTA_ENTRIES", 5)
+    monkeypatch.setattr(inference, "HEAVY_BYTES", 0)
+    for seed in range(5):
+        deployments = Deployments(model, lives=[1 + seed, 2], seed=seed)
+        assert whole(deployments) == in_one_piece and not deployments.lives
 
 
 def test_a_request_under_which_every_deployment_is_lost_ends_with_an_error(model):

@@ -1,15 +1,17 @@
 """The gateways' metrics: their text, and their sums across gateways."""
 
+import asyncio
 from collections import Counter
 from types import SimpleNamespace
 
 import prometheus_client
 from prometheus_client.parser import text_string_to_metric_families
+from ray.exceptions import RayError
 from starlette.testclient import TestClient
 
 from cluster.config import parse
 from cluster.errors import ApiError
-from cluster.http import metrics
+from cluster.http import metrics, traffic_view
 from cluster.http.gateway import create_app
 from cluster.http.traffic import LATENCY_BOUNDS_SECONDS, TrafficMonitor
 from cluster.http.traffic_view import TrafficView
@@ -79,3 +81,20 @@ def test_every_gateway_reports_the_sums_of_all_and_they_do_not_fall_when_one_die
 
     controller.is_up = False  # One gateway's own count would read as a reset.
     assert scrape(one) == SimpleNamespace(requests=None, ready=None)
+
+
+def test_a_gateway_goes_on_reporting_after_any_failure_of_a_call(monkeypatch):
+    async def scenario():
+        failures, reported = [RayError(), ApiError(503, "controller_unavailable", "There is none.")], asyncio.Event()
+
+        async def call(*_):
+            if failures:
+                raise failures.pop()
+            reported.set()
+
+        reporting = asyncio.create_task(TrafficView(2, SimpleNamespace(call=call))._keep_reporting())
+        await asyncio.wait_for(reported.wait(), 30)
+        assert not reporting.done()
+
+    monkeypatch.setattr(traffic_view, "REPORT_SECONDS", 0)
+    asyncio.run(scenario())
