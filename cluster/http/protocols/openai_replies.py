@@ -95,7 +95,7 @@ class CompletionWriter(ChoicesWriter):
         return {
             "tokens": [score.text for score in scores],
             "token_logprobs": [finite_logprob(score) for score in scores],
-            "top_logprobs": [_top_logprobs(score) for score in scores],
+            "top_logprobs": (_top_logprobs(score) for score in scores),
             "text_offset": offsets,
         }
 

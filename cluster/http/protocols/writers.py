@@ -22,7 +22,7 @@ def sse_event(body: Json, named: bool = False) -> str:
 
     The JSON is in ASCII, so that no character of the text can pass for the end of a line.
     """
-    data = f"data: {json.dumps(body, separators=(',', ':'))}\n\n"
+    data = f"data: {json.dumps(body, separators=(',', ':'), default=list)}\n\n"
     return f"event: {body['type']}\n{data}" if named else data
 
 
@@ -30,13 +30,16 @@ def finite_logprob(score: TokenScore) -> float | None:
     return None if score.logprob is None else max(score.logprob, MIN_LOGPROB)
 
 
-def scored_tokens(scores: list[TokenScore]) -> list[Json]:
-    """Return the log-probabilities of tokens in the shape of OpenAI's chat completions."""
+def scored_tokens(scores: list[TokenScore]) -> Iterator[Json]:
+    """Return the log-probabilities of tokens in the shape of OpenAI's chat completions.
+
+    Each is made only as the JSON is written. Millions at once would stall the gateway in garbage collections.
+    """
 
     def entry(score: TokenScore) -> Json:
         return {"token": score.text, "logprob": finite_logprob(score), "bytes": list(score.bytes)}
 
-    return [entry(score) | {"top_logprobs": [entry(top) for top in score.top]} for score in scores]
+    return (entry(score) | {"top_logprobs": [entry(top) for top in score.top]} for score in scores)
 
 
 class ReplyWriter(ABC):
@@ -47,7 +50,7 @@ class ReplyWriter(ABC):
 
     @abstractmethod
     def whole(self, delta: Delta) -> Json:
-        """Return the JSON of a reply that is not streamed, all of which is in `delta`."""
+        """Return the JSON of a reply that is not streamed, all of which is in `delta`. A list may be an iterator."""
 
     @abstractmethod
     def events(self, delta: Delta) -> str:
