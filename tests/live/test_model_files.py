@@ -92,7 +92,7 @@ def test_a_tokenizer_in_any_form_tokenises_and_follows_a_grammar(server, name):
     reply = client.post("/v1/chat/completions", model=model, messages=messages, response_format=schema, seed=0)
     (choice,) = reply["choices"]
     assert choice["finish_reason"] == "stop" and re.fullmatch('"(the|an) end"', choice["message"]["content"].strip())
-    deployments = [each for each in family_of(server.process) if f"hub-{name}" in " ".join(each.cmdline())]
+    deployments = [each for each in family_of(server.process) if "on-demand" in " ".join(each.cmdline())]
     assert deployments and not any(map(has_torch, deployments))
 
 
