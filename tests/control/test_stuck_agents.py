@@ -95,6 +95,21 @@ async def test_a_joining_node_pauses_no_load_but_is_awaited_before_a_refusal():
     assert (await world.call("load", "wide"))["state"] == "ready"
 
 
+@pytest.mark.parametrize(
+    ("fields", "start_seconds", "status"),
+    [({}, 20, "ok"), ({"timeout": 1}, 20, "timeout"), ({"dry_run": True}, 20, "rejected"), ({}, 1e9, "rejected")],
+)
+async def test_a_rebuild_awaits_a_node_whose_agent_is_being_replaced(fields, start_seconds, status):
+    world = World({"m": {}}, nodes=(1,))
+    await world.call("load", "m")
+    machine = home(world, "m")
+    machine.start_seconds = start_seconds
+    machine.agent.die()
+    await sleep(8)
+    reply = await world.call("rebuild", RebuildRequest("m", "", num_tokens=4096, **fields))
+    assert (reply["status"], reply["revision"]) == (status, int(status == "ok"))
+
+
 async def test_a_node_whose_agent_never_starts_is_named_once_and_not_awaited_for_ever():
     world = World({"wide": WIDE}, nodes=(1,))
     await world.call("cluster")

@@ -10,7 +10,7 @@ from cluster.control.fleet import Fleet
 from cluster.control.model_record import CrashStreak, ModelRecord
 from cluster.control.nodes import Nodes
 from cluster.control.orders import StopOrder
-from cluster.control.rebuild.target import plan_rebuild
+from cluster.control.rebuild.target import NoPlace, plan_rebuild
 from cluster.control.rebuild.transaction import RebuildTransaction
 from cluster.control.runtime import ClusterRuntime
 from cluster.rebuild_request import RebuildRequest, RebuildStatus
@@ -55,6 +55,12 @@ class RebuildCoordinator:
         """Run a rebuild to its end, and return the cache report with its status."""
         if not _began(model, request):
             await self._refresh(model)
+            deadline = self._runtime.now() + request.timeout
+            while self._awaits_node(model, request):
+                if self._runtime.now() >= deadline:
+                    error = "the time limit passed before a node had room for the model"
+                    return reports.cache_report(self._fleet, model) | {"status": RebuildStatus.TIMEOUT, "error": error}
+                await asyncio.sleep(POLL_SECONDS)
         # Nothing is awaited between reading the ledger and opening the transaction, so no bytes are promised twice.
         if not _began(model, request) and (answer := self._begin(model, request)):
             return reports.cache_report(self._fleet, model) | answer
@@ -75,6 +81,16 @@ class RebuildCoordinator:
             if (model.revision, model.is_rebuilding) == before:
                 break
         return reports.cache_report(self._fleet, model)
+
+    def _awaits_node(self, model: ModelRecord, request: RebuildRequest) -> bool:
+        """Say whether it is too early to reject a rebuild, because a node that is about to report may bring room."""
+        if request.dry_run or model.is_rebuilding or not self._fleet.expected:
+            return False
+        try:
+            plan_rebuild(self._fleet, model, request)
+        except ValueError as error:
+            return isinstance(error, NoPlace)
+        return False
 
     def _begin(self, model: ModelRecord, request: RebuildRequest) -> reports.Json | None:
         """Start the transaction and return None, or return the answer to a request that changes nothing."""

@@ -16,6 +16,10 @@ _WINDOW_FIELDS = ("swa_num_tokens", "num_swa_pages", "swa_full_tokens_ratio")
 _KEYS = ("num_tokens", "swa_num_tokens", "swa_full_tokens_ratio", "max_prefill_length")
 
 
+class NoPlace(SizingError):
+    """The cluster has no devices for the model, whatever size is asked for."""
+
+
 def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> tuple[ModelSize, ModelSize]:
     """Return the present size and the target size, or raise a `ValueError` that gives the valid range."""
     if model.source is None:
@@ -28,7 +32,7 @@ def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> t
         ledger = Ledger(fleet, replace(model, rebuilt=None))  # Its present size may be what no longer fits.
     room = ledger.room()
     if not present or not room:
-        raise SizingError(f"the model cannot be placed: {ledger.obstacle()}")
+        raise NoPlace(f"the model cannot be placed: {ledger.obstacle()}")
     changes = _changes(request, present)
     keys = present.keys.model_copy(update=changes)
     live_ratio = request.swa_full_tokens_ratio is not None or (present.live_ratio and "swa_num_tokens" not in changes)
