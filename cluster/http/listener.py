@@ -97,9 +97,8 @@ class Listener:
 
     async def start(self) -> None:
         self._socket = await asyncio.to_thread(SharedSocket.open, self.socket_name)
-        if (
-            sys.platform == "linux"
-        ):  # Each connection inherits this, and the kernel ends one whose client stops reading.
+        if sys.platform == "linux":
+            # Each connection inherits this option, with which the kernel ends one whose client stops reading.
             milliseconds = int(1000 * limits.UNREAD_SECONDS)
             self._socket.listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         self._serving = background(self._server.serve([self._socket.listening.dup()]))

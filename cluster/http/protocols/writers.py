@@ -20,7 +20,7 @@ def new_id(prefix: str) -> str:
 def sse_event(body: Json, named: bool = False) -> str:
     """Format one server-sent event. If `named`, the body's `type` is also the event's name.
 
-    The JSON is in ASCII, so that no character of the text can pass for the end of a line.
+    The JSON is in ASCII, so that no character of the text can pass for the end of a line. An iterator becomes a list.
     """
     data = f"data: {json.dumps(body, separators=(',', ':'), default=list)}\n\n"
     return f"event: {body['type']}\n{data}" if named else data
