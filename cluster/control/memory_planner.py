@@ -9,12 +9,10 @@ from cluster.state import Device
 from kvcache import sizing
 from kvcache.dtype import DType
 from kvcache.sizing import Defaults, Sizing, SizingError
-from workers.kernels.gpu import needs as gpu_needs
-from workers.model.description import MAX_TILE_FLOATS, CompressedAttention, DenseMLP, ModelDescription, MoE, RoPE, find
+from workers.kernels.working_memory import working_bytes
+from workers.model.description import ModelDescription
 from workers.model.sharding import page_cost, shards
 from workers.spec import DeviceKind
-
-_FLOAT_BYTES = 4
 
 DEFAULTS = {
     DeviceKind.CPU: Defaults(max_running_requests=32, max_prefill_length=128, cache_bytes=1 << 30),
@@ -51,7 +49,15 @@ class MemoryPlanner:
             down_to_floor=down_to_floor,
         )
         self._weights = weight_bytes(config, model, self._dtype)
-        self._working = self._working_bytes(model)
+        self._working = working_bytes(
+            model,
+            kind=device.kind,
+            memory=device.memory,
+            cost=self._cost,
+            tp_size=config.tensor_parallel_size,
+            running=config.max_running_requests or self._defaults.max_running_requests,
+            prefill=config.max_prefill_length or self._defaults.max_prefill_length,
+        )
         self._fixed = self._weights + self._working
         self._plans: dict[int, MemoryPlan] = {}  # by room
 
@@ -91,34 +97,6 @@ class MemoryPlanner:
         left_over = max(0, spare - max(guests, default=0))
         sharers = 1 + len(pinned) + bool(guests)
         return self.least_bytes + left_over // sharers
-
-    def _working_bytes(self, model: ModelDescription) -> int:
-        """Estimate one step's activations and logits, and the RoPE tables, all in float32."""
-        running = self._config.max_running_requests or self._defaults.max_running_requests
-        rows = running + (self._config.max_prefill_length or self._defaults.max_prefill_length)
-        tp_size = self._config.tensor_parallel_size
-        row_bytes = _FLOAT_BYTES * _floats_per_row(model, tp_size)
-        logit_bytes = _FLOAT_BYTES * 2 * running * model.vocabulary
-        # Where queries are scaled by their position, they have a table of their own.
-        rope_columns = sum(rope.rotary_dim * (2 if rope.query_growth else 1) for rope in set(find(model, RoPE)))
-        common = rows * row_bytes + logit_bytes + _FLOAT_BYTES * model.max_length * rope_columns
-        if self._device.kind is DeviceKind.GPU:
-            return common + gpu_needs.extra_bytes(model, tp_size, running, row_bytes, self._cost, self._device.memory)
-        if any(find(model, CompressedAttention)):
-            return common + _FLOAT_BYTES * 8 * MAX_TILE_FLOATS
-        return common
-
-
-def _floats_per_row(model: ModelDescription, tp_size: int) -> int:
-    """Count one token's activations: the hidden states with their copies, and the widest block."""
-    streams = model.merge.streams if model.merge else 1
-    embeddings = model.layer_embeddings.table.inputs if model.layer_embeddings else 0
-    widest = max(
-        *(4 * layer.attention.heads * layer.attention.head_dim // tp_size for layer in model.layers),
-        *(4 * block.up.outputs // tp_size for block in find(model, DenseMLP)),
-        *(2 * block.router.top_k * (model.hidden + block.downs.inputs) for block in find(model, MoE)),
-    )
-    return (4 + 4 * streams) * model.hidden + 4 * embeddings + widest
 
 
 def _fastest_dtype(model: ModelDescription, device: Device) -> DType:

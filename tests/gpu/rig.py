@@ -30,9 +30,12 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 """The allowed error, relative to the largest value of a row."""
 
 _GPU = device_of(Seat(DeviceKind.GPU))
-_BEFORE_AMPERE = torch.cuda.is_available() and Chip.of(_GPU).capability < (8, 0)
-DTYPES = ["float16"] if _BEFORE_AMPERE else ["float32", "float16", "bfloat16"]
-"""The dtypes in which every case can run on this machine."""
+
+
+def dtypes():
+    """Return the dtypes in which every case can run on this machine."""
+    before_ampere = torch.cuda.is_available() and Chip.of(_GPU).capability < (8, 0)
+    return ["float16"] if before_ampere else ["float32", "float16", "bfloat16"]
 
 
 def layout_of(layers, dtype, window=None, page_size=16):

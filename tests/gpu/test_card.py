@@ -5,10 +5,8 @@ import torch
 
 pytest.importorskip("triton")
 
+from tests.gpu import on_card
 from tests.gpu.serving import check_that_only_the_fetch_waits
-from tests.support.engines import generate_and_check, rebuild, running
-from tests.support.models import tokens
-from workers.spec import DeviceKind
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 
@@ -19,10 +17,8 @@ def test_no_step_and_no_free_waits_for_the_card_but_to_fetch_tokens(tiny):
 
 
 def test_a_shrink_gives_memory_back_to_the_driver_and_the_graphs_go_on(tiny):
-    with running(tiny("llama"), kind=DeviceKind.GPU, num_tokens=1 << 19) as engine:
-        torch.cuda.empty_cache()
-        large = engine.cache.geometry
-        before = torch.cuda.memory_reserved()
-        rebuild(engine, full_pages=large.full_pages // 4)
-        assert before - torch.cuda.memory_reserved() == pytest.approx(0.75 * large.bytes, rel=0.05)
-        generate_and_check(engine, tiny("llama"), [tokens(20, seed=0)], 8)
+    on_card.check_that_a_shrink_returns_memory(tiny("llama"))
+
+
+def test_pages_return_from_the_pinned_host_tier(tiny):
+    on_card.check_the_pinned_host_tier(tiny("gemma3"))

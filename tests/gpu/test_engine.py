@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 pytest.importorskip("triton")
 
 from tests.gpu.recording import RecordedGraph, recorded_graphs
-from tests.gpu.rig import DTYPES
+from tests.gpu.rig import dtypes
 from tests.gpu.serving import check_accuracy, check_across_a_rebuild, check_that_only_the_fetch_waits, on_triton
 from tests.support.cases import sampled
 from tests.support.engines import generate, generate_and_check
@@ -66,7 +66,7 @@ def test_a_request_whose_scores_overflow_ends_alone_and_spoils_no_page(tiny, tmp
 
 @pytest.mark.slow
 def test_half_precision_is_as_accurate_as_that_of_transformers(tiny):
-    check_accuracy(tiny("qwen3"), DTYPES[-1])
+    check_accuracy(tiny("qwen3"), dtypes()[-1])
 
 
 @pytest.mark.slow

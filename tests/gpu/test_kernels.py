@@ -9,7 +9,7 @@ import torch
 pytest.importorskip("triton")
 
 from tests.gpu.cases import CASES, IndexerShape, compressed_attention
-from tests.gpu.rig import DTYPES, check
+from tests.gpu.rig import check, dtypes
 from tests.support.cases import sampled
 from workers.kernels.gpu import indexer
 
@@ -27,7 +27,7 @@ ALWAYS = [
 ]
 
 
-@pytest.mark.parametrize(("case", "dtype"), sampled(product(CASES, DTYPES), ALWAYS))
+@pytest.mark.parametrize(("case", "dtype"), sampled(product(CASES, dtypes()), ALWAYS))
 def test_a_kernel_matches_the_reference(case, dtype):
     check(CASES[case], getattr(torch, dtype))
 

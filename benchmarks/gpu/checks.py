@@ -1,0 +1,51 @@
+"""The checks: engines against transformers, kernels against the reference kernels, and what only a card can show."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+import transformers
+
+from benchmarks.gpu import card
+from benchmarks.gpu.jobs import Job
+from tests.gpu import on_card, rig, serving
+from tests.gpu.cases import CASES
+from tests.support.models import TINY, write_tiny
+
+
+def jobs() -> Iterator[Job]:
+    """Yield the checks, with those that say most about the whole first."""
+    dtypes = card.dtypes()
+
+    def engine(name: str, check: Callable[..., None], family: str, **options: object) -> Job:
+        return Job(f"check engine {name}", partial(_with_tiny_model, partial(check, **options), family))
+
+    yield engine(f"accuracy in {dtypes[-1]}", serving.check_accuracy, "qwen3", dtype=dtypes[-1])
+    for family in ("gemma3", "gpt_oss", "deepseek_v4"):
+        yield engine(f"{family} waits only for tokens", serving.check_that_only_the_fetch_waits, family)
+    if card.IS_REAL:
+        yield engine("shrink returns memory", on_card.check_that_a_shrink_returns_memory, "llama")
+        yield engine("pinned host tier", on_card.check_the_pinned_host_tier, "gemma3")
+    for family in reversed(TINY):
+        yield engine(f"{family} across a rebuild", _across_a_rebuild, family, tp_size=1)
+    for family in ("llama", "gpt_oss", "deepseek_v4") if torch.cuda.device_count() > 1 else ():
+        yield engine(f"{family} on two cards", _across_a_rebuild, family, tp_size=2)
+    for dtype in reversed(dtypes):
+        for name, case in reversed(CASES.items()):
+            yield Job(f"check kernel {name} {dtype}", partial(rig.check, case, getattr(torch, dtype)))
+
+
+def _with_tiny_model(check: Callable[[Path], None], family: str) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = write_tiny(family, Path(name))
+        if family == "gpt_oss" and not hasattr(transformers.GptOssConfig, "swiglu_limit"):
+            # transformers 5.17 clamps at 7, whatever the config says.
+            transformers.GptOssConfig.from_pretrained(folder, swiglu_limit=7.0).save_pretrained(folder)
+        check(folder)
+
+
+def _across_a_rebuild(folder: Path, tp_size: int) -> None:
+    with serving.on_triton(folder, tp_size=tp_size) as engine:
+        serving.check_across_a_rebuild(engine, folder)

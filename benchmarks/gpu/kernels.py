@@ -1,0 +1,143 @@
+"""Times the kernels at the shapes of real models, beside the card's roofline and PyTorch's fused attention."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from benchmarks.gpu.card import DEVICE, IS_REAL, Card, size
+from benchmarks.gpu.jobs import Job
+from kvcache.layout import FULL_POOL, Entry, LayerCache
+from tests.gpu.rig import TOLERANCES, Rig, layout_of, storage_of
+from workers.batch import Batch
+from workers.kernels.gpu import attention, pages, rowwise
+from workers.kernels.gpu.chip import Chip
+from workers.kernels.gpu.device_batch import DeviceBatch
+from workers.kernels.gpu.sampling import sample
+from workers.kernels.interface import AttentionLayer, Expert, PackedWeights, Weights
+from workers.messages import Sampling
+from workers.model.description import Activation, ActivationKind
+from workers.model.sharding import HeadShard
+from workers.model.tensors import FP4
+
+PAGE_SIZE = 16
+HEADS = [(32, 8, 128), (64, 8, 64), (8, 4, 256), (8, 2, 512)] if IS_REAL else [(4, 2, 32)]
+"""Query heads, KV heads and `head_dim`."""
+
+BATCHES = [(1, 32768, 1), (32, 4096, 1), (256, 1024, 1), (1, 4096, 4096)] if IS_REAL else [(2, 160, 1), (1, 48, 48)]
+"""Requests, their length, and how many of each one's tokens are computed."""
+
+
+def jobs() -> Iterator[Job]:
+    for heads, kv_heads, head_dim in HEADS:
+        name = f"time kernel attention, {heads} heads on {kv_heads} of head_dim {head_dim}"
+        yield Job(name, partial(_time_attention, heads=heads, kv_heads=kv_heads, head_dim=head_dim))
+    yield Job("time kernel MoE", _time_moe)
+    yield Job("time kernel norm, activation and sampling", _time_small_kernels)
+
+
+def _time_attention(heads: int, kv_heads: int, head_dim: int) -> None:
+    card = Card()
+    for requests, length, rows in BATCHES:
+        inputs = AttentionInputs(
+            card, heads=heads, kv_heads=kv_heads, head_dim=head_dim, requests=requests, length=length, rows=rows
+        )
+        inputs.check()
+        label = f"{'prefill' if rows > 1 else 'decode'} of {requests} x {length:,} tokens"
+        for name, work in ((label, inputs.ours), ("  scaled_dot_product_attention", inputs.theirs)):
+            card.report(name, card.seconds(work), inputs.moved_bytes, inputs.flops)
+
+
+class AttentionInputs:
+    """The same entries twice: in pages out of order for Muntin, and side by side for PyTorch."""
+
+    def __init__(
+        self, card: Card, *, heads: int, kv_heads: int, head_dim: int, requests: int, length: int, rows: int
+    ) -> None:
+        entry = Entry(FULL_POOL, (2, kv_heads, head_dim))
+        group = heads // kv_heads
+        count = requests * length // PAGE_SIZE
+        layout = layout_of([LayerCache((entry,))], card.dtype, page_size=PAGE_SIZE)
+        self._storage = storage = storage_of(layout, count, DEVICE)
+        ids = torch.randperm(count).int().numpy()
+        entries = card.random(requests * length, *entry.shape)
+        slots = np.arange(requests * length) % PAGE_SIZE
+        storage.pools[FULL_POOL].write(ids.repeat(PAGE_SIZE), layout.region(0), slots, entries)
+        positions = np.tile(np.arange(length - rows, length), requests)
+        batch = Batch(
+            tokens=positions,
+            positions=positions,
+            table_starts=np.arange(requests).repeat(rows) * (length // PAGE_SIZE),
+            pages=np.stack([ids, ids]),
+            sampled=positions[:0],
+        )
+        device_batch = DeviceBatch(batch, pages.empty_tables(storage, count), max_length=length)
+        pages.fill_tables(batch, storage, device_batch.pages)
+        layer = AttentionLayer(
+            heads=HeadShard(range(heads), range(kv_heads), group),
+            head_dim=head_dim,
+            scale=head_dim**-0.5,
+            window=None,
+            region=layout.region(0),
+        )
+        queries = card.random(requests * rows, heads, head_dim)
+        self.ours = partial(attention.attend, queries, layer, device_batch, PAGE_SIZE, Chip.of(DEVICE))
+
+        keys, values = entries.unflatten(0, (requests, length)).permute(2, 0, 3, 1, 4).contiguous()
+        attend = functional.scaled_dot_product_attention
+        if rows == 1:  # A group's heads become the rows of one head, so that each entry is read once.
+            self.theirs = partial(attend, queries.unflatten(1, (kv_heads, -1)), keys, values)
+            self._expected = self.theirs().flatten(1, 2)
+        else:
+            keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
+            self.theirs = partial(attend, queries.transpose(0, 1)[None], keys, values, is_causal=True)
+            self._expected = self.theirs()[0].transpose(0, 1)
+        self.moved_bytes = entries.nbytes + 2 * queries.nbytes
+        self.flops = 4 * requests * rows * (length - rows / 2) * heads * head_dim
+
+    def check(self) -> None:
+        error = (self.ours() - self._expected).abs().max() / self._expected.abs().max()
+        assert error <= TOLERANCES[self._expected.dtype], f"the results differ by {error:.2g}"
+
+
+def _time_moe() -> None:
+    """A layer of gpt-oss-20b, which takes 4 of 32 experts for each row."""
+    card = Card()
+    kernels = Rig(card.dtype).start()
+    width = size(2880, 32)
+    count = size(32, 4)
+    codes = torch.randint(256, (width, width // 2), device=DEVICE).byte()
+    scales = torch.full((width, width // 32), 120, device=DEVICE).byte()
+    for label, weights, row_bytes in (
+        ("floats", Weights(card.random(width, width) / width), width * card.dtype.itemsize),
+        ("FP4", PackedWeights(codes, None, scales, FP4), FP4.row_bytes(width)),
+    ):
+        experts = kernels.experts([Expert(weights, weights, weights)] * count)
+        for rows in (1, 32, 4096) if IS_REAL else (2,):
+            routing_weights, chosen = torch.rand(rows, count, device=DEVICE).topk(4)
+            routes = torch.cat([chosen, routing_weights], dim=1)
+            work = partial(kernels.moe, card.random(rows, width), routes, experts, Activation(ActivationKind.SILU))
+            moved_bytes = len(chosen.unique()) * 3 * width * row_bytes
+            card.report(f"{label}, {rows:,} rows", card.seconds(work), moved_bytes, flops=24 * rows * width**2)
+
+
+def _time_small_kernels() -> None:
+    card = Card()
+    rig = Rig(card.dtype)
+    kernels = rig.start()
+    count = size(8192, 4)
+    hidden_states = card.random(count, 4096).float()
+    card.report("norm", card.seconds(partial(kernels.norm, hidden_states, rig.norm(4096))), 1.5 * hidden_states.nbytes)
+    inner = card.random(count, 2 * 14336)
+    activate = partial(rowwise.activate, inner, Activation(ActivationKind.SILU), gated=True, chip=Chip.of(DEVICE))
+    card.report("activation", card.seconds(activate), 1.5 * inner.nbytes)
+    samplings = {"greedy": Sampling(), "top-p": Sampling(0.8, top_p=0.95), "top-k": Sampling(1, top_k=50)}
+    for rows in (1, 256) if IS_REAL else (1,):
+        logits = 3 * card.random(rows, size(128_256, 300)).float()
+        for label, sampling in samplings.items():
+            work = partial(sample, logits, [sampling] * rows, range(rows))
+            work()
+            kernel_seconds = card.trace(work).seconds_by_kernel.total()  # No graph can hold its upload.
+            card.report(f"{label} sampling, {rows} rows", kernel_seconds, logits.nbytes)
