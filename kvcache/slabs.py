@@ -27,6 +27,12 @@ def allocate(elements: int, dtype: torch.dtype, device: torch.device) -> torch.T
     return torch.frombuffer(memory, dtype=dtype)
 
 
+def _release_spare_memory(device: torch.device) -> None:
+    """Return to a GPU's driver the blocks that torch's allocator holds but does not use."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
 class Slabs:
     """One pool's memory, which kernels reach through a table of the slabs' addresses.
 
@@ -62,6 +68,7 @@ class Slabs:
             raise MemoryError(f"a pool has at most {MAX_SLABS} slabs")
         del self._slabs[count:]
         self.addresses[count:].zero_()
+        _release_spare_memory(self._device)  # or a new slab may be cut from a larger block, and pin all of it
         for index in range(max(0, len(self._slabs) - 1), count):
             rows = min(self.slab_pages, pages - index * self.slab_pages)
             former = self._slabs[index : index + 1]
@@ -119,12 +126,7 @@ class KVStorage:
 
     def resize(self, geometry: Geometry) -> None:
         """Resize every pool. Shrinking comes first, so that bytes can pass between pools on a full device."""
-        self._release_spare_memory()  # or a slab may be cut from a larger block, which could then never be released
         growth = {pool: geometry.pages[pool] - slabs.pages for pool, slabs in self.pools.items()}
         for pool in sorted(growth, key=growth.__getitem__):
             self.pools[pool].resize(geometry.pages[pool])
-            self._release_spare_memory()
-
-    def _release_spare_memory(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
+        _release_spare_memory(self.device)
