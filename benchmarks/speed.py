@@ -1,7 +1,7 @@
 """The load generator: throughput and latency of OpenAI-compatible servers.
 
-The workloads take turns, round by round, and so do several servers. An idle server still takes CPU from the one that is
-measured, so servers that share a machine should be run and measured one at a time.
+The workloads take turns, round by round, and so do servers that are already running. An idle server still takes CPU
+from the one that is measured, so give `--start` for servers that share a machine: each is then run and measured alone.
 """
 
 import argparse
@@ -22,11 +22,15 @@ from urllib.error import HTTPError
 import numpy as np
 
 from benchmarks.client import BadReply, Timing, call, complete, tokens
-from benchmarks.workloads import STANDARD, Workload, streams
+from benchmarks.started import started
+from benchmarks.workloads import STANDARD, Workload
 
 PERCENTILES = (50, 90, 99)
 SETTLE_SECONDS = 0.3
 """A server's threads may spin for a moment after its last step."""
+
+WARM_UP_SECONDS = 10
+"""A server that has just become ready may still be at work, such as warming spare processes."""
 
 Round = tuple[float, list[Timing]]
 
@@ -61,9 +65,23 @@ def measure(servers: list[Server], workloads: dict[str, Workload], rounds: int) 
             time.sleep(SETTLE_SECONDS)
             start = time.perf_counter()
             with _blaming(server.url):
-                timings = workload(partial(complete, server.url, server.model))
+                timings = workload.send(partial(complete, server.url, server.model))
             taken[name, server.name].append((time.perf_counter() - start, timings))
     return [_summarise(*names, each) for names, each in taken.items()]
+
+
+def measure_alone(
+    urls: dict[str, str], commands: dict[str, str], model: str | None, workloads: dict[str, Workload], rounds: int
+) -> list[Result]:
+    """Start, measure and stop each server in turn. The first is measured again at the end, so that drift shows."""
+    first, *others = urls
+    turns = {name: name for name in urls} | ({f"{first} again": first} if others else {})
+    results = []
+    for label, name in turns.items():
+        with started(commands[name], urls[name]):
+            time.sleep(WARM_UP_SECONDS)
+            results += measure([_server(label, urls[name], model)], workloads, rounds)
+    return sorted(results, key=lambda result: list(workloads).index(result.workload))
 
 
 def _summarise(workload: str, server: str, rounds: list[Round]) -> Result:
@@ -92,12 +110,16 @@ def _blaming(url: str) -> Iterator[None]:
         raise SystemExit(f"{url} failed: {error}") from None
 
 
-def _server(argument: str, model: str | None) -> Server:
+def _name_and_url(argument: str) -> tuple[str, str]:
     if not (parts := re.fullmatch(r"(?:([^=/]+)=)?(https?://.+?)(?:/v1)?/?", argument)):
         raise SystemExit(f"{argument!r} is not a URL such as http://127.0.0.1:8000")
     name, url = parts.groups()
+    return name or url, url
+
+
+def _server(name: str, url: str, model: str | None) -> Server:
     with _blaming(url):
-        return Server(name or url, url, model or _first_model(url))
+        return Server(name, url, model or _first_model(url))
 
 
 def _first_model(url: str) -> str:
@@ -135,6 +157,14 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("servers", nargs="+", metavar="[NAME=]URL", help="such as muntin=http://127.0.0.1:8000")
     parser.add_argument("--model", help="default: the first that each server lists")
+    parser.add_argument(
+        "--start",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("NAME", "COMMAND"),
+        help="how to start that server; given for every server, they run one at a time",
+    )
     load = parser.add_mutually_exclusive_group()
     load.add_argument("--only", nargs="+", choices=STANDARD, default=list(STANDARD), help="of the standard workloads")
     load.add_argument("--streams", nargs="+", type=_positive, metavar="N", help="instead, sweep the number of clients")
@@ -150,12 +180,19 @@ def main(arguments: list[str] | None = None) -> None:
     if options.plot and not find_spec("matplotlib"):
         parser.error("--plot needs matplotlib: pip install '.[plot]'")
 
-    shape = options.prompt_tokens, options.reply_tokens, options.requests
-    sweep = {f"{count} at once": streams(count, *shape) for count in options.streams or ()}
-    servers = [_server(argument, options.model) for argument in options.servers]
-    if len({server.name for server in servers}) < len(servers):
+    urls = dict(map(_name_and_url, options.servers))
+    if len(urls) < len(options.servers):
         parser.error("two servers have the same name")
-    results = measure(servers, sweep or {name: STANDARD[name] for name in options.only}, options.rounds)
+    if options.start and sorted(name for name, _ in options.start) != sorted(urls):
+        parser.error(f"--start must be given once for each of {', '.join(urls)}, or not at all")
+
+    shape = {"prompt": options.prompt_tokens, "reply": options.reply_tokens, "requests": options.requests}
+    sweep = {f"{count} at once": Workload(clients=count, **shape) for count in options.streams or ()}
+    workloads = sweep or {name: STANDARD[name] for name in options.only}
+    if options.start:
+        results = measure_alone(urls, dict(options.start), options.model, workloads, options.rounds)
+    else:
+        results = measure([_server(name, url, options.model) for name, url in urls.items()], workloads, options.rounds)
     print_table(results)
     if options.json:
         options.json.write_text(json.dumps([asdict(result) for result in results], indent=1))

@@ -178,5 +178,5 @@ print(json.dumps([ROWS, output.tokens, [each.chosen for each in output.logprobs]
     printed = subprocess.check_output(command, env=haswell, cwd=Path(__file__).parents[2])
     rows, reply, reported = json.loads(printed)
     exact = oracle.logprobs(tiny("gemma3"), PROMPTS[3], reply)[range(20), reply]
-    assert rows == 2
+    assert rows == 6
     assert (torch.tensor(reported) - exact).abs().mean() < 0.03

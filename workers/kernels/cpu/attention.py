@@ -1,16 +1,27 @@
-"""Paged attention that reads the KV cache in place, with RoPE, GQA, sliding windows, sinks and soft caps.
+"""Paged attention that reads the KV cache in place, with GQA, sliding windows, sinks and soft caps.
 
-A layer's region of a page is a row of blocks: for each 16 positions and each KV head, their keys and then their
-values. Both lie as the operands of a register tile. Keys are [word along the head, position]; values are
-[word along the positions, element of the head].
-
-A task is one KV head of one span: the rows of a request that fall into one block. With grouped-query attention (GQA),
-all query heads of that KV head go through a tile together, so a page is read once for all of them. Prefill and decode
-use the same kernel. As in FlashAttention, the softmax is computed online, one chunk of keys at a time.
+A task is one KV head of one item, which `attention_plan` describes. With grouped-query attention (GQA), all query heads
+of that KV head go through a tile together, so a page is read once for all of them. Prefill and decode use the same
+kernel. As in FlashAttention, the softmax is computed online, one chunk of keys at a time. Scores are scaled by log2(e),
+so that `exp2` can be used.
 """
 
+from math import e, log2
+from typing import NamedTuple
+
+from workers.kernels.cpu.attention_plan import (
+    BLOCK,
+    FIRST_MEMBER,
+    ITEM_SIZE,
+    MAX_GROUP_ROWS,
+    MEMBER_COUNT,
+    PART,
+    PARTS,
+    SHARED_PAGES,
+    SLOT,
+)
 from workers.kernels.cpu.jit import kernel
-from workers.kernels.cpu.rowwise import normalise
+from workers.kernels.cpu.kv_write import kv_block, norm_and_rope
 from workers.kernels.cpu.simd import (
     LANES,
     Pointer,
@@ -18,6 +29,7 @@ from workers.kernels.cpu.simd import (
     addresses,
     elements,
     exp,
+    exp2,
     floats,
     integers,
     keep_lanes,
@@ -31,81 +43,46 @@ from workers.kernels.cpu.simd import (
     splat,
     store,
 )
+from workers.kernels.cpu.sync import atomic_add
 from workers.kernels.cpu.tape import Instruction, StepRecord
-from workers.kernels.cpu.tile import COLUMNS, ROWS, Tile, accumulate, by_rows, store_tile
+from workers.kernels.cpu.tile import COLUMNS, ROWS, Tile, accumulate, by_rows, next_tile_rows, store_tile, tile_columns
 
-BLOCK = LANES
 CHUNK_BLOCKS = 16
 """Blocks scored at a time. The softmax is carried from chunk to chunk."""
 
 CHUNK = CHUNK_BLOCKS * BLOCK
+LOG2_E = log2(e)
 
-# The online softmax state that a query carries from chunk to chunk is three vectors. The first is its largest score.
-STATE_SUMS = LANES  # the offset of its sums of weights
-STATE_RESCALE = 2 * LANES  # the offset of the factor by which the last chunk shrank what came before
-STATE_SIZE = 3 * LANES
+# The online softmax state that a query carries from chunk to chunk. It begins with a vector of its largest score.
+STATE_SUMS = LANES  # the offset of a vector of its sums of weights
+STATE_RESCALE = 2 * LANES  # of a vector of the factor by which the last chunk shrank what came before
+STATE_RESULT = 3 * LANES  # of its weighted sum of values, which has `head_dim` elements
+
+
+def partial_floats(head_dim: int, heads_per_kv_head: int) -> int:
+    """Return the room that one part of a split group needs: a count of the finished parts, and its queries' states."""
+    return LANES + MAX_GROUP_ROWS * heads_per_kv_head * (STATE_RESULT + head_dim)
 
 
 def scratch_bytes(head_dim: int, heads_per_kv_head: int) -> int:
     """Return the scratch space that one thread needs for `attend`."""
-    queries = BLOCK * heads_per_kv_head + ROWS
-    return 4 * (ROWS * (2 * CHUNK + COLUMNS) + 4 * LANES + head_dim + queries * (2 * head_dim + STATE_SIZE))
+    queries = MAX_GROUP_ROWS * heads_per_kv_head
+    return 4 * (2 * ROWS * CHUNK + (ROWS + 1) * head_dim + 6 * LANES + queries * (2 * head_dim + STATE_RESULT))
 
 
-@kernel
-def _kv_block(op: Instruction, step: StepRecord, row: int, block: int, kv_head: int, example: Pointer) -> Pointer:
-    """Find one block of `row`'s request in the KV cache. Return a pointer to its keys, which its values follow."""
-    per_page = op.page_size // BLOCK
-    page = integers(step.pages)[op.pool * step.page_columns + integers(step.table_starts)[row] + block // per_page]
-    region = addresses(op.slabs)[page // op.slab_pages] + page % op.slab_pages * op.page_bytes + op.region
-    return elements(region, example) + (block % per_page * op.kv_heads + kv_head) * 2 * BLOCK * op.head_dim
+class _Task(NamedTuple):
+    """One task's queries and scratch space. Query q is head `first_head + q % heads` of row `rows[q // heads]`."""
 
-
-@kernel
-def _norm_and_rope(op: Instruction, step: StepRecord, row: int, head: int, target: Pointer) -> None:
-    """Apply the layer's norm and RoPE, if any, to one head. A source row holds query, then key, then value heads."""
-    source = floats(op.source) + (row * op.source_stride + head * op.head_dim)
-    half = op.head_dim // 2
-    if op.weights:
-        normalise(op.weights, op.bias, op.epsilon, source=source, target=target, width=op.head_dim)
-        source = target
-    cos_sin = floats(op.table) + integers(step.positions)[row] * op.head_dim
-    for i in range(0, half, LANES):
-        first = load(source + i)
-        second = load(source + (half + i))
-        if op.table:
-            cos = load(cos_sin + i)
-            sin = load(cos_sin + (half + i))
-            first, second = first * cos - second * sin, second * cos + first * sin
-        store(target + i, first)
-        store(target + (half + i), second)
-
-
-@kernel
-def write_kv_cache(op: Instruction, step: StepRecord, task: int, scratch: Pointer) -> None:
-    """Store the keys and values of one KV head of one span in their block."""
-    span = task // op.kv_heads
-    kv_head = task % op.kv_heads
-    first_row = addresses(step.spans)[span]
-    head_dim = op.head_dim
-    pack = per_word(scratch)
-    position = integers(step.positions)[first_row]
-    keys = _kv_block(op, step, row=first_row, block=position // BLOCK, kv_head=kv_head, example=scratch)
-    values = keys + BLOCK * head_dim
-    key = floats(address_of(scratch))
-    if position % BLOCK == 0:  # Unwritten values get weight 0, which would not hide a NaN left by an earlier request.
-        for i in range(0, BLOCK * head_dim, LANES):
-            store(values + i, splat(0.0))
-    for row in range(first_row, addresses(step.spans)[span + 1]):
-        slot = (position + row - first_row) % BLOCK
-        _norm_and_rope(op, step, row=row, head=op.count + kv_head, target=key)
-        value = floats(op.source) + (row * op.source_stride + (op.count + op.kv_heads + kv_head) * head_dim)
-        if op.value_weights:
-            normalise(op.value_weights, bias=0, epsilon=op.value_epsilon, source=value, target=value, width=head_dim)
-        for i in range(head_dim):
-            store(keys + ((i - i % pack) * BLOCK + slot * pack + i % pack), key[i])
-        for i in range(head_dim):
-            store(values + ((slot - slot % pack) * head_dim + i * pack + slot % pack), value[i])
+    kv_head: int
+    first_head: int
+    heads: int
+    rows: Pointer  # [MAX_GROUP_ROWS]
+    blocks: Pointer  # the address of each block of a chunk, and of the three after it
+    scores: Pointer  # [ROWS, CHUNK]
+    weights: Pointer  # [ROWS, CHUNK]
+    sums: Pointer  # [ROWS, head_dim]
+    queries: Pointer  # [queries, head_dim]
+    states: Pointer  # [queries, STATE_RESULT + head_dim]
 
 
 @by_rows
@@ -119,12 +96,13 @@ def _score_keys(
     scores: Pointer,
     example: Pointer,
 ) -> None:
-    """Multiply a tile of queries by a chunk's keys, two blocks at a time. An odd last block is scored twice.
+    """Multiply a tile of queries by a chunk's keys. A wide tile takes two blocks at a time, and so may score one more.
 
     If the chunk is `cold`, the blocks' values and the next keys are prefetched.
     """
     pack = per_word(example)
-    for block in range(0, block_count, 2):
+    blocks_per_tile = tile_columns(zeros) // BLOCK
+    for block in range(0, block_count, blocks_per_tile):
         left = elements(blocks[block], example)
         right = elements(blocks[block + 1], example)
         next_left = elements(blocks[block + 2], example)
@@ -134,32 +112,28 @@ def _score_keys(
             offset = i * BLOCK
             if cold:
                 prefetch(address_of(next_left + offset))
-                prefetch(address_of(next_right + offset))
                 prefetch(address_of(left + (BLOCK * head_dim + offset)))
-                prefetch(address_of(right + (BLOCK * head_dim + offset)))
+                if blocks_per_tile == 2:
+                    prefetch(address_of(next_right + offset))
+                    prefetch(address_of(right + (BLOCK * head_dim + offset)))
             tile = accumulate(tile, queries + i, head_dim, left + offset, right + offset)
         store_tile(tile, scores + block * BLOCK, CHUNK)
 
 
 @by_rows
 def _weigh_values(
-    tile: Tile,
-    weights: Pointer,
-    head_dim: int,
-    blocks: Pointer,
-    block_count: int,
-    column: int,
-    sums: Pointer,
-    example: Pointer,
+    zeros: Tile, weights: Pointer, head_dim: int, blocks: Pointer, block_count: int, sums: Pointer, example: Pointer
 ) -> None:
-    """Sum a chunk's values under the softmax weights, for the 32 elements of the head from `column` on."""
+    """Sum a chunk's values under the softmax weights of a tile of queries."""
     pack = per_word(example)
-    for block in range(block_count):
-        values = elements(blocks[block], example) + (BLOCK * head_dim + column * pack)
-        for slot in range(0, BLOCK, pack):
-            left = values + slot * head_dim
-            tile = accumulate(tile, weights + (block * BLOCK + slot), CHUNK, left, left + LANES * pack)
-    store_tile(tile, sums, COLUMNS)
+    for column in range(0, head_dim, tile_columns(zeros)):
+        tile = zeros
+        for block in range(block_count):
+            values = elements(blocks[block], example) + (BLOCK * head_dim + column * pack)
+            for slot in range(0, BLOCK, pack):
+                left = values + slot * head_dim
+                tile = accumulate(tile, weights + (block * BLOCK + slot), CHUNK, left, left + LANES * pack)
+        store_tile(tile, sums + column, head_dim)
 
 
 @kernel
@@ -172,21 +146,21 @@ def _soft_cap(scores: Pointer, block_count: int, cap: float) -> None:
 @kernel
 def _online_softmax(scores: Pointer, weights: Pointer, block_count: int, start: int, stop: int, state: Pointer) -> None:
     """Turn one query's scores of a chunk into weights, and update its state. Only `start` up to `stop` are visible."""
-    scored = -(-block_count // 2) * COLUMNS  # Blocks are scored in pairs.
-    if start > 0 or stop < scored:
-        for i in range(0, scored, LANES):
-            store(scores + i, keep_lanes(load(scores + i), start - i, stop - i))
+    stop = min(stop, block_count * BLOCK)
+    paired = -(-block_count // 2) * COLUMNS  # The maximum is taken over pairs of blocks.
+    for i in range(0 if start > 0 else max(0, stop) // LANES * LANES, paired, LANES):
+        store(scores + i, keep_lanes(load(scores + i), start - i, stop - i))
     old_max = load(state)
     even_max = old_max
     odd_max = old_max
-    for i in range(0, scored, COLUMNS):
+    for i in range(0, paired, COLUMNS):
         even_max = maximum(load(scores + i), even_max)
         odd_max = maximum(load(scores + (i + LANES)), odd_max)
     new_max = splat(reduce_max(maximum(even_max, odd_max)))
-    rescale = exp(old_max - new_max)
+    rescale = exp2(old_max - new_max)
     sums = load(state + STATE_SUMS) * rescale
     for i in range(0, block_count * BLOCK, LANES):
-        weight = exp(load(scores + i) - new_max)
+        weight = exp2(load(scores + i) - new_max)
         store(weights + i, weight)
         sums = sums + weight
     store(state, new_max)
@@ -195,73 +169,160 @@ def _online_softmax(scores: Pointer, weights: Pointer, block_count: int, start: 
 
 
 @kernel
-def attend(op: Instruction, step: StepRecord, task: int, scratch: Pointer) -> None:
-    """Compute attention for one span, and for all query heads that share one KV head."""
-    span = task // op.kv_heads
-    kv_head = task % op.kv_heads
+def _attend_over(
+    op: Instruction,
+    step: StepRecord,
+    task: _Task,
+    first_query: int,
+    stop_query: int,
+    first_block: int,
+    stop_block: int,
+    example: Pointer,
+) -> None:
+    """Update some queries' states with some blocks of the KV cache, which must be the same for all of them."""
     head_dim = op.head_dim
-    first_row = addresses(step.spans)[span]
-    position = integers(step.positions)[first_row]
-    tokens = addresses(step.spans)[span + 1] - first_row
-    # Find the GQA group's query heads. This rank's first KV head may serve other ranks' query heads too.
-    group_size = op.heads_per_kv_head
-    first_head = max(0, kv_head * group_size - op.first % group_size)
-    heads = min(op.count, (kv_head + 1) * group_size - op.first % group_size) - first_head
-    query_count = tokens * heads  # Query q is head q % heads of token q // heads.
-
-    # Divide up the scratch space, whose size `scratch_bytes` gives.
-    scores = floats(address_of(scratch))  # [ROWS, CHUNK]
-    sums = scores + ROWS * CHUNK  # [ROWS, COLUMNS]
-    blocks = addresses(address_of(sums + ROWS * COLUMNS))  # the address of each block of the chunk
-    query = sums + (ROWS * COLUMNS + 4 * LANES)  # [head_dim]
-    states = query + head_dim  # [query_count, STATE_SIZE]
-    results = states + query_count * STATE_SIZE  # [query_count, head_dim]
-    weights = operands(address_of(results + query_count * head_dim), scratch)  # [ROWS, CHUNK]
-    queries = weights + ROWS * CHUNK  # [query_count, head_dim]
-
-    # Prepare the queries and their softmax states.
-    for q in range(query_count):
-        _norm_and_rope(op, step, row=first_row + q // heads, head=first_head + q % heads, target=query)
-        for i in range(0, head_dim, LANES):
-            store(queries + (q * head_dim + i), load(query + i) * op.scale)
-            store(results + (q * head_dim + i), splat(0.0))
-        # A sink is a score seen before all others. Else the start is finite, so that a chunk out of sight gives no NaN.
-        store(states + q * STATE_SIZE, splat(floats(op.sinks)[first_head + q % heads] if op.sinks else -3e38))
-        store(states + (q * STATE_SIZE + STATE_SUMS), splat(1 / LANES if op.sinks else 0.0))
-
-    # Walk over the KV cache in chunks, and over the queries in tiles.
-    last_block = position // BLOCK
-    first_block = max(0, position - op.window + 1) // BLOCK
-    for chunk_start in range(first_block, last_block + 1, CHUNK_BLOCKS):
-        block_count = min(CHUNK_BLOCKS, last_block + 1 - chunk_start)
+    state_size = STATE_RESULT + head_dim
+    row = task.rows[first_query // task.heads]
+    for chunk_start in range(first_block, stop_block, CHUNK_BLOCKS):
+        block_count = min(CHUNK_BLOCKS, stop_block - chunk_start)
         for b in range(block_count + 3):  # `_score_keys` looks up to three blocks ahead.
-            block = min(chunk_start + b, last_block)
-            keys = _kv_block(op, step, row=first_row, block=block, kv_head=kv_head, example=scratch)
-            store(blocks + b, address_of(keys))
-        for base in range(0, query_count, ROWS):
-            rows = min(ROWS, query_count - base)
-            cold = base == 0
-            _score_keys(rows, queries + base * head_dim, head_dim, blocks, block_count, cold, scores, scratch)
-            for r in range(rows):
-                stop = position + (base + r) // heads + 1 - chunk_start * BLOCK  # the causal mask
-                state = states + (base + r) * STATE_SIZE
+            block = min(chunk_start + b, stop_block - 1)
+            keys = kv_block(op, step, row=row, block=block, kv_head=task.kv_head, example=example)
+            store(task.blocks + b, address_of(keys))
+        base = first_query
+        while base < stop_query:
+            count = next_tile_rows(stop_query - base)
+            cold = base == first_query
+            queries = task.queries + base * head_dim
+            _score_keys(count, queries, head_dim, task.blocks, block_count, cold, task.scores, example)
+            for r in range(count):
+                position = integers(step.positions)[task.rows[(base + r) // task.heads]]
+                stop = position + 1 - chunk_start * BLOCK  # the causal mask
+                scores = task.scores + r * CHUNK
+                state = task.states + (base + r) * state_size
                 if op.soft_cap:
-                    _soft_cap(scores + r * CHUNK, block_count, op.soft_cap)
+                    _soft_cap(scores, block_count, op.soft_cap * LOG2_E)
                 _online_softmax(
-                    scores + r * CHUNK, weights + r * CHUNK, block_count, start=stop - op.window, stop=stop, state=state
+                    scores, task.weights + r * CHUNK, block_count, start=stop - op.window, stop=stop, state=state
                 )
-            for column in range(0, head_dim, COLUMNS):
-                _weigh_values(rows, weights, head_dim, blocks, block_count, column, sums, scratch)
-                for r in range(rows):
-                    rescale = load(states + ((base + r) * STATE_SIZE + STATE_RESCALE))
-                    for i in range(0, COLUMNS, LANES):
-                        result = results + ((base + r) * head_dim + column + i)
-                        store(result, load(result) * rescale + load(sums + (r * COLUMNS + i)))
+            _weigh_values(count, task.weights, head_dim, task.blocks, block_count, task.sums, example)
+            for r in range(count):
+                state = task.states + (base + r) * state_size
+                rescale = load(state + STATE_RESCALE)
+                for i in range(0, head_dim, LANES):
+                    result = state + (STATE_RESULT + i)
+                    store(result, load(result) * rescale + load(task.sums + (r * head_dim + i)))
+            base += count
 
-    # Divide each result by its sum of weights.
+
+@kernel
+def _partial(op: Instruction, step: StepRecord, item: Pointer, part: int, kv_head: int) -> Pointer:
+    """Return where one part of a split group keeps its states. The first part's are preceded by the finished count."""
+    return floats(step.partials) + (((item[SLOT] + part) * op.kv_heads + kv_head) * step.partial_floats + LANES)
+
+
+@kernel
+def _start_task(op: Instruction, step: StepRecord, item: Pointer, kv_head: int, scratch: Pointer) -> _Task:
+    """Find a KV head's query heads, and divide up the scratch space, whose size `scratch_bytes` gives."""
+    group_size = op.heads_per_kv_head
+    skipped = op.first % group_size  # This rank's first KV head may serve other ranks' query heads too.
+    first_head = max(0, kv_head * group_size - skipped)
+    heads = min(op.count, (kv_head + 1) * group_size - skipped) - first_head
+    scores = floats(address_of(scratch)) + 6 * LANES
+    sums = scores + 2 * ROWS * CHUNK
+    queries = sums + ROWS * op.head_dim
+    states = queries + MAX_GROUP_ROWS * heads * op.head_dim
+    return _Task(
+        kv_head=kv_head,
+        first_head=first_head,
+        heads=heads,
+        rows=addresses(address_of(scratch)),
+        blocks=addresses(address_of(scratch)) + MAX_GROUP_ROWS,
+        scores=scores,
+        weights=operands(address_of(scores + ROWS * CHUNK), scratch),
+        sums=sums,
+        queries=operands(address_of(queries), scratch),
+        states=states if item[PARTS] == 1 else _partial(op, step, item, item[PART], kv_head),
+    )
+
+
+@kernel
+def _start_query(op: Instruction, step: StepRecord, task: _Task, q: int, counts_sink: bool) -> None:
+    """Apply the norm and RoPE to a query, and give it the state of one that has seen nothing."""
+    head = task.first_head + q % task.heads
+    state = task.states + q * (STATE_RESULT + op.head_dim)
+    norm_and_rope(op, step, row=task.rows[q // task.heads], head=head, target=task.sums)
+    for i in range(0, op.head_dim, LANES):
+        store(task.queries + (q * op.head_dim + i), load(task.sums + i) * (op.scale * LOG2_E))
+        store(state + (STATE_RESULT + i), splat(0.0))
+    # A sink is a score seen before all others. Else the start is finite, so that a chunk out of sight gives no NaN.
+    store(state, splat(floats(op.sinks)[head] * LOG2_E if counts_sink else -3e38))
+    store(state + STATE_SUMS, splat(1 / LANES if counts_sink else 0.0))
+
+
+@kernel
+def _merge_state(state: Pointer, other: Pointer, head_dim: int) -> None:
+    """Add to a query's state what it has seen in another part of its KV entries."""
+    new_max = maximum(load(state), load(other))
+    rescale = exp2(load(state) - new_max)
+    other_rescale = exp2(load(other) - new_max)
+    store(state, new_max)
+    store(state + STATE_SUMS, load(state + STATE_SUMS) * rescale + load(other + STATE_SUMS) * other_rescale)
+    for i in range(STATE_RESULT, STATE_RESULT + head_dim, LANES):
+        store(state + i, load(state + i) * rescale + load(other + i) * other_rescale)
+
+
+@kernel
+def _finish(op: Instruction, step: StepRecord, task: _Task, item: Pointer, query_count: int, example: Pointer) -> None:
+    """Store the results. For a split group, the part that ends last merges all parts in order, and then does so."""
+    states = task.states
+    if item[PARTS] > 1:
+        states = _partial(op, step, item, part=0, kv_head=task.kv_head)
+        finished = addresses(address_of(states) - 4 * LANES)
+        if atomic_add(finished, 1) + 1 < item[PARTS]:
+            return
+        store(finished, 0)
     for q in range(query_count):
-        offset = (first_row + q // heads) * op.target_stride + (first_head + q % heads) * head_dim
-        target = operands(op.target, scratch) + offset
-        scale = 1 / reduce_sum(load(states + (q * STATE_SIZE + STATE_SUMS)))
-        for i in range(0, head_dim, LANES):
-            store(target + i, load(results + (q * head_dim + i)) * scale)
+        offset = q * (STATE_RESULT + op.head_dim)
+        for part in range(1, item[PARTS]):
+            _merge_state(states + offset, _partial(op, step, item, part, task.kv_head) + offset, op.head_dim)
+        row_start = task.rows[q // task.heads] * op.target_stride
+        target = operands(op.target, example) + (row_start + (task.first_head + q % task.heads) * op.head_dim)
+        scale = 1 / reduce_sum(load(states + (offset + STATE_SUMS)))
+        for i in range(0, op.head_dim, LANES):
+            store(target + i, load(states + (offset + STATE_RESULT + i)) * scale)
+
+
+@kernel
+def attend(op: Instruction, step: StepRecord, number: int, scratch: Pointer) -> None:
+    """Run one task: one item's attention, for all query heads that share one KV head."""
+    item = addresses(step.items) + number % step.item_count * ITEM_SIZE
+    task = _start_task(op, step, item, kv_head=number // step.item_count, scratch=scratch)
+    spans = addresses(step.spans)
+    members = addresses(step.members) + item[FIRST_MEMBER]
+    row_count = 0
+    for member in range(item[MEMBER_COUNT]):
+        for row in range(spans[members[member]], spans[members[member] + 1]):
+            store(task.rows + row_count, row)
+            row_count += 1
+    query_count = row_count * task.heads
+    for q in range(query_count):
+        _start_query(op, step, task, q, counts_sink=op.sinks != 0 and item[PART] == 0)
+
+    # First all members read the prefix that they share, and then each reads its own blocks. In a sliding-window layer
+    # they share nothing, since each has let go of other pages.
+    shared_blocks = 0 if op.pool else item[SHARED_PAGES] * (op.page_size // BLOCK)
+    queries_per_member = query_count // item[MEMBER_COUNT]
+    for member in range(-1, item[MEMBER_COUNT]):
+        if member < 0:
+            first_query, stop_query, first_block, blocks = 0, query_count, 0, shared_blocks
+        else:
+            first_query = member * queries_per_member
+            stop_query = first_query + queries_per_member
+            position = integers(step.positions)[spans[members[member]]]
+            first_block = max(shared_blocks, (position - op.window + 1) // BLOCK)
+            blocks = position // BLOCK + 1 - first_block
+        part_start = first_block + blocks * item[PART] // item[PARTS]
+        part_stop = first_block + blocks * (item[PART] + 1) // item[PARTS]
+        _attend_over(op, step, task, first_query, stop_query, part_start, part_stop, scratch)
+    _finish(op, step, task, item, query_count, scratch)

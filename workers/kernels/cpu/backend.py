@@ -13,6 +13,7 @@ from kvcache.slabs import KVStorage
 from workers.batch import Batch
 from workers.distributed.channel import PlanChannel
 from workers.kernels import compressed
+from workers.kernels.cpu import moe
 from workers.kernels.cpu.memory import PackedMatrix, RowBuffer, RowBufferPool, WeightPacker, shared_memory
 from workers.kernels.cpu.program import Fields, TapeProgram
 from workers.kernels.cpu.sampling import NOT_FINITE, sample_token
@@ -20,7 +21,7 @@ from workers.kernels.cpu.simd import HAS_BFLOAT
 from workers.kernels.cpu.sync import COUNTER_STRIDE
 from workers.kernels.cpu.tape import INSTRUCTION, MAX_ROWS, ActivationCode, Opcode
 from workers.kernels.cpu.team import ThreadTeam, torch_threads
-from workers.kernels.cpu.tile import COLUMNS, ROWS
+from workers.kernels.cpu.tile import COLUMNS
 from workers.kernels.interface import AttentionLayer, CompressedLayer, Expert, NormWeights, Weights
 from workers.kernels.noise import sample_key
 from workers.messages import Sampling
@@ -65,6 +66,12 @@ class CpuKernels:
     @property
     def progress(self) -> int:
         return self._program.progress
+
+    @property
+    def team(self) -> ThreadTeam:
+        """The threads that replay the tape, once it is compiled."""
+        assert self._program.team
+        return self._program.team
 
     def matrix(self, weights: Weights, gate: Weights | None = None) -> PackedMatrix:
         parts = [gate, weights] if gate else [weights]
@@ -150,8 +157,8 @@ class CpuKernels:
         rows = self._as_operands(rows)
         top_k = routes.width // 2
         expert_count = len(experts.gate_up.panels)
-        routed_rows = MAX_ROWS * top_k + ROWS  # The last tile may reach past the last row.
-        order = self._buffers.take(expert_count + 1 + MAX_ROWS * top_k, torch.int64, rows.sampled, rows=1)
+        routed_rows = MAX_ROWS * top_k
+        order = self._buffers.take(moe.order_size(expert_count, routed_rows), torch.int64, rows.sampled, rows=1)
         dispatched = self._buffers.take(rows.width, self._operand_dtype, rows.sampled, rows=routed_rows)
         activated = self._buffers.take(experts.gate_up.outputs, self._operand_dtype, rows.sampled, rows=routed_rows)
         outputs = self._buffers.take(rows.width, torch.float32, rows.sampled, rows=routed_rows)
@@ -293,7 +300,7 @@ class CpuKernels:
 @cache
 def warm_up(dtype: DType) -> None:
     """Compile the entry points for `dtype`, or read them from disk, by running them on nothing."""
-    team = ThreadTeam(np.zeros(1, INSTRUCTION), dtype, threads=1, scratch_bytes=64)
+    team = ThreadTeam(np.zeros(1, INSTRUCTION), dtype, threads=1)
     empty = np.zeros(0, np.int32)
     team.run(
         Batch(tokens=empty, positions=empty, table_starts=empty, pages=empty.reshape(2, 0), sampled=empty), range(1)

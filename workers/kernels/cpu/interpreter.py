@@ -1,30 +1,59 @@
 """The compiled loop that runs a tape on several threads.
 
-Each instruction is cut into tasks, and all tasks of all steps are numbered in one sequence. A thread claims the next
-number once every task of the earlier instructions is done. No task belongs to a thread, so when another process takes
-a core, the remaining threads do its share.
+Each instruction is cut into tasks, and each thread has a range of them. It works through that range in order, so that
+it can prefetch what comes next, and it counts its claims in a word of its own, so that threads do not contend. A thread
+that has finished steals from the others' ranges. When another process takes a core, the remaining threads therefore do
+its share. An instruction starts when all tasks of the one before it are done.
+
+The instructions of all steps are numbered in one sequence, and a claim names its instruction. So a thread that wakes
+late can claim nothing that is over.
 """
 
 from typing import Any
 
 from numpy.typing import NDArray
 
-from workers.kernels.cpu import all_reduce, attention, linear, moe, rowwise
+from workers.kernels.cpu import all_reduce, attention, attention_plan, kv_write, linear, moe, rowwise
 from workers.kernels.cpu.jit import entry, kernel
 from workers.kernels.cpu.simd import Pointer, addresses, elements, floats, integers, operands, store
-from workers.kernels.cpu.sync import COUNTER_STRIDE, atomic_add, atomic_load, claim, sleep_while, wait_until, wake_all
+from workers.kernels.cpu.sync import (
+    COUNTER_STRIDE,
+    atomic_add,
+    atomic_load,
+    compare_and_swap,
+    sleep_while,
+    spin_until,
+    ticks,
+    wait_until,
+    wake_all,
+)
 from workers.kernels.cpu.tape import Instruction, Opcode, StepRecord
 
 # The offsets of the counters that a team shares.
-PUBLISHED = 0  # tasks that the leader has announced
-CLAIMED = COUNTER_STRIDE  # tasks that a thread has taken
-DONE = 2 * COUNTER_STRIDE  # tasks that are finished
+PUBLISHED = 0  # instructions that the leader has announced
+FINISHED = COUNTER_STRIDE  # instructions that are finished, which is also the number of the present one
+DONE = 2 * COUNTER_STRIDE  # finished tasks of the present instruction; a thread adds its own when it finds no more
 CLOSED = 3 * COUNTER_STRIDE  # nonzero once the helpers must exit
+TAPE_TICKS = 4 * COUNTER_STRIDE  # the time that the leader has spent in `work`
+THREADS = 5 * COUNTER_STRIDE  # where the counters of each thread begin
 
-ROWS_PER_TASK = 16
+# The offsets of one thread's counters.
+CLAIMED = 0  # an instruction's number, above CLAIM_BITS that count the tasks taken from this thread's range
+TICKS = COUNTER_STRIDE  # [opcode, sampled]: the time that it has spent on each kind of instruction
+THREAD_SIZE = 3 * COUNTER_STRIDE
+CLAIM_BITS = 20
+
+NEIGHBOURS = 3
+"""How many other threads' ranges a thread tries at once. It looks at the rest only if it has had to wait."""
 
 THREAD_YIELDS = 100
 """How often a waiting thread yields its core before it naps."""
+
+ROWS_PER_TASK = 4
+
+
+def counters_size(threads: int) -> int:
+    return THREADS + threads * THREAD_SIZE
 
 
 @kernel
@@ -32,29 +61,31 @@ def _count_tasks(op: Instruction, step: StepRecord) -> int:
     rows = step.sampled_rows if op.sampled else step.rows
     if op.opcode == Opcode.LINEAR:
         return linear.count_tasks(op, rows, step.threads)
-    if op.opcode == Opcode.WRITE_KV_CACHE or op.opcode == Opcode.ATTEND:
+    if op.opcode == Opcode.WRITE_KV_CACHE:
         return step.span_count * op.kv_heads
+    if op.opcode == Opcode.ATTEND:
+        return step.item_count * op.kv_heads
     if op.opcode == Opcode.MOE_LINEAR:
-        return op.experts * linear.panel_runs(op, step.threads)
+        return moe.count_tasks(op)
     if op.opcode == Opcode.BARRIER or op.opcode == Opcode.MOE_SORT:
         return 1
     return -(-rows // ROWS_PER_TASK)
 
 
 @kernel
-def _run_task(op: Instruction, step: StepRecord, task: int, scratch: Pointer) -> None:
+def _run_task(op: Instruction, step: StepRecord, task: int, next_panel: int, scratch: Pointer) -> None:
     """Run one of an instruction's tasks with the kernel for its opcode."""
     rows = step.sampled_rows if op.sampled else step.rows
     if op.opcode == Opcode.LINEAR:
-        linear.run(op, rows, step.threads, task, scratch)
+        linear.run(op, rows, step.threads, task, next_panel, scratch)
     elif op.opcode == Opcode.WRITE_KV_CACHE:
-        attention.write_kv_cache(op, step, task, scratch)
+        kv_write.write_kv_cache(op, step, task, scratch)
     elif op.opcode == Opcode.ATTEND:
-        attention.attend(op, step, step.span_count * op.kv_heads - 1 - task, scratch)  # the longest first
+        attention.attend(op, step, task, scratch)
     elif op.opcode == Opcode.MOE_SORT:
         moe.sort(op, rows)
     elif op.opcode == Opcode.MOE_LINEAR:
-        moe.multiply(op, step.threads, task, scratch)
+        moe.multiply(op, task, scratch)
     elif op.opcode == Opcode.BARRIER:
         all_reduce.barrier(op)
     else:  # The other kernels work on one row at a time.
@@ -79,69 +110,102 @@ def _run_task(op: Instruction, step: StepRecord, task: int, scratch: Pointer) ->
 
 
 @kernel
-def _publish(tape: NDArray[Any], step: StepRecord, first_tasks: Pointer, counters: Pointer) -> None:
-    """Cut the step's rows into spans, number its tasks, and wake the helpers."""
-    spans = addresses(step.spans)
-    table_starts = integers(step.table_starts)
-    step.span_count = 0
-    for row in range(step.rows):
-        if (
-            row == 0
-            or table_starts[row] != table_starts[row - 1]
-            or integers(step.positions)[row] % attention.BLOCK == 0
-        ):
-            store(spans + step.span_count, row)
-            step.span_count += 1
-    store(spans + step.span_count, step.rows)
-    store(first_tasks + step.start, counters[PUBLISHED])
-    for index in range(step.start, step.stop):
-        store(first_tasks + (index + 1), first_tasks[index] + _count_tasks(tape[index], step))
-    atomic_add(counters + PUBLISHED, first_tasks[step.stop] - first_tasks[step.start])
-    if step.threads > 1:
-        wake_all(counters + PUBLISHED)
+def _range_start(tasks: int, thread: int, threads: int) -> int:
+    return -(-tasks * thread // threads)
+
+
+@kernel
+def _claim(claimed: Pointer, number: int, count: int) -> int:
+    """Take the next of the `count` tasks in one range of instruction `number`. Return its place there, or -1."""
+    while True:
+        seen = atomic_load(claimed)
+        taken = max(0, seen - (number << CLAIM_BITS))  # An earlier instruction gives 0, and a later one a huge number.
+        if taken >= count:
+            return -1
+        if compare_and_swap(claimed, seen, (number << CLAIM_BITS) + taken + 1):
+            return taken
+
+
+@kernel
+def _first_panel(op: Instruction, step: StepRecord, thread: int, example: Pointer) -> int:
+    """Return the address of the first weights that a thread will need for a linear layer."""
+    tasks = _count_tasks(op, step)
+    return linear.panel_address(op, _range_start(tasks, thread, step.threads) % op.panels, example)
+
+
+@kernel
+def _run_instruction(
+    tape: NDArray[Any], step: StepRecord, number: int, counters: Pointer, thread: int, scratch: Pointer
+) -> None:
+    """Do what this thread can of instruction `number`, and return once the team has finished it."""
+    # A late thread may read these while the next step is being written. It finds that out before it uses them.
+    index = number - step.numbered_from
+    if atomic_load(counters + FINISHED) != number:
+        return
+    op = tape[index]
+    real_tasks = _count_tasks(op, step)
+    if atomic_load(counters + FINISHED) != number:
+        return
+
+    tasks = max(1, real_tasks)  # Someone must finish even an instruction that has nothing to do.
+    threads = step.threads
+    done = 0
+    started = ticks()
+    for distance in range(threads):
+        owner = (thread + distance) % threads
+        first = _range_start(tasks, owner, threads)
+        count = _range_start(tasks, owner + 1, threads) - first
+        while True:
+            place = _claim(counters + (THREADS + owner * THREAD_SIZE + CLAIMED), number, count)
+            if place < 0:
+                break
+            is_last_panel = op.opcode == Opcode.LINEAR and place == count - 1
+            next_panel = _first_panel(tape[op.next_linear], step, thread, scratch) if is_last_panel else 0
+            if real_tasks:
+                _run_task(op, step, first + place, next_panel, scratch)
+            done += 1
+        if distance == NEIGHBOURS or distance == threads - 1:
+            if done:
+                spent = counters + (THREADS + thread * THREAD_SIZE + TICKS + 2 * op.opcode + op.sampled)
+                store(spent, spent[0] + ticks() - started)
+                if atomic_add(counters + DONE, done) + done == tasks:
+                    store(counters + DONE, 0)
+                    atomic_add(counters + FINISHED, 1)
+            if spin_until(counters + FINISHED, number + 1):
+                return
+            done = 0
+            started = ticks()
+    wait_until(counters + FINISHED, number + 1, THREAD_YIELDS)
 
 
 @entry
-def work(
-    tape: NDArray[Any],
-    steps: NDArray[Any],
-    first_tasks_address: int,
-    counters_address: int,
-    scratch: NDArray[Any],
-    leads: bool,
-) -> None:
-    """Claim and run tasks. Every thread of a team calls this.
+def work(tape: NDArray[Any], steps: NDArray[Any], counters_address: int, scratch: NDArray[Any], thread: int) -> None:
+    """Run instructions together with the other threads of a team, all of which call this.
 
-    The leader publishes `steps[0]` and returns when it is done. A helper serves every step until `CLOSED` is set.
-
-    `first_tasks` holds the number of each instruction's first task. A helper that wakes late may read it while the
-    next step is being written, but then its claim fails, since the numbers never repeat.
+    Thread 0 leads: it publishes `steps[0]` and returns when that is done. A helper serves until `CLOSED` is set.
     """
     step = steps[0]
-    first_tasks = addresses(first_tasks_address)
     counters = addresses(counters_address)
-    if leads:
-        _publish(tape, step, first_tasks, counters)
+    started = ticks()
+    if thread == 0:
+        if step.start == 0:
+            attention_plan.plan(step)
+        step.numbered_from = counters[PUBLISHED] - step.start
+        atomic_add(counters + PUBLISHED, step.stop - step.start)
+        if step.threads > 1:
+            wake_all(counters + PUBLISHED)
     while True:
-        end = atomic_load(counters + PUBLISHED)
-        index = step.start
+        published = atomic_load(counters + PUBLISHED)
+        number = atomic_load(counters + FINISHED)
         if atomic_load(counters + CLOSED):
             return
-        ticket = atomic_load(counters + CLAIMED)
-        while ticket < end:
-            # Find the instruction that the task belongs to, and wait for all earlier instructions.
-            while index + 1 < step.stop and ticket >= first_tasks[index + 1]:
-                index += 1
-            first_task = min(first_tasks[index], ticket)
-            wait_until(counters + DONE, first_task, THREAD_YIELDS)
-            if claim(counters + CLAIMED, ticket):
-                _run_task(tape[index], step, ticket - first_task, elements(scratch.ctypes.data, scratch))
-                atomic_add(counters + DONE, 1)
-            ticket = atomic_load(counters + CLAIMED)
-        if leads:
-            wait_until(counters + DONE, end, THREAD_YIELDS)
+        if number < published:
+            _run_instruction(tape, step, number, counters, thread, elements(scratch.ctypes.data, scratch))
+        elif thread == 0:
+            store(counters + TAPE_TICKS, counters[TAPE_TICKS] + ticks() - started)
             return
-        sleep_while(counters + PUBLISHED, end)
+        else:
+            sleep_while(counters + PUBLISHED, published)
 
 
 @entry

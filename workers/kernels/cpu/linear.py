@@ -26,28 +26,41 @@ from workers.kernels.cpu.simd import (
     store,
 )
 from workers.kernels.cpu.tape import ActivationCode, Instruction
-from workers.kernels.cpu.tile import COLUMNS, ROWS, Tile, accumulate, by_rows, store_tile
+from workers.kernels.cpu.tile import (
+    COLUMNS,
+    ROWS,
+    WIDE_ROWS,
+    Tile,
+    accumulate,
+    by_rows,
+    next_tile_rows,
+    store_tile,
+    tile_columns,
+)
 
 BLOCK_ROWS = 160
-"""Rows that pass a panel before the next panel is taken; they stay in the second-level cache."""
+"""The most rows that pass a panel before the next panel is taken; they stay in the second-level cache."""
 
-TASKS_PER_THREAD = 3
+TASKS_PER_THREAD = 4
+"""Rows are cut into smaller blocks until each thread has this many tasks."""
+
 STRANDS = 4
 PREFETCH_BYTES = 2048
-"""How many bytes ahead a single tile of rows prefetches its weights."""
+"""How many bytes ahead a single pass over a panel prefetches its weights."""
 
 _GELU = -2 * math.sqrt(2 / math.pi)
 
 
 @kernel
-def panel_runs(op: Instruction, threads: int) -> int:
-    """Return how many runs of neighbouring panels a matrix is cut into. Each task takes one run."""
-    return min(op.panels, threads * TASKS_PER_THREAD)
+def _count_blocks(op: Instruction, rows: int, threads: int) -> int:
+    """Return how many blocks the rows are cut into. A block has two tiles or more, since each reads the weights."""
+    wanted = min(-(-TASKS_PER_THREAD * threads // op.panels), rows // (2 * ROWS))
+    return max(wanted, -(-rows // BLOCK_ROWS))
 
 
 @kernel
 def count_tasks(op: Instruction, rows: int, threads: int) -> int:
-    return -(-rows // BLOCK_ROWS) * panel_runs(op, threads)
+    return _count_blocks(op, rows, threads) * op.panels
 
 
 @kernel
@@ -67,32 +80,36 @@ def read_weight(op: Instruction, output: int, i: int, example: Pointer) -> float
 
 @by_rows
 def _multiply(
-    tile: Tile,
+    zeros: Tile,
     source: Pointer,
     stride: int,
     panel: Pointer,
     depth: int,
+    next_panel: int,
     prefetch_address: int,
     prefetch_step: int,
     sums: Pointer,
 ) -> None:
-    """Multiply one tile of rows by one panel, into `sums`.
+    """Multiply one tile of rows by one panel, into `sums`. Each word moves the prefetching on by `prefetch_step`.
 
-    At the end of each strand, prefetching goes on in the same strand of the next panel.
+    At the end of each strand of the panel, prefetching goes on in the same strand of `next_panel`.
     """
     pack = per_word(panel)
     strand_depth = depth // STRANDS
     strand_bytes = strand_depth * (COLUMNS * 4 // pack)
-    for i in range(0, strand_depth, pack):
-        for strand in range(STRANDS):
-            prefetch(prefetch_address + strand * strand_bytes)
-            prefetch(prefetch_address + strand * strand_bytes + prefetch_step // 2)
-            words = panel + (strand * strand_depth + i) * COLUMNS
-            tile = accumulate(tile, source + (i * STRANDS + strand * pack), stride, words, words + LANES * pack)
-        prefetch_address += prefetch_step
-        if prefetch_address == address_of(panel) + strand_bytes:
-            prefetch_address += (STRANDS - 1) * strand_bytes
-    store_tile(tile, sums, COLUMNS)
+    for column in range(0, COLUMNS, tile_columns(zeros)):
+        tile = zeros
+        for i in range(0, strand_depth, pack):
+            for strand in range(STRANDS):
+                prefetch(prefetch_address + strand * strand_bytes)
+                if tile_columns(zeros) == COLUMNS:
+                    prefetch(prefetch_address + strand * strand_bytes + prefetch_step // 2)
+                words = panel + ((strand * strand_depth + i) * COLUMNS + column * pack)
+                tile = accumulate(tile, source + (i * STRANDS + strand * pack), stride, words, words + LANES * pack)
+            prefetch_address += prefetch_step
+            if prefetch_address == address_of(panel) + strand_bytes:
+                prefetch_address = next_panel
+        store_tile(tile, sums + column, COLUMNS)
 
 
 @kernel
@@ -134,32 +151,52 @@ def _epilogue(op: Instruction, sums: Pointer, first_row: int, rows: int, panel_i
 
 @kernel
 def multiply_panel(
-    op: Instruction, panel: Pointer, panel_index: int, first_row: int, rows: int, scratch: Pointer
+    op: Instruction, panel: Pointer, panel_index: int, next_panel: int, first_row: int, rows: int, scratch: Pointer
 ) -> None:
-    """Multiply `rows` rows by one panel. In a MoE layer, `panel_index` counts on through the panels of all experts."""
-    tiles = -(-rows // ROWS)
-    words = op.depth // per_word(scratch)
-    source = operands(op.source, scratch)
+    """Multiply `rows` rows by one panel, and meanwhile fetch the one at the address `next_panel`.
+
+    In a MoE layer, `panel_index` counts on through the panels of all experts.
+    """
+    passes_per_tile = 1 if rows <= WIDE_ROWS or ROWS == WIDE_ROWS else 2
+    passes = -(-rows // ROWS) * passes_per_tile
+    strand_words = op.depth // per_word(scratch) // STRANDS
     sums = floats(address_of(scratch))
-    # Several tiles fetch the next panel between them, so that memory works while they compute.
-    prefetch_start = address_of(panel) + (PREFETCH_BYTES if tiles == 1 else words * COLUMNS * 4)
-    prefetch_step = COLUMNS * 4 // tiles
-    for tile in range(tiles):
-        row = first_row + tile * ROWS
-        count = min(ROWS, rows - tile * ROWS)
-        inputs = source + row * op.source_stride
-        prefetch_address = prefetch_start + tile * words // STRANDS * prefetch_step
-        _multiply(count, inputs, op.source_stride, panel, op.depth, prefetch_address, prefetch_step, sums)
+    # Several passes fetch the next panel between them, so that memory works while they compute.
+    prefetch_address = address_of(panel) + PREFETCH_BYTES if passes == 1 else next_panel
+    prefetch_step = -(-COLUMNS * 4 // passes)
+    row = first_row
+    while row < first_row + rows:
+        count = next_tile_rows(first_row + rows - row)
+        inputs = operands(op.source, scratch) + row * op.source_stride
+        _multiply(count, inputs, op.source_stride, panel, op.depth, next_panel, prefetch_address, prefetch_step, sums)
         _epilogue(op, sums, first_row=row, rows=count, panel_index=panel_index, example=scratch)
+        prefetch_address += passes_per_tile * strand_words * prefetch_step
+        row += count
 
 
 @kernel
-def run(op: Instruction, rows: int, threads: int, task: int, scratch: Pointer) -> None:
-    """Run one task of a linear layer: one block of rows times one run of panels."""
-    run_count = panel_runs(op, threads)
-    first_row = task // run_count * BLOCK_ROWS
-    run = task % run_count
-    for index in range(op.panels * run // run_count, op.panels * (run + 1) // run_count):
-        panel = elements(op.weights, scratch) + index * op.depth * COLUMNS
-        block_rows = min(rows - first_row, BLOCK_ROWS)
-        multiply_panel(op, panel, panel_index=index, first_row=first_row, rows=block_rows, scratch=scratch)
+def panel_address(op: Instruction, index: int, example: Pointer) -> int:
+    return address_of(elements(op.weights, example) + index * op.depth * COLUMNS)
+
+
+@kernel
+def run(op: Instruction, rows: int, threads: int, task: int, next_panel: int, scratch: Pointer) -> None:
+    """Run one task of a linear layer: one block of rows times one panel.
+
+    `next_panel` is the address of the weights that this thread is likely to need next, or 0 for the next task's.
+    """
+    blocks = _count_blocks(op, rows, threads)
+    block = task // op.panels
+    index = task % op.panels
+    tiles = -(-rows // ROWS)
+    first_row = tiles * block // blocks * ROWS
+    stop_row = min(rows, tiles * (block + 1) // blocks * ROWS)
+    multiply_panel(
+        op,
+        panel=elements(panel_address(op, index, scratch), scratch),
+        panel_index=index,
+        next_panel=next_panel or panel_address(op, (index + 1) % op.panels, scratch),
+        first_row=first_row,
+        rows=stop_row - first_row,
+        scratch=scratch,
+    )

@@ -3,8 +3,11 @@
 A layer runs `sort`, `dispatch`, `multiply` twice (gate and up, then down) and `combine`. `op.count` is the number of
 experts that each row chooses.
 
-`op.table` points to the sort order. It holds where each expert's rows begin, and where the last one's end; then, for
-each choice of each row, its place among the sorted rows, or -1 if its expert is on another rank.
+`op.table` points to the sort order, which has three parts:
+
+1. Where each expert's rows begin, and where the last one's end.
+2. How many experts have any rows, and then which they are.
+3. For each choice of each row, its place among the sorted rows, or -1 if its expert is on another rank.
 
 Quantised weights (FP8 or FP4) lie in panels too, with 4 or 8 codes in each word and in one strand. A panel is
 dequantised just before it is used, into scratch space that stays in the processor's cache.
@@ -37,10 +40,21 @@ def scratch_bytes(depth: int) -> int:
     return 4 * COLUMNS * (ROWS + depth)
 
 
+def order_size(experts: int, choices: int) -> int:
+    """Return the length of the sort order."""
+    return 2 * (experts + 1) + choices
+
+
+@kernel
+def _active(op: Instruction) -> Pointer:
+    """Return the second part of the sort order: the experts that have rows, after their count."""
+    return addresses(op.table) + (op.experts + 1)
+
+
 @kernel
 def _places(op: Instruction) -> Pointer:
-    """Return the second part of the sort order: the place of each choice of each row."""
-    return addresses(op.table) + (op.experts + 1)
+    """Return the third part of the sort order: the place of each choice of each row."""
+    return addresses(op.table) + 2 * (op.experts + 1)
 
 
 @kernel
@@ -55,6 +69,12 @@ def sort(op: Instruction, rows: int) -> None:
         store(places + i, int(expert) if 0 <= expert < op.experts else -1)
         if places[i] >= 0:
             store(starts + places[i], starts[places[i]] + 1)
+    active = 0
+    for expert in range(op.experts):
+        if starts[expert]:
+            active += 1
+            store(_active(op) + active, expert)
+    store(_active(op), active)
     for expert in range(op.experts):  # Turn the counts into ends. The next loop counts each down to its start.
         store(starts + (expert + 1), starts[expert] + starts[expert + 1])
     for i in range(rows * op.count):
@@ -115,17 +135,22 @@ def _dequantise_panel(op: Instruction, panel: int, target: Pointer) -> None:
 
 
 @kernel
-def multiply(op: Instruction, threads: int, task: int, scratch: Pointer) -> None:
-    """Run one task: one expert's rows times one run of its panels. An expert without rows is skipped."""
-    run_count = linear.panel_runs(op, threads)
-    expert = task // run_count
-    run = task % run_count
+def count_tasks(op: Instruction) -> int:
+    return _active(op)[0] * op.panels
+
+
+@kernel
+def multiply(op: Instruction, task: int, scratch: Pointer) -> None:
+    """Run one task: one expert's rows times one of its panels."""
+    expert = _active(op)[1 + task // op.panels]
+    panel_index = expert * op.panels + task % op.panels
+    if op.bits:
+        panel = elements(address_of(scratch) + 4 * ROWS * COLUMNS, scratch)
+        next_panel = address_of(panel)  # Nothing is to be fetched, since dequantising does its own prefetching.
+        _dequantise_panel(op, panel_index, panel)
+    else:
+        panel = elements(linear.panel_address(op, panel_index, scratch), scratch)
+        next_panel = linear.panel_address(op, panel_index + 1, scratch)
     first_row = addresses(op.table)[expert]
-    stop_row = addresses(op.table)[expert + 1]
-    dequantised = elements(address_of(scratch) + 4 * ROWS * COLUMNS, scratch)
-    for index in range(op.panels * run // run_count, op.panels * (run + 1) // run_count if stop_row > first_row else 0):
-        panel_index = expert * op.panels + index
-        if op.bits:
-            _dequantise_panel(op, panel_index, dequantised)
-        panel = dequantised if op.bits else elements(op.weights, scratch) + panel_index * op.depth * COLUMNS
-        linear.multiply_panel(op, panel, panel_index, first_row=first_row, rows=stop_row - first_row, scratch=scratch)
+    rows = addresses(op.table)[expert + 1] - first_row
+    linear.multiply_panel(op, panel, panel_index, next_panel, first_row=first_row, rows=rows, scratch=scratch)

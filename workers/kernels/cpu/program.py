@@ -9,7 +9,6 @@ import torch
 
 from kvcache.dtype import DType
 from workers.batch import Batch
-from workers.kernels.cpu import attention, moe
 from workers.kernels.cpu.memory import RowBuffer
 from workers.kernels.cpu.tape import INSTRUCTION, Opcode
 from workers.kernels.cpu.team import ThreadTeam
@@ -49,12 +48,12 @@ class TapeProgram:
         self._tape: list[Fields] = []  # keeps alive every tensor that the compiled tape points to
         self._calls: list[_TorchCall] = []
         self._last_cache_write = _TapePosition(instructions=0, calls=0)
-        self._team: ThreadTeam | None = None
+        self.team: ThreadTeam | None = None
         self._work_in_calls = 0
 
     @property
     def progress(self) -> int:
-        return self._work_in_calls + (self._team.tasks_done if self._team else 0)
+        return self._work_in_calls + (self.team.progress if self.team else 0)
 
     def count_work(self) -> None:
         """Raise `progress`, so that a long PyTorch call is not taken for a hang."""
@@ -117,16 +116,13 @@ class TapeProgram:
                     instruction[name] = value.data_ptr()
                 else:
                     instruction[name] = value or 0
-        attention_scratch = attention.scratch_bytes(
-            head_dim=int(tape["head_dim"].max()), heads_per_kv_head=int(tape["heads_per_kv_head"].max())
-        )
-        quantised = tape["bits"] > 0
-        moe_scratch = moe.scratch_bytes(depth=int(tape["depth"].max(initial=0, where=quantised)))
-        self._team = ThreadTeam(tape, dtype, threads, scratch_bytes=max(attention_scratch, moe_scratch))
+        linears = np.flatnonzero(tape["opcode"] == Opcode.LINEAR)
+        tape["next_linear"][linears] = np.roll(linears, -1)
+        self.team = ThreadTeam(tape, dtype, threads)
 
     def run(self, batch: Batch) -> None:
         """Replay the forward pass, in turns of a stretch of tape and a PyTorch call."""
-        assert self._team
+        assert self.team
         tape_length = len(self._tape)
         if len(batch.sampled):
             stop = tape_length
@@ -136,14 +132,14 @@ class TapeProgram:
             calls = self._calls[: self._last_cache_write.calls]
         done = 0
         for call in calls:
-            self._team.run(batch, range(done, call.instructions_before))
+            self.team.run(batch, range(done, call.instructions_before))
             call(batch)
             done = call.instructions_before
-        self._team.run(batch, range(done, stop))
+        self.team.run(batch, range(done, stop))
         if stop < tape_length and self._tape[-1]["opcode"] == Opcode.BARRIER:
             # Without the last barrier, the next step could overwrite what a slower rank is still adding up.
-            self._team.run(batch, range(tape_length - 1, tape_length))
+            self.team.run(batch, range(tape_length - 1, tape_length))
 
     def close(self) -> None:
-        if self._team:
-            self._team.close()
+        if self.team:
+            self.team.close()

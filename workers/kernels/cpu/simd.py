@@ -329,3 +329,13 @@ def exp(x: Vector) -> Vector:
     r = x - power * 0.693359375 + power * 2.12194440e-4  # ln 2 in two parts, of which the first multiplies exactly
     series = (((((r * (1 / 720) + 1 / 120) * r + 1 / 24) * r + 1 / 6) * r + 0.5) * r + 1.0) * r + 1.0
     return series * _power_of_two(rounded)
+
+
+@kernel
+def exp2(x: Vector) -> Vector:
+    """Return 2 ** x for an x of at most 0, to a relative error of 3e-7. It is exactly 0 below -127, and NaN for NaN."""
+    x = maximum(-127.0, x)
+    rounded = x + _ROUNDER
+    r = x - (rounded - _ROUNDER)
+    series = ((((r * 1.3264727e-3 + 9.6715126e-3) * r + 5.5507337e-2) * r + 0.24022242) * r + 0.69314698) * r + 1.0
+    return series * _power_of_two(rounded)

@@ -35,14 +35,19 @@ def atomic_add(word: PointerType, amount: types.Type) -> Lowering:
 
 
 @primitive
-def claim(word: PointerType, ticket: types.Type) -> Lowering:
-    """Move the word from `ticket` to the next number. Return False if another thread did so first."""
+def compare_and_swap(word: PointerType, expected: types.Type, value: types.Type) -> Lowering:
+    """Write `value` if the word holds `expected`. Return False if another thread has changed it first."""
 
-    def emit(builder: ir.IRBuilder, address: ir.Value, ticket: ir.Value) -> ir.Value:
-        outcome = builder.cmpxchg(_word(builder, address), ticket, builder.add(ticket, I64(1)), "seq_cst")
-        return builder.extract_value(outcome, 1)
+    def emit(builder: ir.IRBuilder, address: ir.Value, expected: ir.Value, value: ir.Value) -> ir.Value:
+        return builder.extract_value(builder.cmpxchg(_word(builder, address), expected, value, "seq_cst"), 1)
 
     return types.boolean, emit
+
+
+@primitive
+def ticks() -> Lowering:
+    """Read the processor's time-stamp counter."""
+    return types.int64, lambda builder: call(builder, "llvm.readcyclecounter", I64)
 
 
 @primitive
@@ -80,17 +85,26 @@ def wake_all(word: Pointer) -> None:
 
 
 @kernel
+def spin_until(word: Pointer, value: int) -> bool:
+    """Wait for a few microseconds at most, and say whether the word has reached `value`."""
+    for _ in range(SPINS):
+        if atomic_load(word) >= value:
+            return True
+        _pause()
+    return False
+
+
+@kernel
 def wait_until(word: Pointer, value: int, yields: int) -> None:
     """Wait until the word reaches `value`.
 
     It spins, then yields the core, then naps: the awaited thread may have lost its own core and need this one.
     """
-    tries = 0
+    if spin_until(word, value):
+        return
     while atomic_load(word) < value:
-        tries += 1
-        if tries < SPINS:
-            _pause()
-        elif tries < SPINS + yields:
+        yields -= 1
+        if yields >= 0:
             _yield()
         else:
             _nap()

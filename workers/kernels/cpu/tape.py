@@ -83,6 +83,7 @@ INSTRUCTION = np.dtype(
         ("page_bytes", np.int64),
         ("page_size", np.int64),
         ("region", np.int64),  # where the layer begins in a page, in bytes
+        ("next_linear", np.int64),  # LINEAR: the index of the next LINEAR instruction, whose weights it prefetches
         # Scalars.
         ("scale", np.float32),
         ("update_scale", np.float32),
@@ -108,13 +109,21 @@ STEP = np.dtype(
         ("pages", np.int64),
         ("page_columns", np.int64),
         ("sampled", np.int64),
-        # A span is a run of rows that share a request and a block of 16 positions. The interpreter finds them.
-        ("spans", np.int64),  # an array of each span's first row
+        # The addresses of the arrays that `attention_plan` fills, and their lengths.
+        ("spans", np.int64),
         ("span_count", np.int64),
+        ("members", np.int64),
+        ("items", np.int64),
+        ("item_count", np.int64),
+        ("kv_heads", np.int64),  # the fewest of any attention layer
+        ("page_size", np.int64),
+        ("partials", np.int64),  # where the parts of split-KV attention leave their results
+        ("partial_floats", np.int64),  # the room that each task has there
         ("threads", np.int64),
         # The instructions to run.
         ("start", np.int64),
         ("stop", np.int64),
+        ("numbered_from", np.int64),  # the interpreter's number for the instruction at index 0
     ],
     align=True,
 )

@@ -11,9 +11,8 @@ from numpy.typing import NDArray
 
 from kvcache.dtype import DType
 from workers.batch import Batch
-from workers.kernels.cpu import interpreter
-from workers.kernels.cpu.sync import COUNTER_STRIDE
-from workers.kernels.cpu.tape import MAX_ROWS, STEP
+from workers.kernels.cpu import attention, attention_plan, interpreter, moe
+from workers.kernels.cpu.tape import MAX_ROWS, STEP, Opcode
 
 
 def _aligned_zeros(size_bytes: int, dtype: type[np.generic]) -> NDArray[Any]:
@@ -40,32 +39,59 @@ def torch_threads(count: int) -> Iterator[None]:
 class ThreadTeam:
     """Runs one tape on several threads. The calling thread leads, and `threads - 1` helpers sleep between steps."""
 
-    def __init__(self, tape: NDArray[np.void], dtype: DType, threads: int, scratch_bytes: int) -> None:
+    def __init__(self, tape: NDArray[np.void], dtype: DType, threads: int) -> None:
         self._tape = tape
-        self._spans = np.zeros(MAX_ROWS + 1, np.int64)
-        self._first_tasks = np.zeros(len(tape) + 1, np.int64)
-        self._counters = _aligned_zeros(4 * COUNTER_STRIDE * 8, np.int64)
-        self._first_tasks_address = self._first_tasks.ctypes.data
+        self._counters = _aligned_zeros(interpreter.counters_size(threads) * 8, np.int64)
         self._counters_address = self._counters.ctypes.data
+        self._by_thread = self._counters[interpreter.THREADS :].reshape(threads, -1)
 
+        layers = tape[tape["opcode"] == Opcode.ATTEND]
+        head_dim = int(layers["head_dim"].max(initial=0))
+        heads_per_kv_head = int(layers["heads_per_kv_head"].max(initial=0))
+        kv_heads = layers["kv_heads"].tolist() or [1]
+        partial_floats = attention.partial_floats(head_dim, heads_per_kv_head)
+        split_items = attention_plan.max_split_items(threads, kv_heads=min(kv_heads))
+        self._plan_arrays = {
+            "spans": np.zeros(MAX_ROWS + 1, np.int64),
+            "members": np.zeros(MAX_ROWS, np.int64),
+            "items": np.zeros((MAX_ROWS + split_items, attention_plan.ITEM_SIZE), np.int64),
+            "partials": _aligned_zeros(4 * split_items * max(kv_heads) * partial_floats, np.float32),
+        }
         self._steps = np.zeros(1, STEP)
         self._step = self._steps[0]  # a view
-        self._step["spans"] = self._spans.ctypes.data
+        for name, array in self._plan_arrays.items():
+            self._step[name] = array.ctypes.data
+        self._step["kv_heads"] = min(kv_heads)
+        self._step["page_size"] = layers["page_size"].max(initial=attention_plan.BLOCK)
+        self._step["partial_floats"] = partial_floats
         self._step["threads"] = threads
 
         # Each thread has its own scratch space, whose element type tells the kernels the model's dtype.
+        scratch_bytes = max(
+            attention.scratch_bytes(head_dim, heads_per_kv_head),
+            moe.scratch_bytes(depth=int(tape["depth"].max(initial=0, where=tape["bits"] > 0))),
+        )
         element = np.uint16 if dtype is DType.BFLOAT16 else np.float32
-        self._scratch = _aligned_zeros(scratch_bytes, element)
+        self._scratch = [_aligned_zeros(scratch_bytes, element) for _ in range(threads)]
         self._helpers = [
-            Thread(target=self._work, args=(_aligned_zeros(scratch_bytes, element), False), name="kernels", daemon=True)
-            for _ in range(threads - 1)
+            Thread(target=self._work, args=(thread,), name="kernels", daemon=True) for thread in range(1, threads)
         ]
         for helper in self._helpers:
             helper.start()
 
     @property
-    def tasks_done(self) -> int:
-        return int(self._counters[interpreter.DONE])
+    def progress(self) -> int:
+        """A counter that rises with each task."""
+        return sum(self._by_thread[:, interpreter.CLAIMED].tolist())
+
+    def time_shares(self) -> dict[tuple[Opcode, bool], float]:
+        """Return the share of the team's time on the tape that each kind of instruction has had since the last call.
+
+        A kind is an opcode, and whether it runs over the sampled rows only. The rest of the time went to waiting.
+        """
+        spent = self._by_thread[:, interpreter.TICKS :].mean(axis=0) / max(1, self._counters[interpreter.TAPE_TICKS])
+        self._by_thread[:, interpreter.TICKS :] = self._counters[interpreter.TAPE_TICKS] = 0
+        return {(opcode, sampled): spent[2 * opcode + sampled] for opcode in Opcode for sampled in (False, True)}
 
     def run(self, batch: Batch, instructions: range) -> None:
         """Run a stretch of the tape over `batch`, and return when it is done."""
@@ -82,12 +108,12 @@ class ThreadTeam:
         step["sampled"] = batch.sampled.ctypes.data
         step["start"] = instructions.start
         step["stop"] = instructions.stop
-        self._work(self._scratch, leads=True)
+        self._work(thread=0)
 
     def close(self) -> None:
         interpreter.dismiss(self._counters_address)
         for helper in self._helpers:
             helper.join()
 
-    def _work(self, scratch: NDArray[Any], leads: bool) -> None:
-        interpreter.work(self._tape, self._steps, self._first_tasks_address, self._counters_address, scratch, leads)
+    def _work(self, thread: int) -> None:
+        interpreter.work(self._tape, self._steps, self._counters_address, self._scratch[thread], thread)

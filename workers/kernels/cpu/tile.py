@@ -1,8 +1,11 @@
 """The register tile at the heart of every matrix product, in linear layers and in attention alike.
 
-A tile is the running sums of a few rows and 32 columns. Its operands are read in 32-bit words, each holding one
-float32 or two bfloat16 that are neighbours along the summed dimension. A processor without bfloat16 dot products
-widens the columns' words once for all rows, and its rows are float32 from the start.
+A tile is the running sums of a few rows and 32 columns. AVX2 has too few registers for more than two such rows, so
+there a taller tile has 16 columns, and a product takes two passes.
+
+Operands are read in 32-bit words, each holding one float32 or two bfloat16 that are neighbours along the summed
+dimension. A processor without bfloat16 dot products widens the columns' words once for all rows, and its rows are
+float32 from the start.
 """
 
 from typing import Any
@@ -31,18 +34,23 @@ from workers.kernels.cpu.simd import (
 )
 
 COLUMNS = 2 * LANES
-ROWS = 8 if "avx512f" in cpu_features() else 2
+_HAS_AVX512 = "avx512f" in cpu_features()
+ROWS = 8 if _HAS_AVX512 else 6
 """The most rows whose sums, together with one step's operands, fit in the registers."""
+
+WIDE_ROWS = 8 if _HAS_AVX512 else 2
+"""The most rows of a tile that has all `COLUMNS`."""
 
 Tile = Any
 
 
 class TileType(types.Type):
-    """The numba type of a tile: two vectors of sums for each row."""
+    """The numba type of a tile: one or two vectors of sums for each row."""
 
     def __init__(self, rows: int) -> None:
         self.rows = rows
-        self.sums = ir.ArrayType(FLOATS, 2 * rows)
+        self.vectors = 2 if rows <= WIDE_ROWS else 1
+        self.sums = ir.ArrayType(FLOATS, self.vectors * rows)
         super().__init__(f"Tile({rows})")
 
     @property
@@ -63,8 +71,9 @@ def _multiply_add(builder: ir.IRBuilder, is_bfloat16: bool, sums: ir.Value, a: i
     return call(builder, "llvm.fma.v16f32", FLOATS, builder.bitcast(a, FLOATS), builder.bitcast(b, FLOATS), sums)
 
 
-def _widen(builder: ir.IRBuilder, words: ir.Value, second: int) -> ir.Value:
-    """Return the first or the second bfloat16 of each word as float32."""
+def _read_widened(builder: ir.IRBuilder, address: ir.Value, second: int) -> ir.Value:
+    """Read the first or the second bfloat16 of each word as float32."""
+    words = read(builder, address, WORDS)
     return builder.and_(words, WORDS(-0x10000)) if second else builder.shl(words, WORDS(16))
 
 
@@ -75,24 +84,33 @@ def _row_address(
 
 
 @primitive
+def tile_columns(tile: TileType) -> Lowering:
+    return types.int64, lambda builder, _: I64(tile.vectors * LANES)
+
+
+@primitive
 def accumulate(
     tile: TileType, inputs: PointerType, stride: types.Type, left: PointerType, right: PointerType
 ) -> Lowering:
     """Add 16 words at `left` and at `right`, times the matching elements of each row at `inputs`.
 
-    The rows are `operands`, and lie `stride` elements apart.
+    The rows are `operands`, and lie `stride` elements apart. A tile of 16 columns does not read `right`.
     """
     assert HAS_BFLOAT or not inputs.is_bfloat16
     widening = left.is_bfloat16 and not inputs.is_bfloat16
 
     def emit(builder: ir.IRBuilder, sums: ir.Value, address: ir.Value, stride: ir.Value, *halves: ir.Value) -> ir.Value:
-        words = [read(builder, half, WORDS) for half in halves]
         for part in range(1 + widening):
-            columns = [_widen(builder, half, part) for half in words] if widening else words
+            columns = [
+                _read_widened(builder, half, part) if widening else read(builder, half, WORDS)
+                for half in halves[: tile.vectors]
+            ]
+            if widening:
+                _keep_order(builder)
             for row in range(tile.rows):
                 element = builder.add(_row_address(builder, inputs, address, stride, row), I64(4 * part))
                 word = broadcast(builder, read(builder, element, I32))
-                for index, column in enumerate(columns, 2 * row):
+                for index, column in enumerate(columns, tile.vectors * row):
                     added = _multiply_add(builder, inputs.is_bfloat16, builder.extract_value(sums, index), word, column)
                     sums = builder.insert_value(sums, added, index)
         return sums
@@ -100,14 +118,20 @@ def accumulate(
     return tile, emit
 
 
+def _keep_order(builder: ir.IRBuilder) -> None:
+    """Stop the compiler from moving or merging reads across this point. It would spill the sums to make room."""
+    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+
 @primitive
 def store_tile(tile: TileType, target: PointerType, stride: types.Type) -> Lowering:
     """Write every row of the tile as float32."""
 
     def emit(builder: ir.IRBuilder, sums: ir.Value, address: ir.Value, stride: ir.Value) -> None:
-        for index in range(2 * tile.rows):
-            row = _row_address(builder, target, address, stride, index // 2)
-            write(builder, builder.add(row, I64(index % 2 * LANES * 4)), builder.extract_value(sums, index))
+        for index in range(tile.vectors * tile.rows):
+            row, half = divmod(index, tile.vectors)
+            start = _row_address(builder, target, address, stride, row)
+            write(builder, builder.add(start, I64(half * LANES * 4)), builder.extract_value(sums, index))
 
     return types.void, emit
 
@@ -118,15 +142,12 @@ def _zeros(rows: int) -> Compiled:
     return primitive(lambda: (kind, lambda builder: ir.Constant(kind.sums, None)))
 
 
-_one_row = _zeros(1)
-_four_rows = _zeros(4)
-_all_rows = _zeros(ROWS)
+_rows_1, _rows_2, _rows_3, _rows_4, _rows_5, _rows_6, _rows_7, _rows_8 = map(_zeros, range(1, 9))
 
 
 def by_rows(function: Compiled) -> Compiled:
-    """Turn `function(zeros, ...)` into `function(rows, ...)`, compiled for several heights of tile.
+    """Turn `function(zeros, ...)` into `function(rows, ...)`, compiled for each height of tile up to `ROWS`.
 
-    The tile may be taller than `rows`, up to `ROWS`: those further rows must be safe to read and to write.
     The result takes positional arguments only, since numba cannot forward keywords.
     """
     sized = kernel(function)
@@ -134,10 +155,30 @@ def by_rows(function: Compiled) -> Compiled:
     @kernel
     def choose(rows: int, *arguments: Any) -> None:
         if rows == 1:
-            sized(_one_row(), *arguments)
-        elif rows <= 4:
-            sized(_four_rows(), *arguments)
+            sized(_rows_1(), *arguments)
+        elif rows == 2:
+            sized(_rows_2(), *arguments)
+        elif rows == 3:
+            sized(_rows_3(), *arguments)
+        elif rows == 4:
+            sized(_rows_4(), *arguments)
+        elif rows == 5:
+            sized(_rows_5(), *arguments)
+        elif rows == 6 or ROWS == 6:
+            sized(_rows_6(), *arguments)
+        elif rows == 7:
+            sized(_rows_7(), *arguments)
         else:
-            sized(_all_rows(), *arguments)
+            sized(_rows_8(), *arguments)
 
     return choose
+
+
+@kernel
+def next_tile_rows(rows_left: int) -> int:
+    """Return the height of the next tile. The last ones share their rows evenly, since a low tile wastes the FMAs."""
+    if rows_left <= ROWS:
+        return rows_left
+    if rows_left <= 2 * ROWS:
+        return (rows_left + 1) // 2
+    return ROWS

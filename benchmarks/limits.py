@@ -1,0 +1,157 @@
+"""The fastest that this machine could run each standard workload, from its measured bandwidth and matrix rate.
+
+A limit takes each step at the larger of its memory time and its arithmetic time. It assumes that all prompts of a turn
+are one step, and that a shared prefix is computed and read only once. It is for dense models with full attention.
+"""
+
+import argparse
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numba
+import torch
+
+from benchmarks.client import SMOLLM
+from benchmarks.workloads import STANDARD, Workload
+from cluster import hub
+from kvcache.slabs import allocate
+from workers.cpu_info import usable_cores
+from workers.kernels.cpu.simd import HAS_BFLOAT, LANES, address_of, elements, floats, load, prefetch, reduce_sum, splat
+from workers.kernels.cpu.tile import COLUMNS, ROWS, accumulate, by_rows, store_tile, tile_columns
+from workers.model.description import ModelDescription
+
+_ELEMENT_BYTES = 2  # bfloat16
+_READ_BYTES = 1 << 30
+_TILE_WORDS = 64
+_TRIES = 20
+
+
+class Work(NamedTuple):
+    moved_bytes: float
+    flops: float
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The best of several tries, on all cores at once."""
+
+    bandwidth: float  # bytes read per second
+    matrix_rate: float  # floating-point operations per second, on operands in the first-level cache
+
+    @classmethod
+    def measure(cls) -> "Machine":
+        threads = len(usable_cores())
+        memory = allocate(_READ_BYTES, torch.uint8, torch.device("cpu")).fill_(1)
+        share = _READ_BYTES // threads // 4096 * 4096
+        operands = torch.rand(threads, 1 << 14).to(torch.bfloat16 if HAS_BFLOAT else torch.float32)
+        arrays = (operands.view(torch.uint16) if HAS_BFLOAT else operands).numpy()
+        repeats = 50_000
+        flops = 2 * repeats * ROWS * COLUMNS * _TILE_WORDS * (4 // operands.element_size())
+
+        def best_rate(amount: int, work: Callable[[int], object]) -> float:
+            seconds = []
+            with ThreadPoolExecutor(threads) as pool:
+                for _ in range(_TRIES):
+                    start = time.perf_counter()
+                    list(pool.map(work, range(threads)))
+                    seconds.append(time.perf_counter() - start)
+            return threads * amount / min(seconds)
+
+        return cls(
+            bandwidth=best_rate(share, lambda thread: _read(memory.data_ptr() + thread * share, share)),
+            matrix_rate=best_rate(flops, lambda thread: _multiply(arrays[thread], repeats)),
+        )
+
+    def seconds(self, *parts: Work) -> float:
+        """Return the least time for work whose reading and arithmetic overlap perfectly."""
+        moved_bytes, flops = map(sum, zip(*parts, strict=True))
+        return max(moved_bytes / self.bandwidth, flops / self.matrix_rate)
+
+    def __str__(self) -> str:
+        return f"{self.bandwidth / 1e9:.1f} GB/s and {self.matrix_rate / 1e9:.0f} GFLOP/s"
+
+
+@numba.njit(nogil=True)
+def _read(address, size):
+    """Read memory in four places at once, which gives a core more bandwidth than one does."""
+    total = splat(0.0)
+    for start in range(address, address + size // 4, 4 * LANES):
+        line = splat(0.0)
+        for place in range(4):
+            prefetch(start + place * (size // 4) + 2048)
+            line = line + load(floats(start + place * (size // 4)))
+        total = total + line
+    return reduce_sum(total)
+
+
+@by_rows
+def _multiply_tiles(zeros, operands, repeats):
+    pack = 2 if HAS_BFLOAT else 1
+    tile = zeros
+    for _ in range(repeats * COLUMNS // tile_columns(zeros)):
+        for i in range(0, _TILE_WORDS * pack, pack):
+            words = operands + i * COLUMNS
+            tile = accumulate(tile, operands + i, _TILE_WORDS * pack, words, words + LANES * pack)
+    store_tile(tile, floats(address_of(operands + (1 << 13))), COLUMNS)
+
+
+@numba.njit(nogil=True)
+def _multiply(array, repeats):
+    _multiply_tiles(ROWS, elements(array.ctypes.data, array), repeats)
+
+
+class IdealStep(NamedTuple):
+    linear: Work
+    attention: Work
+    logits: Work
+
+
+def ideal_steps(model: ModelDescription, workload: Workload) -> Iterator[IdealStep]:
+    """Yield the least work that a workload needs, step by step."""
+    head_weights = model.vocabulary * model.hidden
+    layer_weights = sum(part.bytes(1) for part in model.parts()) - head_weights * (2 if model.head else 1)
+    attentions = [layer.attention for layer in model.layers]
+    token_bytes = sum(2 * each.kv_heads * each.head_dim * _ELEMENT_BYTES for each in attentions)
+    pair_flops = sum(4 * each.heads * each.head_dim for each in attentions)
+    clients = workload.clients
+
+    def step(rows: int, pairs: float, own_tokens: int) -> IdealStep:
+        """`pairs` counts each query once for every key that it sees."""
+        return IdealStep(
+            linear=Work(layer_weights * _ELEMENT_BYTES, flops=2 * rows * layer_weights),
+            attention=Work((workload.prefix + clients * own_tokens) * token_bytes, flops=pairs * pair_flops),
+            logits=Work(head_weights * _ELEMENT_BYTES, flops=2 * clients * head_weights),
+        )
+
+    for turn in range(workload.requests):
+        own_tokens = workload.prompt * (turn + 1 if workload.prefix else 1)
+        length = workload.prefix + own_tokens
+        new_prefix = 0 if turn else workload.prefix
+        rows = clients * workload.prompt
+        yield step(rows + new_prefix, rows * (length - workload.prompt / 2) + new_prefix**2 / 2, own_tokens)
+        for generated in range(1, workload.reply):
+            yield step(clients, clients * (length + generated), own_tokens + generated)
+
+
+def limit(machine: Machine, model: ModelDescription, workload: Workload) -> float:
+    """Return the most tokens per second that the machine allows."""
+    return workload.counted_tokens / sum(machine.seconds(*step) for step in ideal_steps(model, workload))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=[SMOLLM], metavar="MODEL", help="a hub id or a folder")
+    names = parser.parse_args().models
+    machine = Machine.measure()
+    print(f"This machine gives {machine}.")
+    for name in names:
+        model = hub.resolve(name, "main").description
+        limits = (f"{label} {limit(machine, model, workload):.1f}" for label, workload in STANDARD.items())
+        print(f"{name}, in tokens/s: {', '.join(limits)}")
+
+
+if __name__ == "__main__":
+    main()

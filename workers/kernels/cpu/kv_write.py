@@ -1,0 +1,80 @@
+"""The KV cache's layout on a CPU, and the work before attention: QK norm, RoPE and the KV cache write.
+
+A layer's region of a page is a row of blocks: for each 16 positions and each KV head, their keys and then their
+values. Both lie as the operands of a register tile. Keys are [word along the head, position]; values are
+[word along the positions, element of the head].
+"""
+
+from workers.kernels.cpu.attention_plan import BLOCK
+from workers.kernels.cpu.jit import kernel
+from workers.kernels.cpu.rowwise import normalise
+from workers.kernels.cpu.simd import (
+    LANES,
+    Pointer,
+    address_of,
+    addresses,
+    elements,
+    floats,
+    integers,
+    load,
+    per_word,
+    splat,
+    store,
+)
+from workers.kernels.cpu.tape import Instruction, StepRecord
+
+
+@kernel
+def kv_block(op: Instruction, step: StepRecord, row: int, block: int, kv_head: int, example: Pointer) -> Pointer:
+    """Find one block of `row`'s request in the KV cache. Return a pointer to its keys, which its values follow."""
+    per_page = op.page_size // BLOCK
+    page = integers(step.pages)[op.pool * step.page_columns + integers(step.table_starts)[row] + block // per_page]
+    region = addresses(op.slabs)[page // op.slab_pages] + page % op.slab_pages * op.page_bytes + op.region
+    return elements(region, example) + (block % per_page * op.kv_heads + kv_head) * 2 * BLOCK * op.head_dim
+
+
+@kernel
+def norm_and_rope(op: Instruction, step: StepRecord, row: int, head: int, target: Pointer) -> None:
+    """Apply the layer's norm and RoPE, if any, to one head. A source row holds query, then key, then value heads."""
+    source = floats(op.source) + (row * op.source_stride + head * op.head_dim)
+    half = op.head_dim // 2
+    if op.weights:
+        normalise(op.weights, op.bias, op.epsilon, source=source, target=target, width=op.head_dim)
+        source = target
+    cos_sin = floats(op.table) + integers(step.positions)[row] * op.head_dim
+    for i in range(0, half, LANES):
+        first = load(source + i)
+        second = load(source + (half + i))
+        if op.table:
+            cos = load(cos_sin + i)
+            sin = load(cos_sin + (half + i))
+            first, second = first * cos - second * sin, second * cos + first * sin
+        store(target + i, first)
+        store(target + (half + i), second)
+
+
+@kernel
+def write_kv_cache(op: Instruction, step: StepRecord, task: int, scratch: Pointer) -> None:
+    """Store the keys and values of one KV head of one span in their block."""
+    span = task % step.span_count
+    kv_head = task // step.span_count
+    first_row = addresses(step.spans)[span]
+    head_dim = op.head_dim
+    pack = per_word(scratch)
+    position = integers(step.positions)[first_row]
+    keys = kv_block(op, step, row=first_row, block=position // BLOCK, kv_head=kv_head, example=scratch)
+    values = keys + BLOCK * head_dim
+    key = floats(address_of(scratch))
+    if position % BLOCK == 0:  # Unwritten values get weight 0, which would not hide a NaN left by an earlier request.
+        for i in range(0, BLOCK * head_dim, LANES):
+            store(values + i, splat(0.0))
+    for row in range(first_row, addresses(step.spans)[span + 1]):
+        slot = (position + row - first_row) % BLOCK
+        norm_and_rope(op, step, row=row, head=op.count + kv_head, target=key)
+        value = floats(op.source) + (row * op.source_stride + (op.count + op.kv_heads + kv_head) * head_dim)
+        if op.value_weights:
+            normalise(op.value_weights, bias=0, epsilon=op.value_epsilon, source=value, target=value, width=head_dim)
+        for i in range(head_dim):
+            store(keys + ((i - i % pack) * BLOCK + slot * pack + i % pack), key[i])
+        for i in range(head_dim):
+            store(values + ((slot - slot % pack) * head_dim + i * pack + slot % pack), value[i])
