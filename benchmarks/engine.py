@@ -31,7 +31,7 @@ def start(
     source = hub.resolve(name, "main")
     model = edit(source.description)
     cost = page_cost(model, len(seats), 16, DType.BFLOAT16)
-    geometry = solve(Sizing(model.max_length), cost, 1 << 30, DEFAULTS[DeviceKind.CPU])
+    geometry = solve(Sizing(model.max_length), cost, 4 << 30, DEFAULTS[DeviceKind.CPU])
     spec = EngineSpec(source.fetch_weights(), model, DType.BFLOAT16, geometry, seats)
     rendezvous = Rendezvous()
     for rank in range(1, len(seats)):

@@ -5,13 +5,16 @@ are one step, and that a shared prefix is computed and read only once. It is for
 """
 
 import argparse
+import os
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from threading import Barrier
 from typing import NamedTuple
 
 import numba
+import numpy as np
 import torch
 
 from benchmarks.client import SMOLLM
@@ -26,7 +29,7 @@ from workers.model.description import ModelDescription
 _ELEMENT_BYTES = 2  # bfloat16
 _READ_BYTES = 1 << 30
 _TILE_WORDS = 64
-_TRIES = 20
+_TRIES = 60
 
 
 class Work(NamedTuple):
@@ -51,18 +54,9 @@ class Machine:
         repeats = 50_000
         flops = 2 * repeats * ROWS * COLUMNS * _TILE_WORDS * (4 // operands.element_size())
 
-        def best_rate(amount: int, work: Callable[[int], object]) -> float:
-            seconds = []
-            with ThreadPoolExecutor(threads) as pool:
-                for _ in range(_TRIES):
-                    start = time.perf_counter()
-                    list(pool.map(work, range(threads)))
-                    seconds.append(time.perf_counter() - start)
-            return threads * amount / min(seconds)
-
         return cls(
-            bandwidth=best_rate(share, lambda thread: _read(memory.data_ptr() + thread * share, share)),
-            matrix_rate=best_rate(flops, lambda thread: _multiply(arrays[thread], repeats)),
+            bandwidth=_best_rate(share, lambda thread: _read(memory.data_ptr() + thread * share, share)),
+            matrix_rate=_best_rate(flops, lambda thread: _multiply(arrays[thread], repeats)),
         )
 
     def seconds(self, *parts: Work) -> float:
@@ -72,6 +66,27 @@ class Machine:
 
     def __str__(self) -> str:
         return f"{self.bandwidth / 1e9:.1f} GB/s and {self.matrix_rate / 1e9:.0f} GFLOP/s"
+
+
+def _best_rate(amount: int, work: Callable[[int], object]) -> float:
+    """Run `work(thread)`, which does `amount`, on a thread for each core. Return the best rate of all together."""
+    cores = usable_cores()
+    together = Barrier(len(cores))
+    work(0)  # This compiles it.
+
+    def tries(thread: int) -> list[float]:
+        os.sched_setaffinity(0, [cores[thread]])  # or two short bursts may be left on one core
+        times = []
+        for _ in range(_TRIES):
+            together.wait()
+            times.append(time.perf_counter())
+            work(thread)
+        together.wait()
+        return [*times, time.perf_counter()]
+
+    with ThreadPoolExecutor(len(cores)) as pool:
+        starts = np.min(list(pool.map(tries, range(len(cores)))), axis=0)
+    return len(cores) * amount / np.diff(starts).min()
 
 
 @numba.njit(nogil=True)

@@ -86,6 +86,7 @@ class Geometry:
     source: CapacitySource
     max_running_requests: int
     requested_prefill: int
+    prefill_may_grow: bool = False  # if so, `requested_prefill` is a default that the scheduler may exceed
 
     @property
     def page_size(self) -> int:
@@ -109,6 +110,7 @@ class Geometry:
             self,
             pages=tuple(map(min, self.pages, other.pages)),
             requested_prefill=min(self.requested_prefill, other.requested_prefill),
+            prefill_may_grow=self.prefill_may_grow and other.prefill_may_grow,
         )
 
     @property
@@ -121,8 +123,13 @@ class Geometry:
 
     @cached_property
     def effective_prefill(self) -> int:
-        """The most prompt tokens that one step computes, which is the chunk size of chunked prefill."""
+        """The most prompt tokens that one step computes, unless it grows. This is the chunk size of chunked prefill."""
         return min(self.requested_prefill, self.prefill_cap or self.requested_prefill)
+
+    def grown_prefill(self, wanted: int) -> int:
+        """Return the allowed chunk size nearest to `wanted`. A given limit binds, and so does the window pool."""
+        allowed = min(wanted, self.prefill_cap or wanted) if self.prefill_may_grow else 0
+        return max(self.effective_prefill, allowed)
 
     @property
     def limiting_reason(self) -> LimitingReason:

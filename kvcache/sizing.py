@@ -36,6 +36,7 @@ class Defaults:
     max_prefill_length: int
     cache_bytes: int | None = None  # a defaulted pool stops here, unless one longest request needs more
     ratio: float = DEFAULT_RATIO
+    prefill_may_grow: bool = False  # whether the scheduler may exceed a defaulted `max_prefill_length`
 
 
 def solve(sizing: Sizing, cost: PageCost, budget: int, defaults: Defaults) -> Geometry:
@@ -115,6 +116,7 @@ class _Solver:
             source=source,
             max_running_requests=self.running,
             requested_prefill=self.prefill,
+            prefill_may_grow=self.defaults.prefill_may_grow and self.sizing.max_prefill_length is None,
         )
 
     def _bytes_of(self, full: int, window: int) -> int:

@@ -2,10 +2,31 @@
 
 import os
 import platform
+import re
 import sys
 from functools import cache
+from pathlib import Path
+from typing import NamedTuple
 
 from llvmlite import binding
+
+_CPU_FOLDERS = Path("/sys/devices/system/cpu")
+
+
+class CorePlace(NamedTuple):
+    """Where a logical core lies. Cores that are near each other sort together."""
+
+    numa_node: int
+    physical_core: int  # named by the first of the hyper-threads that share it
+
+
+def place_of(core: int) -> CorePlace:
+    """Ask Linux where a core lies. Elsewhere, every core is taken to be a physical one on node 0."""
+    folder = _CPU_FOLDERS / f"cpu{core}"
+    node = next((int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")), 0)
+    siblings = folder / "topology/thread_siblings_list"  # such as 2,66 or 2-3
+    first = int(re.split("[,-]", siblings.read_text())[0]) if siblings.exists() else core
+    return CorePlace(numa_node=node, physical_core=first)
 
 
 def usable_cores() -> tuple[int, ...]:

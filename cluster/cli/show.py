@@ -127,6 +127,8 @@ def _size_rows(report: Json) -> list[Row]:
         return [("geometry", "none: the model cannot be placed")]
     window = "{swa_num_tokens:,} tokens, ratio {swa_full_tokens_ratio:.3g}".format(**geometry)
     reason = _PREFILL_LIMIT_REASONS[report["prefill_limiting_reason"]].format(**report)
+    if report.get("prefill_may_grow") and report["prefill_limiting_reason"] == "requested_limit":
+        reason = "the default, which may grow"
     rows: list[Row] = [
         ("cache", f"{_size(geometry['bytes'])}, in pages of {geometry['page_size']} tokens"),
         ("full pool", f"{geometry['num_tokens']:,} tokens"),

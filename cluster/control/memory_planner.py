@@ -15,7 +15,9 @@ from workers.model.sharding import page_cost, shards
 from workers.spec import DeviceKind
 
 DEFAULTS = {
-    DeviceKind.CPU: Defaults(max_running_requests=32, max_prefill_length=128, cache_bytes=1 << 30),
+    DeviceKind.CPU: Defaults(
+        max_running_requests=32, max_prefill_length=128, cache_bytes=1 << 30, prefill_may_grow=True
+    ),
     DeviceKind.GPU: Defaults(max_running_requests=256, max_prefill_length=8192),
 }
 

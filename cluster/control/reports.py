@@ -187,6 +187,7 @@ def _sizes(geometry: Geometry | None) -> Json:
         "requested_prefill_tokens": geometry.requested_prefill if geometry else None,
         "pool_prefill_cap_tokens": geometry.prefill_cap if geometry else None,
         "effective_prefill_tokens": geometry.effective_prefill if geometry else None,
+        "prefill_may_grow": geometry.prefill_may_grow if geometry else None,
         "swa_capacity_source": geometry.source if geometry else None,
         "prefill_limiting_reason": geometry.limiting_reason if geometry else None,
     }

@@ -40,6 +40,6 @@ export function prefillReason(report) {
   return {
     swa_pool: `the window pool lowers it from ${number(report.requested_prefill_tokens)}`,
     requested_and_swa_pool: "as requested, and all that the window pool allows",
-    requested_limit: "as requested",
+    requested_limit: report.prefill_may_grow ? "the default, which may grow" : "as requested",
   }[report.prefill_limiting_reason];
 }

@@ -1,5 +1,6 @@
 """Finds a node's devices: its GPUs, or slices of its cores and memory."""
 
+import logging
 import math
 import os
 import subprocess
@@ -42,7 +43,8 @@ def discover(resources: Mapping[str, float], settings: DeviceSettings) -> Hardwa
     seats = {gpu: Seat(DeviceKind.GPU, gpu.index) for gpu in _levelled(measured)}
 
     count = (settings.cpu_devices or (0 if gpus else 1)) if cpus else 0
-    cores = cpu_info.usable_cores()
+    # In this order, a device's slice keeps to one NUMA node where it can, and has both hyper-threads of each core.
+    cores = tuple(sorted(cpu_info.usable_cores(), key=cpu_info.place_of))
     share = max(1, min(len(cores), math.ceil(cpus)) // (count or 1))
     # Under a CPU quota the cores are shared with other containers, and no fixed ones are ours.
     owned = cpus >= len(cores) >= count
@@ -52,6 +54,7 @@ def discover(resources: Mapping[str, float], settings: DeviceSettings) -> Hardwa
         device = Device(kind=DeviceKind.CPU, index=index, memory=memory, fastest_dtype=dtype)
         own_cores = cores[index * share : (index + 1) * share] if owned else ()
         seats[device] = Seat(kind=DeviceKind.CPU, index=index, threads=share, cores=own_cores)
+    _warn_of_devices_across_numa_nodes(seats, cores)
     claim = cpus / (count or 1)
     # Ray takes whole numbers of CPUs, or a fraction of one in steps of 0.0001.
     cpus_per_device = math.floor(claim) or max(1, math.floor(claim * 10_000)) / 10_000
@@ -72,6 +75,17 @@ def count_gpus() -> int:
 def node_memory() -> int:
     limits = (Path(file).read_text().strip() for file in _MEMORY_LIMITS if Path(file).exists())
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def _warn_of_devices_across_numa_nodes(seats: Mapping[Device, Seat], cores: Sequence[int]) -> None:
+    node_of = {core: cpu_info.place_of(core).numa_node for core in cores}
+    if spanning := [device.name for device, seat in seats.items() if len({node_of[core] for core in seat.cores}) > 1]:
+        logging.getLogger("muntin").warning(
+            "The cores of %s lie on several NUMA nodes, so some will read their weights from distant memory. Set "
+            "cpu_devices to %d or a multiple of it, and give a large model a tensor_parallel_size to match.",
+            " and ".join(spanning),
+            len(set(node_of.values())),
+        )
 
 
 def _levelled(gpus: Sequence[Device]) -> list[Device]:

@@ -45,6 +45,15 @@ def test_what_is_left_out_keeps_its_rule():
     assert commit(stage, num_pages=3000).window_pages == 500
 
 
+def test_a_defaulted_chunk_may_grow_across_rebuilds_until_one_gives_a_limit():
+    stage = loaded(keys={"max_running_requests": 4})
+    assert commit(stage, num_pages=3000).prefill_may_grow
+    assert "max_prefill_length" not in config_drift(stage.fleet, stage["m"])
+    assert not commit(stage, max_prefill_length=128).prefill_may_grow
+    assert not commit(stage, num_pages=2000).prefill_may_grow
+    assert not commit(loaded(), num_pages=3000).prefill_may_grow
+
+
 def test_a_window_pool_may_go_down_to_the_floor_and_lowers_the_prefill_cap():
     geometry = commit(loaded(), num_swa_pages=160)
     assert (geometry.requested_prefill, geometry.effective_prefill, geometry.limiting_reason) == (512, 16, "swa_pool")

@@ -1,8 +1,12 @@
 """`benchmarks.speed`, against a small stand-in for another vendor's server."""
 
 import json
+import shlex
+import socket
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -69,3 +73,50 @@ def test_a_refusal_or_a_wrong_url_is_one_message(server, monkeypatch):
         speed.main([server.url])
     with pytest.raises(SystemExit, match="is not a URL"):
         speed.main(["8000"])
+
+
+STAND_IN = """
+import sys
+from http.server import ThreadingHTTPServer
+from tests.edge.test_load_generator import StopsAtFive
+name, port, log = sys.argv[1:]
+with ThreadingHTTPServer(("127.0.0.1", int(port)), StopsAtFive) as server, open(log, "a", buffering=1) as file:
+    server.bodies = []
+    try:
+        print(name, "started", file=file)
+        server.serve_forever()
+    finally:
+        print(name, "ended after", len(server.bodies), file=file)
+"""
+
+
+def test_started_servers_run_one_at_a_time_and_the_first_again(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(speed, "WARM_UP_SECONDS", 0)
+    monkeypatch.chdir(Path(__file__).parents[2])
+    log = tmp_path / "a log"
+    arguments = ["--only", "solo", "prefill", "--rounds", "2", "--json", str(tmp_path / "out.json")]
+    for name in ("one", "two"):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        command = shlex.join([sys.executable, "-c", STAND_IN, name, str(port), str(log)])
+        arguments = [f"{name}=http://127.0.0.1:{port}", *arguments, "--start", name, command]
+    speed.main(arguments)
+    turns = [f"{name} {event}" for name in ("two", "one", "two") for event in ("started", "ended after 5")]
+    assert log.read_text().splitlines() == turns
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert [each["server"] for each in results] == ["two", "one", "two again"] * 2
+
+
+def test_a_server_that_cannot_be_started_alone_is_one_message(server, capsys):
+    with pytest.raises(SystemExit, match="something already listens"):
+        speed.main([f"a={server.url}", "--start", "a", "true"])
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        closed = f"a=http://127.0.0.1:{unheard.getsockname()[1]}"
+        with pytest.raises(SystemExit, match="cannot be run"):
+            speed.main([closed, "--start", "a", "no-such-program"])
+        with pytest.raises(SystemExit, match=r"It wrote:\nno weights"):
+            speed.main([closed, "--start", "a", "echo no weights"])
+        with pytest.raises(SystemExit):
+            speed.main([closed, f"b={server.url}", "--start", "a", "true"])
+    assert "once for each of a, b" in capsys.readouterr().err

@@ -7,6 +7,7 @@ from kvcache.cache import HybridKVCache
 from kvcache.dtype import DType
 from kvcache.geometry import CapacitySource, Geometry, PageCost
 from kvcache.layout import PoolSpec
+from workers.engine.chunk_sizes import NO_GROWTH
 from workers.engine.scheduler import Scheduler
 from workers.messages import Request
 
@@ -44,9 +45,9 @@ def resized(geometry, full_pages=None, window_pages=None):
 class Simulation:
     """Every sampled token is 7."""
 
-    def __init__(self, geometry):
+    def __init__(self, geometry, chunk_sizes=NO_GROWTH):
         self.cache = HybridKVCache(geometry)
-        self.scheduler = Scheduler(self.cache)
+        self.scheduler = Scheduler(self.cache, chunk_sizes)
         self.outputs = {}
         self.chunks = []  # rows computed in each step
         self.first_token_steps = {}  # by request, in the order of their first tokens

@@ -5,7 +5,9 @@ from concurrent.futures import Future
 
 from kvcache.cache import HybridKVCache
 from kvcache.transfers import TieredKVCache, Transfer
+from workers.cpu_info import usable_cores
 from workers.distributed.channel import PlanChannel, Rendezvous
+from workers.engine.chunk_sizes import chunk_sizes
 from workers.engine.grammars import GrammarCompiler
 from workers.engine.model_runner import ModelRunner
 from workers.engine.prompt_logprobs import score_prompts
@@ -37,7 +39,8 @@ class Engine:
             self.cache: HybridKVCache = TieredKVCache(spec.geometry, tier, self._start_transfer)
         else:
             self.cache = HybridKVCache(spec.geometry)
-        self.scheduler = Scheduler(self.cache)
+        threads = sum(seat.threads or len(usable_cores()) for seat in spec.seats)
+        self.scheduler = Scheduler(self.cache, chunk_sizes(spec.model, threads))
         self.grammars = GrammarCompiler(spec.folder)
         self.rebuilds = RebuildParticipant(self.scheduler, self._resize_ranks, spec.revision)
 

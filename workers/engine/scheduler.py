@@ -16,6 +16,7 @@ from typing import NamedTuple
 from kvcache.cache import HybridKVCache, PrefixMatch
 from kvcache.geometry import pages_for
 from kvcache.sequence import PagedSequence
+from workers.engine.chunk_sizes import NO_GROWTH, ChunkSizes
 from workers.engine.grammars import GrammarMatcher
 from workers.engine.request_state import CacheRoom, RequestState
 from workers.engine.scheduled_step import ScheduledStep, TokenCounts, build_step
@@ -55,8 +56,9 @@ class _Draft:
 class Scheduler:
     """Chooses each step's requests. When pages run out, the newest request is preempted and later recomputed."""
 
-    def __init__(self, cache: HybridKVCache) -> None:
+    def __init__(self, cache: HybridKVCache, chunk_sizes: ChunkSizes = NO_GROWTH) -> None:
         self.cache = cache
+        self._chunk_sizes = chunk_sizes
         self.running: dict[str, RequestState] = {}
         self.waiting = WaitingQueue()
         self._releases = 0
@@ -78,7 +80,8 @@ class Scheduler:
 
     def schedule(self) -> ScheduledStep | None:
         """Choose the next step: the running requests first, and then as many waiting ones as fit."""
-        budget = self.cache.limits.effective_prefill
+        is_alone = len(self.running) + len(self.waiting) == 1
+        budget = self.cache.limits.grown_prefill(self._chunk_sizes.alone if is_alone else self._chunk_sizes.shared)
         shared_half = budget // 2
         draft = _Draft(budget=budget - shared_half)
         self._continue_running(draft)

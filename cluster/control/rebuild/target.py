@@ -51,6 +51,8 @@ def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> t
     )
     # An explicit `num_tokens` may use all free memory, while a default gets only its share.
     memory_plan = planner.plan(room.free if keys.num_tokens is not None else room.share)
+    may_grow = present.memory_plan.geometry.prefill_may_grow and keys.max_prefill_length is None
+    memory_plan = replace(memory_plan, geometry=replace(memory_plan.geometry, prefill_may_grow=may_grow))
     return present, ModelSize(keys=keys, memory_plan=memory_plan, live_ratio=live_ratio)
 
 

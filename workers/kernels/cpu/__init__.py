@@ -6,13 +6,15 @@ The tape does for a CPU what a CUDA graph does for a GPU: it keeps Python out of
    `backend` computes nothing: it reserves a buffer for its result (`memory`) and appends instructions to the tape
    (`program`). An instruction is a flat record of an opcode, addresses and sizes (`tape`).
 2. Replay. For each step, a thread team (`team`) runs the tape in one compiled call, without the GIL. The `interpreter`
-   cuts each instruction into tasks, and any free thread claims the next one. An instruction starts when all tasks of
-   the one before it are done. The few operations that have no kernel run in PyTorch, between two stretches of tape.
+   gives each thread a range of each instruction's tasks, and a thread that has finished steals from the others. The
+   few operations that have no kernel run in PyTorch, between two stretches of tape.
 
 The kernels are numba functions (`jit`), written over the pointers and vectors of `simd` and the register `tile`:
 
 - `linear`: matrix products, with bias and the activation of a gated MLP fused in.
-- `attention`: RoPE, KV cache writes, and paged attention with GQA, sliding windows and sinks.
+- `kv_write`: QK norm, RoPE and KV cache writes.
+- `attention`: paged attention with GQA, sliding windows and sinks. `attention_plan` finds shared prefixes and splits
+  long ones among threads, and `attention_loop` is the online softmax.
 - `moe`: mixture-of-experts (MoE) layers, with `dequantise` for FP8 and FP4 experts.
 - `rowwise`: embedding, RMS and layer norms, residual additions and copies.
 - `all_reduce`: the shared-memory all-reduce and barrier between tensor-parallel ranks.

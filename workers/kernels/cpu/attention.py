@@ -2,13 +2,20 @@
 
 A task is one KV head of one item, which `attention_plan` describes. With grouped-query attention (GQA), all query heads
 of that KV head go through a tile together, so a page is read once for all of them. Prefill and decode use the same
-kernel. As in FlashAttention, the softmax is computed online, one chunk of keys at a time. Scores are scaled by log2(e),
-so that `exp2` can be used.
+kernel. This module sets a task up and stores its results, and `attention_loop` does the arithmetic.
 """
 
-from math import e, log2
-from typing import NamedTuple
-
+from kvcache.layout import FULL_POOL
+from workers.kernels.cpu.attention_loop import (
+    CHUNK,
+    LISTED_BLOCKS,
+    LOG2_E,
+    STATE_RESULT,
+    STATE_SUMS,
+    Blocks,
+    Task,
+    attend_over,
+)
 from workers.kernels.cpu.attention_plan import (
     BLOCK,
     FIRST_MEMBER,
@@ -21,42 +28,30 @@ from workers.kernels.cpu.attention_plan import (
     SLOT,
 )
 from workers.kernels.cpu.jit import kernel
-from workers.kernels.cpu.kv_write import kv_block, norm_and_rope
+from workers.kernels.cpu.kv_write import norm_and_rope
 from workers.kernels.cpu.simd import (
     LANES,
     Pointer,
     address_of,
     addresses,
-    elements,
-    exp,
     exp2,
     floats,
     integers,
-    keep_lanes,
     load,
     maximum,
     operands,
-    per_word,
-    prefetch,
-    reduce_max,
     reduce_sum,
     splat,
     store,
 )
 from workers.kernels.cpu.sync import atomic_add
 from workers.kernels.cpu.tape import Instruction, StepRecord
-from workers.kernels.cpu.tile import COLUMNS, ROWS, Tile, accumulate, by_rows, next_tile_rows, store_tile, tile_columns
+from workers.kernels.cpu.tile import ROWS
 
-CHUNK_BLOCKS = 16
-"""Blocks scored at a time. The softmax is carried from chunk to chunk."""
+_LISTS_FLOATS = 8 * LANES
+"""Room for a task's lists of rows and of blocks."""
 
-CHUNK = CHUNK_BLOCKS * BLOCK
-LOG2_E = log2(e)
-
-# The online softmax state that a query carries from chunk to chunk. It begins with a vector of its largest score.
-STATE_SUMS = LANES  # the offset of a vector of its sums of weights
-STATE_RESCALE = 2 * LANES  # of a vector of the factor by which the last chunk shrank what came before
-STATE_RESULT = 3 * LANES  # of its weighted sum of values, which has `head_dim` elements
+_EVERYONE = -1
 
 
 def partial_floats(head_dim: int, heads_per_kv_head: int) -> int:
@@ -67,152 +62,7 @@ def partial_floats(head_dim: int, heads_per_kv_head: int) -> int:
 def scratch_bytes(head_dim: int, heads_per_kv_head: int) -> int:
     """Return the scratch space that one thread needs for `attend`."""
     queries = MAX_GROUP_ROWS * heads_per_kv_head
-    return 4 * (2 * ROWS * CHUNK + (ROWS + 1) * head_dim + 6 * LANES + queries * (2 * head_dim + STATE_RESULT))
-
-
-class _Task(NamedTuple):
-    """One task's queries and scratch space. Query q is head `first_head + q % heads` of row `rows[q // heads]`."""
-
-    kv_head: int
-    first_head: int
-    heads: int
-    rows: Pointer  # [MAX_GROUP_ROWS]
-    blocks: Pointer  # the address of each block of a chunk, and of the three after it
-    scores: Pointer  # [ROWS, CHUNK]
-    weights: Pointer  # [ROWS, CHUNK]
-    sums: Pointer  # [ROWS, head_dim]
-    queries: Pointer  # [queries, head_dim]
-    states: Pointer  # [queries, STATE_RESULT + head_dim]
-
-
-@by_rows
-def _score_keys(
-    zeros: Tile,
-    queries: Pointer,
-    head_dim: int,
-    blocks: Pointer,
-    block_count: int,
-    cold: bool,
-    scores: Pointer,
-    example: Pointer,
-) -> None:
-    """Multiply a tile of queries by a chunk's keys. A wide tile takes two blocks at a time, and so may score one more.
-
-    If the chunk is `cold`, the blocks' values and the next keys are prefetched.
-    """
-    pack = per_word(example)
-    blocks_per_tile = tile_columns(zeros) // BLOCK
-    for block in range(0, block_count, blocks_per_tile):
-        left = elements(blocks[block], example)
-        right = elements(blocks[block + 1], example)
-        next_left = elements(blocks[block + 2], example)
-        next_right = elements(blocks[block + 3], example)
-        tile = zeros
-        for i in range(0, head_dim, pack):
-            offset = i * BLOCK
-            if cold:
-                prefetch(address_of(next_left + offset))
-                prefetch(address_of(left + (BLOCK * head_dim + offset)))
-                if blocks_per_tile == 2:
-                    prefetch(address_of(next_right + offset))
-                    prefetch(address_of(right + (BLOCK * head_dim + offset)))
-            tile = accumulate(tile, queries + i, head_dim, left + offset, right + offset)
-        store_tile(tile, scores + block * BLOCK, CHUNK)
-
-
-@by_rows
-def _weigh_values(
-    zeros: Tile, weights: Pointer, head_dim: int, blocks: Pointer, block_count: int, sums: Pointer, example: Pointer
-) -> None:
-    """Sum a chunk's values under the softmax weights of a tile of queries."""
-    pack = per_word(example)
-    for column in range(0, head_dim, tile_columns(zeros)):
-        tile = zeros
-        for block in range(block_count):
-            values = elements(blocks[block], example) + (BLOCK * head_dim + column * pack)
-            for slot in range(0, BLOCK, pack):
-                left = values + slot * head_dim
-                tile = accumulate(tile, weights + (block * BLOCK + slot), CHUNK, left, left + LANES * pack)
-        store_tile(tile, sums + column, head_dim)
-
-
-@kernel
-def _soft_cap(scores: Pointer, block_count: int, cap: float) -> None:
-    """Replace each score with cap * tanh(score / cap)."""
-    for i in range(0, block_count * BLOCK, LANES):
-        store(scores + i, cap - 2 * cap / (exp(load(scores + i) * (2 / cap)) + 1.0))
-
-
-@kernel
-def _online_softmax(scores: Pointer, weights: Pointer, block_count: int, start: int, stop: int, state: Pointer) -> None:
-    """Turn one query's scores of a chunk into weights, and update its state. Only `start` up to `stop` are visible."""
-    stop = min(stop, block_count * BLOCK)
-    paired = -(-block_count // 2) * COLUMNS  # The maximum is taken over pairs of blocks.
-    for i in range(0 if start > 0 else max(0, stop) // LANES * LANES, paired, LANES):
-        store(scores + i, keep_lanes(load(scores + i), start - i, stop - i))
-    old_max = load(state)
-    even_max = old_max
-    odd_max = old_max
-    for i in range(0, paired, COLUMNS):
-        even_max = maximum(load(scores + i), even_max)
-        odd_max = maximum(load(scores + (i + LANES)), odd_max)
-    new_max = splat(reduce_max(maximum(even_max, odd_max)))
-    rescale = exp2(old_max - new_max)
-    sums = load(state + STATE_SUMS) * rescale
-    for i in range(0, block_count * BLOCK, LANES):
-        weight = exp2(load(scores + i) - new_max)
-        store(weights + i, weight)
-        sums = sums + weight
-    store(state, new_max)
-    store(state + STATE_SUMS, sums)
-    store(state + STATE_RESCALE, rescale)
-
-
-@kernel
-def _attend_over(
-    op: Instruction,
-    step: StepRecord,
-    task: _Task,
-    first_query: int,
-    stop_query: int,
-    first_block: int,
-    stop_block: int,
-    example: Pointer,
-) -> None:
-    """Update some queries' states with some blocks of the KV cache, which must be the same for all of them."""
-    head_dim = op.head_dim
-    state_size = STATE_RESULT + head_dim
-    row = task.rows[first_query // task.heads]
-    for chunk_start in range(first_block, stop_block, CHUNK_BLOCKS):
-        block_count = min(CHUNK_BLOCKS, stop_block - chunk_start)
-        for b in range(block_count + 3):  # `_score_keys` looks up to three blocks ahead.
-            block = min(chunk_start + b, stop_block - 1)
-            keys = kv_block(op, step, row=row, block=block, kv_head=task.kv_head, example=example)
-            store(task.blocks + b, address_of(keys))
-        base = first_query
-        while base < stop_query:
-            count = next_tile_rows(stop_query - base)
-            cold = base == first_query
-            queries = task.queries + base * head_dim
-            _score_keys(count, queries, head_dim, task.blocks, block_count, cold, task.scores, example)
-            for r in range(count):
-                position = integers(step.positions)[task.rows[(base + r) // task.heads]]
-                stop = position + 1 - chunk_start * BLOCK  # the causal mask
-                scores = task.scores + r * CHUNK
-                state = task.states + (base + r) * state_size
-                if op.soft_cap:
-                    _soft_cap(scores, block_count, op.soft_cap * LOG2_E)
-                _online_softmax(
-                    scores, task.weights + r * CHUNK, block_count, start=stop - op.window, stop=stop, state=state
-                )
-            _weigh_values(count, task.weights, head_dim, task.blocks, block_count, task.sums, example)
-            for r in range(count):
-                state = task.states + (base + r) * state_size
-                rescale = load(state + STATE_RESCALE)
-                for i in range(0, head_dim, LANES):
-                    result = state + (STATE_RESULT + i)
-                    store(result, load(result) * rescale + load(task.sums + (r * head_dim + i)))
-            base += count
+    return 4 * (2 * ROWS * CHUNK + (ROWS + 1) * head_dim + _LISTS_FLOATS + queries * (2 * head_dim + STATE_RESULT))
 
 
 @kernel
@@ -222,22 +72,23 @@ def _partial(op: Instruction, step: StepRecord, item: Pointer, part: int, kv_hea
 
 
 @kernel
-def _start_task(op: Instruction, step: StepRecord, item: Pointer, kv_head: int, scratch: Pointer) -> _Task:
+def _start_task(op: Instruction, step: StepRecord, item: Pointer, kv_head: int, scratch: Pointer) -> Task:
     """Find a KV head's query heads, and divide up the scratch space, whose size `scratch_bytes` gives."""
     group_size = op.heads_per_kv_head
     skipped = op.first % group_size  # This rank's first KV head may serve other ranks' query heads too.
     first_head = max(0, kv_head * group_size - skipped)
     heads = min(op.count, (kv_head + 1) * group_size - skipped) - first_head
-    scores = floats(address_of(scratch)) + 6 * LANES
+    scores = floats(address_of(scratch)) + _LISTS_FLOATS
     sums = scores + 2 * ROWS * CHUNK
     queries = sums + ROWS * op.head_dim
     states = queries + MAX_GROUP_ROWS * heads * op.head_dim
-    return _Task(
+    return Task(
         kv_head=kv_head,
         first_head=first_head,
         heads=heads,
         rows=addresses(address_of(scratch)),
         blocks=addresses(address_of(scratch)) + MAX_GROUP_ROWS,
+        next_blocks=addresses(address_of(scratch)) + (MAX_GROUP_ROWS + LISTED_BLOCKS),
         scores=scores,
         weights=operands(address_of(scores + ROWS * CHUNK), scratch),
         sums=sums,
@@ -247,7 +98,7 @@ def _start_task(op: Instruction, step: StepRecord, item: Pointer, kv_head: int, 
 
 
 @kernel
-def _start_query(op: Instruction, step: StepRecord, task: _Task, q: int, counts_sink: bool) -> None:
+def _start_query(op: Instruction, step: StepRecord, task: Task, q: int, counts_sink: bool) -> None:
     """Apply the norm and RoPE to a query, and give it the state of one that has seen nothing."""
     head = task.first_head + q % task.heads
     state = task.states + q * (STATE_RESULT + op.head_dim)
@@ -273,7 +124,7 @@ def _merge_state(state: Pointer, other: Pointer, head_dim: int) -> None:
 
 
 @kernel
-def _finish(op: Instruction, step: StepRecord, task: _Task, item: Pointer, query_count: int, example: Pointer) -> None:
+def _finish(op: Instruction, step: StepRecord, task: Task, item: Pointer, query_count: int, example: Pointer) -> None:
     """Store the results. For a split group, the part that ends last merges all parts in order, and then does so."""
     states = task.states
     if item[PARTS] > 1:
@@ -294,9 +145,42 @@ def _finish(op: Instruction, step: StepRecord, task: _Task, item: Pointer, query
 
 
 @kernel
+def _item(step: StepRecord, number: int) -> Pointer:
+    """Return the item of task `number`. The tasks of one KV head are adjacent, since a prompt's spans share blocks."""
+    return addresses(step.items) + number % step.item_count * ITEM_SIZE
+
+
+@kernel
+def _shared_blocks(op: Instruction, item: Pointer) -> int:
+    """Count the blocks that an item's members read together. In a window pool, each has let go of different pages."""
+    return item[SHARED_PAGES] * (op.page_size // BLOCK) if op.pool == FULL_POOL else 0
+
+
+@kernel
+def _first_reader(op: Instruction, item: Pointer) -> int:
+    return _EVERYONE if _shared_blocks(op, item) else 0
+
+
+@kernel
+def _blocks_of(op: Instruction, step: StepRecord, number: int, reader: int) -> Blocks:
+    """Return what task `number` reads for one member of its item, or for `_EVERYONE` together."""
+    item = _item(step, number)
+    row = addresses(step.spans)[addresses(step.members)[item[FIRST_MEMBER] + max(0, reader)]]
+    position = integers(step.positions)[row]
+    first = 0 if reader == _EVERYONE else max(_shared_blocks(op, item), (position - op.window + 1) // BLOCK)
+    count = _shared_blocks(op, item) if reader == _EVERYONE else position // BLOCK + 1 - first
+    return Blocks(
+        row=row,
+        kv_head=number // step.item_count,
+        start=first + count * item[PART] // item[PARTS],
+        stop=first + count * (item[PART] + 1) // item[PARTS],
+    )
+
+
+@kernel
 def attend(op: Instruction, step: StepRecord, number: int, scratch: Pointer) -> None:
     """Run one task: one item's attention, for all query heads that share one KV head."""
-    item = addresses(step.items) + number % step.item_count * ITEM_SIZE
+    item = _item(step, number)
     task = _start_task(op, step, item, kv_head=number // step.item_count, scratch=scratch)
     spans = addresses(step.spans)
     members = addresses(step.members) + item[FIRST_MEMBER]
@@ -309,20 +193,15 @@ def attend(op: Instruction, step: StepRecord, number: int, scratch: Pointer) -> 
     for q in range(query_count):
         _start_query(op, step, task, q, counts_sink=op.sinks != 0 and item[PART] == 0)
 
-    # First all members read the prefix that they share, and then each reads its own blocks. In a sliding-window layer
-    # they share nothing, since each has let go of other pages.
-    shared_blocks = 0 if op.pool else item[SHARED_PAGES] * (op.page_size // BLOCK)
+    # First all members read the prefix that they share, and then each reads its own blocks.
     queries_per_member = query_count // item[MEMBER_COUNT]
-    for member in range(-1, item[MEMBER_COUNT]):
-        if member < 0:
-            first_query, stop_query, first_block, blocks = 0, query_count, 0, shared_blocks
+    next_number = (number + 1) % (step.item_count * op.kv_heads)
+    for reader in range(_first_reader(op, item), item[MEMBER_COUNT]):
+        if reader + 1 < item[MEMBER_COUNT]:
+            following = _blocks_of(op, step, number, reader + 1)
         else:
-            first_query = member * queries_per_member
-            stop_query = first_query + queries_per_member
-            position = integers(step.positions)[spans[members[member]]]
-            first_block = max(shared_blocks, (position - op.window + 1) // BLOCK)
-            blocks = position // BLOCK + 1 - first_block
-        part_start = first_block + blocks * item[PART] // item[PARTS]
-        part_stop = first_block + blocks * (item[PART] + 1) // item[PARTS]
-        _attend_over(op, step, task, first_query, stop_query, part_start, part_stop, scratch)
+            following = _blocks_of(op, step, next_number, _first_reader(op, _item(step, next_number)))
+        first_query = max(0, reader) * queries_per_member
+        stop_query = query_count if reader == _EVERYONE else first_query + queries_per_member
+        attend_over(op, step, task, first_query, stop_query, _blocks_of(op, step, number, reader), following, scratch)
     _finish(op, step, task, item, query_count, scratch)

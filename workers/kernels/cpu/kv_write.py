@@ -17,6 +17,7 @@ from workers.kernels.cpu.simd import (
     floats,
     integers,
     load,
+    move,
     per_word,
     splat,
     store,
@@ -64,17 +65,22 @@ def write_kv_cache(op: Instruction, step: StepRecord, task: int, scratch: Pointe
     position = integers(step.positions)[first_row]
     keys = kv_block(op, step, row=first_row, block=position // BLOCK, kv_head=kv_head, example=scratch)
     values = keys + BLOCK * head_dim
-    key = floats(address_of(scratch))
     if position % BLOCK == 0:  # Unwritten values get weight 0, which would not hide a NaN left by an earlier request.
         for i in range(0, BLOCK * head_dim, LANES):
             store(values + i, splat(0.0))
+
+    key = floats(address_of(scratch))
+    rounded = elements(address_of(key + head_dim), scratch)  # the key and then the value, in the cache's dtype
     for row in range(first_row, addresses(step.spans)[span + 1]):
-        slot = (position + row - first_row) % BLOCK
         norm_and_rope(op, step, row=row, head=op.count + kv_head, target=key)
         value = floats(op.source) + (row * op.source_stride + (op.count + op.kv_heads + kv_head) * head_dim)
         if op.value_weights:
             normalise(op.value_weights, bias=0, epsilon=op.value_epsilon, source=value, target=value, width=head_dim)
+        for i in range(0, head_dim, LANES):
+            store(rounded + i, load(key + i))
+            store(rounded + (head_dim + i), load(value + i))
+        slot = (position + row - first_row) % BLOCK
+        for word in range(head_dim // pack):
+            move(floats(address_of(keys)) + (word * BLOCK + slot), floats(address_of(rounded)) + word)
         for i in range(head_dim):
-            store(keys + ((i - i % pack) * BLOCK + slot * pack + i % pack), key[i])
-        for i in range(head_dim):
-            store(values + ((slot - slot % pack) * head_dim + i * pack + slot % pack), value[i])
+            move(values + ((slot - slot % pack) * head_dim + i * pack + slot % pack), rounded + (head_dim + i))

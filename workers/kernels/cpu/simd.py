@@ -211,6 +211,13 @@ def store(pointer: PointerType, value: types.Type) -> Lowering:
 
 
 @primitive
+def move(target: PointerType, source: PointerType) -> Lowering:
+    """Copy one element as it is, without widening and rounding it."""
+    bits = ir.IntType(source.element.bitwidth)
+    return types.void, lambda builder, target, source: write(builder, target, read(builder, source, bits))
+
+
+@primitive
 def load(pointer: PointerType) -> Lowering:
     """Read a vector."""
     return VECTOR, lambda builder, address: _read_floats(builder, pointer, address, FLOATS)

@@ -1,0 +1,81 @@
+"""The CPU kernels with many threads, shared prefixes and split KV entries, against transformers."""
+
+import numpy as np
+import pytest
+
+from tests.support import oracle
+from tests.support.engines import generate, generate_and_check, running
+from tests.support.models import tokens
+from workers.kernels.cpu.attention_plan import MEMBER_COUNT, PART, PARTS, SHARED_PAGES
+from workers.messages import Request, Sampling
+
+FIRST, SECOND = tokens(400, seed=1), tokens(200, seed=2)
+SHARING = [
+    *(prefix + tokens(3 + 7 * index, seed=10 + index) for index in range(3) for prefix in (FIRST, SECOND)),
+    FIRST[:300] + tokens(120, seed=3),  # shares most of a prefix
+    FIRST[:20] + tokens(300, seed=4),  # shares too little
+    tokens(5, seed=5),
+]
+
+
+def last_items(engine):
+    team = engine.runner.kernels.team
+    return team._plan_arrays["items"][: team._step["item_count"]]
+
+
+def start_together(engine, prompts, reply):
+    """Cache the prompts, and run them until all are decoding. Return the requests, and their outputs so far."""
+    generate(engine, prompts, 1)
+    requests = [Request(str(index), prompt, reply, Sampling(logprobs=0)) for index, prompt in enumerate(prompts)]
+    for request in requests:
+        engine.scheduler.add(request)
+    outputs = {}
+    while len(outputs) < len(requests) or min(len(output.tokens) for output in outputs.values()) < 2:
+        for output in engine.step():
+            output.merge_into(outputs)
+    return requests, outputs
+
+
+def finish_and_check(engine, folder, requests, outputs):
+    for output in engine.generate([]).values():
+        output.merge_into(outputs)
+    for request in requests:
+        output = outputs[request.id]
+        assert len(output.tokens) == request.max_tokens
+        oracle.check(folder, request.prompt, output.tokens, [each.chosen for each in output.logprobs])
+
+
+@pytest.mark.parametrize(
+    ("family", "threads", "page_size"),
+    [("llama", 1, 16), ("llama", 7, 48), ("gemma2", 2, 16), ("gpt_oss", 5, 16), ("gemma4", 12, 32)],
+)
+def test_requests_that_share_prefixes_are_grouped_and_match_transformers(tiny, family, threads, page_size):
+    sizes = {"max_running_requests": 9, "max_prefill_length": 512, "num_tokens": 9600, "page_size": page_size}
+    with running(tiny(family), threads=threads, **sizes) as engine:
+        requests, outputs = start_together(engine, SHARING, reply=20)
+        groups = last_items(engine)[last_items(engine)[:, PART] == 0]
+        assert sorted(groups[:, MEMBER_COUNT]) == [1, 1, 3, 4]
+        assert sorted(groups[:, SHARED_PAGES]) == [0, 0, 200 // page_size, 300 // page_size]
+        finish_and_check(engine, tiny(family), requests, outputs)
+
+
+def test_more_requests_than_one_group_holds_may_share_a_prefix(tiny):
+    prompts = [SECOND + tokens(2, seed) for seed in range(20)]
+    with running(tiny("qwen3"), threads=1, max_running_requests=20, max_prefill_length=512) as engine:
+        requests, outputs = start_together(engine, prompts, reply=5)
+        assert sorted(last_items(engine)[:, MEMBER_COUNT]) == [4, 16]
+        finish_and_check(engine, tiny("qwen3"), requests, outputs)
+
+
+def test_a_lone_long_request_is_split_among_many_threads(tiny):
+    with running(tiny("gpt_oss"), threads=24) as engine:
+        generate_and_check(engine, tiny("gpt_oss"), [tokens(900, seed=0)], 6)
+        assert last_items(engine)[0, PARTS] > 8
+
+
+def test_the_threads_timing_never_changes_a_bit(tiny):
+    """Far more threads than cores lose their cores at random, and so steal each other's tasks in every order."""
+    with running(tiny("gemma4_experts"), threads=16, dtype="bfloat16", max_running_requests=9) as engine:
+        runs = [generate(engine, SHARING[:4], 12, salt=str(attempt)) for attempt in range(4)]
+    chosen = [[[each.chosen for each in output.logprobs] for output in outputs] for outputs in runs]
+    assert np.isfinite(chosen).all() and chosen == chosen[:1] * 4
