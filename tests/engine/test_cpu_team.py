@@ -1,7 +1,13 @@
 """The CPU kernels with many threads, shared prefixes and split KV entries, against transformers."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
+import torch
 
 from tests.support import oracle
 from tests.support.engines import generate, generate_and_check, running
@@ -79,3 +85,29 @@ def test_the_threads_timing_never_changes_a_bit(tiny):
         runs = [generate(engine, SHARING[:4], 12, salt=str(attempt)) for attempt in range(4)]
     chosen = [[[each.chosen for each in output.logprobs] for output in outputs] for outputs in runs]
     assert np.isfinite(chosen).all() and chosen == chosen[:1] * 4
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "gemma4"])
+def test_shared_and_split_prefixes_are_as_accurate_in_bfloat16_as_transformers(tiny, family):
+    sizes = {"max_running_requests": 9, "max_prefill_length": 512}
+    with running(tiny(family), threads=5, dtype="bfloat16", **sizes) as engine:
+        outputs = generate(engine, SHARING, 20, temperature=1.0)
+    ours = torch.tensor([[each.chosen for each in output.logprobs] for output in outputs])
+    exact, theirs = (
+        torch.stack(
+            [
+                oracle.logprobs(tiny(family), prompt, output.tokens, dtype)[range(20), output.tokens]
+                for prompt, output in zip(SHARING, outputs, strict=True)
+            ]
+        )
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert (ours - exact).abs().mean() <= (theirs - exact).abs().mean()
+
+
+@pytest.mark.slow
+def test_these_hold_for_the_avx512_kernels_on_a_processor_that_lacks_them(tmp_path):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.support.emulated_avx512", __file__]
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
