@@ -6,6 +6,7 @@ gated MLP, a panel holds 16 outputs of the gate and the same 16 of the up projec
 """
 
 import math
+from typing import NamedTuple
 
 from workers.kernels.cpu.jit import kernel
 from workers.kernels.cpu.simd import (
@@ -32,6 +33,7 @@ from workers.kernels.cpu.tile import (
     WIDE_ROWS,
     Tile,
     accumulate,
+    add_stored,
     by_rows,
     next_tile_rows,
     store_tile,
@@ -39,7 +41,13 @@ from workers.kernels.cpu.tile import (
 )
 
 BLOCK_ROWS = 160
-"""The most rows that pass a panel before the next panel is taken; they stay in the second-level cache."""
+"""The most rows that pass a panel before the next panel is taken."""
+
+SUMS_BYTES = 4 * (BLOCK_ROWS + ROWS) * COLUMNS
+"""The scratch space that `multiply_panel` needs. A block ends with a whole tile, and so may have a few rows more."""
+
+SLICE_BYTES = 64 << 10
+"""The most of a panel that all tiles pass before the next part. Two slices fit well in any second-level cache."""
 
 TASKS_PER_THREAD = 4
 """Rows are cut into smaller blocks until each thread has this many tasks."""
@@ -48,6 +56,7 @@ STRANDS = 4
 PREFETCH_BYTES = 2048
 """How many bytes ahead a single pass over a panel prefetches its weights."""
 
+_WORD_BYTES = 4 * COLUMNS  # a word of each column
 _GELU = -2 * math.sqrt(2 / math.pi)
 
 
@@ -78,37 +87,40 @@ def read_weight(op: Instruction, output: int, i: int, example: Pointer) -> float
     return element_pointer(op, panel, output % COLUMNS, i)[0]
 
 
+class _Slice(NamedTuple):
+    """The same range of words in each strand of a panel."""
+
+    panel: Pointer
+    strand_words: int
+    start: int
+    stop: int
+    next_panel: int  # an address
+
+
 @by_rows
 def _multiply(
-    zeros: Tile,
-    source: Pointer,
-    stride: int,
-    panel: Pointer,
-    depth: int,
-    next_panel: int,
-    prefetch_address: int,
-    prefetch_step: int,
-    sums: Pointer,
+    zeros: Tile, source: Pointer, stride: int, weights: _Slice, prefetch_address: int, prefetch_step: int, sums: Pointer
 ) -> None:
-    """Multiply one tile of rows by one panel, into `sums`. Each word moves the prefetching on by `prefetch_step`.
+    """Multiply one tile of rows by a slice, and add that to the `sums` of the slices before it.
 
-    At the end of each strand of the panel, prefetching goes on in the same strand of `next_panel`.
+    Each word moves the prefetching on by `prefetch_step`. At the end of a strand, it goes on in the next panel's.
     """
-    pack = per_word(panel)
-    strand_depth = depth // STRANDS
-    strand_bytes = strand_depth * (COLUMNS * 4 // pack)
+    pack = per_word(weights.panel)
+    strand_bytes = weights.strand_words * _WORD_BYTES
     for column in range(0, COLUMNS, tile_columns(zeros)):
         tile = zeros
-        for i in range(0, strand_depth, pack):
+        for word in range(weights.start, weights.stop):
             for strand in range(STRANDS):
                 prefetch(prefetch_address + strand * strand_bytes)
                 if tile_columns(zeros) == COLUMNS:
                     prefetch(prefetch_address + strand * strand_bytes + prefetch_step // 2)
-                words = panel + ((strand * strand_depth + i) * COLUMNS + column * pack)
-                tile = accumulate(tile, source + (i * STRANDS + strand * pack), stride, words, words + LANES * pack)
+                left = weights.panel + ((strand * weights.strand_words + word) * COLUMNS + column) * pack
+                tile = accumulate(tile, source + (word * STRANDS + strand) * pack, stride, left, left + LANES * pack)
             prefetch_address += prefetch_step
-            if prefetch_address == address_of(panel) + strand_bytes:
-                prefetch_address = next_panel
+            if prefetch_address == address_of(weights.panel) + strand_bytes:
+                prefetch_address = weights.next_panel
+        if weights.start:
+            tile = add_stored(tile, sums + column, COLUMNS)
         store_tile(tile, sums + column, COLUMNS)
 
 
@@ -153,25 +165,33 @@ def _epilogue(op: Instruction, sums: Pointer, first_row: int, rows: int, panel_i
 def multiply_panel(
     op: Instruction, panel: Pointer, panel_index: int, next_panel: int, first_row: int, rows: int, scratch: Pointer
 ) -> None:
-    """Multiply `rows` rows by one panel, and meanwhile fetch the one at the address `next_panel`.
+    """Multiply one block of rows by one panel, and meanwhile fetch the one at the address `next_panel`.
 
     In a MoE layer, `panel_index` counts on through the panels of all experts.
     """
     passes_per_tile = 1 if rows <= WIDE_ROWS or ROWS == WIDE_ROWS else 2
     passes = -(-rows // ROWS) * passes_per_tile
     strand_words = op.depth // per_word(scratch) // STRANDS
-    sums = floats(address_of(scratch))
-    # Several passes fetch the next panel between them, so that memory works while they compute.
-    prefetch_address = address_of(panel) + PREFETCH_BYTES if passes == 1 else next_panel
-    prefetch_step = -(-COLUMNS * 4 // passes)
-    row = first_row
-    while row < first_row + rows:
-        count = next_tile_rows(first_row + rows - row)
-        inputs = operands(op.source, scratch) + row * op.source_stride
-        _multiply(count, inputs, op.source_stride, panel, op.depth, next_panel, prefetch_address, prefetch_step, sums)
-        _epilogue(op, sums, first_row=row, rows=count, panel_index=panel_index, example=scratch)
-        prefetch_address += passes_per_tile * strand_words * prefetch_step
-        row += count
+    slices = -(-STRANDS * strand_words * _WORD_BYTES // SLICE_BYTES) if passes > 1 else 1
+    prefetch_step = -(-_WORD_BYTES // passes)
+    for index in range(slices):
+        start = strand_words * index // slices
+        stop = strand_words * (index + 1) // slices
+        weights = _Slice(panel=panel, strand_words=strand_words, start=start, stop=stop, next_panel=next_panel)
+        if passes == 1:
+            prefetch_address = address_of(panel) + PREFETCH_BYTES
+        else:  # The passes fetch the next slice between them, so that memory works while they compute.
+            prefetch_address = address_of(panel) + stop * _WORD_BYTES if stop < strand_words else next_panel
+        row = 0
+        while row < rows:
+            count = next_tile_rows(rows - row)
+            inputs = operands(op.source, scratch) + (first_row + row) * op.source_stride
+            sums = floats(address_of(scratch)) + (row * COLUMNS if slices > 1 else 0)
+            _multiply(count, inputs, op.source_stride, weights, prefetch_address, prefetch_step, sums)
+            if stop == strand_words:
+                _epilogue(op, sums, first_row=first_row + row, rows=count, panel_index=panel_index, example=scratch)
+            prefetch_address += passes_per_tile * (stop - start) * prefetch_step
+            row += count
 
 
 @kernel

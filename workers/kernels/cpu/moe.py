@@ -32,12 +32,12 @@ from workers.kernels.cpu.simd import (
     store,
 )
 from workers.kernels.cpu.tape import Instruction
-from workers.kernels.cpu.tile import COLUMNS, ROWS
+from workers.kernels.cpu.tile import COLUMNS
 
 
 def scratch_bytes(depth: int) -> int:
-    """Return the scratch space that one thread needs: a tile's sums, and a dequantised panel of `depth` inputs."""
-    return 4 * COLUMNS * (ROWS + depth)
+    """Return the scratch space that one thread needs: a block's sums, and a dequantised panel of `depth` inputs."""
+    return linear.SUMS_BYTES + 4 * COLUMNS * depth
 
 
 def order_size(experts: int, choices: int) -> int:
@@ -145,12 +145,14 @@ def multiply(op: Instruction, task: int, scratch: Pointer) -> None:
     expert = _active(op)[1 + task // op.panels]
     panel_index = expert * op.panels + task % op.panels
     if op.bits:
-        panel = elements(address_of(scratch) + 4 * ROWS * COLUMNS, scratch)
+        panel = elements(address_of(scratch) + linear.SUMS_BYTES, scratch)
         next_panel = address_of(panel)  # Nothing is to be fetched, since dequantising does its own prefetching.
         _dequantise_panel(op, panel_index, panel)
     else:
         panel = elements(linear.panel_address(op, panel_index, scratch), scratch)
         next_panel = linear.panel_address(op, panel_index + 1, scratch)
-    first_row = addresses(op.table)[expert]
-    rows = addresses(op.table)[expert + 1] - first_row
-    linear.multiply_panel(op, panel, panel_index, next_panel, first_row=first_row, rows=rows, scratch=scratch)
+    stop_row = addresses(op.table)[expert + 1]
+    for first_row in range(addresses(op.table)[expert], stop_row, linear.BLOCK_ROWS):
+        linear.multiply_panel(
+            op, panel, panel_index, next_panel, first_row, min(linear.BLOCK_ROWS, stop_row - first_row), scratch
+        )

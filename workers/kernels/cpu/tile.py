@@ -77,10 +77,10 @@ def _read_widened(builder: ir.IRBuilder, address: ir.Value, second: int) -> ir.V
     return builder.and_(words, WORDS(-0x10000)) if second else builder.shl(words, WORDS(16))
 
 
-def _row_address(
-    builder: ir.IRBuilder, pointer: PointerType, address: ir.Value, stride: ir.Value, row: int
-) -> ir.Value:
-    return builder.add(address, builder.mul(stride, I64(row * pointer.element.bitwidth // 8)))
+def _vector_address(builder: ir.IRBuilder, tile: TileType, address: ir.Value, stride: ir.Value, index: int) -> ir.Value:
+    """Return where one of a tile's vectors lies in float32 rows that are `stride` elements apart."""
+    row, half = divmod(index, tile.vectors)
+    return builder.add(builder.add(address, builder.mul(stride, I64(4 * row))), I64(4 * half * LANES))
 
 
 @primitive
@@ -108,8 +108,8 @@ def accumulate(
             if widening:
                 _keep_order(builder)
             for row in range(tile.rows):
-                element = builder.add(_row_address(builder, inputs, address, stride, row), I64(4 * part))
-                word = broadcast(builder, read(builder, element, I32))
+                start = builder.add(address, builder.mul(stride, I64(row * inputs.element.bitwidth // 8)))
+                word = broadcast(builder, read(builder, builder.add(start, I64(4 * part)), I32))
                 for index, column in enumerate(columns, tile.vectors * row):
                     added = _multiply_add(builder, inputs.is_bfloat16, builder.extract_value(sums, index), word, column)
                     sums = builder.insert_value(sums, added, index)
@@ -129,11 +129,22 @@ def store_tile(tile: TileType, target: PointerType, stride: types.Type) -> Lower
 
     def emit(builder: ir.IRBuilder, sums: ir.Value, address: ir.Value, stride: ir.Value) -> None:
         for index in range(tile.vectors * tile.rows):
-            row, half = divmod(index, tile.vectors)
-            start = _row_address(builder, target, address, stride, row)
-            write(builder, builder.add(start, I64(half * LANES * 4)), builder.extract_value(sums, index))
+            write(builder, _vector_address(builder, tile, address, stride, index), builder.extract_value(sums, index))
 
     return types.void, emit
+
+
+@primitive
+def add_stored(tile: TileType, source: PointerType, stride: types.Type) -> Lowering:
+    """Return the tile plus one that `store_tile` has written."""
+
+    def emit(builder: ir.IRBuilder, sums: ir.Value, address: ir.Value, stride: ir.Value) -> ir.Value:
+        for index in range(tile.vectors * tile.rows):
+            stored = read(builder, _vector_address(builder, tile, address, stride, index), FLOATS)
+            sums = builder.insert_value(sums, builder.fadd(builder.extract_value(sums, index), stored), index)
+        return sums
+
+    return tile, emit
 
 
 def _zeros(rows: int) -> Compiled:
