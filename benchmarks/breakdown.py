@@ -14,7 +14,8 @@ from unittest.mock import patch
 from benchmarks.client import SMOLLM, complete
 from benchmarks.engine import start
 from benchmarks.launched import launched
-from benchmarks.limits import IdealStep, Machine, ideal_steps, limit
+from benchmarks.limits import Machine, ideal_steps, limit
+from benchmarks.roofline import IdealStep
 from benchmarks.workloads import STANDARD, Workload
 from cluster import hub
 from workers.engine import Engine

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from threading import Barrier
-from typing import NamedTuple
 
 import numba
 import numpy as np
 import torch
 
 from benchmarks.client import SMOLLM
+from benchmarks.roofline import DenseCosts, IdealStep, Work, total
 from benchmarks.workloads import STANDARD, Workload
 from cluster import hub
 from kvcache.slabs import allocate
@@ -30,11 +30,6 @@ _ELEMENT_BYTES = 2  # bfloat16
 _READ_BYTES = 1 << 30
 _TILE_WORDS = 64
 _TRIES = 60
-
-
-class Work(NamedTuple):
-    moved_bytes: float
-    flops: float
 
 
 @dataclass(frozen=True)
@@ -61,7 +56,7 @@ class Machine:
 
     def seconds(self, *parts: Work) -> float:
         """Return the least time for work whose reading and arithmetic overlap perfectly."""
-        moved_bytes, flops = map(sum, zip(*parts, strict=True))
+        moved_bytes, flops = total(parts)
         return max(moved_bytes / self.bandwidth, flops / self.matrix_rate)
 
     def __str__(self) -> str:
@@ -118,28 +113,13 @@ def _multiply(array, repeats):
     _multiply_tiles(ROWS, elements(array.ctypes.data, array), repeats)
 
 
-class IdealStep(NamedTuple):
-    linear: Work
-    attention: Work
-    logits: Work
-
-
 def ideal_steps(model: ModelDescription, workload: Workload) -> Iterator[IdealStep]:
     """Yield the least work that a workload needs, step by step."""
-    head_weights = model.vocabulary * model.hidden
-    layer_weights = sum(part.bytes(1) for part in model.parts()) - head_weights * (2 if model.head else 1)
-    attentions = [layer.attention for layer in model.layers]
-    token_bytes = sum(2 * each.kv_heads * each.head_dim * _ELEMENT_BYTES for each in attentions)
-    pair_flops = sum(4 * each.heads * each.head_dim for each in attentions)
     clients = workload.clients
+    costs = DenseCosts.of(model, _ELEMENT_BYTES)
 
     def step(rows: int, pairs: float, own_tokens: int) -> IdealStep:
-        """`pairs` counts each query once for every key that it sees."""
-        return IdealStep(
-            linear=Work(layer_weights * _ELEMENT_BYTES, flops=2 * rows * layer_weights),
-            attention=Work((workload.prefix + clients * own_tokens) * token_bytes, flops=pairs * pair_flops),
-            logits=Work(head_weights * _ELEMENT_BYTES, flops=2 * clients * head_weights),
-        )
+        return costs.step(rows=rows, sampled=clients, pairs=pairs, cached_tokens=workload.prefix + clients * own_tokens)
 
     for turn in range(workload.requests):
         own_tokens = workload.prompt * (turn + 1 if workload.prefix else 1)

@@ -25,8 +25,8 @@ def place_of(core: int) -> CorePlace:
     folder = _CPU_FOLDERS / f"cpu{core}"
     node = next((int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")), 0)
     siblings = folder / "topology/thread_siblings_list"  # such as 2,66 or 2-3
-    first = int(re.split("[,-]", siblings.read_text())[0]) if siblings.exists() else core
-    return CorePlace(numa_node=node, physical_core=first)
+    listed = re.findall(r"\d+", siblings.read_text()) if siblings.exists() else []
+    return CorePlace(numa_node=node, physical_core=min(map(int, listed), default=core))
 
 
 def usable_cores() -> tuple[int, ...]:

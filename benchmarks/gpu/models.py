@@ -3,10 +3,11 @@
 import gc
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ import transformers
 
 from benchmarks.gpu.card import DEVICE, IS_REAL, Card, size
 from benchmarks.gpu.jobs import Job
+from benchmarks.roofline import DenseCosts, total
 from kvcache.dtype import DType
 from tests.support.engines import generate, running
 from tests.support.models import TINY, tokens
@@ -79,13 +81,13 @@ def _time(folder: Path) -> None:
             load.time_steady_arrivals(streams)
         outputs = generate(engine, prompts, size(64, 2), temperature=1.0)
         if IS_REAL:
-            _check_memory(engine, folder, card)
+            _report_memory(engine, folder, card)
     del engine, load
     _compare_with_transformers(card, folder, prompts, outputs)
 
 
 def _cache_budget(card: Card, folder: Path) -> int:
-    """Return what the KV cache may take: the most that these loads use, or half of what the weights leave."""
+    """Return what the KV cache may take: four fifths of what the weights leave."""
     if not IS_REAL:
         return 1 << 24
     torch.cuda.empty_cache()
@@ -98,19 +100,11 @@ class Load:
 
     def __init__(self, card: Card, engine: Engine, folder: Path) -> None:
         model = describe(folder)
-        attention = model.layers[0].attention
         self._card = card
         self._engine = engine
-        self._head_weights = model.vocabulary * model.hidden
-        weights = sum(part.bytes(1) for part in model.parts())
-        self._layer_weights = weights - self._head_weights * (2 if model.head else 1)
-        self._token_bytes = engine.cache.geometry.cost.full_bytes // engine.cache.page_size
-        self._flops_per_pair = 4 * len(model.layers) * attention.heads * attention.head_dim
+        self._costs = DenseCosts.of(model, element_bytes=card.dtype.itemsize)
         self._ids = count()
         self._random = random.Random(0)
-        self._batches: list[Batch] = []
-        run = engine.runner.run
-        engine.runner.run = lambda batch, *more: (self._batches.append(batch), run(batch, *more))[1]
 
     def time_decoding(self, streams: int) -> None:
         if streams * (PROMPT + REPLY) > self._engine.cache.geometry.full_pages * self._engine.cache.page_size:
@@ -153,13 +147,14 @@ class Load:
         prompt_tokens = np.random.default_rng(number).integers(1, 300, prompt).tolist()
         self._engine.scheduler.add(Request(f"load {number}", prompt_tokens, reply))
 
-    def _measure(self, label: str, step, steps: int) -> None:
-        self._batches.clear()
-        start = time.perf_counter()
-        generated = sum(len(output.tokens) for _ in range(steps) for output in step())
-        seconds = time.perf_counter() - start
-        rows = sum(map(len, self._batches))
-        share = sum(map(self._roofline, self._batches)) / seconds
+    def _measure(self, label: str, step: Callable[[], list], steps: int) -> None:
+        with patch.object(self._engine.runner, "run", wraps=self._engine.runner.run) as run:
+            start = time.perf_counter()
+            generated = sum(len(output.tokens) for _ in range(steps) for output in step())
+            seconds = time.perf_counter() - start
+        batches = [call.args[0] for call in run.call_args_list]
+        rows = sum(map(len, batches))
+        share = sum(map(self._roofline, batches)) / seconds
         traced_steps = max(1, steps // 6)
         trace = self._card.trace(lambda: [step() for _ in range(traced_steps)])
         print(
@@ -176,14 +171,17 @@ class Load:
     def _roofline(self, batch: Batch) -> float:
         """Return a step's least time. It reads each weight and each request's KV cache once."""
         cached_tokens = sum(int(batch.positions[rows.stop - 1]) + 1 for rows in batch.requests())
-        weight_bytes = (self._layer_weights + self._head_weights) * self._card.dtype.itemsize
-        flops = 2 * (len(batch) * self._layer_weights + len(batch.sampled) * self._head_weights)
-        flops += self._flops_per_pair * int(batch.positions.sum(dtype=np.int64))
-        return self._card.roofline(weight_bytes + cached_tokens * self._token_bytes, flops)
+        work = self._costs.step(
+            rows=len(batch),
+            sampled=len(batch.sampled),
+            pairs=int(batch.positions.sum(dtype=np.int64)),
+            cached_tokens=cached_tokens,
+        )
+        return self._card.roofline(*total(work))
 
 
-def _check_memory(engine: Engine, folder: Path, card: Card) -> None:
-    """Check that the rank took no more beyond its weights and its KV cache than a server would set aside for it."""
+def _report_memory(engine: Engine, folder: Path, card: Card) -> None:
+    """Print what the rank took beyond its weights and its KV cache, beside what a server would set aside."""
     geometry = engine.cache.geometry
     model = describe(folder)
     free, total = torch.cuda.mem_get_info()

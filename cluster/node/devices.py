@@ -52,7 +52,8 @@ def discover(resources: Mapping[str, float], settings: DeviceSettings) -> Hardwa
     for index in range(count):
         memory = settings.cpu_device_memory or node_memory() // count
         device = Device(kind=DeviceKind.CPU, index=index, memory=memory, fastest_dtype=dtype)
-        own_cores = cores[index * share : (index + 1) * share] if owned else ()
+        first = index * len(cores) // count  # Left-over cores are spread out, so they push no slice off its node.
+        own_cores = cores[first : first + share] if owned else ()
         seats[device] = Seat(kind=DeviceKind.CPU, index=index, threads=share, cores=own_cores)
     _warn_of_devices_across_numa_nodes(seats, cores)
     claim = cpus / (count or 1)

@@ -24,6 +24,7 @@ def cores_by_device(count):
 def test_a_device_keeps_to_one_numa_node_and_to_whole_physical_cores(two_sockets, caplog):
     assert cores_by_device(2) == [[0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]]
     assert cores_by_device(4) == [[0, 1, 8, 9], [2, 3, 10, 11], [4, 5, 12, 13], [6, 7, 14, 15]]
+    assert [{core % 8 // 4 for core in cores} for cores in cores_by_device(6)] == [{0}] * 3 + [{1}] * 3
     assert not caplog.text
 
 

@@ -73,6 +73,20 @@ def test_more_requests_than_one_group_holds_may_share_a_prefix(tiny):
         finish_and_check(engine, tiny("qwen3"), requests, outputs)
 
 
+def test_a_short_newcomer_with_the_same_first_page_joins_no_long_request(tiny):
+    prompts = [FIRST[:16] + tokens(length, seed) for seed, length in enumerate((400, 400, 400, 10))]
+    with running(tiny("qwen3"), threads=8, max_prefill_length=512) as engine:
+        start_together(engine, prompts, reply=5)
+        assert set(last_items(engine)[:, MEMBER_COUNT]) == {1} and len(last_items(engine)) > 8
+
+
+def test_a_model_without_paged_attention_plans_none(tiny):
+    """Its pages hold 128 tokens, so a plan would read past the end of the page table."""
+    with running(tiny("deepseek_v4"), max_prefill_length=512) as engine:
+        generate_and_check(engine, tiny("deepseek_v4"), [tokens(16 * 20 + 1, seed=0)], 2)
+        assert not len(last_items(engine))
+
+
 def test_a_lone_long_request_is_split_among_many_threads(tiny):
     with running(tiny("gpt_oss"), threads=24) as engine:
         generate_and_check(engine, tiny("gpt_oss"), [tokens(900, seed=0)], 6)

@@ -7,7 +7,6 @@ from kvcache.cache import HybridKVCache
 from kvcache.dtype import DType
 from kvcache.geometry import CapacitySource, Geometry, PageCost
 from kvcache.layout import PoolSpec
-from workers.engine.chunk_sizes import NO_GROWTH
 from workers.engine.scheduler import Scheduler
 from workers.messages import Request
 
@@ -45,7 +44,7 @@ def resized(geometry, full_pages=None, window_pages=None):
 class Simulation:
     """Every sampled token is 7."""
 
-    def __init__(self, geometry, chunk_sizes=NO_GROWTH):
+    def __init__(self, geometry, chunk_sizes=None):
         self.cache = HybridKVCache(geometry)
         self.scheduler = Scheduler(self.cache, chunk_sizes)
         self.outputs = {}

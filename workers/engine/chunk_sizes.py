@@ -4,7 +4,7 @@ A longer chunk wastes less on barriers, and keeps more threads busy. But every o
 do cancellations and rebuilds. So a chunk grows only to a fixed amount of arithmetic for each thread.
 """
 
-from typing import NamedTuple
+from collections import Counter
 
 from workers.model.description import ModelDescription, MoE, find
 from workers.model.tensors import Linear
@@ -19,22 +19,20 @@ ALONE_FLOPS = 60e9
 _GRAIN = 64
 
 
-class ChunkSizes(NamedTuple):
-    """The prompt tokens that a step should take, if `Geometry.grown_prefill` allows them."""
+class ChunkSizes:
+    """Says how many prompt tokens a step should take, for a model whose ranks have `threads` between them."""
 
-    shared: int  # while there are other requests
-    alone: int  # while the prompt is the only request
+    def __init__(self, model: ModelDescription, threads: int) -> None:
+        weights = sum(len(linear.rows) * len(linear.columns) for linear in find(model.layers, Linear))
+        weights += sum(3 * moe.router.top_k * model.hidden * moe.downs.inputs for moe in find(model.layers, MoE))
+        self._threads = threads
+        self._linear_flops = 2 * weights
+        self._flops_per_key = Counter[int]()  # by the most keys that a query sees
+        for attention in (layer.attention for layer in model.layers):
+            self._flops_per_key[attention.window or model.max_length] += 4 * attention.heads * attention.head_dim
 
-
-NO_GROWTH = ChunkSizes(shared=0, alone=0)
-
-
-def chunk_sizes(model: ModelDescription, threads: int) -> ChunkSizes:
-    """Return the sizes for a model whose ranks have that many threads between them."""
-    weights = sum(len(linear.rows) * len(linear.columns) for linear in find(model.layers, Linear))
-    weights += sum(3 * moe.router.top_k * model.hidden * moe.downs.inputs for moe in find(model.layers, MoE))
-
-    def tokens_within(flops: float) -> int:
-        return min(LONGEST, int(threads * flops / (2 * weights)) // _GRAIN * _GRAIN)
-
-    return ChunkSizes(shared=tokens_within(SHARED_FLOPS), alone=tokens_within(ALONE_FLOPS))
+    def wanted(self, *, position: int, alone: bool) -> int:
+        """Return the size for a prompt that has reached `position`, and is perhaps the only request."""
+        attention_flops = sum(flops * min(position, keys) for keys, flops in self._flops_per_key.items())
+        tokens = self._threads * (ALONE_FLOPS if alone else SHARED_FLOPS) / (self._linear_flops + attention_flops)
+        return min(LONGEST, int(tokens) // _GRAIN * _GRAIN)

@@ -7,13 +7,14 @@ from kvcache.cache import HybridKVCache
 from kvcache.transfers import TieredKVCache, Transfer
 from workers.cpu_info import usable_cores
 from workers.distributed.channel import PlanChannel, Rendezvous
-from workers.engine.chunk_sizes import chunk_sizes
+from workers.engine.chunk_sizes import ChunkSizes
 from workers.engine.grammars import GrammarCompiler
 from workers.engine.model_runner import ModelRunner
 from workers.engine.prompt_logprobs import score_prompts
 from workers.engine.rebuild_participant import AllocationFailed, RebuildParticipant, ResizePlan
 from workers.engine.sampler import sample
 from workers.engine.scheduler import Scheduler
+from workers.kernels.reference import ReferenceKernels
 from workers.messages import Request, RequestOutput
 from workers.model.sharding import Shard
 from workers.model.weights_identity import WeightsIdentity, changed_during_load, identify
@@ -39,8 +40,7 @@ class Engine:
             self.cache: HybridKVCache = TieredKVCache(spec.geometry, tier, self._start_transfer)
         else:
             self.cache = HybridKVCache(spec.geometry)
-        threads = sum(seat.threads or len(usable_cores()) for seat in spec.seats)
-        self.scheduler = Scheduler(self.cache, chunk_sizes(spec.model, threads))
+        self.scheduler = Scheduler(self.cache, self._chunk_sizes())
         self.grammars = GrammarCompiler(spec.folder)
         self.rebuilds = RebuildParticipant(self.scheduler, self._resize_ranks, spec.revision)
 
@@ -82,6 +82,13 @@ class Engine:
 
     def close(self) -> None:
         self.runner.close()
+
+    def _chunk_sizes(self) -> ChunkSizes | None:
+        """Return how a defaulted chunk grows, or None if it does not. The reference kernels are too slow for that."""
+        spec = self._spec
+        if not spec.geometry.prefill_may_grow or isinstance(self.runner.kernels, ReferenceKernels):
+            return None
+        return ChunkSizes(spec.model, threads=sum(seat.threads or len(usable_cores()) for seat in spec.seats))
 
     def _identify_weights(self) -> WeightsIdentity:
         """Wait until every rank has loaded, and identify what they read. Refuse files that changed meanwhile."""

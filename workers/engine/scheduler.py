@@ -16,7 +16,7 @@ from typing import NamedTuple
 from kvcache.cache import HybridKVCache, PrefixMatch
 from kvcache.geometry import pages_for
 from kvcache.sequence import PagedSequence
-from workers.engine.chunk_sizes import NO_GROWTH, ChunkSizes
+from workers.engine.chunk_sizes import ChunkSizes
 from workers.engine.grammars import GrammarMatcher
 from workers.engine.request_state import CacheRoom, RequestState
 from workers.engine.scheduled_step import ScheduledStep, TokenCounts, build_step
@@ -56,7 +56,7 @@ class _Draft:
 class Scheduler:
     """Chooses each step's requests. When pages run out, the newest request is preempted and later recomputed."""
 
-    def __init__(self, cache: HybridKVCache, chunk_sizes: ChunkSizes = NO_GROWTH) -> None:
+    def __init__(self, cache: HybridKVCache, chunk_sizes: ChunkSizes | None = None) -> None:
         self.cache = cache
         self._chunk_sizes = chunk_sizes
         self.running: dict[str, RequestState] = {}
@@ -80,8 +80,7 @@ class Scheduler:
 
     def schedule(self) -> ScheduledStep | None:
         """Choose the next step: the running requests first, and then as many waiting ones as fit."""
-        is_alone = len(self.running) + len(self.waiting) == 1
-        budget = self.cache.limits.grown_prefill(self._chunk_sizes.alone if is_alone else self._chunk_sizes.shared)
+        budget = self._prefill_budget()
         shared_half = budget // 2
         draft = _Draft(budget=budget - shared_half)
         self._continue_running(draft)
@@ -122,6 +121,18 @@ class Scheduler:
         self._release(state)
         self.waiting.add_preempted(state)
         return state
+
+    def _prefill_budget(self) -> int:
+        """Return the most prompt tokens of the next step. If that may grow, the furthest prompt decides how much."""
+        if not self._chunk_sizes:
+            return self.cache.limits.effective_prefill
+        positions = [state.computed for state in self.running.values() if len(state.tokens) - state.computed > 1]
+        if first := self.waiting.first():
+            positions.append(len(first.tokens) - first.uncached)
+        alone = len(self.running) + len(self.waiting) == 1
+        return self.cache.limits.grown_prefill(
+            self._chunk_sizes.wanted(position=max(positions, default=0), alone=alone)
+        )
 
     def _release(self, state: RequestState) -> None:
         del self.running[state.request.id]

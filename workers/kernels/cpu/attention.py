@@ -22,6 +22,7 @@ from workers.kernels.cpu.attention_plan import (
     ITEM_SIZE,
     MAX_GROUP_ROWS,
     MEMBER_COUNT,
+    MIN_PART_BLOCKS,
     PART,
     PARTS,
     SHARED_PAGES,
@@ -62,7 +63,13 @@ def partial_floats(head_dim: int, heads_per_kv_head: int) -> int:
 def scratch_bytes(head_dim: int, heads_per_kv_head: int) -> int:
     """Return the scratch space that one thread needs for `attend`."""
     queries = MAX_GROUP_ROWS * heads_per_kv_head
-    return 4 * (2 * ROWS * CHUNK + (ROWS + 1) * head_dim + _LISTS_FLOATS + queries * (2 * head_dim + STATE_RESULT))
+    return 4 * (2 * ROWS * CHUNK + ROWS * head_dim + _LISTS_FLOATS + queries * (2 * head_dim + STATE_RESULT))
+
+
+@kernel
+def _parts(op: Instruction, item: Pointer) -> int:
+    """Return into how many parts this layer splits a group. A short sliding window uses only the first few."""
+    return min(item[PARTS], max(1, op.window // (BLOCK * MIN_PART_BLOCKS)))
 
 
 @kernel
@@ -93,7 +100,7 @@ def _start_task(op: Instruction, step: StepRecord, item: Pointer, kv_head: int, 
         weights=operands(address_of(scores + ROWS * CHUNK), scratch),
         sums=sums,
         queries=operands(address_of(queries), scratch),
-        states=states if item[PARTS] == 1 else _partial(op, step, item, item[PART], kv_head),
+        states=states if _parts(op, item) == 1 else _partial(op, step, item, item[PART], kv_head),
     )
 
 
@@ -127,15 +134,15 @@ def _merge_state(state: Pointer, other: Pointer, head_dim: int) -> None:
 def _finish(op: Instruction, step: StepRecord, task: Task, item: Pointer, query_count: int, example: Pointer) -> None:
     """Store the results. For a split group, the part that ends last merges all parts in order, and then does so."""
     states = task.states
-    if item[PARTS] > 1:
+    if _parts(op, item) > 1:
         states = _partial(op, step, item, part=0, kv_head=task.kv_head)
         finished = addresses(address_of(states) - 4 * LANES)
-        if atomic_add(finished, 1) + 1 < item[PARTS]:
+        if atomic_add(finished, 1) + 1 < _parts(op, item):
             return
         store(finished, 0)
     for q in range(query_count):
         offset = q * (STATE_RESULT + op.head_dim)
-        for part in range(1, item[PARTS]):
+        for part in range(1, _parts(op, item)):
             _merge_state(states + offset, _partial(op, step, item, part, task.kv_head) + offset, op.head_dim)
         row_start = task.rows[q // task.heads] * op.target_stride
         target = operands(op.target, example) + (row_start + (task.first_head + q % task.heads) * op.head_dim)
@@ -145,9 +152,9 @@ def _finish(op: Instruction, step: StepRecord, task: Task, item: Pointer, query_
 
 
 @kernel
-def _item(step: StepRecord, number: int) -> Pointer:
-    """Return the item of task `number`. The tasks of one KV head are adjacent, since a prompt's spans share blocks."""
-    return addresses(step.items) + number % step.item_count * ITEM_SIZE
+def _item(step: StepRecord, index: int) -> Pointer:
+    """Return the item of task `index`. The tasks of one KV head are adjacent, since a prompt's spans share blocks."""
+    return addresses(step.items) + index % step.item_count * ITEM_SIZE
 
 
 @kernel
@@ -162,26 +169,28 @@ def _first_reader(op: Instruction, item: Pointer) -> int:
 
 
 @kernel
-def _blocks_of(op: Instruction, step: StepRecord, number: int, reader: int) -> Blocks:
-    """Return what task `number` reads for one member of its item, or for `_EVERYONE` together."""
-    item = _item(step, number)
+def _blocks_of(op: Instruction, step: StepRecord, index: int, reader: int) -> Blocks:
+    """Return what task `index` reads for one member of its item, or for `_EVERYONE` together."""
+    item = _item(step, index)
     row = addresses(step.spans)[addresses(step.members)[item[FIRST_MEMBER] + max(0, reader)]]
     position = integers(step.positions)[row]
     first = 0 if reader == _EVERYONE else max(_shared_blocks(op, item), (position - op.window + 1) // BLOCK)
     count = _shared_blocks(op, item) if reader == _EVERYONE else position // BLOCK + 1 - first
     return Blocks(
         row=row,
-        kv_head=number // step.item_count,
-        start=first + count * item[PART] // item[PARTS],
-        stop=first + count * (item[PART] + 1) // item[PARTS],
+        kv_head=index // step.item_count,
+        start=first + count * item[PART] // _parts(op, item),
+        stop=first + min(count, count * (item[PART] + 1) // _parts(op, item)),
     )
 
 
 @kernel
-def attend(op: Instruction, step: StepRecord, number: int, scratch: Pointer) -> None:
+def attend(op: Instruction, step: StepRecord, index: int, scratch: Pointer) -> None:
     """Run one task: one item's attention, for all query heads that share one KV head."""
-    item = _item(step, number)
-    task = _start_task(op, step, item, kv_head=number // step.item_count, scratch=scratch)
+    item = _item(step, index)
+    if item[PART] >= _parts(op, item):
+        return
+    task = _start_task(op, step, item, kv_head=index // step.item_count, scratch=scratch)
     spans = addresses(step.spans)
     members = addresses(step.members) + item[FIRST_MEMBER]
     row_count = 0
@@ -195,13 +204,13 @@ def attend(op: Instruction, step: StepRecord, number: int, scratch: Pointer) -> 
 
     # First all members read the prefix that they share, and then each reads its own blocks.
     queries_per_member = query_count // item[MEMBER_COUNT]
-    next_number = (number + 1) % (step.item_count * op.kv_heads)
+    next_index = (index + 1) % (step.item_count * op.kv_heads)
     for reader in range(_first_reader(op, item), item[MEMBER_COUNT]):
         if reader + 1 < item[MEMBER_COUNT]:
-            following = _blocks_of(op, step, number, reader + 1)
+            following = _blocks_of(op, step, index, reader + 1)
         else:
-            following = _blocks_of(op, step, next_number, _first_reader(op, _item(step, next_number)))
+            following = _blocks_of(op, step, next_index, _first_reader(op, _item(step, next_index)))
         first_query = max(0, reader) * queries_per_member
         stop_query = query_count if reader == _EVERYONE else first_query + queries_per_member
-        attend_over(op, step, task, first_query, stop_query, _blocks_of(op, step, number, reader), following, scratch)
+        attend_over(op, step, task, first_query, stop_query, _blocks_of(op, step, index, reader), following, scratch)
     _finish(op, step, task, item, query_count, scratch)

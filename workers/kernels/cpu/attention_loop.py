@@ -7,9 +7,7 @@ can be used. Memory works while the tiles compute: scoring prefetches the values
 from math import e, log2
 from typing import NamedTuple
 
-from workers.kernels.cpu.attention_plan import (
-    BLOCK,
-)
+from workers.kernels.cpu.attention_plan import BLOCK
 from workers.kernels.cpu.jit import kernel
 from workers.kernels.cpu.kv_write import kv_block
 from workers.kernels.cpu.simd import (

@@ -58,11 +58,16 @@ def _rows(step: StepRecord, span: int) -> int:
 
 
 @kernel
+def _whole_pages(step: StepRecord, span: int) -> int:
+    """Count the pages that lie wholly before a span."""
+    return _position(step, span) // step.page_size
+
+
+@kernel
 def _common_pages(step: StepRecord, span: int, other: int, most: int) -> int:
-    """Count the first pages, up to `most`, that two spans share and that lie wholly before both."""
+    """Count the first pages, up to `most`, that two spans share."""
     pages = integers(step.pages) + integers(step.table_starts)[addresses(step.spans)[span]]
     other_pages = integers(step.pages) + integers(step.table_starts)[addresses(step.spans)[other]]
-    most = min(most, _position(step, other) // step.page_size)
     count = 0
     while count < most and pages[count] == other_pages[count]:
         count += 1
@@ -71,19 +76,26 @@ def _common_pages(step: StepRecord, span: int, other: int, most: int) -> int:
 
 @kernel
 def _form_group(step: StepRecord, first_member: int, item: Pointer) -> None:
-    """Gather behind `members[first_member]` the later spans that share at least half of its pages. Describe them."""
+    """Gather behind `members[first_member]` the later decoding spans that may join it, and describe the group.
+
+    A span joins if the group would still share at least half of each member's pages.
+    """
     members = addresses(step.members)
     leader = members[first_member]
-    shared = _position(step, leader) // step.page_size
-    enough = max(1, shared // 2)
+    shared = _whole_pages(step, leader)
+    longest = shared
     stop = first_member + 1
     for place in range(stop, step.span_count):
         if _rows(step, leader) > 1 or stop - first_member == MAX_GROUP_ROWS:
             break
         span = members[place]
-        common = _common_pages(step, leader, span, shared)
-        if common >= enough and _rows(step, span) == 1:
+        if _rows(step, span) > 1:
+            continue
+        pages = _whole_pages(step, span)
+        common = _common_pages(step, leader, span, min(shared, pages))
+        if common and 2 * common >= max(longest, pages):
             shared = common
+            longest = max(longest, pages)
             store(members + place, members[stop])
             store(members + stop, span)
             stop += 1

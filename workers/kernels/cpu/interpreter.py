@@ -23,6 +23,7 @@ from workers.kernels.cpu.sync import (
     compare_and_swap,
     sleep_while,
     spin_until,
+    still_holds,
     ticks,
     wait_until,
     wake_all,
@@ -40,7 +41,7 @@ THREADS = 5 * COUNTER_STRIDE  # where the counters of each thread begin
 # The offsets of one thread's counters.
 CLAIMED = 0  # an instruction's number, above CLAIM_BITS that count the tasks taken from this thread's range
 TICKS = COUNTER_STRIDE  # [opcode, sampled]: the time that it has spent on each kind of instruction
-THREAD_SIZE = 3 * COUNTER_STRIDE
+THREAD_SIZE = TICKS + -(-2 * len(Opcode) // COUNTER_STRIDE) * COUNTER_STRIDE
 CLAIM_BITS = 20
 
 NEIGHBOURS = 3
@@ -140,11 +141,11 @@ def _run_instruction(
     """Do what this thread can of instruction `number`, and return once the team has finished it."""
     # A late thread may read these while the next step is being written. It finds that out before it uses them.
     index = number - step.numbered_from
-    if atomic_load(counters + FINISHED) != number:
+    if not still_holds(counters + FINISHED, number):
         return
     op = tape[index]
     real_tasks = _count_tasks(op, step)
-    if atomic_load(counters + FINISHED) != number:
+    if not still_holds(counters + FINISHED, number):
         return
 
     tasks = max(1, real_tasks)  # Someone must finish even an instruction that has nothing to do.
@@ -188,7 +189,7 @@ def work(tape: NDArray[Any], steps: NDArray[Any], counters_address: int, scratch
     counters = addresses(counters_address)
     started = ticks()
     if thread == 0:
-        if step.start == 0:
+        if step.start == 0 and step.page_size:
             attention_plan.plan(step)
         step.numbered_from = counters[PUBLISHED] - step.start
         atomic_add(counters + PUBLISHED, step.stop - step.start)

@@ -27,6 +27,17 @@ def atomic_load(word: PointerType) -> Lowering:
 
 
 @primitive
+def still_holds(word: PointerType, value: types.Type) -> Lowering:
+    """Say whether the word holds `value` after all earlier reads, as the reader of a seqlock must."""
+
+    def emit(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> ir.Value:
+        builder.fence("acquire")
+        return builder.icmp_signed("==", builder.load_atomic(_word(builder, address), "acquire", 8, typ=I64), value)
+
+    return types.boolean, emit
+
+
+@primitive
 def atomic_add(word: PointerType, amount: types.Type) -> Lowering:
     """Add `amount` to the word, and return its former value."""
     return types.int64, lambda builder, address, amount: builder.atomic_rmw(

@@ -116,7 +116,7 @@ STEP = np.dtype(
         ("items", np.int64),
         ("item_count", np.int64),
         ("kv_heads", np.int64),  # the fewest of any attention layer
-        ("page_size", np.int64),
+        ("page_size", np.int64),  # 0 if the tape has no attention, which then needs no plan
         ("partials", np.int64),  # where the parts of split-KV attention leave their results
         ("partial_floats", np.int64),  # the room that each task has there
         ("threads", np.int64),

@@ -62,7 +62,7 @@ class ThreadTeam:
         for name, array in self._plan_arrays.items():
             self._step[name] = array.ctypes.data
         self._step["kv_heads"] = min(kv_heads)
-        self._step["page_size"] = layers["page_size"].max(initial=attention_plan.BLOCK)
+        self._step["page_size"] = layers["page_size"].max(initial=0)
         self._step["partial_floats"] = partial_floats
         self._step["threads"] = threads
 

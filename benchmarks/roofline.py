@@ -1,0 +1,54 @@
+"""The least that a step of a dense model with full attention must read and compute, on any device."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from workers.model.description import ModelDescription
+
+
+class Work(NamedTuple):
+    moved_bytes: float
+    flops: float
+
+
+def total(parts: Iterable[Work]) -> Work:
+    return Work(*map(sum, zip(*parts, strict=True)))
+
+
+class IdealStep(NamedTuple):
+    linear: Work
+    attention: Work
+    logits: Work
+
+
+@dataclass(frozen=True)
+class DenseCosts:
+    element_bytes: int
+    layer_weights: int
+    head_weights: int
+    token_elements: int  # in the KV cache
+    pair_flops: int  # for one query position and one key position, in all layers
+
+    @classmethod
+    def of(cls, model: ModelDescription, element_bytes: int) -> "DenseCosts":
+        head_weights = model.vocabulary * model.hidden
+        attentions = [layer.attention for layer in model.layers]
+        return cls(
+            element_bytes=element_bytes,
+            layer_weights=sum(part.bytes(1) for part in model.parts()) - head_weights * (2 if model.head else 1),
+            head_weights=head_weights,
+            token_elements=sum(2 * each.kv_heads * each.head_dim for each in attentions),
+            pair_flops=sum(4 * each.heads * each.head_dim for each in attentions),
+        )
+
+    def step(self, *, rows: int, sampled: int, pairs: float, cached_tokens: int) -> IdealStep:
+        """Return the work of a step that reads each weight and each cached token once.
+
+        `pairs` counts each row once for every key that it sees.
+        """
+        return IdealStep(
+            linear=Work(self.layer_weights * self.element_bytes, flops=2 * rows * self.layer_weights),
+            attention=Work(cached_tokens * self.token_elements * self.element_bytes, flops=pairs * self.pair_flops),
+            logits=Work(self.head_weights * self.element_bytes, flops=2 * sampled * self.head_weights),
+        )
