@@ -131,7 +131,7 @@ def _time_small_kernels() -> None:
     hidden_states = card.random(count, 4096).float()
     card.report("norm", card.seconds(partial(kernels.norm, hidden_states, rig.norm(4096))), 1.5 * hidden_states.nbytes)
     inner = card.random(count, 2 * 14336)
-    activate = partial(rowwise.activate, inner, Activation(ActivationKind.SILU), gated=True, chip=Chip.of(DEVICE))
+    activate = partial(rowwise.activate, inner, Activation(ActivationKind.SILU), gated=True)
     card.report("activation", card.seconds(activate), 1.5 * inner.nbytes)
     samplings = {"greedy": Sampling(), "top-p": Sampling(0.8, top_p=0.95), "top-k": Sampling(1, top_k=50)}
     for rows in (1, 256) if IS_REAL else (1,):

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from workers.kernels.gpu.chip import Chip, await_inputs, block_size
+from workers.kernels.gpu.chip import Chip, block_size
 from workers.kernels.gpu.device_batch import DeviceBatch
 from workers.kernels.gpu.pages import entry_pointers
 from workers.kernels.gpu.softmax import (
@@ -47,20 +47,16 @@ def _paged_attention_kernel(
     BLOCK: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_ENTRIES: tl.constexpr,
-    IS_PREFILL: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
     """Attend for one block of (token, query head) pairs, over one split of one KV head's entries.
 
-    The grid is (tiles * blocks * KV heads, 1, splits), so that all heads of the longest work start first.
-    `AttentionLaunch` describes `tiles`, `blocks` and `states`.
+    The grid is (tiles * blocks, KV heads, splits). `AttentionLaunch` describes `tiles`, `blocks` and `states`.
     """
-    await_inputs(PDL)
-    tile = tl.program_id(0) // KV_HEADS // blocks
-    kv_head = tl.program_id(0) % KV_HEADS
+    tile = tl.program_id(0) // blocks
+    kv_head = tl.program_id(1)
     first_head = tl.maximum(kv_head * GROUP_SIZE - SKIPPED_HEADS, 0)
     group_size = tl.minimum((kv_head + 1) * GROUP_SIZE - SKIPPED_HEADS, HEADS) - first_head
-    first_pair = tl.program_id(0) // KV_HEADS % blocks * BLOCK_QUERIES
+    first_pair = tl.program_id(0) % blocks * BLOCK_QUERIES
     pairs = tl.load(tiles + 2 * tile + 1) * group_size
     if first_pair >= pairs:
         return
@@ -75,45 +71,30 @@ def _paged_attention_kernel(
     # Find the keys that any of these queries can see, and take this program's split of them.
     start = tl.load(positions + row)
     position = (start + pair // group_size)[:, None]
-    first_position = start + first_pair // group_size
     first = tl.full([], 0, tl.int32)
     if WINDOW is not None:
-        first = tl.maximum(first_position - WINDOW + 1, 0)
+        first = tl.maximum(start + first_pair // group_size - WINDOW + 1, 0)
     last_position = start + (tl.minimum(first_pair + BLOCK_QUERIES, pairs) - 1) // group_size
     first, stop = split_range(first, last_position + 1)
     pages += tl.load(table_starts + row)
     max_score, total, weighted = init_softmax(sinks, head, present, BLOCK_QUERIES, BLOCK)
-    score_scale = (scale if soft_cap is None else soft_cap) * LOG2_E
-
-    # The entries fall into three parts. Every query sees all of the middle one, whose tiles therefore need no mask.
-    # Decoding is bound by memory and gains nothing from that, so it has only the last part.
-    clear_start = first
-    clear_stop = first
-    if IS_PREFILL:
+    for offset in range(first, stop, BLOCK_ENTRIES):
+        key_position = offset + tl.arange(0, BLOCK_ENTRIES)
+        entry = entry_pointers(pages, key_position, key_position < stop, queries, PAGE_SIZE, 2 * KV_HEADS * HEAD_DIM)
+        entry = entry + region + kv_head * HEAD_DIM
+        inside = (key_position < stop)[:, None] & (columns < HEAD_DIM)
+        keys = tl.load(entry[:, None] + columns, inside, 0.0)
+        values = tl.load(entry[:, None] + KV_HEADS * HEAD_DIM + columns, inside, 0.0)
+        scores = tl.dot(query_block, tl.trans(keys), input_precision="ieee")
+        if soft_cap is None:
+            scores *= scale * LOG2_E
+        else:  # tanh(x) is 1 - 2 / (exp(2 x) + 1)
+            scores = (1 - 2 / (tl.exp2(scores * (2 * LOG2_E * scale / soft_cap)) + 1)) * (soft_cap * LOG2_E)
+        visible = key_position[None, :] <= position
         if WINDOW is not None:
-            clear_start += tl.cdiv(tl.maximum(last_position - WINDOW + 1 - first, 0), BLOCK_ENTRIES) * BLOCK_ENTRIES
-            clear_start = tl.minimum(clear_start, stop)
-        clear_stop = clear_start + tl.maximum(first_position + 1 - clear_start, 0) // BLOCK_ENTRIES * BLOCK_ENTRIES
-    for part in tl.static_range(0 if IS_PREFILL and WINDOW is not None else 1 if IS_PREFILL else 2, 3):
-        part_start = first if part == 0 else clear_start if part == 1 else clear_stop
-        part_stop = clear_start if part == 0 else clear_stop if part == 1 else stop
-        for offset in range(part_start, part_stop, BLOCK_ENTRIES):
-            key_position = offset + tl.arange(0, BLOCK_ENTRIES)
-            exists = tl.full([BLOCK_ENTRIES], True, tl.int1) if part == 1 else key_position < stop
-            entry = entry_pointers(pages, key_position, exists, queries, PAGE_SIZE, 2 * KV_HEADS * HEAD_DIM)
-            entry = entry + region + kv_head * HEAD_DIM
-            inside = exists[:, None] & (columns < HEAD_DIM)
-            keys = tl.load(entry[:, None] + columns, inside, 0.0)
-            values = tl.load(entry[:, None] + KV_HEADS * HEAD_DIM + columns, inside, 0.0)
-            scores = tl.dot(query_block, tl.trans(keys), input_precision="ieee")
-            if soft_cap is not None:  # tanh(x) is 1 - 2 / (exp(2 x) + 1)
-                scores = 1 - 2 / (tl.exp2(scores * (2 * LOG2_E * scale / soft_cap)) + 1)
-            if part != 1:
-                visible = key_position[None, :] <= position
-                if WINDOW is not None:
-                    visible &= key_position[None, :] > position - WINDOW
-                scores = tl.where(visible, scores, float("-inf"))
-            max_score, total, weighted = update_softmax(max_score, total, weighted, scores, score_scale, values)
+            visible &= key_position[None, :] > position - WINDOW
+        scores = tl.where(visible, scores, float("-inf"))
+        max_score, total, weighted = update_softmax(max_score, total, weighted, scores, values)
     store_softmax(max_score, total, weighted, present, target, query, states, tile * HEADS + head, HEAD_DIM, BLOCK)
 
 
@@ -130,7 +111,7 @@ def attend(
     group_size = layer.heads.heads_per_kv_head
 
     def run_kernel(launch: AttentionLaunch) -> None:
-        grid = (len(launch.tiles) * launch.blocks * kv_heads, 1, launch.splits)
+        grid = (len(launch.tiles) * launch.blocks, kv_heads, launch.splits)
         _paged_attention_kernel[grid](
             target=target,
             states=launch.states,
@@ -154,9 +135,6 @@ def attend(
             BLOCK=block_size(head_dim),
             BLOCK_QUERIES=launch.tiling.queries,
             BLOCK_ENTRIES=launch.tiling.entries,
-            IS_PREFILL=launch.tiles is device_batch.prefill_tiles,
-            PDL=chip.overlaps_launches,
-            launch_pdl=chip.overlaps_launches,
             num_warps=launch.tiling.warps,
             num_stages=launch.tiling.stages,
         )

@@ -93,9 +93,7 @@ class TritonKernels:
         return table.index_select(0, self._device_batch.tokens)
 
     def norm(self, hidden_states: torch.Tensor, norm: NormWeights) -> torch.Tensor:
-        return rowwise.add_normed(
-            hidden_states=None, update=hidden_states, norm=norm, scales=(0, 1), dtype=self._dtype, chip=self._chip
-        )
+        return rowwise.add_normed(hidden_states=None, update=hidden_states, norm=norm, scales=(0, 1), dtype=self._dtype)
 
     def add(
         self,
@@ -104,14 +102,12 @@ class TritonKernels:
         update_norm: NormWeights | None = None,
         scales: tuple[float, float] = (1, 1),
     ) -> torch.Tensor:
-        return rowwise.add_normed(
-            hidden_states, update, norm=update_norm, scales=scales, dtype=torch.float32, chip=self._chip
-        )
+        return rowwise.add_normed(hidden_states, update, norm=update_norm, scales=scales, dtype=torch.float32)
 
     def linear(self, rows: torch.Tensor, matrix: _TritonMatrix, activation: Activation | None = None) -> torch.Tensor:
         self.progress += 1
         result = functional.linear(rows.to(self._dtype), matrix.matrix, matrix.bias)
-        return rowwise.activate(result, activation, matrix.gated, self._chip) if activation else result
+        return rowwise.activate(result, activation, matrix.gated) if activation else result
 
     def moe(
         self, rows: torch.Tensor, routes: torch.Tensor, experts: StackedExperts, activation: Activation
@@ -119,7 +115,7 @@ class TritonKernels:
         return fused_moe(rows.to(self._dtype), routes, experts, activation, self._chip)
 
     def attend(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
-        queries = heads.norm_rope_and_cache(qkv.to(self._dtype), layer, self._device_batch, self._page_size, self._chip)
+        queries = heads.norm_rope_and_cache(qkv.to(self._dtype), layer, self._device_batch, self._page_size)
         return attention.attend(queries, layer, self._device_batch, self._page_size, self._chip).flatten(1)
 
     def attend_compressed(self, queries: torch.Tensor, sources: torch.Tensor, layer: CompressedLayer) -> torch.Tensor:

@@ -4,14 +4,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-import triton
-import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 MIN_DOT_SIZE = 16
 """The smallest side of a matrix that `tl.dot` accepts."""
-
-PROGRAMS_PER_SM = 8
 
 
 @dataclass(frozen=True)
@@ -32,25 +27,9 @@ class Chip:
         """Return whether Triton multiplies `dtype` on tensor cores. If not, only small tiles fit the registers."""
         return self.capability >= (8, 0) and dtype.itemsize == 2
 
-    @property
-    def overlaps_launches(self) -> bool:
-        """Whether a kernel can be launched while the one before it still runs. See `await_inputs`."""
-        return self.capability >= (9, 0)
-
     def splits(self, programs: int, limit: int) -> int:
         """Return into how many parts, at most `limit`, each of `programs` must be cut to keep the GPU busy."""
-        return max(1, min(limit, cdiv(PROGRAMS_PER_SM * self.sm_count, programs)))
-
-
-@triton.jit
-def await_inputs(PDL: tl.constexpr) -> None:
-    """Wait for the kernel before this one, and let the next one be launched. Call this before touching any memory.
-
-    This is programmatic dependent launch (PDL). It hides the launch latency of the small kernels of a decode step.
-    """
-    if PDL:
-        gdc_wait()
-        gdc_launch_dependents()
+        return max(1, min(limit, cdiv(8 * self.sm_count, programs)))
 
 
 def cdiv(count: int, size: int) -> int:

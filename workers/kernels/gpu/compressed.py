@@ -93,11 +93,9 @@ def _compressed_attention_kernel(
             compressed += region
             entry = tl.multiple_of(tl.where(is_compressed, compressed, entry), 16)
         entries = tl.load(entry[:, None] + columns, (index < stop)[:, None] & (columns < HEAD_DIM), 0.0)
-        scores = tl.dot(query_block, tl.trans(entries), input_precision="ieee")
+        scores = tl.dot(query_block, tl.trans(entries), input_precision="ieee") * (HEAD_DIM**-0.5 * LOG2_E)
         scores = tl.where((index < stop)[None, :], scores, float("-inf"))
-        max_score, total, weighted = update_softmax(
-            max_score, total, weighted, scores, HEAD_DIM**-0.5 * LOG2_E, entries
-        )
+        max_score, total, weighted = update_softmax(max_score, total, weighted, scores, entries)
     store_softmax(max_score, total, weighted, present, target, query, states, tile * HEADS + head, HEAD_DIM, BLOCK)
 
 

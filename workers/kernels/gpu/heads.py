@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from workers.kernels.gpu.chip import Chip, await_inputs, cdiv, row_tiling
+from workers.kernels.gpu.chip import cdiv, row_tiling
 from workers.kernels.gpu.device_batch import DeviceBatch
 from workers.kernels.gpu.pages import entry_pointers
 from workers.kernels.gpu.rowwise import norm_arguments, normed
@@ -72,10 +72,8 @@ def _norm_rope_cache_kernel(
     HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
     """Prepare ROWS heads: query heads in the first `query_programs` programs, and KV heads in the others."""
-    await_inputs(PDL)
     columns = tl.arange(0, BLOCK)[None, :]
     if tl.program_id(0) < query_programs:
         item = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -112,7 +110,7 @@ def _norm_rope_cache_kernel(
 
 
 def norm_rope_and_cache(
-    qkv: torch.Tensor, layer: AttentionLayer, device_batch: DeviceBatch, page_size: int, chip: Chip
+    qkv: torch.Tensor, layer: AttentionLayer, device_batch: DeviceBatch, page_size: int
 ) -> torch.Tensor:
     """Normalise the heads, apply RoPE, write keys and values to the KV cache, and return the queries.
 
@@ -155,7 +153,5 @@ def norm_rope_and_cache(
         BLOCK=tiling.block,
         ROWS=tiling.rows,
         num_warps=tiling.warps,
-        PDL=chip.overlaps_launches,
-        launch_pdl=chip.overlaps_launches,
     )
     return queries

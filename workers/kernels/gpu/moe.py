@@ -125,8 +125,8 @@ def _grouped_gemm_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Multiply BLOCK_M pairs of one expert by BLOCK_N rows of its weights. The grid is (pair tiles, output tiles)."""
     # Find this program's expert, and its tile among that expert's pairs.
+    """Multiply BLOCK_M pairs of one expert by BLOCK_N rows of its weights. The grid is (pair tiles, output tiles)."""
     all_experts = tl.arange(0, EXPERTS_BLOCK)
     stops = tl.load(expert_starts + all_experts + 1, all_experts < EXPERTS, 0)
     counts = stops - tl.load(expert_starts + all_experts, all_experts < EXPERTS, 0)
@@ -178,16 +178,14 @@ class _GemmTiling(NamedTuple):
     block_m: int  # pairs
     block_n: int  # outputs
     block_k: int  # inputs
-    warps: int
-    stages: int
 
 
 def _gemm_tiling(chip: Chip, dtype: torch.dtype, pairs: int, experts: int) -> _GemmTiling:
     if not chip.uses_tensor_cores(dtype):
-        return _GemmTiling(block_m=MIN_DOT_SIZE, block_n=64, block_k=32, warps=4, stages=3)
+        return _GemmTiling(block_m=MIN_DOT_SIZE, block_n=64, block_k=32)
     if pairs <= MIN_DOT_SIZE * experts:  # the average expert fills at most one small tile
-        return _GemmTiling(block_m=MIN_DOT_SIZE, block_n=64, block_k=128, warps=4, stages=3)
-    return _GemmTiling(block_m=64, block_n=128, block_k=64, warps=8, stages=3)
+        return _GemmTiling(block_m=MIN_DOT_SIZE, block_n=64, block_k=128)
+    return _GemmTiling(block_m=64, block_n=128, block_k=64)
 
 
 def fused_moe(
@@ -230,13 +228,13 @@ def fused_moe(
             BLOCK_M=tiling.block_m,
             BLOCK_N=tiling.block_n,
             BLOCK_K=tiling.block_k,
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
+            num_warps=4 if tiling.block_m == MIN_DOT_SIZE else 8,
+            num_stages=3,
         )
 
     intermediate = rows.new_empty(pairs, experts.gate_up.matrices.shape[1])
     grouped_gemm(target=intermediate, source=rows, weights=experts.gate_up, routing_weights=None)
-    intermediate = activate(intermediate, activation, gated=True, chip=chip)
+    intermediate = activate(intermediate, activation, gated=True)
     results = rows.new_zeros(pairs, rows.shape[1])  # those of other ranks' experts stay zero
     grouped_gemm(
         target=results, source=intermediate, weights=experts.down, routing_weights=routing_weights.contiguous()

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from workers.kernels.gpu.chip import Chip, await_inputs, block_size, cdiv, row_tiling
+from workers.kernels.gpu.chip import block_size, cdiv, row_tiling
 from workers.kernels.interface import NormWeights
 from workers.model.description import Activation, ActivationKind
 
@@ -62,9 +62,7 @@ def _add_norm_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(PDL)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.arange(0, BLOCK)[None, :]
     inside = (rows < count) & (columns < WIDTH)
@@ -81,7 +79,6 @@ def add_normed(
     norm: NormWeights | None,
     scales: tuple[float, float],
     dtype: torch.dtype,
-    chip: Chip,
 ) -> torch.Tensor:
     """Return `hidden_states` plus the normalised `update`, each times its scale, as `Kernels.add` does.
 
@@ -109,8 +106,6 @@ def add_normed(
         BLOCK=tiling.block,
         ROWS=tiling.rows,
         num_warps=tiling.warps,
-        PDL=chip.overlaps_launches,
-        launch_pdl=chip.overlaps_launches,
     )
     return target
 
@@ -128,9 +123,7 @@ def _activation_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
-    await_inputs(PDL)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = (rows < count) & (columns < WIDTH)
@@ -145,7 +138,7 @@ def _activation_kernel(
     tl.store(target + rows * WIDTH + columns, result, inside)
 
 
-def activate(source: torch.Tensor, activation: Activation, gated: bool, chip: Chip) -> torch.Tensor:
+def activate(source: torch.Tensor, activation: Activation, gated: bool) -> torch.Tensor:
     """Apply SiLU or tanh GELU. If `gated` (SwiGLU or GeGLU), the first half of each row is the gate.
 
     The kernel computes both curves as x * sigmoid(linear * x + cubic * x ** 3).
@@ -173,7 +166,5 @@ def activate(source: torch.Tensor, activation: Activation, gated: bool, chip: Ch
         WIDTH=width,
         BLOCK=block,
         ROWS=rows,
-        PDL=chip.overlaps_launches,
-        launch_pdl=chip.overlaps_launches,
     )
     return target

@@ -18,9 +18,6 @@ from workers.kernels.noise import WORD, sample_key
 from workers.kernels.transfer import upload
 from workers.messages import Sampling
 
-_BLOCK = 4096
-_WARPS = 16
-
 _NOT_FINITE = tl.constexpr(-1)
 """The token that the kernel writes for a row whose logits are not finite."""
 
@@ -157,8 +154,8 @@ def sample(logits: torch.Tensor, samplings: Sequence[Sampling], positions: Seque
         stride=logits.stride(0),
         settings=upload(settings, logits.device),
         VOCAB_SIZE=vocab_size,
-        BLOCK=min(block_size(vocab_size), _BLOCK),
-        num_warps=_WARPS,
+        BLOCK=min(block_size(vocab_size), 4096),
+        num_warps=16,
     )
     return tokens
 

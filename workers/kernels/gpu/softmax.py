@@ -15,7 +15,7 @@ import torch
 import triton
 import triton.language as tl
 
-from workers.kernels.gpu.chip import MIN_DOT_SIZE, Chip, await_inputs, block_size, cdiv, row_tiling
+from workers.kernels.gpu.chip import MIN_DOT_SIZE, Chip, block_size, cdiv, row_tiling
 from workers.kernels.gpu.device_batch import TILE_ROWS, DeviceBatch
 from workers.kernels.gpu.needs import MAX_SPLITS
 
@@ -80,12 +80,11 @@ def launch_attention(
         blocks = cdiv(group_size, tiling.queries)
         max_splits = min(MAX_SPLITS, cdiv(max_entries, MIN_SPLIT_ENTRIES.value))
         splits = chip.splits(count * groups * blocks, limit=max_splits)
-        states = target.new_empty(count, heads, splits, head_dim + 4, dtype=torch.float32) if splits > 1 else None
+        states = target.new_empty(count, heads, splits, head_dim + 4, dtype=torch.float32)
         run_kernel(
             AttentionLaunch(device_batch.decode_tiles, blocks=blocks, splits=splits, states=states, tiling=tiling)
         )
-        if states is not None:
-            _merge_splits(target, states, device_batch.decode_tiles, chip)
+        _merge_splits(target, states, device_batch.decode_tiles)
     if len(device_batch.prefill_tiles):
         rows = min(TILE_ROWS, len(target))
         if mixes_rows:
@@ -122,11 +121,11 @@ def init_softmax(
 
 @triton.jit
 def update_softmax(
-    max_score: tl.tensor, total: tl.tensor, weighted: tl.tensor, scores: tl.tensor, scale: tl.tensor, values: tl.tensor
+    max_score: tl.tensor, total: tl.tensor, weighted: tl.tensor, scores: tl.tensor, values: tl.tensor
 ) -> tl.tensor:
-    """Return the state after one more block of scores and values. The scores are yet to be multiplied by `scale`."""
-    new_max = tl.maximum(max_score, tl.max(scores, 1) * scale)
-    weights = tl.exp2(scores * scale - new_max[:, None])
+    """Return the state after one more block of scores and values."""
+    new_max = tl.maximum(max_score, tl.max(scores, 1))
+    weights = tl.exp2(scores - new_max[:, None])
     rescale = tl.exp2(max_score - new_max)
     weighted = tl.dot(weights.to(values.dtype), values, weighted * rescale[:, None], input_precision="ieee")
     return new_max, total * rescale + tl.sum(weights, 1), weighted
@@ -169,10 +168,8 @@ def _merge_splits_kernel(
     HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-    PDL: tl.constexpr,
 ) -> None:
     """Combine the softmax states of all splits into the result, for ROWS (decoding request, head) pairs."""
-    await_inputs(PDL)
     state = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     split = tl.arange(0, SPLITS)[None, :]
     columns = tl.arange(0, BLOCK)[None, :]
@@ -190,7 +187,7 @@ def _merge_splits_kernel(
     tl.store(target + query[:, None] * HEAD_DIM + columns, result, present[:, None] & (columns < HEAD_DIM))
 
 
-def _merge_splits(target: torch.Tensor, states: torch.Tensor, tiles: torch.Tensor, chip: Chip) -> None:
+def _merge_splits(target: torch.Tensor, states: torch.Tensor, tiles: torch.Tensor) -> None:
     count, heads, splits, _ = states.shape
     head_dim = target.shape[2]
     tiling = row_tiling(head_dim, elements=4096 // MAX_SPLITS)
@@ -207,6 +204,4 @@ def _merge_splits(target: torch.Tensor, states: torch.Tensor, tiles: torch.Tenso
         BLOCK=tiling.block,
         ROWS=tiling.rows,
         num_warps=8,
-        PDL=chip.overlaps_launches,
-        launch_pdl=chip.overlaps_launches,
     )
