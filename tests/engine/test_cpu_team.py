@@ -87,9 +87,10 @@ def test_a_model_without_paged_attention_plans_none(tiny):
         assert not len(last_items(engine))
 
 
-def test_a_lone_long_request_is_split_among_many_threads(tiny):
-    with running(tiny("gpt_oss"), threads=24) as engine:
-        generate_and_check(engine, tiny("gpt_oss"), [tokens(900, seed=0)], 6)
+@pytest.mark.parametrize("family", ["gpt_oss", "long_gemma3"])
+def test_a_lone_long_request_is_split_among_many_threads(tiny, family):
+    with running(tiny(family), threads=24) as engine:
+        generate_and_check(engine, tiny(family), [tokens(900, seed=0)], 6)
         assert last_items(engine)[0, PARTS] > 8
 
 

@@ -130,9 +130,8 @@ class Scheduler:
         if first := self.waiting.first():
             positions.append(len(first.tokens) - first.uncached)
         alone = len(self.running) + len(self.waiting) == 1
-        return self.cache.limits.grown_prefill(
-            self._chunk_sizes.wanted(position=max(positions, default=0), alone=alone)
-        )
+        wanted = self._chunk_sizes.wanted(position=max(positions, default=0), alone=alone)
+        return self.cache.limits.grown_prefill(wanted)
 
     def _release(self, state: RequestState) -> None:
         del self.running[state.request.id]

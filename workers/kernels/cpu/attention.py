@@ -69,7 +69,8 @@ def scratch_bytes(head_dim: int, heads_per_kv_head: int) -> int:
 @kernel
 def _parts(op: Instruction, item: Pointer) -> int:
     """Return into how many parts this layer splits a group. A short sliding window uses only the first few."""
-    return min(item[PARTS], max(1, op.window // (BLOCK * MIN_PART_BLOCKS)))
+    blocks_per_part = -(-MIN_PART_BLOCKS // item[MEMBER_COUNT])  # of each member's window
+    return min(item[PARTS], max(1, op.window // BLOCK // blocks_per_part))
 
 
 @kernel
