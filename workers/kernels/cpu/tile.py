@@ -74,7 +74,20 @@ def _multiply_add(builder: ir.IRBuilder, is_bfloat16: bool, sums: ir.Value, a: i
 def _read_widened(builder: ir.IRBuilder, address: ir.Value, second: int) -> ir.Value:
     """Read the first or the second bfloat16 of each word as float32."""
     words = read(builder, address, WORDS)
-    return builder.and_(words, WORDS(-0x10000)) if second else builder.shl(words, WORDS(16))
+    if not second:
+        return builder.shl(words, WORDS(16))
+    return builder.and_(words, broadcast(builder, _hidden(builder, I32(-0x10000))))
+
+
+def _hidden(builder: ir.IRBuilder, constant: ir.Value) -> ir.Value:
+    """Keep a constant's value from the compiler.
+
+    It turns an `and` with a known mask into a blend, which competes with the FMAs for their ports and costs a fifth.
+    """
+    with builder.goto_entry_block():
+        hidden = builder.asm(ir.FunctionType(constant.type, [constant.type]), "", "=r,0", [constant], side_effect=False)
+    hidden.attributes.add("readnone")  # so that all its uses share one register
+    return hidden
 
 
 def _vector_address(builder: ir.IRBuilder, tile: TileType, address: ir.Value, stride: ir.Value, index: int) -> ir.Value:
