@@ -28,6 +28,7 @@ from workers.model.description import ModelDescription
 
 _ELEMENT_BYTES = 2  # bfloat16
 _READ_BYTES = 1 << 30
+_PREFETCH_DISTANCES = (512, 2048)  # in bytes; processors differ in which is faster
 _TILE_WORDS = 64
 _TRIES = 60
 
@@ -49,8 +50,11 @@ class Machine:
         repeats = 50_000
         flops = 2 * repeats * ROWS * COLUMNS * _TILE_WORDS * (4 // operands.element_size())
 
+        def bandwidth(distance: int) -> float:
+            return _best_rate(share, lambda thread: _read(memory.data_ptr() + thread * share, share, distance))
+
         return cls(
-            bandwidth=_best_rate(share, lambda thread: _read(memory.data_ptr() + thread * share, share)),
+            bandwidth=max(map(bandwidth, _PREFETCH_DISTANCES)),
             matrix_rate=_best_rate(flops, lambda thread: _multiply(arrays[thread], repeats)),
         )
 
@@ -85,13 +89,13 @@ def _best_rate(amount: int, work: Callable[[int], object]) -> float:
 
 
 @numba.njit(nogil=True)
-def _read(address, size):
+def _read(address, size, prefetch_distance):
     """Read memory in four places at once, which gives a core more bandwidth than one does."""
     total = splat(0.0)
     for start in range(address, address + size // 4, 4 * LANES):
         line = splat(0.0)
         for place in range(4):
-            prefetch(start + place * (size // 4) + 2048)
+            prefetch(start + place * (size // 4) + prefetch_distance)
             line = line + load(floats(start + place * (size // 4)))
         total = total + line
     return reduce_sum(total)

@@ -29,6 +29,7 @@ from workers.kernels.cpu.simd import (
 from workers.kernels.cpu.tape import ActivationCode, Instruction
 from workers.kernels.cpu.tile import (
     COLUMNS,
+    HAS_AVX512,
     ROWS,
     WIDE_ROWS,
     Tile,
@@ -53,8 +54,8 @@ TASKS_PER_THREAD = 4
 """Rows are cut into smaller blocks until each thread has this many tasks."""
 
 STRANDS = 4
-PREFETCH_BYTES = 2048
-"""How many bytes ahead a single pass over a panel prefetches its weights."""
+PREFETCH_BYTES = 2048 if HAS_AVX512 else 512
+"""How far ahead a single pass over a panel prefetches in each strand. These suit a Zen 4 and a Zen 2."""
 
 _WORD_BYTES = 4 * COLUMNS  # a word of each column
 _GELU = -2 * math.sqrt(2 / math.pi)

@@ -34,6 +34,8 @@ from workers.kernels.cpu.simd import (
 from workers.kernels.cpu.tape import Instruction
 from workers.kernels.cpu.tile import COLUMNS
 
+_PREFETCH_BYTES = 2048  # how far ahead a quantised panel's codes are prefetched
+
 
 def scratch_bytes(depth: int) -> int:
     """Return the scratch space that one thread needs: a block's sums, and a dequantised panel of `depth` inputs."""
@@ -121,7 +123,7 @@ def _dequantise_panel(op: Instruction, panel: int, target: Pointer) -> None:
             word = words + (block * op.block // codes_per_word * COLUMNS + half)
             for first in range(block * op.block, min(op.depth, (block + 1) * op.block), codes_per_word):
                 codes = load(word)
-                prefetch(address_of(word) + linear.PREFETCH_BYTES)
+                prefetch(address_of(word) + _PREFETCH_BYTES)
                 word = word + COLUMNS
                 for i in range(0, codes_per_word, 2):
                     even = (decode_fp4(codes, i) if op.bits == 4 else decode_fp8(codes, i)) * scale

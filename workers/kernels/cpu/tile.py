@@ -34,11 +34,11 @@ from workers.kernels.cpu.simd import (
 )
 
 COLUMNS = 2 * LANES
-_HAS_AVX512 = "avx512f" in cpu_features()
-ROWS = 8 if _HAS_AVX512 else 6
+HAS_AVX512 = "avx512f" in cpu_features()
+ROWS = 8 if HAS_AVX512 else 6
 """The most rows whose sums, together with one step's operands, fit in the registers."""
 
-WIDE_ROWS = 8 if _HAS_AVX512 else 2
+WIDE_ROWS = 8 if HAS_AVX512 else 2
 """The most rows of a tile that has all `COLUMNS`."""
 
 Tile = Any
