@@ -34,6 +34,7 @@ class Load:
         for request in arrivals:
             scheduler.add(request)
         step = scheduler.schedule()
+        scheduler.advance(step)
         scheduler.commit(step, [(7, None)] * len(step.sampled_requests))
         return time.perf_counter() - start
 

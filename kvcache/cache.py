@@ -174,6 +174,7 @@ class HybridKVCache:
         self.pools.free(sequence.pages[len(sequence.nodes) :])
         sequence.nodes = []
         sequence.computed = 0
+        sequence.sent_pages = 0
         del sequence.pages[:]
 
     def evict(self, pool: int, count: int) -> None:
@@ -200,6 +201,8 @@ class HybridKVCache:
             self.evict(index, pool.used - geometry.pages[index])
         moves = self.pools.resize(geometry.pages)
         self.geometry = geometry
+        for sequence in sequences:  # Even a page that keeps its id may get a new address, with the last slab.
+            sequence.sent_pages = 0
         if full_moves := moves[FULL_POOL]:
             for node in self._tree:
                 node.page = full_moves.get(node.page, node.page)
@@ -273,6 +276,7 @@ class HybridKVCache:
                     retention.adopt(node)
             self.pools.free([own_page])
             sequence.pages[index] = node.page
+            sequence.sent_pages = min(sequence.sent_pages, index)
         sequence.nodes.append(node)
 
     def _keep_passed_resume_points(self, sequence: PagedSequence, before: int, after: int) -> None:

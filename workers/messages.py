@@ -21,10 +21,13 @@ class Sampling:
     logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
 
     @property
+    def penalised(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+    @property
     def plain(self) -> bool:
         """Whether the logits are sampled as they are, and nothing is reported of them."""
-        penalised = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
-        return not (penalised or self.logit_bias or self.logprobs is not None)
+        return not (self.penalised or self.logit_bias or self.logprobs is not None)
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,11 @@ from benchmarks.gpu.card import DEVICE, IS_REAL, Card, size
 from benchmarks.gpu.jobs import Job
 from kvcache.layout import FULL_POOL, Entry, LayerCache
 from tests.gpu.rig import TOLERANCES, Rig, layout_of, storage_of
-from workers.batch import Batch
-from workers.kernels.gpu import attention, pages, rowwise
+from workers.batch import Batch, PageChanges
+from workers.kernels.gpu import attention, rowwise
 from workers.kernels.gpu.chip import Chip
-from workers.kernels.gpu.device_batch import DeviceBatch
+from workers.kernels.gpu.device_batch import BatchArrays, DeviceBatch
+from workers.kernels.gpu.pages import DevicePageTables
 from workers.kernels.gpu.sampling import sample
 from workers.kernels.interface import AttentionLayer, Expert, PackedWeights, Weights
 from workers.messages import Sampling
@@ -60,21 +61,25 @@ class AttentionInputs:
         group = heads // kv_heads
         count = requests * length // PAGE_SIZE
         layout = layout_of([LayerCache((entry,))], card.dtype, page_size=PAGE_SIZE)
-        self._storage = storage = storage_of(layout, count, DEVICE)
+        storage = storage_of(layout, count, DEVICE)
         ids = torch.randperm(count).int().numpy()
         entries = card.random(requests * length, *entry.shape)
         slots = np.arange(requests * length) % PAGE_SIZE
         storage.pools[FULL_POOL].write(ids.repeat(PAGE_SIZE), layout.region(0), slots, entries)
         positions = np.tile(np.arange(length - rows, length), requests)
+        slots, indices = np.divmod(np.arange(count), length // PAGE_SIZE)
         batch = Batch(
             tokens=positions,
             positions=positions,
-            table_starts=np.arange(requests).repeat(rows) * (length // PAGE_SIZE),
-            pages=np.stack([ids, ids]),
+            slots=np.arange(requests).repeat(rows),
             sampled=positions[:0],
+            page_changes=PageChanges(slots=slots, indices=indices, ids=np.stack([ids, ids])),
         )
-        device_batch = DeviceBatch(batch, pages.empty_tables(storage, count), max_length=length)
-        pages.fill_tables(batch, storage, device_batch.pages)
+        self._page_tables = page_tables = DevicePageTables(storage, slots=requests, max_length=length)
+        page_tables.update(batch.page_changes)
+        arrays = BatchArrays.of(batch, page_tables.width)
+        device_batch = DeviceBatch(arrays.shape, page_tables, max_length=length)
+        device_batch.fill(arrays)
         layer = AttentionLayer(
             heads=HeadShard(range(heads), range(kv_heads), group),
             head_dim=head_dim,
@@ -137,7 +142,7 @@ def _time_small_kernels() -> None:
     for rows in (1, 256) if IS_REAL else (1,):
         logits = 3 * card.random(rows, size(128_256, 300)).float()
         for label, sampling in samplings.items():
-            work = partial(sample, logits, [sampling] * rows, range(rows))
+            work = partial(sample, logits, [sampling] * rows, range(rows), logits.new_empty(rows, dtype=torch.int32))
             work()
             kernel_seconds = card.trace(work).seconds_by_kernel.total()  # No graph can hold its upload.
             card.report(f"{label} sampling, {rows} rows", kernel_seconds, logits.nbytes)

@@ -170,7 +170,7 @@ class Load:
 
     def _roofline(self, batch: Batch) -> float:
         """Return a step's least time. It reads each weight and each request's KV cache once."""
-        cached_tokens = sum(int(batch.positions[rows.stop - 1]) + 1 for rows in batch.requests())
+        cached_tokens = int((batch.positions[np.diff(batch.slots, append=-1) != 0] + 1).sum())
         work = self._costs.step(
             rows=len(batch),
             sampled=len(batch.sampled),
@@ -192,6 +192,7 @@ def _report_memory(engine: Engine, folder: Path, card: Card) -> None:
         model,
         kind=DeviceKind.GPU,
         memory=total,
+        dtype=DType(card.dtype_name),
         cost=geometry.cost,
         tp_size=1,
         running=geometry.max_running_requests,

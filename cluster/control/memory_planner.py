@@ -55,6 +55,7 @@ class MemoryPlanner:
             model,
             kind=device.kind,
             memory=device.memory,
+            dtype=self._dtype,
             cost=self._cost,
             tp_size=config.tensor_parallel_size,
             running=config.max_running_requests or self._defaults.max_running_requests,

@@ -13,6 +13,7 @@ from transformers import (
 from tests.support import oracle
 from tests.support.engines import generate, running
 from tests.support.models import tokens
+from workers.kernels.noise import NOT_FINITE
 from workers.messages import Sampling
 
 CUTS = [{}, {"top_k": 5}, {"top_p": 0.8}, {"min_p": 0.1}, {"top_k": 12, "top_p": 0.9, "min_p": 0.02}, {"top_p": 0.0}]
@@ -41,7 +42,8 @@ def test_draws_follow_the_distribution_that_transformers_defines(back_ends, cuts
     ):
         scores = warp(None, scores)
     samplings = [Sampling(1.3, seed=index // 100, **cuts) for index in range(draws)]
-    tuned, reference = (k.sample(rows_of(logits, draws), samplings, [i % 100 for i in range(draws)]) for k in back_ends)
+    positions = [index % 100 for index in range(draws)]
+    tuned, reference = (kernels.sample(rows_of(logits, draws), samplings, positions).tolist() for kernels in back_ends)
     assert tuned == reference
     counts = Counter(tuned)
     for token, chance in enumerate(scores.softmax(-1)[0].tolist()):
@@ -52,7 +54,7 @@ def test_draws_follow_the_distribution_that_transformers_defines(back_ends, cuts
 def test_the_back_ends_draw_alike_from_a_wide_vocabulary(back_ends, cuts):
     logits, draws = 2 * torch.randn(5003, generator=torch.Generator().manual_seed(1)), 100
     samplings = [Sampling(0.8, seed=seed, **cuts) for seed in range(draws)]
-    tuned, reference = (kernels.sample(rows_of(logits, draws), samplings, range(draws)) for kernels in back_ends)
+    tuned, reference = (each.sample(rows_of(logits, draws), samplings, range(draws)).tolist() for each in back_ends)
     assert tuned == reference
 
 
@@ -62,7 +64,7 @@ def test_a_row_that_is_not_finite_gives_no_token(back_ends, poison, temperature)
     for kernels in back_ends:
         logits = rows_of(torch.tensor([-float("inf")] * 20 + [1.0]), 2)
         logits[0, 3] = poison
-        assert kernels.sample(logits, [Sampling(temperature)] * 2, [0, 0]) == [None, 20]
+        assert kernels.sample(logits, [Sampling(temperature)] * 2, [0, 0]).tolist() == [NOT_FINITE, 20]
 
 
 def test_a_draw_depends_on_seed_and_position_and_not_on_the_batch(tiny):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from kvcache.layout import FULL_POOL, Entry
+from workers.kernels.hyper_connections import ReadStreams, WeighStreams, WriteStreams
 from workers.kernels.interface import (
     AttentionLayer,
     CompressedLayer,
@@ -14,15 +15,17 @@ from workers.kernels.interface import (
     Expert,
     IndexerLayer,
     PackedWeights,
+    PenalisedRow,
     Weights,
 )
+from workers.kernels.router import ChooseExperts
 from workers.messages import Sampling
-from workers.model.description import Activation, ActivationKind
+from workers.model.description import Activation, ActivationKind, ScoringFunction
 from workers.model.sharding import WINDOW_POOL, HeadShard
 from workers.model.tensors import FP4, QuantFormat
 
 STEPS = [(141, 3, 0), (21, 1, 1), (1, 1, 1), (1, 0, 0)]
-"""Rows by request: more than a tile, a chunked prefill beside decode, and decode with and without padding."""
+"""Rows by request: more than a tile, a padded prefill beside decode, and decode with and without padding."""
 
 CLAMPED = Activation(ActivationKind.SILU, limit=1.5, offset=1.0, sharpness=1.702)
 
@@ -172,6 +175,54 @@ def moe(rig, packing=None, hidden=160, inner=96):
     return torch.cat(results)
 
 
+def router(rig, scoring_function, experts, top_k, extras=False, hashed=False):
+    """With `extras`: a correction bias, expert scales, and a rank whose experts are not the first."""
+    kernels = rig.start()
+    choose = ChooseExperts(
+        top_k=top_k,
+        scoring_function=scoring_function,
+        routed_scaling_factor=1.5,
+        correction_bias=rig.random(experts, scale=0.1) if extras else None,
+        expert_scales=1 + rig.random(experts, scale=0.2) if extras else None,
+        first_expert=3 * extras,
+    )
+    logits = rig.inputs(experts)
+    logits += torch.arange(experts, device=rig.device) / 2**16  # Back ends need not break ties alike.
+    logits[1::2] -= 12  # where a softplus is tiny
+    tables = [logits, rig.inputs(experts).topk(top_k).indices.float()] if hashed else [logits]
+
+    def forward():
+        routes = kernels.apply(choose, [kernels.look_up(table) for table in tables], 2 * top_k)
+        return torch.cat([routes[:, :top_k] / experts, routes[:, top_k:]], dim=1)  # Large ids would hide the weights.
+
+    return rig.run(forward, 2 * top_k, _SHORT)
+
+
+def hyper_connections(rig, streams, hidden):
+    def weigh(weights):
+        connection = WeighStreams(
+            streams=streams,
+            matrix=rig.random(weights, streams * hidden, scale=(streams * hidden) ** -0.5),
+            scales=1 + rig.random(weights, scale=0.3),
+            bias=rig.random(weights),
+            norm_epsilon=1e-5,
+            epsilon=1e-3,
+            sinkhorn_iterations=3,
+        )
+        return kernels.apply(connection, [residual], weights)
+
+    kernels = rig.start()
+    residual = rig.random(5, streams * hidden, scale=7)
+    residual[3] = torch.nan
+    weights = weigh(streams * (2 + streams))
+    results = (
+        kernels.apply(ReadStreams(streams), [residual, weights], hidden),
+        kernels.apply(WriteStreams(streams), [residual, weights, rig.random(5, hidden)], streams * hidden),
+        kernels.apply(ReadStreams(streams), [residual, weigh(streams)], hidden),
+    )
+    return torch.cat(results, dim=1)
+
+
 def sampling(rig, vocabulary):
     filters = [{}, {"top_k": 5}, {"top_p": 0.8}, {"min_p": 0.1}, {"top_k": 12, "top_p": 0.9, "min_p": 0.02}]
     filters += [{"top_p": 0.05}, {"top_p": 0.0}, {"top_k": 10**12}]
@@ -184,7 +235,21 @@ def sampling(rig, vocabulary):
     logits[-11::4, -1] = torch.inf
     logits[-10::4] = -torch.inf
     tokens = rig.start().sample(logits, samplings, range(len(samplings)))
-    return torch.tensor([-1 if token is None else token for token in tokens])[:, None] == torch.arange(-1, vocabulary)
+    return tokens.cpu()[:, None] == torch.arange(-1, vocabulary)
+
+
+def penalties(rig, vocabulary):
+    logits = rig.random(5, vocabulary, scale=2)
+    counts = (rig.random(4, vocabulary, scale=2).int() - 1).clamp(min=0)
+    rows = [
+        PenalisedRow(row=0, slot=3, sampling=Sampling(repetition_penalty=1.7)),
+        PenalisedRow(row=2, slot=0, sampling=Sampling(presence_penalty=0.5, frequency_penalty=-0.25)),
+        PenalisedRow(
+            row=4, slot=1, sampling=Sampling(repetition_penalty=0.6, presence_penalty=-2, frequency_penalty=1)
+        ),
+    ]
+    rig.start().penalise(logits, counts, rows)
+    return logits
 
 
 def moves(rig):
@@ -231,6 +296,15 @@ CASES = {
     "moe-float": moe,
     "moe-fp8": partial(moe, packing=QuantFormat(8, (128, 128))),
     "moe-fp4": partial(moe, packing=FP4),
+    "router-softmax": partial(router, scoring_function=ScoringFunction.SOFTMAX, experts=128, top_k=8),
+    "router-sigmoid": partial(router, scoring_function=ScoringFunction.SIGMOID, experts=5, top_k=1, extras=True),
+    "router-softplus": partial(
+        router, scoring_function=ScoringFunction.SQRT_SOFTPLUS, experts=384, top_k=6, extras=True
+    ),
+    "router-hashed": partial(router, scoring_function=ScoringFunction.SQRT_SOFTPLUS, experts=24, top_k=6, hashed=True),
+    "hyper-connections-3": partial(hyper_connections, streams=3, hidden=72),
+    "hyper-connections-4-wide": partial(hyper_connections, streams=4, hidden=7168),
+    "penalties": partial(penalties, vocabulary=5001),
     "sampling-301": partial(sampling, vocabulary=301),
     "sampling-9001": partial(sampling, vocabulary=9001),
     "moves": moves,

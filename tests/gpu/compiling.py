@@ -45,13 +45,18 @@ class Compiler:
         with (
             patch("workers.engine.model_runner.device_of", return_value=torch.device("cpu")),
             patch.object(Chip, "of", return_value=self._chip),
-            patch("workers.kernels.gpu.sampling.fetch", lambda sampled_tokens: [1] * len(sampled_tokens)),
             running(folder, dtype=self._dtype, kind=DeviceKind.GPU, max_prefill_length=256) as engine,
         ):
             engine.runner.kernels.warm_up(engine.runner.run)
             self._occasion = "request"
             for lengths in ([1], [2], [16, 17, 1], [700, 33, 5, 5, 5]):
-                generate(engine, [tokens(length, seed) for seed, length in enumerate(lengths)], 3, temperature=1.0)
+                generate(
+                    engine,
+                    [tokens(length, seed) for seed, length in enumerate(lengths)],
+                    3,
+                    temperature=1.0,
+                    presence_penalty=1,
+                )
 
     def _report(self, kernel):
         if kernel.hash not in self._seen:

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime.interpreter import InterpretedFunction
 
-from workers.kernels.gpu.graphs import DecodeGraphs
+from workers.kernels.gpu.graphs import StepGraphs
 
 _HOST_CALLS = {"tolist", "numpy", "cpu", "tensor", "new_tensor", "as_tensor"}
 _HOST_OPERATIONS = ("_local_scalar_dense", "lift_fresh", "nonzero", "masked_select", "unique", "bincount", "equal")
@@ -72,9 +72,9 @@ def recorded_graphs():
         start(graphs, *arguments)
         graphs._capture()
 
-    start = DecodeGraphs.__init__
+    start = StepGraphs.__init__
     with ExitStack() as patches:
-        patches.enter_context(patch.object(DecodeGraphs, "__init__", start_and_capture))
+        patches.enter_context(patch.object(StepGraphs, "__init__", start_and_capture))
         patches.enter_context(patch.multiple(torch.cuda, CUDAGraph=RecordedGraph, graph=RecordedGraph.capture))
         for name in ("graph_pool_handle", "Stream", "current_stream", "stream"):
             patches.enter_context(patch.object(torch.cuda, name))

@@ -11,12 +11,13 @@ from kvcache.dtype import DType
 from kvcache.geometry import CapacitySource, Geometry, PageCost, pages_for
 from kvcache.layout import FULL_POOL, CacheLayout, Entry, LayerCache, PoolSpec
 from kvcache.slabs import KVStorage
-from workers.batch import Batch
+from workers.batch import Batch, PageChanges
 from workers.distributed.channel import PlanChannel, Rendezvous
 from workers.distributed.collectives import ProcessGroup
 from workers.kernels.gpu.backend import TritonKernels
 from workers.kernels.gpu.chip import Chip
-from workers.kernels.gpu.graphs import DecodeGraphs
+from workers.kernels.gpu.graphs import StepGraphs, graph_shapes
+from workers.kernels.gpu.pages import DevicePageTables
 from workers.kernels.interface import NormWeights
 from workers.kernels.reference import ReferenceKernels
 from workers.kernels.selection import device_of
@@ -25,6 +26,7 @@ from workers.spec import DeviceKind, Seat
 
 MAX_LENGTH = 320
 REQUESTS = 3
+SLOTS = np.array([38, 0, 7], np.int32)
 POOLS = FULL_POOL, WINDOW_POOL
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 """The allowed error, relative to the largest value of a row."""
@@ -77,7 +79,8 @@ class Rig:
         if self._reference:
             self.kernels = ReferenceKernels(self.storage, one_rank(self.device), self.dtype, self.device)
         else:
-            self.kernels = TritonKernels(self.storage, one_rank(self.device), self.dtype, self._chip)
+            page_tables = DevicePageTables(self.storage, slots=40, max_length=MAX_LENGTH)
+            self.kernels = TritonKernels(page_tables, one_rank(self.device), self.dtype, self._chip)
         return self.kernels
 
     def random(self, *shape, scale=1.0):
@@ -100,18 +103,20 @@ class Rig:
         return self.random(REQUESTS * MAX_LENGTH, prod(shape))
 
     def run(self, forward, width, steps):
-        """Run `steps`, which give each request's row count, through graphs where possible. Return all the rows."""
-        run_eagerly = self.kernels.compile(forward)
-        graphs = None
+        """Run `steps`, which give each request's row count, and return all the rows. Short steps are padded."""
+        run = self.kernels.compile(forward)
         computed = [0] * REQUESTS
         results = []
         if not self._reference:
-            room = torch.empty(REQUESTS + 1, width, device=self.device)
-            graphs = DecodeGraphs(partial(self.kernels.run, forward), self.storage, room, MAX_LENGTH)
+            shapes = graph_shapes(running=REQUESTS + 1, prefill=28)
+            self.kernels.graphs = StepGraphs(
+                partial(self.kernels.run, forward),
+                [shape._replace(sampled=shape.rows) for shape in shapes],
+                self.kernels.page_tables,
+                vocabulary=width,
+            )
         for counts in steps:
-            batch = self._batch(computed, counts)
-            run = graphs.replay if graphs and graphs.can_replay(batch) else run_eagerly
-            results.append(run(batch).clone())
+            results.append(run(self._batch(computed, counts)).clone())
             computed = np.add(computed, counts)
         return torch.cat(results)
 
@@ -128,9 +133,13 @@ class Rig:
         return Batch(
             tokens=requests * MAX_LENGTH + positions,
             positions=positions,
-            table_starts=requests * ids.shape[2],
-            pages=ids.reshape(2, -1),
+            slots=SLOTS[requests],
             sampled=rows,
+            page_changes=PageChanges(
+                slots=SLOTS.repeat(ids.shape[2]),
+                indices=np.tile(np.arange(ids.shape[2]), REQUESTS),
+                ids=ids.reshape(2, -1),
+            ),
         )
 
 

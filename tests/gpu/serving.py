@@ -8,7 +8,7 @@ import torch
 from tests.support import oracle
 from tests.support.engines import generate, generate_and_check, rebuild, running
 from tests.support.models import tokens
-from workers.kernels.gpu import sampling
+from workers.engine.sampler import PendingSamples
 from workers.kernels.gpu.serving import ServingKernels
 from workers.messages import Request, Sampling
 from workers.spec import DeviceKind
@@ -95,16 +95,16 @@ def _sync_debug_mode(mode, former):
 def check_that_only_the_fetch_waits(folder):
     """Pages are freed in every way, and the pools resized, while torch refuses to wait for the GPU."""
 
-    def excused(sampled_tokens):
+    def excused(samples):
         with _sync_debug_mode("default", "error"):
-            return fetch(sampled_tokens)
+            return fetch(samples)
 
-    fetch = sampling.fetch
+    fetch = PendingSamples.wait
     penalties = {"repetition_penalty": 1.2, "presence_penalty": 0.1, "logit_bias": {3: 1.0}}
     samplings = Sampling(), Sampling(0.8, top_k=20, top_p=0.9, logprobs=2, **penalties)
     with (
         on_triton(folder, max_model_len=128, num_tokens=256) as engine,
-        patch.object(sampling, "fetch", side_effect=excused) as fetches,
+        patch.object(PendingSamples, "wait", autospec=True, side_effect=excused) as fetches,
         _sync_debug_mode("error", "default"),
     ):
         small, large = allocate_high_pages_first(engine)

@@ -22,6 +22,9 @@ ALWAYS = [
     ("compressed-4-indexed", "float32"),
     ("moe-fp8", "float16"),
     ("moe-fp4", "bfloat16"),
+    ("router-softplus", "float32"),
+    ("hyper-connections-3", "float32"),
+    ("penalties", "float32"),
     ("sampling-301", "float32"),
     ("moves", "float16"),
 ]

@@ -65,6 +65,7 @@ class Simulation:
         step = self.scheduler.schedule()
         assert step, "requests are waiting, but none can run"
         self.chunks.append(len(step.batch))
+        self.scheduler.advance(step)
         for output in self.scheduler.commit(step, [(7, None)] * len(step.sampled_requests)):
             self.first_token_steps.setdefault(output.request_id, len(self.chunks))
             output.merge_into(self.outputs)

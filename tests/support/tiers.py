@@ -73,6 +73,7 @@ class TieredSimulation(Simulation):
         if step := self.scheduler.schedule():
             for job, count in step.token_counts.items():
                 self.compute(job, count)
+            self.scheduler.advance(step)
             for output in self.scheduler.commit(step, [(7, None)] * len(step.sampled_requests)):
                 output.merge_into(self.outputs)
         return step

@@ -1,4 +1,4 @@
-"""All-reduce and gather through torch.distributed: NCCL between GPUs, and gloo otherwise.
+"""All-reduce, broadcast and gather through torch.distributed: NCCL between GPUs, and gloo otherwise.
 
 A CUDA graph can capture NCCL's collectives. The tuned CPU back end does not use this module, since it has a faster
 all-reduce through shared memory.
@@ -45,6 +45,11 @@ class ProcessGroup:
         if self._tp_size > 1:
             distributed.all_reduce(rows)
         return rows
+
+    def broadcast(self, values: torch.Tensor) -> None:
+        """Overwrite `values` with those of rank 0."""
+        if self._tp_size > 1:
+            distributed.broadcast(values, src=0)
 
     def gather(self, rows: torch.Tensor, width: int) -> torch.Tensor:
         """Join each rank's share of `width` columns side by side. Every rank gets the whole."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from kvcache.cache import HybridKVCache
 from kvcache.transfers import TieredKVCache, Transfer
@@ -12,7 +13,8 @@ from workers.engine.grammars import GrammarCompiler
 from workers.engine.model_runner import ModelRunner
 from workers.engine.prompt_logprobs import score_prompts
 from workers.engine.rebuild_participant import AllocationFailed, RebuildParticipant, ResizePlan
-from workers.engine.sampler import sample
+from workers.engine.sampler import PendingSamples, Sampler
+from workers.engine.scheduled_step import ScheduledStep
 from workers.engine.scheduler import Scheduler
 from workers.kernels.reference import ReferenceKernels
 from workers.messages import Request, RequestOutput
@@ -20,6 +22,11 @@ from workers.model.sharding import Shard
 from workers.model.weights_identity import WeightsIdentity, changed_during_load, identify
 from workers.spec import EngineSpec
 from workers.status import EngineStatus
+
+
+class _LaunchedStep(NamedTuple):
+    step: ScheduledStep
+    samples: PendingSamples
 
 
 class Engine:
@@ -41,12 +48,20 @@ class Engine:
         else:
             self.cache = HybridKVCache(spec.geometry)
         self.scheduler = Scheduler(self.cache, self._chunk_sizes())
+        self._sampler = Sampler(
+            self.runner.kernels,
+            slots=spec.geometry.max_running_requests,
+            vocabulary=spec.model.vocabulary,
+            device=self.runner.storage.device,
+        )
+        self.overlaps = self.runner.kernels.is_asynchronous
+        self._launched: _LaunchedStep | None = None  # the step that has yet to be committed
         self.grammars = GrammarCompiler(spec.folder)
         self.rebuilds = RebuildParticipant(self.scheduler, self._resize_ranks, spec.revision)
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting or self._launched)
 
     def status(self) -> EngineStatus:
         return EngineStatus(
@@ -58,15 +73,21 @@ class Engine:
         )
 
     def step(self) -> list[RequestOutput]:
-        """Run one forward pass for all scheduled requests, and return what is new for each."""
+        """Run one forward pass for all scheduled requests, and return what is new for each.
+
+        An engine that `overlaps` does not wait for this pass, and returns the tokens of the one before. The device then
+        always has a pass queued while the host schedules, commits and prepares to sample.
+        """
         step = self.scheduler.schedule()
         if step is None:
-            return []
+            return self._commit()
         self._channel.send(step.batch)
         logits = self.runner.run(step.batch)
+        outputs = self._commit()  # The forward pass can do without the last tokens, but grammars and penalties cannot.
         prompt_outputs, logits = score_prompts(step, logits)
-        samples = sample(logits, step.sampled_requests, self.runner.kernels)
-        return prompt_outputs + self.scheduler.commit(step, samples)
+        self._launched = _LaunchedStep(step, self._sampler.start(logits, step.sampled_requests))
+        self.scheduler.advance(step)
+        return outputs + prompt_outputs + ([] if self.overlaps else self._commit())
 
     def generate(self, requests: Iterable[Request]) -> dict[str, RequestOutput]:
         """Run requests to their ends, and return each one's whole output by its id. The ids must be distinct."""
@@ -82,6 +103,11 @@ class Engine:
 
     def close(self) -> None:
         self.runner.close()
+
+    def _commit(self) -> list[RequestOutput]:
+        """Wait for the step that was launched last, if it is still open, and commit its tokens."""
+        launched, self._launched = self._launched, None
+        return self.scheduler.commit(launched.step, launched.samples.wait()) if launched else []
 
     def _chunk_sizes(self) -> ChunkSizes | None:
         """Return how a defaulted chunk grows, or None if it does not. The reference kernels are too slow for that."""

@@ -18,16 +18,22 @@ class CacheRoom(NamedTuple):
 
 
 class RequestState(PagedSequence):
-    """A request with its tokens so far, its KV cache pages, and its place in its grammar."""
+    """A request with its tokens so far, its KV cache pages, and its place in its grammar.
+
+    From the launch of a step that samples for it until that step's commit, its last token is a placeholder.
+    """
 
     __slots__ = (
         "cached_tokens",
+        "counted_tokens",
+        "ended",
         "matcher",
         "max_length",
         "overtakers",
         "plain",
         "refused_at",
         "request",
+        "slot",
         "stop_tokens",
         "uncached",
         "unscored",
@@ -42,6 +48,9 @@ class RequestState(PagedSequence):
         self.plain = matcher is None and request.sampling.plain and not request.min_tokens
         self.stop_tokens = request.stop_tokens | request.extra_stop_tokens
         self.max_length = self.prompt_length + request.max_tokens
+        self.slot = -1  # while it runs, where the ranks keep its page table and its counts for penalties
+        self.counted_tokens = 0  # how many of its tokens those counts cover
+        self.ended = False  # A step that was launched before it finished or was cancelled may still hold it.
         self.cached_tokens: int | None = None  # the prefix cache hit, which is settled at its first admission
         self.uncached = len(self.tokens)  # while it waits, an estimate of the tokens that it has to compute
         self.overtakers = 0  # the requests that have passed it at the head of the queue
@@ -61,10 +70,10 @@ class RequestState(PagedSequence):
         return min(budget, MAX_PROMPT_LOGPROB_ROWS // 2) if self.unscored else budget
 
     def finish_reason(self, token: int | None) -> FinishReason | None:
-        """Say why the request ends if `token` is its next, or return None if it goes on."""
+        """Say why the request ends if `token` fills its placeholder, or return None if it goes on."""
         if token is None:
             grammar_failed = self.matcher is not None and self.matcher.failed
             return FinishReason.GRAMMAR_FAILED if grammar_failed else FinishReason.NOT_FINITE
         if token in self.stop_tokens:
             return FinishReason.STOP
-        return FinishReason.LENGTH if len(self.tokens) + 1 >= self.max_length else None
+        return FinishReason.LENGTH if len(self.tokens) >= self.max_length else None

@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 
 from kvcache.cache import HybridKVCache
-from workers.batch import Batch
+from workers.batch import Batch, PageChanges
 from workers.engine.request_state import RequestState
 
 TokenCounts = dict[RequestState, int]
@@ -16,7 +16,7 @@ TokenCounts = dict[RequestState, int]
 
 @dataclass(frozen=True)
 class ScheduledStep:
-    """What the scheduler has chosen for one step. Only `batch` is sent to the other ranks."""
+    """What the scheduler has chosen for one step. Only `batch` is sent to the other ranks, and each must run it."""
 
     token_counts: TokenCounts
     sampled_requests: list[RequestState]  # those that reach their last known token, and so get a new one
@@ -28,8 +28,7 @@ def build_step(token_counts: TokenCounts, cache: HybridKVCache) -> ScheduledStep
     """Flatten the chosen requests into one batch, with a row for each token to compute."""
     tokens = array("i")
     positions = array("i")
-    table_starts = array("i")
-    full_pages = array("i")
+    slots = array("i")
     logit_rows = array("i")
     sampled = []
     for state, count in token_counts.items():
@@ -38,12 +37,11 @@ def build_step(token_counts: TokenCounts, cache: HybridKVCache) -> ScheduledStep
         if count == 1:  # This is the fast path for decode.
             tokens.append(state.tokens[start])
             positions.append(start)
-            table_starts.append(len(full_pages))
+            slots.append(state.slot)
         else:
             tokens += state.tokens[start:stop]
             positions.frombytes(np.arange(start, stop, dtype=np.int32).tobytes())
-            table_starts += array("i", [len(full_pages)]) * count
-        full_pages += state.pages
+            slots += array("i", [state.slot]) * count
         if stop == len(state.tokens):
             sampled.append(state)
             logit_rows.append(len(tokens) - 1)
@@ -54,11 +52,25 @@ def build_step(token_counts: TokenCounts, cache: HybridKVCache) -> ScheduledStep
     batch = Batch(
         tokens=np.asarray(tokens),
         positions=np.asarray(positions),
-        table_starts=np.asarray(table_starts),
-        pages=cache.page_table(full_pages),
+        slots=np.asarray(slots),
         sampled=np.asarray(logit_rows),
+        page_changes=_take_page_changes(token_counts, cache),
     )
     return ScheduledStep(token_counts=token_counts, sampled_requests=sampled, batch=batch, scored=scored)
+
+
+def _take_page_changes(token_counts: TokenCounts, cache: HybridKVCache) -> PageChanges:
+    """Collect the pages that the ranks do not know yet, and count them as sent."""
+    slots = array("i")
+    indices = array("i")
+    full_pages = array("i")
+    for state in token_counts:
+        if (first := state.sent_pages) < (stop := len(state.pages)):
+            slots += array("i", [state.slot]) * (stop - first)
+            indices.extend(range(first, stop))
+            full_pages += state.pages[first:]
+            state.sent_pages = stop
+    return PageChanges(slots=np.asarray(slots), indices=np.asarray(indices), ids=cache.page_table(full_pages))
 
 
 def _prompt_logprob_rows(token_counts: TokenCounts) -> dict[RequestState, range]:

@@ -6,16 +6,19 @@ tokens: by one token if it is decoding, and by a chunk of the step's prefill bud
 Half of that budget goes to prompts in order, so that none is starved. The other half is offered first to much shorter
 prompts, which so overtake a long one, and what they leave goes in order too. Prompts of similar length therefore run
 one after another, which gives them the lowest mean time to first token.
+
+A step is recorded in two parts: `advance` when it has been launched, and `commit` when its tokens have arrived. The
+next step may be scheduled between the two, while the device is still at work.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import NamedTuple
 
 from kvcache.cache import HybridKVCache, PrefixMatch
 from kvcache.geometry import pages_for
 from kvcache.sequence import PagedSequence
+from workers.batch import placeholder
 from workers.engine.chunk_sizes import ChunkSizes
 from workers.engine.grammars import GrammarMatcher
 from workers.engine.request_state import CacheRoom, RequestState
@@ -29,10 +32,8 @@ PREFIX_NEIGHBOURS = 32
 OVERTAKING_RATIO = 2
 """A prompt may overtake one that has this many times as many tokens left. From here on, it gains more than it costs."""
 
-
-class SampledToken(NamedTuple):
-    token: int | None  # None if the logits were not finite, or the grammar allowed no token
-    logprobs: Logprobs | None = None
+SampledToken = tuple[int | None, Logprobs | None]
+"""The token is None if the logits were not finite, or the grammar allowed none."""
 
 
 @dataclass(slots=True)
@@ -61,6 +62,7 @@ class Scheduler:
         self._chunk_sizes = chunk_sizes
         self.running: dict[str, RequestState] = {}
         self.waiting = WaitingQueue()
+        self._free_slots = list(reversed(range(cache.geometry.max_running_requests)))
         self._releases = 0
 
     def add(self, request: Request, matcher: GrammarMatcher | None = None) -> None:
@@ -73,10 +75,8 @@ class Scheduler:
         self.waiting.add(state)
 
     def cancel(self, request_id: str) -> None:
-        if state := self.running.get(request_id):
-            self._release(state)
-        else:
-            self.waiting.discard(request_id)
+        if state := self.running.get(request_id) or self.waiting.get(request_id):
+            self._end(state)
 
     def schedule(self) -> ScheduledStep | None:
         """Choose the next step: the running requests first, and then as many waiting ones as fit."""
@@ -91,22 +91,33 @@ class Scheduler:
             self._serve_in_order(draft)
         return build_step(draft.token_counts, self.cache) if draft.token_counts else None
 
-    def commit(self, step: ScheduledStep, samples: Sequence[SampledToken]) -> list[RequestOutput]:
-        """Record a step that has run: advance the KV cache, append the sampled tokens, and end finished requests."""
-        outputs = []
+    def advance(self, step: ScheduledStep) -> None:
+        """Record a step that has been launched: advance the KV cache, and append a placeholder for each sample.
+
+        The step before it must have been committed. Pages can be shared and freed already, because whatever uses them
+        next is queued behind this step.
+        """
         with self.cache.committing():
             for state, count in step.token_counts.items():
-                self.cache.advance(state, count)
+                if not state.ended:
+                    self.cache.advance(state, count)
+        for row, state in enumerate(step.sampled_requests):
+            state.tokens.append(placeholder(row))
+
+    def commit(self, step: ScheduledStep, samples: Sequence[SampledToken]) -> list[RequestOutput]:
+        """Put a step's sampled tokens in place of its placeholders, and end the requests that have finished."""
+        outputs = []
+        with self.cache.committing():
             for state, (token, logprobs) in zip(step.sampled_requests, samples, strict=True):
-                finish = state.finish_reason(token)
-                new_tokens = [] if token is None else [token]
-                if finish:
-                    self._release(state)
-                else:
-                    state.tokens.fromlist(new_tokens)
+                if state.ended:
+                    continue
+                if token is not None:
+                    state.tokens[-1] = token
+                if finish := state.finish_reason(token):
+                    self._end(state)
                 output = RequestOutput(
                     request_id=state.request.id,
-                    tokens=new_tokens,
+                    tokens=[] if token is None else [token],
                     logprobs=[logprobs] if logprobs else [],
                     cached_tokens=state.cached_tokens or 0,
                     finish=finish,
@@ -133,8 +144,16 @@ class Scheduler:
         wanted = self._chunk_sizes.wanted(position=max(positions, default=0), alone=alone)
         return self.cache.limits.grown_prefill(wanted)
 
+    def _end(self, state: RequestState) -> None:
+        state.ended = True
+        if state.request.id in self.running:
+            self._release(state)
+        else:
+            self.waiting.discard(state.request.id)
+
     def _release(self, state: RequestState) -> None:
         del self.running[state.request.id]
+        self._free_slots.append(state.slot)
         self.cache.release(state)
         self.waiting.note_released(state)
         self._releases += 1
@@ -156,6 +175,8 @@ class Scheduler:
                 break
             count = len(state.tokens) - state.computed
             if count == 1:
+                if state.tokens[-1] < 0 and len(state.tokens) >= state.max_length:
+                    continue  # The placeholder is for the reply's last token, which nothing follows.
                 has_page = state.computed < len(state.pages) * page_size  # Most steps need no new page.
                 if has_page or self._extend_or_preempt(state, count):
                     draft.token_counts[state] = count
@@ -240,6 +261,8 @@ class Scheduler:
             state.cached_tokens = min(state.computed, state.prompt_length)
         self.waiting.note_admitted(state, lane)
         self.running[state.request.id] = state
+        state.slot = self._free_slots.pop()
+        state.counted_tokens = 0
         if len(state.tokens) - state.computed > 1:
             draft.prompts.append(state)
         draft.add_chunk(state, count)

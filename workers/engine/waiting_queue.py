@@ -72,6 +72,9 @@ class WaitingQueue:
     def __iter__(self) -> Iterator[RequestState]:
         return chain(self._preempted, *(queue.arrivals for queue in self._tenants.values()))
 
+    def get(self, request_id: str) -> RequestState | None:
+        return self._by_id.get(request_id)
+
     def newest_of(self, tenant: str, most: int) -> Iterator[RequestState]:
         queue = self._tenants.get(tenant)
         return islice(reversed(queue.arrivals), most) if queue else iter(())

@@ -21,8 +21,8 @@ from torch.nn import functional
 
 from kvcache.layout import Region
 from kvcache.slabs import KVStorage
-from workers.batch import Batch
 from workers.kernels.formulas import normed, softmax_with_sinks
+from workers.kernels.host_batch import HostBatch
 from workers.kernels.interface import CompressedLayer, CompressorLayer, IndexerLayer
 from workers.model.description import MAX_TILE_FLOATS
 
@@ -36,7 +36,7 @@ def attend(
     queries: torch.Tensor,
     sources: torch.Tensor,
     layer: CompressedLayer,
-    batch: Batch,
+    batch: HostBatch,
     storage: KVStorage,
     progressed: Callable[[], None] = lambda: None,
 ) -> torch.Tensor:
@@ -171,7 +171,7 @@ class _BatchCacheView:
     within the request, and stands for `rate` tokens.
     """
 
-    def __init__(self, batch: Batch, storage: KVStorage, progressed: Callable[[], None]) -> None:
+    def __init__(self, batch: HostBatch, storage: KVStorage, progressed: Callable[[], None]) -> None:
         self.batch = batch
         self._pools = storage.pools
         self._page_size = storage.layout.page_size

@@ -1,9 +1,11 @@
 """Small formulas in plain PyTorch that several blocks and back ends share."""
 
+from collections.abc import Sequence
+
 import torch
 from torch.nn import functional
 
-from workers.kernels.interface import NormWeights
+from workers.kernels.interface import NormWeights, PenalisedRow
 
 
 def normed(rows: torch.Tensor, norm: NormWeights | None) -> torch.Tensor:
@@ -25,3 +27,15 @@ def softmax_with_sinks(scores: torch.Tensor, visible: torch.Tensor, sinks: torch
         return scores.softmax(-1)
     sink_scores = sinks[:, None].expand(len(scores), -1, 1)
     return torch.cat([scores, sink_scores], dim=-1).softmax(-1)[..., :-1]
+
+
+def penalise(logits: torch.Tensor, counts: torch.Tensor, rows: Sequence[PenalisedRow]) -> None:
+    """Do what `Kernels.penalise` describes, touching only the tokens that have occurred."""
+    for row, slot, sampling in rows:
+        seen = counts[slot].nonzero()[:, 0]
+        in_reply = counts[slot, seen] // 2
+        scores = logits[row, seen]
+        scores = torch.where(scores > 0, scores / sampling.repetition_penalty, scores * sampling.repetition_penalty)
+        logits[row, seen] = scores - (
+            sampling.presence_penalty * (in_reply > 0) + sampling.frequency_penalty * in_reply
+        )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -117,6 +117,12 @@ class CompressedLayer:
     indexer: IndexerLayer | None
 
 
+class PenalisedRow(NamedTuple):
+    row: int  # of the logits
+    slot: int  # the request's row of the counts
+    sampling: Sampling
+
+
 class Kernels(Protocol):
     """A back end: it holds a rank's weights, and provides the operations of the forward pass, and sampling.
 
@@ -124,6 +130,9 @@ class Kernels(Protocol):
     as they come, or record them once and replay them, so `forward` must not depend on the batch. Every rank makes the
     same calls in the same order.
     """
+
+    is_asynchronous: bool
+    """Whether it only queues a step on its device. If so, it also fills a batch's placeholders from its last sample."""
 
     @property
     def progress(self) -> int:
@@ -188,10 +197,10 @@ class Kernels(Protocol):
         """
 
     def apply(self, function: Callable[..., torch.Tensor], inputs: Sequence[Rows], width: int) -> Rows:
-        """Run a small operation that is worth no kernel in PyTorch. `function` maps [rows, ...] to [rows, width].
+        """Run a small operation that is written in PyTorch. `function` maps [rows, ...] to [rows, width].
 
         Its inputs and its result are float32. It must treat each row by itself, change no input and read no value back
-        from the device.
+        from the device. A back end that knows the function's class may run a fused kernel in its place.
         """
 
     def columns(self, rows: Rows, columns: range) -> Rows:
@@ -206,7 +215,16 @@ class Kernels(Protocol):
     def gather(self, rows: Rows, width: int) -> Rows:
         """Return, on rank 0, every rank's `Shard.of(width)` columns side by side."""
 
-    def sample(self, logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> list[int | None]:
-        """Sample a token for each row, by the rule in `workers.kernels.noise`. A row that is not finite gets None."""
+    def penalise(self, logits: torch.Tensor, counts: torch.Tensor, rows: Sequence[PenalisedRow]) -> None:
+        """Apply repetition, presence and frequency penalties to some rows of `logits`, in place.
+
+        `counts` is [slots, vocabulary] in int32: 1 if the prompt has the token, plus 2 for each use in the reply.
+        """
+
+    def sample(self, logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> torch.Tensor:
+        """Sample a token for each row, by the rule in `workers.kernels.noise`, or `NOT_FINITE` if there is none.
+
+        The result is on the device, and is valid until the next call.
+        """
 
     def close(self) -> None: ...

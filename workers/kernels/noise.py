@@ -12,6 +12,9 @@ from typing import Any
 
 WORD = 0xFFFFFFFF
 
+NOT_FINITE = -1
+"""What is sampled from a row whose logits are not finite."""
+
 
 def sample_key(seed: int, position: int) -> int:
     """Return the 63-bit key for sampling the token at `position`."""

@@ -14,10 +14,20 @@ from kvcache.slabs import KVStorage
 from workers.batch import Batch
 from workers.distributed.collectives import ProcessGroup
 from workers.kernels import compressed
-from workers.kernels.formulas import normed, softmax_with_sinks
-from workers.kernels.interface import AttentionLayer, CompressedLayer, Expert, NormWeights, PackedWeights, Weights
-from workers.kernels.noise import WORD, sample_key, token_bits
+from workers.kernels.formulas import normed, penalise, softmax_with_sinks
+from workers.kernels.host_batch import HostBatch, HostPageTables
+from workers.kernels.interface import (
+    AttentionLayer,
+    CompressedLayer,
+    Expert,
+    NormWeights,
+    PackedWeights,
+    PenalisedRow,
+    Weights,
+)
+from workers.kernels.noise import NOT_FINITE, WORD, sample_key, token_bits
 from workers.kernels.packing import dequantise
+from workers.kernels.timeline import Timeline
 from workers.messages import Sampling
 from workers.model.description import Activation, ActivationKind
 
@@ -43,14 +53,19 @@ class ReferenceKernels:
     Rows are float32 tensors. They are rounded to the model's dtype on their way into a matrix or the KV cache.
     """
 
-    _batch: Batch
+    is_asynchronous = False
+    _batch: HostBatch
 
     def __init__(self, storage: KVStorage, ranks: ProcessGroup, dtype: torch.dtype, device: torch.device) -> None:
-        self.progress = 0
+        self._timeline = Timeline(device)
         self._storage = storage
         self._ranks = ranks
         self._dtype = dtype
         self._device = device
+
+    @property
+    def progress(self) -> int:
+        return self._timeline.finished
 
     def matrix(self, weights: Weights, gate: Weights | None = None) -> _ReferenceMatrix:
         return self._copy_matrix(weights, gate)
@@ -80,8 +95,10 @@ class ReferenceKernels:
         return values.to(self._device, torch.float32, copy=True)
 
     def compile(self, forward: Callable[[], torch.Tensor]) -> Callable[[Batch], torch.Tensor]:
+        page_tables = HostPageTables(len(self._storage.layout.pools))
+
         def run(batch: Batch) -> torch.Tensor:
-            self._batch = batch
+            self._batch = page_tables.apply(batch)
             return forward()
 
         return run
@@ -118,7 +135,7 @@ class ReferenceKernels:
             result = functional.linear(rows.to(self._dtype), plain).float()
             return result if weights.bias is None else result + weights.bias
 
-        self._progressed()
+        self._timeline.note_work()
         result = product(matrix.weights)
         if activation is None:
             return result
@@ -180,7 +197,7 @@ class ReferenceKernels:
 
     def _attend_tile(self, queries: torch.Tensor, first_row: int, layer: AttentionLayer) -> torch.Tensor:
         """Compute causal attention over the KV cache for consecutive queries of one request."""
-        self._progressed()
+        self._timeline.note_work()
         batch = self._batch
         page_size = self._storage.layout.page_size
         table = int(batch.table_starts[first_row])
@@ -214,11 +231,8 @@ class ReferenceKernels:
 
     def attend_compressed(self, queries: torch.Tensor, sources: torch.Tensor, layer: CompressedLayer) -> torch.Tensor:
         return compressed.attend(
-            queries, sources, layer, batch=self._batch, storage=self._storage, progressed=self._progressed
+            queries, sources, layer, batch=self._batch, storage=self._storage, progressed=self._timeline.note_work
         )
-
-    def _progressed(self) -> None:
-        self.progress += 1
 
     def apply(self, function: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor], width: int) -> torch.Tensor:
         return function(*inputs)
@@ -235,13 +249,15 @@ class ReferenceKernels:
     def gather(self, rows: torch.Tensor, width: int) -> torch.Tensor:
         return self._ranks.gather(rows, width)
 
-    def sample(self, logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> list[int | None]:
+    def penalise(self, logits: torch.Tensor, counts: torch.Tensor, rows: Sequence[PenalisedRow]) -> None:
+        penalise(logits, counts, rows)
+
+    def sample(self, logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> torch.Tensor:
         best, tokens = logits.max(dim=-1)
         for row, (sampling, position) in enumerate(zip(samplings, positions, strict=True)):
             if sampling.temperature:
                 tokens[row] = _sample_row(logits[row] - best[row], sampling, position)
-        tokens = torch.where(best.isfinite(), tokens, -1)
-        return [token if token >= 0 else None for token in tokens.tolist()]
+        return torch.where(best.isfinite(), tokens, NOT_FINITE)
 
     def close(self) -> None:
         self._ranks.close()

@@ -4,23 +4,14 @@ It uses expert parallelism: every rank routes every token and runs the experts t
 their outputs. The shared expert is sharded like a dense MLP.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
-from torch.nn import functional
-
 from workers.kernels.interface import Expert, NormWeights, Rows
+from workers.kernels.router import ChooseExperts
 from workers.layers.loader import WeightLoader
 from workers.layers.mlp import MLP
-from workers.model.description import ModelError, MoE, MoENorms, MoERouter, ScoringFunction
+from workers.model.description import ModelError, MoE, MoENorms, MoERouter
 from workers.model.tensors import Norm
-
-_SCORING_FUNCTIONS: dict[ScoringFunction, Callable[[torch.Tensor], torch.Tensor]] = {
-    ScoringFunction.SOFTMAX: lambda logits: logits.softmax(-1),
-    ScoringFunction.SIGMOID: torch.sigmoid,
-    ScoringFunction.SQRT_SOFTPLUS: lambda logits: functional.softplus(logits).sqrt(),
-}
 
 
 class _MoENormWeights(NamedTuple):
@@ -74,12 +65,16 @@ class TopKRouter:
 
     def __init__(self, router: MoERouter, first_expert: int, loader: WeightLoader) -> None:
         self._kernels = loader.kernels
-        self._router = router
-        self._first_expert = first_expert
         self._matrix = loader.matrix(router.linear)
-        self._correction_bias = loader.optional_table(router.correction_bias)
+        self._choose = ChooseExperts(
+            top_k=router.top_k,
+            scoring_function=router.scoring_function,
+            routed_scaling_factor=router.routed_scaling_factor,
+            correction_bias=loader.optional_table(router.correction_bias),
+            expert_scales=loader.optional_table(router.expert_scales),
+            first_expert=first_expert,
+        )
         self._experts_by_token = loader.optional_table(router.experts_by_token)
-        self._expert_scales = loader.optional_table(router.expert_scales)
         if router.experts_by_token and self._experts_by_token is not None:
             if not 0 <= self._experts_by_token.min() <= self._experts_by_token.max() < router.linear.outputs:
                 name = router.experts_by_token.name
@@ -89,21 +84,7 @@ class TopKRouter:
         kernels = self._kernels
         hashed_ids = [] if self._experts_by_token is None else [kernels.look_up(self._experts_by_token)]
         logits = kernels.linear(normed, self._matrix)  # [tokens, all the model's experts]
-        return kernels.apply(self._route, [logits, *hashed_ids], 2 * self._router.top_k)
-
-    def _route(self, logits: torch.Tensor, hashed_ids: torch.Tensor | None = None) -> torch.Tensor:
-        scores = _SCORING_FUNCTIONS[self._router.scoring_function](logits)
-        if hashed_ids is None:
-            biased_scores = scores if self._correction_bias is None else scores + self._correction_bias
-            expert_ids = biased_scores.topk(self._router.top_k).indices  # [tokens, top_k]
-        else:
-            expert_ids = hashed_ids.long()
-        weights = scores.gather(1, expert_ids)  # [tokens, top_k]
-        weights = weights / (weights.sum(1, keepdim=True) + 1e-20) * self._router.routed_scaling_factor
-        if self._expert_scales is not None:
-            weights = weights * self._expert_scales[expert_ids]
-        local_ids = expert_ids - self._first_expert  # Another rank's experts fall out of range.
-        return torch.cat([local_ids.float(), weights], dim=1)
+        return kernels.apply(self._choose, [logits, *hashed_ids], 2 * self._choose.top_k)
 
 
 def _read_expert(moe: MoE, index: int, loader: WeightLoader) -> Expert:

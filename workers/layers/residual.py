@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch.nn import functional
 
+from workers.kernels.hyper_connections import ReadStreams, WeighStreams, WriteStreams
 from workers.kernels.interface import Rows
 from workers.layers.loader import WeightLoader
 from workers.model.description import HyperConnection, Layer
@@ -66,26 +66,28 @@ class ResidualSum:
 
 
 class HyperConnectionLayer:
-    """Runs a `HyperConnection`. The residual streams lie side by side: [tokens, streams * hidden].
-
-    For n streams, a token's weights are n to read, n to write and n * n to mix: the paper's H_pre, H_post and H_res.
-    """
+    """Runs a `HyperConnection`. The residual streams lie side by side: [tokens, streams * hidden]."""
 
     def __init__(self, connection: HyperConnection, loader: WeightLoader) -> None:
         self._kernels = loader.kernels
-        self._connection = connection
         self._num_streams = connection.streams
-        self._total_size = connection.matrix.shape[1]  # streams * hidden
-        self._matrix = loader.table(connection.matrix)
-        self._bias = loader.table(connection.bias)
+        self._num_weights, self._total_size = connection.matrix.shape
         # Each weight takes the scale of its kind: 0 to read, 1 to write and 2 to mix.
-        kinds = torch.arange(len(self._bias)).div(self._num_streams, rounding_mode="floor").clamp(max=2)
-        self._scales = loader.kernels.table(loader.reader.table(connection.scales)[kinds])
+        kinds = torch.arange(self._num_weights).div(connection.streams, rounding_mode="floor").clamp(max=2)
+        self._weigh = WeighStreams(
+            streams=connection.streams,
+            matrix=loader.table(connection.matrix),
+            scales=loader.kernels.table(loader.reader.table(connection.scales)[kinds]),
+            bias=loader.table(connection.bias),
+            norm_epsilon=connection.norm_epsilon,
+            epsilon=connection.epsilon,
+            sinkhorn_iterations=connection.sinkhorn_iterations,
+        )
 
     def __call__(self, streams: Rows, block: Block) -> Rows:
         weights = self._weights(streams)
         update = block(self._read(streams, weights))  # [tokens, hidden]
-        return self._kernels.apply(self._mix_and_write, [streams, weights, update], self._total_size)
+        return self._kernels.apply(WriteStreams(self._num_streams), [streams, weights, update], self._total_size)
 
     def expand(self, embedded: Rows) -> Rows:
         """Start every stream as a copy of the embedding."""
@@ -96,30 +98,8 @@ class HyperConnectionLayer:
         return self._read(streams, self._weights(streams))
 
     def _weights(self, streams: Rows) -> Rows:
-        """Return the weights to read, write and mix, before their non-linear steps."""
-        return self._kernels.apply(self._project, [streams], len(self._bias))
+        return self._kernels.apply(self._weigh, [streams], self._num_weights)
 
     def _read(self, streams: Rows, weights: Rows) -> Rows:
-        return self._kernels.apply(self._weighted_sum, [streams, weights], self._total_size // self._num_streams)
-
-    # The rest is the PyTorch that `Kernels.apply` runs.
-
-    def _project(self, streams: torch.Tensor) -> torch.Tensor:
-        normed = functional.rms_norm(streams, [self._total_size], eps=self._connection.norm_epsilon)
-        return functional.linear(normed, self._matrix) * self._scales + self._bias
-
-    def _weighted_sum(self, streams: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        n = self._num_streams
-        read_weights = weights[:, None, :n].sigmoid() + self._connection.epsilon  # [tokens, 1, n]
-        return read_weights.matmul(streams.unflatten(1, (n, -1)))[:, 0]
-
-    def _mix_and_write(self, streams: torch.Tensor, weights: torch.Tensor, update: torch.Tensor) -> torch.Tensor:
-        n = self._num_streams
-        epsilon = self._connection.epsilon
-        mix = weights[:, 2 * n :].unflatten(1, (n, n)).softmax(2) + epsilon  # [tokens, from, to]
-        # Sinkhorn-Knopp: normalise the columns and the rows in turn. The softmax was the first such step.
-        for step in range(2 * self._connection.sinkhorn_iterations - 1):
-            mix /= mix.sum(1 + step % 2, keepdim=True) + epsilon
-        write_weights = 2 * weights[:, n : 2 * n, None].sigmoid()  # [tokens, n, 1]
-        written = write_weights * update[:, None]  # [tokens, n, hidden]
-        return written.baddbmm(mix.mT, streams.unflatten(1, (n, -1))).flatten(1)
+        hidden = self._total_size // self._num_streams
+        return self._kernels.apply(ReadStreams(self._num_streams), [streams, weights], hidden)

@@ -16,13 +16,15 @@ from workers.kernels import compressed
 from workers.kernels.cpu import moe
 from workers.kernels.cpu.memory import PackedMatrix, RowBuffer, RowBufferPool, WeightPacker, shared_memory
 from workers.kernels.cpu.program import Fields, TapeProgram
-from workers.kernels.cpu.sampling import NOT_FINITE, sample_token
+from workers.kernels.cpu.sampling import sample_token
 from workers.kernels.cpu.simd import HAS_BFLOAT
 from workers.kernels.cpu.sync import COUNTER_STRIDE
 from workers.kernels.cpu.tape import INSTRUCTION, MAX_ROWS, ActivationCode, Opcode
 from workers.kernels.cpu.team import ThreadTeam, torch_threads
 from workers.kernels.cpu.tile import COLUMNS
-from workers.kernels.interface import AttentionLayer, CompressedLayer, Expert, NormWeights, Weights
+from workers.kernels.formulas import penalise
+from workers.kernels.host_batch import HostBatch, HostPageTables
+from workers.kernels.interface import AttentionLayer, CompressedLayer, Expert, NormWeights, PenalisedRow, Weights
 from workers.kernels.noise import sample_key
 from workers.messages import Sampling
 from workers.model.description import Activation
@@ -44,6 +46,8 @@ class CpuKernels:
     A `RowBuffer`'s memory is handed out again once nothing refers to it, so an operation must hold on to its inputs
     until it has taken its target.
     """
+
+    is_asynchronous = False
 
     def __init__(self, storage: KVStorage, channel: PlanChannel, dtype: DType, threads: int) -> None:
         self._storage = storage
@@ -92,15 +96,16 @@ class CpuKernels:
         logits = result.rows
         warm_up(self._dtype)
         self._program.start(self._dtype, self._threads)
+        page_tables = HostPageTables(len(self._storage.layout.pools))
 
-        def run(batch: Batch) -> torch.Tensor:
+        def run(batch: HostBatch) -> torch.Tensor:
             if len(batch) <= MAX_ROWS:
                 self._program.run(batch)
                 return logits[: len(batch.sampled)]
             whole = torch.cat([run(part).clone() for part in batch.split(MAX_ROWS)])
             return torch.nn.functional.pad(whole, (0, COLUMNS))[:, : result.width]  # `sample` reads past a row's end
 
-        return run
+        return lambda batch: run(page_tables.apply(batch))
 
     def embed(self, embedding: PackedMatrix, tokens: range, scale: float, positions: torch.Tensor | None) -> RowBuffer:
         target = self._buffers.take(embedding.depth, torch.float32, sampled=False)
@@ -214,7 +219,7 @@ class CpuKernels:
     def attend_compressed(self, queries: RowBuffer, sources: RowBuffer, layer: CompressedLayer) -> RowBuffer:
         """Record a call to the PyTorch version, since compressed attention has no CPU kernel."""
 
-        def attend(batch: Batch, queries: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
+        def attend(batch: HostBatch, queries: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
             with torch_threads(self._threads if len(batch) >= MIN_ROWS_FOR_TORCH_THREADS else 1):
                 return compressed.attend(
                     queries, sources, layer, batch=batch, storage=self._storage, progressed=self._program.count_work
@@ -252,16 +257,18 @@ class CpuKernels:
         self._share_and_wait(rows, shared, column=self._shard.of(width).start)
         return RowBuffer(shared, width=width, sampled=rows.sampled)
 
-    def sample(self, logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> list[int | None]:
+    def penalise(self, logits: torch.Tensor, counts: torch.Tensor, rows: Sequence[PenalisedRow]) -> None:
+        penalise(logits, counts, rows)
+
+    def sample(self, logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> torch.Tensor:
         vocab_size = logits.shape[1]
         address = logits.data_ptr()
         row_bytes = 4 * logits.stride(0)
-        tokens: list[int | None] = []
+        scratch = self._sample_scratch(vocab_size)
+        tokens = np.empty(len(samplings), np.int32)
         for row, (sampling, position) in enumerate(zip(samplings, positions, strict=True)):
-            scratch = self._sample_scratch(vocab_size)
-            token = _sample_row(address + row * row_bytes, vocab_size, sampling, position=position, scratch=scratch)
-            tokens.append(None if token == NOT_FINITE else token)
-        return tokens
+            tokens[row] = _sample_row(address + row * row_bytes, vocab_size, sampling, position, scratch=scratch)
+        return torch.from_numpy(tokens)
 
     def close(self) -> None:
         self._program.close()
@@ -303,7 +310,7 @@ def warm_up(dtype: DType) -> None:
     team = ThreadTeam(np.zeros(1, INSTRUCTION), dtype, threads=1)
     empty = np.zeros(0, np.int32)
     team.run(
-        Batch(tokens=empty, positions=empty, table_starts=empty, pages=empty.reshape(2, 0), sampled=empty), range(1)
+        HostBatch(tokens=empty, positions=empty, table_starts=empty, pages=empty.reshape(2, 0), sampled=empty), range(1)
     )
     team.close()
     scratch = np.zeros(4 * COLUMNS, np.float32)

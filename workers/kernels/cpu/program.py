@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from kvcache.dtype import DType
-from workers.batch import Batch
 from workers.kernels.cpu.memory import RowBuffer
 from workers.kernels.cpu.tape import INSTRUCTION, Opcode
 from workers.kernels.cpu.team import ThreadTeam
+from workers.kernels.host_batch import HostBatch
 
 Fields = dict[str, int | float | torch.Tensor | None]
 """Fields of an `INSTRUCTION`, by name. A tensor stands for its address, and None for 0."""
@@ -27,7 +27,7 @@ class _TorchCall:
     target: torch.Tensor
     sampled: bool
 
-    def __call__(self, batch: Batch) -> None:
+    def __call__(self, batch: HostBatch) -> None:
         rows = len(batch.sampled if self.sampled else batch)
         if rows:
             inputs = [tensor[:rows].float() for tensor in self.inputs]
@@ -120,7 +120,7 @@ class TapeProgram:
         tape["next_linear"][linears] = np.roll(linears, -1)
         self.team = ThreadTeam(tape, dtype, threads)
 
-    def run(self, batch: Batch) -> None:
+    def run(self, batch: HostBatch) -> None:
         """Replay the forward pass, in turns of a stretch of tape and a PyTorch call."""
         assert self.team
         tape_length = len(self._tape)

@@ -28,8 +28,7 @@ from workers.kernels.cpu.simd import (
     store,
     where_at_least,
 )
-
-NOT_FINITE = -1
+from workers.kernels.noise import NOT_FINITE
 
 _token_bits = kernel(noise.token_bits)
 _HASH_VALUES = float(noise.WORD + 1)

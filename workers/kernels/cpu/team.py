@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from kvcache.dtype import DType
-from workers.batch import Batch
 from workers.kernels.cpu import attention, attention_plan, interpreter, moe
 from workers.kernels.cpu.tape import MAX_ROWS, STEP, Opcode
+from workers.kernels.host_batch import HostBatch
 
 
 def _aligned_zeros(size_bytes: int, dtype: type[np.generic]) -> NDArray[Any]:
@@ -93,7 +93,7 @@ class ThreadTeam:
         self._by_thread[:, interpreter.TICKS :] = self._counters[interpreter.TAPE_TICKS] = 0
         return {(opcode, sampled): spent[2 * opcode + sampled] for opcode in Opcode for sampled in (False, True)}
 
-    def run(self, batch: Batch, instructions: range) -> None:
+    def run(self, batch: HostBatch, instructions: range) -> None:
         """Run a stretch of the tape over `batch`, and return when it is done."""
         if not instructions:
             return

@@ -2,7 +2,8 @@
 
 - `attention`, `heads` and `softmax`: paged attention with GQA, RoPE and the KV cache writes.
 - `compressed`, `compressor`, `indexer` and `rope`: compressed attention (DeepSeek-V4).
-- `moe`, `rowwise` and `sampling`: the fused MoE, norms and activations, and token sampling.
+- `router`, `moe`, `rowwise` and `hyper_connections`: the fused MoE, norms, activations and residual connections.
+- `penalties` and `sampling`: the way from logits to tokens.
 - `device_batch`, `pages`, `graphs` and `serving`: attention metadata, page tables, CUDA graphs and the warm-up.
 - `triton_cache`: where compiled kernels are kept.
 

@@ -14,6 +14,7 @@ from workers.kernels.gpu.pages import entry_pointers
 from workers.kernels.gpu.softmax import (
     LOG2_E,
     AttentionLaunch,
+    find_work,
     init_softmax,
     launch_attention,
     split_range,
@@ -23,13 +24,15 @@ from workers.kernels.gpu.softmax import (
 from workers.kernels.interface import AttentionLayer
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit(do_not_specialize=["blocks", "max_splits"])
 def _paged_attention_kernel(
     target: tl.tensor,
     states: tl.tensor,
     queries: tl.tensor,
     tiles: tl.tensor,
+    live_tiles: tl.tensor,
     blocks: tl.tensor,
+    max_splits: tl.tensor,
     positions: tl.tensor,
     table_starts: tl.tensor,
     pages: tl.tensor,
@@ -50,13 +53,16 @@ def _paged_attention_kernel(
 ) -> None:
     """Attend for one block of (token, query head) pairs, over one split of one KV head's entries.
 
-    The grid is (tiles * blocks, KV heads, splits). `AttentionLaunch` describes `tiles`, `blocks` and `states`.
+    `AttentionLaunch` describes the arguments from `states` to `max_splits`.
     """
-    tile = tl.program_id(0) // blocks
-    kv_head = tl.program_id(1)
+    tile, split, splits = find_work(live_tiles, blocks, max_splits)
+    if tile >= tl.load(live_tiles):
+        return
+    block = tl.program_id(0) % blocks
+    kv_head = block % KV_HEADS
     first_head = tl.maximum(kv_head * GROUP_SIZE - SKIPPED_HEADS, 0)
     group_size = tl.minimum((kv_head + 1) * GROUP_SIZE - SKIPPED_HEADS, HEADS) - first_head
-    first_pair = tl.program_id(0) % blocks * BLOCK_QUERIES
+    first_pair = block // KV_HEADS * BLOCK_QUERIES
     pairs = tl.load(tiles + 2 * tile + 1) * group_size
     if first_pair >= pairs:
         return
@@ -71,13 +77,14 @@ def _paged_attention_kernel(
     # Find the keys that any of these queries can see, and take this program's split of them.
     start = tl.load(positions + row)
     position = (start + pair // group_size)[:, None]
+    first_position = start + first_pair // group_size
+    last_position = start + (tl.minimum(first_pair + BLOCK_QUERIES, pairs) - 1) // group_size
     first = tl.full([], 0, tl.int32)
     if WINDOW is not None:
-        first = tl.maximum(start + first_pair // group_size - WINDOW + 1, 0)
-    last_position = start + (tl.minimum(first_pair + BLOCK_QUERIES, pairs) - 1) // group_size
-    first, stop = split_range(first, last_position + 1)
+        first = tl.maximum(first_position - WINDOW + 1, 0)
+    first, stop = split_range(first, last_position + 1, split, splits)
     pages += tl.load(table_starts + row)
-    max_score, total, weighted = init_softmax(sinks, head, present, BLOCK_QUERIES, BLOCK)
+    max_score, total, weighted = init_softmax(sinks, head, present, split, BLOCK_QUERIES, BLOCK)
     for offset in range(first, stop, BLOCK_ENTRIES):
         key_position = offset + tl.arange(0, BLOCK_ENTRIES)
         entry = entry_pointers(pages, key_position, key_position < stop, queries, PAGE_SIZE, 2 * KV_HEADS * HEAD_DIM)
@@ -90,12 +97,15 @@ def _paged_attention_kernel(
             scores *= scale * LOG2_E
         else:  # tanh(x) is 1 - 2 / (exp(2 x) + 1)
             scores = (1 - 2 / (tl.exp2(scores * (2 * LOG2_E * scale / soft_cap)) + 1)) * (soft_cap * LOG2_E)
-        visible = key_position[None, :] <= position
+        # Every query sees all of a tile that lies between the diagonal and the window's edge, so it needs no mask.
+        if offset + BLOCK_ENTRIES - 1 > first_position:
+            scores = tl.where(key_position[None, :] <= position, scores, float("-inf"))
         if WINDOW is not None:
-            visible &= key_position[None, :] > position - WINDOW
-        scores = tl.where(visible, scores, float("-inf"))
+            if offset <= last_position - WINDOW:
+                scores = tl.where(key_position[None, :] > position - WINDOW, scores, float("-inf"))
         max_score, total, weighted = update_softmax(max_score, total, weighted, scores, values)
-    store_softmax(max_score, total, weighted, present, target, query, states, tile * HEADS + head, HEAD_DIM, BLOCK)
+    state = (tile * splits + split) * HEADS + head
+    store_softmax(max_score, total, weighted, present, target, query, states, state, HEAD_DIM, BLOCK)
 
 
 def attend(
@@ -111,13 +121,14 @@ def attend(
     group_size = layer.heads.heads_per_kv_head
 
     def run_kernel(launch: AttentionLaunch) -> None:
-        grid = (len(launch.tiles) * launch.blocks, kv_heads, launch.splits)
-        _paged_attention_kernel[grid](
+        _paged_attention_kernel[launch.grid](
             target=target,
             states=launch.states,
             queries=queries,
             tiles=launch.tiles,
+            live_tiles=launch.live_tiles,
             blocks=launch.blocks,
+            max_splits=launch.max_splits,
             positions=device_batch.positions,
             table_starts=device_batch.table_starts,
             pages=device_batch.pages[layer.region.pool],

@@ -6,14 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from kvcache.slabs import KVStorage
 from workers.batch import Batch
 from workers.distributed.collectives import ProcessGroup
-from workers.kernels.gpu import attention, compressed, heads, pages, rowwise, sampling
+from workers.kernels.gpu import attention, compressed, heads, hyper_connections, penalties, router, rowwise, sampling
 from workers.kernels.gpu.chip import Chip
-from workers.kernels.gpu.device_batch import DeviceBatch
+from workers.kernels.gpu.device_batch import BatchArrays, DeviceBatch
+from workers.kernels.gpu.graphs import StepGraphs
 from workers.kernels.gpu.moe import StackedExperts, fused_moe
-from workers.kernels.interface import AttentionLayer, CompressedLayer, Expert, NormWeights, Weights
+from workers.kernels.gpu.pages import DevicePageTables
+from workers.kernels.hyper_connections import ReadStreams, WeighStreams, WriteStreams
+from workers.kernels.interface import AttentionLayer, CompressedLayer, Expert, NormWeights, PenalisedRow, Weights
+from workers.kernels.router import ChooseExperts
+from workers.kernels.timeline import Timeline
 from workers.messages import Sampling
 from workers.model.description import Activation
 
@@ -28,22 +32,28 @@ class _TritonMatrix:
 
 
 class TritonKernels:
-    """Runs a forward pass eagerly, kernel by kernel. `Kernels` documents each operation.
+    """Queues a forward pass on the GPU, as a CUDA graph or kernel by kernel. `Kernels` documents each operation.
 
     Rows are tensors whose columns are contiguous. The hidden states are float32, and the rest has the model's dtype.
     """
 
+    is_asynchronous = True
     _device_batch: DeviceBatch
 
-    def __init__(self, storage: KVStorage, group: ProcessGroup, dtype: torch.dtype, chip: Chip) -> None:
-        self.progress = 0
-        self._storage = storage
+    def __init__(self, page_tables: DevicePageTables, group: ProcessGroup, dtype: torch.dtype, chip: Chip) -> None:
+        self.page_tables = page_tables
+        self.graphs: StepGraphs | None = None
         self._group = group
         self._dtype = dtype
         self._chip = chip
-        self._device = storage.device
-        self._page_size = storage.layout.page_size
-        storage.move_pages = pages.move
+        self._device = page_tables.device
+        self._page_size = page_tables.page_size
+        self._timeline = Timeline(self._device)
+        self._last_sampled = torch.zeros(page_tables.slots, dtype=torch.int32, device=self._device)
+
+    @property
+    def progress(self) -> int:
+        return self._timeline.finished
 
     def matrix(self, weights: Weights, gate: Weights | None = None) -> _TritonMatrix:
         def stacked(parts: list[torch.Tensor]) -> torch.Tensor:
@@ -68,16 +78,23 @@ class TritonKernels:
 
     def compile(self, forward: Callable[[], torch.Tensor]) -> Callable[[Batch], torch.Tensor]:
         def run(batch: Batch) -> torch.Tensor:
-            address_tables = pages.empty_tables(self._storage, batch.pages.shape[1])
-            pages.fill_tables(batch, self._storage, address_tables)
-            device_batch = DeviceBatch(batch, address_tables, max_length=int(batch.positions.max()) + 1)
-            return self.run(forward, device_batch).float()
+            self.page_tables.update(batch.page_changes)
+            arrays = BatchArrays.of(batch, self.page_tables.width)
+            logits = self.graphs.replay(arrays) if self.graphs else None
+            if logits is None:
+                device_batch = DeviceBatch(arrays.shape, self.page_tables, max_length=int(batch.positions.max()) + 1)
+                device_batch.fill(arrays)
+                logits = self.run(forward, device_batch).float()
+            self._timeline.note_work()
+            return logits
 
         return run
 
     def run(self, forward: Callable[[], torch.Tensor], device_batch: DeviceBatch) -> torch.Tensor:
         """Run the forward pass on a batch that is on the device already. This is what a CUDA graph captures."""
         self._device_batch = device_batch
+        self._group.broadcast(self._last_sampled)  # Only rank 0 samples.
+        sampling.fill_placeholders(device_batch.tokens, self._last_sampled)
         return forward()
 
     def embed(
@@ -105,7 +122,7 @@ class TritonKernels:
         return rowwise.add_normed(hidden_states, update, norm=update_norm, scales=scales, dtype=torch.float32)
 
     def linear(self, rows: torch.Tensor, matrix: _TritonMatrix, activation: Activation | None = None) -> torch.Tensor:
-        self.progress += 1
+        self._timeline.note_work()
         result = functional.linear(rows.to(self._dtype), matrix.matrix, matrix.bias)
         return rowwise.activate(result, activation, matrix.gated) if activation else result
 
@@ -124,6 +141,13 @@ class TritonKernels:
         return compressed.attend(queries, sources, layer, self._device_batch, self._page_size, self._chip)
 
     def apply(self, function: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor], width: int) -> torch.Tensor:
+        match function:
+            case ChooseExperts():
+                return router.choose_experts(function, self._device_batch, *inputs)
+            case WeighStreams():
+                return hyper_connections.weigh_streams(function, *inputs)
+            case ReadStreams() | WriteStreams():
+                return hyper_connections.combine_streams(function.streams, *inputs)
         return function(*(rows.float() for rows in inputs)).contiguous()
 
     def columns(self, rows: torch.Tensor, columns: range) -> torch.Tensor:
@@ -138,8 +162,15 @@ class TritonKernels:
     def gather(self, rows: torch.Tensor, width: int) -> torch.Tensor:
         return self._group.gather(rows, width)
 
-    def sample(self, logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> list[int | None]:
-        return sampling.fetch(sampling.sample(logits, samplings, positions)) if len(logits) else []
+    def penalise(self, logits: torch.Tensor, counts: torch.Tensor, rows: Sequence[PenalisedRow]) -> None:
+        penalties.penalise(logits, counts, rows)
+
+    def sample(self, logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> torch.Tensor:
+        if len(logits):
+            sampling.sample(logits, samplings, positions, target=self._last_sampled)
+        return self._last_sampled[: len(logits)]
 
     def close(self) -> None:
+        if self.graphs:
+            self.graphs.close()
         self._group.close()

@@ -17,6 +17,7 @@ from workers.kernels.gpu.rope import apply_rope
 from workers.kernels.gpu.softmax import (
     LOG2_E,
     AttentionLaunch,
+    find_work,
     init_softmax,
     launch_attention,
     split_range,
@@ -26,13 +27,15 @@ from workers.kernels.gpu.softmax import (
 from workers.kernels.interface import CompressedLayer
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit(do_not_specialize=["blocks", "max_splits"])
 def _compressed_attention_kernel(
     target: tl.tensor,
     states: tl.tensor,
     queries: tl.tensor,
     tiles: tl.tensor,
+    live_tiles: tl.tensor,
     blocks: tl.tensor,
+    max_splits: tl.tensor,
     positions: tl.tensor,
     table_starts: tl.tensor,
     window_pages: tl.tensor,
@@ -53,10 +56,12 @@ def _compressed_attention_kernel(
 ) -> None:
     """Attend for one block of one row's heads, over one split of its entries. An entry is both key and value.
 
-    The grid is (tiles * blocks, 1, splits). `AttentionLaunch` describes `tiles`, `blocks` and `states`.
+    `AttentionLaunch` describes the arguments from `states` to `max_splits`.
     """
     ROW_BLOCKS: tl.constexpr = (HEADS + BLOCK_QUERIES - 1) // BLOCK_QUERIES
-    tile = tl.program_id(0) // blocks
+    tile, split, splits = find_work(live_tiles, blocks, max_splits)
+    if tile >= tl.load(live_tiles):
+        return
     block = tl.program_id(0) % blocks
     if block // ROW_BLOCKS >= tl.load(tiles + 2 * tile + 1):
         return
@@ -75,8 +80,8 @@ def _compressed_attention_kernel(
         count += tl.minimum((position + 1) // RATE, TOP_K)
     elif pages is not None:
         count += (position + 1) // RATE
-    first, stop = split_range(0, count)
-    max_score, total, weighted = init_softmax(sinks, head, present, BLOCK_QUERIES, BLOCK)
+    first, stop = split_range(0, count, split, splits)
+    max_score, total, weighted = init_softmax(sinks, head, present, split, BLOCK_QUERIES, BLOCK)
     for offset in range(first, stop, BLOCK_ENTRIES):
         index = offset + tl.arange(0, BLOCK_ENTRIES)
         window_position = position + 1 - window_count + index
@@ -96,7 +101,8 @@ def _compressed_attention_kernel(
         scores = tl.dot(query_block, tl.trans(entries), input_precision="ieee") * (HEAD_DIM**-0.5 * LOG2_E)
         scores = tl.where((index < stop)[None, :], scores, float("-inf"))
         max_score, total, weighted = update_softmax(max_score, total, weighted, scores, entries)
-    store_softmax(max_score, total, weighted, present, target, query, states, tile * HEADS + head, HEAD_DIM, BLOCK)
+    state = (tile * splits + split) * HEADS + head
+    store_softmax(max_score, total, weighted, present, target, query, states, state, HEAD_DIM, BLOCK)
 
 
 def attend(
@@ -154,13 +160,14 @@ def _attend_over_entries(
     keep = 0 if chosen is None else chosen.shape[1]
 
     def run_kernel(launch: AttentionLaunch) -> None:
-        grid = (len(launch.tiles) * launch.blocks, 1, launch.splits)
-        _compressed_attention_kernel[grid](
+        _compressed_attention_kernel[launch.grid](
             target=target,
             states=launch.states,
             queries=queries,
             tiles=launch.tiles,
+            live_tiles=launch.live_tiles,
             blocks=launch.blocks,
+            max_splits=launch.max_splits,
             positions=device_batch.positions,
             table_starts=device_batch.table_starts,
             window_pages=device_batch.pages[layer.region.pool],

@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from workers.batch import Batch
-from workers.kernels.transfer import upload
+from workers.kernels.gpu.pages import DevicePageTables
+from workers.kernels.transfer import upload_into
 
 TILE_ROWS = 128
 """The most rows in one prefill tile."""
@@ -17,89 +18,109 @@ _ALIGNMENT = 4
 """Arrays start at multiples of this many words. Triton recompiles a kernel for a pointer not aligned to 16 bytes."""
 
 
-class DeviceBatch:
-    """A batch's arrays as views of one int32 tensor, which goes to the device in one copy.
+class BatchShape(NamedTuple):
+    """The sizes on which a step's launches depend. Batches that are padded to one shape can share a CUDA graph."""
 
-    For a CUDA graph, a decode-only batch may be padded to more `rows`, and can then be refilled with any other that
-    fits. The padding belongs to no request: it touches no page, and its results may be anything.
-    """
+    rows: int
+    sampled: int
+    requests: int
+    decode_tiles: int
+    prefill_tiles: int
 
-    def __init__(self, batch: Batch, pages: dict[int, torch.Tensor], max_length: int, rows: int | None = None) -> None:
-        self.pages = pages  # by pool: the address of each page of `batch.pages`
-        self.max_length = max_length  # greater than every position
-        self._rows = rows
-        self._device = next(iter(pages.values())).device
-        arrays = _host_arrays(batch, rows)
-        words, offsets = _pack(arrays)
-        self._words = upload(words, self._device)
-        views = {
-            name: self._words[offset : offset + array.size].view(array.shape)
-            for name, offset, array in zip(arrays._fields, offsets, arrays, strict=True)
-        }
-        self.live_rows = views["live_rows"]
-        self.tokens = views["tokens"]
-        self.positions = views["positions"]
-        self.table_starts = views["table_starts"]
-        self.sampled = views["sampled"]
-        self.requests = views["requests"]
-        self.starts = views["starts"]
-        self.decode_tiles = views["decode_tiles"]
-        self.prefill_tiles = views["prefill_tiles"]
-
-    def refill(self, batch: Batch) -> None:
-        """Overwrite a padded batch in place, so that the addresses that a CUDA graph holds stay valid."""
-        words, _ = _pack(_host_arrays(batch, self._rows))
-        self._words.copy_(upload(words, self._device))
+    def holds(self, other: "BatchShape") -> bool:
+        return all(ours >= theirs for ours, theirs in zip(self, other, strict=True))
 
 
-def is_decode_only(batch: Batch) -> bool:
-    """Return whether every request has exactly one row, and every row needs logits."""
-    return len(batch.sampled) == len(batch) and bool(np.diff(batch.table_starts).all())
+class BatchArrays(NamedTuple):
+    """The contents of a `DeviceBatch`, without padding and still on the host."""
 
-
-class _HostArrays(NamedTuple):
-    """The arrays of a `DeviceBatch`, before they are packed and uploaded."""
-
-    live_rows: NDArray[np.integer]  # [1]: the number of rows before the padding
-    tokens: NDArray[np.integer]  # this and the next three are as in `Batch`, plus the padding
+    tokens: NDArray[np.integer]  # this and the next two are as in `Batch`
     positions: NDArray[np.integer]
-    table_starts: NDArray[np.integer]
     sampled: NDArray[np.integer]
+    table_starts: NDArray[np.integer]  # [rows]: where the row's request begins in the page tables
     requests: NDArray[np.integer]  # [rows]: the index of each row's request
-    starts: NDArray[np.integer]  # [requests + 1]: each request's first row, then `live_rows`
+    starts: NDArray[np.integer]  # [requests]: each request's first row
     decode_tiles: NDArray[np.integer]  # [tiles, 2]: the first row and the row count of each request that has one row
     prefill_tiles: NDArray[np.integer]  # the same for the other requests, in pieces of at most TILE_ROWS
 
+    @classmethod
+    def of(cls, batch: Batch, table_width: int) -> "BatchArrays":
+        is_edge = np.ones(len(batch) + 1, bool)
+        is_edge[1:-1] = batch.slots[1:] != batch.slots[:-1]
+        edges = np.flatnonzero(is_edge)
+        spans = np.stack([edges[:-1], edges[1:] - edges[:-1]], axis=1)  # first row and row count
+        is_prefill = spans[:, 1] > 1
+        prefill_tiles = []
+        for first, count in spans[is_prefill].tolist():
+            for row in reversed(range(first, first + count, TILE_ROWS)):  # the longest work starts first
+                prefill_tiles.append((row, min(TILE_ROWS, first + count - row)))
+        return cls(
+            tokens=batch.tokens,
+            positions=batch.positions,
+            sampled=batch.sampled,
+            table_starts=batch.slots * table_width,
+            requests=is_edge[:-1].cumsum() - 1,
+            starts=edges[:-1],
+            decode_tiles=spans[~is_prefill],
+            prefill_tiles=np.array(prefill_tiles, np.int32).reshape(-1, 2),
+        )
 
-def _host_arrays(batch: Batch, rows: int | None) -> _HostArrays:
-    live_rows = len(batch)
-    padding = np.zeros((rows or live_rows) - live_rows, np.int32)
-    begins_request = np.diff(batch.table_starts, prepend=-1) != 0
-    starts = np.concatenate([np.flatnonzero(begins_request), np.full(1 + len(padding), live_rows)])
-    spans = np.stack([starts[:-1], np.diff(starts)], axis=1)  # first row and row count; the padding's are empty
-    is_prefill = spans[:, 1] > 1
-    prefill_tiles = []
-    for first, count in spans[is_prefill].tolist():
-        for row in reversed(range(first, first + count, TILE_ROWS)):  # the longest work starts first
-            prefill_tiles.append((row, min(TILE_ROWS, first + count - row)))
-    return _HostArrays(
-        live_rows=np.array([live_rows]),
-        tokens=np.concatenate([batch.tokens, padding]),
-        positions=np.concatenate([batch.positions, padding]),
-        table_starts=np.concatenate([batch.table_starts, padding]),
-        sampled=np.concatenate([batch.sampled, padding]),
-        requests=np.concatenate([begins_request.cumsum() - 1, padding]),
-        starts=starts,
-        decode_tiles=spans[~is_prefill],
-        prefill_tiles=np.array(prefill_tiles, np.int32).reshape(-1, 2),
-    )
+    @property
+    def shape(self) -> BatchShape:
+        return BatchShape(
+            rows=len(self.tokens),
+            sampled=len(self.sampled),
+            requests=len(self.starts),
+            decode_tiles=len(self.decode_tiles),
+            prefill_tiles=len(self.prefill_tiles),
+        )
 
 
-def _pack(arrays: _HostArrays) -> tuple[NDArray[np.int32], list[int]]:
-    """Pack the arrays into one. Return it, and the aligned offset of each."""
-    aligned_sizes = (array.size + -array.size % _ALIGNMENT for array in arrays)
-    *offsets, size = accumulate(aligned_sizes, initial=0)
-    words = np.zeros(size, np.int32)
-    for offset, array in zip(offsets, arrays, strict=True):
-        words[offset : offset + array.size] = array.ravel()
-    return words, offsets
+class DeviceBatch:
+    """Room for any batch that `shape` holds, as views of one int32 tensor, which is filled by one copy.
+
+    What a batch leaves over is padding. It belongs to no request and touches no page, and its results may be anything.
+    """
+
+    def __init__(self, shape: BatchShape, page_tables: DevicePageTables, max_length: int) -> None:
+        self.pages = page_tables.addresses
+        self.max_length = max_length  # greater than every position
+        sizes = {
+            "live_rows": 1,  # This and the next two are the counts without the padding.
+            "live_decode_tiles": 1,
+            "live_prefill_tiles": 1,
+            "tokens": shape.rows,
+            "positions": shape.rows,
+            "sampled": shape.sampled,
+            "table_starts": shape.rows,
+            "requests": shape.rows,
+            "starts": shape.requests + 1,  # After the last request's, they all equal `live_rows`.
+            "decode_tiles": 2 * shape.decode_tiles,
+            "prefill_tiles": 2 * shape.prefill_tiles,
+        }
+        *offsets, total = accumulate((size + -size % _ALIGNMENT for size in sizes.values()), initial=0)
+        self._places = {name: slice(at, at + size) for at, (name, size) in zip(offsets, sizes.items(), strict=True)}
+        self._words = torch.empty(total, dtype=torch.int32, device=page_tables.device)
+        views = {name: self._words[place] for name, place in self._places.items()}
+        self.live_rows = views["live_rows"]
+        self.live_decode_tiles = views["live_decode_tiles"]
+        self.live_prefill_tiles = views["live_prefill_tiles"]
+        self.tokens = views["tokens"]
+        self.positions = views["positions"]
+        self.sampled = views["sampled"]
+        self.table_starts = views["table_starts"]
+        self.requests = views["requests"]
+        self.starts = views["starts"]
+        self.decode_tiles = views["decode_tiles"].view(-1, 2)
+        self.prefill_tiles = views["prefill_tiles"].view(-1, 2)
+
+    def fill(self, arrays: BatchArrays) -> None:
+        """Overwrite the batch in place, so that the addresses that a CUDA graph holds stay valid."""
+        words = np.zeros(len(self._words), np.int32)
+        places = self._places
+        words[places["live_rows"]] = words[places["starts"]] = len(arrays.tokens)
+        words[places["live_decode_tiles"]] = len(arrays.decode_tiles)
+        words[places["live_prefill_tiles"]] = len(arrays.prefill_tiles)
+        for name, array in zip(arrays._fields, arrays, strict=True):
+            words[places[name]][: array.size] = array.ravel()
+        upload_into(self._words, words)

@@ -15,18 +15,19 @@ from workers.model.description import Indexer, ModelDescription, find
 MAX_SPLITS = 32
 """The most programs among which split-KV decode divides one request's entries."""
 
-MAX_GRAPH_ROWS = 512
-MAX_GRAPH_PAGES = 1 << 20
-"""A batch with more rows, or whose requests have more pages between them, runs without a CUDA graph."""
+MAX_GRAPH_ROWS = 1024
+"""A step with more rows runs without a CUDA graph. Its kernels then take longer than their launches."""
 
 MAX_INDEXER_FLOATS = 1 << 25
 """The size of the indexer's buffer of scores. It takes as many rows at a time as fit."""
 
 _CONTEXT_BYTES = 768 << 20
-"""Memory for the CUDA context, the kernels, cuBLAS's workspaces and the CUDA graphs themselves."""
+"""Memory for the CUDA context, the kernels and cuBLAS's workspaces."""
 _NCCL_BYTES = 512 << 20
+_GRAPH_BYTES_PER_LAYER = 128 << 10
+"""What the driver keeps for one layer's launches in one CUDA graph."""
 _SPLIT_BYTES = 96 << 20
-"""Memory for the softmax states of split-KV decode, on the largest GPUs."""
+"""The most memory for the softmax states of split-KV decode, on the largest GPUs."""
 
 
 def unmet_need(model: ModelDescription, dtype: DType, capability: tuple[int, int] | None) -> str | None:
@@ -52,18 +53,48 @@ def unmet_need(model: ModelDescription, dtype: DType, capability: tuple[int, int
     return None
 
 
-def extra_bytes(model: ModelDescription, ranks: int, running: int, row_bytes: int, cost: PageCost, card: int) -> int:
-    """Estimate the GPU memory that a rank takes beyond its weights, its KV cache and one step's activations.
+def decode_graph_rows(running: int) -> list[int]:
+    """Return the sizes of the graphs for steps that only decode."""
+    return _sizes_up_to(running, (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768))
 
-    `ranks` is the tensor-parallel size, `running` the most running requests, `row_bytes` the activations of one row,
-    and `card` the GPU's memory in bytes.
+
+def mixed_graph_rows(running: int, prefill: int) -> list[int]:
+    """Return the sizes of the graphs for steps with prompt tokens. The large ones lie close, since padding is work."""
+    return _sizes_up_to(running + prefill, (16, 32, *range(64, 512, 64), *range(512, MAX_GRAPH_ROWS, 128)))
+
+
+def _sizes_up_to(rows: int, series: tuple[int, ...]) -> list[int]:
+    largest = min(rows, MAX_GRAPH_ROWS)
+    return [*(size for size in series if size < largest), largest]
+
+
+def runtime_bytes(tp_size: int, cost: PageCost, card: int) -> int:
+    """Estimate what a rank takes of a GPU with `card` bytes, whatever its batches."""
+    return _CONTEXT_BYTES + (_NCCL_BYTES if tp_size > 1 else 0) + gpu_slab_overhead(cost, card)
+
+
+def step_bytes(model: ModelDescription, *, dtype: DType, running: int, prefill: int, row_bytes: int) -> int:
+    """Estimate the GPU memory for running and sampling steps. `row_bytes` is the activations of one row.
+
+    The CUDA graphs have a memory pool of their own, so a pass is counted twice: the largest, and the largest graph's.
     """
-    scratch = _SPLIT_BYTES
-    if any(find(model, Indexer)):
-        scratch += 4 * MAX_INDEXER_FLOATS
-    logit_bytes = 3 * 4 * model.vocabulary  # three float32 copies: as made, as capped or gathered, and as kept
-    page_tables = len(cost.pools) * 8 * MAX_GRAPH_PAGES  # 8-byte addresses
-    graphs = min(running, MAX_GRAPH_ROWS) * (row_bytes + logit_bytes) + page_tables + scratch
-    runtime = _CONTEXT_BYTES + (_NCCL_BYTES if ranks > 1 else 0)
-    prompt_logits = MAX_PROMPT_LOGPROB_ROWS * logit_bytes
-    return runtime + scratch + graphs + prompt_logits + gpu_slab_overhead(cost, card)
+
+    def pass_bytes(rows: int, sampled: int) -> int:
+        logits = sampled * model.vocabulary * (dtype.bytes + 4)  # as the LM head makes them, and in float32
+        return rows * row_bytes + logits + _scratch_bytes(model, running)
+
+    graph_rows = [*decode_graph_rows(running), *mixed_graph_rows(running, prefill)]
+    graphs = pass_bytes(max(graph_rows), sampled=min(running, MAX_GRAPH_ROWS))
+    graphs += len(graph_rows) * len(model.layers) * _GRAPH_BYTES_PER_LAYER
+    scored = min(prefill, MAX_PROMPT_LOGPROB_ROWS)
+    eager = pass_bytes(running + prefill, sampled=running + scored)
+    # The sampler keeps counts for penalties, and log-probabilities take two more copies of their rows.
+    sampler = 4 * model.vocabulary * (running + 2 * max(running, scored))
+    return graphs + eager + sampler
+
+
+def _scratch_bytes(model: ModelDescription, running: int) -> int:
+    """Bound the softmax states of split-KV decode, and the indexer's scores."""
+    state_bytes = max(4 * layer.attention.heads * (layer.attention.head_dim + 4) for layer in model.layers)
+    indexer_bytes = 4 * MAX_INDEXER_FLOATS if any(find(model, Indexer)) else 0
+    return min(running * MAX_SPLITS * state_bytes, _SPLIT_BYTES) + indexer_bytes

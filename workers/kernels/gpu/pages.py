@@ -1,7 +1,7 @@
 """Page tables and page moves for the paged KV cache.
 
-Each step turns its page ids into addresses before anything else. The other kernels know only those addresses, and
-nothing of slabs, so a rebuild changes nothing that a CUDA graph holds.
+The page tables stay on the device, and hold addresses. The other kernels know only those addresses, and nothing of
+slabs, so a rebuild changes nothing that a CUDA graph holds.
 """
 
 import numpy as np
@@ -9,9 +9,10 @@ import torch
 import triton
 import triton.language as tl
 
+from kvcache.geometry import pages_for
 from kvcache.pools import Moves
 from kvcache.slabs import MAX_SLABS, KVStorage, Slabs
-from workers.batch import Batch
+from workers.batch import PageChanges
 from workers.kernels.gpu.chip import cdiv
 from workers.kernels.transfer import upload
 
@@ -35,7 +36,7 @@ def entry_pointers(
 @triton.jit(do_not_specialize=["first", "count"])
 def _page_addresses_kernel(
     target: tl.tensor,
-    ids: tl.tensor,
+    words: tl.tensor,
     first: tl.tensor,
     count: tl.tensor,
     slabs: tl.tensor,
@@ -44,19 +45,20 @@ def _page_addresses_kernel(
     PAGE_BYTES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    columns = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    page = tl.load(ids + first + columns, columns < count, 0).to(tl.int64)
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    page = tl.load(words + first + index, index < count, 0).to(tl.int64)
     valid = (page >= 0) & (page // SLAB_PAGES < SLABS)  # behind a request's window, an id may be anything
     slab = tl.load(slabs + page // SLAB_PAGES, valid, 0)
-    tl.store(target + columns, slab + page % SLAB_PAGES * PAGE_BYTES, columns < count)
+    tl.store(target + tl.load(words + index, index < count, 0), slab + page % SLAB_PAGES * PAGE_BYTES, index < count)
 
 
-def _write_addresses(target: torch.Tensor, ids: torch.Tensor, slabs: Slabs, *, first: int, count: int) -> None:
-    """Write the addresses of the pages `ids[first : first + count]` to the start of `target`."""
+def _write_addresses(target: torch.Tensor, words: torch.Tensor, slabs: Slabs, *, row: int) -> None:
+    """Write the addresses of the pages `words[row]` to the places `words[0]` of `target`."""
+    count = words.shape[1]
     _page_addresses_kernel[(cdiv(count, _BLOCK),)](
         target=target,
-        ids=ids,
-        first=first,
+        words=words,
+        first=row * count,
         count=count,
         slabs=slabs.addresses,
         SLABS=MAX_SLABS,
@@ -66,17 +68,27 @@ def _write_addresses(target: torch.Tensor, ids: torch.Tensor, slabs: Slabs, *, f
     )
 
 
-def empty_tables(storage: KVStorage, columns: int) -> dict[int, torch.Tensor]:
-    """Allocate a table of `columns` page addresses for each pool."""
-    return {pool: slabs.addresses.new_empty(columns) for pool, slabs in storage.pools.items()}
+class DevicePageTables:
+    """The page addresses of `slots` requests of up to `max_length` tokens, in each pool."""
 
+    def __init__(self, storage: KVStorage, slots: int, max_length: int) -> None:
+        self.slots = slots
+        self.max_length = max_length
+        self.device = storage.device
+        self.page_size = storage.layout.page_size
+        self.pool_count = len(storage.layout.pools)
+        self.width = pages_for(max_length, self.page_size)
+        self.addresses = {pool: slabs.addresses.new_zeros(slots * self.width) for pool, slabs in storage.pools.items()}
+        self._storage = storage
+        storage.move_pages = _move
 
-def fill_tables(batch: Batch, storage: KVStorage, address_tables: dict[int, torch.Tensor]) -> None:
-    """Upload the batch's page ids, and write their addresses to `address_tables`."""
-    ids = upload(batch.pages.ravel(), storage.device)
-    columns = batch.pages.shape[1]
-    for pool, slabs in storage.pools.items():
-        _write_addresses(address_tables[pool], ids, slabs, first=pool * columns, count=columns)
+    def update(self, changes: PageChanges) -> None:
+        """Queue the changes behind the steps that still need the old entries."""
+        if changes:
+            places = changes.slots * self.width + changes.indices
+            words = upload(np.vstack([places, changes.ids], dtype=np.int32), self.device)
+            for pool, slabs in self._storage.pools.items():
+                _write_addresses(self.addresses[pool], words, slabs, row=1 + pool)
 
 
 @triton.jit
@@ -88,13 +100,13 @@ def _move_pages_kernel(pairs: tl.tensor, WORDS: tl.constexpr, BLOCK: tl.constexp
     tl.store(target + words, tl.load(source + words, words < WORDS), words < WORDS)
 
 
-def move(slabs: Slabs, moves: Moves) -> None:
+def _move(slabs: Slabs, moves: Moves) -> None:
     """Copy pages within a pool. All are copied at once, so no move's target may be another's source."""
     if not moves:
         return
-    ids = upload(np.array(list(moves.items()), np.int32).ravel(), slabs.addresses.device)
+    ids = np.array(list(moves.items())).ravel()
     pairs = slabs.addresses.new_empty(len(ids))
-    _write_addresses(pairs, ids, slabs, first=0, count=len(ids))
+    _write_addresses(pairs, upload(np.vstack([np.arange(len(ids)), ids], dtype=np.int32), pairs.device), slabs, row=1)
     words = slabs.page_elements * slabs.dtype.itemsize // 4
     grid = (len(moves), cdiv(words, _MOVE_BLOCK))
     _move_pages_kernel[grid](pairs=pairs, WORDS=words, BLOCK=_MOVE_BLOCK, num_warps=8)

@@ -12,14 +12,14 @@ import torch
 import triton
 import triton.language as tl
 
-from workers.kernels.gpu.chip import block_size
+from workers.kernels.gpu.chip import block_size, cdiv
 from workers.kernels.gpu.ranking import HIGHEST, ordinals, top_k_threshold
-from workers.kernels.noise import WORD, sample_key
+from workers.kernels.noise import NOT_FINITE, WORD, sample_key
 from workers.kernels.transfer import upload
 from workers.messages import Sampling
 
-_NOT_FINITE = tl.constexpr(-1)
-"""The token that the kernel writes for a row whose logits are not finite."""
+_NOT_FINITE = tl.constexpr(NOT_FINITE)
+_PLACEHOLDER_BLOCK = 1024
 
 # The columns of a row's sampling settings, and their number.
 _INV_TEMPERATURE = tl.constexpr(0)
@@ -137,8 +137,8 @@ def _sample_kernel(
     tl.store(target + tl.program_id(0), tl.where(finite, winner, _NOT_FINITE))
 
 
-def sample(logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> torch.Tensor:
-    """Sample a token for each row of `logits`. The tokens stay on the device until `fetch` reads them."""
+def sample(logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int], target: torch.Tensor) -> None:
+    """Sample a token for each row of `logits`, into the start of `target`."""
     count, vocab_size = logits.shape
     settings = np.zeros((count, _SETTINGS.value))  # float64, which holds each 32-bit half of a key exactly
     for row, (sampling, position) in enumerate(zip(samplings, positions, strict=True)):
@@ -147,9 +147,8 @@ def sample(logits: torch.Tensor, samplings: Sequence[Sampling], positions: Seque
             top_k = min(sampling.top_k or vocab_size, vocab_size)
             key = sample_key(sampling.seed, position)
             settings[row] = inv_temperature, top_k, sampling.top_p, sampling.min_p, key & WORD, key >> 32
-    tokens = logits.new_empty(count, dtype=torch.int32)
     _sample_kernel[(count,)](
-        target=tokens,
+        target=target,
         logits=logits,
         stride=logits.stride(0),
         settings=upload(settings, logits.device),
@@ -157,12 +156,20 @@ def sample(logits: torch.Tensor, samplings: Sequence[Sampling], positions: Seque
         BLOCK=min(block_size(vocab_size), 4096),
         num_warps=16,
     )
-    return tokens
 
 
-def fetch(tokens: torch.Tensor) -> list[int | None]:
-    """Copy the sampled tokens to the host, with None for a row whose logits were not finite.
+@triton.jit(do_not_specialize=["count"])
+def _fill_placeholders_kernel(tokens: tl.tensor, count: tl.tensor, sampled: tl.tensor, BLOCK: tl.constexpr) -> None:
+    rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.load(tokens + rows, rows < count, 0)
+    known = tl.load(sampled - 1 - token, token < 0, 0)
+    tl.store(tokens + rows, tl.maximum(known, 0), token < 0)
 
-    This is the one place where a step waits for the device.
+
+def fill_placeholders(tokens: torch.Tensor, sampled: torch.Tensor) -> None:
+    """Put the last step's `sampled` tokens in place of a batch's placeholders.
+
+    A request whose logits were not finite gets token 0. It has failed, and the host will discard this step's result.
     """
-    return [None if token == _NOT_FINITE.value else token for token in tokens.tolist()]
+    grid = (cdiv(len(tokens), _PLACEHOLDER_BLOCK),)
+    _fill_placeholders_kernel[grid](tokens=tokens, count=len(tokens), sampled=sampled, BLOCK=_PLACEHOLDER_BLOCK)

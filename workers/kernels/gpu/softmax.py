@@ -4,7 +4,8 @@ A query's softmax state is its greatest score so far (`max_score`) and, relative
 (`total`) and the sum of its weighted values (`weighted`). Scores are scaled by log2(e), so that `exp2` can be used.
 
 A decoding request has too few rows to fill a GPU, so its KV entries are split among several programs. Each program
-stores its state, and `_merge_splits_kernel` combines them.
+stores its state, and `_merge_splits_kernel` combines them. The kernels work out the number of splits from the number of
+requests, since a CUDA graph serves a few long requests as well as many short ones.
 """
 
 from collections.abc import Callable
@@ -52,10 +53,16 @@ class AttentionLaunch:
     """The arguments of an attention kernel that differ between decode and prefill."""
 
     tiles: torch.Tensor  # `DeviceBatch.decode_tiles` or `DeviceBatch.prefill_tiles`
-    blocks: int  # programs for the queries of one tile
-    splits: int  # programs for the KV entries of one query
-    states: torch.Tensor | None  # [tiles, heads, splits, head_dim + 4]: weighted, max_score, total, and padding
+    live_tiles: torch.Tensor  # how many of them are not padding
+    parts: int  # room for this many (tile, split) pairs
+    blocks: int  # programs for one such pair: one for each block of its queries
+    max_splits: int
+    states: torch.Tensor | None  # [parts, heads, head_dim + 4]: weighted, max_score, total, and padding
     tiling: AttentionTiling
+
+    @property
+    def grid(self) -> tuple[int]:
+        return (self.parts * self.blocks,)
 
 
 def launch_attention(
@@ -77,43 +84,77 @@ def launch_attention(
     _, heads, head_dim = target.shape
     if count := len(device_batch.decode_tiles):
         tiling = AttentionTiling.of(chip, target.dtype, head_dim, queries=group_size)
-        blocks = cdiv(group_size, tiling.queries)
+        blocks = groups * cdiv(group_size, tiling.queries)
         max_splits = min(MAX_SPLITS, cdiv(max_entries, MIN_SPLIT_ENTRIES.value))
-        splits = chip.splits(count * groups * blocks, limit=max_splits)
-        states = target.new_empty(count, heads, splits, head_dim + 4, dtype=torch.float32)
-        run_kernel(
-            AttentionLaunch(device_batch.decode_tiles, blocks=blocks, splits=splits, states=states, tiling=tiling)
+        parts = count * chip.splits(count * blocks, limit=max_splits)
+        launch = AttentionLaunch(
+            tiles=device_batch.decode_tiles,
+            live_tiles=device_batch.live_decode_tiles,
+            parts=parts,
+            blocks=blocks,
+            max_splits=max_splits,
+            states=target.new_empty(parts, heads, head_dim + 4, dtype=torch.float32),
+            tiling=tiling,
         )
-        _merge_splits(target, states, device_batch.decode_tiles)
-    if len(device_batch.prefill_tiles):
+        run_kernel(launch)
+        _merge_splits(target, launch)
+    if count := len(device_batch.prefill_tiles):
         rows = min(TILE_ROWS, len(target))
         if mixes_rows:
             tiling = AttentionTiling.of(chip, target.dtype, head_dim, queries=TILE_ROWS * group_size)
-            blocks = cdiv(rows * group_size, tiling.queries)
+            blocks = groups * cdiv(rows * group_size, tiling.queries)
         else:
             tiling = AttentionTiling.of(chip, target.dtype, head_dim, queries=group_size)
-            blocks = rows * cdiv(group_size, tiling.queries)
-        run_kernel(AttentionLaunch(device_batch.prefill_tiles, blocks=blocks, splits=1, states=None, tiling=tiling))
+            blocks = groups * rows * cdiv(group_size, tiling.queries)
+        launch = AttentionLaunch(
+            tiles=device_batch.prefill_tiles,
+            live_tiles=device_batch.live_prefill_tiles,
+            parts=count,
+            blocks=blocks,
+            max_splits=1,
+            states=None,
+            tiling=tiling,
+        )
+        run_kernel(launch)
 
 
 @triton.jit
-def split_range(first: tl.tensor, stop: tl.tensor) -> tl.tensor:
-    """Return this program's part of the KV entries from `first` to `stop`. It may be empty."""
-    granule = tl.num_programs(2) * MIN_SPLIT_ENTRIES
+def _count_splits(parts: tl.tensor, live_tiles: tl.tensor, max_splits: tl.tensor) -> tl.tensor:
+    """Share out the parts of a launch evenly among the tiles that are not padding."""
+    return tl.minimum(parts // tl.maximum(tl.load(live_tiles), 1), max_splits)
+
+
+@triton.jit
+def find_work(live_tiles: tl.tensor, blocks: tl.tensor, max_splits: tl.tensor) -> tl.tensor:
+    """Return this program's tile, its split, and the number of splits. A tile from `live_tiles` on does not exist."""
+    part = tl.program_id(0) // blocks
+    splits = _count_splits(tl.num_programs(0) // blocks, live_tiles, max_splits)
+    return part // splits, part % splits, splits
+
+
+@triton.jit
+def split_range(first: tl.tensor, stop: tl.tensor, split: tl.tensor, splits: tl.tensor) -> tl.tensor:
+    """Return one split's part of the KV entries from `first` to `stop`. It may be empty."""
+    granule = splits * MIN_SPLIT_ENTRIES
     size = (stop - first + granule - 1) // granule * MIN_SPLIT_ENTRIES
-    first += tl.program_id(2) * size
+    first += split * size
     return first, tl.minimum(first + size, stop)
 
 
 @triton.jit
 def init_softmax(
-    sinks: tl.tensor, head: tl.tensor, present: tl.tensor, BLOCK_QUERIES: tl.constexpr, BLOCK: tl.constexpr
+    sinks: tl.tensor,
+    head: tl.tensor,
+    present: tl.tensor,
+    split: tl.tensor,
+    BLOCK_QUERIES: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """Return the state before any entry. An attention sink is a score without a value, which the first split counts."""
     max_score = tl.full([BLOCK_QUERIES], NO_SCORE, tl.float32)
     total = tl.full([BLOCK_QUERIES], 0, tl.float32)
     if sinks is not None:
-        if tl.program_id(2) == 0:
+        if split == 0:
             max_score = tl.load(sinks + head, present, 0.0) * LOG2_E
             total = total + 1
     return max_score, total, tl.full([BLOCK_QUERIES, BLOCK], 0, tl.float32)
@@ -140,7 +181,7 @@ def store_softmax(
     target: tl.tensor,
     query: tl.tensor,  # each query's index: row * heads + head
     states: tl.tensor,
-    state: tl.tensor,  # each state's index: tile * heads + head
+    state: tl.tensor,  # each state's index: (tile * splits + split) * heads + head
     HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -150,19 +191,20 @@ def store_softmax(
         inside = present[:, None] & (columns < HEAD_DIM)
         tl.store(target + query[:, None] * HEAD_DIM + columns, weighted / total[:, None], inside)
     else:
-        states += (state * tl.num_programs(2) + tl.program_id(2)) * (HEAD_DIM + 4)
+        states += state * (HEAD_DIM + 4)
         tl.store(states[:, None] + columns, weighted, (present & (total != 0))[:, None] & (columns < HEAD_DIM))
         tl.store(states + HEAD_DIM, max_score, present)
         tl.store(states + HEAD_DIM + 1, total, present)
 
 
-@triton.jit(do_not_specialize=["count", "splits"])
+@triton.jit(do_not_specialize=["parts", "max_splits"])
 def _merge_splits_kernel(
     target: tl.tensor,
     states: tl.tensor,
     tiles: tl.tensor,
-    count: tl.tensor,
-    splits: tl.tensor,
+    live_tiles: tl.tensor,
+    parts: tl.tensor,
+    max_splits: tl.tensor,
     HEADS: tl.constexpr,
     SPLITS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -174,8 +216,9 @@ def _merge_splits_kernel(
     split = tl.arange(0, SPLITS)[None, :]
     columns = tl.arange(0, BLOCK)[None, :]
     tile = state // HEADS
-    present = tl.load(tiles + 2 * tile + 1, tile < count, 0) > 0
-    states += (state[:, None] * splits + split) * (HEAD_DIM + 4)  # [ROWS, SPLITS]
+    present = tile < tl.load(live_tiles)
+    splits = _count_splits(parts, live_tiles, max_splits)
+    states += ((tile[:, None] * splits + split) * HEADS + state[:, None] % HEADS) * (HEAD_DIM + 4)  # [ROWS, SPLITS]
     max_score = tl.load(states + HEAD_DIM, present[:, None] & (split < splits), NO_SCORE)
     total = tl.load(states + HEAD_DIM + 1, present[:, None] & (split < splits), 0.0)
     weighted = tl.load(
@@ -187,17 +230,17 @@ def _merge_splits_kernel(
     tl.store(target + query[:, None] * HEAD_DIM + columns, result, present[:, None] & (columns < HEAD_DIM))
 
 
-def _merge_splits(target: torch.Tensor, states: torch.Tensor, tiles: torch.Tensor) -> None:
-    count, heads, splits, _ = states.shape
-    head_dim = target.shape[2]
+def _merge_splits(target: torch.Tensor, launch: AttentionLaunch) -> None:
+    _, heads, head_dim = target.shape
     tiling = row_tiling(head_dim, elements=4096 // MAX_SPLITS)
-    grid = (cdiv(count * heads, tiling.rows),)
+    grid = (cdiv(len(launch.tiles) * heads, tiling.rows),)
     _merge_splits_kernel[grid](
         target=target,
-        states=states,
-        tiles=tiles,
-        count=count,
-        splits=splits,
+        states=launch.states,
+        tiles=launch.tiles,
+        live_tiles=launch.live_tiles,
+        parts=launch.parts,
+        max_splits=launch.max_splits,
         HEADS=heads,
         SPLITS=MAX_SPLITS,
         HEAD_DIM=head_dim,

@@ -1,0 +1,69 @@
+"""Page tables in the host's memory, and a batch as the CPU and reference back ends read it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.batch import Batch
+
+
+@dataclass(frozen=True)
+class HostBatch:
+    """A `Batch` together with the whole page tables."""
+
+    tokens: NDArray[np.int32]  # [rows]
+    positions: NDArray[np.int32]  # [rows]
+    table_starts: NDArray[np.int32]  # [rows] the column of `pages` where the row's request begins
+    pages: NDArray[np.int32]  # [pool, columns] the page tables of all slots, end to end
+    sampled: NDArray[np.int32]  # the rows that need logits
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def requests(self) -> Iterator[slice]:
+        """Yield the rows of each request."""
+        edges = [0, *(np.flatnonzero(np.diff(self.table_starts)) + 1).tolist(), len(self)]
+        return (slice(start, stop) for start, stop in pairwise(edges))
+
+    def split(self, max_rows: int) -> Iterator["HostBatch"]:
+        """Yield smaller batches that do the same work when they are run in order."""
+        for start in range(0, len(self), max_rows):
+            rows = slice(start, start + max_rows)
+            yield replace(
+                self,
+                tokens=self.tokens[rows],
+                positions=self.positions[rows],
+                table_starts=self.table_starts[rows],
+                sampled=self.sampled[(self.sampled >= rows.start) & (self.sampled < rows.stop)] - start,
+            )
+
+
+class HostPageTables:
+    """One rank's copy of every slot's page table. It grows with the number of slots and with the longest request."""
+
+    def __init__(self, pools: int) -> None:
+        self._ids = np.zeros((pools, 0, 0), np.int32)  # [pool, slot, index]
+
+    def apply(self, batch: Batch) -> HostBatch:
+        """Take over the batch's page changes. The result is valid until the next call."""
+        if changes := batch.page_changes:
+            self._make_room(slot=int(changes.slots.max()), index=int(changes.indices.max()))
+            self._ids[:, changes.slots, changes.indices] = changes.ids
+        pools, _, width = self._ids.shape
+        return HostBatch(
+            tokens=batch.tokens,
+            positions=batch.positions,
+            table_starts=batch.slots * width,
+            pages=self._ids.reshape(pools, -1),
+            sampled=batch.sampled,
+        )
+
+    def _make_room(self, slot: int, index: int) -> None:
+        _, slots, width = self._ids.shape
+        if slot >= slots or index >= width:
+            more_slots = max(0, (1 << slot.bit_length()) - slots)
+            more_width = max(0, (1 << index.bit_length()) - width)
+            self._ids = np.pad(self._ids, [(0, 0), (0, more_slots), (0, more_width)])
