@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvcache.geometry import CapacitySource, Geometry, PageCost, pages_for
 
@@ -56,20 +56,29 @@ def least_bytes(sizing: Sizing, cost: PageCost, defaults: Defaults) -> int:
     return solver.bytes(solver.least_full_pages())
 
 
+def halved_limits(sizing: Sizing, limits: Defaults, page_size: int) -> list[Defaults]:
+    """List the ways to halve one of the batch limits that `sizing` leaves open, down to one request and one page."""
+    lower = []
+    if sizing.max_running_requests is None and limits.max_running_requests > 1:
+        lower.append(replace(limits, max_running_requests=limits.max_running_requests // 2))
+    if sizing.max_prefill_length is None and limits.max_prefill_length > page_size:
+        lower.append(replace(limits, max_prefill_length=max(page_size, limits.max_prefill_length // 2)))
+    return lower
+
+
 def _solvers(sizing: Sizing, cost: PageCost, defaults: Defaults) -> Iterator["_Solver"]:
     """Yield solvers with ever lower batch limits. Each halves the defaulted limit that frees more window pages."""
-    running = sizing.max_running_requests or defaults.max_running_requests
-    prefill = sizing.max_prefill_length or defaults.max_prefill_length
-    while True:
-        yield _Solver(sizing=sizing, cost=cost, defaults=defaults, running=running, prefill=prefill)
-        lower = []
-        if sizing.max_running_requests is None and running > 1:
-            lower.append((running // 2, prefill))
-        if sizing.max_prefill_length is None and prefill > cost.page_size:
-            lower.append((running, max(cost.page_size, prefill // 2)))
-        if not lower or cost.window is None:
-            return
-        running, prefill = min(lower, key=lambda limits: cost.minimum(*limits))
+
+    def solver(limits: Defaults) -> _Solver:
+        running = sizing.max_running_requests or limits.max_running_requests
+        prefill = sizing.max_prefill_length or limits.max_prefill_length
+        return _Solver(sizing=sizing, cost=cost, defaults=limits, running=running, prefill=prefill)
+
+    current = solver(defaults)
+    yield current
+    while cost.window and (lower := halved_limits(sizing, current.defaults, cost.page_size)):
+        current = min(map(solver, lower), key=lambda each: cost.minimum(each.running, each.prefill))
+        yield current
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from tests.support.engines import generate, running
 from tests.support.models import TINY, tokens
 from workers.batch import Batch
 from workers.engine import Engine
-from workers.kernels.working_memory import working_bytes
+from workers.kernels.working_memory import GpuWorkingMemory
 from workers.messages import Request
 from workers.model.folder import describe
 from workers.model.sharding import Shard
@@ -188,16 +188,8 @@ def _report_memory(engine: Engine, folder: Path, card: Card) -> None:
     outside_torch = total - free - torch.cuda.memory_reserved()
     taken = outside_torch + torch.cuda.max_memory_reserved()
     taken -= Shard().weight_bytes(model, DType(card.dtype_name)) + geometry.bytes
-    estimate = working_bytes(
-        model,
-        kind=DeviceKind.GPU,
-        memory=total,
-        dtype=DType(card.dtype_name),
-        cost=geometry.cost,
-        tp_size=1,
-        running=geometry.max_running_requests,
-        prefill=geometry.effective_prefill,
-    )
+    working_memory = GpuWorkingMemory(model, tp_size=1, dtype=DType(card.dtype_name), cost=geometry.cost, card=total)
+    estimate = working_memory.bytes(running=geometry.max_running_requests, prefill=geometry.effective_prefill)
     print(f"Working memory: {taken >> 20:,} MiB, {outside_torch >> 20:,} outside torch; {estimate >> 20:,} estimated.")
 
 

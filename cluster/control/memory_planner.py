@@ -1,7 +1,9 @@
 """Makes a model's memory plan for a device: its dtype, its weights, its working memory and its KV cache."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 
 from cluster.config import ModelConfig
 from cluster.memory_plan import MemoryPlan
@@ -9,7 +11,7 @@ from cluster.state import Device
 from kvcache import sizing
 from kvcache.dtype import DType
 from kvcache.sizing import Defaults, Sizing, SizingError
-from workers.kernels.working_memory import working_bytes
+from workers.kernels.working_memory import CpuWorkingMemory, GpuWorkingMemory
 from workers.model.description import ModelDescription
 from workers.model.sharding import page_cost, shards
 from workers.spec import DeviceKind
@@ -20,6 +22,12 @@ DEFAULTS = {
     ),
     DeviceKind.GPU: Defaults(max_running_requests=256, max_prefill_length=8192),
 }
+
+BATCH_SHARE = 1 / 3
+"""The most that defaulted batch limits should cost, of the memory that they compete for with the KV cache."""
+
+SMALL_BATCH_BYTES = 512 << 20
+"""Batch limits that cost no more than this are lowered only if the model does not fit otherwise."""
 
 
 def weight_bytes(config: ModelConfig, model: ModelDescription, dtype: DType) -> int:
@@ -35,7 +43,12 @@ class MemoryPlanner:
     ) -> None:
         self._config = config
         self._device = device
-        self._defaults = DEFAULTS[device.kind]
+        defaults = DEFAULTS[device.kind]
+        self._defaults = replace(
+            defaults,
+            max_running_requests=config.max_running_requests or defaults.max_running_requests,
+            max_prefill_length=config.max_prefill_length or defaults.max_prefill_length,
+        )
         model = model.limited_to(config.max_model_len)
         if model.compressed_tokens > 1:  # A window page then costs many times a full one, so the minimum decides.
             self._defaults = replace(self._defaults, ratio=0)
@@ -51,17 +64,12 @@ class MemoryPlanner:
             down_to_floor=down_to_floor,
         )
         self._weights = weight_bytes(config, model, self._dtype)
-        self._working = working_bytes(
-            model,
-            kind=device.kind,
-            memory=device.memory,
-            dtype=self._dtype,
-            cost=self._cost,
-            tp_size=config.tensor_parallel_size,
-            running=config.max_running_requests or self._defaults.max_running_requests,
-            prefill=config.max_prefill_length or self._defaults.max_prefill_length,
+        tp_size = config.tensor_parallel_size
+        self._working_memory = (
+            GpuWorkingMemory(model, tp_size=tp_size, dtype=self._dtype, cost=self._cost, card=device.memory)
+            if device.kind is DeviceKind.GPU
+            else CpuWorkingMemory(model, tp_size)
         )
-        self._fixed = self._weights + self._working
         self._plans: dict[int, MemoryPlan] = {}  # by room
 
     @property
@@ -72,23 +80,15 @@ class MemoryPlanner:
     @property
     def least_bytes(self) -> int:
         """The smallest plan in which the model can run."""
-        return self._fixed + sizing.least_bytes(self._sizing, self._cost, self._defaults)
+        lowest = self._ladder[-1]
+        return self._weights + self._working(lowest) + sizing.least_bytes(self._sizing, self._cost, lowest)
 
     def plan(self, room: int) -> MemoryPlan:
         """Return the plan that fits in `room` bytes, and within `memory_ratio` of the device."""
         room = min(room, self.allowance)
-        if room in self._plans:
-            return self._plans[room]
-        if room <= self._fixed:
-            raise SizingError(
-                f"its weights and working memory take {self._fixed:,} bytes of each device, where it may have "
-                f"{max(room, 0):,}; raise tensor_parallel_size or memory_ratio, or lower max_prefill_length or "
-                "max_running_requests"
-            )
-        geometry = sizing.solve(self._sizing, self._cost, room - self._fixed, self._defaults)
-        plan = MemoryPlan(dtype=self._dtype, weight_bytes=self._weights, working_bytes=self._working, geometry=geometry)
-        self._plans[room] = plan
-        return plan
+        if room not in self._plans:
+            self._plans[room] = self._choose_plan(room)
+        return self._plans[room]
 
     def fair_share(self, pinned: Sequence["MemoryPlanner"], unpinned: Sequence["MemoryPlanner"]) -> int:
         """Return this pinned model's part of a device that the other `pinned` ones and one of `unpinned` also need.
@@ -100,6 +100,45 @@ class MemoryPlanner:
         left_over = max(0, spare - max(guests, default=0))
         sharers = 1 + len(pinned) + bool(guests)
         return self.least_bytes + left_over // sharers
+
+    def _choose_plan(self, room: int) -> MemoryPlan:
+        """Take the highest batch limits that fit, and that leave most of the free memory to a defaulted KV cache."""
+        *generous, lowest = self._ladder
+        least_working = self._working(lowest)
+        affordable = max(SMALL_BATCH_BYTES, BATCH_SHARE * (room - self._weights - least_working))
+        for limits in generous:
+            if self._sizing.num_tokens or self._working(limits) - least_working <= affordable:
+                with suppress(SizingError):
+                    return self._plan_with(limits, room)
+        return self._plan_with(lowest, room)
+
+    def _plan_with(self, limits: Defaults, room: int) -> MemoryPlan:
+        working = self._working(limits)
+        if room <= (fixed := self._weights + working):
+            given = [key for key in ("max_prefill_length", "max_running_requests") if getattr(self._sizing, key)]
+            raise SizingError(
+                f"its weights and working memory take {fixed:,} bytes of each device, where it may have "
+                f"{max(room, 0):,}; raise tensor_parallel_size or memory_ratio"
+                + (f", or lower {' or '.join(given)}" if given else "")
+            )
+        geometry = sizing.solve(self._sizing, self._cost, room - fixed, limits)
+        settled = replace(
+            limits, max_running_requests=geometry.max_running_requests, max_prefill_length=geometry.requested_prefill
+        )
+        if settled != limits:  # The window pool has lowered them further, which frees working memory.
+            return self._plan_with(settled, room)
+        return MemoryPlan(dtype=self._dtype, weight_bytes=self._weights, working_bytes=working, geometry=geometry)
+
+    @cached_property
+    def _ladder(self) -> list[Defaults]:
+        """Ever lower batch limits. Each step halves the defaulted limit that frees more working memory."""
+        ladder = [self._defaults]
+        while lower := sizing.halved_limits(self._sizing, ladder[-1], self._cost.page_size):
+            ladder.append(min(lower, key=self._working))
+        return ladder
+
+    def _working(self, limits: Defaults) -> int:
+        return self._working_memory.bytes(running=limits.max_running_requests, prefill=limits.max_prefill_length)
 
 
 def _fastest_dtype(model: ModelDescription, device: Device) -> DType:

@@ -2,38 +2,79 @@
 
 from kvcache.dtype import DType
 from kvcache.geometry import PageCost, pages_for
+from kvcache.slab_size import gpu_slab_overhead
+from workers.batch import MAX_PROMPT_LOGPROB_ROWS
 from workers.kernels.gpu import needs as gpu_needs
-from workers.model.description import MAX_TILE_FLOATS, CompressedAttention, DenseMLP, ModelDescription, MoE, RoPE, find
-from workers.spec import DeviceKind
+from workers.model.description import (
+    MAX_TILE_FLOATS,
+    CompressedAttention,
+    DenseMLP,
+    Indexer,
+    ModelDescription,
+    MoE,
+    RoPE,
+    find,
+)
 
 _FLOAT_BYTES = 4
 _ADDRESS_BYTES = 8
 
+_CONTEXT_BYTES = 768 << 20
+"""For the CUDA context, the kernels and cuBLAS's workspaces."""
+_NCCL_BYTES = 512 << 20
+_GRAPH_BYTES_PER_LAYER = 128 << 10
+"""What the driver keeps of one layer's launches in one CUDA graph."""
+_SPLIT_BYTES = 96 << 20
+"""The most that the softmax states of split-KV decode take, on the largest GPUs."""
 
-def working_bytes(
-    model: ModelDescription,
-    *,
-    kind: DeviceKind,
-    memory: int,
-    dtype: DType,
-    cost: PageCost,
-    tp_size: int,
-    running: int,
-    prefill: int,
-) -> int:
-    """Estimate one step's activations and logits, the RoPE tables and, on a GPU, all else that the back end takes."""
+
+class CpuWorkingMemory:
+    """One step's activations and logits, and the RoPE tables, all in float32."""
+
+    def __init__(self, model: ModelDescription, tp_size: int) -> None:
+        tiles = _FLOAT_BYTES * 8 * MAX_TILE_FLOATS if any(find(model, CompressedAttention)) else 0
+        self._fixed = _rope_bytes(model) + tiles
+        self._per_row = _row_bytes(model, tp_size, block_element_bytes=_FLOAT_BYTES)
+        self._per_request = 3 * _FLOAT_BYTES * model.vocabulary  # logits, log-probabilities and counts for penalties
+
+    def bytes(self, running: int, prefill: int) -> int:
+        return self._fixed + (running + prefill) * self._per_row + running * self._per_request
+
+
+class GpuWorkingMemory:
+    """All that the Triton back end takes of a GPU with `card` bytes. `docs/gpu.md` lists the parts."""
+
+    def __init__(self, model: ModelDescription, *, tp_size: int, dtype: DType, cost: PageCost, card: int) -> None:
+        self._model = model
+        self._fixed = _rope_bytes(model) + _CONTEXT_BYTES + gpu_slab_overhead(cost, card)
+        self._fixed += _NCCL_BYTES if tp_size > 1 else 0
+        self._per_row = _row_bytes(model, tp_size, block_element_bytes=dtype.bytes)
+        self._per_logit = dtype.bytes + _FLOAT_BYTES  # as the LM head makes it, and as it is sampled
+        self._page_table = _ADDRESS_BYTES * len(cost.pools) * pages_for(model.max_length, cost.page_size)
+        attentions = [layer.attention for layer in model.layers]
+        self._split_state = max(_FLOAT_BYTES * each.heads * (each.head_dim + 4) for each in attentions)
+        self._indexer_scores = _FLOAT_BYTES * gpu_needs.MAX_INDEXER_FLOATS if any(find(model, Indexer)) else 0
+
+    def bytes(self, running: int, prefill: int) -> int:
+        """Count two passes, the largest and the largest graph's, since the CUDA graphs have a memory pool apart."""
+        scored = min(prefill, MAX_PROMPT_LOGPROB_ROWS)
+        eager = self._pass_bytes(rows=running + prefill, sampled=running + scored)
+        graph_rows = [*gpu_needs.decode_graph_rows(running), *gpu_needs.mixed_graph_rows(running, prefill)]
+        graphs = self._pass_bytes(rows=max(graph_rows), sampled=min(running, max(graph_rows)))
+        graphs += len(graph_rows) * len(self._model.layers) * _GRAPH_BYTES_PER_LAYER
+        # The sampler keeps counts for penalties, and log-probabilities take two more copies of their rows.
+        sampler = _FLOAT_BYTES * self._model.vocabulary * (running + 2 * max(running, scored))
+        return self._fixed + running * self._page_table + eager + graphs + sampler
+
+    def _pass_bytes(self, rows: int, sampled: int) -> int:
+        scratch = min(sampled * gpu_needs.MAX_SPLITS * self._split_state, _SPLIT_BYTES) + self._indexer_scores
+        return rows * self._per_row + sampled * self._model.vocabulary * self._per_logit + scratch
+
+
+def _rope_bytes(model: ModelDescription) -> int:
     # Where queries are scaled by their position, they have a table of their own.
-    rope_columns = sum(rope.rotary_dim * (2 if rope.query_growth else 1) for rope in set(find(model, RoPE)))
-    rope_bytes = _FLOAT_BYTES * model.max_length * rope_columns
-    if kind is DeviceKind.GPU:
-        row_bytes = _row_bytes(model, tp_size, block_element_bytes=dtype.bytes)
-        page_tables = _ADDRESS_BYTES * len(cost.pools) * running * pages_for(model.max_length, cost.page_size)
-        steps = gpu_needs.step_bytes(model, dtype=dtype, running=running, prefill=prefill, row_bytes=row_bytes)
-        return rope_bytes + page_tables + steps + gpu_needs.runtime_bytes(tp_size=tp_size, cost=cost, card=memory)
-    activations = (running + prefill) * _row_bytes(model, tp_size, block_element_bytes=_FLOAT_BYTES)
-    logits = _FLOAT_BYTES * 2 * running * model.vocabulary
-    tiles = _FLOAT_BYTES * 8 * MAX_TILE_FLOATS if any(find(model, CompressedAttention)) else 0
-    return rope_bytes + activations + logits + tiles
+    columns = sum(rope.rotary_dim * (2 if rope.query_growth else 1) for rope in set(find(model, RoPE)))
+    return _FLOAT_BYTES * model.max_length * columns
 
 
 def _row_bytes(model: ModelDescription, tp_size: int, block_element_bytes: int) -> int:

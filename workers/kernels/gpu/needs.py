@@ -1,4 +1,4 @@
-"""What the Triton back end needs of a model, a machine and a GPU's memory. It imports neither torch nor Triton."""
+"""What the Triton back end needs of a model and a machine, and its limits. It imports neither torch nor Triton."""
 
 import os
 import shutil
@@ -7,9 +7,6 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from kvcache.dtype import DType
-from kvcache.geometry import PageCost
-from kvcache.slab_size import gpu_slab_overhead
-from workers.batch import MAX_PROMPT_LOGPROB_ROWS
 from workers.model.description import Indexer, ModelDescription, find
 
 MAX_SPLITS = 32
@@ -20,14 +17,6 @@ MAX_GRAPH_ROWS = 1024
 
 MAX_INDEXER_FLOATS = 1 << 25
 """The size of the indexer's buffer of scores. It takes as many rows at a time as fit."""
-
-_CONTEXT_BYTES = 768 << 20
-"""Memory for the CUDA context, the kernels and cuBLAS's workspaces."""
-_NCCL_BYTES = 512 << 20
-_GRAPH_BYTES_PER_LAYER = 128 << 10
-"""What the driver keeps for one layer's launches in one CUDA graph."""
-_SPLIT_BYTES = 96 << 20
-"""The most memory for the softmax states of split-KV decode, on the largest GPUs."""
 
 
 def unmet_need(model: ModelDescription, dtype: DType, capability: tuple[int, int] | None) -> str | None:
@@ -66,35 +55,3 @@ def mixed_graph_rows(running: int, prefill: int) -> list[int]:
 def _sizes_up_to(rows: int, series: tuple[int, ...]) -> list[int]:
     largest = min(rows, MAX_GRAPH_ROWS)
     return [*(size for size in series if size < largest), largest]
-
-
-def runtime_bytes(tp_size: int, cost: PageCost, card: int) -> int:
-    """Estimate what a rank takes of a GPU with `card` bytes, whatever its batches."""
-    return _CONTEXT_BYTES + (_NCCL_BYTES if tp_size > 1 else 0) + gpu_slab_overhead(cost, card)
-
-
-def step_bytes(model: ModelDescription, *, dtype: DType, running: int, prefill: int, row_bytes: int) -> int:
-    """Estimate the GPU memory for running and sampling steps. `row_bytes` is the activations of one row.
-
-    The CUDA graphs have a memory pool of their own, so a pass is counted twice: the largest, and the largest graph's.
-    """
-
-    def pass_bytes(rows: int, sampled: int) -> int:
-        logits = sampled * model.vocabulary * (dtype.bytes + 4)  # as the LM head makes them, and in float32
-        return rows * row_bytes + logits + _scratch_bytes(model, running)
-
-    graph_rows = [*decode_graph_rows(running), *mixed_graph_rows(running, prefill)]
-    graphs = pass_bytes(max(graph_rows), sampled=min(running, MAX_GRAPH_ROWS))
-    graphs += len(graph_rows) * len(model.layers) * _GRAPH_BYTES_PER_LAYER
-    scored = min(prefill, MAX_PROMPT_LOGPROB_ROWS)
-    eager = pass_bytes(running + prefill, sampled=running + scored)
-    # The sampler keeps counts for penalties, and log-probabilities take two more copies of their rows.
-    sampler = 4 * model.vocabulary * (running + 2 * max(running, scored))
-    return graphs + eager + sampler
-
-
-def _scratch_bytes(model: ModelDescription, running: int) -> int:
-    """Bound the softmax states of split-KV decode, and the indexer's scores."""
-    state_bytes = max(4 * layer.attention.heads * (layer.attention.head_dim + 4) for layer in model.layers)
-    indexer_bytes = 4 * MAX_INDEXER_FLOATS if any(find(model, Indexer)) else 0
-    return min(running * MAX_SPLITS * state_bytes, _SPLIT_BYTES) + indexer_bytes
