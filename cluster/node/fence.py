@@ -48,8 +48,13 @@ class Fence:
 
 
 def holds_memory(process: psutil.Process) -> bool:
+    """Say whether a process may still hold memory, on the host or on a GPU.
+
+    Linux shows a process as a zombie once its main thread has exited. But it is the last thread to exit that unmaps the
+    memory and closes the GPU's driver, which can take seconds. A zombie's main thread is counted until it is reaped.
+    """
     try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     except psutil.NoSuchProcess:
         return False
 

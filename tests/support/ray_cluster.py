@@ -47,8 +47,10 @@ def family_of(process):
 
 
 def is_running(pid):
+    """Say whether any thread of a process is left. It shows as a zombie as soon as its main thread has exited."""
     with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        process = psutil.Process(pid)
+        return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
     return False
 
 
