@@ -42,6 +42,7 @@ class Device:
     memory: int
     fastest_dtype: DType
     product: str = ""
+    fault: str | None = None  # why nothing can run on it
 
     @property
     def name(self) -> str:
@@ -150,6 +151,10 @@ class NodeReport:
     endings: tuple[EndedGroup, ...] = ()  # repeated until the controller has seen them
     memory: int = 0  # of the host, CPU devices included
     tiers: tuple[Tier, ...] = ()
+
+    def count_usable(self, kind: DeviceKind) -> int:
+        """Count the devices of one kind that have no fault."""
+        return sum(device.kind is kind and not device.fault for device in self.devices)
 
 
 class GroupUsage(NamedTuple):

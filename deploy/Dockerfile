@@ -18,7 +18,8 @@ FROM base AS cuda
 # Triton builds its launchers with a C compiler.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 RUN pip install --constraint /opt/muntin/constraints.txt torch
-# The node supplies the driver and nvidia-smi, which Muntin uses to find its GPUs.
+# The node supplies the driver. `compute` brings libcuda, and `utility` brings NVML, through which Muntin finds its GPUs.
+# This torch is built for CUDA 13, which needs driver 580 or later. On an older one, Muntin says so and leaves them unused.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 FROM ${DEVICE}

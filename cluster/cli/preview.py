@@ -15,7 +15,8 @@ from cluster.control.ledger import Ledger
 from cluster.control.model_record import ModelRecord
 from cluster.hub import resolve
 from cluster.hub_client import unless_stalled
-from cluster.node.devices import DeviceSettings, count_gpus, discover, node_memory
+from cluster.node.devices import DeviceSettings, discover, node_memory
+from cluster.node.nvml import count_gpus
 from cluster.state import Device, Group, GroupState, NodeReport
 from kvcache.dtype import DType
 from workers import cpu_info

@@ -104,7 +104,8 @@ def preview(checked: Json) -> None:
 
 def _device_row(device: Json) -> Row:
     memory = f"{_size(device['used_bytes'])} of {_size(device['memory_bytes'])}"
-    return device["id"], memory, ", ".join(device["models"])
+    fault = device.get("error")  # An older server gives no such field.
+    return device["id"], memory, f"unusable: {fault}" if fault else ", ".join(device["models"])
 
 
 def _event_row(event: Json) -> Row:

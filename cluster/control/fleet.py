@@ -127,8 +127,7 @@ class Fleet:
         total = 0
         for model in self._tiered:
             config = model.config
-            kind = self.kind_for(model)
-            blocks = sum(device.kind is kind for device in node.devices) // config.tensor_parallel_size
+            blocks = node.count_usable(self.kind_for(model)) // config.tensor_parallel_size
             total += (config.host_cache or 0) * min(config.replicas, blocks)
         return total
 
@@ -142,7 +141,10 @@ class Fleet:
         return min(device.memory, shortfall // len(cpus))
 
     def kind_for(self, model: ModelRecord) -> DeviceKind:
-        """Return the kind of device that the model runs on. `auto` means a GPU if the cluster has or can get one."""
+        """Return the kind of device that the model runs on. `auto` means a GPU if the cluster has or can get one.
+
+        A GPU with a fault counts too, so that the fault is reported rather than hidden behind a far slower CPU.
+        """
         if model.config.device != "auto":
             return DeviceKind(model.config.device)
         return DeviceKind.GPU if self.gpu_nodes or self.can_grow_gpus else DeviceKind.CPU
@@ -255,6 +257,7 @@ class Fleet:
             self.hear_from(report.node)
             if any(device.kind is DeviceKind.GPU for device in report.devices):
                 self.gpu_nodes.add(report.node)
+            self._warn_of_faults(report, now)
         loading = {group.spec.id for group in former.groups if group.state is GroupState.LOADING} if former else set()
         for group in report.groups:
             if group.spec.id in loading and group.state is GroupState.READY and (model := self._model_of(group)):
@@ -279,6 +282,11 @@ class Fleet:
             for model in self.models.values():
                 if node in model.hosts:
                     self.touch(model)
+
+    def _warn_of_faults(self, report: NodeReport, now: float) -> None:
+        for fault in dict.fromkeys(device.fault for device in report.devices if device.fault):
+            names = ", ".join(device.name for device in report.devices if device.fault == fault)
+            self.record(now, "warning", None, f"node {report.node[:8]} cannot use {names}: {fault}")
 
     def _node_changed(self, former: NodeReport | None, report: NodeReport | None) -> None:
         before = {outline(group) for group in former.groups} if former else set()

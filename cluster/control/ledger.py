@@ -16,6 +16,9 @@ from cluster.state import Device, Group, GroupState, NodeReport
 from kvcache.host_tier import TierLayout
 from workers.spec import DeviceKind
 
+FAULTS_NAMED = 3
+"""The most faults of devices that one refusal names. The cluster report has them all."""
+
 NodeDevice = tuple[str, Device]
 """A node and one of its devices."""
 
@@ -102,6 +105,27 @@ class Ledger:
     def obstacle(self) -> str:
         """Explain why `place` finds nothing, even if every unpinned group may be evicted."""
         kind = self._kind.upper()
+        faults = "; ".join(self._faults()[:FAULTS_NAMED])
+        if self._has_only_faulty_devices():
+            return f"the cluster has no usable {kind}: {faults}"
+        return f"{self._lack_of_room()}; other {kind}s are unusable: {faults}" if faults else self._lack_of_room()
+
+    def is_hopeless(self) -> bool:
+        """Say whether the model can find no block until someone mends its configuration or the devices."""
+        return self._has_only_faulty_devices() or self.misfit() is not None
+
+    def misfit(self) -> ValueError | None:
+        """Return the error that the model would meet even alone on the largest suitable block, if there is one."""
+        largest = self._largest_slot()
+        memory_plan = self._plan_on(largest.device, 0) if largest else None
+        return memory_plan if isinstance(memory_plan, ValueError) else None
+
+    @property
+    def _demand(self) -> Demand:
+        return Demand(model=self._model.name, tp_size=self._model.config.tensor_parallel_size, bytes_on=self._bytes_on)
+
+    def _lack_of_room(self) -> str:
+        kind = self._kind.upper()
         tp_size = self._model.config.tensor_parallel_size
         rows = self._rows(Displace.ANY, with_taken=True)
         if not rows:
@@ -121,15 +145,13 @@ class Ledger:
         causes += ["other Ray jobs"] if any(node.taken for node in self._fleet.nodes.values()) else []
         return f"no block of {tp_size} {kind} device{'s' * (tp_size > 1)} has room for it beside {' and '.join(causes)}"
 
-    def misfit(self) -> ValueError | None:
-        """Return the error that the model would meet even alone on the largest suitable block, if there is one."""
-        largest = self._largest_slot()
-        memory_plan = self._plan_on(largest.device, 0) if largest else None
-        return memory_plan if isinstance(memory_plan, ValueError) else None
+    def _faults(self) -> list[str]:
+        """List the different faults of the devices of the model's kind."""
+        devices = (device for node in self._fleet.nodes.values() for device in node.devices)
+        return sorted({device.fault for device in devices if device.kind is self._kind and device.fault})
 
-    @property
-    def _demand(self) -> Demand:
-        return Demand(model=self._model.name, tp_size=self._model.config.tensor_parallel_size, bytes_on=self._bytes_on)
+    def _has_only_faulty_devices(self) -> bool:
+        return not any(node.count_usable(self._kind) for node in self._fleet.nodes.values()) and bool(self._faults())
 
     def _largest_slot(self) -> Slot | None:
         rows = self._rows(Displace.ANY, with_taken=True)
@@ -220,7 +242,7 @@ class Ledger:
             return device.memory
         rivals = [model for model in self._fleet.models.values() if self._fleet.kind_for(model) is self._kind]
         pins = [model.config for model in rivals if model.config.pinned]
-        devices = sum(device.kind is self._kind for node in self._fleet.nodes.values() for device in node.devices)
+        devices = sum(node.count_usable(self._kind) for node in self._fleet.nodes.values())
         devices -= sum(pin.replicas * pin.tensor_parallel_size for pin in pins if pin.tensor_parallel_size > 1)
         narrow_pins = sum(pin.replicas for pin in pins if pin.tensor_parallel_size == 1)
         if narrow_pins < devices:

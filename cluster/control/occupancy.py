@@ -73,7 +73,8 @@ def _resident(fleet: Fleet, group: Group, displace: Displace) -> Resident:
 
 
 def _identical_runs(devices: Sequence[Device], kind: DeviceKind) -> Iterator[list[Device]]:
-    """Yield the runs of consecutive, identical devices of one kind."""
-    for (run_kind, _, _), run in groupby(devices, lambda device: (device.kind, device.product, device.memory)):
-        if run_kind is kind:
+    """Yield the runs of consecutive, identical devices of one kind, without those that have a fault."""
+    runs = groupby(devices, lambda device: (device.kind, device.fault, device.product, device.memory))
+    for (run_kind, fault, _, _), run in runs:
+        if run_kind is kind and not fault:
             yield list(run)

@@ -287,7 +287,7 @@ def _without_a_block(
     cause = ledger.obstacle()
     if model.config.pinned and model.failure and model.failure.cause == cause:  # It has been told this already.
         return None
-    return Refuse(model, cause, permanent=ledger.misfit() is not None)
+    return Refuse(model, cause, permanent=ledger.is_hopeless())
 
 
 def _lagging_devices(fleet: Fleet) -> set[NodeDevice]:

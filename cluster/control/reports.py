@@ -169,6 +169,7 @@ def _devices(fleet: Fleet, node: NodeReport) -> list[Json]:
             "memory_bytes": device.memory,
             "used_bytes": fleet.set_aside(node, device),
             "models": [],
+            "error": device.fault,
         }
         for device in node.devices
     }

@@ -43,8 +43,9 @@ function node(heading, devices, groups) {
       styled(el("div", "pane"), { "grid-area": `1 / ${index + 1} / ${rows + 2}` }),
       styled(el("div", "device", label, el("div", "meter", ...parts)), { "grid-area": `1 / ${index + 1}` }),
     );
-    if (!own.length) grid.append(styled(el("div", "vacant", "free"), { "grid-area": `2 / ${index + 1}` }));
+    if (!own.length) grid.append(styled(el("div", "vacant", device.error ? "unusable" : "free"), { "grid-area": `2 / ${index + 1}` }));
   });
   grid.append(...bars);
-  return el("div", "node", el("p", "hint", heading), el("div", "scroll", grid));
+  const faults = [...new Set(devices.map((device) => device.error).filter(Boolean))].map((fault) => el("p", "hint", fault));
+  return el("div", "node", el("p", "hint", heading), ...faults, el("div", "scroll", grid));
 }

@@ -3,13 +3,14 @@
 import logging
 import math
 import os
-import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
+from cluster.node.cuda_support import cuda_fault
+from cluster.node.nvml import read_gpu
 from cluster.state import Device
 from kvcache.dtype import DType
 from workers import cpu_info
@@ -39,7 +40,9 @@ def discover(resources: Mapping[str, float], settings: DeviceSettings) -> Hardwa
     cpus = resources.get("CPU", 0)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     cards = tuple(visible.split(",") if visible else map(str, range(gpus)))[:gpus]
-    measured = [_gpu(index, card) for index, card in enumerate(cards)]
+    measured = [read_gpu(index, card) for index, card in enumerate(cards)]
+    if measured and (fault := cuda_fault()):
+        measured = [replace(gpu, fault=fault) for gpu in measured]
     seats = {gpu: Seat(DeviceKind.GPU, gpu.index) for gpu in _levelled(measured)}
 
     count = (settings.cpu_devices or (0 if gpus else 1)) if cpus else 0
@@ -60,17 +63,6 @@ def discover(resources: Mapping[str, float], settings: DeviceSettings) -> Hardwa
     # Ray takes whole numbers of CPUs, or a fraction of one in steps of 0.0001.
     cpus_per_device = math.floor(claim) or max(1, math.floor(claim * 10_000)) / 10_000
     return Hardware(devices=tuple(seats), seats=seats, cards=cards, cpus_per_device=cpus_per_device)
-
-
-def count_gpus() -> int:
-    """Count this machine's GPUs as Ray would."""
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=True, timeout=30).stdout
-    except (OSError, subprocess.SubprocessError):
-        return 0
-    cards = len(listing.splitlines())
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return cards if visible is None else min(cards, len(list(filter(None, visible.split(",")))))
 
 
 def node_memory() -> int:
@@ -96,15 +88,3 @@ def _levelled(gpus: Sequence[Device]) -> list[Device]:
         near = (other for other in levelled if other.product == gpu.product and other.memory >= _NEARLY * gpu.memory)
         levelled.append(replace(gpu, memory=next(near, gpu).memory))
     return sorted(levelled, key=lambda gpu: gpu.index)
-
-
-def _gpu(index: int, card: str) -> Device:
-    """Describe a card by the memory that is free now. One that the driver does not know gets none, and stays unused."""
-    query = ["nvidia-smi", f"--id={card}", "--query-gpu=name,memory.free,compute_cap", "--format=csv,noheader,nounits"]
-    try:
-        answer = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout
-        product, mebibytes, capability = (part.strip() for part in answer.rsplit(",", 2))
-        dtype = DType.BFLOAT16 if float(capability) >= 8 else DType.FLOAT16
-        return Device(DeviceKind.GPU, index, memory=int(mebibytes) << 20, fastest_dtype=dtype, product=product)
-    except (OSError, ValueError, subprocess.SubprocessError):
-        return Device(DeviceKind.GPU, index, memory=0, fastest_dtype=DType.FLOAT16, product="unknown to nvidia-smi")

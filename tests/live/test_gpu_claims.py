@@ -1,11 +1,11 @@
-"""Logical GPUs: Ray believes in four cards, and a stand-in for nvidia-smi describes them."""
+"""Logical GPUs: Ray believes in four cards, and a stand-in for the driver describes them."""
 
 import json
-import os
 
 import pytest
 
 from tests.support.client import wait_for
+from tests.support.nvml import Card, driver
 from tests.support.ray_cluster import kill_family
 
 SCRIPT = """
@@ -81,10 +81,9 @@ print(json.dumps({
 def test_each_rank_gets_the_card_that_the_ledger_names_and_no_other_job_can(ray, tiny, tmp_path, monkeypatch):
     ray.delete_application()
     wait_for(lambda: "ControllerActor" not in {actor["class_name"] for actor in ray.actors()}, pause=0.5)
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'Logical GPU, 16384, 8.0'\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setitem(ray.env, "PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setitem(ray.env, "CUDA_VISIBLE_DEVICES", "7,5,3,1")
+    cards = driver(tmp_path, [Card(1024), Card(16_384)] * 4) | {"CUDA_VISIBLE_DEVICES": "7,5,3,1"}
+    for name, value in cards.items():
+        monkeypatch.setitem(ray.env, name, value)
     ray.add_node(cpus=1, gpus=4)
     try:
         seen = json.loads(ray.job(f"NOTES, MODEL = {str(tmp_path)!r}, {str(tiny('llama'))!r}\n{SCRIPT}"))

@@ -1,21 +1,18 @@
 """The whole server on a logical GPU, whose kernels run in Triton's interpreter."""
 
-import os
-
 import pytest
 
 from tests.support import oracle
 from tests.support.models import tokens
+from tests.support.nvml import Card, driver
 from tests.support.ray_cluster import ray_cluster
 
 
 @pytest.mark.slow
 def test_a_model_is_sized_for_a_gpu_served_on_triton_and_rebuilt(tiny, tmp_path):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'Logical GPU, 4096, 8.0'\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
     folder, prompt = tiny("gemma3"), tokens(50, seed=0)
     model = {"name": "m", "model": str(folder), "dtype": "float32", "max_model_len": 256, "pinned": True}
-    with ray_cluster(PATH=f"{tmp_path}:{os.environ['PATH']}", TRITON_INTERPRET="1") as ray:
+    with ray_cluster(**driver(tmp_path, [Card(4096)]), TRITON_INTERPRET="1") as ray:
         ray.add_node(cpus=1, gpus=1)
         client = ray.deploy({"models": [model]})
         (card,) = (device for device in client.get("/v1/cluster")["devices"] if device["models"])
