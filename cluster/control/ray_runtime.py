@@ -16,6 +16,7 @@ from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayError, Ra
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster import hub
+from cluster.control.autoscaler_config import autoscaler_offers_gpus
 from cluster.control.runtime import ActorGone, Census, NoAnswer
 from cluster.controller_record import ControllerRecord
 from cluster.hub_client import unless_stalled
@@ -125,14 +126,7 @@ async def _ask_head(question: Callable[[], T]) -> T:
 def _census() -> Census:
     alive = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     has_gpus = {node: bool(has.get("GPU")) for node, has in alive.items() if has.get("CPU") or has.get("GPU")}
-    return Census(has_gpus=has_gpus, can_grow_gpus=_autoscaler_offers_gpus())
-
-
-def _autoscaler_offers_gpus() -> bool:
-    """Say whether the autoscaler can add a node with GPUs. Ray has no public way to ask."""
-    config = ray._private.state.state.get_cluster_config()
-    node_types = config.node_group_configs if config else []
-    return any(node_type.resources.get("GPU") and node_type.max_count for node_type in node_types)
+    return Census(has_gpus=has_gpus, can_grow_gpus=autoscaler_offers_gpus())
 
 
 def _is_deployed(app: str) -> bool:

@@ -148,7 +148,24 @@ class Reconciler:
         self._fleet.fail(model, cause_of(error), self._runtime.now(), permanent=is_permanent(error))
 
     def _unmet_demand(self) -> list[dict[str, float]]:
-        """Return what to ask of Ray's autoscaler while a pinned group has no room.
+        """Return what to ask of Ray's autoscaler."""
+        bundles = self._demand_of_pins()
+        return bundles if any("GPU" in bundle for bundle in bundles) else bundles + self._demand_for_a_first_gpu()
+
+    def _demand_for_a_first_gpu(self) -> list[dict[str, float]]:
+        """Ask for one node if a model was refused because the cluster has no GPU at all.
+
+        Unpinned models make room by evicting each other, so they ask for nothing once there is a node to share.
+        """
+        fleet = self._fleet
+        if fleet.gpu_nodes:
+            return []
+        refused = (model for model in fleet.models.values() if model.lacks_room and not model.unloaded)
+        tp_sizes = [model.config.tensor_parallel_size for model in refused if fleet.kind_for(model) is DeviceKind.GPU]
+        return [{"GPU": max(tp_sizes)}] if tp_sizes else []
+
+    def _demand_of_pins(self) -> list[dict[str, float]]:
+        """Ask for more nodes while a pinned group has no room.
 
         That is a bundle for every pinned group, since the autoscaler counts in totals.
         """

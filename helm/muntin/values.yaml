@@ -47,7 +47,8 @@ workers:
     tolerations:
       - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
-# The autoscaler adds workers while a pinned model has no room.
+# The autoscaler adds workers while a pinned model has no room. A GPU group may have `replicas: 0`, and a request for any
+# model that needs a GPU then brings the first one.
 autoscaling:
   enabled: false
   idleTimeoutSeconds: 600

@@ -210,6 +210,18 @@ def test_large_numbers_and_odd_names_arrive_unchanged_and_auto_means_gpu(everyth
 
 
 @needs_helm
+@pytest.mark.parametrize(
+    ("most", "autoscaling", "device"), [(2, True, "gpu"), (0, True, "auto"), (2, False, "auto")], ids=str
+)
+def test_auto_means_gpu_if_a_gpu_group_can_scale_from_zero(most, autoscaling, device):
+    workers = {"gpu": {"enabled": True, "replicas": 0, "maxReplicas": most}}
+    release = Release({"workers": workers, "autoscaling": {"enabled": autoscaling}})
+    assert {model.device for model in parse(release.args).models} == {device}
+    group = release.workers["gpu"]
+    assert (group["replicas"], group["minReplicas"], group["rayStartParams"]["num-gpus"]) == (0, 0, "1")
+
+
+@needs_helm
 def test_a_values_file_saved_on_windows_reads_the_same():
     saved = "\ufeffargs:\r\n  cpu_device_memory: 4 GB\r\n  models:\r\n    - model: ~/tiny\r\n      replicas:\r\n"
     expected = {"cpu_device_memory": 4 * 10**9, "models": [{"model": "~/tiny"}], "wait_for_pinned": True}

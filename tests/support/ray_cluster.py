@@ -89,12 +89,12 @@ class RayCluster:
             timeout=60,
         )
 
-    def start_head(self):
+    def start_head(self, *more_flags):
         ports = {"port": self._gcs_port, "dashboard-port": self._dashboard_port, "ray-client-server-port": free_port()}
         options = ports | {"dashboard-agent-listen-port": 0, "min-worker-port": 0, "max-worker-port": 0}
         options |= {"temp-dir": self.folder / "ray", "num-cpus": 2, "num-gpus": 0, "object-store-memory": STORE_BYTES}
         options |= {"include-log-monitor": False}  # it polls every log file; they are still written
-        flags = (f"--{name}={value}" for name, value in options.items())
+        flags = [*(f"--{name}={value}" for name, value in options.items()), *more_flags]
         return self._start_node(program("ray"), "start", "--head", "--block", "--disable-usage-stats", *flags)
 
     def add_node(self, cpus, gpus=0):
@@ -214,12 +214,12 @@ signal.pause()
 
 
 @contextmanager
-def ray_cluster(proxy_location="Disabled", **env):
+def ray_cluster(proxy_location="Disabled", start=RayCluster.start_head, **env):
     # Ray's socket paths must be short.
     with tempfile.TemporaryDirectory(prefix="mt", dir="/tmp", ignore_cleanup_errors=True) as folder:
         cluster = RayCluster(Path(folder), env, proxy_location)
         try:
-            cluster.start_head()
+            start(cluster)
             yield cluster
         finally:
             for node in reversed(cluster.nodes):

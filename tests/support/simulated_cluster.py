@@ -80,7 +80,8 @@ class SimulatedRuntime:
         pass
 
     def request_resources(self, bundles):
-        pass
+        if not self.crashed:
+            self._world.demand = bundles
 
     async def describe(self, location, revision, seconds):
         await asyncio.sleep(self._world.describe_seconds)
@@ -124,6 +125,7 @@ class World:
         self.calls = Counter()
         self.starts = []  # each group that a node took on, with the time
         self.killed = []  # the agents that the controller ended
+        self.demand = []  # what the autoscaler was last asked for
         self.violations = []
         self.machines = {}
         self._memory = memory

@@ -92,8 +92,8 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
 {{/*
-The Serve config. If any worker group has GPUs, `device: auto` becomes `gpu` here. Otherwise Muntin would place models
-on a CPU worker that happened to join before the first GPU worker.
+The Serve config. If any worker group can have GPUs, `device: auto` becomes `gpu` here. Otherwise Muntin would place
+models on a CPU worker that happened to join first, and would never learn of a GPU group that scales from zero.
 */}}
 {{- define "muntin.serveConfig" -}}
 {{- $args := deepCopy .Values.args }}
