@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support import dashboard
 from tests.support.client import completion, wait_for
 from tests.support.nvml import Card, driver, torch_built_for
 from tests.support.ray_cluster import ray_cluster
@@ -33,3 +34,7 @@ def test_an_old_driver_is_named_wherever_an_operator_looks_and_nothing_is_loaded
         status = ray.run("muntin", "status", "--url", client.url).splitlines()
         (card,) = (line for line in status if "/gpu0" in line)
         assert "unusable" in card and FAULT in card
+        if dashboard.BROWSER:
+            with dashboard.opened(client.url) as page:
+                dashboard.expect(page.locator("#nodes")).to_contain_text(FAULT)
+                dashboard.expect(page.locator(".vacant")).to_have_text("unusable")
