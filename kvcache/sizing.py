@@ -57,7 +57,7 @@ def least_bytes(sizing: Sizing, cost: PageCost, defaults: Defaults) -> int:
 
 
 def halved_limits(sizing: Sizing, limits: Defaults, page_size: int) -> list[Defaults]:
-    """List the ways to halve one of the batch limits that `sizing` leaves open, down to one request and one page."""
+    """List the ways to halve one of the batch limits that `sizing` leaves open, the running requests first."""
     lower = []
     if sizing.max_running_requests is None and limits.max_running_requests > 1:
         lower.append(replace(limits, max_running_requests=limits.max_running_requests // 2))

@@ -29,6 +29,9 @@ BATCH_SHARE = 1 / 3
 SMALL_BATCH_BYTES = 512 << 20
 """Batch limits that cost no more than this are lowered only if the model does not fit otherwise."""
 
+MIN_PREFILL_RATIO = 8
+"""A prefill limit is not halved to fewer tokens than this for each running request, while those can be halved."""
+
 
 def weight_bytes(config: ModelConfig, model: ModelDescription, dtype: DType) -> int:
     """Return the bytes of weights on the fullest of the model's devices."""
@@ -134,7 +137,8 @@ class MemoryPlanner:
         """Ever lower batch limits. Each step halves the defaulted limit that frees more working memory."""
         ladder = [self._defaults]
         while lower := sizing.halved_limits(self._sizing, ladder[-1], self._cost.page_size):
-            ladder.append(min(lower, key=self._working))
+            sound = [each for each in lower if each.max_prefill_length >= MIN_PREFILL_RATIO * each.max_running_requests]
+            ladder.append(min(sound or lower[:1], key=self._working))
         return ladder
 
     def _working(self, limits: Defaults) -> int:

@@ -1,0 +1,117 @@
+"""Defaulted batch limits follow the device."""
+
+import json
+import shutil
+from math import prod
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from typer.testing import CliRunner
+
+from cluster.cli.main import app
+from cluster.config import ModelConfig
+from cluster.control.memory_planner import MemoryPlanner
+from cluster.state import Device
+from kvcache.dtype import DType
+from kvcache.sizing import SizingError
+from tests.support.folders import published
+from workers.model.folder import describe
+from workers.spec import DeviceKind
+
+MIB = 1 << 20
+LLAMA = "meta-llama--Meta-Llama-3.1-8B"
+QWEN = "Qwen--Qwen3-1.7B"
+MODELS = [LLAMA, QWEN, "openai--gpt-oss-20b", "google--gemma-4-26B-A4B", "deepseek-ai--DeepSeek-V4-Flash"]
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    def folder_of(name):
+        folder = tmp_path_factory.mktemp(name)
+        shutil.copy(published() / "configs" / f"{name}_config.json", folder / "config.json")
+        return folder
+
+    return folder_of
+
+
+@pytest.fixture(scope="module")
+def descriptions(folder_of):
+    return {name: describe(folder_of(name)) for name in MODELS}
+
+
+def write_hollow_weights(folder):
+    """Write a sparse file with every tensor that transformers expects of the folder's config."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    header, size = {}, 0
+    for name, weight in model.named_parameters():
+        header[name] = {
+            "dtype": "BF16",
+            "shape": weight.shape,
+            "data_offsets": [size, size := size + 2 * prod(weight.shape)],
+        }
+    text = json.dumps(header).encode()
+    with open(folder / "model.safetensors", "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + size)
+
+
+def plan(model, mebibytes, kind=DeviceKind.GPU, **keys):
+    device = Device(kind, 0, mebibytes * MIB, DType.BFLOAT16)
+    return MemoryPlanner(ModelConfig(model="m", max_model_len=4096, **keys), model, device).plan(device.memory)
+
+
+@pytest.mark.parametrize(("name", "memory"), [(LLAMA, "22500MiB"), (QWEN, "7600MiB")])
+def test_check_accepts_a_model_on_the_card_that_people_run_it_on(tiny, folder_of, name, memory):
+    folder = folder_of(name)
+    shutil.copy(tiny("llama") / "tokenizer.json", folder)
+    write_hollow_weights(folder)
+    flags = ["--gpus", "1", "--gpu-memory", memory, "--max-model-len", "4096", "--json"]
+    result = CliRunner().invoke(app, ["check", str(folder), *flags])
+    (report,) = json.loads(result.stdout)["models"]
+    assert (result.exit_code, report["error"]) == (0, None)
+    assert report["geometry"]["num_pages"] * 16 >= 2 * 4096
+
+
+@settings(max_examples=40)
+@given(name=st.sampled_from(MODELS), kind=st.sampled_from(DeviceKind), precision=st.integers(0, 16).map(lambda n: 2**n))
+def test_defaults_fit_wherever_the_smallest_limits_do(descriptions, name, kind, precision):
+    def fits_with_the_smallest_limits(mebibytes):
+        try:
+            return bool(plan(model, mebibytes, kind, max_running_requests=1, max_prefill_length=model.page_size))
+        except SizingError:
+            return False
+
+    model = descriptions[name]
+    too_little, enough = 0, 1 << 20
+    while enough - too_little > precision:
+        middle = (too_little + enough) // 2
+        too_little, enough = (too_little, middle) if fits_with_the_smallest_limits(middle) else (middle, enough)
+    fitted = plan(model, enough, kind)
+    assert fitted.bytes <= 0.9 * enough * MIB
+    assert fitted.geometry.full_pages * fitted.geometry.page_size >= 4096
+    with pytest.raises(SizingError):
+        plan(model, too_little, kind)
+
+
+def test_a_large_card_keeps_the_full_limits_and_a_small_one_gives_most_of_its_room_to_the_cache(descriptions):
+    large, small = (plan(descriptions[LLAMA], mebibytes) for mebibytes in (81_000, 22_500))
+    assert (large.geometry.max_running_requests, large.geometry.requested_prefill) == (256, 8192)
+    assert 32 <= small.geometry.max_running_requests < 256 and 512 <= small.geometry.requested_prefill < 8192
+    assert small.resizable_bytes > 0.4 * (0.9 * 22_500 * MIB - small.weight_bytes)
+
+
+def test_a_given_limit_is_never_lowered_and_a_refusal_names_it(descriptions):
+    assert plan(descriptions[LLAMA], 22_500, max_running_requests=256).geometry.max_running_requests == 256
+    with pytest.raises(SizingError, match=r"or lower max_prefill_length$"):
+        plan(descriptions[LLAMA], 22_500, max_prefill_length=65_536)
+
+
+def test_half_precision_is_charged_less_than_float32(descriptions):
+    limits = {"max_running_requests": 64, "max_prefill_length": 8192}
+    half, full = (plan(descriptions[QWEN], 81_000, dtype=dtype, **limits) for dtype in ("bfloat16", "float32"))
+    gate_and_up = 8192 * 2 * 6144  # elements
+    assert full.working_bytes - half.working_bytes >= 2 * gate_and_up
