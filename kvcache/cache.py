@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from operator import add, gt
 
 import numpy as np
 from numpy.typing import NDArray
@@ -158,8 +159,7 @@ class HybridKVCache:
         after = sequence.computed // self.page_size
         if after == before:
             return
-        for _ in range(before, after):
-            self._share_next_page(sequence)
+        self._share_pages(sequence, stop=after)
         if self._retentions:
             self._keep_passed_resume_points(sequence, before, after)
         for retention in self._retentions:
@@ -247,36 +247,44 @@ class HybridKVCache:
         """
         locked = self._locked()
         limits = self.limits.pages
-        if not newcomer and any(count > limit for count, limit in zip(locked, limits, strict=True)):
+        if not newcomer and any(map(gt, locked, limits)):
             limits = self.geometry.pages
-        return all(count + more <= limit for count, more, limit in zip(locked, needed, limits, strict=True))
+        return not any(map(gt, map(add, locked, needed), limits))
 
     def _make_free(self, needed: Sequence[int]) -> None:
         """Evict until each pool has that many free pages. The full pool goes first, since that frees partners too."""
         for index, pool in enumerate(self.pools.all):
             self.evict(index, needed[index] - pool.free)
 
-    def _share_next_page(self, sequence: PagedSequence) -> None:
-        """Enter a sequence's next whole page into the prefix tree."""
+    def _share_pages(self, sequence: PagedSequence, stop: int) -> None:
+        """Enter a sequence's whole pages into the prefix tree, up to `stop`."""
+        while node := self._tree.find(key := sequence.key(sequence.nodes, self.page_size)):
+            self._take_cached_copy(sequence, node)
+            if len(sequence.nodes) == stop:
+                return
+        first = len(sequence.nodes)
+        added = [self._tree.insert(key, sequence.pages[first])]
+        if later_pages := sequence.pages[first + 1 : stop]:  # Below a new page, nothing can be cached.
+            tokens = sequence.tokens[(first + 1) * self.page_size : stop * self.page_size]
+            added += self._tree.insert_below(added[0], tokens.tobytes(), later_pages)
+        for retention in self._retentions:
+            retention.adopt(added)
+        sequence.nodes += added
+
+    def _take_cached_copy(self, sequence: PagedSequence, node: TreeNode) -> None:
+        """Give up a sequence's recomputed next page for the tree's copy, which gets back any partner that it lost."""
         index = len(sequence.nodes)
         own_page = sequence.pages[index]
-        key = sequence.key(sequence.nodes, self.page_size)
-        node = self._tree.find(key)
-        if node is None:
-            node = self._tree.insert(key, own_page)
-            for retention in self._retentions:
-                retention.adopt(node)
-        else:  # The page was recomputed. The tree's copy stays, and gets back any partner that it had lost.
-            self._tree.lock([node])
-            for retention in self._retentions:
-                if retention.pool.is_paired(node.page):
-                    retention.lock([node])
-                else:
-                    retention.pool.pair(node.page, retention.pool.unpair(own_page))
-                    retention.adopt(node)
-            self.pools.free([own_page])
-            sequence.pages[index] = node.page
-            sequence.sent_pages = min(sequence.sent_pages, index)
+        self._tree.lock([node])
+        for retention in self._retentions:
+            if retention.pool.is_paired(node.page):
+                retention.lock([node])
+            else:
+                retention.pool.pair(node.page, retention.pool.unpair(own_page))
+                retention.adopt([node])
+        self.pools.free([own_page])
+        sequence.pages[index] = node.page
+        sequence.sent_pages = min(sequence.sent_pages, index)
         sequence.nodes.append(node)
 
     def _keep_passed_resume_points(self, sequence: PagedSequence, before: int, after: int) -> None:

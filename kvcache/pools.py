@@ -56,17 +56,19 @@ class PagePool:
     def take(self, count: int) -> list[int]:
         if count > len(self._free):
             raise OutOfPages(f"{count} pages wanted, {len(self._free)} free")
-        pages = [self._free.pop() for _ in range(count)]
+        pages = self._free[: -count - 1 : -1]
+        del self._free[len(self._free) - count :]
         for page in pages:
             self._taken[page] = True
         return pages
 
-    def retire(self, page: int) -> None:
-        """Give a page back. It can be taken again after the next `flush`."""
-        if not self._taken[page]:
-            raise PageError(f"page {page} is already free")
-        self._taken[page] = False
-        self._retired.append(int(page))
+    def retire(self, pages: Sequence[int]) -> None:
+        """Give pages back. They can be taken again after the next `flush`."""
+        for page in pages:
+            if not self._taken[page]:
+                raise PageError(f"page {page} is already free")
+            self._taken[page] = False
+        self._retired += map(int, pages)
 
     def flush(self) -> None:
         if self._retired:
@@ -129,23 +131,20 @@ class PageAllocator:
                 pool.partner_of[page] = partner
         return pages
 
-    def free(self, pages: Iterable[int]) -> None:
+    def free(self, pages: Sequence[int]) -> None:
         """Free full pages, with any partners that they still have."""
-        for page in pages:
-            self.full.retire(page)
-            for pool in self.paired:
-                if pool.is_paired(page):
-                    pool.retire(pool.unpair(page))
+        self.full.retire(pages)
+        for pool in self.paired:
+            pool.retire([pool.unpair(page) for page in pages if pool.is_paired(page)])
         self._flush()
 
     def free_partners(self, pool: PairedPool, full_pages: Iterable[int]) -> None:
         """Free the partners that these full pages have in `pool`. The full pages stay."""
-        self.free_unpaired(pool, map(pool.unpair, full_pages))
+        self.free_unpaired(pool, [pool.unpair(page) for page in full_pages])
 
-    def free_unpaired(self, pool: PairedPool, pages: Iterable[int]) -> None:
+    def free_unpaired(self, pool: PairedPool, pages: Sequence[int]) -> None:
         """Free pages of `pool` that are the partner of no full page."""
-        for page in pages:
-            pool.retire(page)
+        pool.retire(pages)
         self._flush()
 
     def resize(self, sizes: Sequence[int]) -> tuple[Moves, ...]:

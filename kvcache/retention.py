@@ -109,9 +109,9 @@ class WindowRetention:
     def count_unlocked(self, nodes: Iterable[TreeNode]) -> int:
         return sum(node not in self._locks for node in nodes)
 
-    def adopt(self, node: TreeNode) -> None:
-        """Start to track a node that has just been given a page. The caller holds its first lock."""
-        self._locks[node] = 1
+    def adopt(self, nodes: Iterable[TreeNode]) -> None:
+        """Start to track nodes that have just been given their pages. The caller holds their first locks."""
+        self._locks.update(dict.fromkeys(nodes, 1))
 
     def lock(self, nodes: Iterable[TreeNode]) -> None:
         for node in nodes:

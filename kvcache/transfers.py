@@ -252,7 +252,7 @@ class TieredKVCache(HybridKVCache):
                 self.pools.free_unpaired(retention.pool, [page])
             else:
                 retention.pool.pair(node.page, page)
-                retention.adopt(node)
+                retention.adopt([node])
         if window := retention.window_of(path):
             retention.keep(window, worth=len(path))
         retention.unlock(window)

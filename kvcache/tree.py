@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 Key = tuple["TreeNode | str", bytes]
 """A page's parent (for a first page, the cache salt) and its tokens. Keys are compared exactly, so none collide."""
@@ -37,6 +38,16 @@ class PrefixTree:
         node = self._nodes[key] = TreeNode(key, page, locks=1)
         return node
 
+    def insert_below(self, parent: TreeNode, tokens: bytes, pages: Sequence[int]) -> list[TreeNode]:
+        """Add a run of pages, which share out `tokens` evenly, below a locked node that has no children."""
+        size = len(tokens) // len(pages)
+        nodes = []
+        for start, page in zip(range(0, len(tokens), size), pages, strict=True):
+            key = parent, tokens[start : start + size]
+            parent = self._nodes[key] = TreeNode(key, page, 1)
+            nodes.append(parent)
+        return nodes
+
     def lock(self, path: Sequence[TreeNode]) -> None:
         for node in path:
             if not node.locks:
@@ -57,7 +68,7 @@ class PrefixTree:
 
     def evict(self, count: int) -> list[TreeNode]:
         """Remove the coldest unlocked nodes, leaves first."""
-        nodes = [self._unlocked.popitem(last=False)[0] for _ in range(count)]
+        nodes = list(islice(self._unlocked, count))
         for node in nodes:
-            del self._nodes[node.key]
+            del self._unlocked[node], self._nodes[node.key]
         return nodes

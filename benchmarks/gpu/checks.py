@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from benchmarks.gpu.jobs import Job
 from tests.gpu import on_card, rig, serving
 from tests.gpu.cases import CASES
 from tests.support.models import TINY, write_tiny
+from tests.support.turmoil import check_replies_in_turmoil
 
 
 def jobs() -> Iterator[Job]:
@@ -23,6 +25,8 @@ def jobs() -> Iterator[Job]:
         return Job(f"check engine {name}", partial(_with_tiny_model, partial(check, **options), family))
 
     yield engine(f"accuracy in {dtypes[-1]}", serving.check_accuracy, "qwen3", dtype=dtypes[-1])
+    for family in ("llama", "gemma3", "gpt_oss"):
+        yield engine(f"{family} with overlap in turmoil", _in_turmoil, family)
     for family in ("gemma3", "gpt_oss", "deepseek_v4"):
         yield engine(f"{family} waits only for tokens", serving.check_that_only_the_fetch_waits, family)
     if card.IS_REAL:
@@ -49,3 +53,11 @@ def _with_tiny_model(check: Callable[[Path], None], family: str) -> None:
 def _across_a_rebuild(folder: Path, tp_size: int) -> None:
     with serving.on_triton(folder, tp_size=tp_size) as engine:
         serving.check_across_a_rebuild(engine, folder)
+
+
+def _in_turmoil(folder: Path) -> None:
+    with serving.on_triton(folder) as engine:
+        for seed in range(card.size(8, 1)):
+            check_replies_in_turmoil(
+                engine, folder, seed, reply=card.size(20, 4), grammars=bool(find_spec("llguidance"))
+            )

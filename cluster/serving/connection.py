@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+from array import array
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
+from dataclasses import replace
 
 from ray.exceptions import RayError
 
@@ -66,8 +68,9 @@ class GroupConnection:
     async def stream(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
         """Send the request and yield its outputs. Call `open` first. Closing the generator early cancels it."""
         assert self._client
+        packed = replace(request, prompt=array("i", request.prompt))  # The engine then copies it in one piece.
         try:
-            async with aclosing(self._client.stream(request)) as outputs:
+            async with aclosing(self._client.stream(packed)) as outputs:
                 async for output in outputs:
                     yield output
                     if output.finish:

@@ -34,11 +34,12 @@ class CacheMachine(RuleBasedStateMachine):
     def watch(self, index, pool):
         retire = pool.retire
 
-        def retire_and_wipe(page):
-            retire(page)
-            self.freed[index].append(page)
-            for slot in range(self.size):
-                self.slots.pop((index, page, slot), None)
+        def retire_and_wipe(pages):
+            retire(pages)
+            self.freed[index] += pages
+            for page in pages:
+                for slot in range(self.size):
+                    self.slots.pop((index, page, slot), None)
 
         pool.retire = retire_and_wipe
 

@@ -60,10 +60,11 @@ class TransferMachine(RuleBasedStateMachine):
     def watch(self, pool, pages):
         retire, group = pages.retire, self.group
 
-        def retire_and_wipe(page):
-            assert not any((pool, page) in copy.pages for copy in group.copies), "a page was freed under a transfer"
-            group.pages.pop((pool, page), None)
-            retire(page)
+        def retire_and_wipe(freed):
+            for page in freed:
+                assert not any((pool, page) in copy.pages for copy in group.copies), "a page was freed under a transfer"
+                group.pages.pop((pool, page), None)
+            retire(freed)
 
         pages.retire = retire_and_wipe
 

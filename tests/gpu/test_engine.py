@@ -16,7 +16,9 @@ from tests.support.cases import sampled
 from tests.support.engines import generate, generate_and_check
 from tests.support.models import TINY, tokens
 from tests.support.quantised import write_quantised
-from workers.messages import FinishReason
+from tests.support.stand_in_card import StandInCard
+from tests.support.turmoil import check_replies_in_turmoil
+from workers.messages import FinishReason, Request
 
 GPUS = torch.cuda.device_count()
 with_graphs = nullcontext if GPUS else recorded_graphs
@@ -26,6 +28,30 @@ with_graphs = nullcontext if GPUS else recorded_graphs
 def test_a_family_matches_transformers_across_a_rebuild(tiny, family):
     with with_graphs(), on_triton(tiny(family)) as engine:
         check_across_a_rebuild(engine, tiny(family))
+
+
+@pytest.mark.parametrize(
+    ("family", "tp_size"), sampled([("llama", 1), ("gemma3", 1), ("gpt_oss", 1), ("llama", 2)], [("llama", 1)])
+)
+def test_overlapped_replies_match_transformers_through_stops_cancellation_preemption_and_rebuilds(
+    tiny, family, tp_size
+):
+    if 0 < GPUS < tp_size:
+        pytest.skip("needs two GPUs, or none")
+    with on_triton(tiny(family), tp_size=tp_size) as engine:
+        assert engine.overlaps and check_replies_in_turmoil(engine, tiny(family), seed=0)
+
+
+@pytest.mark.skipif(GPUS > 0, reason="the stand-in card needs the interpreter")
+def test_short_steps_replay_a_graph_with_or_without_prompt_tokens(tiny):
+    limits = {"max_running_requests": 16, "max_prefill_length": 2048, "max_model_len": 2048}
+    with StandInCard(lambda rows: 0).installed() as card, on_triton(tiny("llama"), **limits) as engine:
+        for number, length in enumerate([700, 3, 1, 129, 40, 1000]):
+            engine.scheduler.add(Request(str(number), tokens(length, seed=number), 20))
+            engine.step()
+        assert card.steps == {"graph": 6}
+        generate(engine, [tokens(1500, seed=9)], 1)
+        assert card.steps["eager"] == 1
 
 
 @pytest.mark.skipif(GPUS == 1, reason="needs two GPUs, or none")

@@ -78,9 +78,10 @@ def _prompt_logprob_rows(token_counts: TokenCounts) -> dict[RequestState, range]
     scored = {}
     first_row = 0
     for state, count in token_counts.items():
-        start = state.unscored.start - state.computed
-        stop = min(state.unscored.stop - state.computed, count)
-        if start < stop:
-            scored[state] = range(first_row + start, first_row + stop)
+        if state.unscored:
+            start = state.unscored.start - state.computed
+            stop = min(state.unscored.stop - state.computed, count)
+            if start < stop:
+                scored[state] = range(first_row + start, first_row + stop)
         first_row += count
     return scored

@@ -7,8 +7,13 @@ along the cumulative distribution would not have the second property: there, eve
 of all later tokens.
 """
 
+from collections.abc import Iterable
 from hashlib import blake2b
+from itertools import starmap
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 WORD = 0xFFFFFFFF
 
@@ -18,7 +23,16 @@ NOT_FINITE = -1
 
 def sample_key(seed: int, position: int) -> int:
     """Return the 63-bit key for sampling the token at `position`."""
-    return int.from_bytes(blake2b(b"%d %d" % (seed, position), digest_size=8).digest(), "little") >> 1
+    return int.from_bytes(_digest(seed, position), "little") >> 1
+
+
+def sample_keys(seeds_and_positions: Iterable[tuple[int, int]]) -> NDArray[np.uint64]:
+    """Return many `sample_key`s at once."""
+    return np.frombuffer(b"".join(starmap(_digest, seeds_and_positions)), "<u8") >> np.uint64(1)
+
+
+def _digest(seed: int, position: int) -> bytes:
+    return blake2b(b"%d %d" % (seed, position), digest_size=8).digest()
 
 
 def token_bits(key: int, tokens: Any) -> Any:

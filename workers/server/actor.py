@@ -39,8 +39,11 @@ CHUNKS_PER_SECOND_PER_CORE = 120
 MAX_CHUNKS_PER_SECOND = 4000
 """The streamed chunks that one deployment and one gateway carry with time to spare."""
 
-YOUNG_OBJECTS = 10_000
-"""The allocations between two garbage collections. Python's 700 would start one in every step of a large batch."""
+YOUNG_OBJECTS = 50_000
+"""The growth in objects that starts a garbage collection. At Python's 700, each long prompt's pages would start one."""
+
+GPU_SWITCH_SECONDS = 0.0005
+"""The longest that streaming keeps the GIL from a GPU's engine. Python's 5 ms would be a whole step."""
 
 OFTEN_CALLED: dict[str, Any] = {"max_concurrency": 10_000, "enable_task_events": False}
 """Options for an actor that is polled. Ray's head would otherwise keep a record of every call."""
@@ -136,8 +139,7 @@ class Worker:
             else:
                 self._runner = ModelRunner(spec, PlanChannel(shard, rendezvous))
                 run = self._runner.follow
-            gc.freeze()  # a full collection would otherwise walk all that was loaded between two steps
-            gc.set_threshold(YOUNG_OBJECTS)
+            tune_interpreter(spec.seats[0].kind)
             loaded.set_result(None)
             run()
             self._error = "it lost rank 0"
@@ -154,6 +156,14 @@ def spawn(node_id: str, worker: type = Worker) -> Any:
     on_node = NodeAffinitySchedulingStrategy(node_id, soft=False)
     actor: Any = ray.remote(worker).options(num_cpus=0, num_gpus=0, scheduling_strategy=on_node, **OFTEN_CALLED)
     return actor.remote()
+
+
+def tune_interpreter(kind: DeviceKind) -> None:
+    """Keep Python's own pauses short, once the model is loaded."""
+    gc.freeze()  # a full collection would otherwise walk all that was loaded between two steps
+    gc.set_threshold(YOUNG_OBJECTS)
+    if kind is DeviceKind.GPU:
+        sys.setswitchinterval(GPU_SWITCH_SECONDS)
 
 
 def _import_engine() -> None:

@@ -10,6 +10,9 @@ engine goes on admitting requests and obeying rebuilds.
 
 While the file `joining` exists in `TEST_FAULTS`, a node agent that is starting gets no further.
 
+With `TEST_SECONDS_PER_ROW`, every GPU is a stand-in card that takes that long for each row of a step, and that sticks
+for ever at a step of `STICKING_ROWS`.
+
 A request for `KILLER_PROMPT` kills each group that it runs on.
 """
 
@@ -21,6 +24,7 @@ from importlib.machinery import PathFinder
 
 TOKENS_BEFORE_GATE = 8
 KILLER_PROMPT = [13] * 13
+STICKING_ROWS = 1313
 
 gc.set_threshold(100_000)  # collecting during the imports takes a sixth of each process's start
 
@@ -129,6 +133,17 @@ def add_killer_prompt(module):
     module.EngineService.generate = generate_or_die
 
 
+def add_stand_in_card(module):
+    from tests.support.stand_in_card import StandInCard
+
+    def step_seconds(rows):
+        return float("inf") if rows == STICKING_ROWS else rows * float(os.environ["TEST_SECONDS_PER_ROW"])
+
+    if "TEST_SECONDS_PER_ROW" in os.environ:
+        module.stand_in = StandInCard(step_seconds).installed()
+        module.stand_in.__enter__()
+
+
 PATCHES = {
     "cluster.node.devices": hold_joining_agents,
     "kvcache.slabs": lambda module: add_fault_point(module.KVStorage, "resize", lambda _: "resize"),
@@ -136,6 +151,7 @@ PATCHES = {
         module.RebuildParticipant, "obey", lambda order: order.step.value
     ),
     "workers.engine.scheduler": add_gate,
+    "workers.kernels.gpu.serving": add_stand_in_card,
     "workers.server.service": lambda module: (excuse_held_engines(module), add_killer_prompt(module)),
 }
 

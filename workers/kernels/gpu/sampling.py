@@ -11,10 +11,11 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 
 from workers.kernels.gpu.chip import block_size, cdiv
 from workers.kernels.gpu.ranking import HIGHEST, ordinals, top_k_threshold
-from workers.kernels.noise import NOT_FINITE, WORD, sample_key
+from workers.kernels.noise import NOT_FINITE, WORD, sample_keys
 from workers.kernels.transfer import upload
 from workers.messages import Sampling
 
@@ -137,21 +138,34 @@ def _sample_kernel(
     tl.store(target + tl.program_id(0), tl.where(finite, winner, _NOT_FINITE))
 
 
+def _settings(samplings: Sequence[Sampling], positions: Sequence[int], vocab_size: int) -> NDArray[np.float64]:
+    """Return each row's settings in float64, which holds each 32-bit half of a key exactly."""
+    settings = np.zeros((len(samplings), _SETTINGS.value))  # A greedy row keeps an inverse temperature of 0.
+    rows = [row for row, sampling in enumerate(samplings) if sampling.temperature]
+    if not rows:
+        return settings
+    sampled = [samplings[row] for row in rows]
+    keys = sample_keys((samplings[row].seed, positions[row]) for row in rows)
+    columns = (
+        1 / np.clip([sampling.temperature for sampling in sampled], 1e-38, 1e30),
+        [top_k if (top_k := sampling.top_k) and top_k < vocab_size else vocab_size for sampling in sampled],
+        [sampling.top_p for sampling in sampled],
+        [sampling.min_p for sampling in sampled],
+        keys & WORD,
+        keys >> 32,
+    )
+    settings[rows] = np.array(columns, np.float64).T
+    return settings
+
+
 def sample(logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int], target: torch.Tensor) -> None:
     """Sample a token for each row of `logits`, into the start of `target`."""
     count, vocab_size = logits.shape
-    settings = np.zeros((count, _SETTINGS.value))  # float64, which holds each 32-bit half of a key exactly
-    for row, (sampling, position) in enumerate(zip(samplings, positions, strict=True)):
-        if sampling.temperature:  # a greedy row keeps an inverse temperature of 0
-            inv_temperature = min(max(1 / sampling.temperature, 1e-30), 1e38)
-            top_k = min(sampling.top_k or vocab_size, vocab_size)
-            key = sample_key(sampling.seed, position)
-            settings[row] = inv_temperature, top_k, sampling.top_p, sampling.min_p, key & WORD, key >> 32
     _sample_kernel[(count,)](
         target=target,
         logits=logits,
         stride=logits.stride(0),
-        settings=upload(settings, logits.device),
+        settings=upload(_settings(samplings, positions, vocab_size), logits.device),
         VOCAB_SIZE=vocab_size,
         BLOCK=min(block_size(vocab_size), 4096),
         num_warps=16,
