@@ -14,6 +14,8 @@ from torch.profiler import ProfilerActivity, profile
 from triton.testing import do_bench_cudagraph
 
 from tests.gpu import rig
+from workers.kernels.gpu.assembler import prefer_newer_ptxas
+from workers.kernels.gpu.chip import Chip
 from workers.kernels.selection import device_of
 from workers.spec import DeviceKind, Seat
 
@@ -39,6 +41,7 @@ class Trace(NamedTuple):
 
 class Card:
     def __init__(self) -> None:
+        prefer_newer_ptxas(Chip.of(DEVICE))
         self.dtype_name = dtypes()[-1]
         self.dtype = getattr(torch, self.dtype_name)
 

@@ -1,5 +1,9 @@
 """The checks: engines against transformers, kernels against the reference kernels, and what only a card can show."""
 
+import os
+import shutil
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -39,6 +43,15 @@ def jobs() -> Iterator[Job]:
     for dtype in reversed(dtypes):
         for name, case in reversed(CASES.items()):
             yield Job(f"check kernel {name} {dtype}", partial(rig.check, case, getattr(torch, dtype)))
+    if card.IS_REAL and shutil.which("compute-sanitizer"):
+        for name in ("attention-128", "attention-64-window-extras", "compressed-4-indexed-wide", "moe-fp4"):
+            yield Job(f"check sanitised {name} {dtypes[-1]}", partial(_under_compute_sanitizer, name, dtypes[-1]))
+
+
+def _under_compute_sanitizer(case: str, dtype: str) -> None:
+    """Look for stray accesses, which a miscompiled kernel can make even where its results come out right."""
+    command = ["compute-sanitizer", "--error-exitcode=1", sys.executable, "-m", __name__, case, dtype]
+    subprocess.run(command, check=True, env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
 
 def _with_tiny_model(check: Callable[[Path], None], family: str) -> None:
@@ -61,3 +74,7 @@ def _in_turmoil(folder: Path) -> None:
             check_replies_in_turmoil(
                 engine, folder, seed, reply=card.size(20, 4), grammars=bool(find_spec("llguidance"))
             )
+
+
+if __name__ == "__main__":
+    rig.check(CASES[sys.argv[1]], getattr(torch, sys.argv[2]))

@@ -1,6 +1,7 @@
 """Times the kernels at the shapes of real models, beside the card's roofline and PyTorch's fused attention."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -15,11 +16,14 @@ from workers.batch import Batch, PageChanges
 from workers.kernels.gpu import attention, rowwise
 from workers.kernels.gpu.chip import Chip
 from workers.kernels.gpu.device_batch import BatchArrays, DeviceBatch
+from workers.kernels.gpu.graphs import dummy_batch
 from workers.kernels.gpu.pages import DevicePageTables
 from workers.kernels.gpu.sampling import sample
-from workers.kernels.interface import AttentionLayer, Expert, PackedWeights, Weights
+from workers.kernels.hyper_connections import ReadStreams, WeighStreams, WriteStreams
+from workers.kernels.interface import AttentionLayer, Expert, PackedWeights, PenalisedRow, Weights
+from workers.kernels.router import ChooseExperts
 from workers.messages import Sampling
-from workers.model.description import Activation, ActivationKind
+from workers.model.description import Activation, ActivationKind, ScoringFunction
 from workers.model.sharding import HeadShard
 from workers.model.tensors import FP4
 
@@ -36,6 +40,7 @@ def jobs() -> Iterator[Job]:
         name = f"time kernel attention, {heads} heads on {kv_heads} of head_dim {head_dim}"
         yield Job(name, partial(_time_attention, heads=heads, kv_heads=kv_heads, head_dim=head_dim))
     yield Job("time kernel MoE", _time_moe)
+    yield Job("time kernel router, hyper-connections and penalties", _time_fused_kernels)
     yield Job("time kernel norm, activation and sampling", _time_small_kernels)
 
 
@@ -126,6 +131,51 @@ def _time_moe() -> None:
             work = partial(kernels.moe, card.random(rows, width), routes, experts, Activation(ActivationKind.SILU))
             moved_bytes = len(chosen.unique()) * 3 * width * row_bytes
             card.report(f"{label}, {rows:,} rows", card.seconds(work), moved_bytes, flops=24 * rows * width**2)
+
+
+def _time_fused_kernels() -> None:
+    """Each at the size of DeepSeek-V4-Flash, and beside its plain PyTorch form if it has one."""
+    card = Card()
+    kernels = Rig(card.dtype).start()
+    hidden = size(4096, 32)
+    choose = ChooseExperts(
+        top_k=6,
+        scoring_function=ScoringFunction.SQRT_SOFTPLUS,
+        routed_scaling_factor=1.5,
+        correction_bias=card.random(256).float(),
+        expert_scales=None,
+        first_expert=0,
+    )
+    weigh = WeighStreams(
+        streams=4,
+        matrix=card.random(24, 4 * hidden).float() / hidden,
+        scales=card.random(24).float(),
+        bias=card.random(24).float(),
+        norm_epsilon=1e-6,
+        epsilon=1e-6,
+        sinkhorn_iterations=20,
+    )
+
+    def connect(apply: Callable[..., torch.Tensor], streams: torch.Tensor) -> None:
+        weights = apply(weigh, streams)
+        apply(WriteStreams(4), streams, weights, apply(ReadStreams(4), streams, weights))
+
+    def fused(function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
+        return kernels.apply(function, inputs, width=0)
+
+    for rows in (1, 256, 4096) if IS_REAL else (2,):
+        kernels.compile(lambda: torch.empty(0))(dummy_batch(kernels.page_tables, rows=rows, sampled=0))
+        logits, streams = card.random(rows, 256).float(), card.random(rows, 4 * hidden).float()
+        for form, apply in (("fused", fused), ("PyTorch", operator.call)):
+            card.report(f"router, {rows:,} rows, {form}", card.seconds(partial(apply, choose, logits)), logits.nbytes)
+            seconds = card.seconds(partial(connect, apply, streams))
+            card.report(f"hyper-connection, {rows:,} rows, {form}", seconds, 3.5 * streams.nbytes)
+    logits = card.random(size(256, 2), size(129_280, 300)).float()
+    counts = (logits > 2).int() * 2
+    penalised = [PenalisedRow(row, row, Sampling(repetition_penalty=1.1)) for row in range(len(logits))]
+    work = partial(kernels.penalise, logits, counts, penalised)
+    work()
+    card.report(f"penalties, {len(logits)} rows", card.trace(work).seconds_by_kernel.total(), counts.nbytes)
 
 
 def _time_small_kernels() -> None:

@@ -12,7 +12,7 @@ from tests.support.engines import running
 from tests.support.models import tokens
 from tests.support.simulation import Simulation, geometry
 from tests.support.turmoil import check_replies_in_turmoil
-from workers.messages import FinishReason, Request
+from workers.messages import FinishReason, Request, Sampling
 
 
 def overlapping(engine):
@@ -48,6 +48,23 @@ def test_the_host_tier_saves_and_restores_what_overlapping_steps_computed(tiny):
                 for seed in range(3):
                     check_replies_in_turmoil(overlapping(engine), tiny("gemma3"), seed, reply=20)
         assert engine.cache.transfers_ended
+
+
+def test_a_preempted_request_keeps_its_penalties_although_another_had_its_slot(tiny):
+    sampling = Sampling(repetition_penalty=3.0, frequency_penalty=-1.0)
+    first, second = (Request(str(seed), tokens(60, seed), 30, sampling) for seed in range(2))
+    with running(tiny("llama"), max_prefill_length=128) as engine:
+        calm = overlapping(engine).generate([first, second])
+        for request in (first, second):
+            engine.scheduler.add(request)
+        outputs = [output for _ in range(5) for output in engine.step()]
+        slots = [state.slot for state in engine.scheduler.running.values()]
+        engine.scheduler.preempt_newest()
+        engine.scheduler.preempt_newest()
+        engine.scheduler._free_slots[-2:] = slots  # so that they swap
+        outputs += engine.generate([]).values()
+    for name, output in calm.items():
+        assert [token for each in outputs if each.request_id == name for token in each.tokens] == output.tokens
 
 
 def test_a_step_returns_the_tokens_of_the_one_before_and_none_is_run_past_the_last_token(tiny):

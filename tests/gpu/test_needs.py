@@ -1,7 +1,9 @@
-"""When a GPU gets the reference kernels instead, and is told why."""
+"""When a GPU gets the reference kernels instead, and is told why, and which assembler it gets."""
 
 import json
+import os
 import shutil
+from unittest.mock import patch
 
 import pytest
 
@@ -32,3 +34,25 @@ def test_the_first_unmet_need_is_named(tmp_path, monkeypatch, head_dim, dtype, c
     monkeypatch.setattr(shutil, "which", lambda name: None)
     found = unmet_need(describe(tmp_path), DType(dtype), capability)
     assert need in found if need else found is None
+
+
+@pytest.mark.parametrize(
+    ("capability", "torch_cuda", "chosen", "is_newer"),
+    [
+        ((9, 0), "99.0", None, True),
+        ((8, 9), "99.0", None, False),
+        ((9, 0), "11.8", None, False),
+        ((9, 0), "99.0", "/own", False),
+    ],
+)
+def test_hopper_gets_the_newer_assembler_if_the_driver_can_load_its_code(capability, torch_cuda, chosen, is_newer):
+    knobs = pytest.importorskip("triton").knobs
+    from workers.kernels.gpu.assembler import prefer_newer_ptxas
+    from workers.kernels.gpu.chip import Chip
+
+    with (
+        patch.dict(os.environ, {"TRITON_PTXAS_PATH": chosen} if chosen else {}),
+        patch("torch.version.cuda", torch_cuda),
+    ):
+        prefer_newer_ptxas(Chip(capability, sm_count=132))
+        assert os.environ.get("TRITON_PTXAS_PATH") == (knobs.nvidia.ptxas_blackwell.path if is_newer else chosen)

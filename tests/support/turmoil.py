@@ -33,6 +33,7 @@ def requests_of_every_kind(luck, reply, grammars):
         request("cancelled", 5, max_tokens=60),
         request("sampled", 14, sampling=Sampling(0.9, seed=luck.getrandbits(32), logprobs=0)),
         request("penalised", 30, sampling=penalties),
+        request("also penalised", 4, sampling=penalties),  # which may take over the other's slot
         request("stopped", 15, stop_tokens=often, min_tokens=3, max_tokens=60),
         request("one token", 1, max_tokens=1),
         request("scored", 6, score_from=1),

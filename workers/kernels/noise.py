@@ -28,7 +28,8 @@ def sample_key(seed: int, position: int) -> int:
 
 def sample_keys(seeds_and_positions: Iterable[tuple[int, int]]) -> NDArray[np.uint64]:
     """Return many `sample_key`s at once."""
-    return np.frombuffer(b"".join(starmap(_digest, seeds_and_positions)), "<u8") >> np.uint64(1)
+    keys: NDArray[np.uint64] = np.frombuffer(b"".join(starmap(_digest, seeds_and_positions)), "<u8") >> np.uint64(1)
+    return keys
 
 
 def _digest(seed: int, position: int) -> bytes:

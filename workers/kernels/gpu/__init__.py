@@ -5,7 +5,7 @@
 - `router`, `moe`, `rowwise` and `hyper_connections`: the fused MoE, norms, activations and residual connections.
 - `penalties` and `sampling`: the way from logits to tokens.
 - `device_batch`, `pages`, `graphs` and `serving`: attention metadata, page tables, CUDA graphs and the warm-up.
-- `triton_cache`: where compiled kernels are kept.
+- `assembler` and `triton_cache`: what compiles the kernels, and where they are kept.
 
 Each kernel stands beside the function that launches it. A launch may depend on the shapes of tensors but never on their
 values, so nothing here waits for the device and a CUDA graph can replay any of it.

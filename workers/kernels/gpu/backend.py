@@ -9,6 +9,7 @@ from torch.nn import functional
 from workers.batch import Batch
 from workers.distributed.collectives import ProcessGroup
 from workers.kernels.gpu import attention, compressed, heads, hyper_connections, penalties, router, rowwise, sampling
+from workers.kernels.gpu.assembler import prefer_newer_ptxas
 from workers.kernels.gpu.chip import Chip
 from workers.kernels.gpu.device_batch import BatchArrays, DeviceBatch
 from workers.kernels.gpu.graphs import StepGraphs
@@ -41,6 +42,7 @@ class TritonKernels:
     _device_batch: DeviceBatch
 
     def __init__(self, page_tables: DevicePageTables, group: ProcessGroup, dtype: torch.dtype, chip: Chip) -> None:
+        prefer_newer_ptxas(chip)
         self.page_tables = page_tables
         self.graphs: StepGraphs | None = None
         self._group = group
