@@ -83,6 +83,7 @@ async def measure(folder: Path, options: argparse.Namespace) -> None:
         users.start()
         try:
             while len(sent) < 2 * options.reply or engine.cache.usage()[0].free > 4 * PROMPT // 16:
+                assert users.is_alive() and engine_thread.is_alive()
                 await asyncio.sleep(0.1)
             sent.clear()
             card.steps.clear()

@@ -18,6 +18,7 @@ class MemoryPlan:
     weight_bytes: int
     working_bytes: int  # an estimate of one step's activations, logits and scratch space
     geometry: Geometry  # of the KV cache
+    graph_bytes: int = 0  # the part of `working_bytes` that CUDA graphs keep for as long as a replica lives
 
     @property
     def resizable_bytes(self) -> int:

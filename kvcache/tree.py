@@ -69,6 +69,7 @@ class PrefixTree:
     def evict(self, count: int) -> list[TreeNode]:
         """Remove the coldest unlocked nodes, leaves first."""
         nodes = list(islice(self._unlocked, count))
+        assert len(nodes) == count
         for node in nodes:
             del self._unlocked[node], self._nodes[node.key]
         return nodes

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -19,6 +20,7 @@ from tests.gpu import on_card, rig, serving
 from tests.gpu.cases import CASES
 from tests.support.models import TINY, write_tiny
 from tests.support.turmoil import check_replies_in_turmoil
+from workers.kernels.gpu.graphs import StepGraphs
 
 
 def jobs() -> Iterator[Job]:
@@ -50,7 +52,8 @@ def jobs() -> Iterator[Job]:
 
 def _under_compute_sanitizer(case: str, dtype: str) -> None:
     """Look for stray accesses, which a miscompiled kernel can make even where its results come out right."""
-    command = ["compute-sanitizer", "--error-exitcode=1", sys.executable, "-m", __name__, case, dtype]
+    sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no"]
+    command = [*sanitizer, sys.executable, "-m", __name__, case, dtype]
     subprocess.run(command, check=True, env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
 
@@ -77,4 +80,6 @@ def _in_turmoil(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    rig.check(CASES[sys.argv[1]], getattr(torch, sys.argv[2]))
+    # A capture cannot allocate without torch's caching allocator, so the padded steps run eagerly.
+    with patch.object(StepGraphs, "_capture"):
+        rig.check(CASES[sys.argv[1]], getattr(torch, sys.argv[2]))

@@ -189,7 +189,8 @@ def _report_memory(engine: Engine, folder: Path, card: Card) -> None:
     taken = outside_torch + torch.cuda.max_memory_reserved()
     taken -= Shard().weight_bytes(model, DType(card.dtype_name)) + geometry.bytes
     working_memory = GpuWorkingMemory(model, tp_size=1, dtype=DType(card.dtype_name), cost=geometry.cost, card=total)
-    estimate = working_memory.bytes(running=geometry.max_running_requests, prefill=geometry.effective_prefill)
+    limits = {"running": geometry.max_running_requests, "prefill": geometry.effective_prefill}
+    estimate = working_memory.eager_bytes(**limits) + working_memory.graph_bytes(**limits)
     print(f"Working memory: {taken >> 20:,} MiB, {outside_torch >> 20:,} outside torch; {estimate >> 20:,} estimated.")
 
 

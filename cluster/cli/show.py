@@ -21,8 +21,8 @@ _BLANK_ROW = ("", "")
 _MODEL_COLUMNS = ("model", "state", "last used", "replicas")
 _PREFILL_LIMIT_REASONS = {
     "swa_pool": "the window pool lowers it from {requested_prefill_tokens:,}",
-    "requested_and_swa_pool": "as requested, and all that the window pool allows",
-    "requested_limit": "as requested",
+    "requested_and_swa_pool": "max_prefill_length, and all that the window pool allows",
+    "requested_limit": "max_prefill_length",
 }
 
 

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from functools import cache
-from math import ceil
+from functools import cache, cached_property
+from math import ceil, inf
 
 from cluster.control.fleet import Fleet
 from cluster.control.memory_planner import MemoryPlanner
@@ -206,8 +206,32 @@ class Ledger:
         key = device.product, device.memory, pinned  # This is asked for every device, and a `Device` is slow to hash.
         if key not in self._needs:
             memory_plan = self._plan_on(device, pinned)
-            self._needs[key] = memory_plan.bytes if isinstance(memory_plan, MemoryPlan) else None
+            if isinstance(memory_plan, MemoryPlan) and not self._is_cramped(device, pinned):
+                self._needs[key] = memory_plan.bytes
+            else:
+                self._needs[key] = None
         return self._needs[key]
+
+    def _is_cramped(self, device: Device, pinned: int) -> bool:
+        """Say whether the model fits here only with lower batch limits than some other block would allow it."""
+        if self._settled:
+            return False
+        halvings = self._forced_halvings(device, pinned)
+        return halvings > 0 and halvings > self._fewest_halvings
+
+    @cached_property
+    def _fewest_halvings(self) -> float:
+        fitting = (opening for opening in self._openings() if isinstance(self._plan_on(*opening), MemoryPlan))
+        return min((self._forced_halvings(device, pinned) for device, pinned in fitting), default=inf)
+
+    def _forced_halvings(self, device: Device, pinned: int) -> int:
+        return _memory_planner(self._model, device).forced_halvings(self._default_room(device, pinned))
+
+    def _default_room(self, device: Device, pinned: int) -> int:
+        sort = _sort_of(device)
+        if sort not in self._shares:
+            self._shares[sort] = self._pinned_room(_memory_planner(self._model, sort), sort)
+        return min(device.memory - pinned, self._shares[sort])
 
     def _plan_on(self, device: Device, pinned: int) -> MemoryPlan | ValueError:
         key = _sort_of(device), pinned
@@ -220,9 +244,7 @@ class Ledger:
         try:
             planner = _memory_planner(self._model, device)
             if not self._settled:
-                if device not in self._shares:
-                    self._shares[device] = self._pinned_room(planner, device)
-                memory_plan = planner.plan(min(device.memory - pinned, self._shares[device]))
+                memory_plan = planner.plan(self._default_room(device, pinned))
                 if size := self._model.config.host_cache:  # raises if that is too small
                     TierLayout.within(size, memory_plan.geometry.cost, self._model.config.tensor_parallel_size)
                 return memory_plan

@@ -39,11 +39,20 @@ def weight_bytes(config: ModelConfig, model: ModelDescription, dtype: DType) -> 
 
 
 class MemoryPlanner:
-    """Plans one model on one sort of device. It raises a `ValueError` that names the key if that cannot work."""
+    """Plans one model on one sort of device. It raises a `ValueError` that names the key if that cannot work.
+
+    A rebuild passes the present plan's `graph_bytes`, which it cannot free.
+    """
 
     def __init__(
-        self, config: ModelConfig, model: ModelDescription, device: Device, down_to_floor: bool = False
+        self,
+        config: ModelConfig,
+        model: ModelDescription,
+        device: Device,
+        down_to_floor: bool = False,
+        graph_bytes: int = 0,
     ) -> None:
+        self._held_by_graphs = graph_bytes
         self._config = config
         self._device = device
         defaults = DEFAULTS[device.kind]
@@ -93,6 +102,14 @@ class MemoryPlanner:
             self._plans[room] = self._choose_plan(room)
         return self._plans[room]
 
+    def forced_halvings(self, room: int) -> int:
+        """Count how often the defaulted batch limits must be halved for the model to fit in `room` bytes at all."""
+        for halvings, limits in enumerate(self._ladder):
+            with suppress(SizingError):
+                self._plan_with(limits, min(room, self.allowance))
+                return halvings
+        return len(self._ladder)
+
     def fair_share(self, pinned: Sequence["MemoryPlanner"], unpinned: Sequence["MemoryPlanner"]) -> int:
         """Return this pinned model's part of a device that the other `pinned` ones and one of `unpinned` also need.
 
@@ -130,7 +147,13 @@ class MemoryPlanner:
         )
         if settled != limits:  # The window pool has lowered them further, which frees working memory.
             return self._plan_with(settled, room)
-        return MemoryPlan(dtype=self._dtype, weight_bytes=self._weights, working_bytes=working, geometry=geometry)
+        return MemoryPlan(
+            dtype=self._dtype,
+            weight_bytes=self._weights,
+            working_bytes=working,
+            geometry=geometry,
+            graph_bytes=self._graphs(limits),
+        )
 
     @cached_property
     def _ladder(self) -> list[Defaults]:
@@ -142,7 +165,12 @@ class MemoryPlanner:
         return ladder
 
     def _working(self, limits: Defaults) -> int:
-        return self._working_memory.bytes(running=limits.max_running_requests, prefill=limits.max_prefill_length)
+        eager = self._working_memory.eager_bytes(running=limits.max_running_requests, prefill=limits.max_prefill_length)
+        return eager + self._graphs(limits)
+
+    def _graphs(self, limits: Defaults) -> int:
+        new = self._working_memory.graph_bytes(running=limits.max_running_requests, prefill=limits.max_prefill_length)
+        return max(new, self._held_by_graphs)
 
 
 def _fastest_dtype(model: ModelDescription, device: Device) -> DType:

@@ -94,7 +94,7 @@ class Reconciler:
         placement = start.placement
         start.model.shortlist = None
         spec = start.spec(f"g-{secrets.token_hex(4)}")
-        self._nodes.order(StartOrder(spec=spec, victims=placement.victims, why=reports.explain(placement)))
+        self._nodes.order(StartOrder(spec=spec, victims=placement.victims, why=reports.explain(start)))
         if len(self._fleet.groups(start.model)) < start.model.config.replicas:
             self._changed()
 

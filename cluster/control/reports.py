@@ -5,8 +5,10 @@ from typing import Any
 
 from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger, Openings
+from cluster.control.memory_planner import DEFAULTS
 from cluster.control.model_record import ModelRecord
 from cluster.control.placement import Placement
+from cluster.control.planner import StartGroup
 from cluster.control.rebuild.target import config_drift
 from cluster.control.rebuild.transaction import RebuildTransaction
 from cluster.memory_plan import MemoryPlan
@@ -135,8 +137,21 @@ def cache_line(report: Json) -> str:
     return " ".join(f"{key}={value}" for key, value in fields.items())
 
 
-def explain(placement: Placement) -> str:
-    """Say why that block was chosen, for the event log."""
+def explain(start: StartGroup) -> str:
+    """Say why a block was chosen, and which defaulted limits had to be lowered for it, for the event log."""
+    geometry = start.memory_plan.geometry
+    defaults = DEFAULTS[start.placement.slots[0].device.kind]
+    limits = {"max_running_requests": geometry.max_running_requests, "max_prefill_length": geometry.requested_prefill}
+    keys = start.model.rebuilt.keys if start.model.rebuilt else start.model.config
+    lowered = [
+        f"{key} is lowered to {limit:,}"
+        for key, limit in limits.items()
+        if getattr(keys, key) is None and limit < getattr(defaults, key)
+    ]
+    return "; ".join([_explain_block(start.placement), *lowered])
+
+
+def _explain_block(placement: Placement) -> str:
     where = ", ".join(device_id(placement.node, slot.device) for slot in placement.slots)
     if placement.victims:
         victims = ", ".join(f"{victim.model} ({victim.group})" for victim in placement.victims)

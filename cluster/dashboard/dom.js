@@ -39,7 +39,7 @@ export function coloured(element, model) {
 export function prefillReason(report) {
   return {
     swa_pool: `the window pool lowers it from ${number(report.requested_prefill_tokens)}`,
-    requested_and_swa_pool: "as requested, and all that the window pool allows",
-    requested_limit: report.prefill_may_grow ? "the default, which may grow" : "as requested",
+    requested_and_swa_pool: "max_prefill_length, and all that the window pool allows",
+    requested_limit: report.prefill_may_grow ? "the default, which may grow" : "max_prefill_length",
   }[report.prefill_limiting_reason];
 }

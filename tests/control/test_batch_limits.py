@@ -1,7 +1,9 @@
 """Defaulted batch limits follow the device."""
 
 import json
+import re
 import shutil
+from dataclasses import replace
 from math import prod
 
 import pytest
@@ -14,9 +16,12 @@ from typer.testing import CliRunner
 from cluster.cli.main import app
 from cluster.config import ModelConfig
 from cluster.control.memory_planner import MemoryPlanner
-from cluster.state import Device
+from cluster.control.rebuild.target import plan_rebuild
+from cluster.rebuild_request import RebuildRequest
+from cluster.state import Device, NodeReport
 from kvcache.dtype import DType
 from kvcache.sizing import SizingError
+from tests.support.fleet import SOURCE, Stage
 from tests.support.folders import published
 from workers.model.folder import describe
 from workers.spec import DeviceKind
@@ -115,3 +120,61 @@ def test_half_precision_is_charged_less_than_float32(descriptions):
     half, full = (plan(descriptions[QWEN], 81_000, dtype=dtype, **limits) for dtype in ("bfloat16", "float32"))
     gate_and_up = 8192 * 2 * 6144  # elements
     assert full.working_bytes - half.working_bytes >= 2 * gate_and_up
+
+
+def test_capped_logits_are_charged_for_their_copies(descriptions):
+    limits = {"max_running_requests": 256, "max_prefill_length": 16}
+    llama = descriptions[LLAMA]
+    capped, plain = (plan(model, 81_000, **limits) for model in (replace(llama, logit_cap=30), llama))
+    assert capped.working_bytes - plain.working_bytes >= 2 * 4 * 256 * llama.vocabulary
+
+
+def staged(model, models, cards):
+    """Return a cluster with one card of each size in MiB, on nodes that are named after the sizes."""
+    stage = Stage({name: {"max_model_len": 4096} | keys for name, keys in models.items()}, nodes=())
+    for mebibytes in cards:
+        card = Device(DeviceKind.GPU, 0, mebibytes * MIB, DType.BFLOAT16)
+        stage.fleet.update_node(NodeReport(str(mebibytes), 1, (card,)), stage.now)
+    for name in models:
+        stage[name].source = replace(SOURCE, description=model)
+    return stage
+
+
+@pytest.mark.parametrize("cards", [[19_000, 81_000], [81_000, 19_000], [19_000, 20_000, 22_500], [19_000]])
+def test_a_model_takes_no_card_that_would_cramp_it_more_than_another(descriptions, cards):
+    stage = staged(descriptions[LLAMA], {"m": {}}, cards)
+    stage.load("m")
+    assert [group.spec.node for group in stage.groups("m")] == [str(max(cards))]
+
+
+@pytest.mark.parametrize(("pinned", "node"), [(False, "81000"), (True, "19000")])
+def test_a_cramped_card_is_taken_only_where_no_eviction_gives_a_better_one(descriptions, pinned, node):
+    stage = staged(descriptions[LLAMA], {"first": {"pinned": pinned}, "m": {}}, [19_000, 81_000])
+    stage.load("first", "m")
+    assert [group.spec.node for group in stage.groups("m")] == [node]
+    assert bool(stage.groups("first")) == pinned
+
+
+@pytest.mark.parametrize(
+    ("card", "keys", "lowered"),
+    [
+        (81_000, {}, []),
+        (22_500, {}, ["max_running_requests", "max_prefill_length"]),
+        (22_500, {"max_running_requests": 8}, ["max_prefill_length"]),
+    ],
+)
+def test_the_event_of_a_placement_names_each_lowered_default(descriptions, card, keys, lowered):
+    stage = staged(descriptions[LLAMA], {"m": keys}, [card])
+    stage.load("m")
+    (placed,) = (event for event in stage.fleet.events if event.kind == "placed")
+    assert re.findall(r"(\w+) is lowered", placed.message) == lowered
+
+
+def test_a_rebuild_to_a_lower_prefill_limit_frees_nothing_of_the_graphs(descriptions):
+    limits = {"max_running_requests": 64, "max_prefill_length": 960}
+    stage = staged(descriptions[LLAMA], {"m": limits}, [22_500])
+    stage.load("m")
+    _, rebuilt = plan_rebuild(stage.fleet, stage["m"], RebuildRequest("m", "", max_prefill_length=16))
+    fresh = plan(descriptions[LLAMA], 22_500, max_running_requests=64, max_prefill_length=16)
+    gate_and_up = (960 - 16) * 2 * 14_336 * 2  # bytes
+    assert rebuilt.memory_plan.working_bytes - fresh.working_bytes >= gate_and_up

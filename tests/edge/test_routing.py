@@ -54,7 +54,7 @@ class Leader:
         return Entrance(await self.server.listen("127.0.0.1"), WeightsIdentity(self.weights, "here", "v"))
 
     async def _generate(self, request):
-        if request.prompt == KILLER:
+        if list(request.prompt) == KILLER:
             if self.tokens_before_death:
                 yield RequestOutput(request.id, [7] * self.tokens_before_death, [], 0, None)
             self.dead = True

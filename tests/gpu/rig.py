@@ -118,6 +118,8 @@ class Rig:
         for counts in steps:
             results.append(run(self._batch(computed, counts)).clone())
             computed = np.add(computed, counts)
+        if not self._reference:  # Left to the garbage collector, the graphs could be freed during a later capture.
+            self.kernels.graphs.close()
         return torch.cat(results)
 
     def _batch(self, computed, counts):

@@ -1,5 +1,6 @@
 """The whole engine on the Triton back end against transformers: on the GPU if there is one, else in the interpreter."""
 
+import json
 import shutil
 from contextlib import nullcontext
 
@@ -52,6 +53,24 @@ def test_short_steps_replay_a_graph_with_or_without_prompt_tokens(tiny):
         assert card.steps == {"graph": 6}
         generate(engine, [tokens(1500, seed=9)], 1)
         assert card.steps["eager"] == 1
+
+
+@pytest.mark.skipif(GPUS > 0, reason="the stand-in card needs the interpreter")
+def test_a_short_chunk_deep_in_a_prompt_shows_the_watchdog_each_layer(tiny, tmp_path):
+    folder = shutil.copytree(tiny("llama"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 32_768}))
+    limits = {"max_running_requests": 4, "max_prefill_length": 1000, "max_model_len": 32_768, "num_tokens": 32_768}
+    with StandInCard(lambda rows: 0).installed() as card, on_triton(folder, **limits) as engine:
+        engine.scheduler.add(Request("long", tokens(30_000, seed=0), 8))
+        for _ in range(29):
+            engine.step()
+        before = engine.runner.progress
+        engine.step()
+        assert engine.runner.progress - before > config["num_hidden_layers"]
+        card.steps.clear()
+        engine.step()
+        assert card.steps == {"graph": 1}, "decoding keeps its graph"
 
 
 @pytest.mark.skipif(GPUS == 1, reason="needs two GPUs, or none")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from itertools import count
 
 from cluster.config import parse
-from cluster.control import planner
+from cluster.control import planner, reports
 from cluster.control.fleet import Fleet
 from cluster.hub import ModelSource
 from cluster.state import Device, EndedGroup, Group, GroupState, NodeReport
@@ -57,7 +57,7 @@ class Stage:
                         if group.spec.id in {victim.group for victim in placement.victims}:
                             self.end(group)
                     self._report(spec.node, lambda groups, spec=spec: (*groups, Group(spec, GroupState.LOADING)))
-                    self.fleet.placed(spec, placement.victims, "", self.now)
+                    self.fleet.placed(spec, placement.victims, reports.explain(action), self.now)
                     started.append(model.name)
         return started
 

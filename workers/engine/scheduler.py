@@ -33,7 +33,7 @@ OVERTAKING_RATIO = 2
 """A prompt may overtake one that has this many times as many tokens left. From here on, it gains more than it costs."""
 
 SampledToken = tuple[int | None, Logprobs | None]
-"""The token is None if the logits were not finite, or the grammar allowed none."""
+"""A plain tuple, since each step makes hundreds. The token is None if the logits were not finite or all forbidden."""
 
 
 @dataclass(slots=True)

@@ -35,10 +35,13 @@ class CpuWorkingMemory:
         tiles = _FLOAT_BYTES * 8 * MAX_TILE_FLOATS if any(find(model, CompressedAttention)) else 0
         self._fixed = _rope_bytes(model) + tiles
         self._per_row = _row_bytes(model, tp_size, block_element_bytes=_FLOAT_BYTES)
-        self._per_request = 3 * _FLOAT_BYTES * model.vocabulary  # logits, log-probabilities and counts for penalties
+        self._per_request = 2 * _FLOAT_BYTES * model.vocabulary  # logits, and log-probabilities or counts for penalties
 
-    def bytes(self, running: int, prefill: int) -> int:
+    def eager_bytes(self, running: int, prefill: int) -> int:
         return self._fixed + (running + prefill) * self._per_row + running * self._per_request
+
+    def graph_bytes(self, running: int, prefill: int) -> int:
+        return 0
 
 
 class GpuWorkingMemory:
@@ -49,26 +52,36 @@ class GpuWorkingMemory:
         self._fixed = _rope_bytes(model) + _CONTEXT_BYTES + gpu_slab_overhead(cost, card)
         self._fixed += _NCCL_BYTES if tp_size > 1 else 0
         self._per_row = _row_bytes(model, tp_size, block_element_bytes=dtype.bytes)
-        self._per_logit = dtype.bytes + _FLOAT_BYTES  # as the LM head makes it, and as it is sampled
+        self._per_logit = _logit_bytes(model, tp_size, dtype)
         self._page_table = _ADDRESS_BYTES * len(cost.pools) * pages_for(model.max_length, cost.page_size)
         attentions = [layer.attention for layer in model.layers]
         self._split_state = max(_FLOAT_BYTES * each.heads * (each.head_dim + 4) for each in attentions)
         self._indexer_scores = _FLOAT_BYTES * gpu_needs.MAX_INDEXER_FLOATS if any(find(model, Indexer)) else 0
 
-    def bytes(self, running: int, prefill: int) -> int:
-        """Count two passes, the largest and the largest graph's, since the CUDA graphs have a memory pool apart."""
+    def eager_bytes(self, running: int, prefill: int) -> int:
+        """Count all but the CUDA graphs."""
         scored = min(prefill, MAX_PROMPT_LOGPROB_ROWS)
         eager = self._pass_bytes(rows=running + prefill, sampled=running + scored)
-        graph_rows = [*gpu_needs.decode_graph_rows(running), *gpu_needs.mixed_graph_rows(running, prefill)]
-        graphs = self._pass_bytes(rows=max(graph_rows), sampled=min(running, max(graph_rows)))
-        graphs += len(graph_rows) * len(self._model.layers) * _GRAPH_BYTES_PER_LAYER
         # The sampler keeps counts for penalties, and log-probabilities take two more copies of their rows.
         sampler = _FLOAT_BYTES * self._model.vocabulary * (running + 2 * max(running, scored))
-        return self._fixed + running * self._page_table + eager + graphs + sampler
+        return self._fixed + running * self._page_table + eager + sampler
+
+    def graph_bytes(self, running: int, prefill: int) -> int:
+        """Count the graphs themselves, and the memory pool that they share, which holds the largest one's pass."""
+        sizes = [*gpu_needs.decode_graph_rows(running), *gpu_needs.mixed_graph_rows(running, prefill)]
+        pool = self._pass_bytes(rows=max(sizes), sampled=min(running, max(sizes)))
+        return pool + len(sizes) * len(self._model.layers) * _GRAPH_BYTES_PER_LAYER
 
     def _pass_bytes(self, rows: int, sampled: int) -> int:
         scratch = min(sampled * gpu_needs.MAX_SPLITS * self._split_state, _SPLIT_BYTES) + self._indexer_scores
         return rows * self._per_row + sampled * self._model.vocabulary * self._per_logit + scratch
+
+
+def _logit_bytes(model: ModelDescription, tp_size: int, dtype: DType) -> int:
+    """Count the copies of one logit on a GPU, from the LM head to the sampler. Soft-capping makes two, in float32."""
+    in_shard = dtype.bytes + (2 * _FLOAT_BYTES if model.logit_cap else 0)
+    gathered = 2 * (_FLOAT_BYTES if model.logit_cap else dtype.bytes) if tp_size > 1 else 0
+    return -(-in_shard // tp_size) + gathered + _FLOAT_BYTES
 
 
 def _rope_bytes(model: ModelDescription) -> int:

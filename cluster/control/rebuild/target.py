@@ -48,6 +48,7 @@ def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> t
         model=model.source.description,
         device=room.device,
         down_to_floor=down_to_floor,
+        graph_bytes=present.memory_plan.graph_bytes,
     )
     # An explicit `num_tokens` may use all free memory, while a default gets only its share.
     memory_plan = planner.plan(room.free if keys.num_tokens is not None else room.share)

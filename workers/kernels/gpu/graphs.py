@@ -17,6 +17,12 @@ from workers.kernels.gpu.pages import DevicePageTables
 PROMPTS_PER_GRAPH = 8
 """A graph is sure to have room for this many prompts. Room for more would mean more programs that find no work."""
 
+MAX_GRAPH_ATTENTION = 1 << 23
+"""The most pairs of a prompt's token and an earlier one in a graph, where the watchdog sees no progress until the end.
+
+A step with more takes longer than its launches even on the fastest cards, and can take many seconds on the slowest.
+"""
+
 
 def graph_shapes(running: int, prefill: int) -> list[BatchShape]:
     """Return the shapes that get a graph, given the most running requests and the most prompt tokens of a step."""
@@ -63,7 +69,7 @@ class StepGraphs:
         """Run a batch and return its logits, which are valid until the next replay. None means that no graph fits."""
         needed = arrays.shape
         shape = next((shape for shape in self._batches if shape.rows >= needed.rows and shape.holds(needed)), None)
-        if shape is None:
+        if shape is None or _prefill_attention(arrays) > MAX_GRAPH_ATTENTION:
             return None
         self._batches[shape].fill(arrays)
         if self._graphs:
@@ -92,6 +98,11 @@ class StepGraphs:
             with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
                 self._forward(shape)
         torch.cuda.current_stream().wait_stream(stream)
+
+
+def _prefill_attention(arrays: BatchArrays) -> int:
+    first_rows, row_counts = arrays.prefill_tiles.T
+    return int(arrays.positions[first_rows] @ row_counts.astype(np.int64))
 
 
 def dummy_batch(page_tables: DevicePageTables, rows: int, sampled: int) -> Batch:
