@@ -6,6 +6,7 @@ batch taken, with prompts that share nothing, and reads the streams. The KV cach
 
 import argparse
 import asyncio
+import gc
 import json
 import multiprocessing
 import os
@@ -97,6 +98,7 @@ async def measure(folder: Path, options: argparse.Namespace) -> None:
             users.kill()
             service._commands.put(sys.exit)  # This ends only that thread.
             engine_thread.join()
+            gc.unfreeze()  # Otherwise Triton reports the frozen objects as leaks at exit.
     print(f"{len(sizes) / seconds:.0f} steps/s, {requests.mean():.0f} requests decoding in each")
     print(f"{1 - decodes.mean():.0%} of steps have prompt tokens, and {graph_share:.0%} replay a graph")
     print(f"The card is idle {idle:.1%} of the time.")
