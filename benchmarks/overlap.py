@@ -20,6 +20,7 @@ from contextlib import aclosing
 from itertools import count
 from pathlib import Path
 from threading import Thread
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,6 +31,17 @@ from workers.rpc.server import RpcServer
 
 RUNNING = 256
 PROMPT = 8000
+
+
+class Workload(NamedTuple):
+    prefill: int  # max_prefill_length
+    reply: int  # the mean length of a reply, which sets the rate of arrivals
+
+
+WORKLOADS = [
+    Workload(prefill=768, reply=3000),  # Most steps have a chunk of a prompt, and all fit a graph.
+    Workload(prefill=8192, reply=512),  # Every second step has a whole prompt, and is launched kernel by kernel.
+]
 
 
 def send_requests(endpoint: Endpoint, reply: int) -> None:
@@ -53,16 +65,16 @@ def send_requests(endpoint: Endpoint, reply: int) -> None:
     asyncio.run(users())
 
 
-async def measure(folder: Path, options: argparse.Namespace) -> None:
+async def measure(folder: Path, workload: Workload, options: argparse.Namespace) -> None:
     from tests.support.engines import running
     from tests.support.stand_in_card import StandInCard
     from workers.server.actor import MAX_CHUNKS_PER_SECOND, tune_interpreter
     from workers.server.service import EngineService
     from workers.spec import DeviceKind
 
-    longest = -(-(PROMPT + options.reply * 3 // 2) // 16) * 16
+    longest = -(-(PROMPT + workload.reply * 3 // 2) // 16) * 16
     card = StandInCard(lambda rows: options.step_ms / 1000)
-    limits = {"max_running_requests": RUNNING, "max_prefill_length": options.prefill, "max_model_len": longest}
+    limits = {"max_running_requests": RUNNING, "max_prefill_length": workload.prefill, "max_model_len": longest}
     with (
         card.installed(),
         running(folder, kind=DeviceKind.GPU, num_tokens=RUNNING * longest, budget=1 << 40, **limits) as engine,
@@ -80,10 +92,10 @@ async def measure(folder: Path, options: argparse.Namespace) -> None:
         tune_interpreter(DeviceKind.GPU)
         engine_thread = Thread(target=service.run)
         engine_thread.start()
-        users = multiprocessing.get_context("spawn").Process(target=send_requests, args=(endpoint, options.reply))
+        users = multiprocessing.get_context("spawn").Process(target=send_requests, args=(endpoint, workload.reply))
         users.start()
         try:
-            while len(sent) < 2 * options.reply or engine.cache.usage()[0].free > 4 * PROMPT // 16:
+            while len(sent) < 2 * workload.reply or engine.cache.usage()[0].free > 4 * PROMPT // 16:
                 assert users.is_alive() and engine_thread.is_alive()
                 await asyncio.sleep(0.1)
             sent.clear()
@@ -99,19 +111,18 @@ async def measure(folder: Path, options: argparse.Namespace) -> None:
             service._commands.put(sys.exit)  # This ends only that thread.
             engine_thread.join()
             gc.unfreeze()  # Otherwise Triton reports the frozen objects as leaks at exit.
-    print(f"{len(sizes) / seconds:.0f} steps/s, {requests.mean():.0f} requests decoding in each")
-    print(f"{1 - decodes.mean():.0%} of steps have prompt tokens, and {graph_share:.0%} replay a graph")
-    print(f"The card is idle {idle:.1%} of the time.")
+    print(f"  {len(sizes) / seconds:.0f} steps/s, {requests.mean():.0f} requests decoding in each")
+    print(f"  {1 - decodes.mean():.0%} of steps have prompt tokens, and {graph_share:.0%} replay a graph")
+    print(f"  The card is idle {idle:.1%} of the time.")
     for label, chosen in (("A decode step", decodes == 1), ("A step with prompt tokens", decodes == 0)):
         if chosen.any():
-            print(f"{label} sends each rank at most {sizes[chosen].max():,} bytes.")
+            print(f"  {label} sends each rank at most {sizes[chosen].max():,} bytes.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.overlap", description=__doc__)
     parser.add_argument("--step-ms", type=float, default=5, help="the card's time for any step")
-    parser.add_argument("--reply", type=int, default=512, help="the mean length of a reply")
-    parser.add_argument("--prefill", type=int, default=8192, help="max_prefill_length")
+    parser.add_argument("--workload", type=int, nargs=2, metavar=Workload._fields, help="in place of the usual two")
     parser.add_argument("--seconds", type=float, default=20, help="how long to measure")
     parser.add_argument("--sliding-window", action="store_true", help="use a model with a window pool too")
     parser.add_argument("--no-overlap", action="store_true", help="wait for each step before scheduling the next")
@@ -124,7 +135,9 @@ def main() -> None:
         folder = write_tiny("long_gemma3" if options.sliding_window else "llama", Path(name))
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2 * PROMPT}))
-        asyncio.run(measure(folder, options))
+        for workload in [Workload(*options.workload)] if options.workload else WORKLOADS:
+            print(f"Chunks of up to {workload.prefill:,} tokens, and replies of about {workload.reply:,}:", flush=True)
+            asyncio.run(measure(folder, workload, options))
 
 
 if __name__ == "__main__":

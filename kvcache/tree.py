@@ -3,39 +3,54 @@
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 Key = tuple["TreeNode | str", bytes]
 """A page's parent (for a first page, the cache salt) and its tokens. Keys are compared exactly, so none collide."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class TreeNode:
-    key: Key
+    parent: "TreeNode | str"
+    tokens: bytes
     page: int
-    locks: int = 0  # the running requests and transfers whose prefix includes this page
+    locks: int = 1  # the running requests and transfers whose prefix includes this page
+    child: "TreeNode | None" = None  # Any further children are the tree's branches.
 
 
 class PrefixTree:
+    """Nearly every node is an only child, which its parent points to. Only the others cost an entry in a hash table."""
+
     def __init__(self) -> None:
-        self._nodes: dict[Key, TreeNode] = {}
+        self._branches: dict[Key, TreeNode] = {}
         # Unlocked nodes, coldest first. Paths enter from their far end, so a node always stands after its
         # descendants, and the first one is a leaf.
         self._unlocked: OrderedDict[TreeNode, None] = OrderedDict()
 
     def __iter__(self) -> Iterator[TreeNode]:
-        return iter(self._nodes.values())
+        node: TreeNode | None
+        for node in self._branches.values():
+            while node:
+                yield node
+                node = node.child
 
     @property
     def evictable(self) -> int:
         return len(self._unlocked)
 
     def find(self, key: Key) -> TreeNode | None:
-        return self._nodes.get(key)
+        parent, tokens = key
+        if isinstance(parent, TreeNode) and parent.child and parent.child.tokens == tokens:
+            return parent.child
+        return self._branches.get(key)
 
     def insert(self, key: Key, page: int) -> TreeNode:
         """Add a page below a locked parent. The caller holds its first lock."""
-        node = self._nodes[key] = TreeNode(key, page, locks=1)
+        parent, tokens = key
+        node = TreeNode(parent, tokens, page)
+        if isinstance(parent, TreeNode) and not parent.child:
+            parent.child = node
+        else:
+            self._branches[key] = node
         return node
 
     def insert_below(self, parent: TreeNode, tokens: bytes, pages: Sequence[int]) -> list[TreeNode]:
@@ -43,9 +58,9 @@ class PrefixTree:
         size = len(tokens) // len(pages)
         nodes = []
         for start, page in zip(range(0, len(tokens), size), pages, strict=True):
-            key = parent, tokens[start : start + size]
-            parent = self._nodes[key] = TreeNode(key, page, 1)
-            nodes.append(parent)
+            node = parent.child = TreeNode(parent, tokens[start : start + size], page)
+            nodes.append(node)
+            parent = node
         return nodes
 
     def lock(self, path: Sequence[TreeNode]) -> None:
@@ -68,8 +83,12 @@ class PrefixTree:
 
     def evict(self, count: int) -> list[TreeNode]:
         """Remove the coldest unlocked nodes, leaves first."""
-        nodes = list(islice(self._unlocked, count))
-        assert len(nodes) == count
-        for node in nodes:
-            del self._unlocked[node], self._nodes[node.key]
+        nodes = []
+        for _ in range(count):
+            node = self._unlocked.popitem(last=False)[0]
+            if isinstance(parent := node.parent, TreeNode) and parent.child is node:
+                parent.child = None
+            else:
+                del self._branches[parent, node.tokens]
+            nodes.append(node)
         return nodes

@@ -1,3 +1,8 @@
+import pickle
+from dataclasses import fields
+from itertools import pairwise
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -107,6 +112,26 @@ def test_first_and_last_tokens_leave_at_once_and_others_are_gathered_longer_unde
     assert alone[:2] == [[0], [1, 2]]  # A third step could end more than 40 ms after the last chunk.
     assert crowded == [[0], list(range(1, 16)), list(range(16, 31)), list(range(31, 41))]
     assert departures(10, step_seconds=0.2) == [[step] for step in range(41)]  # not two steps, for 0.25 s
+
+
+@pytest.mark.parametrize(("streams", "most"), [(256, 32), (2000, 32), (4000, 63)])
+def test_short_steps_spread_the_streams_chunks_and_keep_every_token_in_order(streams, most):
+    outbox, received, sent_at = Outbox(chunks_per_second=4000), {}, {}
+    for step in range(200):
+        finish = FinishReason.LENGTH if step == 199 else None
+        leaving = outbox.pass_on([RequestOutput(str(i), [step], [], 0, finish) for i in range(streams)], step * 0.005)
+        assert step in (0, 199) or len(leaving) <= most
+        for output in leaving:
+            output.merge_into(received)
+            sent_at.setdefault(output.request_id, []).append(step * 0.005)
+    assert [output.tokens for output in received.values()] == [list(range(200))] * streams
+    for moments in sent_at.values():  # A stream's second chunk waits for its place in the round as well.
+        assert max(later - earlier for earlier, later in pairwise(moments[1:])) <= min(streams / 4000, 0.4) + 1e-9
+
+
+def test_an_output_keeps_every_field_on_its_way_to_another_process():
+    output = RequestOutput(*(field.name for field in fields(RequestOutput)))
+    assert pickle.loads(pickle.dumps(output)) == output
 
 
 def test_a_blocked_request_is_not_matched_again_until_there_could_be_room():

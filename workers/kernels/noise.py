@@ -7,15 +7,11 @@ along the cumulative distribution would not have the second property: there, eve
 of all later tokens.
 """
 
-from collections.abc import Iterable
 from hashlib import blake2b
-from itertools import starmap
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 WORD = 0xFFFFFFFF
+_BLAKE2B = blake2b(digest_size=8)
 
 NOT_FINITE = -1
 """What is sampled from a row whose logits are not finite."""
@@ -23,17 +19,14 @@ NOT_FINITE = -1
 
 def sample_key(seed: int, position: int) -> int:
     """Return the 63-bit key for sampling the token at `position`."""
-    return int.from_bytes(_digest(seed, position), "little") >> 1
+    return int.from_bytes(key_digest(seed, position), "little") >> 1
 
 
-def sample_keys(seeds_and_positions: Iterable[tuple[int, int]]) -> NDArray[np.uint64]:
-    """Return many `sample_key`s at once."""
-    keys: NDArray[np.uint64] = np.frombuffer(b"".join(starmap(_digest, seeds_and_positions)), "<u8") >> np.uint64(1)
-    return keys
-
-
-def _digest(seed: int, position: int) -> bytes:
-    return blake2b(b"%d %d" % (seed, position), digest_size=8).digest()
+def key_digest(seed: int, position: int) -> bytes:
+    """Return the 8 bytes whose upper 63 bits, in little-endian order, are the `sample_key`."""
+    digest = _BLAKE2B.copy()  # This is faster than setting up a new one.
+    digest.update(b"%d %d" % (seed, position))
+    return digest.digest()
 
 
 def token_bits(key: int, tokens: Any) -> Any:

@@ -5,6 +5,7 @@ searched for. Instead, a winner that lies outside the nucleus rules out itself a
 is run again.
 """
 
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 
 from workers.kernels.gpu.chip import block_size, cdiv
 from workers.kernels.gpu.ranking import HIGHEST, ordinals, top_k_threshold
-from workers.kernels.noise import NOT_FINITE, WORD, sample_keys
+from workers.kernels.noise import NOT_FINITE, WORD, key_digest
 from workers.kernels.transfer import upload
 from workers.messages import Sampling
 
@@ -30,6 +31,11 @@ _MIN_P = tl.constexpr(3)
 _KEY_LOW = tl.constexpr(4)
 _KEY_HIGH = tl.constexpr(5)
 _SETTINGS = tl.constexpr(6)
+
+# A row's settings as the host collects them.
+_ROW = struct.Struct("<4d8s")
+_ROW_FIELDS = np.dtype([*((name, "<f8") for name in ("temperature", "top_k", "top_p", "min_p")), ("digest", "<u8")])
+_GREEDY_ROW = bytes(_ROW.size)
 
 
 @triton.jit
@@ -140,22 +146,24 @@ def _sample_kernel(
 
 def _settings(samplings: Sequence[Sampling], positions: Sequence[int], vocab_size: int) -> NDArray[np.float64]:
     """Return each row's settings in float64, which holds each 32-bit half of a key exactly."""
-    settings = np.zeros((len(samplings), _SETTINGS.value))  # A greedy row keeps an inverse temperature of 0.
-    rows = [row for row, sampling in enumerate(samplings) if sampling.temperature]
-    if not rows:
-        return settings
-    sampled = [samplings[row] for row in rows]
-    keys = sample_keys((samplings[row].seed, positions[row]) for row in rows)
+    # This runs for every request in every step, so it reads each of them once and leaves the rest to numpy.
+    packed = [
+        _ROW.pack(each.temperature, each.top_k or vocab_size, each.top_p, each.min_p, key_digest(each.seed, position))
+        if each.temperature
+        else _GREEDY_ROW
+        for each, position in zip(samplings, positions, strict=True)
+    ]
+    rows = np.frombuffer(b"".join(packed), _ROW_FIELDS)
+    keys = rows["digest"] >> np.uint64(1)
     columns = (
-        1 / np.clip([sampling.temperature for sampling in sampled], 1e-38, 1e30),
-        [top_k if (top_k := sampling.top_k) and top_k < vocab_size else vocab_size for sampling in sampled],
-        [sampling.top_p for sampling in sampled],
-        [sampling.min_p for sampling in sampled],
+        np.where(rows["temperature"], 1 / rows["temperature"].clip(1e-38, 1e30), 0),
+        np.minimum(rows["top_k"], vocab_size),
+        rows["top_p"],
+        rows["min_p"],
         keys & WORD,
         keys >> 32,
     )
-    settings[rows] = np.array(columns, np.float64).T
-    return settings
+    return np.stack(columns, axis=1, dtype=np.float64)
 
 
 def sample(logits: torch.Tensor, samplings: Sequence[Sampling], positions: Sequence[int], target: torch.Tensor) -> None:

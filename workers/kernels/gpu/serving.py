@@ -41,6 +41,7 @@ class ServingKernels(TritonKernels):
         shapes = graph_shapes(running=geometry.max_running_requests, prefill=geometry.requested_prefill)
         self.graphs = StepGraphs(partial(self.run, forward), shapes, self.page_tables, self._spec.model.vocabulary)
         run = super().compile(forward)
+        torch.set_num_threads(1)  # The weights are loaded. To wake more threads would only slow a step's small copies.
         if self._device.type == "cuda":
             self.warm_up(run)
             free, _ = torch.cuda.mem_get_info()
