@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Sampling:
     """The sampling parameters of one request."""
 
@@ -30,7 +30,7 @@ class Sampling:
         return not (self.penalised or self.logit_bias or self.logprobs is not None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Request:
     """One sequence to generate, in token ids."""
 
