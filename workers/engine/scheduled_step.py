@@ -13,6 +13,10 @@ from workers.engine.request_state import RequestState
 TokenCounts = dict[RequestState, int]
 """The requests of one step, in order, with the number of tokens that each computes."""
 
+_NO_PAGE_CHANGES = PageChanges(
+    slots=np.zeros(0, np.int32), indices=np.zeros(0, np.int32), ids=np.zeros((1, 0), np.int32)
+)
+
 
 @dataclass(frozen=True)
 class ScheduledStep:
@@ -70,6 +74,8 @@ def _take_page_changes(token_counts: TokenCounts, cache: HybridKVCache) -> PageC
             indices.extend(range(first, stop))
             full_pages += state.pages[first:]
             state.sent_pages = stop
+    if not slots:
+        return _NO_PAGE_CHANGES
     return PageChanges(slots=np.asarray(slots), indices=np.asarray(indices), ids=cache.page_table(full_pages))
 
 

@@ -107,18 +107,22 @@ class Scheduler:
     def commit(self, step: ScheduledStep, samples: Sequence[SampledToken]) -> list[RequestOutput]:
         """Put a step's sampled tokens in place of its placeholders, and end the requests that have finished."""
         outputs = []
-        with self.cache.committing():
-            for state, (token, logprobs) in zip(step.sampled_requests, samples, strict=True):
-                if state.ended:
-                    continue
-                if token is not None:
-                    state.tokens[-1] = token
-                if finish := state.finish_reason(token):
+        finished = []
+        for state, (token, logprobs) in zip(step.sampled_requests, samples, strict=True):
+            if state.ended:
+                continue
+            if token is not None:
+                state.tokens[-1] = token
+            if finish := state.finish_reason(token):
+                finished.append(state)
+            tokens = [] if token is None else [token]
+            scores = [logprobs] if logprobs else []
+            # Keyword arguments would make this line twice as slow, and it runs for every token.
+            outputs.append(RequestOutput(state.request.id, tokens, scores, state.cached_tokens or 0, finish))
+        if finished:
+            with self.cache.committing():
+                for state in finished:
                     self._end(state)
-                tokens = [] if token is None else [token]
-                scores = [logprobs] if logprobs else []
-                # Keyword arguments would make this line twice as slow, and it runs for every token.
-                outputs.append(RequestOutput(state.request.id, tokens, scores, state.cached_tokens or 0, finish))
         return outputs
 
     def preempt_newest(self) -> RequestState:
@@ -134,10 +138,12 @@ class Scheduler:
         if not self._chunk_sizes:
             return self.cache.limits.effective_prefill
         positions = [state.computed for state in self.running.values() if len(state.tokens) - state.computed > 1]
-        if first := self.waiting.first():
+        if self.waiting and (first := self.waiting.first()):
             positions.append(len(first.tokens) - first.uncached)
+        if not positions:  # Every request is decoding.
+            return 0
         alone = len(self.running) + len(self.waiting) == 1
-        wanted = self._chunk_sizes.wanted(position=max(positions, default=0), alone=alone)
+        wanted = self._chunk_sizes.wanted(position=max(positions), alone=alone)
         return self.cache.limits.grown_prefill(wanted)
 
     def _end(self, state: RequestState) -> None:

@@ -93,7 +93,7 @@ class CpuKernels:
     def compile(self, forward: Callable[[], RowBuffer]) -> Callable[[Batch], torch.Tensor]:
         """Record `forward` on the tape, and return the function that replays it."""
         result = forward()
-        logits = result.rows
+        first_logits = cache(lambda count: result.rows[:count])  # Slicing a tensor takes several microseconds.
         warm_up(self._dtype)
         self._program.start(self._dtype, self._threads)
         page_tables = HostPageTables(len(self._storage.layout.pools))
@@ -101,7 +101,7 @@ class CpuKernels:
         def run(batch: HostBatch) -> torch.Tensor:
             if len(batch) <= MAX_ROWS:
                 self._program.run(batch)
-                return logits[: len(batch.sampled)]
+                return first_logits(len(batch.sampled))
             whole = torch.cat([run(part).clone() for part in batch.split(MAX_ROWS)])
             return torch.nn.functional.pad(whole, (0, COLUMNS))[:, : result.width]  # `sample` reads past a row's end
 
