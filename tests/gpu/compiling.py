@@ -19,7 +19,14 @@ from tests.gpu.rig import Rig
 from tests.support.engines import generate, running
 from tests.support.models import tokens
 from workers.kernels.gpu.chip import Chip
+from workers.kernels.gpu.sampling import fill_placeholders
 from workers.spec import DeviceKind
+
+
+def _zero_placeholders(token_ids, sampled):
+    """The kernel only compiles, but the look-ups after it are torch's own, and they refuse a placeholder."""
+    fill_placeholders(token_ids, sampled)
+    token_ids.clamp_(min=0)
 
 
 class Compiler:
@@ -44,6 +51,7 @@ class Compiler:
         self._occasion = "load"
         with (
             patch("workers.engine.model_runner.device_of", return_value=torch.device("cpu")),
+            patch("workers.kernels.gpu.sampling.fill_placeholders", _zero_placeholders),
             patch.object(Chip, "of", return_value=self._chip),
             running(folder, dtype=self._dtype, kind=DeviceKind.GPU, max_prefill_length=256) as engine,
         ):
