@@ -81,9 +81,10 @@ class _ConfigSection(BaseModel):
 class ModelConfig(_ConfigSection):
     """One entry of `models`."""
 
-    model: Text = Field(description="a hub id or a folder")
+    model: Text = Field(description="a hub id, a folder, a GGUF file, or a hub id with a GGUF tag such as :Q4_K_M")
     name: Text = Field(default_factory=lambda values: values.get("model", ""), description="one line of text")
     model_revision: Text = Field("main", description="a branch, tag or commit, as text")
+    tokenizer: Text | None = Field(None, description="a hub id or a folder")
     pinned: bool = Field(False, description="true or false")
     tensor_parallel_size: Count = Field(1, description=_COUNT)
     replicas: Count = Field(1, description=_COUNT)
@@ -91,6 +92,7 @@ class ModelConfig(_ConfigSection):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto", description="auto, bfloat16, float16 or float32"
     )
+    kv_cache_dtype: Literal["auto", "fp8"] = Field("auto", description="auto or fp8")
     max_model_len: Count | None = Field(None, description=_COUNT)
     max_running_requests: Count | None = Field(None, description=_COUNT)
     max_prefill_length: Count | None = Field(None, description=_COUNT)
@@ -115,6 +117,11 @@ class ModelConfig(_ConfigSection):
     def location(self) -> str:
         """The hub id or folder in `model`, with `~` expanded."""
         return os.path.expanduser(self.model)
+
+    @property
+    def tokenizer_location(self) -> str | None:
+        """The hub id or folder in `tokenizer`, with `~` expanded."""
+        return os.path.expanduser(self.tokenizer) if self.tokenizer else None
 
     @property
     def fingerprint(self) -> str:

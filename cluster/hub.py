@@ -12,6 +12,7 @@ from pathlib import Path
 from cluster.hub_client import Snapshot
 from workers.model import folder
 from workers.model.description import ModelDescription, ModelError
+from workers.model.tensor_matching import match_tensors
 from workers.model.tokenizer_files import SETTINGS_FILES, vocabulary_files
 
 _TEXT_FILE_PATTERNS = (
@@ -59,7 +60,7 @@ class ModelSource:
         Return the source with its final description: only the weights can tell that an LM head is not tied after all.
         """
         path = self._download(self.text_files + self.weight_files)
-        description = folder.with_stored_head(path, self.description)
+        description = folder.with_stored_weights(path, self.description)
         folder.locate_tensors(path, description)
         return replace(self, description=description)
 
@@ -68,7 +69,7 @@ class ModelSource:
         if not self.commit or all((self.path / name).is_file() for name in self.weight_files):
             return self.fetch()
         tensors = Snapshot(self.location, self.commit).read_headers(self.weight_files)
-        folder.match_tensors(tensors, self.description, where=self.location)
+        match_tensors(tensors, self.description, where=self.location)
         return self
 
     def _download(self, names: tuple[str, ...]) -> Path:

@@ -7,7 +7,8 @@ class DType(StrEnum):
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
     FLOAT32 = "float32"
+    FLOAT8 = "float8_e4m3fn"  # for the KV cache alone
 
     @property
     def bytes(self) -> int:
-        return 4 if self is DType.FLOAT32 else 2
+        return {DType.FLOAT32: 4, DType.FLOAT8: 1}.get(self, 2)

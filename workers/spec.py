@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kvcache.dtype import DType
 from kvcache.geometry import Geometry
+from kvcache.layout import FULL_POOL
 from workers.model.description import ModelDescription
 
 
@@ -36,3 +37,9 @@ class EngineSpec:
     revision: int = 0  # how many committed rebuilds have led to `geometry`
     reference_kernels: bool = False
     host_tier: Path | None = None  # a file of the tier's size, which no other group is using
+    tokenizer: Path | None = None  # where the tokenizer is, if not with the weights
+    weight_cache_bytes: int = 0  # the most disk that this node's packed weights may take; 0 keeps none
+
+    @property
+    def kv_cache_dtype(self) -> DType:
+        return self.geometry.cost.pools[FULL_POOL].dtype

@@ -65,7 +65,8 @@ class MemoryPlanner:
         if model.compressed_tokens > 1:  # A window page then costs many times a full one, so the minimum decides.
             self._defaults = replace(self._defaults, ratio=0)
         self._dtype = _fastest_dtype(model, device) if config.dtype == "auto" else DType(config.dtype)
-        self._cost = page_cost(model, config.tensor_parallel_size, config.page_size or model.page_size, self._dtype)
+        cache_dtype = DType.FLOAT8 if config.kv_cache_dtype == "fp8" else self._dtype
+        self._cost = page_cost(model, config.tensor_parallel_size, config.page_size or model.page_size, cache_dtype)
         self._sizing = Sizing(
             max_model_len=model.max_length,
             max_running_requests=config.max_running_requests,

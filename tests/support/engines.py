@@ -30,14 +30,26 @@ def engine_spec(
     kind=DeviceKind.CPU,
     host_tier=None,
     budget=4 << 30,
+    kv_cache_dtype=None,
+    weight_cache_bytes=0,
     **keys,
 ):
     model = describe(folder)
     page_size = page_size or model.page_size
     sizing = Sizing(**{"max_model_len": min(model.max_length, 1024)} | keys)
-    geometry = solve(sizing, page_cost(model, tp_size, page_size, DType(dtype)), budget, Defaults(8, 64))
+    cost = page_cost(model, tp_size, page_size, DType(kv_cache_dtype or dtype))
+    geometry = solve(sizing, cost, budget, Defaults(8, 64))
     seats = tuple(Seat(kind, rank, threads or (2 if tp_size == 1 else 1)) for rank in range(tp_size))
-    return EngineSpec(folder, model, DType(dtype), geometry, seats, reference_kernels=reference, host_tier=host_tier)
+    return EngineSpec(
+        folder,
+        model,
+        DType(dtype),
+        geometry,
+        seats,
+        reference_kernels=reference,
+        host_tier=host_tier,
+        weight_cache_bytes=weight_cache_bytes,
+    )
 
 
 def _follow(spec, rank, rendezvous):

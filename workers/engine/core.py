@@ -56,7 +56,7 @@ class Engine:
         )
         self.overlaps = self.runner.kernels.is_asynchronous
         self._launched: _LaunchedStep | None = None  # the step that has yet to be committed
-        self.grammars = GrammarCompiler(spec.folder)
+        self.grammars = GrammarCompiler(spec.tokenizer or spec.folder)
         self.rebuilds = RebuildParticipant(self.scheduler, self._resize_ranks, spec.revision)
 
     @property

@@ -13,7 +13,7 @@ from workers.engine.rebuild_participant import ResizePlan
 from workers.engine.tier_copier import TierCopier
 from workers.kernels.selection import choose_kernels, device_of
 from workers.layers.decoder import Decoder
-from workers.layers.weight_reader import WeightReader
+from workers.layers.weight_reader import open_reader
 from workers.model.weights_identity import files_version
 from workers.spec import EngineSpec
 
@@ -30,11 +30,11 @@ class ModelRunner:
         if seat.cores and hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, seat.cores)
         device = device_of(seat)
-        layout = shard.cache_layout(spec.model, spec.geometry.page_size, spec.dtype)
+        layout = shard.cache_layout(spec.model, spec.geometry.page_size, spec.kv_cache_dtype)
         self.storage = KVStorage(layout, spec.geometry, device)
         self.kernels = choose_kernels(spec, channel, self.storage, device)
         self.files_version = files_version(spec.folder)  # from before the first byte is read
-        decoder = Decoder(spec.model, shard, WeightReader(spec.folder, spec.model), layout, self.kernels)
+        decoder = Decoder(spec.model, shard, open_reader(spec.folder, spec.model), layout, self.kernels)
         self._forward = self.kernels.compile(decoder.forward)
         self.copier = (
             TierCopier(spec.host_tier, spec, self.storage, channel.sibling(), device) if spec.host_tier else None

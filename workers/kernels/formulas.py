@@ -17,6 +17,13 @@ def normed(rows: torch.Tensor, norm: NormWeights | None) -> torch.Tensor:
     return functional.layer_norm(rows, norm.weight.shape, norm.weight, norm.bias, norm.epsilon)
 
 
+def as_cached(entries: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Round keys and values to the KV cache's type. FP8 has no infinity, so what is too large becomes its largest."""
+    if dtype == torch.float8_e4m3fn:
+        entries = entries.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return entries.to(dtype)
+
+
 def softmax_with_sinks(scores: torch.Tensor, visible: torch.Tensor, sinks: torch.Tensor | None) -> torch.Tensor:
     """Return the attention weights of the visible entries. A sink is one more score, whose weight is dropped.
 

@@ -8,10 +8,10 @@ import torch
 
 from kvcache.layout import Region
 from workers.batch import Batch
+from workers.kernels.packing import AnyWeights
 from workers.messages import Sampling
 from workers.model.description import Activation
 from workers.model.sharding import HeadShard
-from workers.model.tensors import QuantFormat
 
 Rows = Any
 """A back end's handle on one vector per row of the batch. Only that back end may look inside."""
@@ -21,30 +21,12 @@ Matrix = Any
 
 
 @dataclass(frozen=True)
-class Weights:
-    """An unquantised linear layer."""
-
-    matrix: torch.Tensor  # [outputs, inputs], in any float type
-    bias: torch.Tensor | None = None
-
-
-@dataclass(frozen=True)
-class PackedWeights:
-    """A linear layer quantised to FP8 or FP4. `workers.kernels.packing` describes the format."""
-
-    matrix: torch.Tensor  # [outputs, bytes] of uint8
-    bias: torch.Tensor | None
-    scales: torch.Tensor  # [outputs, blocks of inputs]: uint8 exponents for FP4, and float32 for FP8
-    packing: QuantFormat
-
-
-@dataclass(frozen=True)
 class Expert:
-    """The gated MLP of one MoE expert. All three matrices are quantised alike, or none is."""
+    """The gated MLP of one MoE expert. Its matrices may differ in format, but a layer's experts are all alike."""
 
-    gate: Weights | PackedWeights
-    up: Weights | PackedWeights
-    down: Weights | PackedWeights
+    gate: AnyWeights
+    up: AnyWeights
+    down: AnyWeights
 
 
 @dataclass(frozen=True)
@@ -138,8 +120,12 @@ class Kernels(Protocol):
     def progress(self) -> int:
         """A counter that keeps rising while a step runs, so that a long step is not taken for a hang."""
 
-    def matrix(self, weights: Weights, gate: Weights | None = None) -> Matrix:
-        """Keep a copy of `weights`. With a gate, `linear` needs an activation."""
+    def matrix(self, parts: Sequence[AnyWeights], gate: AnyWeights | None = None) -> Matrix:
+        """Keep a copy of a matrix that has the outputs of all `parts`, one after another. Quantised ones stay packed.
+
+        The parts and the gate may all differ in format. With a gate there is one part, and `linear` needs an activation.
+        The result is plain data, in dataclasses, tuples and tensors, so that the weight cache can store it.
+        """
 
     def experts(self, experts: Sequence[Expert]) -> Matrix:
         """Keep a copy of this rank's MoE experts. Quantised ones stay quantised."""

@@ -5,7 +5,7 @@ It is the oracle for the tuned back ends, and the fallback where none of them ap
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.nn import functional
@@ -14,19 +14,17 @@ from kvcache.slabs import KVStorage
 from workers.batch import Batch
 from workers.distributed.collectives import ProcessGroup
 from workers.kernels import compressed
-from workers.kernels.formulas import normed, penalise, softmax_with_sinks
+from workers.kernels.formulas import as_cached, normed, penalise, softmax_with_sinks
 from workers.kernels.host_batch import HostBatch, HostPageTables
 from workers.kernels.interface import (
     AttentionLayer,
     CompressedLayer,
     Expert,
     NormWeights,
-    PackedWeights,
     PenalisedRow,
-    Weights,
 )
 from workers.kernels.noise import NOT_FINITE, WORD, sample_key, token_bits
-from workers.kernels.packing import dequantise
+from workers.kernels.packing import AnyWeights, PackedWeights, Weights, dequantise
 from workers.kernels.timeline import Timeline
 from workers.messages import Sampling
 from workers.model.description import Activation, ActivationKind
@@ -37,8 +35,8 @@ QUERY_TILE = 256
 
 @dataclass(frozen=True)
 class _ReferenceMatrix:
-    weights: Weights | PackedWeights
-    gate: Weights | PackedWeights | None
+    parts: tuple[AnyWeights, ...]
+    gate: AnyWeights | None
 
 
 @dataclass(frozen=True)
@@ -67,29 +65,24 @@ class ReferenceKernels:
     def progress(self) -> int:
         return self._timeline.finished
 
-    def matrix(self, weights: Weights, gate: Weights | None = None) -> _ReferenceMatrix:
-        return self._copy_matrix(weights, gate)
+    def matrix(self, parts: Sequence[AnyWeights], gate: AnyWeights | None = None) -> _ReferenceMatrix:
+        return _ReferenceMatrix(parts=tuple(map(self._copy, parts)), gate=self._copy(gate) if gate else None)
 
     def experts(self, experts: Sequence[Expert]) -> list[_ReferenceExpert]:
         return [
-            _ReferenceExpert(
-                gate_up=self._copy_matrix(expert.up, gate=expert.gate),
-                down=self._copy_matrix(expert.down, gate=None),
-            )
+            _ReferenceExpert(gate_up=self.matrix([expert.up], gate=expert.gate), down=self.matrix([expert.down]))
             for expert in experts
         ]
 
-    def _copy_matrix(self, weights: Weights | PackedWeights, gate: Weights | PackedWeights | None) -> _ReferenceMatrix:
-        return _ReferenceMatrix(weights=self._copy_weights(weights), gate=self._copy_weights(gate) if gate else None)
-
-    def _copy_weights(self, weights: Weights | PackedWeights) -> Weights | PackedWeights:
+    def _copy(self, weights: AnyWeights) -> AnyWeights:
         def copy(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
             return tensor.to(self._device, dtype, copy=True, memory_format=torch.contiguous_format)
 
         bias = None if weights.bias is None else self.table(weights.bias)
-        if isinstance(weights, PackedWeights):
-            return PackedWeights(copy(weights.matrix), bias=bias, scales=copy(weights.scales), packing=weights.packing)
-        return Weights(copy(weights.matrix, self._dtype), bias)
+        if isinstance(weights, Weights):
+            return Weights(copy(weights.matrix, self._dtype), bias)
+        order = None if weights.input_order is None else copy(weights.input_order)
+        return replace(weights.with_terms(copy), bias=bias, input_order=order)
 
     def table(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(self._device, torch.float32, copy=True)
@@ -109,7 +102,12 @@ class ReferenceKernels:
         index = torch.tensor(self._batch.tokens, device=self._device) - tokens.start
         clamped = index.clamp(0, len(tokens) - 1)
         on_this_rank = clamped == index
-        rows = embedding.weights.matrix[clamped].float() * scale * on_this_rank[:, None]
+        (table,) = embedding.parts
+        if isinstance(table, PackedWeights):
+            rows = dequantise(table.with_terms(lambda term: term[clamped]))
+        else:
+            rows = table.matrix[clamped].float()
+        rows = rows * scale * on_this_rank[:, None]
         return rows if positions is None else rows + positions[self._batch.positions]
 
     def look_up(self, table: torch.Tensor) -> torch.Tensor:
@@ -130,13 +128,13 @@ class ReferenceKernels:
     def linear(
         self, rows: torch.Tensor, matrix: _ReferenceMatrix, activation: Activation | None = None
     ) -> torch.Tensor:
-        def product(weights: Weights | PackedWeights) -> torch.Tensor:
+        def product(weights: AnyWeights) -> torch.Tensor:
             plain = dequantise(weights).to(self._dtype) if isinstance(weights, PackedWeights) else weights.matrix
             result = functional.linear(rows.to(self._dtype), plain).float()
             return result if weights.bias is None else result + weights.bias
 
         self._timeline.note_work()
-        result = product(matrix.weights)
+        result = torch.cat([product(part) for part in matrix.parts], dim=1)
         if activation is None:
             return result
         if matrix.gate is None:
@@ -185,7 +183,7 @@ class ReferenceKernels:
         entries = torch.stack([keys, normed(values, layer.value_norm)], dim=1)  # [rows, 2, kv heads, head_dim]
         pages = batch.pages[layer.region.pool, batch.table_starts + batch.positions // page_size]
         slabs = self._storage.pools[layer.region.pool]
-        slabs.write(pages, layer.region, batch.positions % page_size, entries.to(self._dtype))
+        slabs.write(pages, layer.region, batch.positions % page_size, as_cached(entries, slabs.dtype))
 
     def _apply_rope(self, heads: torch.Tensor, cos_sin: torch.Tensor | None) -> torch.Tensor:
         """Apply RoPE, pairing each element of a head's first half with the same one of its second half."""
@@ -209,6 +207,7 @@ class ReferenceKernels:
         pages = batch.pages[layer.region.pool, table + first // page_size : table + (stop - 1) // page_size + 1]
         stored = self._storage.pools[layer.region.pool].read(pages, layer.region)
         entries = stored.view(-1, 2, len(layer.heads.kv_heads), layer.head_dim)[first % page_size :][: stop - first]
+        entries = entries.float()
         key_positions = torch.arange(first, stop, device=self._device)
         query_positions = key_positions[start - first :, None]
         visible = (key_positions <= query_positions) & (key_positions > query_positions - window)
@@ -220,7 +219,7 @@ class ReferenceKernels:
         for kv_head in range(entries.shape[2]):
             # With GQA, several query heads share this KV head.
             heads = slice(bisect_left(kv_head_of, kv_head), bisect_right(kv_head_of, kv_head))
-            keys, values = entries[:, :, kv_head].float().unbind(1)
+            keys, values = entries[:, :, kv_head].unbind(1)
             scores = queries[:, heads] @ keys.T * layer.scale  # [queries, heads, entries]
             if layer.soft_cap:
                 scores = (scores / layer.soft_cap).tanh() * layer.soft_cap

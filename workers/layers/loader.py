@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from kvcache.layout import CacheLayout
-from workers.kernels.interface import Kernels, Matrix, NormWeights, Weights
+from workers.kernels.interface import Kernels, Matrix, NormWeights
 from workers.layers.rope import cos_sin_table
 from workers.layers.weight_reader import WeightReader
 from workers.model.description import RoPE
@@ -33,8 +33,7 @@ class WeightLoader:
     def matrix(self, *fused: Linear | None, gate: Linear | None = None) -> Matrix:
         """Load one matrix with the outputs of all those given, one after another, as for QKV. None is skipped."""
         parts = [self.reader.linear(linear) for linear in fused if linear]
-        weights = _concatenate(parts) if len(parts) > 1 else parts[0]
-        return self.kernels.matrix(weights, self.reader.linear(gate) if gate else None)
+        return self.kernels.matrix(parts, self.reader.linear(gate) if gate else None)
 
     def table(self, table: Table) -> torch.Tensor:
         return self.kernels.table(self.reader.table(table))
@@ -60,8 +59,3 @@ class WeightLoader:
     def key_cos_sin(self, rope: RoPE) -> torch.Tensor:
         """Return the RoPE table for keys. It is the queries' own table unless they have `query_growth`."""
         return self._cos_sin(replace(rope, query_growth=0.0))
-
-
-def _concatenate(parts: list[Weights]) -> Weights:
-    biases = [part.bias for part in parts if part.bias is not None]
-    return Weights(matrix=torch.cat([part.matrix for part in parts]), bias=torch.cat(biases) if biases else None)

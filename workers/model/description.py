@@ -5,13 +5,13 @@ no forward pass. A family in `workers.model.families` fills them in from `config
 sizes and checks a model from its description, and the blocks in `workers.layers` run it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
 from math import inf, lcm
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from workers.model.tensors import ExpertMatrices, Linear, Norm, Parameter, QuantFormat, Table, TensorSpec
+from workers.model.tensors import ExpertMatrices, Linear, Norm, Parameter, Table, TensorSpec
 
 PAGE_SIZE = 16
 """The default number of tokens in a KV cache page."""
@@ -310,7 +310,7 @@ class ModelDescription:
     merge: HyperConnection | None = None  # merges the residual streams after the last layer
     logit_cap: float | None = None  # soft-capping of the final logits
     overflows_float16: bool = False
-    fp8: QuantFormat | None = None  # of the matrices that are stored in FP8, unless they have a single scale
+    fp8_block: tuple[int, int] | None = None  # the outputs and inputs that share a scale, in block-quantised FP8
     renames: tuple[tuple[str, str], ...] = ()  # (pattern, replacement) for other spellings within tensors' names
 
     @property
@@ -361,6 +361,17 @@ T = TypeVar("T")
 def find(within: object, kind: type[T]) -> Iterator[T]:
     """Yield every instance of `kind` in a description, or in a piece of one."""
     return (piece for piece in _walk(within) if isinstance(piece, kind))
+
+
+def map_pieces(within: Any, kind: type[T], convert: Callable[[T], T]) -> Any:
+    """Return a description, or a piece of one, in which every instance of `kind` has been converted."""
+    if isinstance(within, kind):
+        return convert(within)
+    if type(within) is tuple:
+        return tuple(map_pieces(child, kind, convert) for child in within)
+    if isinstance(within, Parameter) or not hasattr(within, "__dataclass_fields__"):
+        return within
+    return replace(within, **{name: map_pieces(child, kind, convert) for name, child in vars(within).items()})
 
 
 def _walk(root: object) -> list[object]:

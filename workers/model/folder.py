@@ -1,17 +1,14 @@
 """Reads a checkpoint's folder: its JSON files, and which file holds each tensor. Needs no torch."""
 
 import json
-import re
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from math import prod
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from workers.model import families
 from workers.model.description import ModelDescription, ModelError
-from workers.model.tensor_files import StoredTensor, have_same_values, read_header
-from workers.model.tensors import StoredAs, TensorSpec, scales_of
+from workers.model.tensor_files import StoredTensor, read_header
+from workers.model.tensor_matching import as_stored, distinct_head, match_tensors
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -19,10 +16,6 @@ GGUF_ADVICE = (
     "GGUF is not read. Give the hub id or folder of the model that it was made from, which has config.json and "
     "safetensors files; its model card names it"
 )
-_PREFIX = re.compile(r"^((model|language_model|transformer)\.)+")
-"""The start of a tensor's name, which depends on whether the model was saved bare, with an LM head or as multimodal."""
-
-_LM_HEAD_NAMES = ("lm_head", "head")
 
 
 def read_json(folder: Path, name: str, required: bool = False) -> dict[str, Any]:
@@ -43,8 +36,8 @@ def read_json(folder: Path, name: str, required: bool = False) -> dict[str, Any]
 def describe(folder: Path) -> ModelDescription:
     """Describe the model in `folder`. Its weights, if they are there, decide whether the head is tied."""
     model = describe_config(folder)
-    if model.head is None and all((folder / name).is_file() for name in weight_files(folder)):
-        return with_stored_head(folder, model)
+    if all((folder / name).is_file() for name in weight_files(folder)):
+        return with_stored_weights(folder, model)
     return model
 
 
@@ -54,12 +47,9 @@ def describe_config(folder: Path) -> ModelDescription:
     return families.describe(read_json(folder, "config.json", required=True))
 
 
-def with_stored_head(folder: Path, model: ModelDescription) -> ModelDescription:
-    """Untie the head if the weights hold one that differs from the embedding, as transformers does."""
-    if model.head:
-        return model
-    head = _distinct_head(_by_name(_read_headers(folder), model), model)
-    return replace(model, head=replace(model.embedding, name=head)) if head else model
+def with_stored_weights(folder: Path, model: ModelDescription) -> ModelDescription:
+    """Correct a description by what only the weights' headers tell."""
+    return as_stored(_read_headers(folder), model)
 
 
 def weights_entry(folder: Path, exists: Callable[[str], bool]) -> str:
@@ -90,86 +80,9 @@ def locate_tensors(folder: Path, model: ModelDescription) -> dict[str, StoredTen
     """Find and check every tensor that `model` needs, and check that it leaves out no stored head."""
     tensors = _read_headers(folder)
     found = match_tensors(tensors, model, where=str(folder))
-    if model.head is None and (head := _distinct_head(_by_name(tensors, model), model)):
+    if model.head is None and (head := distinct_head(tensors, model)):
         raise ModelError(f"{head}.weight in {folder} differs from the embedding, but the description ties the two")
     return found
-
-
-def match_tensors(tensors: Iterable[StoredTensor], model: ModelDescription, where: str) -> dict[str, StoredTensor]:
-    """Find every tensor that `model` needs among those of the files' headers, and check its type and shape."""
-    stored = _by_name(tensors, model)
-
-    def look_up(name: str) -> StoredTensor:
-        if (tensor := stored.get(_PREFIX.sub("", name))) is None:
-            raise ModelError(f"the weights in {where} lack the tensor {name}")
-        return tensor
-
-    found = {}
-    for wanted in model.tensors():
-        tensor = _checked(look_up(wanted.name), wanted)
-        found[wanted.name] = tensor
-        if wanted.stored_as is StoredAs.MATRIX and tensor.dtype in StoredAs.FP8.value:
-            scales_name = scales_of(wanted.name)
-            scales = look_up(scales_name)
-            shape = _expected_scales_shape(scales, wanted, model)
-            found[scales_name] = _checked(scales, TensorSpec(scales_name, shape, StoredAs.SCALES))
-    return found
-
-
-def _expected_scales_shape(scales: StoredTensor, matrix: TensorSpec, model: ModelDescription) -> tuple[int, ...]:
-    """Return the shape that an FP8 matrix's scales must have: one for the whole tensor, or one for each block."""
-    if prod(scales.shape) == 1:
-        return scales.shape
-    if model.fp8 is None:
-        return (1,)
-    outputs, inputs = matrix.shape
-    return model.fp8.scales_shape(outputs, inputs)
-
-
-def _by_name(tensors: Iterable[StoredTensor], model: ModelDescription) -> dict[str, StoredTensor]:
-    """Key the tensors by the description's spelling of their names, without prefix."""
-    renames = (*model.renames, (r"\.weight_scale$", scales_of(".weight")))
-    stored = {}
-    for tensor in tensors:
-        name = _PREFIX.sub("", tensor.name)
-        for pattern, replacement in renames:
-            name = re.sub(pattern, replacement, name)
-        stored[name] = tensor
-    embedding = _embedding_name(model)
-    if model.head is None and f"{embedding}.weight" not in stored and (head := _head_name(stored)):
-        # Of a tied pair, either may be the one that was saved.
-        stored |= {name.replace(head, embedding, 1): stored[name] for name in stored if name.startswith(f"{head}.")}
-    return stored
-
-
-def _distinct_head(stored: dict[str, StoredTensor], model: ModelDescription) -> str | None:
-    """Name the stored head, unless there is none or it repeats the embedding."""
-    if (name := _head_name(stored)) is None:
-        return None
-    head = stored[f"{name}.weight"]
-    embedding = stored[f"{_embedding_name(model)}.weight"]
-    return None if head is embedding or have_same_values(head, embedding) else name
-
-
-def _head_name(stored: dict[str, StoredTensor]) -> str | None:
-    return next((name for name in _LM_HEAD_NAMES if f"{name}.weight" in stored), None)
-
-
-def _embedding_name(model: ModelDescription) -> str:
-    return _PREFIX.sub("", model.embedding.name)
-
-
-def _checked(tensor: StoredTensor, wanted: TensorSpec) -> StoredTensor:
-    """Return `tensor`, or raise if its type or shape is not the wanted one."""
-    if tensor.dtype not in wanted.stored_as.value:
-        raise ModelError(
-            f"the tensor {tensor.name} is {tensor.dtype}; supported are {', '.join(wanted.stored_as.value)}"
-        )
-    if tensor.shape != wanted.shape:
-        raise ModelError(
-            f"the tensor {tensor.name} has shape {list(tensor.shape)}, but config.json implies {list(wanted.shape)}"
-        )
-    return tensor
 
 
 def _within_folder(name: str, listed_in: str) -> str:

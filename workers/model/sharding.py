@@ -18,6 +18,7 @@ from workers.model.description import (
     ModelError,
     MoE,
 )
+from workers.model.quantisation import UNIT
 from workers.model.tensors import Linear
 
 WINDOW_POOL = 1
@@ -81,6 +82,8 @@ class Shard:
                 f"page_size is {page_size}; it must be a multiple of {model.compressed_tokens}, "
                 "since this model compresses so many tokens into one entry"
             )
+        if dtype is DType.FLOAT8 and any(isinstance(layer.attention, CompressedAttention) for layer in model.layers):
+            raise ModelError("kv_cache_dtype is fp8; it must be auto, since this model compresses its KV cache itself")
         layers = tuple(self._layer_cache(layer.attention, page_size, dtype) for layer in model.layers)
         return CacheLayout(pools=_cache_pools(model, dtype), layers=layers, page_size=page_size)
 
@@ -127,11 +130,15 @@ class Shard:
         return replace(attention, query=attention.query.with_rows(query_rows), outputs=tuple(outputs))
 
     def _mlp(self, mlp: DenseMLP) -> DenseMLP:
+        """Keep this rank's share of the intermediate size. It is of whole units, if that keeps `down` packed."""
+        units, rest = divmod(mlp.down.inputs, UNIT)
+        by_units = mlp.down.packing and not rest and units >= self.tp_size
+        share = _elements_of(self.of(units), UNIT) if by_units else self.of(mlp.down.inputs)
         return replace(
             mlp,
-            gate=self._split_outputs(mlp.gate) if mlp.gate else None,
-            up=self._split_outputs(mlp.up),
-            down=self._split_inputs(mlp.down, self.of(mlp.down.inputs)),
+            gate=mlp.gate.with_rows(share) if mlp.gate else None,
+            up=mlp.up.with_rows(share),
+            down=self._split_inputs(mlp.down, share),
         )
 
     def _moe(self, moe: MoE) -> MoE:
@@ -179,8 +186,8 @@ def _cache_pools(model: ModelDescription, dtype: DType) -> tuple[PoolSpec, ...]:
     return tuple(pools)
 
 
-def _elements_of(heads: range, head_dim: int) -> range:
-    return range(heads.start * head_dim, heads.stop * head_dim)
+def _elements_of(things: range, size: int) -> range:
+    return range(things.start * size, things.stop * size)
 
 
 def shards(tp_size: int) -> list[Shard]:

@@ -10,6 +10,8 @@ from enum import Enum
 from math import prod
 from typing import NamedTuple
 
+from workers.model.quantisation import MXFP4, QuantFormat
+
 _FLOAT32_BYTES = 4
 
 
@@ -32,28 +34,6 @@ class TensorSpec:
     name: str
     shape: tuple[int, ...]
     stored_as: StoredAs = StoredAs.FLOATS
-
-
-@dataclass(frozen=True)
-class QuantFormat:
-    """A block-quantised format: FP8 or FP4 codes, with one scale for each block of the matrix."""
-
-    bits: int
-    block: tuple[int, int]  # outputs, inputs
-
-    def scales_shape(self, outputs: int, inputs: int) -> tuple[int, int]:
-        """Return the number of blocks along each side of a matrix, counting partial ones."""
-        return -(-outputs // self.block[0]), -(-inputs // self.block[1])
-
-    def row_bytes(self, inputs: int) -> int:
-        """Return the size of one row in memory, where it has its own scales: bytes for FP4, and float32 for FP8."""
-        _, blocks = self.scales_shape(1, inputs)
-        scale_bytes = 1 if self.bits == 4 else _FLOAT32_BYTES
-        return inputs * self.bits // 8 + blocks * scale_bytes
-
-
-FP4 = QuantFormat(bits=4, block=(1, 32))
-"""MXFP4: 32 codes in a row share one power-of-two scale."""
 
 
 def scales_of(weight: str) -> str:
@@ -112,6 +92,12 @@ class Linear:
     bias: bool = False
     transposed: bool = False  # stored as [inputs, outputs]
     part: tuple[range, range] | None = None  # the wanted rows and columns; None for all
+    packing: QuantFormat | None = None  # in the checkpoint
+
+    @property
+    def held_packing(self) -> QuantFormat | None:
+        """The format of the wanted slice in memory, or None if that is the model's dtype."""
+        return self.packing.for_columns(self.columns, self.inputs) if self.packing else None
 
     @property
     def rows(self) -> range:
@@ -140,7 +126,7 @@ class Linear:
             yield TensorSpec(f"{self.name}.bias", (self.outputs,))
 
     def bytes(self, element_bytes: int) -> int:
-        return len(self.rows) * (len(self.columns) * element_bytes + _FLOAT32_BYTES * self.bias)
+        return _matrix_bytes(self.held_packing, len(self.rows), len(self.columns), element_bytes, has_bias=self.bias)
 
 
 class ExpertTensors(NamedTuple):
@@ -164,9 +150,14 @@ class ExpertMatrices:
     inputs: int
     rows: range  # the outputs that are wanted, since gate and up may share a tensor
     experts: range  # those that are wanted
-    packing: QuantFormat | None = None
+    packing: QuantFormat | None = None  # in the checkpoint
     bias: bool = False
     transposed: bool = False  # each is stored as [inputs, outputs]
+
+    @property
+    def held_packing(self) -> QuantFormat | None:
+        """The format in memory, or None if that is the model's dtype."""
+        return self.packing.for_columns(range(self.inputs), self.inputs) if self.packing else None
 
     @property
     def stacked(self) -> bool:
@@ -182,12 +173,12 @@ class ExpertMatrices:
             shape = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
             return ExpertTensors(matrix=TensorSpec(name, (*stack, *shape)), scales=None, bias=bias)
 
-        scales_shape = (*stack, *self.packing.scales_shape(self.outputs, self.inputs))
-        if self.packing != FP4:
+        scales_shape = (*stack, self.outputs, self.packing.blocks(self.inputs))
+        if self.packing != MXFP4:
             matrix = TensorSpec(name, (*stack, self.outputs, self.inputs), StoredAs.FP8)
             scales = TensorSpec(scales_of(name), scales_shape, StoredAs.SCALES)
         elif self.stacked:  # as gpt-oss is published
-            matrix = TensorSpec(f"{name}_blocks", (*scales_shape, FP4.block[1] // 2), StoredAs.FP4)
+            matrix = TensorSpec(f"{name}_blocks", (*scales_shape, MXFP4.block // 2), StoredAs.FP4)
             scales = TensorSpec(f"{name}_scales", scales_shape, StoredAs.POWERS)
         else:  # as DeepSeek-V4 is published
             matrix = TensorSpec(name, (self.outputs, self.inputs // 2), StoredAs.FP4)
@@ -199,8 +190,14 @@ class ExpertMatrices:
             yield from (tensor for tensor in self.tensors_of(expert) if tensor)
 
     def bytes(self, element_bytes: int) -> int:
-        row_bytes = self.packing.row_bytes(self.inputs) if self.packing else self.inputs * element_bytes
-        return len(self.experts) * len(self.rows) * (row_bytes + _FLOAT32_BYTES * self.bias)
+        each = _matrix_bytes(self.held_packing, len(self.rows), self.inputs, element_bytes, has_bias=self.bias)
+        return len(self.experts) * each
+
+
+def _matrix_bytes(packing: QuantFormat | None, outputs: int, inputs: int, element_bytes: int, has_bias: bool) -> int:
+    row_bytes = packing.row_bytes(inputs) if packing else inputs * element_bytes
+    order_bytes = 4 * inputs if packing and packing.is_reordered else 0
+    return outputs * (row_bytes + _FLOAT32_BYTES * has_bias) + order_bytes
 
 
 Parameter = Table | Norm | Linear | ExpertMatrices

@@ -24,8 +24,9 @@ from workers.kernels.cpu.team import ThreadTeam, torch_threads
 from workers.kernels.cpu.tile import COLUMNS
 from workers.kernels.formulas import penalise
 from workers.kernels.host_batch import HostBatch, HostPageTables
-from workers.kernels.interface import AttentionLayer, CompressedLayer, Expert, NormWeights, PenalisedRow, Weights
+from workers.kernels.interface import AttentionLayer, CompressedLayer, Expert, NormWeights, PenalisedRow
 from workers.kernels.noise import sample_key
+from workers.kernels.packing import Weights, concatenate
 from workers.messages import Sampling
 from workers.model.description import Activation
 
@@ -77,7 +78,8 @@ class CpuKernels:
         assert self._program.team
         return self._program.team
 
-    def matrix(self, weights: Weights, gate: Weights | None = None) -> PackedMatrix:
+    def matrix(self, parts: Sequence[Weights], gate: Weights | None = None) -> PackedMatrix:
+        weights = concatenate(list(parts))
         parts = [gate, weights] if gate else [weights]
         return self._packer.pack([parts])
 

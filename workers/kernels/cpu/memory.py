@@ -18,8 +18,8 @@ from workers.kernels.cpu.simd import LANES
 from workers.kernels.cpu.tape import MAX_ROWS
 from workers.kernels.cpu.team import torch_threads
 from workers.kernels.cpu.tile import COLUMNS
-from workers.kernels.interface import PackedWeights, Weights
-from workers.model.tensors import QuantFormat
+from workers.kernels.packing import PackedWeights, Weights
+from workers.model.quantisation import QuantFormat
 
 ARENA_BYTES = 64 << 20
 ROWS_AT_ONCE = 4096

@@ -16,7 +16,8 @@ from workers.kernels.gpu.graphs import StepGraphs
 from workers.kernels.gpu.moe import StackedExperts, fused_moe
 from workers.kernels.gpu.pages import DevicePageTables
 from workers.kernels.hyper_connections import ReadStreams, WeighStreams, WriteStreams
-from workers.kernels.interface import AttentionLayer, CompressedLayer, Expert, NormWeights, PenalisedRow, Weights
+from workers.kernels.interface import AttentionLayer, CompressedLayer, Expert, NormWeights, PenalisedRow
+from workers.kernels.packing import Weights, concatenate
 from workers.kernels.router import ChooseExperts
 from workers.kernels.timeline import Timeline
 from workers.messages import Sampling
@@ -57,7 +58,9 @@ class TritonKernels:
     def progress(self) -> int:
         return self._timeline.finished
 
-    def matrix(self, weights: Weights, gate: Weights | None = None) -> _TritonMatrix:
+    def matrix(self, parts: Sequence[Weights], gate: Weights | None = None) -> _TritonMatrix:
+        weights = concatenate(list(parts))
+
         def stacked(parts: list[torch.Tensor]) -> torch.Tensor:
             whole = torch.empty(len(parts), *parts[0].shape, dtype=self._dtype, device=self._device)
             for place, part in zip(whole, parts, strict=True):

@@ -16,9 +16,10 @@ import triton.language as tl
 
 from workers.kernels.gpu.chip import MIN_DOT_SIZE, Chip, block_size, cdiv
 from workers.kernels.gpu.rowwise import activate
-from workers.kernels.interface import Expert, PackedWeights, Weights
+from workers.kernels.interface import Expert
+from workers.kernels.packing import PackedWeights, Weights
 from workers.model.description import Activation
-from workers.model.tensors import QuantFormat
+from workers.model.quantisation import QuantFormat
 
 
 @dataclass(frozen=True)

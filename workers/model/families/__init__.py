@@ -47,7 +47,7 @@ def describe(values: Mapping[str, Any]) -> ModelDescription:
         config = Config(values)
         if config.get("is_causal") is False:
             raise ModelError("config.json: is_causal false is not supported")
-        return replace(FAMILIES[family](config), fp8=config.fp8())
+        return replace(FAMILIES[family](config), fp8_block=config.fp8_block())
     except ModelError:
         raise
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

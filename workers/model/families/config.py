@@ -5,7 +5,7 @@ from math import isfinite
 from typing import Any
 
 from workers.model.description import Activation, ActivationKind, ModelError
-from workers.model.tensors import FP4, QuantFormat
+from workers.model.quantisation import MXFP4, QuantFormat, fp8_format
 
 # The layer types, as transformers names them.
 FULL = "full_attention"
@@ -88,14 +88,14 @@ class Config:
         """Return `FULL` or `SLIDING` for each layer. If the file has no list, `is_sliding` decides by index."""
         return self.per_layer("layer_types", (FULL, SLIDING), lambda index: SLIDING if is_sliding(index) else FULL)
 
-    def fp8(self) -> QuantFormat | None:
+    def fp8_block(self) -> tuple[int, int] | None:
         """Return the format of block-quantised FP8 matrices, if there are any. Raise for an unsupported method."""
         block = self._quantisation().get("weight_block_size")
         if not block:
             return None
         if len(block) != 2 or not all(isinstance(size, int) and size > 0 for size in block):
             raise ModelError(f"config.json: weight_block_size must be two positive integers, not {block!r}")
-        return QuantFormat(bits=8, block=tuple(block))
+        return tuple(block)
 
     def expert_packing(self) -> QuantFormat | None:
         """Return the format of an MoE's experts, or None if they are not quantised."""
@@ -103,10 +103,10 @@ class Config:
         if (method := quantisation.get("quant_method")) is None:
             return None
         if method == "mxfp4" or quantisation.choice("expert_dtype", ("fp4", "fp8"), "fp8") == "fp4":
-            return FP4
-        if (packing := self.fp8()) is None:
+            return MXFP4
+        if (block := self.fp8_block()) is None:
             raise ModelError("config.json: experts in FP8 need a weight_block_size")
-        return packing
+        return fp8_format(block[1])
 
     def _quantisation(self) -> "Config":
         values = self.get("quantization_config", {})
@@ -131,7 +131,7 @@ def _refuse_other_formats(quantisation: Mapping[str, Any]) -> None:
             raise ModelError(f"config.json: {algorithm} weights are not supported, though quant_method is {method!r}")
     for group in (quantisation.get("config_groups") or {}).values():
         weights = group.get("weights") or {}
-        if weights.get("num_bits") == 4 and weights.get("group_size") != FP4.block[1]:
+        if weights.get("num_bits") == 4 and weights.get("group_size") != MXFP4.block:
             raise ModelError(
                 f"config.json: 4-bit weights in groups of {weights.get('group_size')}, as in NVFP4, are not supported, "
                 f"though quant_method is {method!r}"

@@ -6,7 +6,8 @@ from functools import partial
 from workers.model.description import Activation, ActivationKind, Layer, ModelDescription, MoE, MoERouter
 from workers.model.families import llama
 from workers.model.families.config import Config
-from workers.model.tensors import FP4, ExpertMatrices, Linear, Table
+from workers.model.quantisation import MXFP4
+from workers.model.tensors import ExpertMatrices, Linear, Table
 
 DEFAULTS = {
     "head_dim": 64,
@@ -36,7 +37,7 @@ def _moe(config: Config, prefix: str) -> MoE:
     intermediate = config.count("intermediate_size")
     num_experts = config.count("num_local_experts")
     packing = config.expert_packing()
-    if packing not in (None, FP4):
+    if packing not in (None, MXFP4):
         config.refuse("quantization_config")
     experts = partial(
         ExpertMatrices, count=num_experts, experts=range(num_experts), packing=packing, bias=True, transposed=True
