@@ -5,11 +5,11 @@ Weights are read only as safetensors. `hub_client.py` does the talking to the hu
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
 
-from cluster.hub_client import Snapshot
+from cluster.hub_client import Blob, Snapshot
 from workers.model import folder
 from workers.model.description import ModelDescription, ModelError
 from workers.model.tensor_matching import match_tensors
@@ -28,6 +28,19 @@ _FAMILIES_WITH_BUILT_IN_TEMPLATE = {"deepseek_v4"}
 
 
 @dataclass(frozen=True)
+class TokenizerSource:
+    """One fixed version of the tokenizer that a model's `tokenizer` key names."""
+
+    location: str
+    commit: str | None  # None for a folder
+    files: tuple[str, ...] = ()  # to download; none for a folder
+
+    @property
+    def path(self) -> Path:
+        return Snapshot(self.location, self.commit).path if self.commit else Path(self.location)
+
+
+@dataclass(frozen=True)
 class ModelSource:
     """One fixed version of a model. Each node fetches the files that it needs.
 
@@ -40,11 +53,26 @@ class ModelSource:
     has_chat_template: bool = False
     text_files: tuple[str, ...] = ()  # the settings and tokenizer files to download; none for a folder
     weight_files: tuple[str, ...] = ()  # the safetensors files to download; none for a folder
+    weight_blobs: tuple[Blob, ...] = field(default=(), compare=False)  # for each of `weight_files`, if the hub told
+    tokenizer: TokenizerSource | None = None
 
     @property
     def path(self) -> Path:
         """Where this node has the files, once they are fetched."""
         return Snapshot(self.location, self.commit).path if self.commit else Path(self.location)
+
+    @property
+    def tokenizer_path(self) -> Path | None:
+        """Where this node has the tokenizer that the `tokenizer` key names, or None if the model's own applies."""
+        return self.tokenizer.path if self.tokenizer else None
+
+    def download_progress(self) -> tuple[int, int] | None:
+        """Return how many bytes of the weights this node has, and how many there are. None for local files."""
+        if not (self.commit and self.weight_blobs):
+            return None
+        snapshot = Snapshot(self.location, self.commit)
+        here = sum(map(snapshot.bytes_here, self.weight_files, self.weight_blobs))
+        return here, sum(blob.size for blob in self.weight_blobs)
 
     def fetch_text_files(self) -> Path:
         """Fetch the settings and the tokenizer, and return their folder."""

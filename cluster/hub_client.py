@@ -36,6 +36,14 @@ _arrivals = Counter[str]()
 
 
 @dataclass(frozen=True)
+class Blob:
+    """What the hub tells of a file's contents."""
+
+    size: int
+    etag: str  # the cache names the file, and its partial downloads, after it
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """One commit of a repository, and its folder in this node's cache."""
 
@@ -68,6 +76,16 @@ class Snapshot:
 
     def cached_files(self) -> set[str]:
         return {file.relative_to(self.path).as_posix() for file in self.path.rglob("*") if file.is_file()}
+
+    def bytes_here(self, name: str, blob: Blob) -> int:
+        """Return how much of a file this node has, whichever process is downloading it."""
+        if (self.path / name).is_file():
+            return blob.size
+        written = 0
+        for file in (_cache_folder(self.repo) / "blobs").glob(f"{blob.etag}*"):
+            with suppress(OSError):  # It has just been completed, and renamed.
+                written = max(written, file.stat().st_size)
+        return min(written, blob.size)
 
     def download(self, names: Iterable[str]) -> Path:
         """Bring the named files into the cache. The hub is not asked about those that are there."""

@@ -37,6 +37,8 @@ def _frequencies(rope: RoPE) -> torch.Tensor:
         unscaled_share = torch.zeros(len(pairs))
     frequencies: torch.Tensor = (1 - unscaled_share) * (unscaled / rope.factor) + unscaled_share * unscaled
 
+    if rope.divisors:
+        frequencies /= torch.tensor(rope.divisors)
     if rope.rotated_pairs is not None:
         frequencies[rope.rotated_pairs :] = 0
     return frequencies

@@ -7,8 +7,10 @@ import torch
 
 from workers.kernels.interface import NormWeights
 from workers.kernels.packing import AnyWeights
+from workers.layers.gguf_reader import GGUFWeightReader
 from workers.layers.safetensors_reader import SafetensorsReader
 from workers.model.description import ModelDescription
+from workers.model.folder import gguf_file
 from workers.model.tensors import ExpertMatrices, Linear, Norm, Table
 
 
@@ -29,4 +31,5 @@ class WeightReader(Protocol):
 
 
 def open_reader(folder: Path, model: ModelDescription) -> WeightReader:
-    return SafetensorsReader(folder, model)
+    file = gguf_file(folder)
+    return GGUFWeightReader(file, model) if file else SafetensorsReader(folder, model)

@@ -63,6 +63,7 @@ class RoPE:
     high_freq_factor: float | None = None
     yarn_ramp: tuple[float, float] | None = None  # from the last pair that is not scaled to the first fully scaled
     rotated_pairs: int | None = None  # proportional RoPE: only the first so many pairs rotate
+    divisors: tuple[float, ...] | None = None  # of each pair's frequency; GGUF stores Llama 3 and proportional RoPE so
     attention_factor: float = 1.0  # multiplies queries and keys; YaRN's mscale
     # Llama 4 scaling (`llama_4_scaling_beta`): a query is multiplied by
     # 1 + query_growth * log(1 + position // original_max_positions).

@@ -1,4 +1,7 @@
-"""Reads a checkpoint's folder: its JSON files, and which file holds each tensor. Needs no torch."""
+"""Reads a checkpoint's folder: its JSON files, and which file holds each tensor. Needs no torch.
+
+A GGUF file holds all that a folder does, so it may stand wherever a model's folder is asked for.
+"""
 
 import json
 from collections.abc import Callable
@@ -7,6 +10,9 @@ from typing import Any
 
 from workers.model import families
 from workers.model.description import ModelDescription, ModelError
+from workers.model.gguf import description as gguf_description
+from workers.model.gguf.checkpoint import gguf_names_in, is_gguf_file, open_checkpoint, split_files
+from workers.model.gguf.names import choose_model, models_among
 from workers.model.tensor_files import StoredTensor, read_header
 from workers.model.tensor_matching import as_stored, distinct_head, match_tensors
 
@@ -33,8 +39,28 @@ def read_json(folder: Path, name: str, required: bool = False) -> dict[str, Any]
     return values
 
 
+def gguf_file(folder: Path) -> Path | None:
+    """Return the first file of the GGUF model that a path means, or None if it means none.
+
+    A folder that has safetensors weights means those.
+    """
+    if is_gguf_file(folder):
+        return split_files(folder)[0]
+    if not folder.is_dir() or has_safetensors(folder, lambda name: (folder / name).is_file()):
+        return None
+    names = gguf_names_in(folder)
+    return folder / choose_model(names, tag=None, where=str(folder)) if models_among(names) else None
+
+
+def has_safetensors(folder: Path, exists: Callable[[str], bool]) -> bool:
+    """Say whether there is a `config.json`, and the file that holds or lists its weights."""
+    return exists("config.json") and exists(weights_entry(folder, exists))
+
+
 def describe(folder: Path) -> ModelDescription:
     """Describe the model in `folder`. Its weights, if they are there, decide whether the head is tied."""
+    if file := gguf_file(folder):
+        return gguf_description.describe(open_checkpoint(file))
     model = describe_config(folder)
     if all((folder / name).is_file() for name in weight_files(folder)):
         return with_stored_weights(folder, model)
@@ -43,12 +69,13 @@ def describe(folder: Path) -> ModelDescription:
 
 def describe_config(folder: Path) -> ModelDescription:
     """Describe the model from `config.json` alone."""
-    _refuse_gguf(folder, instead_of="config.json")
     return families.describe(read_json(folder, "config.json", required=True))
 
 
 def with_stored_weights(folder: Path, model: ModelDescription) -> ModelDescription:
     """Correct a description by what only the weights' headers tell."""
+    if gguf_file(folder):
+        return describe(folder)
     return as_stored(_read_headers(folder), model)
 
 
@@ -76,8 +103,22 @@ def weight_files(folder: Path) -> list[str]:
     return files_of_entry(folder, weights_entry(folder, lambda name: (folder / name).is_file()))
 
 
+def weight_paths(folder: Path) -> list[Path]:
+    """Return the files that hold the checkpoint's weights, in either format."""
+    file = gguf_file(folder)
+    return split_files(file) if file else [folder / name for name in weight_files(folder)]
+
+
+def stored_tensors(folder: Path) -> list[StoredTensor]:
+    """List all the checkpoint's tensors, in either format."""
+    file = gguf_file(folder)
+    return list(open_checkpoint(file).tensors.values()) if file else _read_headers(folder)
+
+
 def locate_tensors(folder: Path, model: ModelDescription) -> dict[str, StoredTensor]:
     """Find and check every tensor that `model` needs, and check that it leaves out no stored head."""
+    if file := gguf_file(folder):
+        return gguf_description.locate_tensors(open_checkpoint(file), model)
     tensors = _read_headers(folder)
     found = match_tensors(tensors, model, where=str(folder))
     if model.head is None and (head := distinct_head(tensors, model)):
@@ -92,16 +133,10 @@ def _within_folder(name: str, listed_in: str) -> str:
     return name
 
 
-def _refuse_gguf(folder: Path, instead_of: str) -> None:
-    if not (folder / instead_of).exists() and (file := next(folder.glob("*.gguf"), None)):
-        raise ModelError(f"{folder} holds {file.name}, and no {instead_of}. {GGUF_ADVICE}")
-
-
 def _read_headers(folder: Path) -> list[StoredTensor]:
     tensors = []
     for name in weight_files(folder):
-        _refuse_gguf(folder, instead_of=name)
         if not (folder / name).is_file():
-            raise ModelError(f"{folder} has no {name}; only safetensors weights are read")
+            raise ModelError(f"{folder} has no {name}; only safetensors and GGUF weights are read")
         tensors += read_header(folder / name)
     return tensors

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workers.model.description import ModelDescription, ModelError
-from workers.model.folder import weight_files
-from workers.model.tensor_files import StoredTensor, read_header
+from workers.model.folder import stored_tensors, weight_paths
+from workers.model.tensor_files import StoredTensor
 
 SAMPLE_BYTES = 4096
 
@@ -42,21 +42,20 @@ def files_version(folder: Path) -> str:
     It means something only on this machine. A file that cannot be read is left for the load to report.
     """
     parts: list[object] = []
-    for name in weight_files(folder):
+    for file in weight_paths(folder):
         try:
-            status = (folder / name).stat()
+            status = file.stat()
         except OSError:
             continue
         # A copy can preserve the modification time, but nothing can set the change time.
-        parts.append((name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        parts.append((file.name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
     return _digest([_config_bytes(folder), *parts])
 
 
 def identify(folder: Path, model: ModelDescription, version: str) -> WeightsIdentity:
     """Identify weights that have just been loaded, given the `files_version` from before the load began."""
-    tensors = [tensor for name in weight_files(folder) for tensor in read_header(folder / name)]
     identity = WeightsIdentity(
-        contents=_digest([_config_bytes(folder), model, *_sample_tensors(tensors)]),
+        contents=_digest([_config_bytes(folder), model, *_sample_tensors(stored_tensors(folder))]),
         location=_digest([*_machine(), folder.absolute()]),
         version=version,
     )

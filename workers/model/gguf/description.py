@@ -1,0 +1,173 @@
+"""Describes the model in a GGUF checkpoint. Needs no torch.
+
+The model's family describes it as it would from `config.json`. Each weight then takes its name and format from the
+file, so that whoever reads or counts the weights needs no table of names.
+"""
+
+import re
+import struct
+from collections.abc import Iterator
+from dataclasses import replace
+
+from workers.model import families
+from workers.model.description import Attention, ModelDescription, ModelError, MoE, map_pieces
+from workers.model.gguf.architectures import Metadata, architecture_of
+from workers.model.gguf.checkpoint import Checkpoint
+from workers.model.quantisation import GGUF_FORMATS, QuantFormat
+from workers.model.tensor_files import StoredTensor
+from workers.model.tensors import ExpertMatrices, Linear, Norm, Parameter, Table
+
+ROPE_DIVISORS = "rope_freqs.weight"
+_MAX_DIVISOR_BYTES = 1 << 16
+
+_ODD_NAMES = {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"}
+"""The tensors of a layer that the `gguf` package's table lacks."""
+
+_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
+_OTHER_MODALITY = re.compile(r"(v|a|mm)\.")
+"""Ollama keeps a model's vision and audio tensors in the same file."""
+
+
+def describe(checkpoint: Checkpoint) -> ModelDescription:
+    """Describe the model and check its tensors. Raise `ModelError` if it cannot be served."""
+    architecture = architecture_of(checkpoint)
+    try:
+        model = families.describe(architecture.config(Metadata(checkpoint)))
+    except ModelError as error:
+        cause = str(error).removeprefix("config.json: ").replace("config.json", "it")
+        raise ModelError(f"the metadata of {checkpoint.path}: {cause}") from error
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"the metadata of {checkpoint.path} is not valid: {error!r}") from error
+    model = _Renamer(checkpoint, layers=len(model.layers)).rename(model)
+    model = _with_rope_divisors(model, checkpoint)
+    _refuse_unused(checkpoint, model, used=locate_tensors(checkpoint, model))
+    return model
+
+
+def locate_tensors(checkpoint: Checkpoint, model: ModelDescription) -> dict[str, StoredTensor]:
+    """Find every tensor that `model` needs, and check its shape and format."""
+    found = {}
+    for part in model.parts():
+        for name, shape in _tensors_of(part):
+            if (tensor := checkpoint.tensors.get(name)) is None:
+                raise ModelError(f"the weights in {checkpoint.path} lack the tensor {name}")
+            if tensor.shape != shape:
+                raise ModelError(
+                    f"the tensor {name} in {checkpoint.path} has shape {list(tensor.shape)}, "
+                    f"but the metadata implies {list(shape)}"
+                )
+            found[name] = tensor
+        if isinstance(part, Linear | ExpertMatrices):
+            matrix = found[f"{part.name}.weight"]
+            if GGUF_FORMATS.get(matrix.dtype) != part.packing:
+                raise ModelError(
+                    f"{checkpoint.path} has changed since it was described: {matrix.name} is {matrix.dtype}"
+                )
+    return found
+
+
+def _tensors_of(part: Parameter) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Yield the name and shape of each tensor that holds a part."""
+    if isinstance(part, Table | Norm):
+        yield from ((tensor.name, tensor.shape) for tensor in part.tensors())
+        return
+    stack = (part.count,) if isinstance(part, ExpertMatrices) else ()
+    yield f"{part.name}.weight", (*stack, part.outputs, part.inputs)
+    if part.bias:
+        yield f"{part.name}.bias", (*stack, part.outputs)
+
+
+class _Renamer:
+    """Gives the weights of a description the names, formats and biases that they have in a checkpoint."""
+
+    def __init__(self, checkpoint: Checkpoint, layers: int) -> None:
+        import gguf
+
+        name = checkpoint.metadata.get("general.architecture")
+        (architecture,) = (key for key, value in gguf.MODEL_ARCH_NAMES.items() if value == name)
+        self._names = gguf.TensorNameMap(architecture, layers)
+        self._tensors = checkpoint.tensors
+
+    def rename(self, model: ModelDescription) -> ModelDescription:
+        model = map_pieces(model, Linear, self._linear)
+        model = map_pieces(model, Norm, self._norm)
+        model = map_pieces(model, Table, self._table)
+        return map_pieces(model, MoE, self._moe)  # type: ignore[no-any-return]
+
+    def _linear(self, linear: Linear) -> Linear:
+        name = self._stored_name(linear.name)
+        has_bias = linear.bias or f"{name}.bias" in self._tensors  # The metadata says nothing of biases.
+        return replace(linear, name=name, bias=has_bias, packing=self._packing(name))
+
+    def _norm(self, norm: Norm) -> Norm:
+        """Rename a norm. Its `weight_offset`, such as Gemma 3's 1, is already added to the stored weight."""
+        if norm.name is None:
+            return norm
+        odd_name = _odd_name(f"{norm.name}.{norm.weight}")
+        name = odd_name.rpartition(".")[0] if odd_name else self._stored_name(norm.name)
+        return replace(norm, name=name, weight_offset=0.0)
+
+    def _table(self, table: Table) -> Table:
+        return replace(table, name=_odd_name(table.name) or f"{self._stored_name(table.name)}.weight")
+
+    def _moe(self, moe: MoE) -> MoE:
+        """Rename the experts, which are stacked. Gate and up have a tensor each, or the two halves of one."""
+        layer = moe.router.linear.name.rpartition(".")[0]
+        size = len(moe.ups.rows)
+
+        def stacked(matrices: ExpertMatrices, tensor: str, outputs: int, rows: range) -> ExpertMatrices:
+            name = f"{layer}.{tensor}"
+            return replace(
+                matrices, name=name, outputs=outputs, rows=rows, packing=self._packing(name), transposed=False
+            )
+
+        if f"{layer}.ffn_gate_up_exps.weight" in self._tensors:
+            gates = stacked(moe.gates, "ffn_gate_up_exps", outputs=2 * size, rows=range(size))
+            ups = stacked(moe.ups, "ffn_gate_up_exps", outputs=2 * size, rows=range(size, 2 * size))
+        else:
+            gates = stacked(moe.gates, "ffn_gate_exps", outputs=size, rows=range(size))
+            ups = stacked(moe.ups, "ffn_up_exps", outputs=size, rows=range(size))
+        downs = stacked(moe.downs, "ffn_down_exps", outputs=moe.downs.outputs, rows=moe.downs.rows)
+        return replace(moe, gates=gates, ups=ups, downs=downs)
+
+    def _stored_name(self, name: str) -> str:
+        return self._names.get_name(name) or name
+
+    def _packing(self, name: str) -> QuantFormat | None:
+        tensor = self._tensors.get(f"{name}.weight")
+        return GGUF_FORMATS.get(tensor.dtype) if tensor else None
+
+
+def _odd_name(name: str) -> str | None:
+    match = _LAYER.fullmatch(name)
+    return f"blk.{match[1]}.{_ODD_NAMES[match[2]]}" if match and match[2] in _ODD_NAMES else None
+
+
+def _with_rope_divisors(model: ModelDescription, checkpoint: Checkpoint) -> ModelDescription:
+    """Give the full-attention layers the divisors in which Llama 3's and Gemma 4's RoPE scaling is stored."""
+    if (tensor := checkpoint.tensors.get(ROPE_DIVISORS)) is None:
+        return model
+    rule = f"the tensor {ROPE_DIVISORS} in {checkpoint.path} must hold an F32 above 0 for each pair of a head"
+    if tensor.dtype != "F32" or not 0 < len(tensor.span) <= _MAX_DIVISOR_BYTES:
+        raise ModelError(rule)
+    divisors = tuple(divisor for (divisor,) in struct.iter_unpack("<f", checkpoint.read(tensor)))
+
+    def scaled(attention: Attention) -> Attention:
+        if attention.window or not attention.rope:
+            return attention
+        if len(divisors) != attention.rope.rotary_dim // 2 or not all(divisor > 0 for divisor in divisors):
+            raise ModelError(rule)
+        return replace(attention, rope=replace(attention.rope, divisors=divisors))
+
+    return map_pieces(model, Attention, scaled)  # type: ignore[no-any-return]
+
+
+def _refuse_unused(checkpoint: Checkpoint, model: ModelDescription, used: dict[str, StoredTensor]) -> None:
+    """Raise if the file has a tensor that the model would ignore, since its answers would then be wrong."""
+    ignored = {ROPE_DIVISORS}
+    for index, layer in enumerate(model.layers):
+        if isinstance(layer.attention, Attention) and layer.attention.kv_source_layer is not None:
+            ignored |= {f"blk.{index}.{name}.weight" for name in ("attn_k", "attn_v", "attn_k_norm")}
+    for name in checkpoint.tensors:
+        if name not in used and name not in ignored and not _OTHER_MODALITY.match(name):
+            raise ModelError(f"{checkpoint.path} has the tensor {name}, which is not supported in its architecture")
