@@ -4,7 +4,8 @@ The tape does for a CPU what a CUDA graph does for a GPU: it keeps Python out of
 
 1. Record. When the model loads, its forward pass is called once, without a batch. Each `Kernels` operation in
    `backend` computes nothing: it reserves a buffer for its result (`memory`) and appends instructions to the tape
-   (`program`). An instruction is a flat record of an opcode, addresses and sizes (`tape`).
+   (`program`, `products`). An instruction is a flat record of an opcode, addresses and sizes (`tape`). The weights
+   have been put in the kernels' order by then (`packer`).
 2. Replay. For each step, a thread team (`team`) runs the tape in one compiled call, without the GIL. The `interpreter`
    gives each thread a range of each instruction's tasks, and a thread that has finished steals from the others. The
    few operations that have no kernel run in PyTorch, between two stretches of tape.
@@ -12,10 +13,12 @@ The tape does for a CPU what a CUDA graph does for a GPU: it keeps Python out of
 The kernels are numba functions (`jit`), written over the pointers and vectors of `simd` and the register `tile`:
 
 - `linear`: matrix products, with bias and the activation of a gated MLP fused in.
+- `quantised`: the same over quantised weights. Its `format_kernels` are compiled for each format that a model has:
+  `unpack` reads the format from the `quant_layout`, and `integer_tile` has the integer dot products.
 - `kv_write`: QK norm, RoPE and KV cache writes.
 - `attention`: paged attention with GQA, sliding windows and sinks. `attention_plan` finds shared prefixes and splits
   long ones among threads, and `attention_loop` is the online softmax.
-- `moe`: mixture-of-experts (MoE) layers, with `dequantise` for FP8 and FP4 experts.
+- `moe`: mixture-of-experts (MoE) layers.
 - `rowwise`: embedding, RMS and layer norms, residual additions and copies.
 - `all_reduce`: the shared-memory all-reduce and barrier between tensor-parallel ranks.
 - `sampling`: temperature, top-k, top-p and min-p. Python calls it directly, outside the tape.

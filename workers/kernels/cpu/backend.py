@@ -14,19 +14,21 @@ from workers.batch import Batch
 from workers.distributed.channel import PlanChannel
 from workers.kernels import compressed
 from workers.kernels.cpu import moe
-from workers.kernels.cpu.memory import PackedMatrix, RowBuffer, RowBufferPool, WeightPacker, shared_memory
+from workers.kernels.cpu.memory import RowBuffer, RowBufferPool, shared_memory
+from workers.kernels.cpu.packer import WeightPacker
+from workers.kernels.cpu.products import PackedMatrix, Products, pack_gated, pack_side_by_side
 from workers.kernels.cpu.program import Fields, TapeProgram
 from workers.kernels.cpu.sampling import sample_token
 from workers.kernels.cpu.simd import HAS_BFLOAT
 from workers.kernels.cpu.sync import COUNTER_STRIDE
-from workers.kernels.cpu.tape import INSTRUCTION, MAX_ROWS, ActivationCode, Opcode
+from workers.kernels.cpu.tape import INSTRUCTION, MAX_ROWS, Opcode
 from workers.kernels.cpu.team import ThreadTeam, torch_threads
 from workers.kernels.cpu.tile import COLUMNS
 from workers.kernels.formulas import penalise
 from workers.kernels.host_batch import HostBatch, HostPageTables
 from workers.kernels.interface import AttentionLayer, CompressedLayer, Expert, NormWeights, PenalisedRow
 from workers.kernels.noise import sample_key
-from workers.kernels.packing import Weights, concatenate
+from workers.kernels.packing import AnyWeights
 from workers.messages import Sampling
 from workers.model.description import Activation
 
@@ -61,6 +63,7 @@ class CpuKernels:
         self._buffers = RowBufferPool()
         self._program = TapeProgram()
         self._record = self._program.record
+        self._products = Products(self._program, self._buffers, dtype, self._operand_dtype)
         self._all_reduce_buffers = cache(self._make_all_reduce_buffers)
         self._sample_scratch = cache(lambda vocab_size: np.zeros(vocab_size + 2 * COLUMNS, np.float32))
         if self._shard.tp_size > 1:
@@ -78,15 +81,13 @@ class CpuKernels:
         assert self._program.team
         return self._program.team
 
-    def matrix(self, parts: Sequence[Weights], gate: Weights | None = None) -> PackedMatrix:
-        weights = concatenate(list(parts))
-        parts = [gate, weights] if gate else [weights]
-        return self._packer.pack([parts])
+    def matrix(self, parts: Sequence[AnyWeights], gate: AnyWeights | None = None) -> PackedMatrix:
+        return pack_gated(self._packer, gates=[gate], ups=parts) if gate else pack_side_by_side(self._packer, parts)
 
     def experts(self, experts: Sequence[Expert]) -> PackedExpertPanels:
         return PackedExpertPanels(
-            gate_up=self._packer.pack([[expert.gate, expert.up] for expert in experts]),
-            down=self._packer.pack([[expert.down] for expert in experts]),
+            gate_up=pack_gated(self._packer, gates=[each.gate for each in experts], ups=[each.up for each in experts]),
+            down=PackedMatrix((self._packer.pack([each.down for each in experts]),)),
         )
 
     def table(self, values: torch.Tensor) -> torch.Tensor:
@@ -110,17 +111,17 @@ class CpuKernels:
         return lambda batch: run(page_tables.apply(batch))
 
     def embed(self, embedding: PackedMatrix, tokens: range, scale: float, positions: torch.Tensor | None) -> RowBuffer:
-        target = self._buffers.take(embedding.depth, torch.float32, sampled=False)
+        (panels,) = embedding.parts
+        target = self._buffers.take(panels.depth, torch.float32, sampled=False)
         return self._record(
             Opcode.EMBED,
             source=None,
             target=target,
             first=tokens.start,
             count=len(tokens),
-            weights=embedding.panels,
-            depth=embedding.depth,
             table=positions,
             scale=scale,
+            **self._products.embedding_fields(panels),
         )
 
     def look_up(self, table: torch.Tensor) -> RowBuffer:
@@ -154,30 +155,23 @@ class CpuKernels:
         )
 
     def linear(self, rows: RowBuffer, matrix: PackedMatrix, activation: Activation | None = None) -> RowBuffer:
-        rows = self._as_operands(rows)
-        dtype = self._operand_dtype if activation else torch.float32
-        target = self._buffers.take(matrix.outputs, dtype, rows.sampled)
-        return self._record(Opcode.LINEAR, source=rows, target=target, **_matrix_fields(matrix, activation))
+        return self._products.record(self._as_operands(rows), matrix, activation)
 
     def moe(self, rows: RowBuffer, routes: RowBuffer, experts: PackedExpertPanels, activation: Activation) -> RowBuffer:
         """Record a MoE layer: group the rows by expert, run each expert's MLP, and combine the outputs."""
         rows = self._as_operands(rows)
         top_k = routes.width // 2
-        expert_count = len(experts.gate_up.panels)
+        expert_count = len(experts.down.parts[0].words)
         routed_rows = MAX_ROWS * top_k
         order = self._buffers.take(moe.order_size(expert_count, routed_rows), torch.int64, rows.sampled, rows=1)
         dispatched = self._buffers.take(rows.width, self._operand_dtype, rows.sampled, rows=routed_rows)
-        activated = self._buffers.take(experts.gate_up.outputs, self._operand_dtype, rows.sampled, rows=routed_rows)
-        outputs = self._buffers.take(rows.width, torch.float32, rows.sampled, rows=routed_rows)
-        target = self._buffers.take(rows.width, torch.float32, rows.sampled)
 
         routing: Fields = {"table": order.memory, "experts": expert_count, "count": top_k}
-        gate_up = _matrix_fields(experts.gate_up, activation)
-        down = _matrix_fields(experts.down, activation=None)
         self._record(Opcode.MOE_SORT, source=routes, target=order, **routing)
         self._record(Opcode.MOE_DISPATCH, source=rows, target=dispatched, **routing)
-        self._record(Opcode.MOE_LINEAR, source=dispatched, target=activated, **routing, **gate_up)
-        self._record(Opcode.MOE_LINEAR, source=activated, target=outputs, **routing, **down)
+        activated = self._products.record(dispatched, experts.gate_up, activation, routing)
+        outputs = self._products.record(activated, experts.down, activation=None, routing=routing)
+        target = self._buffers.take(rows.width, torch.float32, rows.sampled)
         return self._record(
             Opcode.MOE_COMBINE,
             source=outputs,
@@ -333,23 +327,3 @@ def _sample_row(logits_address: int, vocab_size: int, sampling: Sampling, positi
 
 def _norm_fields(norm: NormWeights | None) -> Fields:
     return {"weights": norm.weight, "bias": norm.bias, "epsilon": norm.epsilon} if norm else {}
-
-
-def _matrix_fields(matrix: PackedMatrix, activation: Activation | None) -> Fields:
-    fields: Fields = {
-        "weights": matrix.panels,
-        "bias": matrix.bias,
-        "gated": matrix.gated,
-        "depth": matrix.depth,
-        "panels": matrix.panels.shape[1],
-    }
-    if matrix.packing:
-        fields |= {"bits": matrix.packing.bits, "block": matrix.packing.block[1], "scales": matrix.scales}
-    if activation:
-        fields |= {
-            "activation": ActivationCode[activation.kind.name],
-            "sharpness": activation.sharpness,
-            "limit": activation.limit,
-            "offset": activation.offset,
-        }
-    return fields

@@ -13,7 +13,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from workers.kernels.cpu import all_reduce, attention, attention_plan, kv_write, linear, moe, rowwise
+from workers.kernels.cpu import all_reduce, attention, attention_plan, kv_write, linear, moe, quantised, rowwise
 from workers.kernels.cpu.jit import entry, kernel
 from workers.kernels.cpu.simd import Pointer, addresses, elements, floats, integers, operands, store
 from workers.kernels.cpu.sync import (
@@ -60,6 +60,8 @@ def counters_size(threads: int) -> int:
 @kernel
 def _count_tasks(op: Instruction, step: StepRecord) -> int:
     rows = step.sampled_rows if op.sampled else step.rows
+    if op.opcode == Opcode.LINEAR and op.kernel:
+        return quantised.count_tasks(op, rows, step.threads)
     if op.opcode == Opcode.LINEAR:
         return linear.count_tasks(op, rows, step.threads)
     if op.opcode == Opcode.WRITE_KV_CACHE:
@@ -77,7 +79,9 @@ def _count_tasks(op: Instruction, step: StepRecord) -> int:
 def _run_task(op: Instruction, step: StepRecord, task: int, next_panel: int, scratch: Pointer) -> None:
     """Run one of an instruction's tasks with the kernel for its opcode."""
     rows = step.sampled_rows if op.sampled else step.rows
-    if op.opcode == Opcode.LINEAR:
+    if op.opcode == Opcode.LINEAR and op.kernel:
+        quantised.run(op, rows, step.threads, task, scratch)
+    elif op.opcode == Opcode.LINEAR:
         linear.run(op, rows, step.threads, task, next_panel, scratch)
     elif op.opcode == Opcode.WRITE_KV_CACHE:
         kv_write.write_kv_cache(op, step, task, scratch)
@@ -103,6 +107,11 @@ def _run_task(op: Instruction, step: StepRecord, task: int, next_panel: int, scr
                 moe.dispatch(op, row, scratch)
             elif op.opcode == Opcode.MOE_COMBINE:
                 moe.combine(op, row)
+            elif op.opcode == Opcode.QUANTISE or op.opcode == Opcode.REORDER:
+                if op.experts:
+                    moe.prepare(op, row, scratch)
+                else:
+                    quantised.prepare_row(op, row, 0, scratch)
             elif op.opcode == Opcode.CAST:
                 rowwise.copy(op, source_row=row, target=operands(op.target, scratch), target_row=row)
             else:  # COPY or SELECT_SAMPLED
@@ -160,7 +169,7 @@ def _run_instruction(
             place = _claim(counters + (THREADS + owner * THREAD_SIZE + CLAIMED), number, count)
             if place < 0:
                 break
-            is_last_panel = op.opcode == Opcode.LINEAR and place == count - 1
+            is_last_panel = op.opcode == Opcode.LINEAR and not op.kernel and place == count - 1
             next_panel = _first_panel(tape[op.next_linear], step, thread, scratch) if is_last_panel else 0
             if real_tasks:
                 _run_task(op, step, first + place, next_panel, scratch)

@@ -14,6 +14,7 @@ import numba
 import numpy as np
 from numba.core import serialize
 from numba.core.caching import NullCache
+from numba.core.ccallback import CFunc
 from numba.core.compiler import CompileResult
 
 from workers.kernels.disk_cache import CheckedFolder, cache_root
@@ -24,6 +25,9 @@ Compiled = Callable[..., Any]
 
 # No "nnan" or "ninf": masks are minus infinity, and an overflow must stay visible.
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "no_cfunc_wrapper": True}
+
+_ADDRESSED: list[CFunc] = []
+"""Keeps alive the code whose addresses have been given out."""
 
 
 def kernel(function: Compiled) -> Compiled:
@@ -37,6 +41,15 @@ def entry(function: Compiled) -> Compiled:
     compiled = numba.njit(nogil=True, **_OPTIONS)(function)
     compiled._cache = _EntryCache(function)
     return cast(Compiled, compiled)
+
+
+def compile_to_address(function: Compiled, *arguments: numba.types.Type) -> int:
+    """Compile a function that kernels call through its address, and that has no result. It is cached on disk."""
+    compiled = CFunc(function, (arguments, numba.types.void), locals={}, options=_OPTIONS | {"no_cfunc_wrapper": False})
+    compiled._cache = _EntryCache(function)
+    compiled.compile()
+    _ADDRESSED.append(compiled)
+    return int(compiled.address)
 
 
 class _EntryCache(NullCache):
@@ -73,5 +86,6 @@ class _EntryCache(NullCache):
 @cache
 def _hash_of_sources() -> str:
     here = Path(__file__).parent
-    sources = b"".join(file.read_bytes() for file in sorted([*here.glob("*.py"), here.parent / "noise.py"]))
+    files = [*here.glob("*.py"), here.parent / "noise.py", here.parents[1] / "model" / "quantisation.py"]
+    sources = b"".join(file.read_bytes() for file in sorted(files))
     return hashlib.sha256(sources).hexdigest()[:16]

@@ -134,7 +134,12 @@ def _activate(op: Instruction, x: Vector) -> Vector:
 
 
 @kernel
-def _epilogue(op: Instruction, sums: Pointer, first_row: int, rows: int, panel_index: int, example: Pointer) -> None:
+def _gated(op: Instruction, gate: Vector, up: Vector) -> Vector:
+    return _activate(op, minimum(op.limit, gate)) * (minimum(op.limit, maximum(-op.limit, up)) + op.offset)
+
+
+@kernel
+def epilogue(op: Instruction, sums: Pointer, first_row: int, rows: int, panel_index: int, example: Pointer) -> None:
     """Apply the bias, the activation and the gate to a tile's sums, and store them in the target.
 
     An activated result goes on into another matrix, so it is stored as `operands`. Any other is float32.
@@ -152,8 +157,11 @@ def _epilogue(op: Instruction, sums: Pointer, first_row: int, rows: int, panel_i
         right = load(sums + (row * COLUMNS + LANES)) + right_bias
         offset = (first_row + row) * op.target_stride + column
         if op.gated:  # `left` is the gate, and `right` the up projection.
-            clamped = minimum(op.limit, maximum(-op.limit, right)) + op.offset
-            store(operands(op.target, example) + offset, _activate(op, minimum(op.limit, left)) * clamped)
+            store(operands(op.target, example) + offset, _gated(op, gate=left, up=right))
+        elif op.update:  # An earlier instruction has computed the gate.
+            gate = floats(op.update) + ((first_row + row) * op.update_stride + column)
+            store(operands(op.target, example) + offset, _gated(op, gate=load(gate), up=left))
+            store(operands(op.target, example) + (offset + LANES), _gated(op, gate=load(gate + LANES), up=right))
         elif op.activation:
             store(operands(op.target, example) + offset, _activate(op, left))
             store(operands(op.target, example) + (offset + LANES), _activate(op, right))
@@ -190,7 +198,7 @@ def multiply_panel(
             sums = floats(address_of(scratch)) + (row * COLUMNS if slices > 1 else 0)
             _multiply(count, inputs, op.source_stride, weights, prefetch_address, prefetch_step, sums)
             if stop == strand_words:
-                _epilogue(op, sums, first_row=first_row + row, rows=count, panel_index=panel_index, example=scratch)
+                epilogue(op, sums, first_row=first_row + row, rows=count, panel_index=panel_index, example=scratch)
             prefetch_address += passes_per_tile * (stop - start) * prefetch_step
             row += count
 

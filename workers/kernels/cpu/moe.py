@@ -8,38 +8,23 @@ experts that each row chooses.
 1. Where each expert's rows begin, and where the last one's end.
 2. How many experts have any rows, and then which they are.
 3. For each choice of each row, its place among the sorted rows, or -1 if its expert is on another rank.
-
-Quantised weights (FP8 or FP4) lie in panels too, with 4 or 8 codes in each word and in one strand. A panel is
-dequantised just before it is used, into scratch space that stays in the processor's cache.
 """
 
-from workers.kernels.cpu import linear
-from workers.kernels.cpu.dequantise import bfloat16_pairs, decode_fp4, decode_fp8, powers_of_two
+from workers.kernels.cpu import linear, quantised
 from workers.kernels.cpu.jit import kernel
 from workers.kernels.cpu.rowwise import copy_elements
 from workers.kernels.cpu.simd import (
     LANES,
     Pointer,
-    address_of,
     addresses,
     elements,
     floats,
     load,
     operands,
-    per_word,
-    prefetch,
     splat,
     store,
 )
-from workers.kernels.cpu.tape import Instruction
-from workers.kernels.cpu.tile import COLUMNS
-
-_PREFETCH_BYTES = 2048  # how far ahead a quantised panel's codes are prefetched
-
-
-def scratch_bytes(depth: int) -> int:
-    """Return the scratch space that one thread needs: a block's sums, and a dequantised panel of `depth` inputs."""
-    return linear.SUMS_BYTES + 4 * COLUMNS * depth
+from workers.kernels.cpu.tape import Instruction, Opcode
 
 
 def order_size(experts: int, choices: int) -> int:
@@ -110,30 +95,21 @@ def combine(op: Instruction, row: int) -> None:
 
 
 @kernel
-def _dequantise_panel(op: Instruction, panel: int, target: Pointer) -> None:
-    """Write one quantised panel to `target` in the model's dtype, laid out as `linear` reads it."""
-    blocks = -(-op.depth // op.block)
-    codes_per_word = 32 // op.bits
-    pack = per_word(target)
-    words = floats(op.weights) + panel * (op.depth // codes_per_word) * COLUMNS
-    for block in range(blocks):
-        for half in range(0, COLUMNS, LANES):
-            column = (panel * blocks + block) * COLUMNS + half
-            scale = powers_of_two(op.scales + column) if op.bits == 4 else load(floats(op.scales) + column)
-            word = words + (block * op.block // codes_per_word * COLUMNS + half)
-            for first in range(block * op.block, min(op.depth, (block + 1) * op.block), codes_per_word):
-                codes = load(word)
-                prefetch(address_of(word) + _PREFETCH_BYTES)
-                word = word + COLUMNS
-                for i in range(0, codes_per_word, 2):
-                    even = (decode_fp4(codes, i) if op.bits == 4 else decode_fp8(codes, i)) * scale
-                    odd = (decode_fp4(codes, i + 1) if op.bits == 4 else decode_fp8(codes, i + 1)) * scale
-                    place = linear.element_pointer(op, target, half, first + i)
-                    if pack == 2:  # bfloat16
-                        store(floats(address_of(place)), bfloat16_pairs(even, odd))
-                    else:
-                        store(place, even)
-                        store(linear.element_pointer(op, target, half, first + i + 1), odd)
+def _expert_at(op: Instruction, place: int) -> int:
+    """Return the expert to which one of the sorted rows belongs."""
+    for expert in range(1, op.experts):
+        if addresses(op.table)[expert] > place:
+            return expert - 1
+    return op.experts - 1
+
+
+@kernel
+def prepare(op: Instruction, row: int, example: Pointer) -> None:
+    """Bring a row's sorted copies to the form that quantised experts take."""
+    for i in range(row * op.count, (row + 1) * op.count):
+        place = _places(op)[i]
+        if place >= 0:
+            quantised.prepare_row(op, place, _expert_at(op, place) if op.opcode == Opcode.REORDER else 0, example)
 
 
 @kernel
@@ -146,15 +122,12 @@ def multiply(op: Instruction, task: int, scratch: Pointer) -> None:
     """Run one task: one expert's rows times one of its panels."""
     expert = _active(op)[1 + task // op.panels]
     panel_index = expert * op.panels + task % op.panels
-    if op.bits:
-        panel = elements(address_of(scratch) + linear.SUMS_BYTES, scratch)
-        next_panel = address_of(panel)  # Nothing is to be fetched, since dequantising does its own prefetching.
-        _dequantise_panel(op, panel_index, panel)
-    else:
-        panel = elements(linear.panel_address(op, panel_index, scratch), scratch)
-        next_panel = linear.panel_address(op, panel_index + 1, scratch)
     stop_row = addresses(op.table)[expert + 1]
     for first_row in range(addresses(op.table)[expert], stop_row, linear.BLOCK_ROWS):
-        linear.multiply_panel(
-            op, panel, panel_index, next_panel, first_row, min(linear.BLOCK_ROWS, stop_row - first_row), scratch
-        )
+        rows = min(linear.BLOCK_ROWS, stop_row - first_row)
+        if op.kernel:
+            quantised.multiply_panel(op, panel_index, first_row, rows, scratch)
+        else:
+            panel = elements(linear.panel_address(op, panel_index, scratch), scratch)
+            next_panel = linear.panel_address(op, panel_index + 1, scratch)
+            linear.multiply_panel(op, panel, panel_index, next_panel, first_row, rows, scratch)

@@ -3,7 +3,7 @@
 from kvcache.dtype import DType
 from workers import cpu_info
 from workers.model.description import Attention, find
-from workers.model.tensors import ExpertMatrices, Norm
+from workers.model.tensors import Norm
 from workers.spec import EngineSpec
 
 
@@ -19,7 +19,4 @@ def unmet_need(spec: EngineSpec) -> str | None:
         return "a hidden size, and other normed widths, that are multiples of 16"
     if any(attention.head_dim % 32 for attention in find(spec.model, Attention)):
         return "a head_dim that is a multiple of 32"
-    for experts in find(spec.model, ExpertMatrices):
-        if experts.packing and (experts.inputs % 8 or experts.packing.block[1] % 8):
-            return "quantised experts whose widths and blocks are multiples of 8"
     return None

@@ -116,7 +116,7 @@ class TapeProgram:
                     instruction[name] = value.data_ptr()
                 else:
                     instruction[name] = value or 0
-        linears = np.flatnonzero(tape["opcode"] == Opcode.LINEAR)
+        linears = np.flatnonzero((tape["opcode"] == Opcode.LINEAR) & (tape["kernel"] == 0))
         tape["next_linear"][linears] = np.roll(linears, -1)
         self.team = ThreadTeam(tape, dtype, threads)
 

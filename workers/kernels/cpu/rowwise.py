@@ -4,6 +4,7 @@ import math
 
 from workers.kernels.cpu.jit import kernel
 from workers.kernels.cpu.linear import read_weight
+from workers.kernels.cpu.quantised import read_embedding
 from workers.kernels.cpu.simd import (
     LANES,
     Pointer,
@@ -54,12 +55,18 @@ def copy_elements(source: Pointer, target: Pointer, width: int) -> None:
 
 
 @kernel
-def embed(op: Instruction, step: StepRecord, row: int, example: Pointer) -> None:
+def embed(op: Instruction, step: StepRecord, row: int, scratch: Pointer) -> None:
     """Read a token's embedding out of the packed matrix, so that a tied LM head needs no second copy."""
     target = floats(op.target) + row * op.target_stride
     token = integers(step.tokens)[row] - op.first
-    for i in range(op.width):
-        store(target + i, read_weight(op, token, i, example) * op.scale if 0 <= token < op.count else 0.0)
+    is_here = 0 <= token < op.count
+    if is_here and op.kernel:
+        read_embedding(op, token, target, scratch)
+        for i in range(0, op.width, LANES):
+            store(target + i, load(target + i) * op.scale)
+    else:
+        for i in range(op.width):
+            store(target + i, read_weight(op, token, i, scratch) * op.scale if is_here else 0.0)
     if op.table:
         add_elements(target, floats(op.table) + integers(step.positions)[row] * op.width, op.width)
 

@@ -22,11 +22,14 @@ from workers.kernels.cpu.jit import Compiled, kernel
 LANES = 16
 HAS_BFLOAT = "avx512bf16" in cpu_features()
 F32 = ir.FloatType()
+I8 = ir.IntType(8)
 I16 = ir.IntType(16)
 I32 = ir.IntType(32)
 I64 = ir.IntType(64)
 FLOATS = ir.VectorType(F32, LANES)
 WORDS = ir.VectorType(I32, LANES)
+BYTES = ir.VectorType(I8, LANES)
+HALF_FLOATS = ir.VectorType(ir.HalfType(), LANES)
 
 Pointer = Any
 Vector = Any
@@ -93,6 +96,7 @@ def primitive(define: Callable[..., Lowering]) -> Compiled:
         lambda t, a, b, c: typed(t, a, b, c),
         lambda t, a, b, c, d: typed(t, a, b, c, d),
         lambda t, a, b, c, d, e: typed(t, a, b, c, d, e),
+        lambda t, a, b, c, d, e, f: typed(t, a, b, c, d, e, f),
     ]
     compiled: Compiled = intrinsic(by_count[define.__code__.co_argcount])
     return compiled
@@ -102,6 +106,22 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value
     """Emit a call to an LLVM intrinsic or a C library function."""
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def by_halves(builder: ir.IRBuilder, name: str, result: ir.VectorType, *arguments: ir.Value) -> ir.Value:
+    """Emit a 256-bit intrinsic for each half of its 512-bit arguments, and join the results."""
+
+    def lanes(start: int, count: int) -> ir.Constant:
+        return ir.VectorType(I32, count)(list(range(start, start + count)))
+
+    halves = []
+    for half in range(2):
+        sizes = [each.type.count // 2 for each in arguments]
+        parts = [
+            builder.shuffle_vector(each, each, lanes(half * n, n)) for each, n in zip(arguments, sizes, strict=True)
+        ]
+        halves.append(call(builder, name, ir.VectorType(result.element, result.count // 2), *parts))
+    return builder.shuffle_vector(*halves, lanes(0, result.count))
 
 
 def read(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type) -> ir.Value:
@@ -128,6 +148,13 @@ def _read_floats(builder: ir.IRBuilder, pointer: PointerType, address: ir.Value,
     words = _like(shape, I32)
     halves = read(builder, address, _like(shape, I16))
     return builder.bitcast(builder.shl(builder.zext(halves, words), words(16)), shape)
+
+
+def fp8_over_256(builder: ir.IRBuilder, codes: ir.Value) -> ir.Value:
+    """Return the values of E4M3 codes, divided by 256: in a float16's places, their bits give that, subnormals too."""
+    shorts = ir.VectorType(I16, LANES)
+    bits = builder.and_(builder.shl(builder.sext(codes, shorts), shorts(7)), shorts(~0x4000))
+    return builder.fpext(builder.bitcast(bits, HALF_FLOATS), FLOATS)
 
 
 def rounded_bits(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:

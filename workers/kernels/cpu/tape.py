@@ -30,6 +30,8 @@ class Opcode(IntEnum):
     MOE_DISPATCH = 12  # Copy the rows into that order.
     MOE_LINEAR = 13  # Multiply each expert's rows by its matrix.
     MOE_COMBINE = 14  # Sum each row's expert outputs under its routing weights.
+    QUANTISE = 15  # Round rows to 8 bits, for integer dot products.
+    REORDER = 16  # Put each row's elements in the order of a quantised matrix's columns.
 
 
 class ActivationCode(IntEnum):
@@ -50,10 +52,10 @@ INSTRUCTION = np.dtype(
         ("target", np.int64),
         ("target_stride", np.int64),
         ("width", np.int64),  # elements in a row of the target
-        ("update", np.int64),  # NORM: rows to add to the source first; MOE_COMBINE: the routes
+        ("update", np.int64),  # NORM: rows to add to the source first; LINEAR: the gate; MOE_COMBINE: the routes
         ("update_stride", np.int64),
         # Weights.
-        ("weights", np.int64),  # a packed matrix, or a norm's weights
+        ("weights", np.int64),  # a packed matrix, a norm's weights, or REORDER's order
         ("bias", np.int64),
         ("value_weights", np.int64),  # the weights of the norm on attention's values
         ("depth", np.int64),  # a packed matrix's inputs
@@ -61,9 +63,10 @@ INSTRUCTION = np.dtype(
         ("gated", np.int64),
         ("activation", np.int64),  # an `ActivationCode`
         ("experts", np.int64),  # how many experts this rank holds
-        ("bits", np.int64),  # per weight, if the experts are quantised
-        ("block", np.int64),  # inputs that share a scale
-        ("scales", np.int64),
+        ("kernel", np.int64),  # if the matrix is quantised, the address of the kernel for its format
+        ("terms", np.int64),  # its scales and the like
+        ("raised", np.int64),  # QUANTISE: this and the next are what `quantise_unit` needs to know of the weights
+        ("groups", np.int64),
         # Fields whose meaning depends on the opcode.
         ("table", np.int64),  # EMBED: position embeddings; attention: RoPE's cos/sin; MoE: the sort order
         # `first` and `count` are, for EMBED, this rank's tokens; for attention, its query heads; and for ALL_REDUCE
@@ -83,7 +86,7 @@ INSTRUCTION = np.dtype(
         ("page_bytes", np.int64),
         ("page_size", np.int64),
         ("region", np.int64),  # where the layer begins in a page, in bytes
-        ("next_linear", np.int64),  # LINEAR: the index of the next LINEAR instruction, whose weights it prefetches
+        ("next_linear", np.int64),  # LINEAR: the index of the next unquantised one, whose weights it prefetches
         # Scalars.
         ("scale", np.float32),
         ("update_scale", np.float32),

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvcache.dtype import DType
-from workers.kernels.cpu import attention, attention_plan, interpreter, moe
+from workers.kernels.cpu import attention, attention_plan, format_kernels, interpreter
 from workers.kernels.cpu.tape import MAX_ROWS, STEP, Opcode
 from workers.kernels.host_batch import HostBatch
 
@@ -67,10 +67,7 @@ class ThreadTeam:
         self._step["threads"] = threads
 
         # Each thread has its own scratch space, whose element type tells the kernels the model's dtype.
-        scratch_bytes = max(
-            attention.scratch_bytes(head_dim, heads_per_kv_head),
-            moe.scratch_bytes(depth=int(tape["depth"].max(initial=0, where=tape["bits"] > 0))),
-        )
+        scratch_bytes = max(attention.scratch_bytes(head_dim, heads_per_kv_head), format_kernels.SCRATCH_BYTES)
         element = np.uint16 if dtype is DType.BFLOAT16 else np.float32
         self._scratch = [_aligned_zeros(scratch_bytes, element) for _ in range(threads)]
         self._helpers = [

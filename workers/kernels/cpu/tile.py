@@ -8,6 +8,7 @@ dimension. A processor without bfloat16 dot products widens the columns' words o
 float32 from the start.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -119,7 +120,7 @@ def accumulate(
                 for half in halves[: tile.vectors]
             ]
             if widening:
-                _keep_order(builder)
+                keep_order(builder)
             for row in range(tile.rows):
                 start = builder.add(address, builder.mul(stride, I64(row * inputs.element.bitwidth // 8)))
                 word = broadcast(builder, read(builder, builder.add(start, I64(4 * part)), I32))
@@ -131,7 +132,7 @@ def accumulate(
     return tile, emit
 
 
-def _keep_order(builder: ir.IRBuilder) -> None:
+def keep_order(builder: ir.IRBuilder) -> None:
     """Stop the compiler from moving or merging reads across this point. It would spill the sums to make room."""
     builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
@@ -162,40 +163,46 @@ def add_stored(tile: TileType, source: PointerType, stride: types.Type) -> Lower
 
 def _zeros(rows: int) -> Compiled:
     """Make the primitive that returns a tile of zeros."""
-    kind = TileType(min(rows, ROWS))
+    kind = TileType(rows)
     return primitive(lambda: (kind, lambda builder: ir.Constant(kind.sums, None)))
 
 
-_rows_1, _rows_2, _rows_3, _rows_4, _rows_5, _rows_6, _rows_7, _rows_8 = map(_zeros, range(1, 9))
-
-
-def by_rows(function: Compiled) -> Compiled:
-    """Turn `function(zeros, ...)` into `function(rows, ...)`, compiled for each height of tile up to `ROWS`.
+def by_heights(lowest: int, highest: int) -> Callable[[Compiled], Compiled]:
+    """Return a decorator that turns `function(zeros, ...)` into `function(rows, ...)`, compiled for each height.
 
     The result takes positional arguments only, since numba cannot forward keywords.
     """
-    sized = kernel(function)
+    one, two, three, four, five, six, seven, eight = (_zeros(min(max(rows, lowest), highest)) for rows in range(1, 9))
 
-    @kernel
-    def choose(rows: int, *arguments: Any) -> None:
-        if rows == 1:
-            sized(_rows_1(), *arguments)
-        elif rows == 2:
-            sized(_rows_2(), *arguments)
-        elif rows == 3:
-            sized(_rows_3(), *arguments)
-        elif rows == 4:
-            sized(_rows_4(), *arguments)
-        elif rows == 5:
-            sized(_rows_5(), *arguments)
-        elif rows == 6 or ROWS == 6:
-            sized(_rows_6(), *arguments)
-        elif rows == 7:
-            sized(_rows_7(), *arguments)
-        else:
-            sized(_rows_8(), *arguments)
+    def decorate(function: Compiled) -> Compiled:
+        sized = kernel(function)
 
-    return choose
+        def choose(rows: int, *arguments: Any) -> None:
+            rows = min(max(rows, lowest), highest)  # The compiler then drops the branches for other heights.
+            if rows == 1:
+                sized(one(), *arguments)
+            elif rows == 2:
+                sized(two(), *arguments)
+            elif rows == 3:
+                sized(three(), *arguments)
+            elif rows == 4:
+                sized(four(), *arguments)
+            elif rows == 5:
+                sized(five(), *arguments)
+            elif rows == 6:
+                sized(six(), *arguments)
+            elif rows == 7:
+                sized(seven(), *arguments)
+            else:
+                sized(eight(), *arguments)
+
+        choose.__qualname__ = f"{function.__qualname__}_by_rows"  # Code from the disk is linked by its name.
+        return kernel(choose)
+
+    return decorate
+
+
+by_rows = by_heights(lowest=1, highest=ROWS)
 
 
 @kernel
