@@ -52,7 +52,7 @@ def truncate(file):
         (lambda path: (path / "config.json").write_text("{"), "config.json cannot be read"),
         (lambda path: edit_config(path, model_type="mamba"), "'mamba' is not supported; these are: .*llama"),
         (lambda path: edit_config(path, quantization_config={"bits": 4}), "quant_method None is not supported"),
-        (lambda path: edit_config(path, quantization_config={"quant_method": "awq"}), "'awq' is not supported; .*fp8"),
+        (lambda path: edit_config(path, quantization_config={"quant_method": "hqq"}), "'hqq' is not supported; .*fp8"),
         (lambda path: edit_config(path, model_type=["llama"]), "not a valid"),
         (
             lambda path: (path / "config.json").rename(path / "model-q4.gguf"),
@@ -116,7 +116,6 @@ def test_a_model_saved_without_its_prefix_or_with_a_byte_order_mark_is_the_same_
         ("gemma4", {"num_kv_shared_layers": 4}, "num_kv_shared_layers leaves"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention is not supported"),
         ("gpt_oss", {"num_experts_per_tok": 6}, "cannot choose 6 of 5 experts"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "lack the tensor .*gate_up_proj_blocks"),
         ("deepseek_v4", {"num_experts_per_tok": 3}, r"tid2eid has shape \[301, 2\], but .* \[301, 3\]"),
         ("deepseek_v4", {"layer_types": None, "compress_ratios": [0, 8, 128]}, "8 is not supported"),
         ("deepseek_v4", {"quantization_config": {"quant_method": "fp8"}, "expert_dtype": "int4"}, "'int4' is not"),
@@ -223,7 +222,7 @@ def test_a_published_nvfp4_model_is_refused_and_its_original_is_not(size):
     def config(name):
         return json.loads((published() / "configs" / f"{name}_config.json").read_text())
 
-    assert families.describe(config(f"deepseek-ai--DeepSeek-V4-{size}")).fp8.block == (128, 128)
+    assert families.describe(config(f"deepseek-ai--DeepSeek-V4-{size}")).fp8_block == (128, 128)
     with pytest.raises(ModelError, match="NVFP4 weights are not supported"):
         families.describe(config(f"nvidia--DeepSeek-V4-{size}-NVFP4"))
 

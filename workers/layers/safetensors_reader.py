@@ -7,11 +7,12 @@ import torch
 from safetensors import safe_open
 
 from workers.kernels.interface import NormWeights
-from workers.kernels.packing import PackedWeights, Weights, scale_values
+from workers.kernels.packing import AnyWeights, Weights, take_columns
+from workers.layers.packed_tensors import read_packed
 from workers.model.description import ModelDescription
 from workers.model.folder import locate_tensors
-from workers.model.quantisation import MXFP4
-from workers.model.tensors import ExpertMatrices, Linear, Norm, Table, scales_of
+from workers.model.tensor_matching import check_described
+from workers.model.tensors import ExpertMatrices, Linear, Norm, Table, scheme_of
 
 _ALL = slice(None)
 
@@ -21,7 +22,7 @@ class SafetensorsReader:
 
     def __init__(self, folder: Path, model: ModelDescription) -> None:
         self._tensors = locate_tensors(folder, model)
-        self._fp8 = model.fp8_block
+        check_described(self._tensors, model, where=str(folder))
         self._open = lru_cache(maxsize=2)(partial(safe_open, framework="pt"))
 
     def table(self, table: Table) -> torch.Tensor:
@@ -33,48 +34,34 @@ class SafetensorsReader:
         bias = self._read(f"{norm.name}.bias", _ALL).float() if norm.centred else None
         return NormWeights(weight=(weight + norm.weight_offset) * norm.scale, bias=bias, epsilon=norm.epsilon)
 
-    def linear(self, linear: Linear) -> Weights:
-        """Read the wanted rows and columns of a matrix, as [outputs, inputs]. One in FP8 is dequantised."""
-        name = f"{linear.name}.weight"
+    def linear(self, linear: Linear) -> AnyWeights:
+        """Read the wanted rows and columns of a matrix, as [outputs, inputs]."""
+        stored = linear.matrix_tensors()
         rows = _slice(linear.rows)
         columns = _slice(linear.columns)
-        matrix = self._read(name, columns, rows).T if linear.transposed else self._read(name, rows, columns)
-        if scales_of(name) in self._tensors:
-            matrix = self._dequantise(matrix, linear, scales_name=scales_of(name))
         bias = self._read(f"{linear.name}.bias", rows).float() if linear.bias else None
+        if scheme := scheme_of(linear):
+            packed = read_packed(self._read, stored, scheme, rows=linear.rows, inputs=linear.inputs, bias=bias)
+            return take_columns(packed, linear.columns, linear.inputs)
+        name = stored.matrix.name
+        matrix = self._read(name, columns, rows).T if linear.transposed else self._read(name, rows, columns)
         return Weights(matrix=matrix, bias=bias)
 
-    def expert(self, matrices: ExpertMatrices, expert: int) -> Weights | PackedWeights:
-        """Read one expert's matrix. A quantised one stays packed, and each of its rows gets its own scales."""
+    def expert(self, matrices: ExpertMatrices, expert: int) -> AnyWeights:
+        """Read the wanted rows of one expert's matrix, as [outputs, inputs]."""
 
         def read(name: str) -> torch.Tensor:
             return self._read(name, slice(expert, expert + 1))[0] if matrices.stacked else self._read(name)
 
+        stored = matrices.matrix_tensors(expert)
         rows = _slice(matrices.rows)
-        stored = matrices.tensors_of(expert)
+        stored_bias = matrices.bias_tensor(expert)
+        bias = read(stored_bias.name)[rows].float() if stored_bias else None
+        if scheme := scheme_of(matrices):
+            packed = read_packed(read, stored, scheme, rows=matrices.rows, inputs=matrices.inputs, bias=bias)
+            return take_columns(packed, range(matrices.inputs), matrices.inputs)
         matrix = read(stored.matrix.name)
-        bias = read(stored.bias.name)[rows].float() if stored.bias else None
-        if not (matrices.packing and stored.scales):
-            if matrices.transposed:
-                matrix = matrix.T
-            return Weights(matrix=matrix[rows], bias=bias)
-
-        scales = read(stored.scales.name)
-        scales = scales.view(torch.uint8) if matrices.packing == MXFP4 else scale_values(scales)
-        return PackedWeights(
-            matrix=matrix.view(torch.uint8).flatten(1)[rows],
-            bias=bias,
-            scales=scales[_block_indices(matrices.rows, matrices.packing.block[0])],
-            packing=matrices.packing,
-        )
-
-    def _dequantise(self, matrix: torch.Tensor, linear: Linear, scales_name: str) -> torch.Tensor:
-        """Multiply a slice of an FP8 matrix by its scales: one for each block, or one for the whole tensor."""
-        scales = scale_values(self._read(scales_name))
-        if self._fp8 and scales.numel() > 1:
-            block_rows, block_columns = self._fp8
-            scales = scales[_block_indices(linear.rows, block_rows)][:, _block_indices(linear.columns, block_columns)]
-        return matrix.float().mul_(scales if scales.numel() > 1 else scales.flatten())
+        return Weights(matrix=(matrix.T if matrices.transposed else matrix)[rows], bias=bias)
 
     def _read(self, name: str, *index: slice) -> torch.Tensor:
         stored = self._tensors[name]
@@ -85,8 +72,3 @@ class SafetensorsReader:
 
 def _slice(part: range) -> slice:
     return slice(part.start, part.stop, part.step)
-
-
-def _block_indices(part: range, block_size: int) -> torch.Tensor:
-    """Return the index of the quantisation block that each row or column in `part` lies in."""
-    return torch.arange(part.start, part.stop, part.step) // block_size

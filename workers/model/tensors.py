@@ -6,39 +6,15 @@ tensors that it needs with `tensors`, and gives the memory that it takes once lo
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from enum import Enum
 from math import prod
-from typing import NamedTuple
+from typing import TypeVar
 
-from workers.model.quantisation import MXFP4, QuantFormat
+from workers.model.file_layouts import FileLayout, MatrixTensors, Scheme, quantised_tensors
+from workers.model.file_layouts import StoredAs as StoredAs
+from workers.model.file_layouts import TensorSpec as TensorSpec
+from workers.model.quantisation import QuantFormat
 
 _FLOAT32_BYTES = 4
-
-
-class StoredAs(Enum):
-    """What a tensor holds, with the safetensors types that may hold it."""
-
-    FLOATS = ("BF16", "F16", "F32", "F64")
-    MATRIX = ("BF16", "F16", "F32", "F64", "F8_E4M3")  # in FP8 it comes with scales, and is dequantised as it is read
-    INTEGERS = ("I32", "I64")
-    FP8 = ("F8_E4M3",)
-    FP4 = ("I8", "U8")  # two E2M1 codes in each byte, the lower one first
-    SCALES = ("BF16", "F16", "F32", "F8_E8M0", "U8")  # the last two are biased powers of two
-    POWERS = ("F8_E8M0", "U8")
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    """A tensor that the checkpoint must hold."""
-
-    name: str
-    shape: tuple[int, ...]
-    stored_as: StoredAs = StoredAs.FLOATS
-
-
-def scales_of(weight: str) -> str:
-    """Return the name of the tensor with a quantised weight's scales."""
-    return f"{weight}_scale_inv"
 
 
 @dataclass(frozen=True)
@@ -90,9 +66,10 @@ class Linear:
     outputs: int  # of the stored matrix, whatever slice is wanted
     inputs: int
     bias: bool = False
-    transposed: bool = False  # stored as [inputs, outputs]
+    transposed: bool = False  # stored as [inputs, outputs], unless it is quantised
     part: tuple[range, range] | None = None  # the wanted rows and columns; None for all
     packing: QuantFormat | None = None  # in the checkpoint
+    layout: FileLayout | None = None  # of a quantised matrix in safetensors
 
     @property
     def held_packing(self) -> QuantFormat | None:
@@ -117,24 +94,17 @@ class Linear:
         """Return a slice with fewer inputs. `columns` counts within the columns that are wanted now."""
         return replace(self, part=(self.rows, self.columns[columns.start : columns.stop]))
 
+    def matrix_tensors(self) -> MatrixTensors:
+        """Return the tensors that hold the whole matrix."""
+        return _matrix_tensors(self, f"{self.name}.weight", stack=())
+
     def tensors(self) -> Iterator[TensorSpec]:
-        if self.transposed:
-            yield TensorSpec(f"{self.name}.weight", (self.inputs, self.outputs))
-        else:
-            yield TensorSpec(f"{self.name}.weight", (self.outputs, self.inputs), StoredAs.MATRIX)
+        yield from filter(None, self.matrix_tensors())
         if self.bias:
             yield TensorSpec(f"{self.name}.bias", (self.outputs,))
 
     def bytes(self, element_bytes: int) -> int:
         return _matrix_bytes(self.held_packing, len(self.rows), len(self.columns), element_bytes, has_bias=self.bias)
-
-
-class ExpertTensors(NamedTuple):
-    """The tensors that hold one matrix of an expert."""
-
-    matrix: TensorSpec
-    scales: TensorSpec | None
-    bias: TensorSpec | None
 
 
 @dataclass(frozen=True)
@@ -151,8 +121,10 @@ class ExpertMatrices:
     rows: range  # the outputs that are wanted, since gate and up may share a tensor
     experts: range  # those that are wanted
     packing: QuantFormat | None = None  # in the checkpoint
+    layout: FileLayout | None = None  # of a quantised matrix in safetensors
     bias: bool = False
-    transposed: bool = False  # each is stored as [inputs, outputs]
+    transposed: bool = False  # each is stored as [inputs, outputs], unless it is quantised
+    unstacked_name: str | None = None  # with a `{}`; quantisers store the wanted rows of each expert under it
 
     @property
     def held_packing(self) -> QuantFormat | None:
@@ -164,34 +136,52 @@ class ExpertMatrices:
         """Whether one tensor holds all the experts."""
         return "{}" not in self.name
 
-    def tensors_of(self, expert: int) -> ExpertTensors:
-        """Return the tensors that hold one expert. If the experts are stacked, these are the same for each."""
-        name = self.name.format(expert)
-        stack = (self.count,) if self.stacked else ()
-        bias = TensorSpec(f"{name}_bias", (*stack, self.outputs)) if self.bias else None
-        if self.packing is None:
-            shape = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
-            return ExpertTensors(matrix=TensorSpec(name, (*stack, *shape)), scales=None, bias=bias)
+    def unstacked(self) -> "ExpertMatrices":
+        """Return the same projection as it is stored under `unstacked_name`, if there is one."""
+        if self.unstacked_name is None:
+            return self
+        outputs = len(self.rows)
+        return replace(self, name=self.unstacked_name, outputs=outputs, rows=range(outputs), unstacked_name=None)
 
-        scales_shape = (*stack, self.outputs, self.packing.blocks(self.inputs))
-        if self.packing != MXFP4:
-            matrix = TensorSpec(name, (*stack, self.outputs, self.inputs), StoredAs.FP8)
-            scales = TensorSpec(scales_of(name), scales_shape, StoredAs.SCALES)
-        elif self.stacked:  # as gpt-oss is published
-            matrix = TensorSpec(f"{name}_blocks", (*scales_shape, MXFP4.block // 2), StoredAs.FP4)
-            scales = TensorSpec(f"{name}_scales", scales_shape, StoredAs.POWERS)
-        else:  # as DeepSeek-V4 is published
-            matrix = TensorSpec(name, (self.outputs, self.inputs // 2), StoredAs.FP4)
-            scales = TensorSpec(scales_of(name), scales_shape, StoredAs.POWERS)
-        return ExpertTensors(matrix=matrix, scales=scales, bias=bias)
+    def matrix_tensors(self, expert: int = 0) -> MatrixTensors:
+        """Return the tensors that hold one expert's matrix. If the experts are stacked, these are the same for each."""
+        return _matrix_tensors(self, self.name.format(expert), stack=self._stack)
+
+    def bias_tensor(self, expert: int) -> TensorSpec | None:
+        return TensorSpec(f"{self.name.format(expert)}_bias", (*self._stack, self.outputs)) if self.bias else None
 
     def tensors(self) -> Iterator[TensorSpec]:
         for expert in range(1 if self.stacked else self.count):
-            yield from (tensor for tensor in self.tensors_of(expert) if tensor)
+            yield from filter(None, (*self.matrix_tensors(expert), self.bias_tensor(expert)))
+
+    @property
+    def _stack(self) -> tuple[int, ...]:
+        return (self.count,) if self.stacked else ()
 
     def bytes(self, element_bytes: int) -> int:
         each = _matrix_bytes(self.held_packing, len(self.rows), self.inputs, element_bytes, has_bias=self.bias)
         return len(self.experts) * each
+
+
+AnyMatrix = TypeVar("AnyMatrix", Linear, ExpertMatrices)
+
+
+def scheme_of(matrix: Linear | ExpertMatrices) -> Scheme | None:
+    """Return how a matrix is quantised in safetensors, or None if it is not."""
+    return Scheme(matrix.packing, matrix.layout) if matrix.packing and matrix.layout else None
+
+
+def with_scheme(matrix: AnyMatrix, scheme: Scheme | None) -> AnyMatrix:
+    """Return the same matrix, quantised by `scheme` or not at all."""
+    packing, layout = scheme or (None, None)
+    return replace(matrix, packing=packing, layout=layout)
+
+
+def _matrix_tensors(matrix: Linear | ExpertMatrices, weight: str, stack: tuple[int, ...]) -> MatrixTensors:
+    if scheme := scheme_of(matrix):
+        return quantised_tensors(weight, outputs=matrix.outputs, inputs=matrix.inputs, scheme=scheme, stack=stack)
+    shape = (matrix.inputs, matrix.outputs) if matrix.transposed else (matrix.outputs, matrix.inputs)
+    return MatrixTensors(matrix=TensorSpec(weight, (*stack, *shape)))
 
 
 def _matrix_bytes(packing: QuantFormat | None, outputs: int, inputs: int, element_bytes: int, has_bias: bool) -> int:

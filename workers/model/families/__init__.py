@@ -1,12 +1,12 @@
 """Model families. Each maps its `config.json` and weight names onto a `ModelDescription`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from workers.model.description import ModelDescription, ModelError
 from workers.model.families import deepseek_v4, gemma, gemma4, gpt2, gpt_neo, gpt_oss, granite, llama, mistral, qwen
 from workers.model.families.config import Config
+from workers.model.families.quantised import with_quantisation
 
 FAMILIES: dict[str, Callable[[Config], ModelDescription]] = {
     "deepseek_v4": deepseek_v4.describe,
@@ -47,7 +47,7 @@ def describe(values: Mapping[str, Any]) -> ModelDescription:
         config = Config(values)
         if config.get("is_causal") is False:
             raise ModelError("config.json: is_causal false is not supported")
-        return replace(FAMILIES[family](config), fp8_block=config.fp8_block())
+        return with_quantisation(FAMILIES[family](config), config)
     except ModelError:
         raise
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -56,7 +56,8 @@ def describe(values: Mapping[str, Any]) -> ModelDescription:
 
 def _text_config(values: Mapping[str, Any], default_family: str) -> dict[str, Any]:
     """Return the config of a multimodal checkpoint's text model, with the keys that it inherits."""
-    inherited = {key: values[key] for key in ("quantization_config", "tie_word_embeddings") if key in values}
+    keys = ("quantization_config", "compression_config", "tie_word_embeddings")
+    inherited = {key: values[key] for key in keys if key in values}
     text_config: dict[str, Any] = {"model_type": default_family} | inherited | values["text_config"]
     if values.get("tie_word_embeddings"):  # Either level may tie the LM head.
         text_config["tie_word_embeddings"] = True

@@ -5,7 +5,6 @@ from math import isfinite
 from typing import Any
 
 from workers.model.description import Activation, ActivationKind, ModelError
-from workers.model.quantisation import MXFP4, QuantFormat, fp8_format
 
 # The layer types, as transformers names them.
 FULL = "full_attention"
@@ -87,55 +86,6 @@ class Config:
     def layer_types(self, is_sliding: Callable[[int], bool]) -> list[str]:
         """Return `FULL` or `SLIDING` for each layer. If the file has no list, `is_sliding` decides by index."""
         return self.per_layer("layer_types", (FULL, SLIDING), lambda index: SLIDING if is_sliding(index) else FULL)
-
-    def fp8_block(self) -> tuple[int, int] | None:
-        """Return the format of block-quantised FP8 matrices, if there are any. Raise for an unsupported method."""
-        block = self._quantisation().get("weight_block_size")
-        if not block:
-            return None
-        if len(block) != 2 or not all(isinstance(size, int) and size > 0 for size in block):
-            raise ModelError(f"config.json: weight_block_size must be two positive integers, not {block!r}")
-        return tuple(block)
-
-    def expert_packing(self) -> QuantFormat | None:
-        """Return the format of an MoE's experts, or None if they are not quantised."""
-        quantisation = self._quantisation().with_defaults(expert_dtype=self.get("expert_dtype"))
-        if (method := quantisation.get("quant_method")) is None:
-            return None
-        if method == "mxfp4" or quantisation.choice("expert_dtype", ("fp4", "fp8"), "fp8") == "fp4":
-            return MXFP4
-        if (block := self.fp8_block()) is None:
-            raise ModelError("config.json: experts in FP8 need a weight_block_size")
-        return fp8_format(block[1])
-
-    def _quantisation(self) -> "Config":
-        values = self.get("quantization_config", {})
-        quantisation = Config(values)
-        if values:
-            _one_of("quantization_config's quant_method", quantisation.get("quant_method"), ("fp8", "mxfp4"))
-            _refuse_other_formats(values)
-        return quantisation
-
-
-def _refuse_other_formats(quantisation: Mapping[str, Any]) -> None:
-    """Raise if some layers are in a format other than `quant_method`, such as NVFP4.
-
-    ModelOpt keeps a checkpoint's `quant_method` when it quantises some layers again, and adds keys of its own.
-    """
-    layers = (quantisation.get("quantized_layers") or {}).values()
-    algorithms = [quantisation.get("moe_quant_algo"), quantisation.get("quant_algo")]
-    algorithms += [layer.get("quant_algo") for layer in layers]
-    method = quantisation["quant_method"]
-    for algorithm in filter(None, algorithms):
-        if not algorithm.upper().startswith((method.upper(), "MIXED_PRECISION")):
-            raise ModelError(f"config.json: {algorithm} weights are not supported, though quant_method is {method!r}")
-    for group in (quantisation.get("config_groups") or {}).values():
-        weights = group.get("weights") or {}
-        if weights.get("num_bits") == 4 and weights.get("group_size") != MXFP4.block:
-            raise ModelError(
-                f"config.json: 4-bit weights in groups of {weights.get('group_size')}, as in NVFP4, are not supported, "
-                f"though quant_method is {method!r}"
-            )
 
 
 def _one_of(key: str, value: Any, supported: Collection[str]) -> str:

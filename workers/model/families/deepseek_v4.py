@@ -198,7 +198,7 @@ def _moe(config: Config, prefix: str, hash_routed: bool) -> MoE:
         correction_bias=None if hash_routed else Table(f"{prefix}.gate.bias", shape=(num_experts,)),
         experts_by_token=hash_table if hash_routed else None,
     )
-    experts = partial(ExpertMatrices, count=num_experts, experts=range(num_experts), packing=config.expert_packing())
+    experts = partial(ExpertMatrices, count=num_experts, experts=range(num_experts))
     expert_prefix = prefix + ".experts.{}"
     return MoE(
         router=router,

@@ -123,8 +123,10 @@ def _moe(config: Config, prefix: str, shared_expert: DenseMLP) -> MoE:
     intermediate = config.count("moe_intermediate_size")
     num_experts = config.count("num_experts")
     norm = partial(llama.norm, config)
-    experts = partial(ExpertMatrices, count=num_experts, experts=range(num_experts), packing=config.expert_packing())
+    experts = partial(ExpertMatrices, count=num_experts, experts=range(num_experts))
     gate_up = partial(experts, f"{prefix}.experts.gate_up_proj", outputs=2 * intermediate, inputs=hidden)
+    down = partial(experts, f"{prefix}.experts.down_proj", outputs=hidden, inputs=intermediate)
+    each = prefix + ".experts.{}"
     return MoE(
         router=MoERouter(
             linear=Linear(f"{prefix}.router.proj", outputs=num_experts, inputs=hidden),
@@ -132,9 +134,9 @@ def _moe(config: Config, prefix: str, shared_expert: DenseMLP) -> MoE:
             expert_scales=Table(f"{prefix}.router.per_expert_scale", shape=(num_experts,)),
         ),
         activation=shared_expert.activation,
-        gates=gate_up(rows=range(intermediate)),
-        ups=gate_up(rows=range(intermediate, 2 * intermediate)),
-        downs=experts(f"{prefix}.experts.down_proj", outputs=hidden, inputs=intermediate, rows=range(hidden)),
+        gates=gate_up(rows=range(intermediate), unstacked_name=f"{each}.gate_proj.weight"),
+        ups=gate_up(rows=range(intermediate, 2 * intermediate), unstacked_name=f"{each}.up_proj.weight"),
+        downs=down(rows=range(hidden), unstacked_name=f"{each}.down_proj.weight"),
         shared=shared_expert,
         norms=MoENorms(
             router=replace(norm(f"{prefix}.router"), weight="scale", scale=hidden**-0.5),

@@ -6,7 +6,6 @@ from functools import partial
 from workers.model.description import Activation, ActivationKind, Layer, ModelDescription, MoE, MoERouter
 from workers.model.families import llama
 from workers.model.families.config import Config
-from workers.model.quantisation import MXFP4
 from workers.model.tensors import ExpertMatrices, Linear, Table
 
 DEFAULTS = {
@@ -36,12 +35,7 @@ def _moe(config: Config, prefix: str) -> MoE:
     hidden = config.count("hidden_size")
     intermediate = config.count("intermediate_size")
     num_experts = config.count("num_local_experts")
-    packing = config.expert_packing()
-    if packing not in (None, MXFP4):
-        config.refuse("quantization_config")
-    experts = partial(
-        ExpertMatrices, count=num_experts, experts=range(num_experts), packing=packing, bias=True, transposed=True
-    )
+    experts = partial(ExpertMatrices, count=num_experts, experts=range(num_experts), bias=True, transposed=True)
     gate_up = partial(experts, f"{prefix}.mlp.experts.gate_up_proj", outputs=2 * intermediate, inputs=hidden)
     return MoE(
         router=MoERouter(
