@@ -39,6 +39,11 @@ def _off_as_none(value: Any) -> Any:
     return None if value is False or value == "off" else value
 
 
+def _switch_as_size(value: Any) -> Any:
+    """Read `on` as the weight cache's default size, and `off` as None. A flag without a value is true."""
+    return DEFAULT_WEIGHT_CACHE if value is True or value == "on" else _off_as_none(value)
+
+
 def _split_commas(value: Any) -> Any:
     """Accept a list as one text with commas, which is how a flag gives it."""
     return [part for part in value.split(",") if part.strip()] if isinstance(value, str) else value
@@ -52,6 +57,7 @@ def _normalise_origin(value: Any) -> Any:
 
 
 ANY_ORIGIN = "*"
+DEFAULT_WEIGHT_CACHE = ByteSize(64 << 30)
 
 _COUNT = "a whole number from 1"
 _SECONDS = "a number of seconds above 0"
@@ -135,6 +141,9 @@ class ClusterConfig(_ConfigSection):
     models: tuple[ModelConfig, ...] = Field(min_length=1, description="a list of one or more models")
     cpu_devices: Count | None = Field(None, le=1024, description="a whole number from 1 to 1024")
     cpu_device_memory: Size | None = Field(None, description="a size of at least 1MiB, such as 4GiB")
+    weight_cache: Annotated[Size | None, BeforeValidator(_switch_as_size)] = Field(
+        DEFAULT_WEIGHT_CACHE, description="on, off, or a size of at least 1MiB, such as 20GiB"
+    )
     gateways: Count = Field(1, le=256, description="a whole number from 1 to 256")
     load_timeout: Seconds = Field(600, description=_SECONDS)
     drain_timeout: Seconds = Field(120, description=_SECONDS)

@@ -50,6 +50,8 @@ def environment(private_home: Path, present: Mapping[str, str] = os.environ) -> 
         "PYTHONUSERBASE": present.get("PYTHONUSERBASE") or str(Path.home() / ".local"),
         "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
     }
+    if weight_cache := present.get("MUNTIN_WEIGHT_CACHE_DIR"):
+        variables["MUNTIN_WEIGHT_CACHE_DIR"] = str(Path(weight_cache).expanduser().absolute())
     if "RAY_AUTH_TOKEN" not in present and "RAY_AUTH_TOKEN_PATH" not in present:
         variables["RAY_AUTH_TOKEN_PATH"] = str(_token_file(private_home))
     return variables

@@ -11,7 +11,7 @@ from kvcache.dtype import DType
 from kvcache.geometry import Geometry
 from kvcache.host_tier import TierUsage
 from workers.spec import DeviceKind
-from workers.status import EngineStatus
+from workers.status import ByteCount, CacheOutcome, EngineStatus
 
 SHUN_SECONDS = 5.0
 """How long a group that failed a request is avoided. By then the controller has dropped it, unless it is well."""
@@ -31,6 +31,7 @@ class AgentSettings:
     timeouts: Timeouts
     spares: int
     tiers: Mapping[str, int] = field(default_factory=dict)  # how many host tiers each fingerprint may have
+    weight_cache_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,15 @@ class ModelState(StrEnum):
     FAILED = "failed"
 
 
+class LoadPhase(StrEnum):
+    """What a model that is on its way is doing, in the usual order."""
+
+    DOWNLOADING = "downloading"
+    WAITING = "waiting"  # for its description, for room, or for a worker
+    LOADING = "loading"
+    WARMING_UP = "warming_up"
+
+
 class NodeState(StrEnum):
     JOINING = "joining"  # its agent has not reported yet
     READY = "ready"
@@ -107,6 +117,9 @@ class Group:
     pids: tuple[int, ...] = ()
     leader: Any = None  # rank 0's actor handle
     engine: EngineStatus | None = None
+    loaded: ByteCount | None = None  # the weights of all its ranks, while they load
+    load_seconds: float = 0.0  # from when its devices were free until it was ready
+    weight_cache: CacheOutcome = CacheOutcome.OFF
 
     @property
     def geometry(self) -> Geometry:
@@ -151,18 +164,29 @@ class NodeReport:
     endings: tuple[EndedGroup, ...] = ()  # repeated until the controller has seen them
     memory: int = 0  # of the host, CPU devices included
     tiers: tuple[Tier, ...] = ()
+    downloads: Mapping[str, ByteCount] = field(default_factory=dict)  # those under way, by `download_key`
 
     def count_usable(self, kind: DeviceKind) -> int:
         """Count the devices of one kind that have no fault."""
         return sum(device.kind is kind and not device.fault for device in self.devices)
 
 
+def download_key(source: ModelSource) -> str:
+    """Name the files of a source in the same way on every node."""
+    return " ".join([source.location, source.commit or "", *source.weight_files[:1]])
+
+
 class GroupUsage(NamedTuple):
-    """The fields of a `Group` that change with its traffic."""
+    """The fields of a `Group` that change with its traffic, or as it loads."""
 
     in_flight: int
     last_used: float
     engine: EngineStatus | None
+    loaded: ByteCount | None = None
+
+    @classmethod
+    def of(cls, group: Group) -> "GroupUsage":
+        return cls(in_flight=group.in_flight, last_used=group.last_used, engine=group.engine, loaded=group.loaded)
 
 
 @dataclass(frozen=True)
@@ -173,14 +197,15 @@ class Heartbeat:
     serial: int
     usage: Mapping[str, GroupUsage]  # by group
     tiers: tuple[Tier, ...] = ()
+    downloads: Mapping[str, ByteCount] = field(default_factory=dict)
 
     def applied_to(self, report: NodeReport) -> NodeReport:
         groups = []
         for group in report.groups:
             usage = self.usage.get(group.spec.id)
-            is_news = usage and usage != (group.in_flight, group.last_used, group.engine)
+            is_news = usage and usage != GroupUsage.of(group)
             groups.append(replace(group, **usage._asdict()) if usage and is_news else group)
-        return replace(report, serial=self.serial, groups=tuple(groups), tiers=self.tiers)
+        return replace(report, serial=self.serial, groups=tuple(groups), tiers=self.tiers, downloads=self.downloads)
 
 
 @dataclass(frozen=True)

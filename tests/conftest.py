@@ -29,6 +29,15 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("live"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_weight_cache(tmp_path_factory):
+    """Keep the tests' packed weights, and those of the servers that they start, out of the user's cache."""
+    folder = tmp_path_factory.mktemp("weight-cache")
+    os.environ["MUNTIN_WEIGHT_CACHE_DIR"] = str(folder)
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 @pytest.fixture(autouse=True)
 def fresh_logger():
     """Reset the logger. Commands and actors set it up for their own process, which here is every later test's too."""

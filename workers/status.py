@@ -1,9 +1,42 @@
 """The status that a running rank reports to its node agent."""
 
 from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
 
 from kvcache.cache import PoolUsage
 from kvcache.geometry import Geometry
+
+
+class CacheOutcome(StrEnum):
+    """What the weight cache did for a load. A group's outcome is the last of these that any of its ranks had."""
+
+    OFF = "off"  # it is turned off, or has nothing to offer this model on this device
+    HIT = "hit"
+    MISS = "miss"  # the weights were packed, and are now kept
+    UNAVAILABLE = "unavailable"  # they were packed, and could not be kept
+
+
+class ByteCount(NamedTuple):
+    """How far a download or a load has come."""
+
+    done: int
+    total: int
+
+
+class LoadMeter:
+    """Counts the weights that a rank has loaded, for another thread to read."""
+
+    def __init__(self) -> None:
+        self.count = ByteCount(done=0, total=0)
+
+    def begin(self, total: int) -> None:
+        self.count = ByteCount(done=0, total=total)
+
+    def reach(self, share: float) -> None:
+        """Note that this share is done. A further pass over the same weights does not set the count back."""
+        done, total = self.count
+        self.count = ByteCount(done=max(done, round(min(share, 1.0) * total)), total=total)
 
 
 @dataclass(frozen=True)
@@ -21,7 +54,9 @@ class EngineStatus:
 class RankStatus:
     progress: int  # rises while the rank is at work
     error: str | None = None
+    loaded: ByteCount | None = None  # of its shard, until it serves
     # The rest comes from rank 0 alone.
+    weight_cache: CacheOutcome | None = None
     engine: EngineStatus | None = None
     busy: bool = False  # the engine has work
     in_flight: int = 0  # also counts requests whose last output has not left yet

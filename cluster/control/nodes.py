@@ -130,8 +130,9 @@ class Nodes:
             await asyncio.wait(calls, timeout=seconds)
 
     def least_refreshed(self, count: int) -> list[str]:
-        """List that many nodes with groups, beginning with those that were refreshed longest ago."""
-        in_use = [report.node for report in self._fleet.nodes.values() if report.groups]
+        """List that many nodes with groups or downloads, beginning with those that were refreshed longest ago."""
+        downloading = {model.download.node for model in self._fleet.models.values() if model.download}
+        in_use = [report.node for report in self._fleet.nodes.values() if report.groups or report.node in downloading]
         return sorted(in_use, key=lambda node: self._refreshed_at.get(node, 0.0))[:count]
 
     async def fetch(self, node: str, source: ModelSource) -> ModelSource:
@@ -288,4 +289,4 @@ def _agent_settings(config: ClusterConfig) -> AgentSettings:
     spares = max(model.tensor_parallel_size for model in config.models)
     tiers = {model.fingerprint: model.replicas for model in config.models if model.host_cache}
     timeouts = Timeouts(load=config.load_timeout, drain=config.drain_timeout, hang=config.hang_timeout)
-    return AgentSettings(timeouts=timeouts, spares=spares, tiers=tiers)
+    return AgentSettings(timeouts=timeouts, spares=spares, tiers=tiers, weight_cache_bytes=config.weight_cache or 0)

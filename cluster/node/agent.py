@@ -183,6 +183,7 @@ class NodeAgent:
             seats=tuple(self._hardware.seats[device] for device in spec.devices),
             revision=spec.revision,
             host_tier=host_tier,
+            weight_cache_bytes=self._settings.weight_cache_bytes,
         )
 
     async def _tier_for(self, spec: GroupSpec) -> Path:

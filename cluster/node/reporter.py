@@ -42,8 +42,7 @@ class Reporter:
         report = self.report()
         if self._changed_at >= seen:
             return report
-        usage = {
-            group.spec.id: GroupUsage(in_flight=group.in_flight, last_used=group.last_used, engine=group.engine)
-            for group in report.groups
-        }
-        return Heartbeat(node=report.node, serial=report.serial, usage=usage, tiers=report.tiers)
+        usage = {group.spec.id: GroupUsage.of(group) for group in report.groups}
+        return Heartbeat(
+            node=report.node, serial=report.serial, usage=usage, tiers=report.tiers, downloads=report.downloads
+        )

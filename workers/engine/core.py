@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from concurrent.futures import Future
+from dataclasses import asdict
 from typing import NamedTuple
 
 from kvcache.cache import HybridKVCache
@@ -10,7 +11,7 @@ from workers.cpu_info import usable_cores
 from workers.distributed.channel import PlanChannel, Rendezvous
 from workers.engine.chunk_sizes import ChunkSizes
 from workers.engine.grammars import GrammarCompiler
-from workers.engine.model_runner import ModelRunner
+from workers.engine.model_runner import LoadedShard, ModelRunner
 from workers.engine.prompt_logprobs import score_prompts
 from workers.engine.rebuild_participant import AllocationFailed, RebuildParticipant, ResizePlan
 from workers.engine.sampler import PendingSamples, Sampler
@@ -19,9 +20,9 @@ from workers.engine.scheduler import Scheduler
 from workers.kernels.reference import ReferenceKernels
 from workers.messages import Request, RequestOutput
 from workers.model.sharding import Shard
-from workers.model.weights_identity import WeightsIdentity, changed_during_load, identify
+from workers.model.weights_identity import WeightsIdentity, changed_during_load, files_version, identify
 from workers.spec import EngineSpec
-from workers.status import EngineStatus
+from workers.status import CacheOutcome, EngineStatus, LoadMeter
 
 
 class _LaunchedStep(NamedTuple):
@@ -35,14 +36,17 @@ class Engine:
     With tensor parallelism, each other rank runs `ModelRunner(spec, channel).follow()` in a process of its own.
     """
 
-    def __init__(self, spec: EngineSpec, rendezvous: Rendezvous | None = None) -> None:
+    def __init__(self, spec: EngineSpec, rendezvous: Rendezvous | None = None, meter: LoadMeter | None = None) -> None:
         self._spec = spec
         self._channel = PlanChannel(Shard(rank=0, tp_size=len(spec.seats)), rendezvous or Rendezvous())
-        self.runner = ModelRunner(spec, self._channel)
-        self.weights = self._identify_weights()
+        self.runner = ModelRunner(spec, self._channel, meter)
+        shards = self._await_shards()
+        self.weights = self._identify_weights(shards)
+        self.weight_cache = max((shard.weight_cache for shard in shards), key=list(CacheOutcome).index)
         if self.runner.copier:
             # The back end is part of the identity, since it chooses the order of the elements in a page.
-            identity = f"{self.weights.contents} {self.weights.version} {spec.dtype} {type(self.runner.kernels)}"
+            page_format = f"{spec.dtype} {spec.kv_cache_dtype} {type(self.runner.kernels)}"
+            identity = f"{self.weights.contents} {self.weights.version} {page_format}"
             tier = self.runner.copier.open_index(identity)
             self.cache: HybridKVCache = TieredKVCache(spec.geometry, tier, self._start_transfer)
         else:
@@ -116,12 +120,26 @@ class Engine:
             return None
         return ChunkSizes(spec.model, threads=sum(seat.threads or len(usable_cores()) for seat in spec.seats))
 
-    def _identify_weights(self) -> WeightsIdentity:
-        """Wait until every rank has loaded, and identify what they read. Refuse files that changed meanwhile."""
-        version = self.runner.files_version
-        if any(theirs != version for theirs in self._channel.receive()):
+    def _await_shards(self) -> list[LoadedShard]:
+        """Wait until every rank has loaded, and guard the files that the others have mapped."""
+        others: list[LoadedShard] = self._channel.receive()
+        for shard in others:
+            if shard.mapped_file:
+                self.runner.guard(shard.mapped_file)
+        return [self.runner.loaded, *others]
+
+    def _identify_weights(self, shards: list[LoadedShard]) -> WeightsIdentity:
+        """Identify what the ranks have read. Refuse files that changed meanwhile."""
+        version = shards[0].files_version
+        if any(shard.files_version != version for shard in shards):
             raise changed_during_load(self._spec.folder)
-        return identify(self._spec.folder, self._spec.model, version)
+        note = self.runner.identity_note
+        if note and (known := note.read()) and files_version(self._spec.folder) == version:
+            return WeightsIdentity(**known)
+        identity = identify(self._spec.folder, self._spec.model, version)
+        if note:
+            note.write(asdict(identity))
+        return identity
 
     def _start_transfer(self, transfer: Transfer) -> Future[bool]:
         """Start a copy to or from the host tier on every rank."""

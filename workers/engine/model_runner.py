@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import Future
+from typing import NamedTuple
 
 import torch
 
@@ -12,10 +13,19 @@ from workers.distributed.channel import PlanChannel
 from workers.engine.rebuild_participant import ResizePlan
 from workers.engine.tier_copier import TierCopier
 from workers.kernels.selection import choose_kernels, device_of
-from workers.layers.decoder import Decoder
-from workers.layers.weight_reader import open_reader
 from workers.model.weights_identity import files_version
 from workers.spec import EngineSpec
+from workers.status import CacheOutcome, LoadMeter
+from workers.weight_cache.guard import FileGuard, FileStamp
+from workers.weight_cache.loading import DecoderLoader
+
+
+class LoadedShard(NamedTuple):
+    """What a rank has loaded. The other ranks tell rank 0."""
+
+    files_version: str  # from before the first byte was read
+    weight_cache: CacheOutcome
+    mapped_file: FileStamp | None
 
 
 class ModelRunner:
@@ -24,7 +34,7 @@ class ModelRunner:
     Make it on the thread that will run it. That thread takes the seat's cores, and the threads it starts inherit them.
     """
 
-    def __init__(self, spec: EngineSpec, channel: PlanChannel) -> None:
+    def __init__(self, spec: EngineSpec, channel: PlanChannel, meter: LoadMeter | None = None) -> None:
         shard = channel.shard
         seat = spec.seats[shard.rank]
         if seat.cores and hasattr(os, "sched_setaffinity"):
@@ -33,15 +43,20 @@ class ModelRunner:
         layout = shard.cache_layout(spec.model, spec.geometry.page_size, spec.kv_cache_dtype)
         self.storage = KVStorage(layout, spec.geometry, device)
         self.kernels = choose_kernels(spec, channel, self.storage, device)
-        self.files_version = files_version(spec.folder)  # from before the first byte is read
-        decoder = Decoder(spec.model, shard, open_reader(spec.folder, spec.model), layout, self.kernels)
+        version = files_version(spec.folder)
+        loader = DecoderLoader(
+            spec=spec, shard=shard, layout=layout, kernels=self.kernels, device=device, meter=meter or LoadMeter()
+        )
+        decoder, outcome, self.identity_note, guard = loader.load(version)
+        self.loaded = LoadedShard(version, weight_cache=outcome, mapped_file=guard.stamp if guard else None)
+        self._guards = [guard] if guard else []
         self._forward = self.kernels.compile(decoder.forward)
         self.copier = (
             TierCopier(spec.host_tier, spec, self.storage, channel.sibling(), device) if spec.host_tier else None
         )
         self._channel = channel
         if shard.rank:
-            channel.send(self.files_version)
+            channel.send(self.loaded)
 
     @property
     def progress(self) -> int:
@@ -50,7 +65,14 @@ class ModelRunner:
 
     def run(self, batch: Batch) -> torch.Tensor:
         """Run `Decoder.forward`, as the back end has compiled it. On rank 0 the result is the batch's logits."""
-        return self._forward(batch)
+        self._check_mapped_files()  # To read a file that has been cut short would be a SIGBUS.
+        logits = self._forward(batch)
+        self._check_mapped_files()
+        return logits
+
+    def guard(self, stamp: FileStamp) -> None:
+        """Check another rank's mapped weights at each step too. That rank's own check would come too late."""
+        self._guards.append(FileGuard.of_other_rank(stamp))
 
     def follow(self) -> None:
         """Carry out what rank 0 sends until it goes away. The other ranks read no clock and make no choice."""
@@ -84,3 +106,9 @@ class ModelRunner:
             self.copier.close()
         self._channel.close()
         self.kernels.close()
+        for guard in self._guards:
+            guard.close()
+
+    def _check_mapped_files(self) -> None:
+        for guard in self._guards:
+            guard.check()

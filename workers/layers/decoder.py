@@ -8,7 +8,7 @@ import torch
 from kvcache.layout import CacheLayout
 from workers.kernels.interface import Kernels, Rows
 from workers.layers.attention import AttentionBlock, CompressedAttentionBlock
-from workers.layers.loader import WeightLoader
+from workers.layers.loader import MatrixSource, WeightLoader
 from workers.layers.mlp import MLPBlock
 from workers.layers.moe import MoEBlock
 from workers.layers.per_layer_embeddings import PerLayerEmbedder, PerLayerInputBlock
@@ -22,10 +22,18 @@ class Decoder:
     """The embedding, the layers, the final norm and the LM head. Building it loads this rank's weights."""
 
     def __init__(
-        self, whole: ModelDescription, shard: Shard, reader: WeightReader, layout: CacheLayout, kernels: Kernels
+        self,
+        whole: ModelDescription,
+        shard: Shard,
+        reader: WeightReader,
+        layout: CacheLayout,
+        kernels: Kernels,
+        matrices: MatrixSource,
     ) -> None:
         model = shard.part_of(whole)
-        loader = WeightLoader(shard=shard, reader=reader, layout=layout, kernels=kernels, max_length=whole.max_length)
+        loader = WeightLoader(
+            shard=shard, reader=reader, layout=layout, kernels=kernels, max_length=whole.max_length, matrices=matrices
+        )
         self._model = model
         self._kernels = kernels
         self._embedding = loader.matrix(model.embedding)

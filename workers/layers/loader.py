@@ -1,17 +1,21 @@
 """Loads one rank's weights from a checkpoint into a kernel back end."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 
 import torch
 
 from kvcache.layout import CacheLayout
-from workers.kernels.interface import Kernels, Matrix, NormWeights
+from workers.kernels.interface import Expert, Kernels, Matrix, NormWeights
 from workers.layers.rope import cos_sin_table
 from workers.layers.weight_reader import WeightReader
-from workers.model.description import RoPE
+from workers.model.description import MoE, RoPE
 from workers.model.sharding import Shard
-from workers.model.tensors import Linear, Norm, Table
+from workers.model.tensors import ExpertMatrices, Linear, Norm, Table
+
+MatrixSource = Callable[[Callable[[], Matrix], Sequence[Linear | ExpertMatrices]], Matrix]
+"""Gives the next matrix, from a function that would read and pack it and from its parts. A cache need not call it."""
 
 
 class WeightLoader:
@@ -21,19 +25,45 @@ class WeightLoader:
     """
 
     def __init__(
-        self, shard: Shard, reader: WeightReader, layout: CacheLayout, kernels: Kernels, max_length: int
+        self,
+        shard: Shard,
+        reader: WeightReader,
+        layout: CacheLayout,
+        kernels: Kernels,
+        max_length: int,
+        matrices: MatrixSource,
     ) -> None:
         self.shard = shard
         self.reader = reader
         self.layout = layout
         self.kernels = kernels
+        self._matrices = matrices
         # Layers with the same RoPE share one table.
         self._cos_sin = cache(lambda rope: kernels.table(cos_sin_table(rope, max_length)))
 
     def matrix(self, *fused: Linear | None, gate: Linear | None = None) -> Matrix:
         """Load one matrix with the outputs of all those given, one after another, as for QKV. None is skipped."""
-        parts = [self.reader.linear(linear) for linear in fused if linear]
-        return self.kernels.matrix(parts, self.reader.linear(gate) if gate else None)
+
+        def pack() -> Matrix:
+            parts = [self.reader.linear(linear) for linear in fused if linear]
+            return self.kernels.matrix(parts, self.reader.linear(gate) if gate else None)
+
+        return self._matrices(pack, [linear for linear in (*fused, gate) if linear])
+
+    def experts(self, moe: MoE) -> Matrix:
+        """Load this rank's routed experts of one MoE layer."""
+
+        def read(index: int) -> Expert:
+            return Expert(
+                gate=self.reader.expert(moe.gates, index),
+                up=self.reader.expert(moe.ups, index),
+                down=self.reader.expert(moe.downs, index),
+            )
+
+        def pack() -> Matrix:
+            return self.kernels.experts([read(index) for index in moe.ups.experts])
+
+        return self._matrices(pack, [moe.gates, moe.ups, moe.downs])
 
     def table(self, table: Table) -> torch.Tensor:
         return self.kernels.table(self.reader.table(table))

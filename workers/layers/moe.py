@@ -6,7 +6,7 @@ their outputs. The shared expert is sharded like a dense MLP.
 
 from typing import NamedTuple
 
-from workers.kernels.interface import Expert, NormWeights, Rows
+from workers.kernels.interface import NormWeights, Rows
 from workers.kernels.router import ChooseExperts
 from workers.layers.loader import WeightLoader
 from workers.layers.mlp import MLP
@@ -32,7 +32,7 @@ class MoEBlock:
         self._activation = moe.activation
         self._router = TopKRouter(moe.router, first_expert=moe.ups.experts.start, loader=loader)
         self._shared_expert = MLP(moe.shared, loader) if moe.shared else None
-        self._experts = loader.kernels.experts([_read_expert(moe, index, loader) for index in moe.ups.experts])
+        self._experts = loader.experts(moe)
         self._extra_norms = _load_norms(moe.norms, loader) if moe.norms else None
 
     def __call__(self, hidden_states: Rows) -> Rows:
@@ -85,14 +85,6 @@ class TopKRouter:
         hashed_ids = [] if self._experts_by_token is None else [kernels.look_up(self._experts_by_token)]
         logits = kernels.linear(normed, self._matrix)  # [tokens, all the model's experts]
         return kernels.apply(self._choose, [logits, *hashed_ids], 2 * self._choose.top_k)
-
-
-def _read_expert(moe: MoE, index: int, loader: WeightLoader) -> Expert:
-    return Expert(
-        gate=loader.reader.expert(moe.gates, index),
-        up=loader.reader.expert(moe.ups, index),
-        down=loader.reader.expert(moe.downs, index),
-    )
 
 
 def _load_norms(norms: MoENorms, loader: WeightLoader) -> _MoENormWeights:

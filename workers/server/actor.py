@@ -4,6 +4,7 @@ torch is imported only inside the actor's methods, so that a process which holds
 """
 
 import asyncio
+import ctypes
 import gc
 import importlib
 import logging
@@ -25,7 +26,7 @@ from workers.rebuild import RebuildAnswer, RebuildOrder
 from workers.rpc.link import Endpoint
 from workers.rpc.server import RpcServer
 from workers.spec import DeviceKind, EngineSpec
-from workers.status import RankStatus
+from workers.status import LoadMeter, RankStatus
 
 if TYPE_CHECKING:
     from workers.engine.model_runner import ModelRunner
@@ -71,6 +72,7 @@ class Worker:
     def __init__(self) -> None:
         logs.configure()
         self._runner: ModelRunner | None = None  # on the other ranks
+        self._meter = LoadMeter()
         self._is_leader = False
         self._error: str | None = None
 
@@ -79,8 +81,10 @@ class Worker:
         _import_engine()
         if dtype:
             from workers.kernels.selection import warm_up
+            from workers.weight_cache.loading import warm_up as warm_up_weight_cache
 
             warm_up(dtype)
+            warm_up_weight_cache()
         return os.getpid()
 
     async def bear_name(self) -> None:
@@ -105,7 +109,7 @@ class Worker:
         if self._is_leader and not self._error:
             return self._service.status()
         progress = self._runner.progress if self._runner else 0
-        return RankStatus(progress, self._error)
+        return RankStatus(progress, self._error, loaded=self._meter.count)
 
     async def entrance(self) -> Entrance:
         return Entrance(self._endpoint, self._weights)
@@ -131,15 +135,16 @@ class Worker:
 
         try:
             if shard.rank == 0:
-                engine = Engine(spec, rendezvous)
+                engine = Engine(spec, rendezvous, self._meter)
                 self._service = EngineService(engine, loop, _chunks_per_second(spec))
                 self._weights = engine.weights
                 self._is_leader = True
                 run = self._service.run
             else:
-                self._runner = ModelRunner(spec, PlanChannel(shard, rendezvous))
+                self._runner = ModelRunner(spec, PlanChannel(shard, rendezvous), self._meter)
                 run = self._runner.follow
             tune_interpreter(spec.seats[0].kind)
+            _release_freed_memory()
             loaded.set_result(None)
             run()
             self._error = "it lost rank 0"
@@ -164,6 +169,12 @@ def tune_interpreter(kind: DeviceKind) -> None:
     gc.set_threshold(YOUNG_OBJECTS)
     if kind is DeviceKind.GPU:
         sys.setswitchinterval(GPU_SWITCH_SECONDS)
+
+
+def _release_freed_memory() -> None:
+    """Return what the load's temporary copies took to the system. glibc would keep hundreds of megabytes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _import_engine() -> None:
