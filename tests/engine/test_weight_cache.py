@@ -129,7 +129,7 @@ def test_new_weights_or_new_code_replace_the_entry(tiny, cache, tmp_path, monkey
     copy = shutil.copytree(tiny("gpt2"), tmp_path / "model")
     with running(copy, weight_cache_bytes=PLENTY) as engine:
         former = engine.weights
-    edit_weights(copy, lambda weights: weights.update({name: -each for name, each in weights.items() if "c_fc" in name}))
+    edit_weights(copy, lambda weights: {name: -each for name, each in weights.items()})
     with running(copy, weight_cache_bytes=PLENTY) as engine:
         generate_and_check(engine, copy, [PROMPT], 3)
         assert engine.weight_cache is CacheOutcome.MISS
