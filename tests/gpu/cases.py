@@ -7,27 +7,23 @@ from typing import NamedTuple
 import torch
 
 from kvcache.layout import FULL_POOL, Entry
+from tests.gpu.matrix_cases import CLAMPED, MATRIX_CASES
 from workers.kernels.hyper_connections import ReadStreams, WeighStreams, WriteStreams
 from workers.kernels.interface import (
     AttentionLayer,
     CompressedLayer,
     CompressorLayer,
-    Expert,
     IndexerLayer,
-    PackedWeights,
     PenalisedRow,
-    Weights,
 )
+from workers.kernels.packing import Weights
 from workers.kernels.router import ChooseExperts
 from workers.messages import Sampling
 from workers.model.description import Activation, ActivationKind, ScoringFunction
 from workers.model.sharding import WINDOW_POOL, HeadShard
-from workers.model.tensors import FP4, QuantFormat
 
 STEPS = [(141, 3, 0), (21, 1, 1), (1, 1, 1), (1, 0, 0)]
 """Rows by request: more than a tile, a padded prefill beside decode, and decode with and without padding."""
-
-CLAMPED = Activation(ActivationKind.SILU, limit=1.5, offset=1.0, sharpness=1.702)
 
 
 def norms(rig, width):
@@ -51,8 +47,8 @@ def activations(rig, width):
     rows = rig.random(19, 64)
     rows[3] = torch.nan
     up, gate = (Weights(rig.random(width, 64, scale=0.2), rig.random(width)) for _ in range(2))
-    plain = kernels.matrix(up)
-    gated = kernels.matrix(up, gate)
+    plain = kernels.matrix([up])
+    gated = kernels.matrix([up], gate)
     gelu = Activation(ActivationKind.GELU_TANH)
     uses = (plain, gelu), (gated, gelu), (gated, Activation(ActivationKind.SILU)), (gated, CLAMPED)
     return torch.cat([kernels.linear(rows, matrix, activation) for matrix, activation in uses])
@@ -144,35 +140,6 @@ def compressed_attention(rig, rate=None, heads=3, head_dim=32, rotary_dim=8, ind
         return kernels.attend_compressed(kernels.look_up(queries), kernels.look_up(sources), layer)
 
     return rig.run(forward, heads * head_dim, steps)
-
-
-def moe(rig, packing=None, hidden=160, inner=96):
-    def codes(*shape, low=0, high=256):
-        return torch.randint(low, high, shape, generator=rig.generator, dtype=torch.uint8)
-
-    def weights(outputs, inputs):
-        bias = rig.random(outputs, scale=0.3)
-        blocks = packing.scales_shape(1, inputs)[1] if packing else None
-        if packing is None:
-            return Weights(rig.random(outputs, inputs, scale=inputs**-0.5), bias)
-        if packing == FP4:
-            return PackedWeights(codes(outputs, inputs // 2), bias, codes(outputs, blocks, low=120, high=123), packing)
-        finite = codes(outputs, inputs, high=127) | codes(outputs, inputs) & 128
-        return PackedWeights(finite, bias, (1 + rig.random(outputs, blocks, scale=0.2)) / 1000, packing)
-
-    kernels = rig.start()
-    held = kernels.experts(
-        [Expert(weights(inner, hidden), weights(inner, hidden), weights(hidden, inner)) for _ in range(5)]
-    )
-    results = []
-    for count in (2, 90):
-        chosen = torch.randint(-1, 7, (count, 3), generator=rig.generator).to(rig.device)  # some are other ranks'
-        chosen[chosen == 3] = 1  # one expert has no row, and one has more than a tile
-        chosen[:, 0] = 1
-        rows = rig.random(count, hidden)
-        rows[1] = torch.nan
-        results.append(kernels.moe(rows, torch.cat([chosen, rig.random(count, 3).abs()], dim=1), held, CLAMPED))
-    return torch.cat(results)
 
 
 def router(rig, scoring_function, experts, top_k, extras=False, hashed=False):
@@ -293,9 +260,7 @@ CASES = {
         page_size=128,
         steps=_SHORT,
     ),
-    "moe-float": moe,
-    "moe-fp8": partial(moe, packing=QuantFormat(8, (128, 128))),
-    "moe-fp4": partial(moe, packing=FP4),
+    **MATRIX_CASES,
     "router-softmax": partial(router, scoring_function=ScoringFunction.SOFTMAX, experts=128, top_k=8),
     "router-sigmoid": partial(router, scoring_function=ScoringFunction.SIGMOID, experts=5, top_k=1, extras=True),
     "router-softplus": partial(

@@ -57,7 +57,7 @@ class Compiler:
         ):
             engine.runner.kernels.warm_up(engine.runner.run)
             self._occasion = "request"
-            for lengths in ([1], [2], [16, 17, 1], [700, 33, 5, 5, 5]):
+            for lengths in ([1], [2], [16, 17, 1], [100], [700, 33, 5, 5, 5]):
                 generate(
                     engine,
                     [tokens(length, seed) for seed, length in enumerate(lengths)],
@@ -71,7 +71,7 @@ class Compiler:
             self._seen.add(kernel.hash)
             lines = [line.split() for line in kernel.asm["ptx"].splitlines()]
             words = {word for line in lines for word in line[:2]}
-            prefixes = ("ld.global", "cp.async.c", "mma.", "wgmma.mma")
+            prefixes = ("ld.global", "cp.async.c", "mma.", "wgmma.mma", "tcgen05.mma")
             report = {
                 "occasion": self._occasion,
                 "kernel": kernel.name,

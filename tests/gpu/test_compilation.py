@@ -13,9 +13,10 @@ import pytest
 pytest.importorskip("triton")
 
 from tests.gpu.cases import CASES
+from tests.support.quantised import write_quantised
 
 ROOT = Path(__file__).parents[2]
-SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 120: 99}
+SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 """The most that a block may have, from the table of compute capabilities in NVIDIA's CUDA Programming Guide."""
 
 ATTENTION = ("_paged_attention_kernel", "_compressed_attention_kernel")
@@ -34,7 +35,7 @@ def compiled(capability, dtype, names, cache):
             assert "cp.async.cg" in instructions or "ld.global.v4" in instructions, kernel  # both move 16 bytes
         if kernel["kernel"] in ATTENTION:
             assert "ld.global.b16" not in instructions, kernel
-        if kernel["kernel"] in (*KV_READERS, "_grouped_gemm_kernel") and capability >= 80 and dtype != "float32":
+        if kernel["kernel"] in (*KV_READERS, "_matmul_kernel") and capability >= 80 and dtype != "float32":
             assert "mma" in instructions, kernel
     return kernels
 
@@ -63,14 +64,15 @@ def test_every_parameter_that_a_kernel_exempts_from_specialisation_exists():
 
 def test_every_kernel_compiles_for_the_chip_with_the_least_shared_memory_that_has_bfloat16(tmp_path):
     names = ["norms-150", "attention-128", "compressed-4-indexed", "moe-fp4", "sampling-301", "moves"]
-    names += ["router-softplus", "hyper-connections-3", "penalties"]
+    names += ["router-softplus", "hyper-connections-3", "penalties", "dense-Q5_K", "embedding-Q6_K"]
     assert {kernel["kernel"] for kernel in compiled(89, "bfloat16", names, tmp_path)} == launched_kernels()
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
-    ("capability", "dtype"), [(75, "float16"), *((chip, "bfloat16") for chip in (80, 89, 90, 120)), (89, "float32")]
+    ("capability", "dtype"),
+    [(75, "float16"), *((chip, "bfloat16") for chip in (80, 89, 90, 100, 120)), (89, "float32")],
 )
 def test_every_case_compiles_within_the_chips_limits(capability, dtype, tmp_path):
     assert {kernel["kernel"] for kernel in compiled(capability, dtype, CASES, tmp_path)} == launched_kernels()
@@ -86,3 +88,10 @@ def test_float32_fits_the_oldest_chip_up_to_the_stated_head_dim(tmp_path):
 def test_no_request_waits_for_the_compiler(tiny, tmp_path):
     folders = [tiny(family) for family in ("gpt2", "gemma4", "gpt_oss", "deepseek_v4")]
     assert {kernel["occasion"] for kernel in compiled(90, "bfloat16", folders, tmp_path)} == {"load"}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_no_request_to_a_quantised_model_waits_for_the_compiler(tiny, tmp_path):
+    folders = [write_quantised(name, tiny, tmp_path / name)[0] for name in ("compressed_int4", "gptq_desc_act")]
+    assert {kernel["occasion"] for kernel in compiled(90, "bfloat16", folders, tmp_path / "cache")} == {"load"}

@@ -15,6 +15,7 @@ from workers.model.description import (
     RoPE,
     find,
 )
+from workers.model.tensors import Linear
 
 _FLOAT_BYTES = 4
 _ADDRESS_BYTES = 8
@@ -57,6 +58,10 @@ class GpuWorkingMemory:
         attentions = [layer.attention for layer in model.layers]
         self._split_state = max(_FLOAT_BYTES * each.heads * (each.head_dim + 4) for each in attentions)
         self._indexer_scores = _FLOAT_BYTES * gpu_needs.MAX_INDEXER_FLOATS if any(find(model, Indexer)) else 0
+        packed = [(linear.packing, linear.inputs) for linear in find(model, Linear) if linear.packing]
+        self._split_k_sums = _FLOAT_BYTES * gpu_needs.MAX_SPLIT_K_FLOATS if packed else 0
+        # An act-order matrix takes a reordered copy of its inputs.
+        self._per_row += dtype.bytes * max((inputs for packing, inputs in packed if packing.is_reordered), default=0)
 
     def eager_bytes(self, running: int, prefill: int) -> int:
         """Count all but the CUDA graphs."""
@@ -73,7 +78,8 @@ class GpuWorkingMemory:
         return pool + len(sizes) * len(self._model.layers) * _GRAPH_BYTES_PER_LAYER
 
     def _pass_bytes(self, rows: int, sampled: int) -> int:
-        scratch = min(sampled * gpu_needs.MAX_SPLITS * self._split_state, _SPLIT_BYTES) + self._indexer_scores
+        scratch = min(sampled * gpu_needs.MAX_SPLITS * self._split_state, _SPLIT_BYTES)
+        scratch += self._indexer_scores + self._split_k_sums
         return rows * self._per_row + sampled * self._model.vocabulary * self._per_logit + scratch
 
 

@@ -2,6 +2,7 @@
 
 - `attention`, `heads` and `softmax`: paged attention with GQA, RoPE and the KV cache writes.
 - `compressed`, `compressor`, `indexer` and `rope`: compressed attention (DeepSeek-V4).
+- `matmul`, `embedding`, `unpack` and `weights`: matrix products and look-ups on weights that stay packed.
 - `router`, `moe`, `rowwise` and `hyper_connections`: the fused MoE, norms, activations and residual connections.
 - `penalties` and `sampling`: the way from logits to tokens.
 - `device_batch`, `pages`, `graphs` and `serving`: attention metadata, page tables, CUDA graphs and the warm-up.

@@ -1,7 +1,7 @@
-"""The `Kernels` interface, implemented with Triton. Dense matrix products go through PyTorch to cuBLAS."""
+"""The `Kernels` interface, implemented with Triton. Unquantised dense layers go through PyTorch to cuBLAS."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.nn import functional
@@ -12,12 +12,15 @@ from workers.kernels.gpu import attention, compressed, heads, hyper_connections,
 from workers.kernels.gpu.assembler import prefer_newer_ptxas
 from workers.kernels.gpu.chip import Chip
 from workers.kernels.gpu.device_batch import BatchArrays, DeviceBatch
+from workers.kernels.gpu.embedding import embedding_rows
 from workers.kernels.gpu.graphs import StepGraphs
+from workers.kernels.gpu.matmul import multiply
 from workers.kernels.gpu.moe import StackedExperts, fused_moe
 from workers.kernels.gpu.pages import DevicePageTables
+from workers.kernels.gpu.weights import Segment, segments_of
 from workers.kernels.hyper_connections import ReadStreams, WeighStreams, WriteStreams
 from workers.kernels.interface import AttentionLayer, CompressedLayer, Expert, NormWeights, PenalisedRow
-from workers.kernels.packing import Weights, concatenate
+from workers.kernels.packing import AnyWeights
 from workers.kernels.router import ChooseExperts
 from workers.kernels.timeline import Timeline
 from workers.messages import Sampling
@@ -28,9 +31,13 @@ from workers.model.description import Activation
 class _TritonMatrix:
     """A linear layer's weights on the device. A gated layer's gate and up projections are fused into one matrix."""
 
-    matrix: torch.Tensor  # the gate's outputs come first
-    bias: torch.Tensor | None
+    segments: tuple[Segment, ...]  # the gate's outputs come first
     gated: bool
+
+    @property
+    def unquantised(self) -> Segment | None:
+        """The only segment, if cuBLAS can multiply by it."""
+        return self.segments[0] if len(self.segments) == 1 and not self.segments[0].packing else None
 
 
 class TritonKernels:
@@ -58,22 +65,12 @@ class TritonKernels:
     def progress(self) -> int:
         return self._timeline.finished
 
-    def matrix(self, parts: Sequence[Weights], gate: Weights | None = None) -> _TritonMatrix:
-        weights = concatenate(list(parts))
-
-        def stacked(parts: list[torch.Tensor]) -> torch.Tensor:
-            whole = torch.empty(len(parts), *parts[0].shape, dtype=self._dtype, device=self._device)
-            for place, part in zip(whole, parts, strict=True):
-                place.copy_(part)
-            return whole.flatten(0, 1)
-
-        parts = [gate, weights] if gate else [weights]
-        biases = [part.bias for part in parts if part.bias is not None]
-        return _TritonMatrix(
-            matrix=stacked([part.matrix for part in parts]),
-            bias=stacked(biases) if biases else None,
-            gated=bool(gate),
-        )
+    def matrix(self, parts: Sequence[AnyWeights], gate: AnyWeights | None = None) -> _TritonMatrix:
+        in_order = [gate, *parts] if gate else parts
+        matrix = _TritonMatrix(segments_of([[part] for part in in_order], self._dtype, self._device), gated=bool(gate))
+        if (plain := matrix.unquantised) and plain.bias is not None:  # cuBLAS takes it in the matrix's type.
+            return replace(matrix, segments=(replace(plain, bias=plain.bias.to(self._dtype)),))
+        return matrix
 
     def experts(self, experts: Sequence[Expert]) -> StackedExperts:
         return StackedExperts.of(experts, self._dtype, self._device)
@@ -108,7 +105,9 @@ class TritonKernels:
         index = self._device_batch.tokens - tokens.start
         clamped = index.clamp(0, len(tokens) - 1)
         row_scales = (clamped == index) * scale  # 0 for a token in another rank's part of the vocabulary
-        rows = embedding.matrix.index_select(0, clamped).float() * row_scales[:, None]
+        (table,) = embedding.segments
+        rows = embedding_rows(table, clamped) if table.packing else table.codes[0].index_select(0, clamped).float()
+        rows = rows * row_scales[:, None]
         return rows if positions is None else rows + positions.index_select(0, self._device_batch.positions)
 
     def look_up(self, table: torch.Tensor) -> torch.Tensor:
@@ -128,7 +127,11 @@ class TritonKernels:
 
     def linear(self, rows: torch.Tensor, matrix: _TritonMatrix, activation: Activation | None = None) -> torch.Tensor:
         self._timeline.note_work()
-        result = functional.linear(rows.to(self._dtype), matrix.matrix, matrix.bias)
+        rows = rows.to(self._dtype)
+        if plain := matrix.unquantised:
+            result = functional.linear(rows, plain.codes[0], None if plain.bias is None else plain.bias[0])
+        else:
+            result = multiply(rows, matrix.segments, self._chip)
         return rowwise.activate(result, activation, matrix.gated) if activation else result
 
     def moe(

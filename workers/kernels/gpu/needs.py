@@ -12,6 +12,9 @@ from workers.model.description import Indexer, ModelDescription, find
 MAX_SPLITS = 32
 """The most programs among which split-KV decode divides one request's entries."""
 
+MAX_SPLIT_K_FLOATS = 1 << 22
+"""The most partial sums of a packed matrix whose inputs are split among programs."""
+
 MAX_GRAPH_ROWS = 1024
 """A step with more rows runs without a CUDA graph. Its kernels then take longer than their launches."""
 

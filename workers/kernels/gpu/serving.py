@@ -8,15 +8,18 @@ from functools import partial
 import torch
 
 from kvcache.slabs import KVStorage
-from workers.batch import Batch
+from workers.batch import MAX_PROMPT_LOGPROB_ROWS, Batch
 from workers.distributed.collectives import ProcessGroup
 from workers.kernels.gpu import triton_cache
 from workers.kernels.gpu.backend import TritonKernels
 from workers.kernels.gpu.chip import Chip
 from workers.kernels.gpu.graphs import StepGraphs, dummy_batch, graph_shapes
+from workers.kernels.gpu.matmul import TILING_ROWS
 from workers.kernels.gpu.pages import DevicePageTables
 from workers.kernels.interface import PenalisedRow
 from workers.messages import Sampling
+from workers.model.description import find
+from workers.model.tensors import Linear
 from workers.spec import EngineSpec
 
 logger = logging.getLogger("muntin")
@@ -56,9 +59,21 @@ class ServingKernels(TritonKernels):
         """
         geometry = self._spec.geometry
         running = geometry.max_running_requests
+        if any(linear.packing for linear in find(self._spec.model, Linear)):
+            self._compile_every_tiling(run)
         for rows, sampled in ((running + geometry.effective_prefill, running), (1, 1)):
             logits = run(dummy_batch(self.page_tables, rows=rows, sampled=sampled))
         counts = torch.zeros_like(logits, dtype=torch.int32)
         self.penalise(logits, counts, [PenalisedRow(row=0, slot=0, sampling=Sampling())])
         self.sample(logits, [Sampling()], [0])
         self._storage.move([{0: 0} for _ in self._storage.layout.pools])
+
+    def _compile_every_tiling(self, run: Callable[[Batch], torch.Tensor]) -> None:
+        """Launch each variant of the packed layers' kernel, whatever the prefill limit, which a rebuild may raise."""
+        geometry = self._spec.geometry
+        most_sampled = geometry.max_running_requests + min(geometry.requested_prefill, MAX_PROMPT_LOGPROB_ROWS)
+        most_rows = self.page_tables.slots * self.page_tables.max_length
+        graphs, self.graphs = self.graphs, None  # A graph would pad the step.
+        for rows in TILING_ROWS:
+            run(dummy_batch(self.page_tables, rows=rows, sampled=min(rows, most_rows, most_sampled)))
+        self.graphs = graphs
