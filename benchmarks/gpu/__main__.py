@@ -12,7 +12,7 @@ import torch
 import transformers
 import triton
 
-from benchmarks.gpu import card, checks, kernels, models
+from benchmarks.gpu import card, checks, kernels, matrices, models
 from benchmarks.gpu.jobs import Job, Outcome, run_jobs
 from workers import cpu_info
 
@@ -48,7 +48,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         model_jobs = [(write, time) for write, time in models.jobs(Path(folder)) if is_wanted(time)]
-        kernel_timings = list(filter(is_wanted, kernels.jobs()))
+        kernel_timings = list(filter(is_wanted, [*kernels.jobs(), *matrices.jobs()]))
         # The kernels' timings run twice. The first run, beside the checks, only compiles them.
         shared = [*(write for write, _ in model_jobs), *filter(is_wanted, checks.jobs()), *kernel_timings]
         outcomes = run_jobs(shared, at_once=arguments.processes, timeout=arguments.timeout)

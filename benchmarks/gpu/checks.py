@@ -19,6 +19,7 @@ from benchmarks.gpu.jobs import Job
 from tests.gpu import on_card, rig, serving
 from tests.gpu.cases import CASES
 from tests.support.models import TINY, write_tiny
+from tests.support.quantised import QUANTISED, write_quantised
 from tests.support.turmoil import check_replies_in_turmoil
 from workers.kernels.gpu.graphs import StepGraphs
 
@@ -42,11 +43,14 @@ def jobs() -> Iterator[Job]:
         yield engine(f"{family} across a rebuild", _across_a_rebuild, family, tp_size=1)
     for family in ("llama", "gpt_oss", "deepseek_v4") if torch.cuda.device_count() > 1 else ():
         yield engine(f"{family} on two cards", _across_a_rebuild, family, tp_size=2)
+    for name in QUANTISED:
+        yield Job(f"check engine quantised {name}", partial(_against_its_twin, name))
     for dtype in reversed(dtypes):
         for name, case in reversed(CASES.items()):
             yield Job(f"check kernel {name} {dtype}", partial(rig.check, case, getattr(torch, dtype)))
     if card.IS_REAL and shutil.which("compute-sanitizer"):
-        for name in ("attention-128", "attention-64-window-extras", "compressed-4-indexed-wide", "moe-fp4"):
+        attention = ("attention-128", "attention-64-window-extras", "compressed-4-indexed-wide")
+        for name in (*attention, "moe-fp4", "dense-every-tiling", "dense-Q6_K"):
             yield Job(f"check sanitised {name} {dtypes[-1]}", partial(_under_compute_sanitizer, name, dtypes[-1]))
 
 
@@ -57,13 +61,22 @@ def _under_compute_sanitizer(case: str, dtype: str) -> None:
     subprocess.run(command, check=True, env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
 
+def _tiny_model(root: Path, family: str) -> Path:
+    folder = write_tiny(family, root / family)
+    if family == "gpt_oss" and not hasattr(transformers.GptOssConfig, "swiglu_limit"):
+        # transformers 5.17 clamps at 7, whatever the config says.
+        transformers.GptOssConfig.from_pretrained(folder, swiglu_limit=7.0).save_pretrained(folder)
+    return folder
+
+
 def _with_tiny_model(check: Callable[[Path], None], family: str) -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder = write_tiny(family, Path(name))
-        if family == "gpt_oss" and not hasattr(transformers.GptOssConfig, "swiglu_limit"):
-            # transformers 5.17 clamps at 7, whatever the config says.
-            transformers.GptOssConfig.from_pretrained(folder, swiglu_limit=7.0).save_pretrained(folder)
-        check(folder)
+    with tempfile.TemporaryDirectory() as root:
+        check(_tiny_model(Path(root), family))
+
+
+def _against_its_twin(name: str) -> None:
+    with tempfile.TemporaryDirectory() as root:
+        serving.check_against_its_twin(*write_quantised(name, partial(_tiny_model, Path(root)), Path(root)))
 
 
 def _across_a_rebuild(folder: Path, tp_size: int) -> None:

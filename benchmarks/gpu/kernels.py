@@ -20,12 +20,11 @@ from workers.kernels.gpu.graphs import dummy_batch
 from workers.kernels.gpu.pages import DevicePageTables
 from workers.kernels.gpu.sampling import sample
 from workers.kernels.hyper_connections import ReadStreams, WeighStreams, WriteStreams
-from workers.kernels.interface import AttentionLayer, Expert, PackedWeights, PenalisedRow, Weights
+from workers.kernels.interface import AttentionLayer, PenalisedRow
 from workers.kernels.router import ChooseExperts
 from workers.messages import Sampling
 from workers.model.description import Activation, ActivationKind, ScoringFunction
 from workers.model.sharding import HeadShard
-from workers.model.tensors import FP4
 
 PAGE_SIZE = 16
 HEADS = [(32, 8, 128), (64, 8, 64), (8, 4, 256), (8, 2, 512)] if IS_REAL else [(4, 2, 32)]
@@ -39,7 +38,6 @@ def jobs() -> Iterator[Job]:
     for heads, kv_heads, head_dim in HEADS:
         name = f"time kernel attention, {heads} heads on {kv_heads} of head_dim {head_dim}"
         yield Job(name, partial(_time_attention, heads=heads, kv_heads=kv_heads, head_dim=head_dim))
-    yield Job("time kernel MoE", _time_moe)
     yield Job("time kernel router, hyper-connections and penalties", _time_fused_kernels)
     yield Job("time kernel norm, activation and sampling", _time_small_kernels)
 
@@ -110,27 +108,6 @@ class AttentionInputs:
     def check(self) -> None:
         error = (self.ours() - self._expected).abs().max() / self._expected.abs().max()
         assert error <= TOLERANCES[self._expected.dtype], f"the results differ by {error:.2g}"
-
-
-def _time_moe() -> None:
-    """A layer of gpt-oss-20b, which takes 4 of 32 experts for each row."""
-    card = Card()
-    kernels = Rig(card.dtype).start()
-    width = size(2880, 32)
-    count = size(32, 4)
-    codes = torch.randint(256, (width, width // 2), device=DEVICE).byte()
-    scales = torch.full((width, width // 32), 120, device=DEVICE).byte()
-    for label, weights, row_bytes in (
-        ("floats", Weights(card.random(width, width) / width), width * card.dtype.itemsize),
-        ("FP4", PackedWeights(codes, None, scales, FP4), FP4.row_bytes(width)),
-    ):
-        experts = kernels.experts([Expert(weights, weights, weights)] * count)
-        for rows in (1, 32, 4096) if IS_REAL else (2,):
-            routing_weights, chosen = torch.rand(rows, count, device=DEVICE).topk(4)
-            routes = torch.cat([chosen, routing_weights], dim=1)
-            work = partial(kernels.moe, card.random(rows, width), routes, experts, Activation(ActivationKind.SILU))
-            moved_bytes = len(chosen.unique()) * 3 * width * row_bytes
-            card.report(f"{label}, {rows:,} rows", card.seconds(work), moved_bytes, flops=24 * rows * width**2)
 
 
 def _time_fused_kernels() -> None:

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import is_dataclass
 from functools import cache
 from itertools import product
 
@@ -15,6 +14,7 @@ from tests.support.engines import generate_and_check, running
 from tests.support.folders import edit_config, edit_weights, published
 from tests.support.models import tokens
 from tests.support.quantised import FP8_CHANNELS, GPTQ, INT4, QUANTISED, compressed, write_quantised
+from tests.support.random_weights import bytes_in
 from workers.kernels.packing import PackedWeights, dequantise
 from workers.kernels.reference import ReferenceKernels
 from workers.layers.weight_reader import open_reader
@@ -47,14 +47,6 @@ def test_it_matches_its_dequantised_twin(quantised, name, back_end, tp_size):
     packed, plain = quantised(name)
     with running(packed, reference=back_end == "reference", tp_size=tp_size) as engine:
         generate_and_check(engine, plain, PROMPTS, 6)
-
-
-def bytes_in(held):
-    if isinstance(held, torch.Tensor):
-        return held.untyped_storage().nbytes()
-    if is_dataclass(held):
-        return bytes_in(list(vars(held).values()))
-    return sum(map(bytes_in, held)) if isinstance(held, list | tuple) else 0
 
 
 @pytest.mark.parametrize("name", QUANTISED)

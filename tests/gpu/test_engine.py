@@ -16,7 +16,6 @@ from tests.gpu.serving import check_accuracy, check_across_a_rebuild, check_that
 from tests.support.cases import sampled
 from tests.support.engines import generate, generate_and_check
 from tests.support.models import TINY, tokens
-from tests.support.quantised import write_quantised
 from tests.support.stand_in_card import StandInCard
 from tests.support.turmoil import check_replies_in_turmoil
 from workers.messages import FinishReason, Request
@@ -85,14 +84,6 @@ def test_the_warm_up_leaves_no_trace(tiny, family):
     with with_graphs(), on_triton(tiny(family), max_running_requests=1, max_prefill_length=16) as engine:
         engine.runner.kernels.warm_up(engine.runner.run)
         generate_and_check(engine, tiny(family), [tokens(6, seed=0)], 3)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpt_oss_mxfp4", "gemma4_fp8", "deepseek_v4_fp4", "deepseek_v4_fp8"])
-def test_packed_experts_match_their_dequantised_twin(tiny, tmp_path, name):
-    packed, plain = write_quantised(name, tiny, tmp_path)
-    with on_triton(packed) as engine:
-        generate_and_check(engine, plain, [tokens(12, seed=0)], 2)
 
 
 @pytest.mark.slow

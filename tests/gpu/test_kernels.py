@@ -9,7 +9,6 @@ import torch
 pytest.importorskip("triton")
 
 from tests.gpu.cases import CASES, IndexerShape, compressed_attention
-from tests.gpu.matrix_cases import FORMATS
 from tests.gpu.rig import check, dtypes
 from tests.support.cases import sampled
 from workers.kernels.gpu import indexer
@@ -21,9 +20,8 @@ ALWAYS = [
     ("attention-32-overflow", "float16"),
     ("attention-64-window-extras", "bfloat16"),
     ("compressed-4-indexed", "float32"),
-    *((f"dense-{name}", "float16") for name in FORMATS),
-    ("dense-mixed-parts", "float32"),
-    ("embedding-Q6_K", "float32"),
+    *((f"dense-{name}", "float16") for name in ("Q8_0", "Q4_1", "Q5_0", "Q6_K", "fp8-rows", "awq", "int4-96")),
+    ("dense-mixed-parts", "float16"),
     ("embedding-gptq-act-order", "float16"),
     ("moe-mixed", "float16"),
     ("moe-fp8", "float16"),

@@ -1,5 +1,7 @@
 """Random `PackedWeights` in any format, for the tests and the timings of kernels."""
 
+from dataclasses import is_dataclass
+
 import torch
 
 from workers.kernels.packing import PackedWeights, pack_codes
@@ -41,3 +43,12 @@ def random_packed(packing, outputs, inputs, generator=None, bias=False):
         bias=0.3 * torch.randn(outputs, generator=generator) if bias else None,
         input_order=torch.randperm(inputs, generator=generator).int() if packing.is_reordered else None,
     )
+
+
+def bytes_in(held):
+    """Return the memory that the tensors of a back end's matrix keep alive."""
+    if isinstance(held, torch.Tensor):
+        return held.untyped_storage().nbytes()
+    if is_dataclass(held):
+        return bytes_in(list(vars(held).values()))
+    return sum(map(bytes_in, held)) if isinstance(held, list | tuple) else 0

@@ -43,6 +43,27 @@ def tile_arguments(segment: Segment, block_k: int) -> dict[str, Any]:
 
 
 @triton.jit
+def _byte_tile(
+    plane: tl.tensor, row: tl.tensor, tile: tl.tensor, INPUTS: tl.constexpr, BITS: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """Load the bytes that hold BITS bits of each weight of a tile, each as a uint32."""
+    PER_ROW: tl.constexpr = INPUTS * BITS // 8
+    PER_TILE: tl.constexpr = BLOCK_K * BITS // 8
+    byte = tile * PER_TILE + tl.arange(0, PER_TILE)[None, :]
+    return tl.load(plane + row * PER_ROW + byte, byte < PER_ROW, 0).to(tl.uint32)
+
+
+@triton.jit
+def _with_shifted(runs: tl.tensor, SHIFT: tl.constexpr) -> tl.tensor:
+    """Follow each run of [rows, runs, length] by a copy that is shifted down.
+
+    With a join, unlike a broadcast, the compiler unpacks straight into the registers that the matrix product reads.
+    """
+    both = tl.permute(tl.join(runs, runs >> SHIFT), 0, 1, 3, 2)
+    return tl.reshape(both, [runs.shape[0], runs.shape[1], 2 * runs.shape[2]])
+
+
+@triton.jit
 def _code_tile(
     codes: tl.tensor,
     high_bits: tl.tensor,
@@ -53,44 +74,43 @@ def _code_tile(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """Return [BLOCK_N, BLOCK_K] of int32, with a code in each. `workers.kernels.packing` gives the bits' order."""
-    PER_BYTE: tl.constexpr = 1 if BITS == 8 else 2
-    byte = tile * (BLOCK_K // PER_BYTE) + tl.arange(0, BLOCK_K // PER_BYTE)[None, :]
-    result = tl.load(codes + row * (INPUTS // PER_BYTE) + byte, byte < INPUTS // PER_BYTE, 0).to(tl.int32)
+    """Return [BLOCK_N, BLOCK_K] of uint32, with a code in each. `workers.kernels.packing` gives the bits' order."""
+    result = _byte_tile(codes, row, tile, INPUTS, 8 if BITS == 8 else 4, BLOCK_K)
     if BITS < 8:
         units = tl.reshape(result, [BLOCK_N, BLOCK_K // _UNIT, _UNIT // 2])
-        result = tl.reshape(tl.permute(tl.join(units & 15, units >> 4), 0, 1, 3, 2), [BLOCK_N, BLOCK_K])
+        result = tl.reshape(_with_shifted(units, 4), [BLOCK_N, BLOCK_K]) & 15
     if high_bits is not None:
         EXTRA: tl.constexpr = BITS - 4
-        PER_WORD: tl.constexpr = 32 // EXTRA
-        word = tile * (BLOCK_K // PER_WORD) + tl.arange(0, BLOCK_K // PER_WORD)[None, :]
-        words = tl.load(high_bits + row * (INPUTS // PER_WORD) + word, word < INPUTS // PER_WORD, 0)
-        place = tl.arange(0, PER_WORD)[None, None, :]
-        high = words[:, :, None] >> (place % 4 * 8 + place // 4 * EXTRA) & (1 << EXTRA) - 1
-        result |= tl.reshape(high, [BLOCK_N, BLOCK_K]) << 4
+        high = _byte_tile(high_bits, row, tile, INPUTS, EXTRA, BLOCK_K)
+        high = tl.reshape(high, [BLOCK_N, BLOCK_K * EXTRA // 32, 4])
+        if EXTRA == 1:
+            high = _with_shifted(high, 1)
+        high = _with_shifted(_with_shifted(high, 2), 4)
+        result |= (tl.reshape(high, [BLOCK_N, BLOCK_K]) & (1 << EXTRA) - 1) << 4
     return result
 
 
 @triton.jit
-def _levels(code: tl.tensor, LEVELS: tl.constexpr, ZERO: tl.constexpr) -> tl.tensor:
-    """Return what each code stands for, in float32.
+def _scaled_levels(code: tl.tensor, zero: tl.tensor, scale: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
+    """Return (level(code) - zero) * scale, in float32.
 
-    The bits of an FP8 or FP4 code, put in a float16's places, give its value but for a power of two, subnormals
+    The bits of an FP8 or FP4 code, put in a wider float's places, give its value but for a power of two, subnormals
     included. An integer, put below the bits of 2 ** 23, gives that number plus itself.
     """
     if LEVELS == "fp8":
-        bits = ((code & 0x7F) << 7 | (code & 0x80) << 8).to(tl.uint16)
-        result = bits.to(tl.float16, bitcast=True).to(tl.float32) * 2**8
+        bits = code.to(tl.int32) << 24 >> 4 & ~0x78000000  # The sign has spread over the upper bits of the exponent.
+        result = bits.to(tl.float32, bitcast=True) * (scale * 2.0**120)  # good for weights up to 10 ** 5
     elif LEVELS == "fp4":
-        bits = ((code & 7) << 9 | (code & 8) << 12).to(tl.uint16)
-        result = bits.to(tl.float16, bitcast=True).to(tl.float32) * 2**14
-    elif LEVELS == "nonlinear":
-        is_upper = (code & 4) != 0
-        word = tl.where(code >= 8, tl.where(is_upper, _LEVELS_12, _LEVELS_8), tl.where(is_upper, _LEVELS_4, _LEVELS_0))
-        level = word >> (code & 3) * 8 & 255
-        result = (level | 0x4B000000).to(tl.float32, bitcast=True) - (2**23 + 128)
+        bits = (code.to(tl.int32) << 28 >> 19 & 0x8E00).to(tl.uint16)
+        result = bits.to(tl.float16, bitcast=True).to(tl.float32) * (scale * 2**14)
     else:
-        result = (code | 0x4B000000).to(tl.float32, bitcast=True) - (2**23 + ZERO)
+        if LEVELS == "nonlinear":
+            is_upper = (code & 4) != 0
+            below_8 = tl.where(is_upper, _LEVELS_4, _LEVELS_0)
+            word = tl.where(code < 8, below_8, tl.where(is_upper, _LEVELS_12, _LEVELS_8))
+            code = word >> (code.to(tl.int32) & 3) * 8 & 255
+            zero += 128
+        result = ((code | 0x4B000000).to(tl.float32, bitcast=True) - (zero + 2**23)) * scale
     return result
 
 
@@ -133,10 +153,11 @@ def weight_tile(
             scale *= tl.load(group_scales + group, inside, 0).to(tl.float32)
 
         code = _code_tile(codes, high_bits, row, tile, INPUTS, BITS, BLOCK_N, BLOCK_K)
-        values = _levels(tl.reshape(code, [BLOCK_N, RUNS, SCALE_RUN]), LEVELS, ZERO)
+        zero = ZERO
         if zero_points is not None:
-            values -= tl.load(zero_points + block, inside, 0).to(tl.float32)[:, :, None]
-        values *= scale[:, :, None]
+            zero += tl.load(zero_points + block, inside, 0).to(tl.float32)[:, :, None]
+        code = tl.reshape(code, [BLOCK_N, RUNS, SCALE_RUN])
+        values = _scaled_levels(code, zero, scale[:, :, None], LEVELS)
         if offsets is not None:
             offset = tl.load(offsets + block, inside, 0).to(tl.float32)
             if group_offsets is not None:

@@ -24,7 +24,7 @@ class Segment:
     inputs: int
     codes: torch.Tensor  # [experts, outputs, bytes] of uint8; without `packing`, the weights in the model's dtype
     bias: torch.Tensor | None  # [experts, outputs]
-    high_bits: torch.Tensor | None = None  # [experts, outputs, words] of int32, for codes of 5 or 6 bits
+    high_bits: torch.Tensor | None = None  # as `codes`, for codes of 5 or 6 bits
     scales: torch.Tensor | None = None
     zero_points: torch.Tensor | None = None
     offsets: torch.Tensor | None = None
@@ -85,7 +85,7 @@ def _segment(parts: list[Sequence[AnyWeights]], dtype: torch.dtype, device: torc
         terms["codes"] = stacked("codes").flatten(2)
     else:
         terms["codes"] = stacked("codes", select=lambda codes: codes[..., :_LOW_BYTES]).flatten(2)
-        terms["high_bits"] = stacked("codes", select=lambda codes: codes[..., _LOW_BYTES:]).flatten(2).view(torch.int32)
+        terms["high_bits"] = stacked("codes", select=lambda codes: codes[..., _LOW_BYTES:]).flatten(2)
     orders = [each.input_order for each in parts[0] if isinstance(each, PackedWeights) and each.input_order is not None]
     if orders:
         terms["input_order"] = torch.stack(orders).to(device)
