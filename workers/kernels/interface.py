@@ -58,6 +58,7 @@ class AttentionLayer:
     soft_cap: float | None = None
     sinks: torch.Tensor | None = None  # [this rank's heads]
     writes: bool = True  # if not, it is given queries alone, and an earlier layer has filled `region`
+    is_cached_in_fp8: bool = False
 
 
 @dataclass(frozen=True)

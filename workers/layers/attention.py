@@ -6,6 +6,7 @@ A block does the projections. The attention kernel norms the heads, applies RoPE
 from functools import reduce
 from typing import NamedTuple
 
+from kvcache.dtype import DType
 from workers.kernels.interface import AttentionLayer, CompressedLayer, CompressorLayer, IndexerLayer, Matrix, Rows
 from workers.layers.loader import WeightLoader
 from workers.model.description import Attention, CompressedAttention, Compressor, Indexer
@@ -23,6 +24,7 @@ class AttentionBlock:
     def __init__(self, attention: Attention, norm: Norm, layer_index: int, loader: WeightLoader) -> None:
         heads = loader.shard.heads(attention)
         rope = attention.rope
+        region = loader.layout.region(layer_index)
         self._kernels = loader.kernels
         self._norm = loader.norm(norm)
         self._qkv_proj = loader.matrix(attention.query, attention.key, attention.value)
@@ -31,7 +33,7 @@ class AttentionBlock:
             head_dim=attention.head_dim,
             scale=attention.scale,
             window=attention.window,
-            region=loader.layout.region(layer_index),
+            region=region,
             query_cos_sin=loader.query_cos_sin(rope) if rope else None,
             key_cos_sin=loader.key_cos_sin(rope) if rope else None,
             query_norm=loader.optional_norm(attention.query_norm),
@@ -40,6 +42,7 @@ class AttentionBlock:
             soft_cap=attention.soft_cap,
             sinks=loader.table(attention.sinks)[heads.heads] if attention.sinks else None,
             writes=attention.kv_source_layer is None,
+            is_cached_in_fp8=loader.layout.pools[region.pool].dtype is DType.FLOAT8,
         )
         self._output_proj = loader.matrix(attention.output)
 

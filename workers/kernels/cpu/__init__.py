@@ -17,7 +17,7 @@ The kernels are numba functions (`jit`), written over the pointers and vectors o
   `unpack` reads the format from the `quant_layout`, and `integer_tile` has the integer dot products.
 - `kv_write`: QK norm, RoPE and KV cache writes.
 - `attention`: paged attention with GQA, sliding windows and sinks. `attention_plan` finds shared prefixes and splits
-  long ones among threads, and `attention_loop` is the online softmax.
+  long ones among threads, and `attention_loop` is the online softmax. `fp8` converts the entries of an FP8 KV cache.
 - `moe`: mixture-of-experts (MoE) layers.
 - `rowwise`: embedding, RMS and layer norms, residual additions and copies.
 - `all_reduce`: the shared-memory all-reduce and barrier between tensor-parallel ranks.

@@ -35,6 +35,7 @@ from workers.kernels.cpu.simd import (
     Pointer,
     address_of,
     addresses,
+    elements,
     exp2,
     floats,
     integers,
@@ -63,7 +64,9 @@ def partial_floats(head_dim: int, heads_per_kv_head: int) -> int:
 def scratch_bytes(head_dim: int, heads_per_kv_head: int) -> int:
     """Return the scratch space that one thread needs for `attend`."""
     queries = MAX_GROUP_ROWS * heads_per_kv_head
-    return 4 * (2 * ROWS * CHUNK + ROWS * head_dim + _LISTS_FLOATS + queries * (2 * head_dim + STATE_RESULT))
+    return 4 * (
+        2 * ROWS * CHUNK + (ROWS + 2 * CHUNK) * head_dim + _LISTS_FLOATS + queries * (2 * head_dim + STATE_RESULT)
+    )
 
 
 @kernel
@@ -88,7 +91,8 @@ def _start_task(op: Instruction, step: StepRecord, item: Pointer, kv_head: int, 
     heads = min(op.count, (kv_head + 1) * group_size - skipped) - first_head
     scores = floats(address_of(scratch)) + _LISTS_FLOATS
     sums = scores + 2 * ROWS * CHUNK
-    queries = sums + ROWS * op.head_dim
+    widened = sums + ROWS * op.head_dim
+    queries = widened + 2 * CHUNK * op.head_dim
     states = queries + MAX_GROUP_ROWS * heads * op.head_dim
     return Task(
         kv_head=kv_head,
@@ -97,6 +101,7 @@ def _start_task(op: Instruction, step: StepRecord, item: Pointer, kv_head: int, 
         rows=addresses(address_of(scratch)),
         blocks=addresses(address_of(scratch)) + MAX_GROUP_ROWS,
         next_blocks=addresses(address_of(scratch)) + (MAX_GROUP_ROWS + LISTED_BLOCKS),
+        widened=elements(address_of(widened), scratch),
         scores=scores,
         weights=operands(address_of(scores + ROWS * CHUNK), scratch),
         sums=sums,

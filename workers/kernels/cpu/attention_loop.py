@@ -8,6 +8,7 @@ from math import e, log2
 from typing import NamedTuple
 
 from workers.kernels.cpu.attention_plan import BLOCK
+from workers.kernels.cpu.fp8 import load_fp8
 from workers.kernels.cpu.jit import kernel
 from workers.kernels.cpu.kv_write import kv_block
 from workers.kernels.cpu.simd import (
@@ -26,6 +27,7 @@ from workers.kernels.cpu.simd import (
     reduce_max,
     splat,
     store,
+    store_exactly,
 )
 from workers.kernels.cpu.tape import Instruction, StepRecord
 from workers.kernels.cpu.tile import COLUMNS, Tile, accumulate, by_rows, next_tile_rows, store_tile, tile_columns
@@ -54,6 +56,7 @@ class Task(NamedTuple):
     rows: Pointer  # [MAX_GROUP_ROWS]
     blocks: Pointer  # [LISTED_BLOCKS]: the address of each block of the present chunk
     next_blocks: Pointer  # the same for the chunk that this thread is likely to read next
+    widened: Pointer  # [CHUNK_BLOCKS] blocks: an FP8 cache's present chunk, in the model's dtype
     scores: Pointer  # [ROWS, CHUNK]
     weights: Pointer  # [ROWS, CHUNK]
     sums: Pointer  # [ROWS, head_dim]
@@ -163,15 +166,29 @@ def _online_softmax(scores: Pointer, weights: Pointer, block_count: int, start: 
 
 
 @kernel
-def _list_chunk(
-    op: Instruction, step: StepRecord, blocks: Blocks, start: int, target: Pointer, example: Pointer
-) -> None:
+def _list_chunk(op: Instruction, step: StepRecord, blocks: Blocks, start: int, target: Pointer) -> None:
     """Write the addresses of the blocks from `start` on. Beyond the end of `blocks`, the last address is repeated."""
     address = address_of(target)  # If there are no blocks, any address will do for prefetching.
     for place in range(LISTED_BLOCKS):
         if start + place < blocks.stop:
-            address = address_of(kv_block(op, step, blocks.row, start + place, blocks.kv_head, example))
+            address = kv_block(op, step, blocks.row, start + place, blocks.kv_head)
         store(target + place, address)
+
+
+@kernel
+def _widen_chunk(task: Task, block_count: int, head_dim: int) -> None:
+    """Convert a chunk of an FP8 cache, once for all of a task's queries, and list the copies in its place."""
+    size = 2 * BLOCK * head_dim
+    for block in range(block_count):
+        source = task.blocks[block]
+        ahead = task.blocks[block + 2] if block + 2 < block_count else task.next_blocks[block + 2 - block_count]
+        target = task.widened + block * size
+        for line in range(0, size, 4 * LANES):
+            prefetch(ahead + line)
+            for i in range(line, line + 4 * LANES, LANES):
+                store_exactly(target + i, load_fp8(source + i))
+    for block in range(LISTED_BLOCKS):
+        store(task.blocks + block, address_of(task.widened + min(block, block_count - 1) * size))
 
 
 @kernel
@@ -190,15 +207,17 @@ def attend_over(
     state_size = STATE_RESULT + head_dim
     for chunk_start in range(blocks.start, blocks.stop, CHUNK_BLOCKS):
         block_count = min(CHUNK_BLOCKS, blocks.stop - chunk_start)
-        _list_chunk(op, step, blocks, chunk_start, task.blocks, example)
+        _list_chunk(op, step, blocks, chunk_start, task.blocks)
         if chunk_start + CHUNK_BLOCKS < blocks.stop:
-            _list_chunk(op, step, blocks, chunk_start + CHUNK_BLOCKS, task.next_blocks, example)
+            _list_chunk(op, step, blocks, chunk_start + CHUNK_BLOCKS, task.next_blocks)
         else:
-            _list_chunk(op, step, following, following.start, task.next_blocks, example)
+            _list_chunk(op, step, following, following.start, task.next_blocks)
+        if op.element_bytes == 1:
+            _widen_chunk(task, block_count, head_dim)
         base = first_query
         while base < stop_query:
             count = next_tile_rows(stop_query - base)
-            cold = base == first_query
+            cold = base == first_query and op.element_bytes > 1
             queries = task.queries + base * head_dim
             _score_keys(count, queries, head_dim, task.blocks, block_count, cold, task.scores, example)
             for r in range(count):

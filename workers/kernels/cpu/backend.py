@@ -198,9 +198,10 @@ class CpuKernels:
             "pool": layer.region.pool,
             "slabs": slabs.addresses,
             "slab_pages": slabs.slab_pages,
-            "page_bytes": slabs.page_elements * self._dtype.bytes,
+            "page_bytes": slabs.page_elements * slabs.dtype.itemsize,
+            "element_bytes": slabs.dtype.itemsize,
             "page_size": self._storage.layout.page_size,
-            "region": layer.region.start * self._dtype.bytes,
+            "region": layer.region.start * slabs.dtype.itemsize,
         }
         target = self._buffers.take(len(heads.heads) * layer.head_dim, self._operand_dtype, sampled=False)
         if layer.writes:

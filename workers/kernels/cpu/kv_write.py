@@ -2,10 +2,11 @@
 
 A layer's region of a page is a row of blocks: for each 16 positions and each KV head, their keys and then their
 values. Both lie as the operands of a register tile. Keys are [word along the head, position]; values are
-[word along the positions, element of the head].
+[word along the positions, element of the head]. An FP8 cache has its elements in the same order, with a byte for each.
 """
 
 from workers.kernels.cpu.attention_plan import BLOCK
+from workers.kernels.cpu.fp8 import store_fp8
 from workers.kernels.cpu.jit import kernel
 from workers.kernels.cpu.rowwise import normalise
 from workers.kernels.cpu.simd import (
@@ -18,6 +19,7 @@ from workers.kernels.cpu.simd import (
     integers,
     load,
     move,
+    octets,
     per_word,
     splat,
     store,
@@ -26,12 +28,12 @@ from workers.kernels.cpu.tape import Instruction, StepRecord
 
 
 @kernel
-def kv_block(op: Instruction, step: StepRecord, row: int, block: int, kv_head: int, example: Pointer) -> Pointer:
-    """Find one block of `row`'s request in the KV cache. Return a pointer to its keys, which its values follow."""
+def kv_block(op: Instruction, step: StepRecord, row: int, block: int, kv_head: int) -> int:
+    """Find one block of `row`'s request in the KV cache. Return the address of its keys, which its values follow."""
     per_page = op.page_size // BLOCK
     page = integers(step.pages)[op.pool * step.page_columns + integers(step.table_starts)[row] + block // per_page]
     region = addresses(op.slabs)[page // op.slab_pages] + page % op.slab_pages * op.page_bytes + op.region
-    return elements(region, example) + (block % per_page * op.kv_heads + kv_head) * 2 * BLOCK * op.head_dim
+    return region + (block % per_page * op.kv_heads + kv_head) * 2 * BLOCK * op.head_dim * op.element_bytes
 
 
 @kernel
@@ -55,6 +57,18 @@ def norm_and_rope(op: Instruction, step: StepRecord, row: int, head: int, target
 
 
 @kernel
+def _place_entry(block: Pointer, slot: int, entry: Pointer, head_dim: int, pack: int) -> None:
+    """Copy `entry`, which is a key and then a value, to one position of a block. A word holds `pack` elements."""
+    keys = block + slot * pack
+    for word in range(0, head_dim, pack):
+        for i in range(pack):
+            move(keys + (word * BLOCK + i), entry + (word + i))
+    values = block + ((BLOCK + slot - slot % pack) * head_dim + slot % pack)
+    for i in range(head_dim):
+        move(values + i * pack, entry + (head_dim + i))
+
+
+@kernel
 def write_kv_cache(op: Instruction, step: StepRecord, task: int, scratch: Pointer) -> None:
     """Store the keys and values of one KV head of one span in their block."""
     span = task % step.span_count
@@ -63,24 +77,27 @@ def write_kv_cache(op: Instruction, step: StepRecord, task: int, scratch: Pointe
     head_dim = op.head_dim
     pack = per_word(scratch)
     position = integers(step.positions)[first_row]
-    keys = kv_block(op, step, row=first_row, block=position // BLOCK, kv_head=kv_head, example=scratch)
-    values = keys + BLOCK * head_dim
+    block = kv_block(op, step, row=first_row, block=position // BLOCK, kv_head=kv_head)
     if position % BLOCK == 0:  # Unwritten values get weight 0, which would not hide a NaN left by an earlier request.
-        for i in range(0, BLOCK * head_dim, LANES):
-            store(values + i, splat(0.0))
+        size = BLOCK * head_dim * op.element_bytes
+        for i in range(size, 2 * size, 4 * LANES):
+            store(floats(block + i), splat(0.0))
 
     key = floats(address_of(scratch))
-    rounded = elements(address_of(key + head_dim), scratch)  # the key and then the value, in the cache's dtype
+    rounded = address_of(key + head_dim)  # the key and then the value, in the cache's dtype
     for row in range(first_row, addresses(step.spans)[span + 1]):
         norm_and_rope(op, step, row=row, head=op.count + kv_head, target=key)
         value = floats(op.source) + (row * op.source_stride + (op.count + op.kv_heads + kv_head) * head_dim)
         if op.value_weights:
             normalise(op.value_weights, bias=0, epsilon=op.value_epsilon, source=value, target=value, width=head_dim)
-        for i in range(0, head_dim, LANES):
-            store(rounded + i, load(key + i))
-            store(rounded + (head_dim + i), load(value + i))
         slot = (position + row - first_row) % BLOCK
-        for word in range(head_dim // pack):
-            move(floats(address_of(keys)) + (word * BLOCK + slot), floats(address_of(rounded)) + word)
-        for i in range(head_dim):
-            move(values + ((slot - slot % pack) * head_dim + i * pack + slot % pack), rounded + (head_dim + i))
+        if op.element_bytes == 1:
+            for i in range(0, head_dim, LANES):
+                store_fp8(rounded + i, load(key + i))
+                store_fp8(rounded + head_dim + i, load(value + i))
+            _place_entry(octets(block), slot, octets(rounded), head_dim, pack)
+        else:
+            for i in range(0, head_dim, LANES):
+                store(elements(rounded, scratch) + i, load(key + i))
+                store(elements(rounded, scratch) + (head_dim + i), load(value + i))
+            _place_entry(elements(block, scratch), slot, elements(rounded, scratch), head_dim, pack)

@@ -150,13 +150,6 @@ def _read_floats(builder: ir.IRBuilder, pointer: PointerType, address: ir.Value,
     return builder.bitcast(builder.shl(builder.zext(halves, words), words(16)), shape)
 
 
-def fp8_over_256(builder: ir.IRBuilder, codes: ir.Value) -> ir.Value:
-    """Return the values of E4M3 codes, divided by 256: in a float16's places, their bits give that, subnormals too."""
-    shorts = ir.VectorType(I16, LANES)
-    bits = builder.and_(builder.shl(builder.sext(codes, shorts), shorts(7)), shorts(~0x4000))
-    return builder.fpext(builder.bitcast(bits, HALF_FLOATS), FLOATS)
-
-
 def rounded_bits(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
     """Round to the nearest bfloat16, with ties to even, and return it in the lower half of each word."""
     words = _like(value.type, I32)
@@ -187,6 +180,7 @@ def _caster(element: types.Type) -> Compiled:
 
 floats = _caster(types.float32)
 integers = _caster(types.int32)
+octets = _caster(types.uint8)  # only to `move`
 addresses = _caster(types.int64)  # also for counters and other int64 values
 
 
@@ -235,6 +229,18 @@ def store(pointer: PointerType, value: types.Type) -> Lowering:
     if pointer.element == types.int64:
         return types.void, write
     return types.void, lambda builder, address, value: _write_floats(builder, pointer, address, value)
+
+
+@primitive
+def store_exactly(pointer: PointerType, vector: VectorType) -> Lowering:
+    """Write a vector whose values need no rounding."""
+
+    def emit(builder: ir.IRBuilder, address: ir.Value, vector: ir.Value) -> None:
+        if pointer.is_bfloat16:
+            vector = builder.trunc(builder.lshr(builder.bitcast(vector, WORDS), WORDS(16)), ir.VectorType(I16, LANES))
+        write(builder, address, vector)
+
+    return types.void, emit
 
 
 @primitive

@@ -85,6 +85,7 @@ INSTRUCTION = np.dtype(
         ("slab_pages", np.int64),
         ("page_bytes", np.int64),
         ("page_size", np.int64),
+        ("element_bytes", np.int64),  # 1 in an FP8 cache, and else those of the model's dtype
         ("region", np.int64),  # where the layer begins in a page, in bytes
         ("next_linear", np.int64),  # LINEAR: the index of the next unquantised one, whose weights it prefetches
         # Scalars.

@@ -11,6 +11,7 @@ from numba import types
 from numba.extending import models, register_model
 
 from workers.cpu_info import cpu_features
+from workers.kernels.cpu import fp8
 from workers.kernels.cpu.jit import Compiled
 from workers.kernels.cpu.quant_layout import LINE_BYTES, STRAND_BYTES, TermPlaces, scales_per_unit
 from workers.kernels.cpu.simd import (
@@ -24,7 +25,6 @@ from workers.kernels.cpu.simd import (
     WORDS,
     by_halves,
     call,
-    fp8_over_256,
     primitive,
     read,
 )
@@ -105,7 +105,7 @@ class PackedUnit:
         scale = self._factor(half, self._terms_at.scales)
         if self._packing.group:
             return self._builder.fmul(scale, self._group_factor(half, self._terms_at.group_scales, group))
-        factor = {Levels.FP4: 0.5, Levels.FP8: 256.0}.get(self._packing.levels)
+        factor = {Levels.FP4: 0.5, Levels.FP8: fp8.SHRINKAGE}.get(self._packing.levels)
         return self._builder.fmul(scale, FLOATS(factor)) if factor else scale
 
     def offset(self, half: int) -> ir.Value | None:
@@ -126,7 +126,7 @@ class PackedUnit:
         builder = self._builder
         if self._packing.levels is Levels.FP8:  # Its lines are [input, output], as the conversion takes them.
             line = builder.add(self._codes, I64((2 * step + half) * STRAND_BYTES))
-            values = [fp8_over_256(builder, read(builder, builder.add(line, I64(i * LANES)), BYTES)) for i in range(4)]
+            values = [fp8.read_shrunk(builder, builder.add(line, I64(i * LANES))) for i in range(4)]
         else:
             words = self.levels(half, step)
             levels = [builder.and_(builder.lshr(words, WORDS(8 * i)), WORDS(255)) for i in range(4)]

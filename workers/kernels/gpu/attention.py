@@ -10,6 +10,7 @@ import triton.language as tl
 
 from workers.kernels.gpu.chip import Chip, block_size
 from workers.kernels.gpu.device_batch import DeviceBatch
+from workers.kernels.gpu.kv_entries import cache_pointer, load_elements
 from workers.kernels.gpu.pages import entry_pointers
 from workers.kernels.gpu.softmax import (
     LOG2_E,
@@ -46,6 +47,7 @@ def _paged_attention_kernel(
     GROUP_SIZE: tl.constexpr,  # query heads per KV head
     SKIPPED_HEADS: tl.constexpr,  # query heads of the first group that an earlier rank holds
     PAGE_SIZE: tl.constexpr,
+    FP8: tl.constexpr,  # whether the KV cache is in FP8
     HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
@@ -85,13 +87,14 @@ def _paged_attention_kernel(
     first, stop = split_range(first, last_position + 1, split, splits)
     pages += tl.load(table_starts + row)
     max_score, total, weighted = init_softmax(sinks, head, present, split, BLOCK_QUERIES, BLOCK)
+    cache = cache_pointer(queries, FP8)
     for offset in range(first, stop, BLOCK_ENTRIES):
         key_position = offset + tl.arange(0, BLOCK_ENTRIES)
-        entry = entry_pointers(pages, key_position, key_position < stop, queries, PAGE_SIZE, 2 * KV_HEADS * HEAD_DIM)
+        entry = entry_pointers(pages, key_position, key_position < stop, cache, PAGE_SIZE, 2 * KV_HEADS * HEAD_DIM)
         entry = entry + region + kv_head * HEAD_DIM
         inside = (key_position < stop)[:, None] & (columns < HEAD_DIM)
-        keys = tl.load(entry[:, None] + columns, inside, 0.0)
-        values = tl.load(entry[:, None] + KV_HEADS * HEAD_DIM + columns, inside, 0.0)
+        keys = load_elements(entry[:, None] + columns, inside, query_block.dtype, FP8)
+        values = load_elements(entry[:, None] + KV_HEADS * HEAD_DIM + columns, inside, query_block.dtype, FP8)
         scores = tl.dot(query_block, tl.trans(keys), input_precision="ieee")
         if soft_cap is None:
             scores *= scale * LOG2_E
@@ -142,6 +145,7 @@ def attend(
             GROUP_SIZE=group_size,
             SKIPPED_HEADS=layer.heads.heads.start % group_size,
             PAGE_SIZE=page_size,
+            FP8=layer.is_cached_in_fp8,
             HEAD_DIM=head_dim,
             BLOCK=block_size(head_dim),
             BLOCK_QUERIES=launch.tiling.queries,

@@ -6,6 +6,7 @@ import triton.language as tl
 
 from workers.kernels.gpu.chip import cdiv, row_tiling
 from workers.kernels.gpu.device_batch import DeviceBatch
+from workers.kernels.gpu.kv_entries import cache_pointer, store_elements
 from workers.kernels.gpu.pages import entry_pointers
 from workers.kernels.gpu.rowwise import norm_arguments, normed
 from workers.kernels.interface import AttentionLayer
@@ -69,6 +70,7 @@ def _norm_rope_cache_kernel(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    FP8: tl.constexpr,  # whether the KV cache is in FP8
     HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
@@ -94,19 +96,21 @@ def _norm_rope_cache_kernel(
         key = _load_heads(source, present, position, key_cos_sin, key_weight, key_bias, key_epsilon, HEAD_DIM, BLOCK)
         source += KV_HEADS * HEAD_DIM
         value = _load_heads(source, present, position, None, value_weight, value_bias, value_epsilon, HEAD_DIM, BLOCK)
-        key = key.to(queries.dtype.element_ty)
-        value = value.to(queries.dtype.element_ty)
+        if not FP8:
+            key = key.to(queries.dtype.element_ty).to(tl.float32)
+            value = value.to(queries.dtype.element_ty).to(tl.float32)
 
         # An attention weight of 0 does not hide a value that is not finite: it would reach earlier rows, and so pages
         # that other requests share. The causal mask does hide a key. So an entry that overflowed gets a key of NaN and
         # a value of 0. `poison` is NaN for such an entry, and 0 for any other.
-        poison = tl.sum(key.to(tl.float32) * 0 + value.to(tl.float32) * 0, 1)[:, None]
+        poison = tl.sum(key * 0 + value * 0, 1)[:, None]
         request_pages = pages + tl.load(table_starts + row, present, 0)
-        entry = entry_pointers(request_pages, position, present, queries, PAGE_SIZE, 2 * KV_HEADS * HEAD_DIM)
+        cache = cache_pointer(queries, FP8)
+        entry = entry_pointers(request_pages, position, present, cache, PAGE_SIZE, 2 * KV_HEADS * HEAD_DIM)
         entry = entry + region + head * HEAD_DIM
         inside = present[:, None] & (columns < HEAD_DIM)
-        tl.store(entry[:, None] + columns, key + poison, inside)
-        tl.store(entry[:, None] + KV_HEADS * HEAD_DIM + columns, tl.where(poison == 0, value, 0.0), inside)
+        store_elements(entry[:, None] + columns, key + poison, inside, FP8)
+        store_elements(entry[:, None] + KV_HEADS * HEAD_DIM + columns, tl.where(poison == 0, value, 0.0), inside, FP8)
 
 
 def norm_rope_and_cache(
@@ -149,6 +153,7 @@ def norm_rope_and_cache(
         HEADS=heads,
         KV_HEADS=kv_heads,
         PAGE_SIZE=page_size,
+        FP8=layer.is_cached_in_fp8,
         HEAD_DIM=layer.head_dim,
         BLOCK=tiling.block,
         ROWS=tiling.rows,

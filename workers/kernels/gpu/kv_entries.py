@@ -1,0 +1,41 @@
+"""Reads and writes the KV cache's elements, which have the model's dtype or are FP8 (E4M3).
+
+FP8 is converted with integer instructions, so it runs on GPUs that have none for FP8. Attention itself keeps the
+model's dtype.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def cache_pointer(queries: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+    """Return a pointer of the cache's type, for `entry_pointers`."""
+    if FP8:
+        queries = queries.to(tl.pointer_type(tl.uint8))
+    return queries
+
+
+@triton.jit
+def load_elements(pointers: tl.tensor, inside: tl.tensor, dtype: tl.constexpr, FP8: tl.constexpr) -> tl.tensor:
+    elements = tl.load(pointers, inside, 0)
+    if FP8:  # In a float16's places, a code's bits give a 256th of its value. Only NaN carries into bit 14.
+        codes = elements.to(tl.uint16)
+        size = (codes & 0x7F) << 7
+        bits = size | (size + 0x80) & 0x4000 | (codes & 0x80) << 8
+        elements = (bits.to(tl.uint16).to(tl.float16, bitcast=True) * 256).to(dtype)
+    return elements
+
+
+@triton.jit
+def store_elements(pointers: tl.tensor, values: tl.tensor, inside: tl.tensor, FP8: tl.constexpr) -> None:
+    """Store float32 values. FP8 rounds to the nearest, with ties to even, and what is too large becomes its largest."""
+    if FP8:
+        size = tl.minimum(tl.abs(values), 448.0)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3)
+        # The last bit of a float32 near 2 ** 14 is worth as much as a subnormal code's, so the addition rounds.
+        subnormal = (size + 2.0**14).to(tl.int32, bitcast=True) & 15
+        codes = tl.where(values == values, tl.where(size < 2.0**-6, subnormal, normal), 0x7F)
+        values = (codes | values.to(tl.int32, bitcast=True) >> 24 & 0x80).to(tl.uint8)
+    tl.store(pointers, values, inside)
