@@ -24,6 +24,7 @@ from workers.kernels.cpu.simd import (
     I32,
     I64,
     LANES,
+    VECTOR,
     WORDS,
     Lowering,
     VectorType,
@@ -114,6 +115,17 @@ def quantise_unit(
         put(_LAST, builder.select(is_whole, scaled_total, start(sums[1])))
 
     return types.void, emit
+
+
+@primitive
+def rounded_values(unit: types.Type, place: types.Type) -> Lowering:
+    """Return the values that 16 of the bytes of `quantise_unit` stand for."""
+
+    def emit(builder: ir.IRBuilder, unit: ir.Value, place: ir.Value) -> ir.Value:
+        scale = broadcast(builder, read(builder, builder.add(unit, I64(_SCALE)), F32))
+        return builder.fmul(builder.sitofp(read(builder, builder.add(unit, place), BYTES), FLOATS), scale)
+
+    return VECTOR, emit
 
 
 class _IntegerUnit(PackedUnit):

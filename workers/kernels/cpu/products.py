@@ -66,7 +66,8 @@ class Products:
 
         def multiply(panels: Panels, target: RowBuffer, fields: Fields) -> None:
             source = self._prepare(rows, panels, routing or {}, prepared)
-            self._record(opcode, source=source, target=target, **self._matrix_fields(panels), **fields, **routing or {})
+            fields = fields | self._matrix_fields(panels) | {"remainders": len(source.memory) > len(rows.memory)}
+            self._record(opcode, source=source, target=target, **fields, **routing or {})
 
         fields = _activation_fields(activation)
         if matrix.gate:
@@ -98,14 +99,19 @@ class Products:
             rows = self._record(Opcode.REORDER, source=rows, target=reordered, weights=order, **routing)
         if not (panels.packing and self._uses_integers(panels.packing)):
             return rows
-        raised = raised_by(panels.packing)
-        groups = scales_per_unit(panels.packing)
-        key = (raised, groups, id(order))
+        # The LM head's rounding would go straight into the logits, and adds as much error as any kind of layer's. It has
+        # few rows, so each is multiplied twice: rounded, and then what that left over.
+        remainders = rows.sampled
+        form = {
+            "raised": raised_by(panels.packing),
+            "groups": scales_per_unit(panels.packing),
+            "remainders": remainders,
+        }
+        key = (*form.values(), id(order))
         if key not in made:
-            target = self._take_like(rows, panels.depth // UNIT * ROW_UNIT_BYTES, torch.uint8)
-            made[key] = self._record(
-                Opcode.QUANTISE, source=rows, target=target, depth=panels.depth, raised=raised, groups=groups, **routing
-            )
+            width = panels.depth // UNIT * ROW_UNIT_BYTES
+            target = self._buffers.take(width, torch.uint8, rows.sampled, rows=(1 + remainders) * len(rows.memory))
+            made[key] = self._record(Opcode.QUANTISE, source=rows, target=target, depth=panels.depth, **form, **routing)
         return made[key]
 
     def _matrix_fields(self, panels: Panels) -> Fields:

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 
 from workers.kernels.cpu import linear
-from workers.kernels.cpu.integer_tile import INTEGER_ROWS, ROW_UNIT_BYTES, quantise_unit
+from workers.kernels.cpu.integer_tile import INTEGER_ROWS, ROW_UNIT_BYTES, quantise_unit, rounded_values
 from workers.kernels.cpu.jit import kernel
 from workers.kernels.cpu.simd import (
     I64,
@@ -22,6 +22,7 @@ from workers.kernels.cpu.simd import (
     move,
     operands,
     primitive,
+    store,
 )
 from workers.kernels.cpu.tape import Instruction, Opcode
 from workers.kernels.cpu.tile import COLUMNS
@@ -46,11 +47,17 @@ def call_kernel(
 
 @kernel
 def _quantise_row(op: Instruction, row: int, example: Pointer) -> None:
-    """Round a row of activations to 8 bits."""
+    """Round a row of activations to 8 bits. With `op.remainders`, a second row holds what the rounding left over."""
     source = operands(op.source, example) + row * op.source_stride
     for unit in range(op.depth // UNIT):
-        target = op.target + row * op.target_stride + unit * ROW_UNIT_BYTES
-        quantise_unit(target, load(source + unit * UNIT), load(source + (unit * UNIT + LANES)), op.raised, op.groups)
+        target = op.target + (1 + op.remainders) * row * op.target_stride + unit * ROW_UNIT_BYTES
+        first = load(source + unit * UNIT)
+        second = load(source + (unit * UNIT + LANES))
+        quantise_unit(target, first, second, op.raised, op.groups)
+        if op.remainders:
+            first = first - rounded_values(target, 0)
+            second = second - rounded_values(target, LANES)
+            quantise_unit(target + op.target_stride, first, second, op.raised, op.groups)
 
 
 @kernel
@@ -79,8 +86,12 @@ def read_embedding(op: Instruction, token: int, target: Pointer, scratch: Pointe
 @kernel
 def multiply_panel(op: Instruction, panel_index: int, first_row: int, rows: int, scratch: Pointer) -> None:
     """Multiply up to `linear.BLOCK_ROWS` rows by one panel, and store the results."""
-    call_kernel(op.kernel, op, panel_index, first_row, rows, scratch)
+    call_kernel(op.kernel, op, panel_index, (1 + op.remainders) * first_row, (1 + op.remainders) * rows, scratch)
     sums = floats(address_of(scratch))
+    for row in range(rows if op.remainders else 0):
+        for column in range(0, COLUMNS, LANES):
+            rounded = sums + (2 * row * COLUMNS + column)
+            store(sums + (row * COLUMNS + column), load(rounded) + load(rounded + COLUMNS))
     linear.epilogue(op, sums, first_row=first_row, rows=rows, panel_index=panel_index, example=scratch)
 
 
@@ -88,7 +99,7 @@ def multiply_panel(op: Instruction, panel_index: int, first_row: int, rows: int,
 def _count_blocks(op: Instruction, rows: int, threads: int) -> int:
     """Return how many blocks the rows are cut into. Each unpacks the weights anew, so it has several tiles."""
     tiles = -(-rows // INTEGER_ROWS)
-    most_tiles = max(4, min(linear.BLOCK_ROWS, BLOCK_INPUTS // op.depth) // INTEGER_ROWS)
+    most_tiles = max(4, min(linear.BLOCK_ROWS, BLOCK_INPUTS // op.depth) // (1 + op.remainders) // INTEGER_ROWS)
     wanted = min(-(-linear.TASKS_PER_THREAD * threads // op.panels), tiles // 4)
     return max(wanted, -(-tiles // most_tiles))
 

@@ -67,6 +67,7 @@ INSTRUCTION = np.dtype(
         ("terms", np.int64),  # its scales and the like
         ("raised", np.int64),  # QUANTISE: this and the next are what `quantise_unit` needs to know of the weights
         ("groups", np.int64),
+        ("remainders", np.int64),  # whether each rounded row is followed by one with what the rounding left over
         # Fields whose meaning depends on the opcode.
         ("table", np.int64),  # EMBED: position embeddings; attention: RoPE's cos/sin; MoE: the sort order
         # `first` and `count` are, for EMBED, this rank's tokens; for attention, its query heads; and for ALL_REDUCE
