@@ -1,19 +1,29 @@
-"""Finds a model's files, in a folder or on the Hugging Face Hub. It fetches only settings, tokenizers and weights.
+"""Finds a model's files, on this machine or on the Hugging Face Hub. It fetches only settings, tokenizers and weights.
 
-Weights are read only as safetensors. `hub_client.py` does the talking to the hub.
+Weights are read as safetensors or GGUF. `hub_client.py` does the talking to the hub.
 """
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
-from cluster.hub_client import Blob, Snapshot
+from cluster.hub_client import Blob, Listing, Snapshot, split_tag
 from workers.model import folder
 from workers.model.description import ModelDescription, ModelError
+from workers.model.gguf import description as gguf_description
+from workers.model.gguf.checkpoint import gguf_names_in, is_gguf_file, missing_split
+from workers.model.gguf.names import choose_model, is_gguf_name, models_among, split_names
+from workers.model.gguf.settings import chat_template
+from workers.model.gguf.vocabulary import check_tokenizer
 from workers.model.tensor_matching import match_tensors
-from workers.model.tokenizer_files import SETTINGS_FILES, vocabulary_files
+from workers.model.tokenizer_files import SETTINGS_FILES, check_vocabulary, has_chat_template, vocabulary_files
+
+T = TypeVar("T")
 
 _TEXT_FILE_PATTERNS = (
     "config.json",
@@ -39,6 +49,10 @@ class TokenizerSource:
     def path(self) -> Path:
         return Snapshot(self.location, self.commit).path if self.commit else Path(self.location)
 
+    def fetch(self) -> None:
+        if self.commit:
+            Snapshot(self.location, self.commit).download(self.files)
+
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -52,14 +66,18 @@ class ModelSource:
     description: ModelDescription
     has_chat_template: bool = False
     text_files: tuple[str, ...] = ()  # the settings and tokenizer files to download; none for a folder
-    weight_files: tuple[str, ...] = ()  # the safetensors files to download; none for a folder
+    weight_files: tuple[str, ...] = ()  # the safetensors or GGUF files to download; none for a folder
     weight_blobs: tuple[Blob, ...] = field(default=(), compare=False)  # for each of `weight_files`, if the hub told
-    tokenizer: TokenizerSource | None = None
+    gguf_header_bytes: int = 0  # of the first of `weight_files`, if those are GGUF
+    tokenizer: TokenizerSource | None = None  # if it is not the model's own
 
     @property
     def path(self) -> Path:
-        """Where this node has the files, once they are fetched."""
-        return Snapshot(self.location, self.commit).path if self.commit else Path(self.location)
+        """Where this node has the model's folder or its first GGUF file, once that is fetched."""
+        if not self.commit:
+            return Path(self.location)
+        path = Snapshot(self.location, self.commit).path
+        return path / self.weight_files[0] if self.gguf_header_bytes else path
 
     @property
     def tokenizer_path(self) -> Path | None:
@@ -75,11 +93,14 @@ class ModelSource:
         return here, sum(blob.size for blob in self.weight_blobs)
 
     def fetch_text_files(self) -> Path:
-        """Fetch the settings and the tokenizer, and return their folder."""
-        return self._download(self.text_files)
+        """Fetch the settings and the tokenizer, and return the model's folder or a file with its GGUF header."""
+        self._download(self.text_files)
+        if self.commit and self.gguf_header_bytes:
+            return Snapshot(self.location, self.commit).download_start(self.weight_files[0], self.gguf_header_bytes)
+        return self.path
 
     def fetch_weights(self) -> Path:
-        """Fetch and check all files as `fetch` does, and return their folder."""
+        """Fetch and check all files as `fetch` does, and return `path`."""
         return self.fetch().path
 
     def fetch(self) -> "ModelSource":
@@ -94,6 +115,8 @@ class ModelSource:
 
     def check_weights(self) -> "ModelSource":
         """Check the tensors as `fetch` does, but read only the headers of weights that are not here yet."""
+        if self.gguf_header_bytes:  # The description was made from the headers, and checked against them.
+            return self
         if not self.commit or all((self.path / name).is_file() for name in self.weight_files):
             return self.fetch()
         tensors = Snapshot(self.location, self.commit).read_headers(self.weight_files)
@@ -101,53 +124,114 @@ class ModelSource:
         return self
 
     def _download(self, names: tuple[str, ...]) -> Path:
-        return Snapshot(self.location, self.commit).download(names) if self.commit else self.path
+        """Download some of the model's files, and those of a tokenizer from elsewhere. Return `path`."""
+        if self.tokenizer:
+            self.tokenizer.fetch()
+        if self.commit:
+            Snapshot(self.location, self.commit).download(names)
+        return self.path
 
 
-def resolve(location: str, revision: str) -> ModelSource:
-    """Pin a model to a commit and describe it, without fetching its weights."""
-    path = Path(location)
-    if os.path.isdir(path):
-        description = folder.describe(path)
-        vocabulary_files(lambda name: (path / name).is_file(), where=location)
-        return ModelSource(
-            location=str(path.resolve()),
-            commit=None,
-            description=description,
-            has_chat_template=_has_chat_template(path),
-        )
-    if location.lower().endswith(".gguf") or _starts_as_gguf(path):
-        raise ModelError(f"{location}: {folder.GGUF_ADVICE}")
-    if os.path.isfile(path) or location.startswith(("/", ".")):
+def resolve(location: str, revision: str, tokenizer: str | None = None) -> ModelSource:
+    """Pin a model to a commit and describe it, without fetching its weights. `tokenizer` replaces the model's own."""
+    base, tag = split_tag(location)
+    needs_vocabulary = tokenizer is None
+    if os.path.isdir(base) or is_gguf_file(Path(base)):
+        source = _local_source(Path(base), tag, needs_vocabulary)
+    elif _is_meant_as_path(base):
         raise ModelError(
-            f"{location} is not a folder; give a hub id, or a folder with config.json and safetensors files"
+            f"{base} is not a folder or a GGUF file; give one, or a hub id. A folder holds config.json and "
+            "safetensors files, or GGUF files"
         )
-    snapshot = Snapshot.at(location, revision)
-    description = folder.describe_config(snapshot.path)
+    else:
+        snapshot = Snapshot.without_download(base, revision) if tag else Snapshot.at(base, revision)
+        source = _from_listing(snapshot, partial(_hub_source, snapshot, tag=tag, needs_vocabulary=needs_vocabulary))
+    if tokenizer is None:
+        return source
+    found = _resolve_tokenizer(tokenizer)
+    return replace(source, tokenizer=found, has_chat_template=_has_chat_template(found.path))
+
+
+def _is_meant_as_path(location: str) -> bool:
+    names_local_gguf = is_gguf_name(location) and os.path.isdir(Path(location).parent)
+    return os.path.isfile(location) or location.startswith(("/", ".")) or names_local_gguf
+
+
+def _local_source(path: Path, tag: str | None, needs_vocabulary: bool) -> ModelSource:
+    if tag and not path.is_dir():
+        raise ModelError(f"{path} is one GGUF file, so the tag {tag} has nothing to choose from")
+    file = path / choose_model(gguf_names_in(path), tag, where=str(path)) if tag else folder.gguf_file(path)
+    path = file or path
+    description = folder.describe(path)
+    if needs_vocabulary:
+        check_vocabulary(path)
+    return ModelSource(
+        # A link to a file is kept, since in the hub's cache only the links have the names of the splits.
+        location=str(file.parent.resolve() / file.name if file else path.resolve()),
+        commit=None,
+        description=description,
+        has_chat_template=_has_chat_template(path),
+    )
+
+
+def _from_listing(snapshot: Snapshot, choose: Callable[[Listing], T]) -> T:
+    """Apply `choose` to a repository's files, or to those in the cache if the hub gives no answer."""
     try:
         files = snapshot.list_files()
     except ModelError:
         # Weights are fetched last, so a cache that has them has all that is needed, and serves without the hub.
         with suppress(ModelError):
-            return _source_from_listing(snapshot, description, snapshot.cached_files())
+            return choose(snapshot.cached_files())
         raise
-    return _source_from_listing(snapshot, description, files)
+    return choose(files)
 
 
-def _source_from_listing(snapshot: Snapshot, description: ModelDescription, files: set[str]) -> ModelSource:
+def _hub_source(snapshot: Snapshot, files: Listing, tag: str | None, needs_vocabulary: bool) -> ModelSource:
+    """Describe the model among a repository's `files`. Without a tag, safetensors weights come before GGUF."""
+    is_gguf = tag or (models_among(files) and not folder.has_safetensors(snapshot.path, files.__contains__))
+    if is_gguf:
+        source = _gguf_source(snapshot, files, tag, needs_vocabulary)
+    else:
+        source = _safetensors_source(snapshot, files, needs_vocabulary)
+    blobs = tuple(blob for name in source.weight_files if (blob := files[name]))
+    return replace(source, weight_blobs=blobs) if len(blobs) == len(source.weight_files) else source
+
+
+def _gguf_source(snapshot: Snapshot, files: Listing, tag: str | None, needs_vocabulary: bool) -> ModelSource:
+    """Choose a GGUF model's files, and describe it from their headers."""
+    names = split_names(choose_model(files, tag, where=snapshot.name))
+    if missing := [name for name in names if name not in files]:
+        raise missing_split(missing[0], where=snapshot.name)
+    checkpoint = snapshot.read_gguf(names)
+    description = gguf_description.describe(checkpoint)
+    if needs_vocabulary:
+        check_tokenizer(checkpoint.metadata)
+    return ModelSource(
+        location=snapshot.repo,
+        commit=snapshot.commit,
+        description=description,
+        has_chat_template=bool(chat_template(checkpoint.metadata)),
+        weight_files=tuple(names),
+        gguf_header_bytes=checkpoint.metadata.length,
+    )
+
+
+def _safetensors_source(snapshot: Snapshot, files: Listing, needs_vocabulary: bool) -> ModelSource:
     """Choose the files to use among a repository's `files`, and download all but the weights."""
     where = snapshot.name
-    text_files = [name for name in sorted(files) if _is_text_file(name)]
-    text_files += vocabulary_files(files.__contains__, where)
+    if "config.json" not in files:
+        raise ModelError(f"{where} has no config.json, and no GGUF model")
+    description = folder.describe_config(snapshot.download(["config.json"]))
+    text_files = _settings_among(files)
+    if needs_vocabulary:
+        text_files += vocabulary_files(files.__contains__, where)
     entry = folder.weights_entry(snapshot.path, files.__contains__)
     if entry.endswith(".json"):  # It is the index of a sharded checkpoint.
         text_files.append(entry)
     path = snapshot.download(text_files)
     weight_files = folder.files_of_entry(path, entry)
     if missing := [name for name in weight_files if name not in files]:
-        is_gguf = any(name.endswith(".gguf") for name in files)
-        advice = folder.GGUF_ADVICE if is_gguf else "Only safetensors weights are read"
-        raise ModelError(f"{where} has no {missing[0]}. {advice}")
+        raise ModelError(f"{where} has no {missing[0]}. Only safetensors weights are read, or GGUF")
     return ModelSource(
         location=snapshot.repo,
         commit=snapshot.commit,
@@ -158,22 +242,30 @@ def _source_from_listing(snapshot: Snapshot, description: ModelDescription, file
     )
 
 
-def _is_text_file(name: str) -> bool:
-    return any(fnmatch(name, pattern) for pattern in _TEXT_FILE_PATTERNS)
+def _resolve_tokenizer(location: str) -> TokenizerSource:
+    """Find the tokenizer that the key `tokenizer` names, and download its files."""
+
+    def download(files: Listing) -> TokenizerSource:
+        names = _settings_among(files) + vocabulary_files(files.__contains__, where=snapshot.name)
+        snapshot.download(names)
+        return TokenizerSource(location=snapshot.repo, commit=snapshot.commit, files=tuple(names))
+
+    try:
+        if os.path.isdir(location):
+            check_vocabulary(Path(location))
+            return TokenizerSource(location=str(Path(location).resolve()), commit=None)
+        if _is_meant_as_path(location):
+            raise ModelError(f"{location} is not a folder; give a hub id, or a folder with tokenizer.json")
+        snapshot = Snapshot.at(location, "main")
+        return _from_listing(snapshot, download)
+    except ModelError as error:
+        raise type(error)(f"tokenizer: {error}") from error
 
 
-def _starts_as_gguf(path: Path) -> bool:
-    if not os.path.isfile(path):
-        return False
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(4) == b"GGUF"
-    return False
+def _settings_among(files: Listing) -> list[str]:
+    return [name for name in sorted(files) if any(fnmatch(name, pattern) for pattern in _TEXT_FILE_PATTERNS)]
 
 
 def _has_chat_template(path: Path) -> bool:
-    settings = (folder.read_json(path, name) for name in ("tokenizer_config.json", "chat_template.json"))
-    return (
-        (path / "chat_template.jinja").is_file()
-        or any(values.get("chat_template") for values in settings)
-        or folder.read_json(path, "config.json").get("model_type") in _FAMILIES_WITH_BUILT_IN_TEMPLATE
-    )
+    family = folder.read_json(path, "config.json").get("model_type")
+    return has_chat_template(path) or family in _FAMILIES_WITH_BUILT_IN_TEMPLATE

@@ -1,11 +1,13 @@
-"""Calls the Hugging Face Hub: lists a repository, downloads its files, and explains why that failed."""
+"""Calls the Hugging Face Hub: lists a repository, and downloads its files or only their headers."""
 
 import atexit
+import os
+import tempfile
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
@@ -15,13 +17,16 @@ from typing import Any, TypeVar
 import psutil
 from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_download, hf_hub_url, hf_raise_for_status
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.hf_api import RepoSibling
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from cluster.errors import HubUnavailable
+from cluster.hub_errors import explaining_errors
 from workers.model import tensor_files
 from workers.model.description import ModelError
-from workers.model.folder import GGUF_ADVICE
+from workers.model.gguf.checkpoint import Checkpoint, read_header
+from workers.model.gguf.header import FileBytes, Header, parse_header
 from workers.model.tensor_files import LENGTH_BYTES, StoredTensor
 
 T = TypeVar("T")
@@ -43,6 +48,10 @@ class Blob:
     etag: str  # the cache names the file, and its partial downloads, after it
 
 
+Listing = dict[str, Blob | None]
+"""A repository's files, by name."""
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """One commit of a repository, and its folder in this node's cache."""
@@ -52,10 +61,41 @@ class Snapshot:
 
     @classmethod
     def at(cls, repo: str, revision: str) -> "Snapshot":
-        """Pin a revision, by downloading its `config.json`. If the hub gives no answer, the cache may."""
-        with _explaining_errors(repo, revision, wanted="config.json"):
-            config = hf_hub_download(repo, "config.json", revision=revision, tqdm_class=_progress_bar_class(repo))
+        """Pin a revision, by downloading its `config.json` if it has one. If the hub gives no answer, the cache may."""
+        try:
+            with explaining_errors(repo, revision, wanted="config.json"):
+                config = hf_hub_download(repo, "config.json", revision=revision, tqdm_class=_progress_bar_class(repo))
+        except ModelError:
+            with suppress(ModelError):
+                return cls.without_download(repo, revision)
+            raise
         return cls(repo, Path(config).parent.name)
+
+    @classmethod
+    def without_download(cls, repo: str, revision: str) -> "Snapshot":
+        """Pin a revision by asking the hub for its commit, and note that in the cache, for when it gives no answer."""
+        try:
+            with explaining_errors(repo, revision, wanted="list of files"):
+                info = HfApi().model_info(repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except ModelError:
+            if snapshot := cls._cached(repo, revision):
+                return snapshot
+            raise
+        snapshot = cls(repo, info.sha or revision)
+        with suppress(OSError):  # The cache may be read-only.
+            snapshot.path.mkdir(parents=True, exist_ok=True)
+            if snapshot != cls._cached(repo, revision):
+                _write_whole(_cache_folder(repo) / "refs" / revision, snapshot.commit.encode())
+        return snapshot
+
+    @classmethod
+    def _cached(cls, repo: str, revision: str) -> "Snapshot | None":
+        with suppress(OSError, errors.HFValidationError):
+            reference = _cache_folder(repo) / "refs" / revision
+            snapshot = cls(repo, reference.read_text().strip() if reference.is_file() else revision)
+            if snapshot.commit and snapshot.path.is_dir():
+                return snapshot
+        return None
 
     @property
     def path(self) -> Path:
@@ -66,16 +106,18 @@ class Snapshot:
         """The name by which a message about a missing file refers to this snapshot."""
         return f"the cached copy of {self.repo} (HF_HUB_OFFLINE is set)" if constants.HF_HUB_OFFLINE else self.repo
 
-    def list_files(self) -> set[str]:
-        """Return the names of all the repository's files. In offline mode, only those in the cache count."""
+    def list_files(self) -> Listing:
+        """List all the repository's files. In offline mode, only those in the cache count."""
         if constants.HF_HUB_OFFLINE:
             return self.cached_files()
-        with _explaining_errors(self.repo, self.commit, wanted="list of files"):
-            info = HfApi().model_info(self.repo, revision=self.commit, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        return {file.rfilename for file in info.siblings or ()}
+        with explaining_errors(self.repo, self.commit, wanted="list of files"):
+            info = HfApi().model_info(
+                self.repo, revision=self.commit, timeout=constants.HF_HUB_ETAG_TIMEOUT, files_metadata=True
+            )
+        return {file.rfilename: _blob_of(file) for file in info.siblings or ()}
 
-    def cached_files(self) -> set[str]:
-        return {file.relative_to(self.path).as_posix() for file in self.path.rglob("*") if file.is_file()}
+    def cached_files(self) -> Listing:
+        return {file.relative_to(self.path).as_posix(): None for file in self.path.rglob("*") if file.is_file()}
 
     def bytes_here(self, name: str, blob: Blob) -> int:
         """Return how much of a file this node has, whichever process is downloading it."""
@@ -98,8 +140,33 @@ class Snapshot:
         headers = _in_parallel(self._read_header, names)
         return [tensor for header in headers for tensor in header]
 
+    def read_gguf(self, names: Iterable[str]) -> Checkpoint:
+        """Read and check the headers of a GGUF model's files, without downloading their weights."""
+        return Checkpoint.of(_in_parallel(self._read_gguf_header, names))
+
+    def download_start(self, name: str, length: int) -> Path:
+        """Return a local file that begins as the named one: that file if it is here, or else a copy of its start."""
+        if (self.path / name).is_file():
+            return self.path / name
+        copy = _cache_folder(self.repo) / ".headers" / self.commit / name
+        if not (copy.is_file() and copy.stat().st_size == length):
+            start, _ = self._read_range(name, range(length))
+            with explaining_errors(self.repo, self.commit, wanted=name):
+                _write_whole(copy, start)
+        return copy
+
+    def _read_gguf_header(self, name: str) -> Header:
+        if (self.path / name).is_file():
+            return read_header(self.path / name)
+
+        def read(span: range) -> bytes:
+            return self._read_range(name, span)[0] if span else b""
+
+        _, size = self._read_range(name, range(1))
+        return parse_header(FileBytes(path=Path(self.repo, name), size=size, read=read))
+
     def _download(self, name: str) -> None:
-        with _explaining_errors(self.repo, self.commit, wanted=name):
+        with explaining_errors(self.repo, self.commit, wanted=name):
             hf_hub_download(self.repo, name, revision=self.commit, tqdm_class=_progress_bar_class(self.repo))
 
     def _read_header(self, name: str) -> list[StoredTensor]:
@@ -116,7 +183,7 @@ class Snapshot:
         url = hf_hub_url(self.repo, name, revision=self.commit)
         headers = build_hf_headers() | {"Range": f"bytes={span.start}-{span.stop - 1}"}
         with (
-            _explaining_errors(self.repo, self.commit, wanted=name),
+            explaining_errors(self.repo, self.commit, wanted=name),
             get_session().stream("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response,
         ):
             hf_raise_for_status(response)
@@ -126,6 +193,12 @@ class Snapshot:
             data = response.read()
             file_size = int(response.headers["Content-Range"].rpartition("/")[2])
             return data, file_size
+
+
+def split_tag(location: str) -> tuple[str, str | None]:
+    """Split a location such as `maker/model:Q4_K_M` into a hub id or folder, and its tag if it has one."""
+    base, _, tag = location.rpartition(":")
+    return (base, tag) if base and tag and not os.path.exists(location) else (location, None)
 
 
 def unless_stalled(location: str, seconds: float, work: Callable[[], T]) -> T:
@@ -142,10 +215,11 @@ def unless_stalled(location: str, seconds: float, work: Callable[[], T]) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=run, name="model files", daemon=True).start()
-    progress = _progress(location)
+    repo, _ = split_tag(location)
+    progress = _progress(repo)
     moved_at = monotonic()
     while not wait([outcome], timeout=min(1.0, seconds / 4)).done:
-        latest = _progress(location)
+        latest = _progress(repo)
         if latest != progress:
             progress = latest
             moved_at = monotonic()
@@ -173,6 +247,20 @@ def _progress_bar_class(repo: str) -> type[tqdm]:
     return ProgressBar
 
 
+def _blob_of(file: RepoSibling) -> Blob | None:
+    etag = file.lfs.sha256 if file.lfs else file.blob_id
+    return Blob(size=file.size, etag=etag) if etag and file.size is not None else None
+
+
+def _write_whole(file: Path, contents: bytes) -> None:
+    """Write a file so that another process sees all of it or none."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
+        written = Path(scratch, file.name)
+        written.write_bytes(contents)
+        written.replace(file)
+
+
 def _in_parallel(work: Callable[[str], T], names: Iterable[str]) -> list[T]:
     with ThreadPool(PARALLEL_FILES) as pool:  # unlike an executor's, its threads do not hold up the process's exit
         return pool.map(work, names, chunksize=1)
@@ -189,42 +277,3 @@ def _discard_partial_files() -> None:
 
 def _cache_folder(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE).absolute() / repo_folder_name(repo_id=repo, repo_type="model")
-
-
-@contextmanager
-def _explaining_errors(repo: str, revision: str, wanted: str) -> Iterator[None]:
-    """Raise any error from inside as a `ModelError` that says what to do. `wanted` names what was being fetched."""
-    try:
-        yield
-    except Exception as error:  # The client passes on the errors of its HTTP library, of Xet and of the disk.
-        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
-        raise _explain(cause or error, repo=repo, revision=revision, wanted=wanted) from error
-
-
-def _explain(error: BaseException, repo: str, revision: str, wanted: str) -> ModelError:
-    """Return a `ModelError` for a fault that would recur, and `HubUnavailable` for one that is worth retrying."""
-    detail = str(error).strip().partition("\n")[0] or type(error).__name__
-    match error:
-        case errors.HFValidationError():
-            return ModelError(f"{repo} is not a folder, nor a valid hub id: {detail}")
-        case errors.OfflineModeIsEnabled():
-            return ModelError(f"HF_HUB_OFFLINE is set, and the cache has no {wanted} of {repo} at {revision}")
-        case errors.GatedRepoError():
-            return ModelError(
-                f"{repo} is gated: accept its terms on the hub, and set HF_TOKEN to a token of an account with access"
-            )
-        case errors.RepositoryNotFoundError():
-            return ModelError(
-                f"{repo} is not a folder, and was not found on the hub. If it is private, set HF_TOKEN to a token "
-                "that may read it"
-            )
-        case errors.RevisionNotFoundError():
-            return ModelError(f"{repo} has no revision {revision!r} on the hub; check model_revision")
-        case errors.RemoteEntryNotFoundError():
-            advice = f". {GGUF_ADVICE}" if "gguf" in repo.lower() else ""
-            return ModelError(f"{repo} has no {wanted} at {revision}{advice}")
-        case errors.HfHubHTTPError() if error.response.status_code in (401, 403):
-            return ModelError(f"the hub denies access to {repo}; check HF_TOKEN. It says: {detail}")
-        case errors.HfHubHTTPError() if error.response.status_code in (404, 416):
-            return ModelError(f"the {wanted} of {repo} was not found on the hub, or is empty: {detail}")
-    return HubUnavailable(f"the {wanted} of {repo} could not be downloaded: {detail}")

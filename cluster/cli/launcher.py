@@ -34,6 +34,8 @@ def launch(file: ServeFile) -> None:
     _check_port(file.http["host"], file.http["port"])
     for entry, model in zip(file.application["args"]["models"], file.config.models, strict=True):
         entry.update(name=model.name, model=model.location)  # Expand `~` while it still means the user's home.
+        if model.tokenizer:
+            entry.update(tokenizer=model.tokenizer_location)
     for stop_signal in _STOP_SIGNALS:
         signal.signal(stop_signal, signal.default_int_handler)
     with suppress(KeyboardInterrupt), tempfile.TemporaryDirectory(prefix="muntin-") as home:
@@ -73,7 +75,7 @@ def _download_pinned(file: ServeFile) -> set[str]:
 
 
 def _download(model: ModelConfig) -> hub.ModelSource:
-    return hub.resolve(model.location, model.model_revision).fetch()
+    return hub.resolve(model.location, model.model_revision, model.tokenizer_location).fetch()
 
 
 def _check_port(host: Any, port: Any) -> None:

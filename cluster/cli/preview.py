@@ -60,8 +60,9 @@ def _resolve_and_check(fleet: Fleet, model: ModelRecord) -> str | None:
     """
     location = model.config.location
     timeout = fleet.config.load_timeout
+    describe = partial(resolve, location, model.config.model_revision, model.config.tokenizer_location)
     try:
-        source = unless_stalled(location, timeout, partial(resolve, location, model.config.model_revision))
+        source = unless_stalled(location, timeout, describe)
         model.source = source  # It stays if the check of the weights fails.
         model.source = unless_stalled(location, timeout, source.check_weights)
         return check_text_files(source)

@@ -7,6 +7,7 @@ from typing import Any
 from cluster import serve_file
 from cluster.config import ClusterConfig, ConfigError
 from cluster.serve_file import ServeFile
+from workers.model.gguf.checkpoint import is_gguf_file
 
 _WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin")
 
@@ -26,7 +27,7 @@ def read(target: str, flags: list[str]) -> ServeFile:
 def _is_config_file(path: Path) -> bool:
     if path.suffix.lower() in (".yaml", ".yml", ".json"):
         return True
-    return os.path.isfile(path) and path.suffix not in _WEIGHT_SUFFIXES
+    return os.path.isfile(path) and path.suffix not in _WEIGHT_SUFFIXES and not is_gguf_file(path)
 
 
 def _config_for_one_model(target: str, keys: dict[str, Any]) -> ServeFile:

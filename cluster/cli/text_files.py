@@ -10,5 +10,10 @@ def check_text_files(source: ModelSource) -> str | None:
     A model with a broken template still serves completions. A fault in the other files raises `ModelError`.
     """
     description = source.description
-    model = ServedModel(source.fetch_text_files(), description.vocabulary, description.max_length)
+    model = ServedModel(
+        source.fetch_text_files(),
+        vocabulary=description.vocabulary,
+        max_length=description.max_length,
+        tokenizer=source.tokenizer_path,
+    )
     return model.template_error

@@ -73,8 +73,8 @@ class RayRuntime:
     def request_resources(self, bundles: list[dict[str, float]]) -> None:
         request_resources(bundles=bundles)
 
-    async def describe(self, location: str, revision: str, seconds: float) -> hub.ModelSource:
-        work = partial(unless_stalled, location, seconds, partial(hub.resolve, location, revision))
+    async def describe(self, location: str, revision: str, seconds: float, tokenizer: str | None) -> hub.ModelSource:
+        work = partial(unless_stalled, location, seconds, partial(hub.resolve, location, revision, tokenizer))
         return await asyncio.get_running_loop().run_in_executor(self._hub_threads, work)
 
     def read(self, key: str) -> bytes | None:

@@ -117,7 +117,10 @@ class Reconciler:
         config = model.config
         try:
             model.source = await self._runtime.describe(
-                config.location, config.model_revision, self._fleet.config.load_timeout
+                location=config.location,
+                revision=config.model_revision,
+                seconds=self._fleet.config.load_timeout,
+                tokenizer=config.tokenizer_location,
             )
         except Exception as error:
             self._files_failed(model, error)

@@ -50,7 +50,7 @@ class ClusterRuntime(Protocol):
 
     def request_resources(self, bundles: list[dict[str, float]]) -> None: ...
 
-    async def describe(self, location: str, revision: str, seconds: float) -> ModelSource:
+    async def describe(self, location: str, revision: str, seconds: float, tokenizer: str | None) -> ModelSource:
         """Read a model's description, and give up once nothing has arrived for `seconds`."""
 
     def read(self, key: str) -> bytes | None: ...

@@ -1,4 +1,4 @@
-"""Reads a model's default sampling parameters and stop tokens from `generation_config.json` and `config.json`."""
+"""Reads a model's default sampling parameters and stop tokens, from its JSON files or its GGUF metadata."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +7,8 @@ from typing import Any
 from workers.messages import Sampling
 from workers.model.description import ModelError
 from workers.model.folder import read_json
+from workers.model.gguf.checkpoint import is_gguf_file, read_header
+from workers.model.gguf.settings import generation_config
 
 _FILE = "generation_config.json"
 
@@ -21,14 +23,16 @@ class GenerationDefaults:
 
 
 def read_defaults(folder: Path) -> GenerationDefaults:
-    """Read the defaults from a model's folder. Raise `ModelError` for a value that cannot be used."""
-    values = read_json(folder, _FILE)
+    """Read the defaults from a model's folder or GGUF file. Raise `ModelError` for a value that cannot be used."""
+    is_gguf = is_gguf_file(folder)
+    values = generation_config(read_header(folder)) if is_gguf else read_json(folder, _FILE)
+    file = folder if is_gguf else folder / _FILE
     config = read_json(folder, "config.json")
 
     def number(key: str, default: float, minimum: float, maximum: float) -> Any:
         value = default if values.get(key) is None else values[key]
         if not isinstance(value, int | float) or not minimum <= value <= maximum:
-            raise ModelError(f"{key} in {folder / _FILE} is {value!r}; it must be a number from {minimum} to {maximum}")
+            raise ModelError(f"{key} in {file} is {value!r}; it must be a number from {minimum} to {maximum}")
         return value
 
     greedy = values.get("do_sample") is False

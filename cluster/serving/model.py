@@ -37,8 +37,8 @@ class ChoiceTask:
 class ServedModel:
     """The text side of a model: its tokenizer, chat template, parser and generation defaults. It holds no weights."""
 
-    def __init__(self, folder: Path, vocabulary: int, max_length: int) -> None:
-        self.tokenizer = Tokenizer(folder)
+    def __init__(self, folder: Path, vocabulary: int, max_length: int, tokenizer: Path | None = None) -> None:
+        self.tokenizer = Tokenizer(tokenizer or folder)
         self.vocabulary = vocabulary
         self.max_length = max_length
         self._defaults = read_defaults(folder)

@@ -145,7 +145,9 @@ class ModelService:
             folder = await self._fetch_text_files(source)
             vocabulary = source.description.vocabulary
             max_length = source.description.limited_to(self._config.max_model_len).max_length
-            return await asyncio.to_thread(ServedModel, folder, vocabulary=vocabulary, max_length=max_length)
+            return await asyncio.to_thread(
+                ServedModel, folder, vocabulary=vocabulary, max_length=max_length, tokenizer=source.tokenizer_path
+            )
         except ValueError as error:
             if is_permanent(error):
                 config = self._config

@@ -83,7 +83,7 @@ class SimulatedRuntime:
         if not self.crashed:
             self._world.demand = bundles
 
-    async def describe(self, location, revision, seconds):
+    async def describe(self, location, revision, seconds, tokenizer):
         await asyncio.sleep(self._world.describe_seconds)
         return pickle.loads(pickle.dumps(self._world.source))
 

@@ -18,17 +18,13 @@ from workers.model.tensor_matching import as_stored, distinct_head, match_tensor
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-GGUF_ADVICE = (
-    "GGUF is not read. Give the hub id or folder of the model that it was made from, which has config.json and "
-    "safetensors files; its model card names it"
-)
 
 
 def read_json(folder: Path, name: str, required: bool = False) -> dict[str, Any]:
     """Return the JSON object in one of the folder's files. A missing file counts as empty unless it is `required`."""
     try:
         values = json.loads((folder / name).read_bytes())
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         if required:
             raise ModelError(f"{folder} has no {name}") from None
         return {}
@@ -137,6 +133,6 @@ def _read_headers(folder: Path) -> list[StoredTensor]:
     tensors = []
     for name in weight_files(folder):
         if not (folder / name).is_file():
-            raise ModelError(f"{folder} has no {name}; only safetensors and GGUF weights are read")
+            raise ModelError(f"{folder} has no {name}; only safetensors weights are read, or GGUF")
         tensors += read_header(folder / name)
     return tensors

@@ -1,4 +1,4 @@
-"""Reads a model's tokenizer, from `tokenizer.json` or from the older files that transformers converts.
+"""Reads a model's tokenizer, from `tokenizer.json`, from the older files that transformers converts, or from GGUF.
 
 A `tokenizer.json` is taken as it stands, since the model was trained with it. For the older files the class is chosen
 as `AutoTokenizer` would choose it. That class itself imports torch, which a model's deployment must not.
@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from workers.model.description import ModelError
-from workers.model.folder import read_json
+from workers.model.folder import gguf_file, read_json
+from workers.model.gguf.checkpoint import read_header
+from workers.model.gguf.settings import chat_template, tokenizer_config
+from workers.model.gguf.vocabulary import Vocabulary, build_tokenizer, check_tokenizer
 
 TOKENIZER = "tokenizer.json"
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -35,16 +38,25 @@ _GENERIC_FAMILIES = {"granite", "mistral", "mistral3", "ministral", "ministral3"
 
 def vocabulary_files(exists: Callable[[str], bool], where: str) -> list[str]:
     """Name the files that the vocabulary may be read from. Raises if there are none."""
-    if exists(TOKENIZER):
-        return [TOKENIZER]
-    names: list[str] = []
-    for group in _CONVERTIBLE:
-        if all(map(exists, group)):
-            names += group
-    if names:
+    if names := _vocabulary_files(exists):
         return names
     forms = ", ".join(" with ".join(group) for group in _CONVERTIBLE)
-    raise ModelError(f"{where} has no {TOKENIZER}, nor any of these: {forms}")
+    raise ModelError(f"{where} has no {TOKENIZER}, nor any of these: {forms}. Set the key `tokenizer` to where one is")
+
+
+def check_vocabulary(folder: Path) -> None:
+    """Raise `ModelError` if there is no vocabulary of a known kind, without reading it."""
+    if file := _gguf_with_vocabulary(folder):
+        check_tokenizer(read_header(file))
+    else:
+        vocabulary_files(lambda name: (folder / name).is_file(), where=str(folder))
+
+
+def has_chat_template(folder: Path) -> bool:
+    if file := _gguf_with_vocabulary(folder):
+        return bool(chat_template(read_header(file)))
+    settings = (read_json(folder, name) for name in ("tokenizer_config.json", "chat_template.json"))
+    return (folder / "chat_template.jinja").is_file() or any(values.get("chat_template") for values in settings)
 
 
 def import_transformers() -> None:
@@ -58,6 +70,10 @@ def load_tokenizer(folder: Path) -> Any:
     """Return the folder's tokenizer, with the tokens that its settings add. No code from the folder is run."""
     import transformers  # The import takes a second, which only those who tokenise should spend.
 
+    if file := _gguf_with_vocabulary(folder):
+        vocabulary = Vocabulary.read(read_header(file))
+        backend = build_tokenizer(vocabulary)
+        return transformers.TokenizersBackend(tokenizer_object=backend, **tokenizer_config(vocabulary))
     files = vocabulary_files(lambda name: (folder / name).is_file(), where=str(folder))
     try:
         tokenizer_class: Any = getattr(transformers, _class_name(folder, files), None)
@@ -79,12 +95,25 @@ def load_backend(folder: Path) -> Any:
     """Return the `tokenizers.Tokenizer` alone. This spares most workers the pause of importing transformers."""
     from tokenizers import Tokenizer
 
+    if file := _gguf_with_vocabulary(folder):
+        return build_tokenizer(Vocabulary.read(read_header(file)))
     if (folder / TOKENIZER).is_file():
         backend = Tokenizer.from_file(str(folder / TOKENIZER))
         added = {token.content for token in backend.get_added_tokens_decoder().values()}
         if added.issuperset(_tokens_in_settings(folder)):
             return backend
     return load_tokenizer(folder).backend_tokenizer
+
+
+def _vocabulary_files(exists: Callable[[str], bool]) -> list[str]:
+    if exists(TOKENIZER):
+        return [TOKENIZER]
+    return [name for group in _CONVERTIBLE if all(map(exists, group)) for name in group]
+
+
+def _gguf_with_vocabulary(folder: Path) -> Path | None:
+    """Return the GGUF file to read the tokenizer from, unless the folder has the tokenizer's own files."""
+    return None if _vocabulary_files(lambda name: (folder / name).is_file()) else gguf_file(folder)
 
 
 def _tokens_in_settings(folder: Path) -> Iterator[str]:

@@ -6,11 +6,13 @@ This one asks only for the bytes that it needs, so the file may be on the hub, a
 
 import struct
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from workers.model.description import ModelError
 from workers.model.tensor_files import StoredTensor
@@ -27,6 +29,8 @@ MAX_ELEMENTS = 1 << 22
 _MAX_DIMENSIONS = 4
 _FIRST_READ_BYTES = 256 << 10
 _LARGEST_READ_BYTES = 4 << 20
+_BULK_BYTES = 128 << 10
+_STRINGS_BETWEEN_BULKS = 32
 
 # The types of a metadata value, by the file's numbers for them. Each scalar has its `struct` code.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -203,17 +207,15 @@ class _Cursor:
         return _Array(element_type=element_type, count=count, span=range(start, self.position))
 
     def _skip_strings(self, count: int) -> None:
-        """Step over strings. This loop is nearly all the time that a header takes, so it checks no bounds itself."""
-        length_at = _LENGTH.unpack_from
+        """Step over strings, in bulk wherever that works, and one by one past those where it does not."""
         while count:
-            self._fetch_until(self.position + _LENGTH.size)
-            data = self._data
-            position = self.position
-            with suppress(struct.error, OverflowError):  # The bytes fetched so far have run out.
-                while count:
-                    position += length_at(data, position)[0] + 8
-                    count -= 1
-            self._skip(position - self.position)
+            self._fetch_until(min(self.position + _BULK_BYTES, self._file.size, MAX_HEADER_BYTES))
+            ends = _ends_of_strings(self._data[self.position : self.position + _BULK_BYTES])[:count]
+            self._skip(int(ends[-1]) if len(ends) else 0)
+            count -= len(ends)
+            for _ in range(min(count, _STRINGS_BETWEEN_BULKS)):
+                self._skip(self.scalar("Q"))
+                count -= 1
 
     def _code_of(self, value_type: int) -> str:
         if value_type not in _SCALARS:
@@ -235,6 +237,22 @@ class _Cursor:
             raise damaged(file.path, f"its header claims over {MAX_HEADER_BYTES:,} bytes")
         ahead = fetched + min(max(fetched, _FIRST_READ_BYTES), _LARGEST_READ_BYTES)
         self._data += file.read(range(fetched, min(max(end, ahead), file.size)))
+
+
+def _ends_of_strings(data: bytearray) -> NDArray[np.int64]:
+    """Return where each of the strings at the start of `data` ends, for as many as can be told without a loop.
+
+    A string is its length in 8 bytes, the last of which is 0, and then its text. So a text is guessed to begin wherever
+    a zero byte is followed by another byte, and the guesses hold for as long as each string ends where the next begins.
+    """
+    if len(data) <= _LENGTH.size:
+        return np.empty(0, np.int64)
+    is_zero = np.frombuffer(data, np.uint8)[_LENGTH.size - 1 :] == 0
+    starts = np.flatnonzero(is_zero[:-1] > is_zero[1:])
+    length_at = np.ndarray(len(data) - _LENGTH.size, dtype="<i8", buffer=data, strides=(1,))
+    ends = starts + _LENGTH.size + length_at[starts]
+    follows = np.append(starts == np.append(0, ends)[:-1], False)
+    return ends[: follows.argmin()]
 
 
 def _stored_tensor(path: Path, entry: _TensorEntry, data_start: int) -> StoredTensor:
