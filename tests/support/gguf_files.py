@@ -42,7 +42,7 @@ TINY_CHANGES = {
     "gemma4": {"hidden_size_per_layer_input": 32},
     "gemma4_experts": {"moe_intermediate_size": 96},
     "gemma4_unified": {},
-    "gpt_oss": {},
+    "gpt_oss": {"swiglu_limit": 7.0},
 }
 """The models of `TINY` that GGUF can hold, without the settings that it has no key for."""
 
