@@ -62,6 +62,8 @@ class Snapshot:
     @classmethod
     def at(cls, repo: str, revision: str) -> "Snapshot":
         """Pin a revision, by downloading its `config.json` if it has one. If the hub gives no answer, the cache may."""
+        if (cached := cls._cached(repo, revision)) and not (cached.path / "config.json").is_file():
+            return cls.without_download(repo, revision)  # In an outage, the client would retry for a file in vain.
         try:
             with explaining_errors(repo, revision, wanted="config.json"):
                 config = hf_hub_download(repo, "config.json", revision=revision, tqdm_class=_progress_bar_class(repo))

@@ -17,7 +17,7 @@ from cluster.hub import resolve
 from cluster.hub_client import unless_stalled
 from tests.support.client import wait_for
 from tests.support.folders import edit_config, with_own_head
-from tests.support.mock_hub import TOKEN, mock_hub
+from tests.support.mock_hub import TOKEN, mock_hub_in_use
 from tests.support.ray_cluster import ROOT, free_port, program
 from tests.support.tokenizer_forms import write_vocab_and_merges
 from workers.model.description import ModelError
@@ -28,18 +28,7 @@ MODEL = "maker/model"
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """A mock hub. The client reads its variables on import, so they are set both for this process and for others."""
-    with mock_hub() as hub:
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.delenv("HF_TOKEN", raising=False)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no token"))
+    with mock_hub_in_use(tmp_path, monkeypatch) as hub:
         yield hub
 
 

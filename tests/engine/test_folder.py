@@ -8,7 +8,6 @@ import pytest
 import torch
 import transformers
 
-from cluster.hub import resolve
 from tests.support.engines import generate, generate_and_check, running
 from tests.support.folders import edit_config, edit_weights, published, with_own_head
 from tests.support.models import TINY, randomised, tokens
@@ -54,11 +53,7 @@ def truncate(file):
         (lambda path: edit_config(path, quantization_config={"bits": 4}), "quant_method None is not supported"),
         (lambda path: edit_config(path, quantization_config={"quant_method": "hqq"}), "'hqq' is not supported; .*fp8"),
         (lambda path: edit_config(path, model_type=["llama"]), "not a valid"),
-        (
-            lambda path: (path / "config.json").rename(path / "model-q4.gguf"),
-            "holds model-q4.gguf.*Give the hub id or folder",
-        ),
-        (lambda path: (path / "model.safetensors").rename(path / "model.gguf"), "GGUF is not read"),
+        (lambda path: (path / "model.safetensors").rename(path / "model.gguf"), "model.gguf is not a GGUF file"),
         (
             lambda path: (path / "model.safetensors").rename(path / "pytorch_model.bin"),
             "only safetensors weights are read",
@@ -126,13 +121,6 @@ def test_what_a_family_cannot_do_is_refused_by_name(tiny, tmp_path, family, chan
     edit_config(folder, **changes)
     with pytest.raises(ModelError, match=message):
         locate_tensors(folder, describe(folder))
-
-
-@pytest.mark.parametrize("name", ["model.GGUF", "sha256-0f3a"])
-def test_a_gguf_file_is_refused_with_what_to_use_instead(tmp_path, name):
-    (tmp_path / name).write_bytes(b"GGUF\x03\0\0\0")
-    with pytest.raises(ModelError, match=r"GGUF is not read\. Give the hub id or folder"):
-        resolve(str(tmp_path / name), "main")
 
 
 def assert_matches_transformers(folder, **options):

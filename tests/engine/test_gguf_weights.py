@@ -77,7 +77,8 @@ def test_each_type_matches_transformers(wide, tmp_path, name, back_end, tp_size)
     ("family", "back_end", "tp_size"),
     sampled(
         [(family, back_end, size) for family in TINY_CHANGES for back_end in BACK_ENDS for size in (1, 2)],
-        always=[(family, "reference", 1) for family in TINY_CHANGES] + [("gpt_oss", "cpu", 2), ("gemma4_experts", "cpu", 1)],
+        always=[(family, "reference", 1) for family in TINY_CHANGES]
+        + [("gpt_oss", "cpu", 2), ("gemma4_experts", "cpu", 1)],
     ),
 )
 def test_each_architecture_matches_transformers(checkpoint, tmp_path, family, back_end, tp_size):

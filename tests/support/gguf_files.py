@@ -7,7 +7,6 @@ import json
 import math
 import shutil
 import subprocess
-from pathlib import Path
 from typing import NamedTuple
 
 import gguf
@@ -73,21 +72,21 @@ def write_gguf(folder, file, types="F32", splits=1, metadata=None, edit=None):
     architecture = ARCHITECTURES[config["model_type"]]
     per_split = 0 if splits == 1 else math.ceil(len(tensors) / splits)
     writer = gguf.GGUFWriter(file, architecture, split_max_tensors=per_split)
-    for key, value in (model_metadata(config) | tokenizer_metadata(folder, config) | (metadata or {})).items():
-        writer.kv_data[0].pop(key, None)
-        if value is not None:
-            writer.add_key_value(key, value, _value_type(value))
+    _add_metadata(writer, model_metadata(config) | tokenizer_metadata(folder, config) | (metadata or {}))
     for name, values in tensors.items():
         is_matrix = values.ndim > 1 and name.endswith(".weight") and "ffn_gate_inp" not in name
         chosen = types(name) if callable(types) else types if is_matrix else "F32"
         if values.shape[-1] % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[chosen]][0]:
             chosen = "F16"
         writer.add_tensor(name, _quantised(values, chosen), raw_dtype=gguf.GGMLQuantizationType[chosen])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return writer.format_shard_names(Path(file))[0]
+    return _finish(writer)
+
+
+def write_metadata(file, metadata):
+    """Write a GGUF file without tensors."""
+    writer = gguf.GGUFWriter(file, "llama")
+    _add_metadata(writer, metadata)
+    return _finish(writer)
 
 
 def write_dequantised(folder, file, target):
@@ -185,6 +184,18 @@ def _quantised(values, name):
     return blocks.reshape(*values.shape[:-1], -1)
 
 
-def _value_type(value):
-    is_count = type(value) is int and value >= 0
-    return gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+def _add_metadata(writer, metadata):
+    for key, value in metadata.items():
+        writer.kv_data[0].pop(key, None)
+        if type(value) is int:
+            writer.add_uint32(key, value)
+        elif value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+
+def _finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(writer.path)[0]

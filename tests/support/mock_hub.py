@@ -10,6 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from huggingface_hub import constants
+
 TOKEN = "hf_test"
 
 _ROUTES = (
@@ -24,7 +26,7 @@ class Repository:
     folder: Path
     gated: bool = False
     status: int | None = None  # if given, the answer to every request
-    seconds: float = 0.0  # that sending a safetensors file takes, in many small steps
+    seconds: float = 0.0  # that sending a file of weights takes, in many small steps
     flowing: threading.Event = field(default_factory=threading.Event)  # while clear, such a file stops halfway
 
     def __post_init__(self):
@@ -48,6 +50,7 @@ class MockHub(ThreadingHTTPServer):
         self.repositories = {}
         self.requests = 0
         self.downloads = []  # the names of the files that were asked for whole
+        self.ranged_bytes = 0  # sent in answer to range requests
         self.closing = threading.Event()
 
     def add(self, name, folder, **behaviour):
@@ -68,6 +71,29 @@ def mock_hub():
             hub.shutdown()
 
 
+@contextmanager
+def mock_hub_in_use(folder, monkeypatch):
+    """A mock hub with its cache in `folder`. The client reads its variables on import, so its constants are set too."""
+    with mock_hub() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HOME", str(folder / "home"))
+        monkeypatch.setenv("HF_HUB_CACHE", str(folder / "cache"))
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "cache"))
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(folder / "no token"))
+        yield hub
+
+
+def _sibling(name, file):
+    content = file.read_bytes()
+    lfs = {"size": len(content), "sha256": hashlib.sha256(content).hexdigest(), "pointerSize": 134}
+    return {"rfilename": name, "size": len(content), "lfs": lfs}
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests += 1
@@ -84,7 +110,7 @@ class _Handler(BaseHTTPRequestHandler):
             tree = [{"type": "file", "path": name, "size": size, "oid": commit} for name, size in sizes.items()]
             return self._send(200, json.dumps(tree).encode())
         if "file" not in asked:
-            siblings = [{"rfilename": name} for name in repository.files]
+            siblings = [_sibling(name, file) for name, file in repository.files.items()]
             return self._send(200, json.dumps({"id": asked["repo"], "sha": commit, "siblings": siblings}).encode())
         if repository.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self._refuse(401, "GatedRepo")
@@ -104,10 +130,11 @@ class _Handler(BaseHTTPRequestHandler):
         if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             first, last = int(span[1]), min(int(span[2] or len(content)), len(content) - 1)
             headers["Content-Range"] = f"bytes {first}-{last}/{len(content)}"
+            self.server.ranged_bytes += last + 1 - first
             return self._send(206, content[first : last + 1], headers)
         if self.command == "GET":
             self.server.downloads.append(name)
-        if self.command == "HEAD" or not name.endswith(".safetensors"):
+        if self.command == "HEAD" or not name.endswith((".safetensors", ".gguf")):
             return self._send(200, content, headers)
         self._start(200, len(content), headers)
         steps = 40

@@ -91,7 +91,7 @@ def build_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
         _add_tokens(tokenizer, vocabulary)
         _add_ends(tokenizer, vocabulary, adds_bos=vocabulary.setting("add_bos_token", adds_bos))
     except Exception as error:  # The library raises plain exceptions.
-        raise _refusal(vocabulary.header, str(error)) from error
+        raise _refusal(vocabulary.header, str(error).partition("\n")[0]) from error
     return tokenizer
 
 
