@@ -262,6 +262,9 @@ def test_a_file_that_is_replaced_is_told_from_the_one_that_was_described(checkpo
         locate_tensors(file, model)
     with running(file, reference=True) as engine:
         assert not engine.weights.matches(before)
+    file.unlink()
+    with pytest.raises(ModelError, match=r"model-Q4_0\.gguf cannot be read"):
+        locate_tensors(file, model)
 
 
 def test_an_engine_does_not_import_the_gguf_package():

@@ -18,7 +18,7 @@ from tests.support.models import TINY, tokens
 from workers.distributed.channel import PlanChannel, Rendezvous
 from workers.engine.core import Engine
 from workers.engine.model_runner import ModelRunner
-from workers.layers.weight_reader import WeightReader
+from workers.layers.safetensors_reader import SafetensorsReader
 from workers.model import weights_identity
 from workers.model.description import ModelError
 from workers.model.folder import describe, weight_files
@@ -125,14 +125,14 @@ def test_a_huge_file_is_only_sampled_yet_an_edit_to_one_byte_is_seen_in_its_own_
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_files_that_change_during_a_load_fail_it(folder, monkeypatch, change):
-    read, changes = WeightReader.norm, [change]
+    read, changes = SafetensorsReader.norm, [change]
 
     def change_and_read(reader, norm):
         if changes:
             changes.pop()(folder)
         return read(reader, norm)
 
-    monkeypatch.setattr(WeightReader, "norm", change_and_read)
+    monkeypatch.setattr(SafetensorsReader, "norm", change_and_read)
     with pytest.raises(ModelError, match="changed while they were being loaded"), running(folder):
         pass
 

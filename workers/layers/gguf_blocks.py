@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from workers.kernels.packing import PackedWeights, pack_codes
+from workers.kernels.packing import PackedWeights
 from workers.model.gguf.header import TENSOR_TYPES
 from workers.model.quantisation import UNIT, QuantFormat
 
@@ -122,13 +122,16 @@ def _with_high_bits(nibbles: torch.Tensor, stored: torch.Tensor, extra_bits: int
 
 def _five_bit_codes(stored: torch.Tensor) -> torch.Tensor:
     """Convert 4 bytes, of which bit i is the fifth of input i, and nibbles."""
-    fifth_bits = _bit_fields(stored[..., :4], bits=1).flatten(1)
-    return torch.cat([stored[..., 4:], pack_codes(fifth_bits << 4, bits=5)[..., 16:]], dim=2)
+    words = stored[..., :4].clone(memory_format=torch.contiguous_format).view(torch.int32)
+    high = torch.zeros_like(words)
+    for bit in range(8):
+        high |= ((words >> 4 * bit & 15) * 0x204081 & 0x01010101) << bit  # The product puts 4 bits in a byte each.
+    return torch.cat([stored[..., 4:], high.view(torch.uint8)], dim=2)
 
 
 def _bit_fields(stored: torch.Tensor, bits: int) -> torch.Tensor:
     """Split each byte into fields of `bits` bits, the lowest first."""
-    return (stored[..., None] >> torch.arange(0, 8, bits, dtype=torch.uint8) & 2**bits - 1).flatten(-2)
+    return (stored[..., None] >> torch.arange(0, 8, bits, dtype=torch.uint8) & (1 << bits) - 1).flatten(-2)
 
 
 def _half(blocks: torch.Tensor, start: int) -> torch.Tensor:

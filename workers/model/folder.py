@@ -12,7 +12,7 @@ from workers.model import families
 from workers.model.description import ModelDescription, ModelError
 from workers.model.gguf import description as gguf_description
 from workers.model.gguf.checkpoint import gguf_names_in, is_gguf_file, open_checkpoint, split_files
-from workers.model.gguf.names import choose_model, models_among
+from workers.model.gguf.names import choose_model, is_gguf_name, models_among
 from workers.model.tensor_files import StoredTensor, read_header
 from workers.model.tensor_matching import as_stored, distinct_head, match_tensors
 
@@ -40,7 +40,7 @@ def gguf_file(folder: Path) -> Path | None:
 
     A folder that has safetensors weights means those.
     """
-    if is_gguf_file(folder):
+    if is_gguf_file(folder) or (is_gguf_name(folder.name) and not folder.exists()):
         return split_files(folder)[0]
     if not folder.is_dir() or has_safetensors(folder, lambda name: (folder / name).is_file()):
         return None

@@ -250,7 +250,7 @@ def _ends_of_strings(data: bytearray) -> NDArray[np.int64]:
     is_zero = np.frombuffer(data, np.uint8)[_LENGTH.size - 1 :] == 0
     starts = np.flatnonzero(is_zero[:-1] > is_zero[1:])
     length_at = np.ndarray(len(data) - _LENGTH.size, dtype="<i8", buffer=data, strides=(1,))
-    ends = starts + _LENGTH.size + length_at[starts]
+    ends: NDArray[np.int64] = starts + _LENGTH.size + length_at[starts]
     follows = np.append(starts == np.append(0, ends)[:-1], False)
     return ends[: follows.argmin()]
 

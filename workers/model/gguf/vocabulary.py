@@ -113,7 +113,7 @@ def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
     merges = _stored_merges(vocabulary) if is_gemma_4 else _merges_from_scores(vocabulary)
     unknown = vocabulary.text_of("unknown")
     tokenizer = Tokenizer(models.BPE(_ids(vocabulary), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    normalising = [normalizers.Replace(" ", _SPACE_MARK)]
+    normalising: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE_MARK)]
     decoding = [decoders.Replace(_SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
 
     # Older files do not say where the leading space goes. Mistral's, once [INST] is a token, have it only at the start.
@@ -176,7 +176,7 @@ def _add_ends(tokenizer: Tokenizer, vocabulary: Vocabulary, adds_bos: bool) -> N
 
 def _array(header: Header, name: str) -> list[Any]:
     key = f"tokenizer.ggml.{name}"
-    return header.get(key) if header.count(key) else []  # type: ignore[no-any-return]
+    return header.get(key) if header.count(key) else []
 
 
 def _refusal(header: Header, cause: str) -> ModelError:
