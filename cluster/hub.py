@@ -193,7 +193,7 @@ def _hub_source(snapshot: Snapshot, files: Listing, tag: str | None, needs_vocab
         source = _gguf_source(snapshot, files, tag, needs_vocabulary)
     else:
         source = _safetensors_source(snapshot, files, needs_vocabulary)
-    blobs = tuple(blob for name in source.weight_files if (blob := files[name]))
+    blobs = tuple(blob for name in source.weight_files if (blob := files[name] or snapshot.look_up(name)))
     return replace(source, weight_blobs=blobs) if len(blobs) == len(source.weight_files) else source
 
 

@@ -15,7 +15,16 @@ from time import monotonic
 from typing import Any, TypeVar
 
 import psutil
-from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_download, hf_hub_url, hf_raise_for_status
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+    hf_raise_for_status,
+)
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.hf_api import RepoSibling
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
@@ -120,6 +129,16 @@ class Snapshot:
 
     def cached_files(self) -> Listing:
         return {file.relative_to(self.path).as_posix(): None for file in self.path.rglob("*") if file.is_file()}
+
+    def look_up(self, name: str) -> Blob | None:
+        """Ask about one file, since a mirror's listing may give only names. Return None if that fails too."""
+        if (self.path / name).is_file():
+            return Blob(size=(self.path / name).stat().st_size, etag=(self.path / name).resolve().name)
+        with suppress(ModelError), explaining_errors(self.repo, self.commit, wanted=name):
+            file = get_hf_file_metadata(hf_hub_url(self.repo, name, revision=self.commit))
+            if file.etag and file.size is not None:
+                return Blob(size=file.size, etag=file.etag)
+        return None
 
     def bytes_here(self, name: str, blob: Blob) -> int:
         """Return how much of a file this node has, whichever process is downloading it."""

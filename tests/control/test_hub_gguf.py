@@ -130,7 +130,9 @@ def test_offline_mode_takes_a_file_that_the_hubs_client_downloaded(repository, m
     assert f"HF_HUB_OFFLINE is set) has no GGUF model with the tag F32; it has: {WHOLE}" in check(f"{REPO}:F32")
 
 
-def test_a_download_tells_its_progress(repository):
+@pytest.mark.parametrize("lists_sizes", [True, False])
+def test_a_download_tells_its_progress(repository, lists_sizes):
+    repository.lists_sizes = lists_sizes
     source = resolve(f"{REPO}:F32", "main")
     total = sum(repository.files[name].stat().st_size for name in SPLITS)
     assert source.download_progress() == (0, total)

@@ -66,7 +66,7 @@ def test_blocks_of_any_bytes_keep_their_values_exactly(name):
     sampled(
         [(name, back_end, size) for name in FLOAT_TYPES + BLOCK_TYPES for back_end in BACK_ENDS for size in (1, 2)],
         always=[(name, "reference", 1) for name in FLOAT_TYPES + BLOCK_TYPES]
-        + [("Q4_K", "cpu", 2), ("Q5_1", "cpu", 1), ("Q6_K", "reference", 2)],
+        + [("Q4_K", "cpu", 2), ("Q6_K", "reference", 2)],
     ),
 )
 def test_each_type_matches_transformers(wide, tmp_path, name, back_end, tp_size):
@@ -134,7 +134,7 @@ def test_smollm_from_llama_cpps_quantiser_matches_transformers(smollm, tmp_path,
     shutil.rmtree(tmp_path)
 
 
-@pytest.mark.parametrize("recipe", sampled(["Q4_K_M", "Q5_K_M", "IQ4_XS", "IQ4_NL"], always=["Q5_K_M"]))
+@pytest.mark.parametrize("recipe", sampled(["Q4_K_M", "Q5_K_M", "IQ4_XS", "IQ4_NL"], always=["Q4_K_M"]))
 def test_the_recipes_of_llama_cpps_quantiser_match_transformers(wide, tmp_path, recipe):
     file = llama_quantize(write_gguf(wide, tmp_path / "source.gguf"), tmp_path / "model.gguf", recipe)
     assert_matches_transformers(wide, file, "cpu", tp_size=1)

@@ -26,6 +26,7 @@ class Repository:
     folder: Path
     gated: bool = False
     status: int | None = None  # if given, the answer to every request
+    lists_sizes: bool = True  # as the hub does, and some mirrors do not
     seconds: float = 0.0  # that sending a file of weights takes, in many small steps
     flowing: threading.Event = field(default_factory=threading.Event)  # while clear, such a file stops halfway
 
@@ -88,10 +89,10 @@ def mock_hub_in_use(folder, monkeypatch):
         yield hub
 
 
-def _sibling(name, file):
+def _blob(file):
     content = file.read_bytes()
     lfs = {"size": len(content), "sha256": hashlib.sha256(content).hexdigest(), "pointerSize": 134}
-    return {"rfilename": name, "size": len(content), "lfs": lfs}
+    return {"size": len(content), "lfs": lfs}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -110,7 +111,10 @@ class _Handler(BaseHTTPRequestHandler):
             tree = [{"type": "file", "path": name, "size": size, "oid": commit} for name, size in sizes.items()]
             return self._send(200, json.dumps(tree).encode())
         if "file" not in asked:
-            siblings = [_sibling(name, file) for name, file in repository.files.items()]
+            siblings = [
+                {"rfilename": name} | (_blob(file) if repository.lists_sizes else {})
+                for name, file in repository.files.items()
+            ]
             return self._send(200, json.dumps({"id": asked["repo"], "sha": commit, "siblings": siblings}).encode())
         if repository.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self._refuse(401, "GatedRepo")
