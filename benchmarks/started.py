@@ -19,7 +19,7 @@ START_SECONDS = 900
 
 
 @contextmanager
-def started(command: str, url: str) -> Iterator[None]:
+def started(command: str, url: str, poll_seconds: float = 0.1) -> Iterator[None]:
     """Start a server without a shell, and enter once it is ready at `url`. Afterwards, end all of its processes."""
     address = urlsplit(url)
     with suppress(OSError), socket.create_connection((address.hostname, address.port or address.scheme), timeout=5):
@@ -35,7 +35,7 @@ def started(command: str, url: str) -> Iterator[None]:
                 if server.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     raise SystemExit(f"`{command}` did not come to answer at {url}. It wrote:\n{log.read()[-2000:]}")
-                time.sleep(0.1)
+                time.sleep(poll_seconds)
             yield
         finally:
             stop(server)

@@ -54,9 +54,9 @@ class EngineStatus:
 class RankStatus:
     progress: int  # rises while the rank is at work
     error: str | None = None
-    loaded: ByteCount | None = None  # of its shard, until it serves
+    loaded: ByteCount | None = None  # of its shard; rank 0 leaves it out once it serves
     # The rest comes from rank 0 alone.
-    weight_cache: CacheOutcome | None = None
+    weight_cache: CacheOutcome = CacheOutcome.OFF
     engine: EngineStatus | None = None
     busy: bool = False  # the engine has work
     in_flight: int = 0  # also counts requests whose last output has not left yet

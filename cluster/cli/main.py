@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Annotated, Any
 
 import typer
@@ -25,7 +25,7 @@ _TAKES_CONFIG_KEYS: dict[str, Any] = {
 }
 DEFAULT_URL = "http://127.0.0.1:8000"
 
-Target = Annotated[str, typer.Argument(help="A Serve config file, or a model's hub id or folder.")]
+Target = Annotated[str, typer.Argument(help="A Serve config file, or a model's hub id, folder or GGUF file.")]
 Model = Annotated[str, typer.Argument(help="The model's name.")]
 OnlyModel = Annotated[str | None, typer.Argument(help="The model's name, if there are several.")]
 Url = Annotated[
@@ -83,8 +83,15 @@ def status(url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
 
 @app.command()
 def load(model: Model, url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
-    """Load a model, evicting others if need be."""
-    _call_and_show(url, "/v1/models/load", view="model", as_json=as_json, body={"model": model})
+    """Load a model, evicting others if need be, and show its progress."""
+    from cluster.cli import load_progress, show
+    from cluster.cli.server import ServerClient
+
+    with _reporting_server_errors(url, as_json):
+        server = ServerClient.for_control(url)
+        with nullcontext() if as_json else load_progress.following(server, model):
+            reply = server.call("/v1/models/load", body={"model": model})
+        show.reply(reply, show.model, as_json)
 
 
 @app.command()

@@ -68,6 +68,8 @@ def cache(report: Json) -> None:
         ("model", report["model"]),
         ("state", f"{report['state']}, at revision {report['revision']}"),
     ]
+    if report.get("weight_formats"):  # An older server gives no such field.
+        rows.append(("weights", _weights(report)))
     rows += _size_rows(report)
     for replica in report["replicas"]:
         rows += _replica_rows(replica)
@@ -95,11 +97,32 @@ def preview(checked: Json) -> None:
         rows.append(("model", report["model"]))
         if report["geometry"]:
             device_size = _size(report["device_bytes"])
-            rows.append(("weights", f"{report['dtype']}; with the cache, {device_size} of each device"))
+            rows.append(("weights", f"{_weights(report)}; with the cache, {device_size} of each device"))
             rows += _size_rows(report)
         if report["error"]:
             rows.append(("error", report["error"]))
     _print_table(rows)
+
+
+def progress_text(progress: Json) -> str:
+    """Say what a load is doing, as in `downloading, 1.2 GiB of 3.2 GiB (38%)`."""
+    phase: str = progress["phase"].replace("_", " ")
+    done, total = progress["done_bytes"], progress["total_bytes"]
+    if not total or progress["phase"] == "warming_up":
+        return phase
+    return f"{phase}, {_size(done)} of {_size(total)} ({100 * done // total}%)"
+
+
+def _weights(report: Json) -> str:
+    return f"{_size(report['weight_bytes'])} in {', '.join(report['weight_formats'])}"
+
+
+def _last_load(replica: Json) -> str:
+    """Return how a replica was loaded, as the end of a line."""
+    if replica.get("load_seconds") is None:
+        return ""
+    cached = "" if replica["weight_cache"] == "off" else f" (weight cache {replica['weight_cache']})"
+    return f", loaded in {replica['load_seconds']:.1f} s{cached}"
 
 
 def _device_row(device: Json) -> Row:
@@ -115,7 +138,12 @@ def _event_row(event: Json) -> Row:
 def _model_row(report: Json) -> Row:
     state = f"{report['state']}, pinned" if report["pinned"] else report["state"]
     last_used = _ago(report["last_used"]) if report["last_used"] else "never"
-    lines = [f"{replica['id']} {replica['state']} on {', '.join(replica['devices'])}" for replica in report["replicas"]]
+    lines = [
+        f"{replica['id']} {replica['state']} on {', '.join(replica['devices'])}{_last_load(replica)}"
+        for replica in report["replicas"]
+    ]
+    if progress := report.get("progress"):  # An older server gives no such field.
+        lines.append(progress_text(progress))
     if report["error"]:
         lines.append(report["error"])
     return report["name"], state, last_used, "\n".join(lines)
@@ -130,8 +158,9 @@ def _size_rows(report: Json) -> list[Row]:
     reason = _PREFILL_LIMIT_REASONS[report["prefill_limiting_reason"]].format(**report)
     if report.get("prefill_may_grow") and report["prefill_limiting_reason"] == "requested_limit":
         reason = "the default, which may grow"
+    of_dtype = f" of {report['kv_cache_dtype']}" if report.get("kv_cache_dtype") else ""
     rows: list[Row] = [
-        ("cache", f"{_size(geometry['bytes'])}, in pages of {geometry['page_size']} tokens"),
+        ("cache", f"{_size(geometry['bytes'])}{of_dtype}, in pages of {geometry['page_size']} tokens"),
         ("full pool", f"{geometry['num_tokens']:,} tokens"),
         ("window pool", f"{window} ({report['swa_capacity_source']})" if geometry["num_swa_pages"] else "none"),
         ("batch", f"{report['max_running_requests']} requests"),
@@ -143,7 +172,9 @@ def _size_rows(report: Json) -> list[Row]:
 
 
 def _replica_rows(replica: Json) -> list[Row]:
-    rows: list[Row] = [(replica["id"], f"{replica['running']} running, {replica['waiting']} waiting")]
+    rows: list[Row] = [
+        (replica["id"], f"{replica['running']} running, {replica['waiting']} waiting{_last_load(replica)}")
+    ]
     for label, pages in (("  full pages", replica["full"]), ("  window pages", replica["swa"])):
         if any(pages.values()):
             rows.append((label, "{locked:,} locked, {cached:,} cached, {free:,} free".format(**pages)))

@@ -83,6 +83,7 @@ class ModelMemo:
 
     source: ModelSource | None = None
     planners: dict[Device, MemoryPlanner] = field(default_factory=dict)
+    formats: list[str | None] | None = None  # of its matrices, for the reports
     idle_plan: MemoryPlan | None = None  # what the overview shows while it is unloaded
     sized_at: int | None = None  # the fleet's `capacity` when that plan was made
     no_room: tuple[int, int] | None = None  # the fleet's `capacity` and `nodes.version` when only evicting would do

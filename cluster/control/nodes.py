@@ -15,7 +15,7 @@ from cluster.control.runtime import ActorGone, Census, ClusterRuntime
 from cluster.errors import cause_of
 from cluster.hub import ModelSource
 from cluster.node.devices import DeviceSettings
-from cluster.state import AgentSettings, GroupSpec, Heartbeat, NodeReport, NodeState, Timeouts
+from cluster.state import AgentSettings, GroupSpec, GroupState, Heartbeat, NodeReport, NodeState, Timeouts
 
 logger = logging.getLogger("muntin")
 
@@ -130,10 +130,12 @@ class Nodes:
             await asyncio.wait(calls, timeout=seconds)
 
     def least_refreshed(self, count: int) -> list[str]:
-        """List that many nodes with groups or downloads, beginning with those that were refreshed longest ago."""
-        downloading = {model.download.node for model in self._fleet.models.values() if model.download}
-        in_use = [report.node for report in self._fleet.nodes.values() if report.groups or report.node in downloading]
-        return sorted(in_use, key=lambda node: self._refreshed_at.get(node, 0.0))[:count]
+        """List that many nodes in use: first those with a load under way, and then those refreshed longest ago."""
+        fleet = self._fleet
+        loading = {model.download.node for model in fleet.models.values() if model.download}
+        loading |= {group.spec.node for group in fleet.all_groups() if group.state is GroupState.LOADING}
+        in_use = [report.node for report in fleet.nodes.values() if report.groups or report.node in loading]
+        return sorted(in_use, key=lambda node: (node not in loading, self._refreshed_at.get(node, 0.0)))[:count]
 
     async def fetch(self, node: str, source: ModelSource) -> ModelSource:
         """Have a node download a model. Its agent detects a stall, and the wait ends if the agent is fenced."""

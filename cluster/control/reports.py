@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from cluster.control import load_reports
 from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger, Openings
 from cluster.control.memory_planner import DEFAULTS
@@ -80,6 +81,7 @@ def model_report(fleet: Fleet, model: ModelRecord, now: float) -> Json:
             "state": group.state,
             "devices": [device_id(group.spec.node, device) for device in group.spec.devices],
             "pids": list(group.pids),
+            **load_reports.last_load(group),
         }
         for group in sorted(fleet.groups(model), key=lambda group: group.spec.id)
     ]
@@ -87,6 +89,7 @@ def model_report(fleet: Fleet, model: ModelRecord, now: float) -> Json:
         "name": model.name,
         "state": fleet.state(model),
         "error": model.failure.cause if model.failure else None,
+        "progress": load_reports.progress(fleet, model),
         "pinned": model.config.pinned,
         "last_used": fleet.last_used(model, now),
         "restart_at": model.crashes.restart_at if model.crashes.restart_at > now else None,
@@ -112,6 +115,7 @@ def _cache_report(fleet: Fleet, model: ModelRecord, memory_plan: MemoryPlan | No
         "last_rebuild": _rebuild(model.rebuild) if model.rebuild else None,
         "state": state,
         **_sizes(memory_plan.geometry if memory_plan else None),
+        **load_reports.weights(model, memory_plan),
         "config_drift": config_drift(fleet, model),
         "host_cache": _host_cache(fleet, model) if model.config.host_cache else None,
         "replicas": replicas,
@@ -263,6 +267,7 @@ def _replica(group: Group, rebuild: RebuildTransaction | None) -> Json:
         "geometry": _geometry(group.engine.geometry),
         "running": group.engine.running,
         "waiting": group.engine.waiting,
+        **load_reports.last_load(group),
         **_by_pool_name(
             group.engine.geometry,
             [dict(vars(usage)) for usage in group.engine.usage],

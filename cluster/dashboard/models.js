@@ -54,6 +54,7 @@ class Card {
     this.part("[data-action=rebuild]").ariaDisabled = !cache.geometry;
     setText(this.part(".facts"), facts(model, time).filter(Boolean).join(" · "));
     setText(this.part(".error"), model.error ?? this.refusal);
+    this.showProgress(model.progress);
     const own = history[model.name] ?? [];
     const shown = cache.replicas.length > 0 || own.some((bucket) => bucket.requests);
     this.part(".charts").replaceChildren(...(shown ? charts(own, bucket_seconds, cache.replicas) : []));
@@ -63,6 +64,18 @@ class Card {
     const limit = cache.replicas.length > 0 && `Prefill limit ${number(cache.effective_prefill_tokens)} tokens: ${prefillReason(cache)}.`;
     setText(this.part(".prefill"), limit || "");
   }
+
+  showProgress(progress) {
+    this.part(".progress").hidden = !progress;
+    if (!progress) return;
+    const { phase, done_bytes, total_bytes } = progress;
+    const counted = total_bytes > 0 && phase !== "warming_up";
+    // A bar without a value shows only that something is under way.
+    if (counted) this.part("progress").value = done_bytes / total_bytes;
+    else this.part("progress").removeAttribute("value");
+    const amount = counted ? `, ${bytes(done_bytes)} of ${bytes(total_bytes)}` : "";
+    setText(this.part(".progress span"), phase.replace("_", " ") + amount);
+  }
 }
 
 function facts({ pinned, last_used, configured_replicas, cache }, time) {
@@ -70,10 +83,18 @@ function facts({ pinned, last_used, configured_replicas, cache }, time) {
     pinned && "pinned",
     last_used ? `used ${ago(time - last_used)}` : "never used",
     configured_replicas > 1 && `${cache.replicas.length} of ${count(configured_replicas, "replica")}`,
-    cache.geometry && `${bytes(cache.geometry.bytes)} of cache`,
+    cache.weight_formats && `${bytes(cache.weight_bytes)} of weights in ${cache.weight_formats.join(", ")}`,
+    cache.geometry && `${bytes(cache.geometry.bytes)} of cache in ${cache.kv_cache_dtype}`,
+    cache.replicas.length > 0 && lastLoad(cache.replicas),
     cache.revision > 0 && `revision ${cache.revision}`,
     Object.keys(cache.config_drift).length > 0 && "differs from the configuration",
   ];
+}
+
+// Of several replicas, the slowest is shown.
+function lastLoad(replicas) {
+  const { load_seconds, weight_cache } = replicas.toSorted((a, b) => b.load_seconds - a.load_seconds)[0];
+  return `loaded in ${load_seconds.toFixed(1)} s${weight_cache === "off" ? "" : ` (weight cache ${weight_cache})`}`;
 }
 
 function pools(replica, named) {

@@ -29,6 +29,11 @@ _GAUGES = {
     "device_used_bytes": ("What the ledger has given out of it.", "device kind"),
     "model_state": ("1 for the state that a model is in.", "model state"),
     "model_pinned": ("Whether a model is pinned.", "model"),
+    "model_progress_done_bytes": ("What a model's download or load has done, while it is under way.", "model phase"),
+    "model_progress_total_bytes": ("What it has to do in all.", "model phase"),
+    "model_weight_bytes": ("What a model's weights take of each of its devices.", "model formats"),
+    "cache_bytes": ("What its KV cache takes of each.", "model dtype"),
+    "replica_load_seconds": ("How long a group took to load.", "model replica weight_cache"),
     "replicas_configured": ("Groups that a model should have while it is loaded.", "model"),
     "replicas_ready": ("Groups that take requests.", "model"),
     "prefill_limit_tokens": ("Most prompt tokens in one step.", "model limit"),
@@ -148,6 +153,12 @@ def _model_readings(model: Json) -> Iterator[_Reading]:
     yield _Reading("model_pinned", [name], model["pinned"])
     yield _Reading("replicas_configured", [name], model["configured_replicas"])
     yield _Reading("replicas_ready", [name], len(cache["replicas"]))
+    if progress := model["progress"]:
+        yield _Reading("model_progress_done_bytes", [name, progress["phase"]], progress["done_bytes"])
+        yield _Reading("model_progress_total_bytes", [name, progress["phase"]], progress["total_bytes"])
+    if cache["weight_formats"]:
+        yield _Reading("model_weight_bytes", [name, ",".join(cache["weight_formats"])], cache["weight_bytes"])
+        yield _Reading("cache_bytes", [name, cache["kv_cache_dtype"]], cache["geometry"]["bytes"])
     if cache["geometry"]:
         yield _Reading("prefill_limit_tokens", [name, "requested"], cache["requested_prefill_tokens"])
         yield _Reading("prefill_limit_tokens", [name, "effective"], cache["effective_prefill_tokens"])
@@ -161,6 +172,7 @@ def _replica_readings(model: str, replica: Json, geometry: Json) -> Iterator[_Re
     labels = [model, replica["id"]]
     yield _Reading("requests_running", labels, replica["running"])
     yield _Reading("requests_waiting", labels, replica["waiting"])
+    yield _Reading("replica_load_seconds", [*labels, replica["weight_cache"]], replica["load_seconds"])
     pools = ("full", "swa") if geometry["num_swa_pages"] else ("full",)
     for pool in pools:
         for state, pages in replica[pool].items():

@@ -12,7 +12,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 from pydantic import TypeAdapter
 
-from cluster.http import tolerance
+from cluster.http import report_shapes, tolerance
 from cluster.http.control import NamedModel
 from cluster.http.protocols import shapes
 from cluster.http.protocols.anthropic_requests import CountBody, MessagesBody
@@ -76,10 +76,22 @@ OPERATIONS = {
         ApiOperation("/detokenize", "The text of tokens", body=Detokenize, reply=shapes.Detokenized),
     ],
     "control": [
-        ApiOperation("/v1/cluster", "Devices, models and recent events"),
-        ApiOperation("/v1/models/load", "Load a model, and answer when done", body=NamedModel),
-        ApiOperation("/v1/models/unload", "Unload a model, and answer when done", body=NamedModel),
-        ApiOperation("/v1/cache/status", "The cache report", parameter={"name": "model", "in": "query"}),
+        ApiOperation("/v1/cluster", "Devices, models and recent events", reply=report_shapes.ClusterReport),
+        ApiOperation(
+            "/v1/models/load", "Load a model, and answer when done", body=NamedModel, reply=report_shapes.ModelReport
+        ),
+        ApiOperation(
+            "/v1/models/unload",
+            "Unload a model, and answer when done",
+            body=NamedModel,
+            reply=report_shapes.ModelReport,
+        ),
+        ApiOperation(
+            "/v1/cache/status",
+            "The cache report",
+            parameter={"name": "model", "in": "query"},
+            reply=report_shapes.CacheReport,
+        ),
         ApiOperation(
             "/v1/cache/rebuild", "Resize a model's cache", body=Rebuild, other_replies=frozenset(HTTP_STATUS.values())
         ),

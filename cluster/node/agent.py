@@ -8,7 +8,6 @@ import asyncio
 import os
 from collections import deque
 from contextlib import suppress
-from contextvars import Context
 from pathlib import Path
 
 import ray
@@ -16,10 +15,10 @@ from ray.exceptions import RayError
 
 from cluster.errors import cause_of, is_permanent
 from cluster.hub import ModelSource
-from cluster.hub_client import unless_stalled
 from cluster.identity import NAMESPACE
 from cluster.node.claims import Claims
 from cluster.node.devices import DeviceSettings, discover, node_memory
+from cluster.node.downloads import Downloads
 from cluster.node.fence import EXIT_SECONDS, Fence
 from cluster.node.group import GRACE_SECONDS, WIND_UP_SECONDS, GroupFailed, RunningGroup
 from cluster.node.reporter import Reporter
@@ -61,8 +60,7 @@ class NodeAgent:
         self._spares = Spares(self._node_id, next(cpu_dtypes, None), worker)
         self._tiers = Tiers()
         self._memory = node_memory()
-        self._fetching: dict[object, asyncio.Task[ModelSource]] = {}
-        self._fetched: set[Path] = set()
+        self._downloads = Downloads()
         self._groups: dict[str, RunningGroup] = {}
         self._started: deque[str] = deque(maxlen=STARTS_REMEMBERED)  # so that a repeated order starts nothing
         self._epoch = 0  # of the newest controller
@@ -99,15 +97,7 @@ class NodeAgent:
 
         A call that is repeated joins the download that is under way.
         """
-        key = source.path, source.description
-        if key not in self._fetching:
-            seconds = self._settings.timeouts.load
-            work = asyncio.to_thread(unless_stalled, source.location, seconds, source.fetch)
-            self._fetching[key] = asyncio.create_task(work, context=Context())
-            self._fetching[key].add_done_callback(lambda _: self._fetching.pop(key))
-        source = await asyncio.shield(self._fetching[key])
-        self._fetched.add(source.path)
-        return source
+        return await self._downloads.fetch(source, stall_seconds=self._settings.timeouts.load)
 
     async def start(self, spec: GroupSpec, victims: tuple[str, ...], epoch: int = 0) -> NodeReport:
         """Claim the block, evict `victims`, and load once `spec.after` are gone. A failed claim evicts nothing."""
@@ -173,7 +163,7 @@ class NodeAgent:
                 host_tier = await self._tier_for(spec) if spec.host_cache else None
         except TimeoutError:
             raise GroupFailed(f"the groups before it did not leave within {seconds:g} s") from None
-        if spec.source.path not in self._fetched:
+        if not self._downloads.has_fetched(spec.source):
             await self.fetch(spec.source)
         return EngineSpec(
             folder=spec.source.path,
@@ -183,6 +173,7 @@ class NodeAgent:
             seats=tuple(self._hardware.seats[device] for device in spec.devices),
             revision=spec.revision,
             host_tier=host_tier,
+            tokenizer=spec.source.tokenizer_path,
             weight_cache_bytes=self._settings.weight_cache_bytes,
         )
 
@@ -213,6 +204,7 @@ class NodeAgent:
             groups=tuple(group.view for group in self._groups.values()),
             memory=self._memory,
             tiers=self._tiers.report(),
+            downloads=dict(self._downloads.progress),
         )
 
 

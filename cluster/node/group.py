@@ -19,9 +19,10 @@ from cluster.node.watchdog import Watchdog
 from cluster.state import Group, GroupSpec, GroupState, Leave, Timeouts
 from workers.distributed.channel import Rendezvous
 from workers.spec import EngineSpec
-from workers.status import RankStatus
+from workers.status import ByteCount, RankStatus
 
 CHECK_SECONDS = 1.0
+PROGRESS_SECONDS = 0.25
 GRACE_SECONDS = 5.0
 WIND_UP_SECONDS = 20.0
 """What a draining group gets beyond `drain_timeout`, for its last outputs and its copies to the host tier."""
@@ -81,19 +82,47 @@ class RunningGroup:
 
     async def _serve(self, prepare: Callable[[], Awaitable[EngineSpec]], spares: Spares) -> None:
         spec = await prepare()
+        started = time.monotonic()
         try:
             async with asyncio.timeout(self._timeouts().load):
                 await asyncio.gather(*(self._enlist(spares) for _ in spec.seats))
                 self._enrol()
-                await asyncio.gather(*(self._start(spec, rank) for rank in range(len(spec.seats))))
+                await self._load(spec)
                 while not self.view.engine:  # a ready group has a status to report
                     if (status := await self._status(0)) and status.error:
                         raise GroupFailed(f"rank 0 failed: {status.error}")
         except TimeoutError:
             raise GroupFailed(f"it did not load within load_timeout, {self._timeouts().load:g} s") from None
         now = time.time()
-        self._update(state=GroupState.READY, leader=self._workers[0], loaded_at=now, last_used=now)
+        self._update(
+            state=GroupState.READY,
+            leader=self._workers[0],
+            loaded_at=now,
+            last_used=now,
+            loaded=None,
+            load_seconds=time.monotonic() - started,
+        )
         await self._watch()
+
+    async def _load(self, spec: EngineSpec) -> None:
+        follower = asyncio.create_task(self._follow_load())
+        try:
+            await asyncio.gather(*(self._start(spec, rank) for rank in range(len(spec.seats))))
+        finally:
+            follower.cancel()
+
+    async def _follow_load(self) -> None:
+        """Keep the count of loaded bytes fresh. It travels with heartbeats, so it wakes nobody."""
+        counts: dict[int, ByteCount] = {}
+        with suppress(GroupFailed):  # The load itself reports a rank's death.
+            while True:
+                await asyncio.sleep(PROGRESS_SECONDS)
+                statuses = await asyncio.gather(*map(self._status, range(len(self._workers))))
+                for rank, status in enumerate(statuses):
+                    if status and status.loaded and status.loaded.total:
+                        counts[rank] = status.loaded
+                if len(counts) == len(statuses):
+                    self.view = replace(self.view, loaded=ByteCount(*map(sum, zip(*counts.values(), strict=True))))
 
     async def _watch(self) -> None:
         """Poll every rank until one fails or the group hangs, and then raise `GroupFailed`."""
@@ -136,7 +165,13 @@ class RunningGroup:
             raise GroupFailed(f"rank {rank} (process {self.view.pids[rank]}) died") from error
         if status.engine:
             last_used = max(self.view.last_used, status.last_request_ended)
-            self.view = replace(self.view, engine=status.engine, in_flight=status.in_flight, last_used=last_used)
+            self.view = replace(
+                self.view,
+                engine=status.engine,
+                in_flight=status.in_flight,
+                last_used=last_used,
+                weight_cache=status.weight_cache,
+            )
         return status
 
     async def _kill(self, grace: float) -> None:

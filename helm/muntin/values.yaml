@@ -5,9 +5,13 @@ args:
   # gateways: 2
   # The web pages that may call the API. By default, every origin may if API keys are set, and otherwise none may.
   # allowed_origins: [https://chat.example.com]
+  # The most that packed weights may take of the node's disk, in each pod, or "off". They make loads after the first fast.
+  # weight_cache: 64GiB
   models:
     - model: HuggingFaceTB/SmolLM2-135M-Instruct
       pinned: true
+      # kv_cache_dtype: fp8  # Twice the tokens then fit in the KV cache.
+      # tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct  # For a GGUF file whose own tokenizer cannot be used.
     - model: EleutherAI/gpt-neo-125m
 
 # No image is published: build deploy/Dockerfile and push it where your nodes can pull it.

@@ -59,6 +59,8 @@ spec:
         - {name: HF_HUB_DISABLE_PROGRESS_BARS, value: "1"}
         - {name: HF_HOME, value: /cache/huggingface}
         - {name: XDG_CACHE_HOME, value: /cache}
+        {{- /* Packed weights are mapped, and belong to one node, so they stay off a claim that pods share. */}}
+        - {name: MUNTIN_WEIGHT_CACHE_DIR, value: /weight-cache}
         {{- include "muntin.secretVariable" (list $ "HF_TOKEN" true) | nindent 8 }}
         {{- if or $head $mayHaveGateway }}
         {{- $published := and $values.ingress.enabled (not $values.ingress.allowAnonymous) }}
@@ -92,12 +94,15 @@ spec:
       volumeMounts:
         - {name: shared-memory, mountPath: /dev/shm}
         - {name: model-cache, mountPath: /cache}
+        - {name: weight-cache, mountPath: /weight-cache}
         {{- with $values.volumeMounts }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
   volumes:
     - name: shared-memory
       emptyDir: {medium: Memory, sizeLimit: {{ $group.sharedMemory | default "1Gi" }}}
+    - name: weight-cache
+      emptyDir: {}
     - name: model-cache
       {{- if or $values.modelCache.existingClaim $values.modelCache.create }}
       persistentVolumeClaim:

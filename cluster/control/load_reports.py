@@ -1,0 +1,76 @@
+"""The parts of the reports that tell of weights: how far a load has come, and what it has loaded."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from cluster.control.fleet import Fleet
+from cluster.control.model_record import ModelRecord
+from cluster.memory_plan import MemoryPlan
+from cluster.state import Group, GroupState, LoadPhase, ModelState, download_key
+from kvcache.dtype import DType
+from kvcache.layout import FULL_POOL
+from workers.model.sharding import Shard
+from workers.model.tensors import ExpertMatrices, Linear
+from workers.status import ByteCount
+
+Json = dict[str, Any]
+
+
+def progress(fleet: Fleet, model: ModelRecord) -> Json | None:
+    """Say what a model's load is doing, or return None if no replica is on its way. Bytes count over all of those."""
+    loading = fleet.groups(model, GroupState.LOADING)
+    nodes = {group.spec.node for group in loading} | ({model.download.node} if model.download else set())
+    if model.source and nodes:
+        key = download_key(model.source)
+        reports = [fleet.nodes[node] for node in nodes if node in fleet.nodes]
+        if downloads := [report.downloads[key] for report in reports if key in report.downloads]:
+            return _progress(LoadPhase.DOWNLOADING, downloads)
+    if loads := [group.loaded for group in loading if group.loaded]:
+        are_in = all(load.done == load.total for load in loads)
+        return _progress(LoadPhase.WARMING_UP if are_in else LoadPhase.LOADING, loads)
+    if loading or fleet.state(model) is ModelState.LOADING:
+        return _progress(LoadPhase.WAITING, [])
+    return None
+
+
+def last_load(group: Group) -> Json:
+    """Say how long a replica took to load, and what the weight cache did for it. Both are null until it is ready."""
+    return {
+        "load_seconds": round(group.load_seconds, 3) if group.loaded_at else None,
+        "weight_cache": group.weight_cache if group.loaded_at else None,
+    }
+
+
+def weights(model: ModelRecord, memory_plan: MemoryPlan | None) -> Json:
+    """Describe what a model's weights take of each device, their formats, and the type of its KV cache."""
+    if not (model.source and memory_plan):
+        return {"weight_bytes": None, "weight_formats": None, "kv_cache_dtype": None}
+    kv_cache_dtype = memory_plan.geometry.cost.pools[FULL_POOL].dtype
+    return {
+        "weight_bytes": memory_plan.weight_bytes,
+        "weight_formats": [name or memory_plan.dtype for name in _formats(model)],
+        "kv_cache_dtype": "fp8" if kv_cache_dtype is DType.FLOAT8 else kv_cache_dtype,
+    }
+
+
+def _progress(phase: LoadPhase, counts: Sequence[ByteCount]) -> Json:
+    return {
+        "phase": phase,
+        "done_bytes": sum(count.done for count in counts),
+        "total_bytes": sum(count.total for count in counts),
+    }
+
+
+def _formats(model: ModelRecord) -> list[str | None]:
+    """List the formats in which rank 0 holds its matrices, with the most weights first. None is the model's dtype."""
+    assert model.source
+    memo = model.memo
+    if memo.formats is None:
+        counts = Counter[str | None]()
+        for part in Shard(rank=0, tp_size=model.config.tensor_parallel_size).part_of(model.source.description).parts():
+            if isinstance(part, Linear | ExpertMatrices):
+                columns = len(part.columns) if isinstance(part, Linear) else part.inputs * len(part.experts)
+                counts[part.held_packing.name if part.held_packing else None] += len(part.rows) * columns
+        memo.formats = [name for name, _ in counts.most_common()]
+    return memo.formats

@@ -1,0 +1,55 @@
+"""The shapes of the control routes' reports, for the OpenAPI document. They leave some fields to `docs/api.md`."""
+
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+
+from cluster.state import GroupState, LoadPhase, ModelState
+from workers.status import CacheOutcome
+
+
+class LoadProgress(TypedDict):
+    """How far a model's download or load has come. The bytes are those of the present phase, and 0 while it waits."""
+
+    phase: LoadPhase
+    done_bytes: int
+    total_bytes: int
+
+
+class LoadedReplica(TypedDict):
+    """How a replica was loaded. The last two fields are null until it is ready."""
+
+    id: str
+    load_seconds: float | None
+    weight_cache: CacheOutcome | None
+
+
+class ReplicaReport(LoadedReplica):
+    state: GroupState
+    devices: list[str]
+    pids: list[int]
+
+
+class ModelReport(TypedDict):
+    name: str
+    state: ModelState
+    error: str | None
+    progress: LoadProgress | None
+    pinned: bool
+    last_used: float | None
+    restart_at: float | None
+    replicas: list[ReplicaReport]
+
+
+class ClusterReport(TypedDict):
+    """It also has `nodes`, `devices`, `events`, `gateways` and `controller`."""
+
+    models: list[ModelReport]
+
+
+class CacheReport(TypedDict):
+    """It also has the KV cache's geometry, limits and usage. Its sizes are null if the model cannot be placed."""
+
+    model: str
+    weight_bytes: int | None
+    weight_formats: list[str] | None
+    kv_cache_dtype: str | None
+    replicas: list[LoadedReplica]

@@ -1,0 +1,50 @@
+"""Fetches models' files to a node, and follows how far each download has come."""
+
+import asyncio
+from contextlib import suppress
+from contextvars import Context
+from pathlib import Path
+
+from cluster.hub import ModelSource
+from cluster.hub_client import unless_stalled
+from cluster.state import download_key
+from workers.status import ByteCount
+
+PROGRESS_SECONDS = 0.25
+
+
+class Downloads:
+    def __init__(self) -> None:
+        self._under_way: dict[ModelSource, asyncio.Task[ModelSource]] = {}
+        self._fetched: set[tuple[Path, Path | None]] = set()
+        self.progress: dict[str, ByteCount] = {}  # by `download_key`, of those that lack some bytes
+
+    def has_fetched(self, source: ModelSource) -> bool:
+        return (source.path, source.tokenizer_path) in self._fetched
+
+    async def fetch(self, source: ModelSource, stall_seconds: float) -> ModelSource:
+        """Do what `ModelSource.fetch` does. A call that is repeated joins the download that is under way."""
+        task = self._under_way.get(source)
+        if task is None:
+            task = self._under_way[source] = asyncio.create_task(self._fetch(source, stall_seconds), context=Context())
+            task.add_done_callback(lambda _: self._under_way.pop(source))
+        return await asyncio.shield(task)
+
+    async def _fetch(self, source: ModelSource, stall_seconds: float) -> ModelSource:
+        follower = asyncio.create_task(self._follow(source))
+        try:
+            fetched = await asyncio.to_thread(unless_stalled, source.location, stall_seconds, source.fetch)
+        finally:
+            follower.cancel()
+            self.progress.pop(download_key(source), None)
+        self._fetched.add((fetched.path, fetched.tokenizer_path))
+        return fetched
+
+    async def _follow(self, source: ModelSource) -> None:
+        key = download_key(source)
+        while True:
+            with suppress(OSError):
+                count = await asyncio.to_thread(source.download_progress)
+                if count and (count[0] < count[1] or key in self.progress):
+                    self.progress[key] = ByteCount(*count)
+            await asyncio.sleep(PROGRESS_SECONDS)
