@@ -6,7 +6,8 @@ Each order returns at once with a report that already shows it, and is safe to r
 
 import asyncio
 import os
-from collections import deque
+import time
+from collections import Counter, deque
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,12 +26,18 @@ from cluster.node.reporter import Reporter
 from cluster.node.spares import Spares
 from cluster.node.tiers import Tiers
 from cluster.signals import background
-from cluster.state import AgentSettings, EndedGroup, GroupSpec, GroupState, Heartbeat, Leave, NodeReport
+from cluster.state import AgentSettings, Device, EndedGroup, GroupSpec, GroupState, Heartbeat, Leave, NodeReport
 from workers.server.actor import Worker
 from workers.spec import DeviceKind, EngineSpec
 
 TAKEN_SECONDS = 15.0
 """How long a device that another job holds is left alone before it is tried again."""
+
+LINGER_SECONDS = 2.0
+"""How long a claim outlasts its group. Ray takes up to a second to grant again what has just been released."""
+
+FIRST_TOKEN_SECONDS = 1.0
+"""How long after a load no spare worker is started, so that the first tokens have the CPU."""
 
 ORPHAN_CHECK_SECONDS = 10.0
 STARTS_REMEMBERED = 1000
@@ -56,6 +63,7 @@ class NodeAgent:
         self._hardware = discover(node["Resources"], devices)
         self._claims = Claims(self._node_id, self._hardware)
         self._claiming = asyncio.Lock()
+        self._lingering = Counter[Device]()
         cpu_dtypes = (device.fastest_dtype for device in self._hardware.devices if device.kind is DeviceKind.CPU)
         self._spares = Spares(self._node_id, next(cpu_dtypes, None), worker)
         self._tiers = Tiers()
@@ -150,6 +158,10 @@ class NodeAgent:
             )
             self._changed()
             self._tiers.give_back(spec.id, reusable=not group.has_processes)
+            self._lingering += Counter(spec.devices)
+        await asyncio.sleep(LINGER_SECONDS)
+        async with self._claiming:
+            self._lingering -= Counter(spec.devices)
             self._release_claims()
 
     async def _prepare(self, spec: GroupSpec) -> EngineSpec:
@@ -183,16 +195,22 @@ class NodeAgent:
         return tier
 
     def _release_claims(self) -> None:
-        self._claims.keep_only({device for group in self._groups.values() for device in group.view.spec.devices})
+        in_use = {device for group in self._groups.values() for device in group.view.spec.devices}
+        self._claims.keep_only(in_use | self._lingering.keys())
 
     def _replenish(self) -> None:
-        """Top up the spare workers, except during a load, from which a starting process would take the CPU."""
-        if not any(group.view.state is GroupState.LOADING for group in self._groups.values()):
+        """Top up the spare workers, but not while a starting process would take the CPU from a load."""
+        views = [group.view for group in self._groups.values()]
+        if any(view.state is GroupState.LOADING for view in views):
+            return
+        if (wait := max((view.loaded_at for view in views), default=0) + FIRST_TOKEN_SECONDS - time.time()) > 0:
+            asyncio.get_running_loop().call_later(wait, self._replenish)
+        else:
             self._spares.keep(min(self._settings.spares, len(self._hardware.devices)))
 
     def _changed(self) -> None:
         self._reporter.changed()
-        asyncio.get_running_loop().call_later(0.5, self._replenish)  # after the first tokens
+        asyncio.get_running_loop().call_later(0.5, self._replenish)
 
     def _snapshot(self) -> NodeReport:
         return NodeReport(

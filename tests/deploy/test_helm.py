@@ -313,6 +313,7 @@ def test_every_pod_is_unprivileged_quiet_and_has_its_volumes(everything):
         volumes = {volume["name"]: volume for volume in pod["volumes"]}
         mounted = {mount["mountPath"]: volumes[mount["name"]] for mount in container(group)["volumeMounts"]}
         assert mounted["/dev/shm"]["emptyDir"]["medium"] == "Memory"
+        assert "emptyDir" in mounted[variables(group)["MUNTIN_WEIGHT_CACHE_DIR"]]
         claim = mounted[variables(group)["XDG_CACHE_HOME"]]["persistentVolumeClaim"]["claimName"]
         assert claim == everything.one("PersistentVolumeClaim")["metadata"]["name"]
 

@@ -3,6 +3,7 @@
 import pytest
 
 from cluster import serve_file
+from cluster.cli import targets
 from cluster.config import ConfigError, parse
 from tests.support.ray_cluster import ROOT
 
@@ -22,7 +23,8 @@ SHIPPED = (ROOT / "deploy/serve.yaml").read_text()
         ({"replicas": 1.5}, "replicas is 1.5; it must be a whole number from 1"),
         ({"dtype": "int8"}, "dtype is 'int8'; it must be auto, bfloat16, float16 or float32"),
         ({"tensor-parallel-size": 2}, r"did you mean tensor_parallel_size\?"),
-        ({"model": None}, "model is missing; it must be a hub id or a folder"),
+        ({"model": None}, "model is missing; it must be a hub id, a folder, a GGUF file"),
+        ({"kv_cache_dtype": "int8"}, "kv_cache_dtype is 'int8'; it must be auto or fp8"),
     ],
     ids=str,
 )
@@ -41,6 +43,7 @@ def test_a_wrong_model_key_gives_one_line_with_the_model_the_key_and_what_is_all
         ({"models": [{"model": "a/b"}] * 2}, "2 models have the name 'a/b'"),
         ({"models": [{"model": "a/b"}], "cpu_device_memory": 4}, "such as 4GiB"),
         ({"models": [{"model": "a/b"}], "cpu_device": 2}, "did you mean cpu_devices"),
+        ({"models": [{"model": "a/b"}], "weight_cache": 0}, "weight_cache is 0; it must be on, off, or a size"),
     ],
     ids=str,
 )
@@ -54,6 +57,20 @@ def test_wrong_args_are_explained(args, message):
 )
 def test_sizes_read_as_people_write_them(size, count):
     assert parse({"models": [{"model": "a/b"}], "cpu_device_memory": size}).cpu_device_memory == count
+
+
+@pytest.mark.parametrize(
+    ("flags", "size"),
+    [
+        ([], 64 << 30),
+        (["--weight-cache"], 64 << 30),
+        (["--weight-cache", "off"], None),
+        (["--weight-cache=2Gi"], 2 << 30),
+    ],
+)
+def test_the_weight_cache_is_on_unless_a_flag_bounds_it_or_turns_it_off(flags, size):
+    config = targets.read("a/b", [*flags, "--kv-cache-dtype", "fp8", "--tokenizer", "c/d"]).config
+    assert (config.weight_cache, config.models[0].kv_cache_dtype, config.models[0].tokenizer) == (size, "fp8", "c/d")
 
 
 def test_quoted_numbers_and_empty_keys_read_as_plain_ones():
