@@ -30,6 +30,7 @@ def main() -> None:
     parser.add_argument("--weight-cache", default="on", help="on, off or a size")
     parser.add_argument("--prompt", type=int, nargs="+", default=[8, 32], help="its lengths in tokens, taken in turn")
     parser.add_argument("--rounds", type=int, default=5, help="for each length; 0 measures only the memory")
+    parser.add_argument("--idle", type=float, default=0, help="the seconds between an unload and the next request")
     parser.add_argument("--no-replicas", action="store_true", help="leave out the memory of two replicas")
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--peer", help="the command of a server that listens at 127.0.0.1 on --port")
@@ -52,6 +53,7 @@ def time_reloads(options: argparse.Namespace, url: str) -> None:
         for length in options.prompt * options.rounds:
             time.sleep(SPARE_SECONDS)
             call(f"{url}/v1/models/unload", model=NAME)
+            time.sleep(options.idle)
             seconds[length].append(complete(url, NAME, tokens(length), 1).first_token)
             loaded = complete(url, NAME, tokens(length), 1).first_token
             print(f"{length} tokens: {seconds[length][-1]:.2f} s, and {loaded:.2f} s once loaded; {last_load(url)}")

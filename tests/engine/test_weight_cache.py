@@ -9,18 +9,22 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.support import oracle
 from tests.support.cases import sampled
 from tests.support.engines import engine_spec, generate, generate_and_check, rebuild, running
 from tests.support.folders import edit_weights
 from tests.support.models import TINY, tokens
+from tests.support.quantised import QUANTISED, write_quantised
 from workers import cpu_info
 from workers.engine.core import Engine
 from workers.kernels.cpu.backend import CpuKernels
+from workers.model.folder import describe
 from workers.spec import DeviceKind
 from workers.status import CacheOutcome, LoadMeter
 from workers.weight_cache import folder as cache_folder
@@ -88,6 +92,21 @@ def test_a_second_load_packs_nothing_and_replies_as_one_without_the_cache(tiny, 
     monkeypatch.delattr(CpuKernels, "matrix")
     monkeypatch.delattr(CpuKernels, "experts")
     assert reply(weight_cache_bytes=PLENTY) == (CacheOutcome.HIT, *expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), sampled(list(product(QUANTISED, DeviceKind)), list(product(["gpt_oss_mxfp4"], DeviceKind)))
+)
+def test_quantised_weights_come_back_from_the_cache_on_the_cpu_and_on_triton(tiny, tmp_path, name, kind):
+    def reply():
+        with running(folder, kind=kind, weight_cache_bytes=PLENTY) as engine:
+            (output,) = generate(engine, [PROMPT[:4]], 1)
+            oracle.check(twin, PROMPT[:4], output.tokens, [each.chosen for each in output.logprobs])
+            return engine.weight_cache
+
+    folder, twin = write_quantised(name, tiny, tmp_path)
+    if any(getattr(part, "held_packing", None) for part in describe(folder).parts()):
+        assert [reply(), reply()] == [CacheOutcome.MISS, CacheOutcome.HIT]
 
 
 def test_replicas_that_load_at_once_write_one_file_and_both_map_it(folder, cache):
@@ -208,6 +227,8 @@ def test_a_disk_that_fills_during_the_write_costs_only_time_and_is_left_as_it_wa
 def test_no_cache_is_kept_when_it_is_off_or_has_nothing_to_offer(folder, cache):
     assert load(folder, weight_cache_bytes=0) is CacheOutcome.OFF
     assert load(folder, reference=True) is CacheOutcome.OFF
+    with running(folder, kind=DeviceKind.GPU, weight_cache_bytes=PLENTY) as engine:
+        assert engine.weight_cache is CacheOutcome.OFF
     assert not cache.exists()
 
 
