@@ -12,7 +12,7 @@ from cluster.cli import show
 from cluster.cli.exits import CommandError
 from cluster.cli.server import Json, ServerClient
 
-POLL_SECONDS = 0.25
+POLL_SECONDS = 0.5
 LINES_PER_PHASE = 10
 
 

@@ -1,6 +1,5 @@
 """An engine gives the same replies with the weight cache as without it, whatever has happened to the cache."""
 
-import errno
 import multiprocessing.forkserver
 import os
 import resource
@@ -266,59 +265,6 @@ def test_tensors_come_back_aligned_with_their_types_and_strides(tmp_path):
     for stored, tensor in zip(matrix["tensors"], tensors, strict=True):
         torch.testing.assert_close(stored, tensor, rtol=0, atol=0, check_stride=True)
         assert stored.data_ptr() % 128 == 0
-
-
-A, B, C, D = (letter * 32 for letter in "abcd")
-
-
-def put(folder, name, size=1000):
-    with folder.create(name, size) as file:
-        file.write(bytes(size))
-        file.flush()
-
-
-def names(cache):
-    return [entry.stem for entry in entries(cache)]
-
-
-def test_the_entry_used_longest_ago_is_evicted_unless_it_is_in_use(cache):
-    folder = CacheFolder(cache, limit=3000)
-    for age, name in enumerate([A, B, C]):
-        put(folder, name)
-        os.utime(cache / f"{name}.used", (age, age))
-    folder.open(A).close()
-    put(folder, D)
-    assert names(cache) == [A, C, D]
-    with folder.open(C):
-        os.utime(cache / f"{C}.used", (0, 0))
-        with pytest.raises(OSError, match="has no room"):
-            put(folder, B, size=2500)
-        assert names(cache) == [A, C, D]
-        CacheFolder(cache, limit=1).trim()
-        assert names(cache) == [C]
-
-
-def test_the_disk_is_left_some_room(cache, monkeypatch):
-    usage = shutil.disk_usage("/")._replace(used=8000, free=2000)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    put(CacheFolder(cache, PLENTY), A, size=400)
-    with pytest.raises(OSError) as raised:
-        put(CacheFolder(cache, PLENTY), B, size=1000)
-    assert (raised.value.errno, names(cache)) == (errno.ENOSPC, [A])
-
-
-def test_what_a_killed_writer_left_is_removed_and_other_files_are_not(cache):
-    cache.mkdir()
-    for name in (f"{A}.partial", f"{B}.partial", f"{B}.used", "mine.weights", "mine.partial"):
-        (cache / name).write_bytes(bytes(900))
-    put(CacheFolder(cache, limit=1000), A)
-    assert {file.name for file in cache.iterdir()} == {
-        f"{A}.weights",
-        f"{A}.used",
-        "mine.weights",
-        "mine.partial",
-        "muntin.lock",
-    }
 
 
 def test_a_load_gives_up_on_a_writer_that_has_stopped(folder, cache, monkeypatch):

@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from threading import Thread
 from typing import BinaryIO
 
 from workers.kernels.disk_cache import cache_root
@@ -106,6 +107,7 @@ class CacheFolder:
             except BaseException:
                 partial.unlink(missing_ok=True)
                 raise
+            Thread(target=_sync_or_empty, args=(os.dup(file.fileno()),), name="weight cache", daemon=True).start()
 
     def wait_for_writer(self, name: str, written: Callable[[float], None]) -> None:
         """Return once nobody is writing the entry. `written` is told the share that is done so far."""
@@ -175,6 +177,20 @@ class CacheFolder:
 
     def _partial(self, name: str) -> Path:
         return self.path / f"{name}.partial"
+
+
+def _sync_or_empty(descriptor: int) -> None:
+    """Wait for a file to reach the disk. If it does not, empty it, which those who have mapped it notice.
+
+    Some file systems tell only now that they are full, and would give zeros once the pages had left memory.
+    """
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        with suppress(OSError):
+            os.ftruncate(descriptor, 0)
+    finally:
+        os.close(descriptor)
 
 
 def _try_lock(file: BinaryIO, operation: int) -> bool:
