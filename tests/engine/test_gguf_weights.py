@@ -120,13 +120,10 @@ def smollm(tmp_path_factory):
     shutil.rmtree(root)
 
 
-@pytest.mark.parametrize(
-    ("recipe", "back_end", "tp_size"),
-    sampled(
-        [(recipe, back_end, size) for recipe in ("Q4_0", "Q4_K_M") for back_end in BACK_ENDS for size in (1, 2)],
-        always=[("Q4_K_M", "cpu", 1)],
-    ),
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("tp_size", [1, 2])
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+@pytest.mark.parametrize("recipe", ["Q4_0", "Q4_K_M"])
 def test_smollm_from_llama_cpps_quantiser_matches_transformers(smollm, tmp_path, recipe, back_end, tp_size):
     file = tmp_path / "model.gguf"
     file.symlink_to(smollm(recipe))
