@@ -68,8 +68,8 @@ class RecordedGraph(TorchDispatchMode):
 def recorded_graphs():
     """An engine that starts meanwhile captures its graphs as it would on a GPU."""
 
-    def start_and_capture(graphs, *arguments):
-        start(graphs, *arguments)
+    def start_and_capture(graphs, *arguments, **keywords):
+        start(graphs, *arguments, **keywords)
         graphs._capture()
 
     start = StepGraphs.__init__

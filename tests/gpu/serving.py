@@ -65,10 +65,14 @@ def check_across_a_rebuild(engine, folder):
     assert again.cached_tokens >= longest - engine.cache.page_size
 
 
-def check_against_its_twin(packed, plain, tp_size=1):
-    """A quantised checkpoint gives the log-probabilities that transformers gives for its dequantised weights."""
-    with on_triton(packed, tp_size=tp_size, max_running_requests=1, max_prefill_length=16) as engine:
+def check_against_its_twin(packed, plain, **options):
+    """A quantised checkpoint gives the log-probabilities that transformers gives for its dequantised weights.
+
+    Return what the weight cache did.
+    """
+    with on_triton(packed, max_running_requests=1, max_prefill_length=16, **options) as engine:
         generate_and_check(engine, plain, [tokens(12, seed=0)], 2)
+        return engine.weight_cache
 
 
 def check_accuracy(folder, dtype):

@@ -21,17 +21,26 @@ from workers.kernels.gpu.needs import MAX_SPLIT_K_FLOATS
 from workers.kernels.gpu.weights import Segment
 from workers.kernels.interface import Expert
 from workers.model.tensors import Linear
+from workers.status import CacheOutcome
 
 GPUS = torch.cuda.device_count()
 with_graphs = nullcontext if GPUS else recorded_graphs
 
 
-@pytest.mark.parametrize(("name", "tp_size"), sampled(product(QUANTISED, [1, 2]), [("ministral3_fp8", 1)]))
+@pytest.mark.parametrize(("name", "tp_size"), sampled(product(QUANTISED, [1, 2]), []))
 def test_a_quantised_checkpoint_matches_its_dequantised_twin(tiny, tmp_path, name, tp_size):
     if 0 < GPUS < tp_size:
         pytest.skip("needs two GPUs, or none")
     with with_graphs() if tp_size == 1 else nullcontext():
         check_against_its_twin(*write_quantised(name, tiny, tmp_path), tp_size=tp_size)
+
+
+@pytest.mark.slow
+def test_packed_weights_return_from_the_weight_cache(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("MUNTIN_WEIGHT_CACHE_DIR", str(tmp_path / "cache"))
+    folders = write_quantised("gptq_desc_act", tiny, tmp_path)
+    outcomes = [check_against_its_twin(*folders, weight_cache_bytes=1 << 30) for _ in range(2)]
+    assert outcomes == [CacheOutcome.MISS, CacheOutcome.HIT]
 
 
 def test_a_graph_can_look_up_a_packed_embedding():
