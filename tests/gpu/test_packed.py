@@ -12,7 +12,7 @@ from tests.gpu.matrix_cases import FORMATS, MATRIX_CASES
 from tests.gpu.recording import recorded_graphs
 from tests.gpu.rig import Rig, check
 from tests.gpu.serving import check_against_its_twin
-from tests.support.cases import sampled
+from tests.support.gguf_files import write_dequantised, write_gguf, write_tiny_checkpoint
 from tests.support.quantised import QUANTISED, write_quantised
 from tests.support.random_weights import bytes_in, random_packed
 from workers.kernels.gpu import matmul
@@ -27,12 +27,28 @@ GPUS = torch.cuda.device_count()
 with_graphs = nullcontext if GPUS else recorded_graphs
 
 
-@pytest.mark.parametrize(("name", "tp_size"), sampled(product(QUANTISED, [1, 2]), []))
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "tp_size"), list(product(QUANTISED, [1, 2])))
 def test_a_quantised_checkpoint_matches_its_dequantised_twin(tiny, tmp_path, name, tp_size):
     if 0 < GPUS < tp_size:
         pytest.skip("needs two GPUs, or none")
     with with_graphs() if tp_size == 1 else nullcontext():
         check_against_its_twin(*write_quantised(name, tiny, tmp_path), tp_size=tp_size)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tp_size", [1, 2])
+def test_a_gguf_file_of_mixed_types_matches_its_dequantised_weights(tmp_path, tp_size):
+    def type_of(name):
+        by_part = {"norm": "F32", "bias": "F32", "rope": "F32", "embd": "Q6_K", "attn_v": "Q6_K", "gate": "IQ4_XS"}
+        return next((chosen for part, chosen in by_part.items() if part in name), "Q4_K")
+
+    if 0 < GPUS < tp_size:
+        pytest.skip("needs two GPUs, or none")
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "num_key_value_heads": 2}
+    folder = write_tiny_checkpoint("llama", tmp_path / "model", **sizes)
+    file = write_gguf(folder, tmp_path / "model.gguf", type_of)
+    check_against_its_twin(file, write_dequantised(folder, file, tmp_path / "plain"), tp_size=tp_size)
 
 
 @pytest.mark.slow
