@@ -20,7 +20,7 @@ from workers.model.gguf.checkpoint import gguf_names_in, is_gguf_file, missing_s
 from workers.model.gguf.names import choose_model, is_gguf_name, models_among, split_names
 from workers.model.gguf.settings import chat_template
 from workers.model.gguf.vocabulary import check_tokenizer
-from workers.model.tensor_matching import match_tensors
+from workers.model.tensor_matching import match_tensors, with_stored_formats
 from workers.model.tokenizer_files import SETTINGS_FILES, check_vocabulary, has_chat_template, vocabulary_files
 
 T = TypeVar("T")
@@ -120,8 +120,9 @@ class ModelSource:
         if not self.commit or all((self.path / name).is_file() for name in self.weight_files):
             return self.fetch()
         tensors = Snapshot(self.location, self.commit).read_headers(self.weight_files)
-        match_tensors(tensors, self.description, where=self.location)
-        return self
+        description = with_stored_formats(tensors, self.description)
+        match_tensors(tensors, description, where=self.location)
+        return replace(self, description=description)
 
     def _download(self, names: tuple[str, ...]) -> Path:
         """Download some of the model's files, and those of a tokenizer from elsewhere. Return `path`."""

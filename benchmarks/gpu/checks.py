@@ -43,6 +43,7 @@ def jobs() -> Iterator[Job]:
         yield engine(f"{family} across a rebuild", _across_a_rebuild, family, tp_size=1)
     for family in ("llama", "gpt_oss", "deepseek_v4") if torch.cuda.device_count() > 1 else ():
         yield engine(f"{family} on two cards", _across_a_rebuild, family, tp_size=2)
+    yield engine("FP8 KV cache", serving.check_the_fp8_cache, "gemma3")
     for name in QUANTISED:
         yield Job(f"check engine quantised {name}", partial(_against_its_twin, name))
     for dtype in reversed(dtypes):

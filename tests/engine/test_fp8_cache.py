@@ -39,12 +39,19 @@ def test_in_bfloat16_it_stays_near_the_plain_cache(tiny):
     assert 0 < (scores(kv_cache_dtype=FP8) - scores()).abs().mean() < 0.15
 
 
-def test_it_takes_half_the_bytes_and_is_refused_where_the_model_compresses(tiny):
-    model = describe(tiny("gemma3"))
-    halves = [size // 2 for size in page_cost(model, 1, 16, DType.BFLOAT16).page_bytes]
-    assert list(page_cost(model, 1, 16, DType.FLOAT8).page_bytes) == halves
-    with pytest.raises(ModelError, match="kv_cache_dtype is fp8; it must be auto"):
-        page_cost(describe(tiny("deepseek_v4")), 1, 128, DType.FLOAT8)
+def test_it_takes_half_the_bytes_and_a_scale_for_each_key(tiny):
+    model = describe(tiny("gemma3"))  # One layer of full attention and two with a window, each with a KV head of 32.
+    assert page_cost(model, 1, 16, DType.BFLOAT16).page_bytes == (16 * 128, 2 * 16 * 128)
+    assert page_cost(model, 1, 16, DType.FLOAT8).page_bytes == (16 * 68, 2 * 16 * 68)
+
+
+@pytest.mark.parametrize(
+    ("name", "page_size", "message"),
+    [("deepseek_v4", 128, "kv_cache_dtype is fp8; it must be auto"), ("llama", 6, "page_size is 6; .* kv_cache_dtype")],
+)
+def test_what_cannot_work_is_refused_by_name(tiny, name, page_size, message):
+    with pytest.raises(ModelError, match=message):
+        page_cost(describe(tiny(name)), 1, page_size, DType.FLOAT8)
 
 
 def test_the_cpu_rounds_every_bfloat16_as_torch_does():

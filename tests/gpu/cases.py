@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from kvcache.dtype import DType
 from kvcache.layout import FULL_POOL, Entry
 from tests.gpu.matrix_cases import CLAMPED, MATRIX_CASES
 from workers.kernels.hyper_connections import ReadStreams, WeighStreams, WriteStreams
@@ -20,7 +21,7 @@ from workers.kernels.packing import Weights
 from workers.kernels.router import ChooseExperts
 from workers.messages import Sampling
 from workers.model.description import Activation, ActivationKind, ScoringFunction
-from workers.model.sharding import WINDOW_POOL, HeadShard
+from workers.model.sharding import WINDOW_POOL, HeadShard, kv_entry
 
 STEPS = [(141, 3, 0), (21, 1, 1), (1, 1, 1), (1, 0, 0)]
 """Rows by request: more than a tile, a padded prefill beside decode, and decode with and without padding."""
@@ -83,6 +84,28 @@ def attention(rig, head_dim, heads=range(4), group_size=2, window=None, page_siz
         return attended + kernels.attend(kernels.look_up(queries), replace(layer, writes=False)) if extras else attended
 
     return rig.run(forward, len(heads) * head_dim, STEPS)
+
+
+def attention_in_fp8(rig, head_dim, page_size=16):
+    """The inputs are not rotated, so both back ends round the same numbers. Some are subnormal, and some too large."""
+    entry = kv_entry(FULL_POOL, kv_heads=2, head_dim=head_dim, dtype=DType.FLOAT8)
+    kernels = rig.start(entry, page_size=page_size, cache_dtype=DType.FLOAT8)
+    layer = AttentionLayer(
+        heads=HeadShard(range(4), range(2), 2),
+        head_dim=head_dim,
+        scale=head_dim**-0.5,
+        window=None,
+        region=rig.layout.region(1),
+        is_cached_in_fp8=True,
+    )
+    qkv = rig.inputs(8, head_dim).unflatten(1, (8, head_dim))
+    qkv[:, 4:6, 3] = 7.0  # the keys' scale is then a power of two, which leaves no doubt about ties
+    qkv[:, 4:6].clamp_(-7, 7)
+    qkv[::2, 4] /= 4
+    qkv[:, 6, 1] /= 128
+    qkv[::9, 7, 0] = 1000
+    qkv[130, 4:6, 0] = torch.nan
+    return rig.run(lambda: kernels.attend(kernels.look_up(qkv.flatten(1)), layer), 4 * head_dim, STEPS)
 
 
 class IndexerShape(NamedTuple):
@@ -244,6 +267,8 @@ CASES = {
     "attention-128-wide-group": partial(attention, head_dim=128, heads=range(18), group_size=18),
     "attention-256-window": partial(attention, head_dim=256, heads=range(2), window=40),
     "attention-512-extras": partial(attention, head_dim=512, heads=range(2), extras=True),
+    "attention-fp8-128": partial(attention_in_fp8, head_dim=128),
+    "attention-fp8-80": partial(attention_in_fp8, head_dim=80, page_size=24),
     "compressed-window-only": partial(compressed_attention, steps=_SHORT),
     "compressed-16": partial(compressed_attention, rate=16, steps=_SHORT),
     "compressed-4-indexed": partial(

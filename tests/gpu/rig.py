@@ -65,10 +65,10 @@ class Rig:
         self._chip = chip or Chip.of(self.device)
         self.generator = torch.Generator().manual_seed(0)
 
-    def start(self, *entries, window=None, page_size=16):
+    def start(self, *entries, window=None, page_size=16, cache_dtype=None):
         """Start a back end for a layer that stores `entries`. Pages lie in many slabs, out of order, and hold NaN."""
         before = LayerCache(tuple(Entry(pool, (16,)) for pool in POOLS))
-        self.layout = layout_of([before, LayerCache(entries)], self.dtype, window, page_size)
+        self.layout = layout_of([before, LayerCache(entries)], cache_dtype or self.dtype, window, page_size)
         pages = REQUESTS * pages_for(MAX_LENGTH, page_size)
         with patch("kvcache.slabs.slab_pages", return_value=5):
             self.storage = storage_of(self.layout, pages, self.device)

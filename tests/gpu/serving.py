@@ -1,11 +1,12 @@
 """A whole engine on the Triton back end. Needs no pytest, since the GPU benchmark uses it."""
 
 from contextlib import contextmanager
+from functools import partial
 from unittest.mock import patch
 
 import torch
 
-from tests.support import oracle
+from tests.support import fp8_cache, oracle
 from tests.support.engines import generate, generate_and_check, rebuild, running
 from tests.support.models import tokens
 from workers.engine.sampler import PendingSamples
@@ -63,6 +64,10 @@ def check_across_a_rebuild(engine, folder):
         oracle.check(folder, request.prompt, output.tokens, reported, sampling.temperature, sampling.seed)
     (again,) = generate_and_check(engine, folder, [requests[0].prompt], 2)
     assert again.cached_tokens >= longest - engine.cache.page_size
+
+
+def check_the_fp8_cache(folder):
+    fp8_cache.check_hits_rebuilds_and_the_tier(partial(on_triton, folder), folder, length=50)
 
 
 def check_against_its_twin(packed, plain, **options):

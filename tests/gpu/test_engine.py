@@ -12,7 +12,13 @@ pytest.importorskip("triton")
 
 from tests.gpu.recording import RecordedGraph, recorded_graphs
 from tests.gpu.rig import dtypes
-from tests.gpu.serving import check_accuracy, check_across_a_rebuild, check_that_only_the_fetch_waits, on_triton
+from tests.gpu.serving import (
+    check_accuracy,
+    check_across_a_rebuild,
+    check_that_only_the_fetch_waits,
+    check_the_fp8_cache,
+    on_triton,
+)
 from tests.support.cases import sampled
 from tests.support.engines import generate, generate_and_check
 from tests.support.models import TINY, tokens
@@ -28,6 +34,12 @@ with_graphs = nullcontext if GPUS else recorded_graphs
 def test_a_family_matches_transformers_across_a_rebuild(tiny, family):
     with with_graphs(), on_triton(tiny(family)) as engine:
         check_across_a_rebuild(engine, tiny(family))
+
+
+@pytest.mark.slow
+def test_an_fp8_cache_matches_transformers_through_hits_a_rebuild_and_the_host_tier(tiny):
+    with with_graphs():
+        check_the_fp8_cache(tiny("gemma3"))
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ ALWAYS = [
     ("attention-32-uneven-shard", "float16"),
     ("attention-32-overflow", "float16"),
     ("attention-64-window-extras", "bfloat16"),
+    ("attention-fp8-80", "float16"),
     ("compressed-4-indexed", "float32"),
     *((f"dense-{name}", "float16") for name in ("Q8_0", "Q4_1", "Q5_0", "Q6_K", "fp8-rows", "awq", "int4-96")),
     ("dense-mixed-parts", "float16"),

@@ -1,6 +1,7 @@
 """Judges an engine with an FP8 KV cache by transformers, whose keys and values are rounded by torch."""
 
 import os
+import warnings
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -17,8 +18,11 @@ FP8 = "float8_e4m3fn"
 
 class _RoundingCache(DynamicCache):
     def update(self, keys, values, *arguments, **options):
-        rounded = (each.clamp(-448, 448).to(torch.float8_e4m3fn).float() for each in (keys, values))
-        return super().update(*rounded, *arguments, **options)
+        def rounded(numbers):
+            return numbers.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+
+        scales = keys.abs().amax(dim=-1, keepdim=True) / 448
+        return super().update(rounded(keys / scales) * scales, rounded(values), *arguments, **options)
 
 
 @cache
@@ -28,7 +32,7 @@ def _model(folder):
 
 def check(folder, prompt, reply, reported):
     """The scores are far nearer to those with rounding than to those without. A tie may round either way."""
-    with torch.no_grad():
+    with torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):  # The new name is recent.
         ids = torch.tensor([prompt + reply[:-1]])
         logits = _model(folder)(ids, past_key_values=_RoundingCache(), logits_to_keep=len(reply)).logits[0]
     rounded, plain = (

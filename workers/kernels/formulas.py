@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from workers.kernels.interface import NormWeights, PenalisedRow
+from workers.model.sharding import KEY_SCALE_BYTES
 
 
 def normed(rows: torch.Tensor, norm: NormWeights | None) -> torch.Tensor:
@@ -17,11 +18,19 @@ def normed(rows: torch.Tensor, norm: NormWeights | None) -> torch.Tensor:
     return functional.layer_norm(rows, norm.weight.shape, norm.weight, norm.bias, norm.epsilon)
 
 
-def as_cached(entries: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Round keys and values to the KV cache's type. FP8 has no infinity, so what is too large becomes its largest."""
-    if dtype == torch.float8_e4m3fn:
-        entries = entries.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
-    return entries.to(dtype)
+def to_fp8_entries(keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Return each head's key, value and key scale side by side. FP8 has no infinity, so a value is clamped."""
+    fp8 = torch.finfo(torch.float8_e4m3fn)
+    scales = keys.abs().amax(dim=-1, keepdim=True).clamp(min=2.0**-100) / fp8.max
+    codes = torch.cat([keys / scales, values], dim=-1).clamp(fp8.min, fp8.max).to(torch.float8_e4m3fn)
+    return torch.cat([codes, scales.view(codes.dtype)], dim=-1)
+
+
+def from_fp8_entries(entries: torch.Tensor) -> torch.Tensor:
+    """Return each head's key and value side by side, in float32."""
+    keys, values = entries[..., :-KEY_SCALE_BYTES].float().chunk(2, dim=-1)
+    scales = entries[..., -KEY_SCALE_BYTES:].flatten().clone().view(torch.float32)
+    return torch.cat([keys * scales.view(*keys.shape[:-1], 1), values], dim=-1)
 
 
 def softmax_with_sinks(scores: torch.Tensor, visible: torch.Tensor, sinks: torch.Tensor | None) -> torch.Tensor:

@@ -124,7 +124,7 @@ class Kernels(Protocol):
     def matrix(self, parts: Sequence[AnyWeights], gate: AnyWeights | None = None) -> Matrix:
         """Keep a copy of a matrix that has the outputs of all `parts`, one after another. Quantised ones stay packed.
 
-        The parts and the gate may all differ in format. With a gate there is one part, and `linear` needs an activation.
+        The parts and the gate may differ in format. With a gate there is one part, and `linear` needs an activation.
         The result is plain data, in dataclasses, tuples and tensors, so that the weight cache can store it.
         """
 

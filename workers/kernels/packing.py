@@ -3,7 +3,7 @@
 `workers.model.quantisation` gives the formula. The codes of a unit, which is 32 inputs, fill `4 * bits` bytes:
 
 - With 8 bits, byte i is the code of input i.
-- With fewer, the first 16 bytes hold the low 4 bits: byte i has those of input i below, and those of input i + 16 above.
+- With fewer, the first 16 bytes hold the low 4 bits: byte i has those of input i below, and of input i + 16 above.
 - With 5 bits, the fifth bit of input i is bit i // 4 of byte 16 + i % 4.
 - With 6 bits, the top two bits of input i begin at bit 2 * (i // 4 % 4) of byte 16 + 4 * (i // 16) + i % 4.
 
@@ -70,10 +70,10 @@ def pack_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:
     """Pack [outputs, inputs] of uint8, with a code in each. A partial unit at the end is filled with code 0."""
     if padding := -codes.shape[1] % UNIT:
         codes = torch.nn.functional.pad(codes, (0, padding))
-    units = codes.unflatten(1, (-1, UNIT))
+    units: torch.Tensor = codes.unflatten(1, (-1, UNIT))
     if bits == 8:
         return units
-    low = units[..., :16] & 15 | units[..., 16:] << 4
+    low: torch.Tensor = units[..., :16] & 15 | units[..., 16:] << 4
     if bits == 4:
         return low
     extra = bits - 4

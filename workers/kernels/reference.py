@@ -14,7 +14,7 @@ from kvcache.slabs import KVStorage
 from workers.batch import Batch
 from workers.distributed.collectives import ProcessGroup
 from workers.kernels import compressed
-from workers.kernels.formulas import as_cached, normed, penalise, softmax_with_sinks
+from workers.kernels.formulas import from_fp8_entries, normed, penalise, softmax_with_sinks, to_fp8_entries
 from workers.kernels.host_batch import HostBatch, HostPageTables
 from workers.kernels.interface import (
     AttentionLayer,
@@ -180,10 +180,11 @@ class ReferenceKernels:
         batch = self._batch
         page_size = self._storage.layout.page_size
         keys = self._apply_rope(normed(keys, layer.key_norm), layer.key_cos_sin)
-        entries = torch.stack([keys, normed(values, layer.value_norm)], dim=1)  # [rows, 2, kv heads, head_dim]
+        values = normed(values, layer.value_norm)
+        entries = to_fp8_entries(keys, values) if layer.is_cached_in_fp8 else torch.cat([keys, values], dim=2)
         pages = batch.pages[layer.region.pool, batch.table_starts + batch.positions // page_size]
         slabs = self._storage.pools[layer.region.pool]
-        slabs.write(pages, layer.region, batch.positions % page_size, as_cached(entries, slabs.dtype))
+        slabs.write(pages, layer.region, batch.positions % page_size, entries.to(slabs.dtype))
 
     def _apply_rope(self, heads: torch.Tensor, cos_sin: torch.Tensor | None) -> torch.Tensor:
         """Apply RoPE, pairing each element of a head's first half with the same one of its second half."""
@@ -206,8 +207,10 @@ class ReferenceKernels:
         first = max(0, start - window + 1)
         pages = batch.pages[layer.region.pool, table + first // page_size : table + (stop - 1) // page_size + 1]
         stored = self._storage.pools[layer.region.pool].read(pages, layer.region)
-        entries = stored.view(-1, 2, len(layer.heads.kv_heads), layer.head_dim)[first % page_size :][: stop - first]
-        entries = entries.float()
+        stored = stored.view(len(pages) * page_size, len(layer.heads.kv_heads), -1)[first % page_size :][: stop - first]
+        entries = (
+            from_fp8_entries(stored) if layer.is_cached_in_fp8 else stored.float()
+        )  # [entries, kv heads, key and value]
         key_positions = torch.arange(first, stop, device=self._device)
         query_positions = key_positions[start - first :, None]
         visible = (key_positions <= query_positions) & (key_positions > query_positions - window)
@@ -216,10 +219,10 @@ class ReferenceKernels:
         entries = entries.nan_to_num(0, 0, 0)
         attended = torch.empty_like(queries)
         kv_head_of = layer.heads.kv_head_of()
-        for kv_head in range(entries.shape[2]):
+        for kv_head in range(entries.shape[1]):
             # With GQA, several query heads share this KV head.
             heads = slice(bisect_left(kv_head_of, kv_head), bisect_right(kv_head_of, kv_head))
-            keys, values = entries[:, :, kv_head].unbind(1)
+            keys, values = entries[:, kv_head].chunk(2, dim=1)
             scores = queries[:, heads] @ keys.T * layer.scale  # [queries, heads, entries]
             if layer.soft_cap:
                 scores = (scores / layer.soft_cap).tanh() * layer.soft_cap

@@ -24,6 +24,12 @@ from workers.model.tensors import Linear
 WINDOW_POOL = 1
 """The index of the sliding-window pool, in a model that has such layers."""
 
+KEY_SCALE_BYTES = 4
+"""In FP8, each key has a float32 scale that makes its largest element the largest code.
+
+That element is then exact. It is often an outlier, whose rounding would do a third of all the harm.
+"""
+
 
 @dataclass(frozen=True)
 class HeadShard:
@@ -84,6 +90,8 @@ class Shard:
             )
         if dtype is DType.FLOAT8 and any(isinstance(layer.attention, CompressedAttention) for layer in model.layers):
             raise ModelError("kv_cache_dtype is fp8; it must be auto, since this model compresses its KV cache itself")
+        if dtype is DType.FLOAT8 and page_size % 4:  # Pages must begin on 16 bytes.
+            raise ModelError(f"page_size is {page_size}; it must be a multiple of 4, since kv_cache_dtype is fp8")
         layers = tuple(self._layer_cache(layer.attention, page_size, dtype) for layer in model.layers)
         return CacheLayout(pools=_cache_pools(model, dtype), layers=layers, page_size=page_size)
 
@@ -94,8 +102,7 @@ class Shard:
         if attention.kv_source_layer is not None:
             return LayerCache(reads=attention.kv_source_layer)
         pool = WINDOW_POOL if attention.window else FULL_POOL
-        keys_and_values = Entry(pool, (2, kv_heads, attention.head_dim))
-        return LayerCache((keys_and_values,))
+        return LayerCache((kv_entry(pool, kv_heads=kv_heads, head_dim=attention.head_dim, dtype=dtype),))
 
     def _layer(self, layer: Layer) -> Layer:
         attention = layer.attention
@@ -165,6 +172,11 @@ class Shard:
                 f"tensor_parallel_size is {self.tp_size}; it must be from 1 to {count}, the model's number of {things}"
             )
         return self.of(count)
+
+
+def kv_entry(pool: int, kv_heads: int, head_dim: int, dtype: DType) -> Entry:
+    """Return what attention stores of a token: a key and a value for each KV head, and in FP8 the key's scale."""
+    return Entry(pool, (kv_heads, 2 * head_dim + (KEY_SCALE_BYTES if dtype is DType.FLOAT8 else 0)))
 
 
 def _compressed_layer_cache(attention: CompressedAttention, page_size: int, dtype: DType) -> LayerCache:

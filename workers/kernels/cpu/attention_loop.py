@@ -18,6 +18,7 @@ from workers.kernels.cpu.simd import (
     elements,
     exp,
     exp2,
+    floats,
     integers,
     keep_lanes,
     load,
@@ -57,6 +58,7 @@ class Task(NamedTuple):
     blocks: Pointer  # [LISTED_BLOCKS]: the address of each block of the present chunk
     next_blocks: Pointer  # the same for the chunk that this thread is likely to read next
     widened: Pointer  # [CHUNK_BLOCKS] blocks: an FP8 cache's present chunk, in the model's dtype
+    key_scales: Pointer  # [CHUNK]: those of that chunk
     scores: Pointer  # [ROWS, CHUNK]
     weights: Pointer  # [ROWS, CHUNK]
     sums: Pointer  # [ROWS, head_dim]
@@ -183,6 +185,8 @@ def _widen_chunk(task: Task, block_count: int, head_dim: int) -> None:
         source = task.blocks[block]
         ahead = task.blocks[block + 2] if block + 2 < block_count else task.next_blocks[block + 2 - block_count]
         target = task.widened + block * size
+        store(task.key_scales + block * BLOCK, load(floats(source + size)))
+        prefetch(ahead + size)
         for line in range(0, size, 4 * LANES):
             prefetch(ahead + line)
             for i in range(line, line + 4 * LANES, LANES):
@@ -225,6 +229,8 @@ def attend_over(
                 stop = position + 1 - chunk_start * BLOCK  # the causal mask
                 scores = task.scores + r * CHUNK
                 state = task.states + (base + r) * state_size
+                for i in range(0, block_count * BLOCK if op.element_bytes == 1 else 0, LANES):
+                    store(scores + i, load(scores + i) * load(task.key_scales + i))
                 if op.soft_cap:
                     _soft_cap(scores, block_count, op.soft_cap * LOG2_E)
                 _online_softmax(

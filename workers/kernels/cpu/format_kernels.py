@@ -140,7 +140,7 @@ def _multiply_packed(zeros: Tile, kind: Format, panel: _Panel, inputs: int, stri
         store_tile(tile, sums + column, COLUMNS)
 
 
-class _Slice(NamedTuple):
+class _WidenedSlice(NamedTuple):
     """Some units of a panel, and where they lie unpacked."""
 
     panel: _Panel
@@ -151,7 +151,7 @@ class _Slice(NamedTuple):
 
 @by_heights(lowest=INTEGER_ROWS // 2, highest=INTEGER_ROWS)
 def _multiply_widened(
-    zeros: Tile, kind: Format, weights: _Slice, index: int, inputs: int, stride: int, sums: Pointer
+    zeros: Tile, kind: Format, weights: _WidenedSlice, index: int, inputs: int, stride: int, sums: Pointer
 ) -> None:
     """Multiply tile number `index` by a slice, and add that to the `sums` of the slices before it."""
     for column in range(0, COLUMNS, tile_columns(zeros)):
@@ -176,7 +176,7 @@ def multiply_integers(kind: Format, op: Instruction, index: int, first_row: int,
     slices = -(-panel.units // INTEGER_SLICE_UNITS)
     tiles = -(-rows // INTEGER_ROWS)
     for number in range(slices):
-        weights = _Slice(panel, panel.units * number // slices, panel.units * (number + 1) // slices, unpacked)
+        weights = _WidenedSlice(panel, panel.units * number // slices, panel.units * (number + 1) // slices, unpacked)
         for unit in range(weights.start, weights.stop):
             target = unpacked + (unit - weights.start) * 2 * WIDE_HALF_BYTES
             widen_unit(kind, _find_unit(kind, panel, unit, half=0), target)

@@ -22,7 +22,7 @@ SHRINKAGE = 256.0
 """In a float16's places, a code's bits give its value divided by this, subnormals included."""
 
 _SHORTS = ir.VectorType(I16, LANES)
-_LARGEST = 448.0
+LARGEST = 448.0
 _SMALLEST_NORMAL = 2.0**-6
 _NAN = 0x7F
 
@@ -50,7 +50,7 @@ def store_fp8(address: types.Type, vector: VectorType) -> Lowering:
     def emit(builder: ir.IRBuilder, address: ir.Value, vector: ir.Value) -> None:
         sign = builder.and_(builder.lshr(builder.bitcast(vector, WORDS), WORDS(24)), WORDS(0x80))
         size = builder.bitcast(builder.and_(builder.bitcast(vector, WORDS), WORDS(0x7FFFFFFF)), FLOATS)
-        size = builder.select(builder.fcmp_ordered("<", size, FLOATS(_LARGEST)), size, FLOATS(_LARGEST))
+        size = builder.select(builder.fcmp_ordered("<", size, FLOATS(LARGEST)), size, FLOATS(LARGEST))
         bits = builder.bitcast(size, WORDS)
         half = builder.add(builder.and_(builder.lshr(bits, WORDS(20)), WORDS(1)), WORDS(0x7FFFF))
         normal = builder.sub(builder.lshr(builder.add(bits, half), WORDS(20)), WORDS(127 - 7 << 3))

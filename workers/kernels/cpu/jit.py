@@ -26,7 +26,7 @@ Compiled = Callable[..., Any]
 # No "nnan" or "ninf": masks are minus infinity, and an overflow must stay visible.
 _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "no_cfunc_wrapper": True}
 
-_ADDRESSED: list[CFunc] = []
+_ADDRESSED: list[object] = []
 """Keeps alive the code whose addresses have been given out."""
 
 
@@ -45,7 +45,8 @@ def entry(function: Compiled) -> Compiled:
 
 def compile_to_address(function: Compiled, *arguments: numba.types.Type) -> int:
     """Compile a function that kernels call through its address, and that has no result. It is cached on disk."""
-    compiled = CFunc(function, (arguments, numba.types.void), locals={}, options=_OPTIONS | {"no_cfunc_wrapper": False})
+    options = _OPTIONS | {"no_cfunc_wrapper": False}
+    compiled: Any = CFunc(function, (arguments, numba.types.void), locals={}, options=options)
     compiled._cache = _EntryCache(function)
     compiled.compile()
     _ADDRESSED.append(compiled)

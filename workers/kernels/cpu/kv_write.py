@@ -2,11 +2,12 @@
 
 A layer's region of a page is a row of blocks: for each 16 positions and each KV head, their keys and then their
 values. Both lie as the operands of a register tile. Keys are [word along the head, position]; values are
-[word along the positions, element of the head]. An FP8 cache has its elements in the same order, with a byte for each.
+[word along the positions, element of the head]. An FP8 cache has its elements in the same order, with a byte for each,
+and then the scales of the 16 keys.
 """
 
+from workers.kernels.cpu import fp8
 from workers.kernels.cpu.attention_plan import BLOCK
-from workers.kernels.cpu.fp8 import store_fp8
 from workers.kernels.cpu.jit import kernel
 from workers.kernels.cpu.rowwise import normalise
 from workers.kernels.cpu.simd import (
@@ -18,13 +19,16 @@ from workers.kernels.cpu.simd import (
     floats,
     integers,
     load,
+    maximum,
     move,
     octets,
     per_word,
+    reduce_max,
     splat,
     store,
 )
 from workers.kernels.cpu.tape import Instruction, StepRecord
+from workers.model.sharding import KEY_SCALE_BYTES
 
 
 @kernel
@@ -33,7 +37,8 @@ def kv_block(op: Instruction, step: StepRecord, row: int, block: int, kv_head: i
     per_page = op.page_size // BLOCK
     page = integers(step.pages)[op.pool * step.page_columns + integers(step.table_starts)[row] + block // per_page]
     region = addresses(op.slabs)[page // op.slab_pages] + page % op.slab_pages * op.page_bytes + op.region
-    return region + (block % per_page * op.kv_heads + kv_head) * 2 * BLOCK * op.head_dim * op.element_bytes
+    entry_bytes = 2 * op.head_dim * op.element_bytes + (KEY_SCALE_BYTES if op.element_bytes == 1 else 0)
+    return region + (block % per_page * op.kv_heads + kv_head) * BLOCK * entry_bytes
 
 
 @kernel
@@ -92,9 +97,14 @@ def write_kv_cache(op: Instruction, step: StepRecord, task: int, scratch: Pointe
             normalise(op.value_weights, bias=0, epsilon=op.value_epsilon, source=value, target=value, width=head_dim)
         slot = (position + row - first_row) % BLOCK
         if op.element_bytes == 1:
+            largest = splat(2.0**-100)
             for i in range(0, head_dim, LANES):
-                store_fp8(rounded + i, load(key + i))
-                store_fp8(rounded + head_dim + i, load(value + i))
+                largest = maximum(maximum(load(key + i), 0.0 - load(key + i)), largest)
+            scale = reduce_max(largest) / fp8.LARGEST
+            store(floats(block + 2 * BLOCK * head_dim) + slot, scale)
+            for i in range(0, head_dim, LANES):
+                fp8.store_fp8(rounded + i, load(key + i) / scale)
+                fp8.store_fp8(rounded + head_dim + i, load(value + i))
             _place_entry(octets(block), slot, octets(rounded), head_dim, pack)
         else:
             for i in range(0, head_dim, LANES):

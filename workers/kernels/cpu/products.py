@@ -99,8 +99,8 @@ class Products:
             rows = self._record(Opcode.REORDER, source=rows, target=reordered, weights=order, **routing)
         if not (panels.packing and self._uses_integers(panels.packing)):
             return rows
-        # The LM head's rounding would go straight into the logits, and adds as much error as any kind of layer's. It has
-        # few rows, so each is multiplied twice: rounded, and then what that left over.
+        # The LM head's rounding would go straight into the logits, and be a quarter of the squared error.
+        # It has few rows, so each is multiplied twice: rounded, and then what that left over.
         remainders = rows.sampled
         form = {
             "raised": raised_by(panels.packing),

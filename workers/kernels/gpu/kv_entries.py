@@ -1,7 +1,7 @@
 """Reads and writes the KV cache's elements, which have the model's dtype or are FP8 (E4M3).
 
 FP8 is converted with integer instructions, so it runs on GPUs that have none for FP8. Attention itself keeps the
-model's dtype.
+model's dtype. In FP8, a layer's keys and values in a page are followed by the keys' scales, as [token, KV head].
 """
 
 import triton
@@ -14,6 +14,21 @@ def cache_pointer(queries: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
     if FP8:
         queries = queries.to(tl.pointer_type(tl.uint8))
     return queries
+
+
+@triton.jit
+def key_scale_pointers(
+    entries: tl.tensor,
+    positions: tl.tensor,
+    kv_head: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Return pointers to the scales of some tokens' keys. `entries` points to their first heads in a layer."""
+    slot = positions % PAGE_SIZE
+    after_entries = entries + (PAGE_SIZE - slot) * (2 * KV_HEADS * HEAD_DIM)
+    return after_entries.to(tl.pointer_type(tl.float32)) + slot * KV_HEADS + kv_head
 
 
 @triton.jit
