@@ -26,11 +26,12 @@ def start(
     name: str,
     edit: Callable[[ModelDescription], ModelDescription] = lambda model: model,
     seats: tuple[Seat, ...] = (Seat(),),
+    kv_cache_dtype: DType = DType.BFLOAT16,
 ) -> Engine:
     """In bfloat16, with the defaults of a CPU device. Further ranks are processes that end with the engine."""
     source = hub.resolve(name, "main")
     model = edit(source.description)
-    cost = page_cost(model, len(seats), 16, DType.BFLOAT16)
+    cost = page_cost(model, len(seats), 16, kv_cache_dtype)
     geometry = solve(Sizing(model.max_length), cost, 4 << 30, DEFAULTS[DeviceKind.CPU])
     spec = EngineSpec(source.fetch_weights(), model, DType.BFLOAT16, geometry, seats)
     rendezvous = Rendezvous()
