@@ -18,7 +18,7 @@ from tests.support import oracle
 from tests.support.cases import sampled
 from tests.support.engines import generate, generate_and_check, rebuild, running
 from tests.support.models import GPT_NEO, SMOLLM, TINY, download, tokens
-from workers.layers.weight_reader import WeightReader
+from workers.layers.safetensors_reader import SafetensorsReader
 from workers.messages import FinishReason, Request
 from workers.model.folder import describe
 from workers.model.sharding import Shard, page_cost, shards
@@ -86,8 +86,10 @@ def test_each_rank_reads_and_stores_only_its_shard(monkeypatch):
         ([4, 5, 6, 7, 8], [1, 2]),
     ]
 
-    read, elements = WeightReader._read, []
-    monkeypatch.setattr(WeightReader, "_read", lambda *args: elements.append((part := read(*args)).numel()) or part)
+    read, elements = SafetensorsReader._read, []
+    monkeypatch.setattr(
+        SafetensorsReader, "_read", lambda *args: elements.append((part := read(*args)).numel()) or part
+    )
     with running(folder, tp_size=2, dtype="bfloat16") as engine:
         assert 0.48 < sum(elements) / 134_515_008 < 0.52
         assert 2 * sum(elements) == pytest.approx(Shard(0, 2).weight_bytes(model, DType.BFLOAT16), rel=0.01)

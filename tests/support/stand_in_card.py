@@ -74,7 +74,7 @@ class StandInCard:
         self._seconds_per_product = self._step_seconds(rows) / (4 * len(kernels._spec.model.layers) + 1)
         self.steps["eager"] += 1
         self._launch(0)
-        return torch.empty(rows, embedding.matrix.shape[1])
+        return torch.empty(rows, kernels._spec.model.hidden)
 
     def _linear(self, rows, matrix, bias):
         self._launch(self._seconds_per_product)

@@ -21,8 +21,10 @@ from workers.kernels.cpu.simd import (
     load,
     maximum,
     move,
+    move_several,
     octets,
     per_word,
+    prefetch,
     reduce_max,
     splat,
     store,
@@ -62,12 +64,11 @@ def norm_and_rope(op: Instruction, step: StepRecord, row: int, head: int, target
 
 
 @kernel
-def _place_entry(block: Pointer, slot: int, entry: Pointer, head_dim: int, pack: int) -> None:
-    """Copy `entry`, which is a key and then a value, to one position of a block. A word holds `pack` elements."""
-    keys = block + slot * pack
-    for word in range(0, head_dim, pack):
-        for i in range(pack):
-            move(keys + (word * BLOCK + i), entry + (word + i))
+def _place_entry(block: Pointer, slot: int, entry: Pointer, head_dim: int, example: Pointer) -> None:
+    """Copy `entry`, which is a key and then a value, to one position of a block."""
+    pack = per_word(example)
+    for i in range(0, head_dim, pack):
+        move_several(block + (i * BLOCK + slot * pack), entry + i, example)
     values = block + ((BLOCK + slot - slot % pack) * head_dim + slot % pack)
     for i in range(head_dim):
         move(values + i * pack, entry + (head_dim + i))
@@ -80,7 +81,6 @@ def write_kv_cache(op: Instruction, step: StepRecord, task: int, scratch: Pointe
     kv_head = task // step.span_count
     first_row = addresses(step.spans)[span]
     head_dim = op.head_dim
-    pack = per_word(scratch)
     position = integers(step.positions)[first_row]
     block = kv_block(op, step, row=first_row, block=position // BLOCK, kv_head=kv_head)
     if position % BLOCK == 0:  # Unwritten values get weight 0, which would not hide a NaN left by an earlier request.
@@ -88,6 +88,8 @@ def write_kv_cache(op: Instruction, step: StepRecord, task: int, scratch: Pointe
         for i in range(size, 2 * size, 4 * LANES):
             store(floats(block + i), splat(0.0))
 
+    for line in range(0, BLOCK * head_dim * op.element_bytes, 4 * LANES):  # A key has a word in each of these lines.
+        prefetch(block + line)
     key = floats(address_of(scratch))
     rounded = address_of(key + head_dim)  # the key and then the value, in the cache's dtype
     for row in range(first_row, addresses(step.spans)[span + 1]):
@@ -105,9 +107,9 @@ def write_kv_cache(op: Instruction, step: StepRecord, task: int, scratch: Pointe
             for i in range(0, head_dim, LANES):
                 fp8.store_fp8(rounded + i, load(key + i) / scale)
                 fp8.store_fp8(rounded + head_dim + i, load(value + i))
-            _place_entry(octets(block), slot, octets(rounded), head_dim, pack)
+            _place_entry(octets(block), slot, octets(rounded), head_dim, scratch)
         else:
             for i in range(0, head_dim, LANES):
                 store(elements(rounded, scratch) + i, load(key + i))
                 store(elements(rounded, scratch) + (head_dim + i), load(value + i))
-            _place_entry(elements(block, scratch), slot, elements(rounded, scratch), head_dim, pack)
+            _place_entry(elements(block, scratch), slot, elements(rounded, scratch), head_dim, scratch)

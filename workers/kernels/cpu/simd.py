@@ -251,6 +251,13 @@ def move(target: PointerType, source: PointerType) -> Lowering:
 
 
 @primitive
+def move_several(target: PointerType, source: PointerType, example: PointerType) -> Lowering:
+    """Copy as many elements as a word holds of `example`."""
+    bits = ir.IntType(source.element.bitwidth * 32 // example.element.bitwidth)
+    return types.void, lambda builder, target, source, _: write(builder, target, read(builder, source, bits))
+
+
+@primitive
 def load(pointer: PointerType) -> Lowering:
     """Read a vector."""
     return VECTOR, lambda builder, address: _read_floats(builder, pointer, address, FLOATS)
