@@ -84,6 +84,21 @@ class ModelSource:
         """Where this node has the tokenizer that the `tokenizer` key names, or None if the model's own applies."""
         return self.tokenizer.path if self.tokenizer else None
 
+    @property
+    def local_paths(self) -> list[Path]:
+        """The model's and the tokenizer's paths, where no commit fixes what they hold."""
+        return [each.path for each in (self, self.tokenizer) if each and not each.commit]
+
+    def local_version(self) -> tuple[object, ...]:
+        """Return a value that changes when any file at `local_paths` is replaced or written to."""
+        versions = []
+        for path in self.local_paths:
+            for file in sorted(path.iterdir()) if path.is_dir() else [path]:
+                with suppress(OSError):
+                    status = file.stat()
+                    versions.append((file.name, status.st_ino, status.st_ctime_ns))
+        return tuple(versions)
+
     def download_progress(self) -> tuple[int, int] | None:
         """Return how many bytes of the weights this node has, and how many there are. None for local files."""
         if not (self.commit and self.weight_blobs):

@@ -16,6 +16,7 @@ from cluster.serving.messages import Chat, ContextOverflow, Generation, Prompt, 
 from cluster.serving.parsers.base import ExpectedReply, ReplyStart
 from cluster.serving.tokenizer import TextTooLong, Tokenizer
 from workers.messages import Request, Sampling
+from workers.model.tokenizer_files import check_fit
 
 MIN_TEMPERATURE = 1e-5
 """Sampling is greedy below this temperature."""
@@ -39,6 +40,8 @@ class ServedModel:
 
     def __init__(self, folder: Path, vocabulary: int, max_length: int, tokenizer: Path | None = None) -> None:
         self.tokenizer = Tokenizer(tokenizer or folder)
+        if tokenizer:
+            check_fit(self.tokenizer.backend.get_vocab(), model=folder, vocabulary=vocabulary)
         self.vocabulary = vocabulary
         self.max_length = max_length
         self._defaults = read_defaults(folder)

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, KeysView
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, replace
 
@@ -73,6 +73,10 @@ class Replicas:
     @property
     def has_groups(self) -> bool:
         return bool(self._connections)
+
+    @property
+    def groups(self) -> KeysView[str]:
+        return self._connections.keys()
 
     def close(self) -> None:
         """Stop following the controller. The connections end with their groups."""

@@ -30,6 +30,7 @@ INLINE_BYTES = 2 << 10
 
 class _LoadedTextFiles(NamedTuple):
     source: ModelSource
+    local_version: object
     model: ServedModel
 
 
@@ -45,6 +46,8 @@ class ModelService:
         self._queue = Quota(config.replicas * limits.QUEUE_PER_REPLICA)
         self._loaded: _LoadedTextFiles | None = None
         self._may_be_outdated = False
+        self._groups_checked: frozenset[str] = frozenset()  # those that there were when local files were last checked
+        self._version_served: object = None  # of the local files at that time
         self._reading = background(self._read_files())
 
     @property
@@ -118,6 +121,8 @@ class ModelService:
 
     async def _model(self) -> ServedModel:
         """Return the model's text side. Read its files again if the last read failed or they may have changed."""
+        if self._loaded and self.replicas.groups.isdisjoint(self._groups_checked):
+            await self._check_local_files(self._loaded)
         if self._reading.done() and (self._may_be_outdated or isinstance(self._reading.result(), ApiError)):
             self._may_be_outdated = False
             self._reading = background(self._read_files())
@@ -126,13 +131,28 @@ class ModelService:
             raise model
         return model
 
+    async def _check_local_files(self, loaded: _LoadedTextFiles) -> None:
+        """Notice files that were replaced since the last groups loaded, so that new weights get their own template.
+
+        They are read again before the load, and once more after it, since a load may correct the model's description.
+        """
+        groups = frozenset(self.replicas.groups)
+        if loaded.source.local_paths:
+            version = await asyncio.to_thread(loaded.source.local_version)
+            self._version_served = self._version_served or loaded.local_version
+            self._may_be_outdated |= version != self._version_served
+            if groups:
+                self._version_served = version
+        self._groups_checked = groups
+
     async def _read_files(self) -> ServedModel | ApiError:
         """Ask the controller where the model's files are, and load them unless they are loaded already."""
         name = self._config.name
         try:
             source: ModelSource = await self._controller.call("source", name, self._config.fingerprint)
-            if self._loaded is None or self._loaded.source != source:
-                self._loaded = _LoadedTextFiles(source, await self._load_model(source))
+            version = await asyncio.to_thread(source.local_version) if source.local_paths else None
+            if self._loaded is None or (self._loaded.source, self._loaded.local_version) != (source, version):
+                self._loaded = _LoadedTextFiles(source, version, await self._load_model(source))
             return self._loaded.model
         except ApiError as error:
             return error

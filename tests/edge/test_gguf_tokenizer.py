@@ -85,10 +85,13 @@ def test_sentencepiece_ids_equal_those_of_sentencepiece(pieces, tmp_path):
     assert [ours.decode(pieces.encode(text)) for text in TEXTS] == TEXTS
 
 
-def test_gemma_4s_ids_equal_those_of_transformers(pieces, tmp_path):
+@pytest.mark.parametrize(
+    "keys", [{"model": "gemma4"}, {"pre": "gemma4", "add_bos_token": False}], ids=["llama.cpp", "Ollama"]
+)
+def test_gemma_4s_ids_equal_those_of_transformers(pieces, tmp_path, keys):
     original = transformers.GemmaTokenizer.from_pretrained(tmp_path, bos_token="<s>", eos_token="</s>")
     merges = [" ".join(merge) for merge in json.loads(original.backend_tokenizer.to_str())["model"]["merges"]]
-    metadata = sentencepiece_metadata(pieces, model="gemma4", merges=merges, bos_token_id=1)
+    metadata = sentencepiece_metadata(pieces, merges=merges, bos_token_id=1, **keys)
     file = write_metadata(tmp_path / "model.gguf", metadata)
     assert_same_ids(file, lambda text: [1, *original.encode(text, add_special_tokens=False)])
 
@@ -137,6 +140,7 @@ def test_a_second_template_for_tools_is_kept(pieces, tmp_path):
     [
         (["<a>", "<b>", "<c>"], {"eot_token_id": 298, "eom_token_id": 300}, ["<a>", "<c>"]),
         (["<start_of_turn>", "<end_of_turn>"], {}, ["<end_of_turn>"]),
+        (["<a>", "<b>"], {"eos_token_ids": [2, 299]}, ["<b>"]),
         (["<|end|>"], {}, ["<|end|>"]),
         (["<|end|>", "<|return|>", "<|call|>"], {}, ["<|return|>", "<|call|>"]),
     ],
@@ -145,6 +149,30 @@ def test_a_reply_ends_at_the_named_tokens_and_at_well_known_ones(pieces, tmp_pat
     metadata = sentencepiece_metadata(pieces, added=[(text, CONTROL) for text in added], **keys)
     stop_tokens = read_defaults(write_metadata(tmp_path / "model.gguf", metadata)).stop_tokens
     assert {metadata["tokenizer.ggml.tokens"][token] for token in stop_tokens} == {"</s>", *ends}
+
+
+def test_turn_markers_that_are_typed_as_plain_text_are_single_tokens_and_end_a_reply(pieces, tmp_path):
+    added = [("<start_of_turn>", 1), ("<end_of_turn>", 1)]
+    file = write_metadata(tmp_path / "model.gguf", sentencepiece_metadata(pieces, added=added, add_bos_token=False))
+    assert Tokenizer(file).encode("<start_of_turn><end_of_turn>", token_limit=99) == [len(pieces), len(pieces) + 1]
+    assert len(pieces) + 1 in read_defaults(file).stop_tokens
+
+
+def test_a_tokenizer_of_another_model_is_refused(tiny, tmp_path):
+    file = write_metadata(tmp_path / "model.gguf", byte_level_metadata(SMOLLM))
+    assert ServedModel(file, 49_152, 1000, tokenizer=download(SMOLLM)).tokenizer.encode("Hi", token_limit=9)
+    with pytest.raises(ModelError, match="`tokenizer` gives 301 tokens, and the model has 49,152"):
+        ServedModel(file, 49_152, 1000, tokenizer=tiny("llama"))
+    with pytest.raises(ModelError, match=r"`tokenizer` gives other token ids than model\.gguf"):
+        ServedModel(file, 49_152, 1000, tokenizer=download(GPT2))
+
+
+def test_a_panic_in_the_tokenizers_library_is_a_refusal(tmp_path):
+    keys = {"model": "gpt2", "pre": "qwen2", "tokens": ["aaaa", "bbbb"], "merges": ["aaaa bbbb"]}
+    with pytest.raises(ModelError, match="cannot be used"):
+        Tokenizer(
+            write_metadata(tmp_path / "model.gguf", {f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+        )
 
 
 def test_sampling_defaults_come_from_the_metadata(tmp_path):

@@ -40,6 +40,7 @@ PUBLISHED = [
     "Q8_0/Model-7B-Q8_0-00001-of-00002.gguf",
     "Q5_0/model.gguf",
     "model_q4_0.gguf",
+    "My Model Q5_1.gguf",
 ]
 
 
@@ -77,6 +78,8 @@ def strings_entry(key, texts):
     ("tag", "name"),
     [
         (None, "Model-7B-Q4_K_M.gguf"),
+        ("latest", "Model-7B-Q4_K_M.gguf"),
+        ("q5_1", "My Model Q5_1.gguf"),
         ("q4_k_m", "Model-7B-Q4_K_M.gguf"),
         ("UD-Q4_K_M", "Model-7B-UD-Q4_K_M.gguf"),
         ("Q8_K_XL", "Model-7B-UD-Q8_K_XL.gguf"),
@@ -90,6 +93,37 @@ def strings_entry(key, texts):
 )
 def test_a_tag_chooses_one_model(tag, name):
     assert choose_model(PUBLISHED, tag, where="here") == name
+
+
+def test_a_file_that_is_published_beside_its_splits_is_preferred_to_them():
+    names = ["m-q4_k_m.gguf", "m-q4_k_m-00001-of-00002.gguf", "m-q4_k_m-00002-of-00002.gguf"]
+    chosen = [choose_model(names, tag, where="here") for tag in (None, "Q4_K_M", *names[:2])]
+    assert chosen == [names[0], names[0], *names[:2]]
+
+
+def test_a_value_that_is_repeated_for_each_layer_means_that_value(checkpoint, file, tmp_path):
+    repeated = {"llama.attention.head_count_kv": [3, 3], "llama.attention.head_count": [6, 6]}
+    assert describe(write_gguf(checkpoint, tmp_path / "lists.gguf", "Q4_0", metadata=repeated)) == describe(file)
+
+
+def test_ollamas_gemma_3_is_corrected_to_googles(tmp_path):
+    layer_types = ["full_attention" if index % 6 == 5 else "sliding_attention" for index in range(34)]
+    rope = {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    }
+    folder = write_tiny_checkpoint(
+        "gemma3", tmp_path / "4b", num_hidden_layers=34, layer_types=layer_types, rope_parameters=rope
+    )
+    lacking = dict.fromkeys(
+        f"gemma3.{key}" for key in ("rope.scaling.type", "rope.scaling.factor", "attention.layer_norm_rms_epsilon")
+    )
+    ollamas = describe(
+        write_gguf(folder, tmp_path / "b.gguf", metadata=lacking | {"gemma3.final_logit_softcapping": 30.0})
+    )
+    googles = describe(folder)
+    assert (ollamas.logit_cap, ollamas.final_norm.epsilon) == (None, googles.final_norm.epsilon)
+    assert [layer.attention.rope for layer in ollamas.layers] == [layer.attention.rope for layer in googles.layers]
 
 
 def test_a_tag_that_fits_no_model_or_several_lists_them():
@@ -151,6 +185,7 @@ def add_tensor(name):
         ({"metadata": {"llama.rope.scaling.type": "longrope"}}, "'longrope' is not supported"),
         ({"metadata": {"llama.rope.dimension_count": 16}}, "rotating 0.5 of a head"),
         (add_tensor("blk.0.attn_q.scale"), "has the tensor blk.0.attn_q.scale, which is not supported"),
+        (add_tensor("blk.0.attn_qkv.weight"), "fused attn_qkv tensors"),
         (add_tensor("rope_freqs.weight"), "rope_freqs.weight .* for each pair of a head"),
     ],
 )

@@ -55,6 +55,24 @@ def test_the_disk_is_left_some_room(cache, monkeypatch):
     assert (raised.value.errno, names(cache)) == (errno.ENOSPC, [A])
 
 
+def test_in_kubernetes_a_large_disk_keeps_its_share_free(cache, monkeypatch):
+    usage = shutil.disk_usage("/")._replace(used=900 << 30, free=100 << 30)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    put(CacheFolder(cache, PLENTY), A)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "kubernetes")
+    with pytest.raises(OSError, match="of the disk free"):
+        put(CacheFolder(cache, PLENTY), B)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_another_users_entry_is_not_trusted(cache):
+    put(CacheFolder(cache, PLENTY), A)
+    os.chown(cache / f"{A}.weights", 12345, -1)
+    with pytest.raises(PermissionError, match="belongs to another user"):
+        CacheFolder(cache, PLENTY).open(A)
+
+
 def test_an_entry_that_never_reaches_the_disk_is_emptied(cache, monkeypatch):
     monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
     put(CacheFolder(cache, PLENTY), A)

@@ -23,11 +23,14 @@ def test_a_tagged_model_chats_and_follows_a_grammar_with_either_tokenizer(tmp_pa
     file = write_gguf(original, tmp_path / "published/tiny-Q4_0.gguf", "Q4_0")
     write_gguf(original, tmp_path / "published/tiny-Q8_0.gguf", "Q8_0")
     write_gguf(original, tmp_path / "published/tiny-odd.gguf", "Q4_0", metadata={"tokenizer.ggml.pre": "novel"})
+    local = write_gguf(original, tmp_path / "local.gguf", "Q4_0")
     dequantised = write_dequantised(original, file, tmp_path / "dequantised")
-    prompt = PreTrainedTokenizerFast.from_pretrained(original).apply_chat_template(MESSAGES)["input_ids"]
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(original)
+    prompt = tokenizer.apply_chat_template(MESSAGES)["input_ids"]
     models = [
         {"name": "own", "model": "hub/tiny-GGUF:q4_0"},
         {"name": "borrowed", "model": "hub/tiny-GGUF:odd", "tokenizer": "hub/tiny"},
+        {"name": "local", "model": str(local)},
         {"name": "refused", "model": "hub/tiny-GGUF:odd"},
     ]
     args = {"models": [model | {"dtype": "float32", "num_tokens": 4096} for model in models]}
@@ -49,5 +52,13 @@ def test_a_tagged_model_chats_and_follows_a_grammar_with_either_tokenizer(tmp_pa
                 assert (reply.choices[0].finish_reason, reply.usage.prompt_tokens) == ("stop", len(prompt))
             with pytest.raises(openai.APIStatusError, match=r"pre-tokenizer is .*novel.*the key `tokenizer`"):
                 chat(model="refused", messages=MESSAGES)
+
+            # A file that is replaced while its model is unloaded brings its own chat template.
+            assert chat(model="local", messages=MESSAGES, max_tokens=1).usage.prompt_tokens == len(prompt)
+            client.post("/v1/models/unload", model="local")
+            template = "{{ messages[0].content }} or {{ messages[0].content }}"
+            write_gguf(original, local, "Q8_0", metadata={"tokenizer.chat_template": template})
+            longer = tokenizer.apply_chat_template(MESSAGES, chat_template=template)["input_ids"]
+            assert chat(model="local", messages=MESSAGES, max_tokens=1).usage.prompt_tokens == len(longer) > len(prompt)
     weights = {name for name in hub.downloads if name.endswith((".gguf", ".safetensors"))}
     assert weights == {"tiny-Q4_0.gguf", "tiny-odd.gguf"}

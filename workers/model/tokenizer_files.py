@@ -4,7 +4,7 @@ A `tokenizer.json` is taken as it stands, since the model was trained with it. F
 as `AutoTokenizer` would choose it. That class itself imports torch, which a model's deployment must not.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,9 @@ from workers.model.gguf.vocabulary import Vocabulary, build_tokenizer, check_tok
 
 TOKENIZER = "tokenizer.json"
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+
+MIN_FIT = 0.9
+"""The share of its tokens in which a tokenizer must agree with a model. Embeddings are often padded a little."""
 
 _CONVERTIBLE = (("tekken.json",), ("tokenizer.model",), ("tiktoken.model",), ("vocab.json", "merges.txt"))
 """Without a `tokenizer.json`, transformers converts one of these sets of files."""
@@ -52,6 +55,17 @@ def check_vocabulary(folder: Path) -> None:
         vocabulary_files(lambda name: (folder / name).is_file(), where=str(folder))
 
 
+def check_fit(ids: Mapping[str, int], model: Path, vocabulary: int) -> None:
+    """Raise `ModelError` if the key `tokenizer`, which gave these `ids`, plainly names another model's."""
+    advice = "it must name the tokenizer that the model was trained with"
+    if not MIN_FIT * vocabulary <= len(ids) <= vocabulary / MIN_FIT:
+        raise ModelError(f"the key `tokenizer` gives {len(ids):,} tokens, and the model has {vocabulary:,}; {advice}")
+    if file := gguf_file(model):
+        stored = Vocabulary.read(read_header(file)).tokens
+        if sum(ids.get(text) == token for token, text in enumerate(stored)) < MIN_FIT * len(stored):
+            raise ModelError(f"the key `tokenizer` gives other token ids than {file.name} has; {advice}")
+
+
 def has_chat_template(folder: Path) -> bool:
     if file := _gguf_with_vocabulary(folder):
         return bool(chat_template(read_header(file)))
@@ -81,9 +95,9 @@ def load_tokenizer(folder: Path) -> Any:
             # The class is unknown or of another kind, such as one in the folder's own code.
             tokenizer_class = transformers.TokenizersBackend
         tokenizer = tokenizer_class.from_pretrained(folder, local_files_only=True)
-    except ModelError:
+    except (ModelError, KeyboardInterrupt, SystemExit):
         raise
-    except Exception as error:  # The parsers raise plain exceptions.
+    except BaseException as error:  # The parsers raise plain exceptions, and a panic in one is not even that.
         raise ModelError(f"the tokenizer in {folder} cannot be read: {error}") from error
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # A class that finds none of its files starts empty.
         cause = f"{tokenizer_class.__name__} finds no vocabulary in {files}"

@@ -53,6 +53,9 @@ class CacheFolder:
             file = self._whole(name).open("rb")
         except FileNotFoundError:
             return None
+        if os.fstat(file.fileno()).st_uid not in (0, os.geteuid()):  # Its index is a pickle, which can run code.
+            file.close()
+            raise PermissionError(f"{file.name} belongs to another user")
         with suppress(OSError):  # A folder that cannot be written is still worth reading.
             _lock(file, fcntl.LOCK_SH, LOCK_SECONDS)
             self._whole(name).with_suffix(".used").touch()
@@ -130,7 +133,9 @@ class CacheFolder:
         disk = shutil.disk_usage(self.path)
         promised = sum(max(0, each.st_size - 512 * each.st_blocks) for each in self._statuses("partial"))
         over_limit = self._taken() + size - self._limit
-        reserve = min(int(FREE_SHARE * (disk.used + disk.free)), MOST_FREE_BYTES)
+        reserve = int(FREE_SHARE * (disk.used + disk.free))
+        if "KUBERNETES_SERVICE_HOST" not in os.environ:  # A kubelet evicts pods by the share of the disk that is free.
+            reserve = min(reserve, MOST_FREE_BYTES)
         over_disk = size + promised + reserve - disk.free if size else 0
         excess = max(over_limit, over_disk)
         if excess <= 0:

@@ -13,16 +13,25 @@ from workers.model.gguf.checkpoint import Checkpoint
 
 ConfigValues = dict[str, Any]
 
+_GEMMA_3_ROPE_FACTORS = {18: 1, 26: 1, 34: 8, 48: 8, 62: 8}
+"""By the number of layers of each size, from 270M to 27B."""
+
 
 class Metadata:
     """The keys of a checkpoint's own architecture, without their prefix, and which tensors it has."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._prefix = f"{checkpoint.metadata.get('general.architecture')}."
+        self.architecture = checkpoint.metadata.get("general.architecture")
+        self._prefix = f"{self.architecture}."
 
     def get(self, key: str, default: Any = None) -> Any:
         return self._checkpoint.metadata.get(self._prefix + key, default)
+
+    def for_all_layers(self, key: str, default: Any = None) -> Any:
+        """Return one value, which some converters repeat for each layer. A list of different ones stays a list."""
+        value = self[key] if default is None else self.get(key, default)
+        return value[0] if isinstance(value, list) and len(set(value)) == 1 else value
 
     def __getitem__(self, key: str) -> Any:
         if (value := self.get(key)) is None:
@@ -68,18 +77,18 @@ class Architecture:
 
 
 def _common_keys(metadata: Metadata) -> ConfigValues:
-    heads = metadata["attention.head_count"]
+    heads = metadata.for_all_layers("attention.head_count")
     head_dim = _head_dim(metadata)
     return {
         "vocab_size": metadata.vocabulary,
         "num_hidden_layers": metadata.layers,
         "max_position_embeddings": metadata["context_length"],
         "hidden_size": metadata["embedding_length"],
-        "intermediate_size": metadata["feed_forward_length"],
+        "intermediate_size": metadata.for_all_layers("feed_forward_length"),
         "num_attention_heads": heads,
-        "num_key_value_heads": metadata.get("attention.head_count_kv", heads),
+        "num_key_value_heads": metadata.for_all_layers("attention.head_count_kv", heads),
         "head_dim": head_dim,
-        "rms_norm_eps": metadata["attention.layer_norm_rms_epsilon"],
+        "rms_norm_eps": _norm_epsilon(metadata),
         "partial_rotary_factor": metadata.get("rope.dimension_count", head_dim) / head_dim,
         "rope_scaling": _rope_scaling(metadata),
         "tie_word_embeddings": not metadata.has_tensor("output.weight"),
@@ -87,8 +96,16 @@ def _common_keys(metadata: Metadata) -> ConfigValues:
     }
 
 
+def _norm_epsilon(metadata: Metadata) -> float:
+    key = "attention.layer_norm_rms_epsilon"
+    return float(metadata.get(key, 1e-6) if metadata.architecture == "gemma3" else metadata[key])  # Ollama's lack it.
+
+
 def _head_dim(metadata: Metadata) -> int:
-    return int(metadata.get("attention.key_length") or metadata["embedding_length"] // metadata["attention.head_count"])
+    return int(
+        metadata.get("attention.key_length")
+        or metadata["embedding_length"] // metadata.for_all_layers("attention.head_count")
+    )
 
 
 def _rope_scaling(metadata: Metadata) -> ConfigValues:
@@ -141,7 +158,11 @@ def _granite(metadata: Metadata) -> ConfigValues:
 def _gemma_query_scalar(metadata: Metadata, layers_of_27b: int) -> int:
     """Return `query_pre_attn_scalar`, which no file holds. It is `head_dim` in all but the model of 27B."""
     is_27b = metadata.layers == layers_of_27b
-    return int(metadata["embedding_length"] // metadata["attention.head_count"] if is_27b else _head_dim(metadata))
+    return int(
+        metadata["embedding_length"] // metadata.for_all_layers("attention.head_count")
+        if is_27b
+        else _head_dim(metadata)
+    )
 
 
 def _gemma_2(metadata: Metadata) -> ConfigValues:
@@ -156,7 +177,8 @@ def _gemma_2(metadata: Metadata) -> ConfigValues:
 
 
 def _gemma_3(metadata: Metadata) -> ConfigValues:
-    return {
+    """Map Gemma 3's keys. Ollama's files cap the logits and lack the RoPE scaling, so Google's sizes are corrected."""
+    values: ConfigValues = {
         "query_pre_attn_scalar": _gemma_query_scalar(metadata, layers_of_27b=62),
         "layer_types": _layer_types(metadata, default_period=6 if metadata.get("attention.sliding_window") else 1),
     } | metadata.renamed(
@@ -164,6 +186,12 @@ def _gemma_3(metadata: Metadata) -> ConfigValues:
         rope_local_base_freq="rope.freq_base_swa",
         final_logit_softcapping="final_logit_softcapping",
     )
+    if metadata.layers in _GEMMA_3_ROPE_FACTORS:
+        values["final_logit_softcapping"] = None
+        if metadata.get("rope.scaling.type") is None:
+            factor = _GEMMA_3_ROPE_FACTORS[metadata.layers]
+            values["rope_scaling"] = {"rope_type": "linear", "factor": factor}
+    return values
 
 
 def _gemma_4(metadata: Metadata) -> ConfigValues:

@@ -46,6 +46,8 @@ def describe(checkpoint: Checkpoint) -> ModelDescription:
 
 def locate_tensors(checkpoint: Checkpoint, model: ModelDescription) -> dict[str, StoredTensor]:
     """Find every tensor that `model` needs, and check its shape and format."""
+    if "blk.0.attn_qkv.weight" in checkpoint.tensors:
+        raise ModelError(f"{checkpoint.path} has fused attn_qkv tensors; convert the model without --fuse-qkv")
     found = {}
     for part in model.parts():
         for name, shape in _tensors_of(part):

@@ -36,11 +36,15 @@ def choose_model(names: Iterable[str], tag: str | None, where: str) -> str:
     models = models_among(names)
     if not models:
         raise ModelError(f"{where} has no GGUF model")
-    if tag is None:
+    if tag in models:
+        return tag
+    if tag is None or (tag.lower() == "latest" and not _tagged(models, tag)):  # Ollama's name for the default
         defaults = (tagged for default in DEFAULT_TAGS if (tagged := _tagged(models, default)))
         matches = next(defaults, models)
     else:
         matches = _tagged(models, tag)
+    whole = {_stem(name) for name in matches if not _SPLIT.search(name)}  # Some publish a file beside its splits.
+    matches = [name for name in matches if not (_SPLIT.search(name) and _stem(name) in whole)]
     if len(matches) == 1:
         return matches[0]
     if not matches:
@@ -58,7 +62,7 @@ def _tagged(models: list[str], tag: str) -> list[str]:
         rf"^{wanted}$",
         rf"(^|/){wanted}$",
         rf"(?<!-ud)[-.]{wanted}$",  # Unsloth publishes UD-Q4_K_M beside Q4_K_M.
-        rf"[-._]{wanted}$",
+        rf"[-._ ]{wanted}$",
         rf"(^|[-._/]){wanted}[-./]",
     )
     for pattern in patterns:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from workers.model.gguf.header import Header
-from workers.model.gguf.vocabulary import TokenType, Vocabulary
+from workers.model.gguf.vocabulary import END_TEXTS, TokenType, Vocabulary
 
 _SAMPLING_KEYS = {
     "temp": "temperature",
@@ -12,22 +12,6 @@ _SAMPLING_KEYS = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-
-_END_TEXTS = (
-    "<|endoftext|>",
-    "<|im_end|>",
-    "<|end_of_text|>",
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<｜end▁of▁sentence｜>",  # noqa: RUF001
-    "<eos>",
-    "<end_of_turn>",
-    "<turn|>",
-    "<|tool_response>",
-    "<|return|>",
-    "<|call|>",
-)
-"""A file names one EOS token where its model had several. As in llama.cpp, the others are known by their texts."""
 
 _SPECIAL_TOKEN_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 
@@ -56,7 +40,8 @@ def _end_tokens(vocabulary: Vocabulary) -> list[int]:
     control = vocabulary.of_type(TokenType.CONTROL)
     added = control | vocabulary.of_type(TokenType.USER_DEFINED)
     tokens = {vocabulary.id_of(role) for role in ("eos", "eot", "eom")}
-    tokens |= {added.get(text) for text in _END_TEXTS}
+    tokens |= set(vocabulary.listed_end_tokens())
+    tokens |= {added.get(text) for text in END_TEXTS}
     tokens.add(control.get("</s>"))  # Gemma has it as a tag of HTML.
     if "<|return|>" in added:  # In gpt-oss, <|end|> ends only one message of a reply.
         tokens.discard(added.get("<|end|>"))

@@ -20,6 +20,25 @@ _PADDING = re.compile(r"\[PAD\d+\]")
 _ARRAY_OF_KIND = {"gpt2": "merges", "gemma4": "merges", "llama": "scores"}
 """What each `tokenizer.ggml.model` needs. They are byte-level BPE, the BPE of Gemma 4, and SentencePiece."""
 
+END_TEXTS = (
+    "<|endoftext|>",
+    "<|im_end|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<｜end▁of▁sentence｜>",  # noqa: RUF001
+    "<eos>",
+    "<end_of_turn>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|return|>",
+    "<|call|>",
+)
+"""A file names one EOS token where its model had several. As in llama.cpp, the others are known by their texts."""
+
+_TURN_MARKERS = {*END_TEXTS, "<start_of_turn>"}
+"""These are control tokens, although some published files type them as plain text."""
+
 
 class TokenType(IntEnum):
     NORMAL = 1
@@ -43,7 +62,20 @@ class Vocabulary:
         while tokens and _PADDING.fullmatch(str(tokens[-1])):
             tokens.pop()
         types = _array(header, "token_type") or [TokenType.NORMAL] * len(tokens)
-        return cls(header=header, tokens=tokens, types=types[: len(tokens)])
+        types = [
+            TokenType.CONTROL if its_type == TokenType.NORMAL and text in _TURN_MARKERS else its_type
+            for text, its_type in zip(tokens, types, strict=False)
+        ]
+        return cls(header=header, tokens=tokens, types=types)
+
+    @property
+    def is_gemma_4(self) -> bool:
+        """Whether it is Gemma 4's BPE. Ollama's files say so only by the pre-tokenizer."""
+        return "gemma4" in (self.setting("model"), self.setting("pre")) and "tokenizer.ggml.merges" in self.header
+
+    def listed_end_tokens(self) -> list[int]:
+        """Return the end tokens that Ollama's files list beside EOS."""
+        return [token for token in _array(self.header, "eos_token_ids") if token in range(len(self.tokens))]
 
     def setting(self, key: str, default: Any = None) -> Any:
         return self.header.get(f"tokenizer.ggml.{key}", default)
@@ -89,8 +121,13 @@ def build_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
             tokenizer = _sentencepiece(vocabulary)
             adds_bos = True
         _add_tokens(tokenizer, vocabulary)
-        _add_ends(tokenizer, vocabulary, adds_bos=vocabulary.setting("add_bos_token", adds_bos))
-    except Exception as error:  # The library raises plain exceptions.
+        # Gemma 4 needs BOS, although its early files say otherwise.
+        _add_ends(
+            tokenizer, vocabulary, adds_bos=vocabulary.is_gemma_4 or vocabulary.setting("add_bos_token", adds_bos)
+        )
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # The library raises plain exceptions, and a panic is not even that.
         raise _refusal(vocabulary.header, str(error).partition("\n")[0]) from error
     return tokenizer
 
@@ -109,7 +146,7 @@ def _byte_level(vocabulary: Vocabulary, rules: PreTokenizer) -> Tokenizer:
 
 def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
     """Build BPE over characters, which marks spaces and falls back on bytes."""
-    is_gemma_4 = vocabulary.setting("model") == "gemma4"
+    is_gemma_4 = vocabulary.is_gemma_4
     merges = _stored_merges(vocabulary) if is_gemma_4 else _merges_from_scores(vocabulary)
     unknown = vocabulary.text_of("unknown")
     tokenizer = Tokenizer(models.BPE(_ids(vocabulary), merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
