@@ -10,7 +10,7 @@ args:
   models:
     - model: HuggingFaceTB/SmolLM2-135M-Instruct
       pinned: true
-      # kv_cache_dtype: fp8  # Twice the tokens then fit in the KV cache.
+      # kv_cache_dtype: fp8  # Nearly twice the tokens then fit in the KV cache.
       # tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct  # For a GGUF file whose own tokenizer cannot be used.
     - model: EleutherAI/gpt-neo-125m
 

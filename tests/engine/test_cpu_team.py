@@ -123,6 +123,7 @@ def test_shared_and_split_prefixes_are_as_accurate_in_bfloat16_as_transformers(t
 @pytest.mark.slow
 def test_these_hold_for_the_avx512_kernels_on_a_processor_that_lacks_them(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.support.emulated_avx512", __file__]
+    command += [str(Path(__file__).with_name("test_cpu_formats.py")), "-k", "not avx2"]
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

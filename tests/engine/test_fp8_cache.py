@@ -39,10 +39,10 @@ def test_in_bfloat16_it_stays_near_the_plain_cache(tiny):
     assert 0 < (scores(kv_cache_dtype=FP8) - scores()).abs().mean() < 0.15
 
 
-def test_it_takes_half_the_bytes_and_a_scale_for_each_key(tiny):
+def test_it_takes_half_the_bytes_and_a_scale_for_each_key_and_value(tiny):
     model = describe(tiny("gemma3"))  # One layer of full attention and two with a window, each with a KV head of 32.
     assert page_cost(model, 1, 16, DType.BFLOAT16).page_bytes == (16 * 128, 2 * 16 * 128)
-    assert page_cost(model, 1, 16, DType.FLOAT8).page_bytes == (16 * 68, 2 * 16 * 68)
+    assert page_cost(model, 1, 16, DType.FLOAT8).page_bytes == (16 * 72, 2 * 16 * 72)
 
 
 @pytest.mark.parametrize(

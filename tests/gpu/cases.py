@@ -87,7 +87,7 @@ def attention(rig, head_dim, heads=range(4), group_size=2, window=None, page_siz
 
 
 def attention_in_fp8(rig, head_dim, page_size=16):
-    """The inputs are not rotated, so both back ends round the same numbers. Some are subnormal, and some too large."""
+    """The inputs are not rotated, so both back ends round the same numbers. Some codes are subnormal."""
     entry = kv_entry(FULL_POOL, kv_heads=2, head_dim=head_dim, dtype=DType.FLOAT8)
     kernels = rig.start(entry, page_size=page_size, cache_dtype=DType.FLOAT8)
     layer = AttentionLayer(
@@ -99,11 +99,11 @@ def attention_in_fp8(rig, head_dim, page_size=16):
         is_cached_in_fp8=True,
     )
     qkv = rig.inputs(8, head_dim).unflatten(1, (8, head_dim))
-    qkv[:, 4:6, 3] = 7.0  # the keys' scale is then a power of two, which leaves no doubt about ties
-    qkv[:, 4:6].clamp_(-7, 7)
+    qkv[:, 4:, 3] = 7.0  # The scales are then powers of two, which leaves no doubt about ties.
+    qkv[:, 4:].clamp_(-7, 7)
     qkv[::2, 4] /= 4
-    qkv[:, 6, 1] /= 128
-    qkv[::9, 7, 0] = 1000
+    qkv[::3, 7] /= 8
+    qkv[:, 4:, 1] /= 8192
     qkv[130, 4:6, 0] = torch.nan
     return rig.run(lambda: kernels.attend(kernels.look_up(qkv.flatten(1)), layer), 4 * head_dim, STEPS)
 

@@ -19,10 +19,10 @@ FP8 = "float8_e4m3fn"
 class _RoundingCache(DynamicCache):
     def update(self, keys, values, *arguments, **options):
         def rounded(numbers):
-            return numbers.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+            scales = numbers.abs().amax(dim=-1, keepdim=True) / 448
+            return (numbers / scales).to(torch.float8_e4m3fn).float() * scales
 
-        scales = keys.abs().amax(dim=-1, keepdim=True) / 448
-        return super().update(rounded(keys / scales) * scales, rounded(values), *arguments, **options)
+        return super().update(rounded(keys), rounded(values), *arguments, **options)
 
 
 @cache

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from workers.kernels.interface import NormWeights, PenalisedRow
-from workers.model.sharding import KEY_SCALE_BYTES
+from workers.model.sharding import FP8_SCALE_BYTES
 
 
 def normed(rows: torch.Tensor, norm: NormWeights | None) -> torch.Tensor:
@@ -19,18 +19,19 @@ def normed(rows: torch.Tensor, norm: NormWeights | None) -> torch.Tensor:
 
 
 def to_fp8_entries(keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """Return each head's key, value and key scale side by side. FP8 has no infinity, so a value is clamped."""
+    """Return each head's key and value in FP8, and then their two scales."""
     fp8 = torch.finfo(torch.float8_e4m3fn)
-    scales = keys.abs().amax(dim=-1, keepdim=True).clamp(min=2.0**-100) / fp8.max
-    codes = torch.cat([keys / scales, values], dim=-1).clamp(fp8.min, fp8.max).to(torch.float8_e4m3fn)
-    return torch.cat([codes, scales.view(codes.dtype)], dim=-1)
+    pairs = torch.stack([keys, values], dim=-2)
+    scales = pairs.abs().amax(dim=-1, keepdim=True).clamp(min=2.0**-100) / fp8.max
+    codes = (pairs / scales).clamp(fp8.min, fp8.max).to(torch.float8_e4m3fn)
+    return torch.cat([codes.flatten(-2), scales.flatten(-2).view(codes.dtype)], dim=-1)
 
 
 def from_fp8_entries(entries: torch.Tensor) -> torch.Tensor:
     """Return each head's key and value side by side, in float32."""
-    keys, values = entries[..., :-KEY_SCALE_BYTES].float().chunk(2, dim=-1)
-    scales = entries[..., -KEY_SCALE_BYTES:].flatten().clone().view(torch.float32)
-    return torch.cat([keys * scales.view(*keys.shape[:-1], 1), values], dim=-1)
+    pairs = entries[..., :-FP8_SCALE_BYTES].float().unflatten(-1, (2, -1))
+    scales = entries[..., -FP8_SCALE_BYTES:].flatten().clone().view(torch.float32)
+    return (pairs * scales.view(*pairs.shape[:-1], 1)).flatten(-2)
 
 
 def softmax_with_sinks(scores: torch.Tensor, visible: torch.Tensor, sinks: torch.Tensor | None) -> torch.Tensor:

@@ -24,8 +24,8 @@ from workers.model.tensors import Linear
 WINDOW_POOL = 1
 """The index of the sliding-window pool, in a model that has such layers."""
 
-KEY_SCALE_BYTES = 4
-"""In FP8, each key has a float32 scale that makes its largest element the largest code.
+FP8_SCALE_BYTES = 8
+"""In FP8, each key and each value has a float32 scale that makes its largest element the largest code.
 
 That element is then exact. It is often an outlier, whose rounding would do a third of all the harm.
 """
@@ -175,8 +175,8 @@ class Shard:
 
 
 def kv_entry(pool: int, kv_heads: int, head_dim: int, dtype: DType) -> Entry:
-    """Return what attention stores of a token: a key and a value for each KV head, and in FP8 the key's scale."""
-    return Entry(pool, (kv_heads, 2 * head_dim + (KEY_SCALE_BYTES if dtype is DType.FLOAT8 else 0)))
+    """Return what attention stores of a token: a key and a value for each KV head, and in FP8 their scales."""
+    return Entry(pool, (kv_heads, 2 * head_dim + (FP8_SCALE_BYTES if dtype is DType.FLOAT8 else 0)))
 
 
 def _compressed_layer_cache(attention: CompressedAttention, page_size: int, dtype: DType) -> LayerCache:

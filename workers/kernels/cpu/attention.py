@@ -64,7 +64,7 @@ def partial_floats(head_dim: int, heads_per_kv_head: int) -> int:
 def scratch_bytes(head_dim: int, heads_per_kv_head: int) -> int:
     """Return the scratch space that one thread needs for `attend`."""
     queries = MAX_GROUP_ROWS * heads_per_kv_head
-    chunk_floats = CHUNK * (2 * ROWS + 2 * head_dim + 1)  # scores and weights, and an FP8 cache's entries and scales
+    chunk_floats = CHUNK * (2 * ROWS + 2 * head_dim + 2)  # scores and weights, and an FP8 cache's entries and scales
     return 4 * (chunk_floats + ROWS * head_dim + _LISTS_FLOATS + queries * (2 * head_dim + STATE_RESULT))
 
 
@@ -91,8 +91,8 @@ def _start_task(op: Instruction, step: StepRecord, item: Pointer, kv_head: int, 
     scores = floats(address_of(scratch)) + _LISTS_FLOATS
     sums = scores + 2 * ROWS * CHUNK
     widened = sums + ROWS * op.head_dim
-    key_scales = widened + 2 * CHUNK * op.head_dim
-    queries = key_scales + CHUNK
+    scales = widened + 2 * CHUNK * op.head_dim
+    queries = scales + 2 * CHUNK
     states = queries + MAX_GROUP_ROWS * heads * op.head_dim
     return Task(
         kv_head=kv_head,
@@ -102,7 +102,7 @@ def _start_task(op: Instruction, step: StepRecord, item: Pointer, kv_head: int, 
         blocks=addresses(address_of(scratch)) + MAX_GROUP_ROWS,
         next_blocks=addresses(address_of(scratch)) + (MAX_GROUP_ROWS + LISTED_BLOCKS),
         widened=elements(address_of(widened), scratch),
-        key_scales=key_scales,
+        scales=scales,
         scores=scores,
         weights=operands(address_of(scores + ROWS * CHUNK), scratch),
         sums=sums,

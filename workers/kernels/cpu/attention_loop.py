@@ -58,7 +58,7 @@ class Task(NamedTuple):
     blocks: Pointer  # [LISTED_BLOCKS]: the address of each block of the present chunk
     next_blocks: Pointer  # the same for the chunk that this thread is likely to read next
     widened: Pointer  # [CHUNK_BLOCKS] blocks: an FP8 cache's present chunk, in the model's dtype
-    key_scales: Pointer  # [CHUNK]: those of that chunk
+    scales: Pointer  # [2, CHUNK]: those of that chunk's keys, and of its values
     scores: Pointer  # [ROWS, CHUNK]
     weights: Pointer  # [ROWS, CHUNK]
     sums: Pointer  # [ROWS, head_dim]
@@ -136,6 +136,12 @@ def _weigh_values(zeros: Tile, task: Task, head_dim: int, block_count: int, cold
 
 
 @kernel
+def _scale(numbers: Pointer, scales: Pointer, block_count: int) -> None:
+    for i in range(0, block_count * BLOCK, LANES):
+        store(numbers + i, load(numbers + i) * load(scales + i))
+
+
+@kernel
 def _soft_cap(scores: Pointer, block_count: int, cap: float) -> None:
     """Replace each score with cap * tanh(score / cap)."""
     for i in range(0, block_count * BLOCK, LANES):
@@ -185,8 +191,9 @@ def _widen_chunk(task: Task, block_count: int, head_dim: int) -> None:
         source = task.blocks[block]
         ahead = task.blocks[block + 2] if block + 2 < block_count else task.next_blocks[block + 2 - block_count]
         target = task.widened + block * size
-        store(task.key_scales + block * BLOCK, load(floats(source + size)))
-        prefetch(ahead + size)
+        for side in range(2):
+            store(task.scales + (side * CHUNK + block * BLOCK), load(floats(source + size) + side * BLOCK))
+            prefetch(ahead + size + 4 * side * BLOCK)
         for line in range(0, size, 4 * LANES):
             prefetch(ahead + line)
             for i in range(line, line + 4 * LANES, LANES):
@@ -229,13 +236,14 @@ def attend_over(
                 stop = position + 1 - chunk_start * BLOCK  # the causal mask
                 scores = task.scores + r * CHUNK
                 state = task.states + (base + r) * state_size
-                for i in range(0, block_count * BLOCK if op.element_bytes == 1 else 0, LANES):
-                    store(scores + i, load(scores + i) * load(task.key_scales + i))
+                weights = task.weights + r * CHUNK
+                if op.element_bytes == 1:
+                    _scale(scores, task.scales, block_count)
                 if op.soft_cap:
                     _soft_cap(scores, block_count, op.soft_cap * LOG2_E)
-                _online_softmax(
-                    scores, task.weights + r * CHUNK, block_count, start=stop - op.window, stop=stop, state=state
-                )
+                _online_softmax(scores, weights, block_count, start=stop - op.window, stop=stop, state=state)
+                if op.element_bytes == 1:
+                    _scale(weights, task.scales + CHUNK, block_count)
             _weigh_values(count, task, head_dim, block_count, cold, example)
             for r in range(count):
                 state = task.states + (base + r) * state_size

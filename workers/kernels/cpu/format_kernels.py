@@ -2,7 +2,7 @@
 
 A product multiplies a block of rows by one panel, and leaves the sums at the start of the scratch space. It unpacks a
 slice of the panel into the first-level cache, and passes all tiles of rows over that, while they fetch the next slice.
-With integer dot products, a single tile reads the packed bytes directly.
+A single tile of integers, or a single row of float32, reads the packed bytes directly.
 """
 
 from functools import cache
@@ -18,19 +18,27 @@ from workers.kernels.cpu.jit import Compiled, compile_to_address, kernel
 from workers.kernels.cpu.linear import SUMS_BYTES
 from workers.kernels.cpu.quant_layout import CHUNK_UNITS, LINE_BYTES, STRAND_BYTES
 from workers.kernels.cpu.simd import (
+    F32,
+    FLOATS,
     I64,
     LANES,
+    VECTOR,
     WORDS,
     Lowering,
     Pointer,
     PointerType,
     address_of,
+    broadcast,
+    call,
     floats,
+    load,
     operands,
     per_word,
     prefetch,
     primitive,
+    read,
     rounded_bits,
+    splat,
     store,
     write,
 )
@@ -218,10 +226,41 @@ def _multiply_dequantised(
         store_tile(tile if is_first else add_stored(tile, sums + column, COLUMNS), sums + column, COLUMNS)
 
 
+@primitive
+def _unit_times_row(kind: FormatType, place: types.Type, inputs: PointerType) -> Lowering:
+    """Return the products of one half of a unit with a float32 row. The weights never leave the registers."""
+
+    def emit(builder: ir.IRBuilder, _: ir.Value, place: ir.Value, inputs: ir.Value) -> ir.Value:
+        unit = PackedUnit(builder, kind.packing, place)
+        sums = [FLOATS(0.0), FLOATS(0.0)]  # Two chains hide an FMA's latency.
+        for step in range(STEPS):
+            for i, weights in enumerate(unit.weights(half=0, step=step), start=4 * step):
+                value = broadcast(builder, read(builder, builder.add(inputs, I64(4 * i)), F32))
+                sums[i % 2] = call(builder, "llvm.fma.v16f32", FLOATS, weights, value, sums[i % 2])
+        return builder.fadd(*sums)
+
+    return VECTOR, emit
+
+
+@kernel
+def _multiply_one_row(kind: Format, panel: _Panel, inputs: Pointer, sums: Pointer) -> None:
+    """Multiply one float32 row by a whole panel, as it is packed."""
+    store(sums, splat(0.0))
+    store(sums + LANES, splat(0.0))
+    for unit in range(panel.units):
+        _prefetch_unit(kind, panel, unit + PREFETCH_UNITS)
+        for half in range(2):
+            products = _unit_times_row(kind, _find_unit(kind, panel, unit, half), inputs + unit * UNIT)
+            store(sums + half * LANES, load(sums + half * LANES) + products)
+
+
 def multiply_floats(kind: Format, op: Instruction, index: int, first_row: int, rows: int, scratch: Pointer) -> None:
     """Multiply rows of `operands` by panel number `index`, dequantised to the same type."""
     panel = _find_panel(kind, op, index)
     weights = operands(address_of(scratch) + SUMS_BYTES, scratch)
+    if rows == 1 and per_word(weights) == 1:
+        _multiply_one_row(kind, panel, floats(op.source) + first_row * op.source_stride, floats(address_of(scratch)))
+        return
     for start in range(0, panel.units, FLOAT_SLICE_UNITS):
         units = min(FLOAT_SLICE_UNITS, panel.units - start)
         for unit in range(units):

@@ -8,8 +8,6 @@ out lower by what that will add. It also starts at the bits of the float `_BIAS`
 `_BIAS` + sum. One FMA then converts it and applies the activations' scale.
 """
 
-from collections.abc import Sequence
-
 from llvmlite import ir
 from numba import types
 
@@ -31,6 +29,7 @@ from workers.kernels.cpu.simd import (
     broadcast,
     by_halves,
     call,
+    pinned,
     primitive,
     read,
     write,
@@ -239,7 +238,8 @@ class _DotProduct:
         largest = 128 if self._is_signed else max(integer_levels(packing)) + integer_zero(packing)
         self._steps_in_shorts = (2**15 - 1) // (2 * 127 * largest)
         self._total = start
-        self._shorts: Sequence[ir.Value] = []
+        self._shorts = _SHORTS(0)
+        self._steps = 0  # that `_shorts` holds
 
     def add(self, levels: ir.Value, activations: ir.Value) -> None:
         builder = self._builder
@@ -253,13 +253,14 @@ class _DotProduct:
                 activations = by_halves(builder, "llvm.x86.avx2.psign.b", _LINE, activations, levels)
                 levels = by_halves(builder, "llvm.x86.avx2.psign.b", _LINE, levels, levels)
             pairs = by_halves(builder, "llvm.x86.avx2.pmadd.ub.sw", _SHORTS, levels, activations)
-            self._shorts = [*self._shorts, builder.add(self._shorts[-1], pairs) if self._shorts else pairs]
-            if len(self._shorts) == self._steps_in_shorts:
+            self._shorts = pinned(builder, builder.add(self._shorts, pairs)) if self._steps else pairs
+            self._steps += 1
+            if self._steps == self._steps_in_shorts:
                 self.total()
 
     def total(self) -> ir.Value:
-        if self._shorts:
-            words = by_halves(self._builder, "llvm.x86.avx2.pmadd.wd", WORDS, self._shorts[-1], _SHORTS(1))
-            self._total = self._builder.add(self._total, words)
-            self._shorts = []
+        if self._steps:
+            words = by_halves(self._builder, "llvm.x86.avx2.pmadd.wd", WORDS, self._shorts, _SHORTS(1))
+            self._total = pinned(self._builder, self._builder.add(self._total, words))
+            self._steps = 0
         return self._total

@@ -3,7 +3,7 @@
 A layer's region of a page is a row of blocks: for each 16 positions and each KV head, their keys and then their
 values. Both lie as the operands of a register tile. Keys are [word along the head, position]; values are
 [word along the positions, element of the head]. An FP8 cache has its elements in the same order, with a byte for each,
-and then the scales of the 16 keys.
+and then the scales of the 16 keys and those of the 16 values.
 """
 
 from workers.kernels.cpu import fp8
@@ -30,7 +30,12 @@ from workers.kernels.cpu.simd import (
     store,
 )
 from workers.kernels.cpu.tape import Instruction, StepRecord
-from workers.model.sharding import KEY_SCALE_BYTES
+from workers.model.sharding import FP8_SCALE_BYTES
+
+
+@kernel
+def _entry_bytes(op: Instruction) -> int:
+    return 2 * op.head_dim * op.element_bytes + (FP8_SCALE_BYTES if op.element_bytes == 1 else 0)
 
 
 @kernel
@@ -39,8 +44,7 @@ def kv_block(op: Instruction, step: StepRecord, row: int, block: int, kv_head: i
     per_page = op.page_size // BLOCK
     page = integers(step.pages)[op.pool * step.page_columns + integers(step.table_starts)[row] + block // per_page]
     region = addresses(op.slabs)[page // op.slab_pages] + page % op.slab_pages * op.page_bytes + op.region
-    entry_bytes = 2 * op.head_dim * op.element_bytes + (KEY_SCALE_BYTES if op.element_bytes == 1 else 0)
-    return region + (block % per_page * op.kv_heads + kv_head) * BLOCK * entry_bytes
+    return region + (block % per_page * op.kv_heads + kv_head) * BLOCK * _entry_bytes(op)
 
 
 @kernel
@@ -75,6 +79,17 @@ def _place_entry(block: Pointer, slot: int, entry: Pointer, head_dim: int, examp
 
 
 @kernel
+def _round_to_fp8(head: Pointer, head_dim: int, target: int, scale: Pointer) -> None:
+    """Write a head's codes to the address `target`, and the scale that makes its largest element the largest code."""
+    largest = splat(2.0**-100)
+    for i in range(0, head_dim, LANES):
+        largest = maximum(maximum(load(head + i), 0.0 - load(head + i)), largest)
+    store(scale, reduce_max(largest) / fp8.LARGEST)
+    for i in range(0, head_dim, LANES):
+        fp8.store_fp8(target + i, load(head + i) / scale[0])
+
+
+@kernel
 def write_kv_cache(op: Instruction, step: StepRecord, task: int, scratch: Pointer) -> None:
     """Store the keys and values of one KV head of one span in their block."""
     span = task % step.span_count
@@ -85,7 +100,7 @@ def write_kv_cache(op: Instruction, step: StepRecord, task: int, scratch: Pointe
     block = kv_block(op, step, row=first_row, block=position // BLOCK, kv_head=kv_head)
     if position % BLOCK == 0:  # Unwritten values get weight 0, which would not hide a NaN left by an earlier request.
         size = BLOCK * head_dim * op.element_bytes
-        for i in range(size, 2 * size, 4 * LANES):
+        for i in range(size, BLOCK * _entry_bytes(op), 4 * LANES):
             store(floats(block + i), splat(0.0))
 
     for line in range(0, BLOCK * head_dim * op.element_bytes, 4 * LANES):  # A key has a word in each of these lines.
@@ -99,14 +114,9 @@ def write_kv_cache(op: Instruction, step: StepRecord, task: int, scratch: Pointe
             normalise(op.value_weights, bias=0, epsilon=op.value_epsilon, source=value, target=value, width=head_dim)
         slot = (position + row - first_row) % BLOCK
         if op.element_bytes == 1:
-            largest = splat(2.0**-100)
-            for i in range(0, head_dim, LANES):
-                largest = maximum(maximum(load(key + i), 0.0 - load(key + i)), largest)
-            scale = reduce_max(largest) / fp8.LARGEST
-            store(floats(block + 2 * BLOCK * head_dim) + slot, scale)
-            for i in range(0, head_dim, LANES):
-                fp8.store_fp8(rounded + i, load(key + i) / scale)
-                fp8.store_fp8(rounded + head_dim + i, load(value + i))
+            scales = floats(block + 2 * BLOCK * head_dim) + slot
+            _round_to_fp8(key, head_dim, target=rounded, scale=scales)
+            _round_to_fp8(value, head_dim, target=rounded + head_dim, scale=scales + BLOCK)
             _place_entry(octets(block), slot, octets(rounded), head_dim, scratch)
         else:
             for i in range(0, head_dim, LANES):

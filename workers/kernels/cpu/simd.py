@@ -110,18 +110,27 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value
 
 def by_halves(builder: ir.IRBuilder, name: str, result: ir.VectorType, *arguments: ir.Value) -> ir.Value:
     """Emit a 256-bit intrinsic for each half of its 512-bit arguments, and join the results."""
+    half = ir.VectorType(result.element, result.count // 2)
+    pairs = zip(*(_halves(builder, each) for each in arguments), strict=True)
+    return builder.shuffle_vector(*(call(builder, name, half, *parts) for parts in pairs), _lanes(0, result.count))
 
-    def lanes(start: int, count: int) -> ir.Constant:
-        return ir.VectorType(I32, count)(list(range(start, start + count)))
 
-    halves = []
-    for half in range(2):
-        sizes = [each.type.count // 2 for each in arguments]
-        parts = [
-            builder.shuffle_vector(each, each, lanes(half * n, n)) for each, n in zip(arguments, sizes, strict=True)
-        ]
-        halves.append(call(builder, name, ir.VectorType(result.element, result.count // 2), *parts))
-    return builder.shuffle_vector(*halves, lanes(0, result.count))
+def pinned(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    """Have a vector computed here, in AVX2's registers. The compiler would put a sum off, and spill all its terms."""
+    halves = [
+        builder.asm(ir.FunctionType(half.type, [half.type]), "", "=x,0", [half], side_effect=True)
+        for half in _halves(builder, vector)
+    ]
+    return builder.shuffle_vector(*halves, _lanes(0, vector.type.count))
+
+
+def _halves(builder: ir.IRBuilder, vector: ir.Value) -> list[ir.Value]:
+    count = vector.type.count // 2
+    return [builder.shuffle_vector(vector, vector, _lanes(start, count)) for start in (0, count)]
+
+
+def _lanes(start: int, count: int) -> ir.Constant:
+    return ir.VectorType(I32, count)(list(range(start, start + count)))
 
 
 def read(builder: ir.IRBuilder, address: ir.Value, kind: ir.Type) -> ir.Value:

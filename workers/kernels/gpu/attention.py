@@ -10,7 +10,7 @@ import triton.language as tl
 
 from workers.kernels.gpu.chip import Chip, block_size
 from workers.kernels.gpu.device_batch import DeviceBatch
-from workers.kernels.gpu.kv_entries import cache_pointer, key_scale_pointers, load_elements
+from workers.kernels.gpu.kv_entries import cache_pointer, load_elements, scale_pointers
 from workers.kernels.gpu.pages import entry_pointers
 from workers.kernels.gpu.softmax import (
     LOG2_E,
@@ -98,8 +98,9 @@ def _paged_attention_kernel(
         values = load_elements(entry[:, None] + KV_HEADS * HEAD_DIM + columns, inside, query_block.dtype, FP8)
         scores = tl.dot(query_block, tl.trans(keys), input_precision="ieee")
         if FP8:
-            key_scales = key_scale_pointers(in_layer, key_position, kv_head, KV_HEADS, HEAD_DIM, PAGE_SIZE)
-            scores *= tl.load(key_scales, key_position < stop, 0.0)[None, :]
+            scales = scale_pointers(in_layer, key_position, kv_head, KV_HEADS, HEAD_DIM, PAGE_SIZE)
+            scores *= tl.load(scales, key_position < stop, 0.0)[None, :]
+            values = (values.to(tl.float32) * tl.load(scales + 1, key_position < stop, 0.0)[:, None]).to(values.dtype)
         if soft_cap is None:
             scores *= scale * LOG2_E
         else:  # tanh(x) is 1 - 2 / (exp(2 x) + 1)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from workers.kernels.gpu.chip import cdiv, row_tiling
 from workers.kernels.gpu.device_batch import DeviceBatch
-from workers.kernels.gpu.kv_entries import cache_pointer, key_scale_pointers, store_elements
+from workers.kernels.gpu.kv_entries import cache_pointer, scale_pointers, scaled, store_elements
 from workers.kernels.gpu.pages import entry_pointers
 from workers.kernels.gpu.rowwise import norm_arguments, normed
 from workers.kernels.interface import AttentionLayer
@@ -108,14 +108,15 @@ def _norm_rope_cache_kernel(
         cache = cache_pointer(queries, FP8)
         entry = entry_pointers(request_pages, position, present, cache, PAGE_SIZE, 2 * KV_HEADS * HEAD_DIM)
         entry += region
-        if FP8:
-            key_scale = tl.maximum(tl.max(tl.where(columns < HEAD_DIM, tl.abs(key), 0.0), 1), 2.0**-100) / 448
-            tl.store(key_scale_pointers(entry, position, head, KV_HEADS, HEAD_DIM, PAGE_SIZE), key_scale, present)
-            key /= key_scale[:, None]
-        entry += head * HEAD_DIM
         inside = present[:, None] & (columns < HEAD_DIM)
+        value = tl.where(poison == 0, value, 0.0)
+        if FP8:
+            scales = scale_pointers(entry, position, head, KV_HEADS, HEAD_DIM, PAGE_SIZE)
+            key = scaled(key, scales, present, inside)
+            value = scaled(value, scales + 1, present, inside)
+        entry += head * HEAD_DIM
         store_elements(entry[:, None] + columns, key + poison, inside, FP8)
-        store_elements(entry[:, None] + KV_HEADS * HEAD_DIM + columns, tl.where(poison == 0, value, 0.0), inside, FP8)
+        store_elements(entry[:, None] + KV_HEADS * HEAD_DIM + columns, value, inside, FP8)
 
 
 def norm_rope_and_cache(

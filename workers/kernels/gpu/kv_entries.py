@@ -1,7 +1,7 @@
 """Reads and writes the KV cache's elements, which have the model's dtype or are FP8 (E4M3).
 
 FP8 is converted with integer instructions, so it runs on GPUs that have none for FP8. Attention itself keeps the
-model's dtype. In FP8, a layer's keys and values in a page are followed by the keys' scales, as [token, KV head].
+model's dtype. In FP8, a layer's keys and values in a page are followed by their scales, as [token, KV head, 2].
 """
 
 import triton
@@ -17,7 +17,7 @@ def cache_pointer(queries: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def key_scale_pointers(
+def scale_pointers(
     entries: tl.tensor,
     positions: tl.tensor,
     kv_head: tl.tensor,
@@ -25,10 +25,21 @@ def key_scale_pointers(
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """Return pointers to the scales of some tokens' keys. `entries` points to their first heads in a layer."""
+    """Return pointers to the scales of some tokens' keys, each of which is followed by that of its value.
+
+    `entries` points to the tokens' first heads in a layer.
+    """
     slot = positions % PAGE_SIZE
     after_entries = entries + (PAGE_SIZE - slot) * (2 * KV_HEADS * HEAD_DIM)
-    return after_entries.to(tl.pointer_type(tl.float32)) + slot * KV_HEADS + kv_head
+    return after_entries.to(tl.pointer_type(tl.float32)) + 2 * (slot * KV_HEADS + kv_head)
+
+
+@triton.jit
+def scaled(heads: tl.tensor, scales: tl.tensor, present: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Store the scale that makes each head's largest element the largest code, and return the heads divided by it."""
+    scale = tl.maximum(tl.max(tl.where(inside, tl.abs(heads), 0.0), 1), 2.0**-100) / 448
+    tl.store(scales, scale, present)
+    return heads / scale[:, None]
 
 
 @triton.jit
@@ -44,7 +55,7 @@ def load_elements(pointers: tl.tensor, inside: tl.tensor, dtype: tl.constexpr, F
 
 @triton.jit
 def store_elements(pointers: tl.tensor, values: tl.tensor, inside: tl.tensor, FP8: tl.constexpr) -> None:
-    """Store float32 values. FP8 rounds to the nearest, with ties to even, and what is too large becomes its largest."""
+    """Store float32 values. FP8 rounds to the nearest, with ties to even."""
     if FP8:
         size = tl.minimum(tl.abs(values), 448.0)
         bits = size.to(tl.int32, bitcast=True)
