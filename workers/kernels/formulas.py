@@ -29,7 +29,7 @@ def to_fp8_entries(keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 
 def from_fp8_entries(entries: torch.Tensor) -> torch.Tensor:
     """Return each head's key and value side by side, in float32."""
-    pairs = entries[..., :-FP8_SCALE_BYTES].float().unflatten(-1, (2, -1))
+    pairs: torch.Tensor = entries[..., :-FP8_SCALE_BYTES].float().unflatten(-1, (2, -1))
     scales = entries[..., -FP8_SCALE_BYTES:].flatten().clone().view(torch.float32)
     return (pairs * scales.view(*pairs.shape[:-1], 1)).flatten(-2)
 
