@@ -99,8 +99,8 @@ def attention_in_fp8(rig, head_dim, page_size=16):
         is_cached_in_fp8=True,
     )
     qkv = rig.inputs(8, head_dim).unflatten(1, (8, head_dim))
-    qkv[:, 4:, 3] = 7.0  # The scales are then powers of two, which leaves no doubt about ties.
-    qkv[:, 4:].clamp_(-7, 7)
+    qkv[:, 4:, 3] = 233 / 32  # With a prime as the largest element, no other lies halfway between two levels.
+    qkv[:, 4:].clamp_(-233 / 32, 233 / 32)
     qkv[::2, 4] /= 4
     qkv[::3, 7] /= 8
     qkv[:, 4:, 1] /= 8192

@@ -19,8 +19,10 @@ FP8 = "float8_e4m3fn"
 class _RoundingCache(DynamicCache):
     def update(self, keys, values, *arguments, **options):
         def rounded(numbers):
-            scales = numbers.abs().amax(dim=-1, keepdim=True) / 448
-            return (numbers / scales).to(torch.float8_e4m3fn).float() * scales
+            scales = [numbers.abs().amax(dim=-1, keepdim=True) / level for level in (240, *range(256, 449, 32))]
+            tries = torch.stack([(numbers / scale).to(torch.float8_e4m3fn).float() * scale for scale in scales])
+            best = (tries - numbers).norm(dim=-1, keepdim=True).argmin(dim=0, keepdim=True)
+            return tries.take_along_dim(best, dim=0)[0]
 
         return super().update(rounded(keys), rounded(values), *arguments, **options)
 

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from workers.kernels.interface import NormWeights, PenalisedRow
-from workers.model.sharding import FP8_SCALE_BYTES
+from workers.model.sharding import FP8_SCALE_BYTES, FP8_TOP_LEVELS
 
 
 def normed(rows: torch.Tensor, norm: NormWeights | None) -> torch.Tensor:
@@ -22,7 +22,10 @@ def to_fp8_entries(keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """Return each head's key and value in FP8, and then their two scales."""
     fp8 = torch.finfo(torch.float8_e4m3fn)
     pairs = torch.stack([keys, values], dim=-2)
-    scales = pairs.abs().amax(dim=-1, keepdim=True).clamp(min=2.0**-100) / fp8.max
+    largest = pairs.abs().amax(dim=-1, keepdim=True).clamp(min=2.0**-100)
+    candidates = torch.stack([largest / level for level in FP8_TOP_LEVELS])
+    rounded = (pairs / candidates).clamp(fp8.min, fp8.max).to(torch.float8_e4m3fn).float() * candidates
+    scales = candidates.gather(0, (rounded - pairs).square().sum(dim=-1, keepdim=True).argmin(dim=0, keepdim=True))[0]
     codes = (pairs / scales).clamp(fp8.min, fp8.max).to(torch.float8_e4m3fn)
     return torch.cat([codes.flatten(-2), scales.flatten(-2).view(codes.dtype)], dim=-1)
 

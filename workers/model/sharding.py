@@ -25,9 +25,12 @@ WINDOW_POOL = 1
 """The index of the sliding-window pool, in a model that has such layers."""
 
 FP8_SCALE_BYTES = 8
-"""In FP8, each key and each value has a float32 scale that makes its largest element the largest code.
+"""In FP8, each key and each value has a float32 scale, which puts its largest element on one of `FP8_TOP_LEVELS`."""
 
-That element is then exact. It is often an outlier, whose rounding would do a third of all the harm.
+FP8_TOP_LEVELS = (448.0, 416.0, 384.0, 352.0, 320.0, 288.0, 256.0, 240.0)
+"""A level of each mantissa. With any of them the largest element, which is often an outlier, is exact.
+
+Each rounds the other elements differently, and the one with the least squared error is taken.
 """
 
 

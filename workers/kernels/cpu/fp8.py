@@ -44,6 +44,17 @@ def load_fp8(address: types.Type) -> Lowering:
 
 
 @primitive
+def nearest_level(vector: VectorType) -> Lowering:
+    """Round to FP8's three bits of mantissa, to estimate an error. It knows of no ties and no limits to the range."""
+
+    def emit(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+        bits = builder.add(builder.bitcast(vector, WORDS), WORDS(1 << 19))
+        return builder.bitcast(builder.and_(bits, WORDS(-1 << 20)), FLOATS)
+
+    return VECTOR, emit
+
+
+@primitive
 def store_fp8(address: types.Type, vector: VectorType) -> Lowering:
     """Write the nearest codes, with ties to even. FP8 has no infinity, so what is too large becomes its largest."""
 

@@ -87,6 +87,7 @@ class _EntryCache(NullCache):
 @cache
 def _hash_of_sources() -> str:
     here = Path(__file__).parent
-    files = [*here.glob("*.py"), here.parent / "noise.py", here.parents[1] / "model" / "quantisation.py"]
+    model = here.parents[1] / "model"
+    files = [*here.glob("*.py"), here.parent / "noise.py", model / "quantisation.py", model / "sharding.py"]
     sources = b"".join(file.read_bytes() for file in sorted(files))
     return hashlib.sha256(sources).hexdigest()[:16]

@@ -6,6 +6,8 @@ values. Both lie as the operands of a register tile. Keys are [word along the he
 and then the scales of the 16 keys and those of the 16 values.
 """
 
+import math
+
 from workers.kernels.cpu import fp8
 from workers.kernels.cpu.attention_plan import BLOCK
 from workers.kernels.cpu.jit import kernel
@@ -26,11 +28,12 @@ from workers.kernels.cpu.simd import (
     per_word,
     prefetch,
     reduce_max,
+    reduce_sum,
     splat,
     store,
 )
 from workers.kernels.cpu.tape import Instruction, StepRecord
-from workers.model.sharding import FP8_SCALE_BYTES
+from workers.model.sharding import FP8_SCALE_BYTES, FP8_TOP_LEVELS
 
 
 @kernel
@@ -80,11 +83,21 @@ def _place_entry(block: Pointer, slot: int, entry: Pointer, head_dim: int, examp
 
 @kernel
 def _round_to_fp8(head: Pointer, head_dim: int, target: int, scale: Pointer) -> None:
-    """Write a head's codes to the address `target`, and the scale that makes its largest element the largest code."""
+    """Write a head's codes to the address `target`, and its scale, chosen as `FP8_TOP_LEVELS` says."""
     largest = splat(2.0**-100)
     for i in range(0, head_dim, LANES):
         largest = maximum(maximum(load(head + i), 0.0 - load(head + i)), largest)
+    least = math.inf
     store(scale, reduce_max(largest) / fp8.LARGEST)
+    for level in FP8_TOP_LEVELS:
+        candidate = reduce_max(largest) / level
+        squares = splat(0.0)
+        for i in range(0, head_dim, LANES):
+            error = fp8.nearest_level(load(head + i) * (1 / candidate)) * candidate - load(head + i)
+            squares = squares + error * error
+        if reduce_sum(squares) < least:
+            least = reduce_sum(squares)
+            store(scale, candidate)
     for i in range(0, head_dim, LANES):
         fp8.store_fp8(target + i, load(head + i) / scale[0])
 

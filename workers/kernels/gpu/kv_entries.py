@@ -7,6 +7,11 @@ model's dtype. In FP8, a layer's keys and values in a page are followed by their
 import triton
 import triton.language as tl
 
+from workers.model.sharding import FP8_TOP_LEVELS
+
+_TOP_LEVELS = tl.constexpr(FP8_TOP_LEVELS)
+_LEVEL_COUNT = tl.constexpr(len(FP8_TOP_LEVELS))
+
 
 @triton.jit
 def cache_pointer(queries: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
@@ -36,8 +41,18 @@ def scale_pointers(
 
 @triton.jit
 def scaled(heads: tl.tensor, scales: tl.tensor, present: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """Store the scale that makes each head's largest element the largest code, and return the heads divided by it."""
-    scale = tl.maximum(tl.max(tl.where(inside, tl.abs(heads), 0.0), 1), 2.0**-100) / 448
+    """Store each head's scale, chosen as `FP8_TOP_LEVELS` says, and return the heads divided by it."""
+    sizes = tl.where(inside, tl.abs(heads), 0.0)
+    largest = tl.maximum(tl.max(sizes, 1), 2.0**-100)
+    scale = largest / 448
+    least = tl.full(largest.shape, float("inf"), tl.float32)
+    for index in tl.static_range(_LEVEL_COUNT):
+        candidate = largest / _TOP_LEVELS[index]
+        bits = (sizes / candidate[:, None]).to(tl.int32, bitcast=True)
+        errors = ((bits + 0x80000) >> 20 << 20).to(tl.float32, bitcast=True) * candidate[:, None] - sizes
+        error = tl.sum(errors * errors, 1)
+        scale = tl.where(error < least, candidate, scale)
+        least = tl.where(error < least, error, least)
     tl.store(scales, scale, present)
     return heads / scale[:, None]
 
