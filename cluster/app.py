@@ -4,16 +4,15 @@ A Serve config names it as `import_path: cluster.app:build`.
 """
 
 import time
-from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
-from cluster.config import ConfigError, DeployedConfig, ModelConfig, parse
+from cluster.catalogue import Catalogue
+from cluster.config import ConfigError, DeployedConfig, parse
 from cluster.http.gateway import Gateway
-from cluster.identity import ON_THE_HEAD, deployment_name
+from cluster.identity import ON_DEMAND, ON_THE_HEAD
 from cluster.serving.deployment import ModelDeployment
 
 __all__ = ["build"]
@@ -44,10 +43,8 @@ def build(args: dict[str, Any]) -> serve.Application:
         raise RayServeException(f"Muntin's configuration is wrong:\n{error}") from None
     config = deployment.config
 
-    hosted = defaultdict[str, list[ModelConfig]](list)
-    for model in config.models:
-        hosted[deployment_name(model.name, model.pinned)].append(model)
-    handles = {name: _bind_models(name, models, deployment) for name, models in hosted.items()}
+    names = [*map(Catalogue.of(deployment).deployment_of, (model.name for model in config.models)), ON_DEMAND]
+    handles = {name: _bind_models(name, deployment) for name in dict.fromkeys(names)}
 
     gateway: serve.Deployment = serve.deployment(
         serve.ingress()(Gateway),
@@ -59,6 +56,6 @@ def build(args: dict[str, Any]) -> serve.Application:
     return gateway.bind(deployment, handles)
 
 
-def _bind_models(name: str, models: Sequence[ModelConfig], deployment: DeployedConfig) -> serve.Application:
+def _bind_models(name: str, deployment: DeployedConfig) -> serve.Application:
     host = serve.deployment(ModelDeployment, name=name, ray_actor_options=_ON_THE_HEAD, **_DEPLOYMENT_OPTIONS)
-    return host.bind(models, deployment)
+    return host.bind(name, deployment)

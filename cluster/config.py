@@ -5,15 +5,26 @@ A field's `description` says which values are allowed. The error message for a w
 
 import difflib
 import hashlib
-import os
 import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
+
+from cluster.user_home import expand_home
 
 
 class ConfigError(ValueError):
@@ -32,6 +43,14 @@ def _normalise_size(value: Any) -> Any:
     if isinstance(value, str) and value.strip().endswith(("i", "k", "K", "M", "G", "T")):
         return f"{value.strip()}B"
     return _refuse_bool(value)
+
+
+def _write_size(size: int) -> str | int:
+    """Write a size in the largest unit that leaves no remainder."""
+    for unit, unit_bytes in (("GiB", 1 << 30), ("MiB", 1 << 20)):
+        if size % unit_bytes == 0:
+            return f"{size // unit_bytes}{unit}"
+    return int(size)
 
 
 def _off_as_none(value: Any) -> Any:
@@ -66,7 +85,7 @@ _RATIO = "a number in (0, 1]"
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_refuse_bool)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_refuse_bool)]
 Ratio = Annotated[float, Field(gt=0, le=1), BeforeValidator(_refuse_bool)]
-Size = Annotated[ByteSize, Field(ge=1 << 20), BeforeValidator(_normalise_size)]
+Size = Annotated[ByteSize, Field(ge=1 << 20), BeforeValidator(_normalise_size), PlainSerializer(_write_size)]
 Text = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
 Origin = Annotated[
     str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+)$"), BeforeValidator(_normalise_origin)
@@ -83,6 +102,11 @@ class _ConfigSection(BaseModel):
             return values
         return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
 
+    def as_written(self) -> dict[str, Any]:
+        """Return the keys that were given, as a file would have them. They parse to an equal configuration."""
+        given = self.model_dump(mode="json", exclude_unset=True)
+        return {key: "off" if value is None else value for key, value in given.items()}
+
 
 class ModelConfig(_ConfigSection):
     """One entry of `models`."""
@@ -92,6 +116,9 @@ class ModelConfig(_ConfigSection):
     model_revision: Text = Field("main", description="a branch, tag or commit, as text")
     tokenizer: Text | None = Field(None, description="a hub id or a folder")
     pinned: bool = Field(False, description="true or false")
+    idle_timeout: Annotated[Seconds | None, BeforeValidator(_off_as_none)] = Field(
+        None, description=f"off, or {_SECONDS}"
+    )
     tensor_parallel_size: Count = Field(1, description=_COUNT)
     replicas: Count = Field(1, description=_COUNT)
     device: Literal["auto", "gpu", "cpu"] = Field("auto", description="auto, gpu or cpu")
@@ -122,17 +149,18 @@ class ModelConfig(_ConfigSection):
     @property
     def location(self) -> str:
         """The hub id or folder in `model`, with `~` expanded."""
-        return os.path.expanduser(self.model)
+        return expand_home(self.model)
 
     @property
     def tokenizer_location(self) -> str | None:
         """The hub id or folder in `tokenizer`, with `~` expanded."""
-        return os.path.expanduser(self.tokenizer) if self.tokenizer else None
+        return expand_home(self.tokenizer) if self.tokenizer else None
 
     @property
     def fingerprint(self) -> str:
         """A hash that is equal for two configurations that the same running group could serve."""
-        return hashlib.sha256(self.model_dump_json(exclude={"pinned", "replicas"}).encode()).hexdigest()[:16]
+        keys = self.model_dump_json(exclude={"pinned", "replicas", "idle_timeout"})
+        return hashlib.sha256(keys.encode()).hexdigest()[:16]
 
 
 class ClusterConfig(_ConfigSection):
@@ -152,6 +180,7 @@ class ClusterConfig(_ConfigSection):
     allowed_origins: Annotated[tuple[Origin, ...] | None, BeforeValidator(_split_commas)] = Field(
         None, description='a list of origins without a path, such as https://chat.example.com, or "*" for any'
     )
+    keys_file: Text | None = Field(None, description="the path of a YAML file")
 
     @model_validator(mode="after")
     def _check_unique_names(self) -> Self:
@@ -159,6 +188,15 @@ class ClusterConfig(_ConfigSection):
             if count > 1:
                 raise ValueError(f"{count} models have the name {name!r}; give each its own `name`")
         return self
+
+    @property
+    def keys_path(self) -> Path | None:
+        """The path in `keys_file`, with `~` expanded."""
+        return Path(expand_home(self.keys_file)) if self.keys_file else None
+
+    def as_written(self) -> dict[str, Any]:
+        cluster_keys = {key: value for key, value in super().as_written().items() if key != "models"}
+        return cluster_keys | {"models": [model.as_written() for model in self.models]}
 
 
 @dataclass(frozen=True)
@@ -182,6 +220,11 @@ def parse(args: Any) -> ClusterConfig:
         found = error.errors()
         causes = [details for details in found if details["type"] not in echoes] or found
         raise ConfigError("\n".join(_explain(args, details) for details in causes)) from None
+
+
+def parse_model(keys: Any) -> ModelConfig:
+    """Validate one entry of `models`, as `parse` would."""
+    return parse({"models": [keys]}).models[0]
 
 
 def unknown_key(where: str, key: str, section: type[BaseModel]) -> str:

@@ -1,4 +1,4 @@
-"""The controller's Ray actor. It also keeps what must outlive any one gateway: their tallies, and their port."""
+"""The controller's Ray actor. It also keeps what the gateways share: their tallies, port and shutdown."""
 
 import asyncio
 import time
@@ -7,6 +7,7 @@ from typing import Any
 from cluster.config import DeployedConfig
 from cluster.identity import ActorNames
 from cluster.shared_socket import SharedSocket, SocketName
+from cluster.shutdown import Shutdown
 from cluster.tallies import ClusterTraffic, GatewayLoad, GatewayRoster, Tallies
 
 HOLD_SECONDS = 120.0
@@ -21,6 +22,7 @@ class ControllerActor:
 
         self._controller = Controller(identity, deployment)
         self._roster = GatewayRoster()
+        self._shutdown = Shutdown()
         self._socket: SharedSocket | None = None
         self._socket_built_at = 0.0
         self._socket_lock = asyncio.Lock()
@@ -38,6 +40,15 @@ class ControllerActor:
 
     async def traffic(self, with_history: bool) -> ClusterTraffic:
         return self._roster.traffic(time.monotonic(), with_history)
+
+    async def close_gateways(self, count: int) -> None:
+        await self._shutdown.run(gateways=count)
+
+    async def watch_shutdown(self) -> bool:
+        return await self._shutdown.watch()
+
+    async def report_closed(self, gateway: str) -> None:
+        self._shutdown.report_closed(gateway)
 
     async def hold_socket(self, name: SocketName | None, built_at: float) -> None:
         """Keep a lone gateway's port open, so that clients wait while it is replaced. None lets the port go."""

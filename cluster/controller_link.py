@@ -44,6 +44,11 @@ class ControllerLink:
         self._checking: asyncio.Task[bool] | None = None
         self._connect()
 
+    @property
+    def is_superseded(self) -> bool:
+        """Whether a later deployment runs another version of the code, so that every call fails."""
+        return self._controller is None
+
     async def call(self, method: str, *arguments: object) -> Any:
         """Call a method of `Controller` or `ControllerActor`, waiting through any restart of it."""
         for _ in range(ATTEMPTS):

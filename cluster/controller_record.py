@@ -9,7 +9,7 @@ from cluster.identity import NAMESPACE
 
 @dataclass(frozen=True)
 class ControllerRecord:
-    """The bytes under one key. The keys of a controller's own records begin with its actor name."""
+    """The bytes under one key. Those whose keys begin with an actor's name are erased when an upgrade ends it."""
 
     key: str
 

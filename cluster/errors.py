@@ -1,5 +1,6 @@
 """The error that a client sees, and helpers to find the cause of an error that crossed processes."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from kvcache.sizing import SizingError
@@ -20,7 +21,11 @@ class ApiError(Exception):
         return self.message
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return ApiError, (self.status, self.code, self.message, self.field, self.retry_after)
+        return type(self), (self.status, self.code, self.message, self.field, self.retry_after)
+
+
+class Reconfigured(ApiError):
+    """A call met a change of its model's keys. The gateway repeats it, so a client sees this only if that lasts."""
 
 
 class HubUnavailable(ModelError):
@@ -36,6 +41,21 @@ def unavailable(model: str, cause: str, retry_after: int | None = 5) -> ApiError
     """Return a 503 for a model that cannot serve. A `retry_after` of None tells clients not to retry."""
     message = f"Model {model!r} is unavailable: {cause}"
     return ApiError(503, "model_unavailable", message, field="model", retry_after=retry_after)
+
+
+def being_reconfigured(model: str) -> Reconfigured:
+    return Reconfigured(**vars(unavailable(model, "its configuration is being changed", retry_after=2)))
+
+
+def no_such_model(name: str, known: Iterable[str]) -> ApiError:
+    message = f"There is no model {name[:200]!r}. The models are {', '.join(map(repr, known))}."
+    return ApiError(404, "model_not_found", message, field="model")
+
+
+def rejected(causes: Mapping[str, str]) -> ApiError:
+    """Return the 422 for a change that names models which could not be served, with a line for each."""
+    lines = [f"model {name!r}: {cause}" for name, cause in causes.items()]
+    return ApiError(422, "model_rejected", "\n".join(lines), field="model")
 
 
 def cause_of(error: BaseException) -> str:

@@ -19,7 +19,10 @@ The controller, the model deployments and a lone gateway run there. Several gate
 """
 
 ON_DEMAND = "on-demand"
-"""The deployment that the unpinned models share, so that an idle model costs no process and starts none."""
+"""The deployment that the unpinned models share, so that an idle model costs no process and starts none.
+
+It also takes the models that come while the application runs.
+"""
 
 
 def deployment_name(model: str, pinned: bool) -> str:
@@ -54,6 +57,11 @@ class ActorNames:
     @property
     def controller(self) -> str:
         return f"{self.app}|{self.version}|controller"
+
+    @property
+    def record(self) -> str:
+        """The start of the keys of the controller's record. It holds no version, so the record outlives an upgrade."""
+        return f"{self.app}|record"
 
     def agent(self, node: str, devices: object) -> str:
         return f"{self.app}|{self.version}|agent|{node}|{devices}"

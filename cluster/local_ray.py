@@ -5,6 +5,8 @@ import secrets
 from collections.abc import Mapping
 from pathlib import Path
 
+from cluster import user_home
+
 IMPORT_TIME = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -44,6 +46,7 @@ def environment(private_home: Path, present: Mapping[str, str] = os.environ) -> 
     cache = Path(present.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     variables = IMPORT_TIME | {
         "HOME": str(private_home),
+        user_home.VARIABLE: str(Path.home()),
         "XDG_CACHE_HOME": str(cache),
         "HF_HOME": os.path.expanduser(present.get("HF_HOME") or cache / "huggingface"),
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",

@@ -3,11 +3,11 @@
 import json
 import os
 import shlex
-import signal
 import socket
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -15,40 +15,37 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import yaml
 
 from cluster import hub, local_ray
+from cluster.cli import local_serve
 from cluster.cli.exits import CommandError, ExitCode
-from cluster.cli.text_files import check_text_files
+from cluster.cli.process_signals import Signals
 from cluster.config import ConfigError, ModelConfig
 from cluster.hub_client import unless_stalled
 from cluster.serve_file import ServeFile
+from cluster.serving.text_files import check_text_files
 
 POLL_SECONDS = 0.25
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
-
-def launch(file: ServeFile) -> None:
-    """Download the pinned models, start Ray, deploy, and serve. Return after Ctrl-C."""
+def launch(file: ServeFile, read_again: Callable[[], ServeFile] | None = None) -> None:
+    """Download the pinned models, start Ray, deploy, and serve until told to stop. SIGHUP applies `read_again()`."""
     _check_port(file.http["host"], file.http["port"])
-    for entry, model in zip(file.application["args"]["models"], file.config.models, strict=True):
-        entry.update(name=model.name, model=model.location)  # Expand `~` while it still means the user's home.
-        if model.tokenizer:
-            entry.update(tokenizer=model.tokenizer_location)
-    for stop_signal in _STOP_SIGNALS:
-        signal.signal(stop_signal, signal.default_int_handler)
+    signals = Signals()
     with suppress(KeyboardInterrupt), tempfile.TemporaryDirectory(prefix="muntin-") as home:
         chat_models = _download_pinned(file)
         example = _example_request(file, chat_models)
         os.environ.update(local_ray.THRIFTY | os.environ | local_ray.environment(Path(home)))
         try:
-            _deploy(file, Path(home) / "serve.yaml")
-            _wait_until_ready(file)
+            local_serve.deploy(file, Path(home) / "serve.yaml", signals)
+            controller = _wait_until_ready(file)
+            signals.is_serving = True
             print(f"\nMuntin is ready, and its dashboard is at {_url(file)}/dashboard. Try:\n\n{example}\n", flush=True)
-            while True:
-                signal.pause()
+            from cluster.cli.supervisor import Supervisor  # It imports Ray, which reads the environment above.
+
+            Supervisor(file, controller, signals, read_again).run()
         finally:
+            signals.ignore()
             _shut_down()
 
 
@@ -87,35 +84,8 @@ def _check_port(host: Any, port: Any) -> None:
         raise ConfigError(f"http_options: cannot listen on host {host!r}, port {port!r}: {error}") from None
 
 
-def _deploy(file: ServeFile, config_copy: Path) -> None:
-    """Start Ray and Serve, and deploy the config from a copy that is written to `config_copy`."""
-    import ray
-    from ray import serve
-    from ray.serve import scripts
-    from ray.serve.schema import ServeDeploySchema
-
-    # The gateway listens itself, which is faster, unless there is something that only Serve's proxy can serve.
-    if len(file.document["applications"]) == 1 and not file.document.get("grpc_options"):
-        file.document["proxy_location"] = "Disabled"
-    schema = ServeDeploySchema.model_validate(file.document)
-    config_copy.write_text(yaml.safe_dump(file.document))
-    print("Starting Ray", flush=True)
-    ray.init(address="local", namespace="serve", include_dashboard=False)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has installed a handler of its own.
-    # `serve run` would start Serve itself, but cannot be told to log less.
-    serve.start(
-        proxy_location=schema.proxy_location,
-        http_options=schema.http_options.model_dump(),
-        grpc_options=schema.grpc_options.model_dump(),
-        logging_config=schema.logging_config or {"log_level": "WARNING"},
-        controller_options=schema.controller_options,
-        tracing_config=schema.tracing_config,
-    )
-    scripts.run.main([str(config_copy), "--non-blocking"], standalone_mode=False)
-
-
-def _wait_until_ready(file: ServeFile) -> None:
-    """Wait until the application runs and every pinned model is ready, or fail with the cause."""
+def _wait_until_ready(file: ServeFile) -> Any:
+    """Wait until the application runs and every pinned model is ready, and return the controller's handle."""
     import ray
     from ray import serve
 
@@ -134,7 +104,7 @@ def _wait_until_ready(file: ServeFile) -> None:
         if failures := [f"model {model['name']!r}: {model['error']}" for model in pinned if model["error"]]:
             raise CommandError(ExitCode.FAILED, "\n".join(failures))
         if all(model["state"] == "ready" for model in pinned):
-            return
+            return controller
         time.sleep(POLL_SECONDS)
 
 
@@ -164,9 +134,7 @@ def _example_request(file: ServeFile, chat_models: set[str]) -> str:
 
 
 def _shut_down() -> None:
-    """Stop Ray and kill every process started from this one. Further signals do not interrupt it."""
-    for stop_signal in _STOP_SIGNALS:
-        signal.signal(stop_signal, signal.SIG_IGN)
+    """Stop Ray and kill every process started from this one."""
     children = psutil.Process().children(recursive=True)
     if "ray" in sys.modules:
         sys.modules["ray"].shutdown()

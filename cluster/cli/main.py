@@ -3,12 +3,15 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from cluster.cli.exits import CommandError, ExitCode, reporting_errors
 from cluster.local_ray import IMPORT_TIME
+
+if TYPE_CHECKING:
+    from cluster.serve_file import ServeFile
 
 app = typer.Typer(
     help="Serve many language models on few devices.",
@@ -46,13 +49,16 @@ def serve(
     os.environ.update(IMPORT_TIME)
     from cluster.cli import launcher, targets
 
-    with reporting_errors():
+    def read() -> "ServeFile":
         file = targets.read(target, context.args)
         if host:
             file.http["host"] = host
         if port:
             file.http["port"] = port
-        launcher.launch(file)
+        return file
+
+    with reporting_errors():
+        launcher.launch(read(), read_again=read if targets.is_config_file(target) else None)
 
 
 @app.command(**_TAKES_CONFIG_KEYS)

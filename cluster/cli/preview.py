@@ -1,15 +1,13 @@
 """`muntin check`: works out what a configuration would get on one node, with the controller's planner but no Ray."""
 
 import logging
-from dataclasses import replace
 from functools import partial
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from pydantic import TypeAdapter, ValidationError
 
-from cluster.cli.text_files import check_text_files
 from cluster.config import ClusterConfig, ConfigError, Size
-from cluster.control import planner, reports
+from cluster.control import forecast, reports
 from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger
 from cluster.control.model_record import ModelRecord
@@ -17,7 +15,8 @@ from cluster.hub import resolve
 from cluster.hub_client import unless_stalled
 from cluster.node.devices import DeviceSettings, discover, node_memory
 from cluster.node.nvml import count_gpus
-from cluster.state import Device, Group, GroupState, NodeReport
+from cluster.serving.text_files import check_text_files
+from cluster.state import Device, NodeReport
 from kvcache.dtype import DType
 from workers import cpu_info
 from workers.model.description import ModelError
@@ -34,8 +33,7 @@ def cache_reports(config: ClusterConfig, gpus: int | None, gpu_memory: str | Non
     devices = _devices(config, gpus, gpu_memory)
     fleet.update_node(NodeReport(node=NODE, serial=0, devices=devices, memory=node_memory()), now=0)
     file_faults = {model.name: _resolve_and_check(fleet, model) for model in fleet.models.values()}
-    while action := next(planner.plan(fleet, now=0), None):
-        _simulate(fleet, action)
+    forecast.place_pins(fleet)
     return [_report(fleet, model, file_faults[model.name]) for model in fleet.models.values()]
 
 
@@ -70,21 +68,6 @@ def _resolve_and_check(fleet: Fleet, model: ModelRecord) -> str | None:
         if model.source is None:
             fleet.fail(model, str(error), now=0)
         return str(error)
-
-
-def _simulate(fleet: Fleet, action: planner.Action) -> None:
-    """Change the fleet as if the planner's action had been carried out."""
-    match action:
-        case planner.Fetch(model, node):
-            model.fetched.add(node)
-        case planner.Refuse(model, cause):
-            fleet.refuse(model, cause, now=0)
-        case planner.StartGroup():
-            report = fleet.nodes[NODE]
-            group = Group(action.spec(str(len(report.groups))), GroupState.LOADING)
-            fleet.nodes[NODE] = replace(report, groups=(*report.groups, group))
-        case _:
-            raise AssertionError(f"only pins are wanted, and nothing runs, yet the plan is {action}")
 
 
 def _devices(config: ClusterConfig, gpus: int | None, gpu_memory: str | None) -> tuple[Device, ...]:

@@ -16,15 +16,15 @@ def read(target: str, flags: list[str]) -> ServeFile:
     """Return the checked Serve config for a target and the flags that follow it."""
     if target.startswith("--"):
         raise ConfigError(f"name the model or the file before {target}")
-    path = Path(os.path.expanduser(target))
-    if _is_config_file(path):
+    if is_config_file(target):
         if flags:
             raise ConfigError(f"{flags[0]} goes with a model's name; with a file, put the key in the file")
-        return serve_file.read(path)
+        return serve_file.read(Path(os.path.expanduser(target)))
     return _config_for_one_model(target, _parse_flags(flags))
 
 
-def _is_config_file(path: Path) -> bool:
+def is_config_file(target: str) -> bool:
+    path = Path(os.path.expanduser(target))
     if path.suffix.lower() in (".yaml", ".yml", ".json"):
         return True
     return os.path.isfile(path) and path.suffix not in _WEIGHT_SUFFIXES and not is_gguf_file(path)

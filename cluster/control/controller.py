@@ -5,10 +5,13 @@ import logging
 import os
 from contextlib import suppress
 
-from cluster.config import DeployedConfig
-from cluster.control import reports
+from cluster.catalogue import Catalogue
+from cluster.config import ClusterConfig, DeployedConfig, ModelConfig
+from cluster.control import config_reports, reports
 from cluster.control.agent_link import CHECK_SECONDS
-from cluster.control.fleet import Fleet
+from cluster.control.editor import CatalogueEditor
+from cluster.control.followers import Followers
+from cluster.control.idle import unload_idle_models
 from cluster.control.ledger import Openings
 from cluster.control.model_record import CrashStreak, ModelRecord
 from cluster.control.nodes import Nodes
@@ -17,8 +20,8 @@ from cluster.control.rebuild.coordinator import RebuildCoordinator
 from cluster.control.reconciler import Reconciler, log_cache
 from cluster.control.runtime import ClusterRuntime
 from cluster.control.store import Store
-from cluster.control.waiters import Waiters, being_reconfigured
-from cluster.errors import ApiError, unavailable
+from cluster.control.waiters import Waiters
+from cluster.errors import ApiError, being_reconfigured, unavailable
 from cluster.hub import ModelSource
 from cluster.identity import ActorNames
 from cluster.rebuild_request import RebuildRequest
@@ -47,13 +50,12 @@ class Controller:
             logs.configure()
             runtime = RayRuntime(identity)
         self._runtime = runtime
-        self._store = Store(runtime)
-        stored = self._store.load()
-        self._deployment, self._fleet = stored or (deployment, Fleet(deployment.config))
-        if stored:
-            self._fleet.record(runtime.now(), "restarted", None, "the controller has restarted")
+        self._store = Store(runtime, identity)
+        catalogue, self._fleet = self._store.load(deployment)
+        self._fleet.added = catalogue.added
+        self._followers = Followers(catalogue)
         self._stale = asyncio.Event()
-        self._settled_for: DeployedConfig | None = None
+        self._settled_for: float | None = None
         self._nodes = Nodes(
             fleet=self._fleet,
             runtime=runtime,
@@ -64,23 +66,43 @@ class Controller:
         self._waiters = Waiters(self._fleet, self._nodes, runtime, replan=self._changed)
         self._reconciler = Reconciler(self._fleet, self._nodes, runtime, changed=self._changed)
         self._rebuilds = RebuildCoordinator(self._fleet, self._nodes, runtime, save=self._save, changed=self._changed)
-        self._loops = [background(self._keep_reconciling()), background(self._keep_checking())]
+        self._editor = CatalogueEditor(
+            followers=self._followers,
+            fleet=self._fleet,
+            nodes=self._nodes,
+            waiters=self._waiters,
+            runtime=runtime,
+            commit=self._commit,
+        )
+        loops = (self._keep_reconciling(), self._keep_checking(), self._keep_unloading_idle_models())
+        self._loops = [background(loop) for loop in loops]
         background(self._keep_surveying())
 
     async def configure(self, deployment: DeployedConfig) -> None:
         """Adopt a deployment's configuration if it is newer than the present one."""
-        if deployment.built_at > self._deployment.built_at:
-            self._deployment = deployment
-            self._fleet.configure(deployment.config)
-            self._fleet.record(self._runtime.now(), "configured", None, "a new configuration was deployed")
-            self._nodes.configure()
-            self._changed()
-            self._save()
+        if deployment.built_at > self._catalogue.built_at:
+            self._editor.redeploy(deployment)
             await self._nodes.survey()
 
-    async def pinned(self) -> dict[str, bool]:
-        """Say of each configured model whether it is pinned."""
-        return {model.name: model.pinned for model in self._deployment.config.models}
+    async def catalogue(self) -> Catalogue:
+        return self._catalogue
+
+    async def watch_catalogue(self, follower: str, seen: float | None) -> Catalogue | None:
+        return await self._followers.watch(follower, seen)
+
+    async def add_model(self, model: ModelConfig, token: str, ignore_room: bool) -> reports.Json:
+        await self._editor.add(model, token, ignore_room)
+        return reports.model_report(self._fleet, self._model(model.name), self._runtime.now())
+
+    async def remove_model(self, name: str, token: str) -> None:
+        await self._editor.remove(name, token, patience=self._leave_seconds)
+
+    async def apply(self, config: ClusterConfig, ignore_room: bool) -> reports.Json:
+        return await self._editor.apply(config, ignore_room)
+
+    async def live_config(self) -> reports.Json:
+        await self._waiters.until_known()
+        return config_reports.live_config(self._fleet)
 
     async def source(self, name: str, fingerprint: str) -> ModelSource:
         """Return where a model's files are, describing it first if need be. Raises if they cannot be read.
@@ -145,10 +167,8 @@ class Controller:
                 409, "model_pinned", f"Model {name!r} is pinned; deploy it with pinned: false first.", "model"
             )
         self._fleet.unload(model)
-        self._changed()
-        self._save()
-        config = self._fleet.config
-        patience = config.drain_timeout + 2 * config.hang_timeout + LEAVE_SECONDS
+        self._commit()
+        patience = self._leave_seconds
         try:
             async with asyncio.timeout(patience):
                 while not model.wanted and (self._fleet.groups(model) or not self._fleet.knows(model)):
@@ -188,6 +208,15 @@ class Controller:
             return outcome
         raise ApiError(409, "no_rebuild", f"No rebuild of model {name!r} is under way.", "model")
 
+    @property
+    def _catalogue(self) -> Catalogue:
+        return self._followers.catalogue
+
+    @property
+    def _leave_seconds(self) -> float:
+        config = self._fleet.config
+        return config.drain_timeout + 2 * config.hang_timeout + LEAVE_SECONDS
+
     def _model(self, name: str, fingerprint: str | None = None) -> ModelRecord:
         model = self._fleet.models.get(name)
         if model is None or fingerprint not in (None, model.fingerprint):
@@ -204,7 +233,11 @@ class Controller:
         self._waiters.wake()
 
     def _save(self) -> None:
-        self._store.save(self._deployment, self._fleet)
+        self._store.save(self._catalogue, self._fleet)
+
+    def _commit(self) -> None:
+        self._changed()
+        self._save()
 
     async def _keep_reconciling(self) -> None:
         """Plan after each change, and when a back-off ends."""
@@ -230,6 +263,15 @@ class Controller:
                 self._nodes.check()
             except Exception:
                 logger.exception("Checking the node agents failed, and will be tried again.")
+
+    async def _keep_unloading_idle_models(self) -> None:
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            try:
+                if await unload_idle_models(self._fleet, self._nodes, self._runtime.now):
+                    self._changed()
+            except Exception:
+                logger.exception("Looking for idle models failed, and will be tried again.")
 
     async def _keep_surveying(self) -> None:
         """Follow Ray's list of nodes until the application is deleted, and then end all of Muntin's actors."""
@@ -264,8 +306,8 @@ class Controller:
                     openings.clear()
 
     def _settle_heap(self) -> None:
-        """Once for each configuration, when its models are described, take them out of garbage collection."""
-        if self._settled_for is not self._deployment:
+        """Once for each deployment, when its models are described, take them out of garbage collection."""
+        if self._settled_for != self._catalogue.built_at:
             if all(model.source or model.failure for model in self._fleet.models.values()):
-                self._settled_for = self._deployment
+                self._settled_for = self._catalogue.built_at
                 self._runtime.settle_heap()

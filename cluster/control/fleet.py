@@ -48,6 +48,7 @@ class Fleet:
     def __init__(self, config: ClusterConfig, stored: Iterable[ModelRecord] = ()) -> None:
         self.config = config
         self.models = {model.name: model for model in stored}
+        self.added: frozenset[str] = frozenset()  # the models that are in no file
         self.nodes = Inventory(self._node_changed)
         self.troubled: dict[str, NodeState] = {}  # the nodes that are not ready
         self.unheard = {node for model in self.models.values() for node in model.hosts}  # since the restart
@@ -62,12 +63,15 @@ class Fleet:
         self.unsaved: set[str] = set()  # the models that have changed since they were stored
         self.unannounced: set[str] = set()  # and since their watchers were woken
         self._match_models(config)
+        for model in self.models.values():
+            self.touch(model)
 
     def configure(self, config: ClusterConfig) -> None:
         """Adopt a new configuration, under which there may be room for the models that had none."""
         for model in self.models.values():
             if model.lacks_room:
                 model.failure = None
+                self.touch(model)
         self._match_models(config)
 
     def _match_models(self, config: ClusterConfig) -> None:
@@ -79,11 +83,13 @@ class Fleet:
             model = former.get(keys.name) or ModelRecord(keys)
             if model.fingerprint != keys.fingerprint:
                 model = ModelRecord(keys, wanted=model.wanted, unloaded=model.unloaded, last_used=model.last_used)
+            if model is not former.get(keys.name) or model.config != keys:
+                self.touch(model)
             model.config = keys
-            model.wanted |= keys.pinned
+            if keys.pinned and not model.wanted:
+                self.want(model)
             self.models[keys.name] = model
-            self.touch(model)
-        self.unannounced |= former.keys()
+        self.unannounced |= former.keys() - self.models.keys()
         self._tiered = [model for model in self.models.values() if model.config.host_cache]
         self.resized()
 
@@ -188,9 +194,12 @@ class Fleet:
     def want(self, model: ModelRecord) -> None:
         model.wanted = True
         model.unloaded = False
+        model.why_unloaded = None
         self.touch(model)
 
-    def shelve(self, model: ModelRecord) -> None:
+    def shelve(self, model: ModelRecord, why: str) -> None:
+        if model.wanted:
+            model.why_unloaded = why
         model.wanted = False
         self.touch(model)
 
@@ -202,7 +211,7 @@ class Fleet:
         model.unloads += 1
         model.fetched.clear()
         model.crashes = CrashStreak()
-        self.shelve(model)
+        self.shelve(model, "an operator unloaded it")
 
     def note_fetch(self, model: ModelRecord, node: str, source: ModelSource) -> None:
         """Record that a node has the model's weights. They may hold an untied head that was not counted before."""
@@ -247,7 +256,7 @@ class Fleet:
             if (owner := self.models.get(victim.model)) and not owner.waiting:
                 left = {group.spec.id for group in self.groups(owner, GroupState.LOADING, GroupState.READY)}
                 if not owner.config.pinned and left <= {each.group for each in victims}:
-                    self.shelve(owner)
+                    self.shelve(owner, f"it was evicted to make room for {spec.model!r}")
 
     def update_node(self, report: NodeReport, now: float) -> None:
         """Take in a node's report, and record what has changed since the last one."""

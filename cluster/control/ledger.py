@@ -116,9 +116,14 @@ class Ledger:
 
     def misfit(self) -> ValueError | None:
         """Return the error that the model would meet even alone on the largest suitable block, if there is one."""
-        largest = self._largest_slot()
-        memory_plan = self._plan_on(largest.device, 0) if largest else None
+        device = self.largest_device()
+        memory_plan = self._plan_on(device, 0) if device else None
         return memory_plan if isinstance(memory_plan, ValueError) else None
+
+    def largest_device(self) -> Device | None:
+        """Return a device of the largest suitable block, whoever holds it."""
+        largest = self._largest_slot()
+        return largest.device if largest else None
 
     @property
     def _demand(self) -> Demand:

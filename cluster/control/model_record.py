@@ -1,12 +1,11 @@
 """What the controller knows and has decided about one model, including when it may next be loaded."""
 
 import math
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field
 
 from cluster.config import ModelConfig
 from cluster.control.memory_planner import MemoryPlanner
-from cluster.control.rebuild.transaction import ModelSize, RebuildTransaction
+from cluster.control.rebuild.transaction import ModelSize, PortableSize, RebuildTransaction
 from cluster.hub import ModelSource
 from cluster.memory_plan import MemoryPlan
 from cluster.state import Device
@@ -88,43 +87,43 @@ class ModelMemo:
     sized_at: int | None = None  # the fleet's `capacity` when that plan was made
     no_room: tuple[int, int] | None = None  # the fleet's `capacity` and `nodes.version` when only evicting would do
     refused: int | None = None  # the fleet's `capacity` when not even evicting would do
-
-
-_TRANSIENT = {"transient": True}
+    shortfall: tuple[tuple[int, int], str | None] | None = None  # the same two numbers, and why a replica had no room
 
 
 @dataclass
 class ModelRecord:
-    """One configured model. Whoever changes a field that is stored must call `Fleet.touch`."""
+    """One configured model. Whoever changes a field that `stored.py` keeps must call `Fleet.touch`."""
 
     config: ModelConfig
     source: ModelSource | None = None
     wanted: bool = False  # it should have its replicas, where there is room without evicting
     unloaded: bool = False  # by an operator, and nobody has asked for it since
+    why_unloaded: str | None = None  # why it is no longer wanted
     last_used: float | None = None  # the last use of groups that are gone
     failure: LoadFailure | None = None
     crashes: CrashStreak = field(default_factory=CrashStreak)
     hosts: frozenset[str] = frozenset()  # the nodes that a restarted controller must hear from to know its groups
     revision: int = 0  # rebuilds committed
     rebuilt: ModelSize | None = None  # the size that the last of those gave it
+    inherited_size: PortableSize | None = None  # stands in for `rebuilt` after an upgrade, until it is planned anew
     rebuild: RebuildTransaction | None = None  # the latest attempt
     # The rest does not outlive the controller's process.
-    waiting: list[float] = field(default_factory=list, metadata=_TRANSIENT)  # since when; these callers may evict
-    readers: int = field(default=0, metadata=_TRANSIENT)  # callers that wait only for its source
-    unloads: int = field(default=0, metadata=_TRANSIENT)
-    fetched: set[str] = field(default_factory=set, metadata=_TRANSIENT)  # nodes that checked its weights for this load
-    shortlist: Shortlist | None = field(default=None, metadata=_TRANSIENT)
-    describing: bool = field(default=False, metadata=_TRANSIENT)
-    download: Download | None = field(default=None, metadata=_TRANSIENT)
-    _memo: ModelMemo = field(default_factory=ModelMemo, init=False, metadata=_TRANSIENT)
+    waiting: list[float] = field(default_factory=list)  # since when; these callers may evict
+    readers: int = 0  # callers that wait only for its source
+    unloads: int = 0
+    fetched: set[str] = field(default_factory=set)  # nodes that checked its weights for this load
+    shortlist: Shortlist | None = None
+    describing: bool = False
+    download: Download | None = None
+    _memo: ModelMemo = field(default_factory=ModelMemo, init=False)
 
     def __post_init__(self) -> None:
         self.name = self.config.name
         self.fingerprint = self.config.fingerprint  # A record is replaced when this changes.
 
     @property
-    def stored_fields(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self) if not each.metadata}
+    def portable_size(self) -> PortableSize | None:
+        return self.rebuilt.portable if self.rebuilt else self.inherited_size
 
     @property
     def memo(self) -> ModelMemo:

@@ -142,7 +142,7 @@ def plan(fleet: Fleet, now: float, reserved: Reservations | None = None) -> Iter
             if not model.is_rebuilding and fleet.knows(model):
                 short.append(model)
     for groups in running.values():
-        yield from (StopGroup(group, "its configuration has changed", Leave.FOR_GOOD) for group in groups)
+        yield from (_outdated(fleet, group) for group in groups)
     if short:
         reserved.promised |= fleet.contested
         reserved.avoided |= _lagging_devices(fleet)
@@ -159,10 +159,19 @@ def _urgency(model: ModelRecord) -> tuple[bool, bool, int, float]:
     return not pinned, not model.waiting, -model.config.tensor_parallel_size * pinned, min(model.waiting, default=0.0)
 
 
+def _outdated(fleet: Fleet, group: Group) -> StopGroup:
+    """Stop a group whose keys no model has. If its model is still there, late requests resume on the new groups."""
+    if group.spec.model in fleet.models:
+        return StopGroup(group, "its configuration has changed")
+    return StopGroup(group, "its model was removed", Leave.FOR_GOOD)
+
+
 def _surplus(model: ModelRecord, groups: Sequence[Group]) -> list[StopGroup]:
     """Stop the groups that are no longer wanted, or those beyond the configured number that were used longest ago."""
     if not model.wanted:
-        return [StopGroup(group, "it was unloaded", Leave.FOR_GOOD) for group in groups]
+        if model.unloaded:
+            return [StopGroup(group, "it was unloaded", Leave.FOR_GOOD) for group in groups]
+        return [StopGroup(group, model.why_unloaded or "it was unloaded") for group in groups]
     by_use = sorted(groups, key=lambda group: -group.last_used)
     return [StopGroup(group, "fewer replicas are configured") for group in by_use[model.config.replicas :]]
 

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -16,11 +16,14 @@ from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayError, Ra
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster import hub
+from cluster.config import ClusterConfig, ModelConfig
+from cluster.control import file_checks
 from cluster.control.autoscaler_config import autoscaler_offers_gpus
 from cluster.control.runtime import ActorGone, Census, NoAnswer
 from cluster.controller_record import ControllerRecord
+from cluster.errors import ApiError, cause_of
 from cluster.hub_client import unless_stalled
-from cluster.identity import NAMESPACE, ActorNames
+from cluster.identity import NAMESPACE, ON_THE_HEAD, ActorNames
 from cluster.node.agent import NodeAgent
 from cluster.node.devices import DeviceSettings
 from cluster.state import AgentSettings
@@ -77,14 +80,25 @@ class RayRuntime:
         work = partial(unless_stalled, location, seconds, partial(hub.resolve, location, revision, tokenizer))
         return await asyncio.get_running_loop().run_in_executor(self._hub_threads, work)
 
+    async def check_files(self, config: ClusterConfig, models: Sequence[ModelConfig]) -> dict[str, hub.ModelSource]:
+        # Each check gets a new process, so that a large tokenizer takes no time or memory from one that serves.
+        task: Any = ray.remote(num_cpus=0, resources=ON_THE_HEAD, max_calls=1, max_retries=1)(file_checks.check)
+        try:
+            outcome: dict[str, hub.ModelSource] | ApiError = await task.remote(config, models)
+        except RayError as error:
+            raise ApiError(500, "internal_error", f"The files could not be checked: {cause_of(error)}") from None
+        if isinstance(outcome, ApiError):
+            raise outcome
+        return outcome
+
     def read(self, key: str) -> bytes | None:
-        return self._record(key).read()
+        return ControllerRecord(key).read()
 
     def write(self, key: str, data: bytes | None) -> None:
         if data is None:
-            self._record(key).erase()
+            ControllerRecord(key).erase()
         else:
-            self._record(key).write(data)
+            ControllerRecord(key).write(data)
 
     @staticmethod
     def settle_heap() -> None:
@@ -93,10 +107,6 @@ class RayRuntime:
 
     def exit(self) -> None:
         ray.kill(ray.get_runtime_context().current_actor)
-
-    def _record(self, key: str) -> ControllerRecord:
-        """The controller's name holds the code's version, so only the code that wrote a record reads it."""
-        return ControllerRecord(f"{self._identity.controller}{key}")
 
     def _fence_key(self, node: str) -> str:
         """This key holds no version, since an agent must also end what another version left."""

@@ -22,6 +22,7 @@ from cluster.control.planner import (
     StartGroup,
     StopGroup,
 )
+from cluster.control.rebuild.target import inherit_size
 from cluster.control.runtime import ClusterRuntime
 from cluster.errors import cause_of, is_permanent
 from cluster.signals import background
@@ -56,6 +57,8 @@ class Reconciler:
         now = self._runtime.now()
         reserved = Reservations()
         settled = self._nodes.settled
+        for model in self._fleet.models.values() if settled else ():
+            inherit_size(self._fleet, model, now)
         for action in planner.plan(self._fleet, now, reserved):
             if settled or isinstance(action, Describe):
                 self._carry_out(action, now)
@@ -83,7 +86,7 @@ class Reconciler:
             case Refuse(model, cause, permanent):
                 self._fleet.refuse(model, cause, now, permanent=permanent)
             case Shelve(model):
-                self._fleet.shelve(model)
+                self._fleet.shelve(model, "it had no room to come back without evicting another model")
             case StopGroup(group, why, leave):
                 self._fleet.record(now, "draining", group.spec.model, f"{group.spec.id} is draining: {why}")
                 self._nodes.order(StopOrder(group.spec, leave))

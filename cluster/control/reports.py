@@ -12,6 +12,7 @@ from cluster.control.placement import Placement
 from cluster.control.planner import StartGroup
 from cluster.control.rebuild.target import config_drift
 from cluster.control.rebuild.transaction import RebuildTransaction
+from cluster.control.shortfall import shortfall
 from cluster.memory_plan import MemoryPlan
 from cluster.state import Device, Group, GroupState, NodeReport, NodeState
 from kvcache.cache import PoolUsage
@@ -40,7 +41,6 @@ def overview(fleet: Fleet, now: float) -> Json:
     openings: Openings = {}
     for entry, model in zip(report["models"], fleet.models.values(), strict=True):
         entry["cache"] = _cache_report(fleet, model, shown_plan(fleet, model, openings))
-        entry["configured_replicas"] = model.config.replicas
         entry["event_counts"] = dict(fleet.event_counts[model.name])
         entry["chats"] = bool(model.source and model.source.has_chat_template)
     report["groups"] = [
@@ -81,6 +81,8 @@ def model_report(fleet: Fleet, model: ModelRecord, now: float) -> Json:
             "state": group.state,
             "devices": [device_id(group.spec.node, device) for device in group.spec.devices],
             "pids": list(group.pids),
+            "running": group.engine.running if group.engine else 0,
+            "waiting": group.engine.waiting if group.engine else 0,
             **load_reports.last_load(group),
         }
         for group in sorted(fleet.groups(model), key=lambda group: group.spec.id)
@@ -91,6 +93,11 @@ def model_report(fleet: Fleet, model: ModelRecord, now: float) -> Json:
         "error": model.failure.cause if model.failure else None,
         "progress": load_reports.progress(fleet, model),
         "pinned": model.config.pinned,
+        "added": model.name in fleet.added,
+        "idle_timeout": None if model.config.pinned else model.config.idle_timeout,
+        "why_unloaded": model.why_unloaded,
+        "configured_replicas": model.config.replicas,
+        "shortfall": shortfall(fleet, model, now),
         "last_used": fleet.last_used(model, now),
         "restart_at": model.crashes.restart_at if model.crashes.restart_at > now else None,
         "replicas": replicas,

@@ -1,9 +1,10 @@
 """All that the controller needs of the world. `ray_runtime.py` provides it on Ray, and the tests simulate it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from cluster.config import ClusterConfig, ModelConfig
 from cluster.hub import ModelSource
 from cluster.node.devices import DeviceSettings
 from cluster.state import AgentSettings
@@ -52,6 +53,9 @@ class ClusterRuntime(Protocol):
 
     async def describe(self, location: str, revision: str, seconds: float, tokenizer: str | None) -> ModelSource:
         """Read a model's description, and give up once nothing has arrived for `seconds`."""
+
+    async def check_files(self, config: ClusterConfig, models: Sequence[ModelConfig]) -> dict[str, ModelSource]:
+        """Check the files that `config` and these of its models name. Return their sources, or raise an `ApiError`."""
 
     def read(self, key: str) -> bytes | None: ...
 

@@ -8,7 +8,7 @@ from cluster.control.fleet import Fleet
 from cluster.control.model_record import LoadFailure, ModelRecord
 from cluster.control.nodes import Nodes
 from cluster.control.runtime import ClusterRuntime
-from cluster.errors import ApiError, unavailable
+from cluster.errors import ApiError, being_reconfigured, unavailable
 from cluster.hub import ModelSource
 from cluster.signals import ChangeSignal
 from cluster.state import GroupState
@@ -131,7 +131,3 @@ class Waiters:
             return
         if not (model.lacks_room and self._fleet.expected):  # Otherwise a node is about to bring room.
             raise unavailable(model.name, failure.cause, failure.retry_after(self._runtime.now()))
-
-
-def being_reconfigured(name: str) -> ApiError:
-    return unavailable(name, "its configuration is being changed", retry_after=2)

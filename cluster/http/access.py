@@ -9,7 +9,7 @@ from ipaddress import ip_address
 
 from starlette.requests import Request
 
-from cluster.config import ANY_ORIGIN
+from cluster.config import ANY_ORIGIN, ClusterConfig
 from cluster.errors import ApiError
 from cluster.serving.calls import Sender
 
@@ -19,12 +19,18 @@ _FORWARDING_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-fo
 class AccessPolicy:
     """Guards inference routes with the API keys and allowed origins, and control routes with the admin key."""
 
-    def __init__(self, allowed_origins: Collection[str] | None = None) -> None:
+    origins: Collection[str]
+
+    def __init__(self, config: ClusterConfig) -> None:
         self._api_keys = _digests(os.environ.get("MUNTIN_API_KEYS", "").split(","))
         self._admin_key = _digests([os.environ.get("MUNTIN_ADMIN_KEY", "")])
+        self.configure(config)
+
+    def configure(self, config: ClusterConfig) -> None:
+        """Adopt a new configuration."""
         # Without API keys, no origin is allowed by default: any web page could otherwise load and evict models.
         default_origins = (ANY_ORIGIN,) if self._api_keys else ()
-        self.origins = default_origins if allowed_origins is None else allowed_origins
+        self.origins = default_origins if config.allowed_origins is None else config.allowed_origins
 
     def check_inference(self, request: Request) -> str:
         """Admit an inference call, or raise a 401 or 403.

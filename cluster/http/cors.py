@@ -1,7 +1,8 @@
 """CORS: lets web pages of other origins call the inference routes, and no other routes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
+from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -12,39 +13,39 @@ _READABLE_HEADERS = (tolerance.HEADER, "x-muntin-replica", "x-should-retry", "re
 
 
 class InferenceCors:
-    """Applies Starlette's CORS middleware to the inference routes only."""
+    """Applies Starlette's CORS middleware to the inference routes only. `origins` may change at any time."""
 
     def __init__(
         self,
         app: ASGIApp,
-        origins: Collection[str],
+        origins: Callable[[], Collection[str]],
         inference_routes: Sequence[BaseRoute],
         control_routes: Sequence[BaseRoute],
     ) -> None:
         self._app = app
         self._inference_routes = inference_routes
         self._control_routes = control_routes
-        self._with_cors = CORSMiddleware(
-            app,
-            allow_origins=origins,
+        self._origins = origins
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        from_a_page = scope["type"] == "http" and any(name == b"origin" for name, _ in scope["headers"])
+        app = self._with_cors() if from_a_page and self._is_inference(scope) else self._app
+        await app(scope, receive, send)
+
+    def _with_cors(self) -> ASGIApp:
+        return CORSMiddleware(
+            self._app,
+            allow_origins=self._origins(),
             allow_methods=("GET", "POST"),
             allow_headers=("*",),  # The official clients send many headers of their own.
             allow_private_network=True,
             expose_headers=_READABLE_HEADERS,
         )
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        from_a_page = scope["type"] == "http" and any(name == b"origin" for name, _ in scope["headers"])
-        if from_a_page and self._is_inference(scope):
-            await self._with_cors(scope, receive, send)
-        else:
-            await self._app(scope, receive, send)
-
     def _is_inference(self, scope: Scope) -> bool:
+        """Go by the method too, since `POST /v1/models` is a control route. A preflight names its call's method."""
+        if scope["method"] == "OPTIONS":
+            scope = {**scope, "method": Headers(scope=scope).get("access-control-request-method")}
         # `/v1/models/load` is a control route, although it also reads as the card of a model named `load`.
-        return _is_among(self._inference_routes, scope) and not _is_among(self._control_routes, scope)
-
-
-def _is_among(routes: Sequence[BaseRoute], scope: Scope) -> bool:
-    """Return whether the request's path matches one of `routes`, whatever its method."""
-    return any(route.matches(scope)[0] is not Match.NONE for route in routes)
+        is_control = any(route.matches(scope)[0] is not Match.NONE for route in self._control_routes)
+        return not is_control and any(route.matches(scope)[0] is Match.FULL for route in self._inference_routes)

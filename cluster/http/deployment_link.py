@@ -10,8 +10,8 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from cluster.config import ClusterConfig
-from cluster.identity import code_version, deployment_name
+from cluster.catalogue import Catalogue
+from cluster.identity import code_version
 from cluster.serving.calls import ModelCall
 from cluster.signals import background
 from workers.rpc.client import PeerLost, RpcClient
@@ -63,19 +63,21 @@ class DeploymentLink:
 
 
 class DeploymentLinks:
-    """Keeps `by_model` pointing at each model's deployment. `handles` has those of `config`, by their names."""
+    """Keeps `by_model` pointing at each model's deployment. `handles` has those that were deployed, by their names."""
 
-    def __init__(self, config: ClusterConfig, handles: Mapping[str, DeploymentHandle[Any]]) -> None:
+    def __init__(self, handles: Mapping[str, DeploymentHandle[Any]]) -> None:
+        self.by_model: dict[str, DeploymentLink] = {}
         self._app = serve.get_replica_context().app_name
         self._links = {name: DeploymentLink(handle) for name, handle in handles.items()}
-        self.by_model = {model.name: self._links[deployment_name(model.name, model.pinned)] for model in config.models}
         for link in self._links.values():
             background(link.connect(ASK_SECONDS))  # The first request would otherwise wait for this.
 
-    def follow(self, pinned: Mapping[str, bool]) -> None:
-        """Follow the models that a later configuration has pinned or unpinned, and so moved to other deployments."""
-        for model in self.by_model.keys() & pinned.keys():
-            name = deployment_name(model, pinned[model])
-            if name not in self._links:
+    def follow(self, catalogue: Catalogue) -> None:
+        models = catalogue.models
+        for model in models:
+            name = catalogue.deployment_of(model)
+            if name not in self._links:  # It belongs to a later deployment of the application.
                 self._links[name] = DeploymentLink(serve.get_deployment_handle(name, self._app, _check_exists=False))
             self.by_model[model] = self._links[name]
+        for model in self.by_model.keys() - models.keys():
+            del self.by_model[model]

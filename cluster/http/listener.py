@@ -58,6 +58,12 @@ async def route_prefix_from_serve() -> str | None:
     return next((endpoint["route"] for deployment, endpoint in endpoints.items() if deployment.app_name == app), None)
 
 
+async def address_from_serve() -> dict[str, Any]:
+    """Return the `host` and `port` of the Serve config."""
+    http: HTTPOptions = await asyncio.wait_for(_serve_controller().get_http_config.remote(), SERVE_CALL_SECONDS)
+    return {"host": http.host, "port": http.port}
+
+
 def _serve_controller() -> Any:
     return serve.context._get_global_client()._controller  # type: ignore[union-attr]
 

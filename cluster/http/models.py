@@ -7,7 +7,7 @@ from contextlib import aclosing
 from typing import Any
 
 from cluster.config import ClusterConfig
-from cluster.errors import ApiError, invalid, unavailable
+from cluster.errors import ApiError, Reconfigured, invalid, no_such_model, unavailable
 from cluster.http.deployment_link import DeploymentLink
 from cluster.serving import limits
 from cluster.serving.calls import (
@@ -36,6 +36,10 @@ DEPLOYMENT_WAIT_SECONDS = 120.0
 MAX_DEPLOYMENT_LOSSES = 5
 """A request fails once this many deployments have been lost under it, since it may be what kills them."""
 
+RECONFIGURED_TRIES = 50
+RECONFIGURED_PAUSE_SECONDS = 0.2
+"""While a change of a model's keys spreads to all processes, a call is repeated this often, with this pause."""
+
 _NOT_ANSWERING = "its Serve deployment is not answering"
 
 _STILL_WAITING = object()
@@ -51,19 +55,21 @@ class ModelHandles:
     def __init__(
         self, config: ClusterConfig, links: Mapping[str, DeploymentLink], on_resume: Callable[[str], None]
     ) -> None:
-        self.names = [model.name for model in config.models]
-        self._pinned = [model.name for model in config.models if model.pinned]
         self._links = links
         self._on_resume = on_resume
         self._health_check: asyncio.Task[dict[str, str]] | None = None
         self._were_healthy = False
+        self.configure(config)
+
+    def configure(self, config: ClusterConfig) -> None:
+        """Adopt a new list of models, which `links` has already."""
+        self.names = [model.name for model in config.models]
+        self._pinned = [model.name for model in config.models if model.pinned]
 
     def check_name(self, name: str) -> str:
         """Return `name` if it is a configured model's, or raise a 404."""
         if name not in self._links:
-            known = ", ".join(map(repr, self.names))
-            message = f"There is no model {name[:200]!r}. The models are {known}."
-            raise ApiError(404, "model_not_found", message, field="model")
+            raise no_such_model(name, known=self.names)
         return name
 
     def check_name_or_only(self, name: object) -> str:
@@ -86,10 +92,10 @@ class ModelHandles:
         has_begun = False
         gathered: list[Delta] = []
 
-        def make_call(is_repeat: bool) -> ModelCall:
-            if is_repeat:
+        def make_call(was_lost: bool) -> ModelCall:
+            if was_lost:
                 self._on_resume(name)
-            return ModelCall(name, GenerateCall(generation, progress if is_repeat else None), sender)
+            return ModelCall(name, GenerateCall(generation, progress if was_lost or progress.choices else None), sender)
 
         async with aclosing(self._stream(name, make_call)) as items:
             async for item in items:
@@ -147,34 +153,49 @@ class ModelHandles:
                 raise ContextOverflow.uncounted(field, empty.max_model_len, at_least)
 
     async def _check_pinned(self) -> dict[str, str]:
-        causes = await asyncio.gather(*map(self.unavailable_reason, self._pinned))
-        self._were_healthy = not any(causes)
-        return {name: cause for name, cause in zip(self._pinned, causes, strict=True) if cause}
+        asked = self._pinned
+        causes = await asyncio.gather(*map(self.unavailable_reason, asked))
+        reasons = {name: cause for name, cause in zip(asked, causes, strict=True) if cause and name in self._pinned}
+        self._were_healthy = not reasons
+        return reasons
 
     async def _ask(self, call: ModelCall) -> Any:
         """Make a call that has one answer."""
-        async with aclosing(self._stream(self.check_name(call.model), lambda is_repeat: call)) as items:
+        async with aclosing(self._stream(call.model, lambda was_lost: call)) as items:
             while (answer := await anext(items)) is _STILL_WAITING:
                 pass
             return answer
 
     async def _stream(self, name: str, make_call: Callable[[bool], ModelCall]) -> AsyncGenerator[Any, None]:
-        """Yield a call's items until the caller closes this, and repeat the call whenever its deployment is lost."""
-        for losses in range(MAX_DEPLOYMENT_LOSSES):
+        """Yield a call's items until the caller closes this.
+
+        The call is repeated whenever its deployment is lost, which `make_call` is told, or its model's keys change.
+        """
+        losses = changes = 0
+        was_lost = False
+        while losses < MAX_DEPLOYMENT_LOSSES:
             waited = 0.0
-            while not await (link := self._links[name]).connect(KEEP_ALIVE_SECONDS):
+            while not await (link := self._links[self.check_name(name)]).connect(KEEP_ALIVE_SECONDS):
                 waited += KEEP_ALIVE_SECONDS
                 if waited >= DEPLOYMENT_WAIT_SECONDS:
                     raise unavailable(name, _NOT_ANSWERING)
                 yield _STILL_WAITING
             try:
-                async with aclosing(link.stream(make_call(losses > 0))) as items:
+                async with aclosing(link.stream(make_call(was_lost))) as items:
                     async for item in items:
                         if isinstance(item, ApiError):
                             raise item
                         yield item
+                raise PeerLost  # Every call ends with an answer or an error.
             except PeerLost:
-                continue
+                losses += 1
+                was_lost = True
+            except Reconfigured:
+                changes += 1
+                was_lost = False
+                if changes > RECONFIGURED_TRIES:
+                    raise
+                await asyncio.sleep(RECONFIGURED_PAUSE_SECONDS)
             except CallFailed as error:
                 logger.error(
                     "The deployment of model %r failed on a request with %s. Its log has the traceback.", name, error

@@ -14,6 +14,7 @@ from cluster.controller_link import ControllerLink
 from cluster.errors import ApiError
 from cluster.http import metrics
 from cluster.http.access import AccessPolicy
+from cluster.http.models import ModelHandles
 from cluster.http.traffic_view import TrafficView
 from cluster.tallies import BUCKET_SECONDS, ClusterTraffic, Tallies
 
@@ -29,10 +30,12 @@ _PAGE_HEADERS = {
 }
 
 
-def routes(models: list[str], traffic: TrafficView, access: AccessPolicy, controller: ControllerLink) -> APIRouter:
+def routes(models: ModelHandles, traffic: TrafficView, access: AccessPolicy, controller: ControllerLink) -> APIRouter:
     router = APIRouter()
     # Writing the series' names once now spares the first scrape most of its time.
-    metrics.write(models=models, gateways=traffic.gateways, traffic=ClusterTraffic(Tallies(), loads=[]), overview=None)
+    metrics.write(
+        models=models.names, gateways=traffic.gateways, traffic=ClusterTraffic(Tallies(), loads=[]), overview=None
+    )
     assets = {file.name: file.read_bytes() for file in (files("cluster") / "dashboard").iterdir() if file.is_file()}
 
     async def overview() -> dict[str, Any]:
@@ -53,7 +56,7 @@ def routes(models: list[str], traffic: TrafficView, access: AccessPolicy, contro
     @router.get("/metrics")
     async def scrape() -> Response:
         report, figures = await asyncio.gather(_if_answered(overview()), _if_answered(traffic.read(with_history=False)))
-        text = metrics.write(models=models, gateways=traffic.gateways, traffic=figures, overview=report)
+        text = metrics.write(models=models.names, gateways=traffic.gateways, traffic=figures, overview=report)
         return Response(text, media_type=metrics.MEDIA_TYPE)
 
     @router.get("/dashboard")
@@ -75,7 +78,8 @@ def routes(models: list[str], traffic: TrafficView, access: AccessPolicy, contro
         figures = await traffic.read(with_history=True)
         now = time.time()
         report["gateways"] = traffic.count_gateways(figures)
-        history = figures.tallies.history(models, now)
+        listed = [model["name"] for model in report["models"]]  # The controller hears of a change first.
+        history = figures.tallies.history([*models.names, *listed], now)
         return JSONResponse(report | {"time": now, "bucket_seconds": BUCKET_SECONDS, "history": history})
 
     @router.get("/dashboard/{name}")

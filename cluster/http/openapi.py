@@ -4,7 +4,7 @@ FastAPI cannot generate it, because the routes read their own bodies. A test che
 """
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -12,6 +12,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 from pydantic import TypeAdapter
 
+from cluster.config import ClusterConfig, ModelConfig
 from cluster.http import report_shapes, tolerance
 from cluster.http.control import NamedModel
 from cluster.http.protocols import shapes
@@ -34,6 +35,9 @@ _SECURITY_SCHEMES = {
     "adminKey": {"type": "http", "scheme": "bearer", "description": "MUNTIN_ADMIN_KEY, if that is set."},
 }
 _STRING = {"schema": {"type": "string"}}
+_NAME = {"name": "name", "in": "path", "required": True} | _STRING
+_SWITCH = {"in": "query", "schema": {"type": "boolean"}}
+_IGNORE_ROOM = {"name": "ignore_room", "description": "Accept a model that has no room yet."} | _SWITCH
 
 
 class Rebuild(RebuildBody, CancelBody):
@@ -42,14 +46,16 @@ class Rebuild(RebuildBody, CancelBody):
 
 @dataclass(frozen=True)
 class ApiOperation:
-    """One route, as the document lists it. With a body it is a POST, and without one a GET."""
+    """One route, as the document lists it. Unless it has a `method`, it is a POST with a body and a GET without."""
 
     path: str
     summary: str
     body: Any = None
     reply: Any = Json  # None for plain text
     other_replies: frozenset[int] = frozenset()  # statuses that may come with a reply in place of an error
-    parameter: Json = field(default_factory=dict)
+    parameters: tuple[Json, ...] = ()
+    method: str | None = None
+    status: int = 200
 
 
 OPERATIONS = {
@@ -59,7 +65,7 @@ OPERATIONS = {
             "/v1/models/{name}",
             "One model",
             reply=shapes.ModelCard,
-            parameter={"name": "name", "in": "path", "required": True},
+            parameters=(_NAME,),
         ),
         ApiOperation("/v1/completions", "OpenAI's completions", body=CompletionBody, reply=shapes.Completion),
         ApiOperation("/v1/chat/completions", "OpenAI's chat completions", body=ChatBody, reply=shapes.ChatCompletion),
@@ -78,6 +84,34 @@ OPERATIONS = {
     "control": [
         ApiOperation("/v1/cluster", "Devices, models and recent events", reply=report_shapes.ClusterReport),
         ApiOperation(
+            "/v1/models",
+            "Check a model and add it",
+            body=ModelConfig,
+            reply=report_shapes.ModelReport,
+            parameters=(_IGNORE_ROOM,),
+            status=201,
+        ),
+        ApiOperation(
+            "/v1/models/{name}",
+            "Remove a model, and answer when it has drained",
+            reply=report_shapes.ModelDeleted,
+            parameters=(_NAME,),
+            method="delete",
+        ),
+        ApiOperation(
+            "/v1/config",
+            "The live configuration",
+            parameters=({"name": "with_address", "description": "Add `host` and `port`."} | _SWITCH,),
+        ),
+        ApiOperation(
+            "/v1/config",
+            "Check a configuration and apply it",
+            body=ClusterConfig,
+            reply=report_shapes.AppliedChanges,
+            parameters=(_IGNORE_ROOM,),
+            method="put",
+        ),
+        ApiOperation(
             "/v1/models/load", "Load a model, and answer when done", body=NamedModel, reply=report_shapes.ModelReport
         ),
         ApiOperation(
@@ -89,7 +123,7 @@ OPERATIONS = {
         ApiOperation(
             "/v1/cache/status",
             "The cache report",
-            parameter={"name": "model", "in": "query"},
+            parameters=({"name": "model", "in": "query"} | _STRING,),
             reply=report_shapes.CacheReport,
         ),
         ApiOperation(
@@ -125,11 +159,11 @@ def document() -> Json:
         ref_template="#/components/schemas/{model}",
     )
     schemas = {shape: schema for (shape, _mode), schema in json_schemas.items()}
-    paths = {}
+    paths: dict[str, Json] = {}
     for group, operations in OPERATIONS.items():
         for operation in operations:
-            method = "post" if operation.body else "get"
-            paths[operation.path] = {method: _describe(group, operation, schemas)}
+            method = operation.method or ("post" if operation.body else "get")
+            paths.setdefault(operation.path, {})[method] = _describe(group, operation, schemas)
     return {
         "openapi": "3.1.0",
         "info": {"title": "Muntin", "version": "1", "description": "In a request, null counts as absent."},
@@ -162,7 +196,7 @@ def _describe(group: str, operation: ApiOperation, schemas: dict[Any, Json]) -> 
         str(status): {"description": "See its `status`.", "content": content(operation.reply, shapes.Error)}
         for status in sorted(operation.other_replies)
     }
-    responses["200"] = {"description": operation.summary, "content": success}
+    responses[str(operation.status)] = {"description": operation.summary, "content": success}
     if group == "inference" and operation.body:
         responses["200"]["headers"] = {tolerance.HEADER: _STRING | {"description": "The fields that were ignored."}}
     responses["default"] = {"description": "A refusal or a failure", "content": content(shapes.Error)}
@@ -170,6 +204,6 @@ def _describe(group: str, operation: ApiOperation, schemas: dict[Any, Json]) -> 
     entry: Json = {"tags": [group], "summary": operation.summary, "security": _SECURITY[group], "responses": responses}
     if operation.body:
         entry["requestBody"] = {"required": True, "content": content(operation.body)}
-    if operation.parameter:
-        entry["parameters"] = [operation.parameter | _STRING]
+    if operation.parameters:
+        entry["parameters"] = list(operation.parameters)
     return entry

@@ -26,6 +26,8 @@ class ReplicaReport(LoadedReplica):
     state: GroupState
     devices: list[str]
     pids: list[int]
+    running: int
+    waiting: int
 
 
 class ModelReport(TypedDict):
@@ -34,9 +36,31 @@ class ModelReport(TypedDict):
     error: str | None
     progress: LoadProgress | None
     pinned: bool
+    added: bool
+    idle_timeout: float | None
+    why_unloaded: str | None
+    configured_replicas: int
+    shortfall: str | None
     last_used: float | None
     restart_at: float | None
     replicas: list[ReplicaReport]
+
+
+class ModelDeleted(TypedDict):
+    id: str
+    object: str
+    deleted: bool
+
+
+class AppliedChanges(TypedDict):
+    """The names of the models that a configuration has changed, and of the cluster keys."""
+
+    added: list[str]
+    changed: list[str]
+    removed: list[str]
+    kept: list[str]  # they were added at run time, and the configuration does not name them
+    keys: list[str]
+    summary: str
 
 
 class ClusterReport(TypedDict):

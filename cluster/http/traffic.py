@@ -34,8 +34,14 @@ class TrafficMonitor:
     def record_resume(self, model: str) -> None:
         self.tallies.totals[model, "resumed_streams"] += 1
 
-    async def observe(self, items: ReplyItems, request_id: str, model: str, ignored: Sequence[str]) -> ReplyItems:
-        """Pass a reply's items through unchanged, and record the request however it ends."""
+    def record_refused_key(self, key: str, reason: str) -> None:
+        """Count a call that was refused for its API key. `key` is the key's name, or empty if it is no known key."""
+        self.tallies.totals[key, f"refused_keys:{reason}"] += 1
+
+    async def observe(
+        self, items: ReplyItems, request_id: str, model: str, ignored: Sequence[str], key: str = ""
+    ) -> ReplyItems:
+        """Pass a reply's items through unchanged, and record the request however it ends. `key` is the key's name."""
         arrived_at = time.time()
         outcome = "failed"
         latest: Delta | None = None

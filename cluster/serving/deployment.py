@@ -4,15 +4,17 @@ import asyncio
 import ctypes
 import gc
 import sys
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 import ray
 
-from cluster.config import DeployedConfig, ModelConfig
+from cluster.catalogue import Catalogue
+from cluster.catalogue_follower import CatalogueFollower
+from cluster.config import DeployedConfig
 from cluster.controller_link import ControllerLink
-from cluster.errors import ApiError, unavailable
-from cluster.identity import code_version
+from cluster.errors import ApiError, being_reconfigured
+from cluster.identity import code_version, deployment_name
 from cluster.lanes import Lanes
 from cluster.serving.calls import DetokenizeCall, GenerateCall, HealthCall, ModelCall, TokenizeCall
 from cluster.serving.service import ModelService
@@ -26,24 +28,26 @@ MAX_IDLE_MODELS = 2
 
 
 class ModelDeployment:
-    """Answers the gateways' calls for `models`. Serve tells a gateway the `endpoint`, and the calls arrive there."""
+    """Answers the gateways' calls. Serve tells a gateway the `endpoint`, and the calls arrive there."""
 
-    async def __init__(self, models: Sequence[ModelConfig], deployment: DeployedConfig) -> None:  # type: ignore[misc]
+    async def __init__(self, name: str, deployment: DeployedConfig) -> None:  # type: ignore[misc]
         logs.configure()
-        # A gateway of an earlier configuration may still send a model that has since moved to another deployment.
-        self._configs = {model.name: model for model in deployment.config.models}
-        self._pinned = {model.name for model in models if model.pinned}
+        self._name = name
         self._controller = ControllerLink(deployment)
-        self._load_timeout = deployment.config.load_timeout
         self._lanes = Lanes()
         self._services: dict[str, ModelService] = {}  # the least recently used comes first
         self._server = RpcServer(self._answer)
         await self._server.listen(ray.util.get_node_ip_address())
 
-        await asyncio.to_thread(import_transformers)
+        deployed = [model for model in deployment.config.models if deployment_name(model.name, model.pinned) == name]
+        if deployed:
+            await asyncio.to_thread(import_transformers)
         gc.freeze()  # Later garbage collections skip all that start-up has allocated.
-        for service in [self._service(name) for name in self._pinned]:
-            while deployment.config.wait_for_pinned and await service.unavailable_reason():
+        follower = CatalogueFollower(self._controller)
+        self._adopt(await follower.first(deployment))
+        follower.follow(self._adopt)
+        for model in deployed if deployment.config.wait_for_pinned else ():
+            while model.name in self._pinned and await self._service(model.name).unavailable_reason():
                 await asyncio.sleep(0.5)
 
     async def endpoint(self, version: str) -> Endpoint | None:
@@ -80,10 +84,26 @@ class ModelDeployment:
         except ApiError as error:
             yield error
 
+    def _adopt(self, catalogue: Catalogue) -> None:
+        """Follow a change of the models. The calls that a dropped service has in flight go on."""
+        # All are kept, since a gateway may still send a model that has since moved to another deployment.
+        self._configs = catalogue.models
+        self._load_timeout = catalogue.config.load_timeout
+        hosted = (model for model in catalogue.config.models if catalogue.deployment_of(model.name) == self._name)
+        self._pinned = {model.name for model in hosted if model.pinned}
+        for name, service in list(self._services.items()):
+            config = self._configs.get(name)
+            if config and config.fingerprint == service.config.fingerprint:
+                service.configure(config, self._load_timeout)
+            else:
+                self._services.pop(name).replicas.close()
+        for name in self._pinned:
+            self._service(name)
+
     def _service(self, name: str) -> ModelService:
         """Return a model's service, starting it if need be, and mark it as the most recently used."""
-        if name not in self._configs:  # The gateway belongs to an earlier or a later configuration.
-            raise unavailable(name, "its configuration is being changed", retry_after=2)
+        if name not in self._configs:  # The gateway has heard of a change sooner or later than this deployment.
+            raise being_reconfigured(name)
         service = self._services.pop(name, None)
         if service is None:
             service = ModelService(self._configs[name], self._controller, self._lanes, self._load_timeout)

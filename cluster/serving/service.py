@@ -39,7 +39,7 @@ class ModelService:
 
     def __init__(self, config: ModelConfig, controller: ControllerLink, lanes: Lanes, load_timeout: float) -> None:
         self.replicas = Replicas(config, controller)
-        self._config = config
+        self.config = config
         self._controller = controller
         self._lanes = lanes
         self._load_timeout = load_timeout
@@ -54,6 +54,12 @@ class ModelService:
     def is_idle(self) -> bool:
         """Whether the model has no request, no group, and no files being read."""
         return not self._queue.taken and not self.replicas.has_groups and self._reading.done()
+
+    def configure(self, config: ModelConfig, load_timeout: float) -> None:
+        """Adopt keys that have the same fingerprint."""
+        self.config = config
+        self._load_timeout = load_timeout
+        self._queue.limit = config.replicas * limits.QUEUE_PER_REPLICA
 
     async def unavailable_reason(self) -> str | None:
         """Return the reason why the model cannot generate now, or None if it can."""
@@ -100,7 +106,7 @@ class ModelService:
 
     def _lane_of(self, sender: Sender) -> RunInThread:
         """Return the lane for a request's work. A slow chat template fills only the light lanes of its own model."""
-        caller = sender.tenant if sender.body_bytes > HEAVY_BYTES else (sender.tenant, self._config.name)
+        caller = sender.tenant if sender.body_bytes > HEAVY_BYTES else (sender.tenant, self.config.name)
         return partial(self._lanes.run, caller=caller, body_bytes=sender.body_bytes)
 
     @contextmanager
@@ -108,7 +114,7 @@ class ModelService:
         """Hold `count` places in the model's queue, or raise a 429 if there is no room for them."""
         queue = self._queue
         if not had_a_place:
-            message = f"Model {self._config.name!r} has no room in its queue of {queue.limit}"
+            message = f"Model {self.config.name!r} has no room in its queue of {queue.limit}"
             if not queue.has_room(count):
                 raise ApiError(429, "queue_full", f"{message}.", retry_after=1)
             if sender.has_rivals and not queue.is_fair(sender.tenant, count):
@@ -147,9 +153,9 @@ class ModelService:
 
     async def _read_files(self) -> ServedModel | ApiError:
         """Ask the controller where the model's files are, and load them unless they are loaded already."""
-        name = self._config.name
+        name = self.config.name
         try:
-            source: ModelSource = await self._controller.call("source", name, self._config.fingerprint)
+            source: ModelSource = await self._controller.call("source", name, self.config.fingerprint)
             version = await asyncio.to_thread(source.local_version) if source.local_paths else None
             if self._loaded is None or (self._loaded.source, self._loaded.local_version) != (source, version):
                 self._loaded = _LoadedTextFiles(source, version, await self._load_model(source))
@@ -164,13 +170,13 @@ class ModelService:
         try:
             folder = await self._fetch_text_files(source)
             vocabulary = source.description.vocabulary
-            max_length = source.description.limited_to(self._config.max_model_len).max_length
+            max_length = source.description.limited_to(self.config.max_model_len).max_length
             return await asyncio.to_thread(
                 ServedModel, folder, vocabulary=vocabulary, max_length=max_length, tokenizer=source.tokenizer_path
             )
         except ValueError as error:
             if is_permanent(error):
-                config = self._config
+                config = self.config
                 await self._controller.call("reject_source", config.name, config.fingerprint, source, cause_of(error))
             raise
 

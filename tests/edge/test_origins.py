@@ -6,7 +6,7 @@ from starlette.testclient import TestClient
 from cluster.cli import targets
 from cluster.config import ConfigError, parse
 from cluster.http import openapi
-from tests.support.api import requests
+from tests.support.api import operations_of, requests
 from tests.support.gateway import Handle, gateway
 
 PAGE, CHAT = "https://chat.example.com", "/v1/chat/completions"
@@ -47,11 +47,10 @@ def test_only_inference_routes_open_to_a_page_and_it_can_read_their_refusals(mon
     monkeypatch.setenv("MUNTIN_API_KEYS", "key")
     monkeypatch.setenv("MUNTIN_ADMIN_KEY", "admin")
     with TestClient(gateway(Handle())) as http:
-        for path, operations in openapi.document()["paths"].items():
-            ((method, operation),) = operations.items()
-            responses = [preflight(http, path, asked) for asked in ("GET", "POST")]
-            responses.append(http.request(method, path, headers={"origin": PAGE}))
-            assert [is_allowed(each) for each in responses] == [operation["tags"] == ["inference"]] * 3, path
+        for method, path, operation in operations_of(openapi.document()):
+            responses = [preflight(http, path, method.upper()), http.request(method, path, headers={"origin": PAGE})]
+            assert [is_allowed(each) for each in responses] == [operation["tags"] == ["inference"]] * 2, (method, path)
+        assert not is_allowed(preflight(http, "/v1/models/load", "GET"))
         assert not is_allowed(preflight(http, "/dashboard/data", "GET"))
 
 

@@ -12,7 +12,7 @@ from starlette.testclient import TestClient
 from cluster.config import parse
 from cluster.errors import ApiError
 from cluster.http import metrics, traffic_view
-from cluster.http.gateway import create_app
+from cluster.http.application import GatewayApplication
 from cluster.http.traffic import LATENCY_BOUNDS_SECONDS, TrafficMonitor
 from cluster.http.traffic_view import TrafficView
 from cluster.tallies import ABSENT_SECONDS, ClusterTraffic, GatewayRoster
@@ -61,7 +61,10 @@ class Controller:
 def test_every_gateway_reports_the_sums_of_all_and_they_do_not_fall_when_one_dies(monkeypatch):
     monkeypatch.setenv("MUNTIN_ADMIN_KEY", "admin")
     config, controller = parse({"models": [{"model": "m"}], "gateways": 2}), Controller()
-    one, two = (TestClient(create_app(config, {"m": Handle()}, controller, TrafficView(2, controller))) for _ in "12")
+    one, two = (
+        TestClient(GatewayApplication(config, {"m": Handle()}, controller, TrafficView(2, controller)).asgi)
+        for _ in "12"
+    )
 
     def scrape(gateway):
         found = samples(gateway.get("/metrics").text)

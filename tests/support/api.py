@@ -33,10 +33,13 @@ def raw_request(path, body):
     return f"POST {path} HTTP/1.1\r\n{head}\r\n\r\n{data}".encode()
 
 
+def operations_of(document):
+    return [(method, path, each) for path, listed in document["paths"].items() for method, each in listed.items()]
+
+
 def check_keys(http, document, api_key, admin_key):
     """Every documented route refuses a missing or wrong key, in its protocol's shape, before it reads the body."""
-    for path, operations in document["paths"].items():
-        ((method, operation),) = operations.items()
+    for method, path, operation in operations_of(document):
         right = {"inference": api_key, "control": admin_key, "open": None}[operation["tags"][0]]
         for key in (None, "", "wrong", api_key[:-1], api_key + "x", api_key, admin_key):
             for headers in (

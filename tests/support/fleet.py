@@ -48,7 +48,7 @@ class Stage:
                 case planner.Refuse(model, cause, permanent):
                     self.fleet.refuse(model, cause, self.now, permanent)
                 case planner.Shelve(model):
-                    model.wanted = False
+                    self.fleet.shelve(model, "no room")
                 case planner.StopGroup(group):
                     self.end(group)
                 case planner.StartGroup(model, placement):

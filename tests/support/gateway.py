@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from cluster.config import parse
 from cluster.errors import ApiError
-from cluster.http.gateway import create_app
+from cluster.http.application import GatewayApplication
 from cluster.http.traffic_view import TrafficView
 from cluster.serving.messages import Choice, Delta, Ending, PartKind, ReplyPart, Usage
 
@@ -36,4 +36,4 @@ def gateway(handle, **keys):
 
     config = parse({"models": [{"model": "m"}]} | keys)
     controller = SimpleNamespace(call=no_controller)
-    return create_app(config, {"m": handle}, controller, TrafficView(config.gateways, controller))
+    return GatewayApplication(config, {"m": handle}, controller, TrafficView(config.gateways, controller)).asgi

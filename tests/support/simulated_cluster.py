@@ -8,6 +8,7 @@ from collections import Counter
 from cluster.config import DeployedConfig, parse
 from cluster.control.controller import Controller
 from cluster.control.runtime import ActorGone, Census, NoAnswer
+from cluster.errors import rejected
 from cluster.identity import ActorNames
 from cluster.state import Device, GroupState
 from kvcache.dtype import DType
@@ -87,6 +88,12 @@ class SimulatedRuntime:
         await asyncio.sleep(self._world.describe_seconds)
         return pickle.loads(pickle.dumps(self._world.source))
 
+    async def check_files(self, config, models):
+        await asyncio.sleep(self._world.check_seconds)
+        if faults := {model.name: "its files are wrong" for model in models if model.model == "hub/broken"}:
+            raise rejected(faults)
+        return {model.name: pickle.loads(pickle.dumps(self._world.source)) for model in models}
+
     def read(self, key):
         return self._world.records.get(key)
 
@@ -114,6 +121,7 @@ class World:
         self.random = random.Random(seed)
         self.source = SOURCE
         self.describe_seconds = 0.01
+        self.check_seconds = 2.0
         self.fetch_seconds = 0.01
         self.load_seconds = 1.0
         self.drain_seconds = 0.5
@@ -122,6 +130,7 @@ class World:
         self.is_deployed = True
         self.has_exited = False
         self.records = {}
+        self.version = "version"  # of the code
         self.calls = Counter()
         self.starts = []  # each group that a node took on, with the time
         self.killed = []  # the agents that the controller ended
@@ -172,6 +181,15 @@ class World:
         self.loop.end(CONTROLLER)
         self._start_controller(delay=1.5)
 
+    def upgrade(self, version, models):
+        """Deploy another version of the code, which ends the controller, the agents and their groups."""
+        for machine in self.machines.values():
+            machine.agent.die()
+        self.records = {key: data for key, data in self.records.items() if f"|{self.version}|" not in key}
+        self.version = version
+        self.deployment = self.configuration(models)
+        self.crash_controller()
+
     async def call(self, method, *arguments):
         """Call the controller as Ray would, which repeats a call after a restart."""
         while True:
@@ -202,7 +220,7 @@ class World:
     def _start_controller(self, delay=0.0):
         async def start(runtime):
             await asyncio.sleep(delay)
-            return Controller(ActorNames("app", "version"), self.deployment, runtime)
+            return Controller(ActorNames("app", self.version), self.deployment, runtime)
 
         self._runtime = SimulatedRuntime(self)
         self._controller = self.loop.spawn(CONTROLLER, start(self._runtime))

@@ -200,8 +200,10 @@ def apply_verdict(fleet: Fleet, model: ModelRecord, now: float) -> None:
     transaction = model.rebuild
     if transaction is None or transaction.verdict is None:
         return
-    if transaction.verdict.status is RebuildStatus.OK and model.rebuilt is not transaction.target:
+    if transaction.verdict.status is RebuildStatus.OK and not transaction.is_adopted:
+        transaction.is_adopted = True
         model.rebuilt = transaction.target
+        model.inherited_size = None
         model.revision += 1
         model.crashes = CrashStreak()  # The former size may have been their cause.
     fleet.touch(model)

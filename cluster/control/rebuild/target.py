@@ -9,11 +9,11 @@ from cluster.control.model_record import ModelRecord
 from cluster.control.rebuild.transaction import ModelSize
 from cluster.rebuild_request import RebuildRequest
 from cluster.state import GroupState
+from kvcache.geometry import CapacitySource
 from kvcache.sizing import SizingError
 
 _FULL_FIELDS = ("num_tokens", "num_pages")
 _WINDOW_FIELDS = ("swa_num_tokens", "num_swa_pages", "swa_full_tokens_ratio")
-_KEYS = ("num_tokens", "swa_num_tokens", "swa_full_tokens_ratio", "max_prefill_length")
 
 
 class NoPlace(SizingError):
@@ -57,18 +57,46 @@ def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> t
     return present, ModelSize(keys=keys, memory_plan=memory_plan, live_ratio=live_ratio)
 
 
+def inherit_size(fleet: Fleet, model: ModelRecord, now: float) -> None:
+    """Give a model the size that a rebuild set under an earlier version of the code, as soon as it can be planned."""
+    size = model.inherited_size
+    if not (size and model.source and (device := Ledger(fleet, model).largest_device())):
+        return
+    keys = model.config.model_copy(update=size.keys)
+    exact = {
+        "num_tokens": size.num_tokens,
+        "swa_num_tokens": size.swa_num_tokens or None,
+        "swa_full_tokens_ratio": None,
+        "max_running_requests": size.max_running_requests,
+        "max_prefill_length": size.requested_prefill_tokens,
+    }
+    try:
+        planner = MemoryPlanner(keys.model_copy(update=exact), model.source.description, device, down_to_floor=True)
+        plan = planner.plan(device.memory)
+        source = CapacitySource(size.swa_capacity_source)
+    except ValueError as error:
+        sizes = f"{size.num_tokens:,} full and {size.swa_num_tokens:,} window tokens"
+        fleet.record(now, "warning", model.name, f"its rebuilt size of {sizes} is given up in the upgrade: {error}")
+    else:
+        geometry = replace(plan.geometry, source=source, prefill_may_grow=size.prefill_may_grow)
+        model.rebuilt = ModelSize(keys=keys, memory_plan=replace(plan, geometry=geometry), live_ratio=size.live_ratio)
+    model.inherited_size = None
+    fleet.resized()
+    fleet.touch(model)
+
+
 def config_drift(fleet: Fleet, model: ModelRecord) -> dict[str, float | None]:
     """Return the keys to set, or where None to remove, so that a fresh start would give the live geometry."""
-    if model.rebuilt is None:
+    size = model.portable_size
+    if size is None:
         return {}
-    geometry = model.rebuilt.memory_plan.geometry
     defaults = DEFAULTS[fleet.kind_for(model)]
-    wanted = {key: getattr(model.rebuilt.keys, key) for key in _KEYS}
-    if geometry.effective_prefill != (wanted["max_prefill_length"] or defaults.max_prefill_length):
+    wanted = dict(size.keys)
+    if size.effective_prefill_tokens != (wanted["max_prefill_length"] or defaults.max_prefill_length):
         # At start-up, a window pool that is too small for `max_prefill_length` is refused.
-        wanted["max_prefill_length"] = geometry.effective_prefill
-    if geometry.max_running_requests != defaults.max_running_requests:
-        wanted["max_running_requests"] = geometry.max_running_requests
+        wanted["max_prefill_length"] = size.effective_prefill_tokens
+    if size.max_running_requests != defaults.max_running_requests:
+        wanted["max_running_requests"] = size.max_running_requests
     return {key: value for key, value in wanted.items() if value != getattr(model.config, key)}
 
 

@@ -16,6 +16,28 @@ MIN_WORK_SECONDS = 3.0
 """The least time that the work itself gets. A shorter timeout ends only the wait for running requests."""
 
 
+SIZE_KEYS = ("num_tokens", "swa_num_tokens", "swa_full_tokens_ratio", "max_prefill_length")
+"""The configuration keys that a rebuild can set."""
+
+
+@dataclass(frozen=True)
+class PortableSize:
+    """A rebuilt size in an operator's terms, from which any version of the code can make its own memory plan.
+
+    It is part of the controller's record, so a field may be added, with a default, but not changed.
+    """
+
+    keys: dict[str, int | float | None]  # the `SIZE_KEYS`
+    live_ratio: bool
+    num_tokens: int
+    swa_num_tokens: int
+    swa_capacity_source: str
+    max_running_requests: int
+    requested_prefill_tokens: int
+    effective_prefill_tokens: int
+    prefill_may_grow: bool
+
+
 @dataclass(frozen=True)
 class ModelSize:
     """A model's memory plan with the keys that gave it. The next rebuild keeps any key that it does not set."""
@@ -23,6 +45,21 @@ class ModelSize:
     keys: ModelConfig
     memory_plan: MemoryPlan
     live_ratio: bool = False  # the ratio was given to a rebuild, so it is not raised to the minimum
+
+    @property
+    def portable(self) -> PortableSize:
+        geometry = self.memory_plan.geometry
+        return PortableSize(
+            keys={key: getattr(self.keys, key) for key in SIZE_KEYS},
+            live_ratio=self.live_ratio,
+            num_tokens=geometry.full_pages * geometry.page_size,
+            swa_num_tokens=geometry.window_pages * geometry.page_size,
+            swa_capacity_source=geometry.source,
+            max_running_requests=geometry.max_running_requests,
+            requested_prefill_tokens=geometry.requested_prefill,
+            effective_prefill_tokens=geometry.effective_prefill,
+            prefill_may_grow=geometry.prefill_may_grow,
+        )
 
 
 @dataclass(frozen=True)
@@ -44,6 +81,7 @@ class RebuildTransaction:
     started_at: float
     timeout: float
     verdict: Verdict | None = None
+    is_adopted: bool = False  # the target has become the model's size
     verdict_sent_at: float | None = None  # when this controller first sent the verdict
     ended_at: float | None = None
     answers: dict[str, RebuildAnswer] = field(default_factory=dict)

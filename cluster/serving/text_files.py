@@ -1,4 +1,4 @@
-"""Finds, before Ray starts, the faults that a model's deployment would find in its tokenizer and settings."""
+"""Finds, before a model is served, the faults that its deployment would find in its tokenizer and settings."""
 
 from cluster.hub import ModelSource
 from cluster.serving.model import ServedModel

@@ -1,0 +1,29 @@
+"""Checks the files of a configuration before a running server adopts it. No weights are downloaded."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from cluster import hub
+from cluster.config import ClusterConfig, ModelConfig
+from cluster.errors import ApiError, HubUnavailable, cause_of, rejected
+from cluster.hub_client import unless_stalled
+
+
+def check(config: ClusterConfig, models: Sequence[ModelConfig]) -> dict[str, hub.ModelSource] | ApiError:
+    """Return the source of each of `models`, or else the refusal, which Ray would log as a crash if it were raised."""
+    from cluster.serving.text_files import check_text_files  # The controller's own process needs no tokenizer.
+
+    sources = {}
+    faults = {}
+    for model in models:
+        bounded = partial(unless_stalled, model.location, config.load_timeout)
+        try:
+            source = bounded(partial(hub.resolve, model.location, model.model_revision, model.tokenizer_location))
+            sources[model.name] = bounded(source.check_weights)
+            bounded(source.fetch_text_files)
+            check_text_files(source)
+        except HubUnavailable as error:
+            return ApiError(503, "hub_unavailable", f"model {model.name!r}: {error}", field="model", retry_after=5)
+        except (OSError, ValueError) as error:
+            faults[model.name] = cause_of(error)
+    return rejected(faults) if faults else sources
