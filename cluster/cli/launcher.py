@@ -6,6 +6,7 @@ import shlex
 import socket
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -26,6 +27,7 @@ from cluster.serve_file import ServeFile
 from cluster.serving.text_files import check_text_files
 
 POLL_SECONDS = 0.25
+DISCONNECT_SECONDS = 0.5
 
 
 def launch(file: ServeFile, read_again: Callable[[], ServeFile] | None = None) -> None:
@@ -136,9 +138,16 @@ def _example_request(file: ServeFile, chat_models: set[str]) -> str:
 def _shut_down() -> None:
     """Stop Ray and kill every process started from this one."""
     children = psutil.Process().children(recursive=True)
+
+    def kill() -> None:
+        for process in children:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    # This process leaves Ray first. Ray would then wait a second for each of its own, since they ignore SIGTERM.
+    killer = threading.Timer(DISCONNECT_SECONDS, kill)
+    killer.start()
     if "ray" in sys.modules:
         sys.modules["ray"].shutdown()
-    for process in children:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
+    killer.join()
     psutil.wait_procs(children, timeout=5)

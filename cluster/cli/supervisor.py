@@ -19,6 +19,9 @@ POLL_SECONDS = 0.1
 ASK_SECONDS = 10.0
 """How long a shutdown waits for the controller to tell the `drain_timeout` that is in force."""
 
+LOG_SECONDS = 1.0
+"""The time that Ray gets to forward the log lines of the last requests."""
+
 
 class Supervisor:
     """`read_again` returns the file as it is now. It is None if the server was started without one."""
@@ -71,6 +74,7 @@ class Supervisor:
             if time.monotonic() > deadline:
                 _say("The requests that are still open have outlasted drain_timeout, and are cut off.")
                 break
+        time.sleep(LOG_SECONDS)
         if catalogue.added:
             keys = [catalogue.models[name].as_written() for name in sorted(catalogue.added)]
             _say(f"These models were added at run time, and the next start will not have them: {keys}")

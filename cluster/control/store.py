@@ -118,11 +118,13 @@ class Store:
     def _read(self, key: str, entry_class: type[EntryT], restore: Callable[[EntryT], T]) -> T | None:
         """Read one entry. One that a later version wrote may be unreadable, and then the log keeps its text."""
         data = self._runtime.read(f"{self._identity.record}|{key}")
+        if data is None:
+            return None
         try:
-            return restore(entry_class.model_validate_json(data)) if data else None
+            return restore(entry_class.model_validate_json(data))
         except ValueError as error:
             self._unreadable.append(f"this version cannot read the stored entry {key!r}: {cause_of(error)}")
-            logger.warning("The stored entry %r is replaced. It was %r.", key, data)
+            logger.warning("The stored entry %r is replaced. It was: %s", key, data.decode())
             return None
 
     def _write(self, key: str, entry: StoredEntry | None) -> None:

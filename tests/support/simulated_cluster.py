@@ -155,10 +155,10 @@ class World:
         self.fingerprints = {model.name: model.fingerprint for model in deployment.config.models}
         return deployment
 
-    def add_node(self, size, kind=None):
+    def add_node(self, size, kind=None, memory=None):
         name = f"node{self._joined}"
         self._joined += 1
-        devices = tuple(Device(kind or self._kind, index, self._memory, DType.BFLOAT16) for index in range(size))
+        devices = tuple(Device(kind or self._kind, index, memory or self._memory, DType.BFLOAT16) for index in range(size))
         self.machines[name] = Machine(self, name, devices)
         return self.machines[name]
 

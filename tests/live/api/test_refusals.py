@@ -141,6 +141,7 @@ def test_generated_requests_get_no_5xx_and_replies_match_the_document(client, tm
     (tmp_path / "openapi.json").write_text(json.dumps(document))
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     scope = ["--phases=coverage,fuzzing"] if examples > 4 else ["--phases=fuzzing", "--include-tag=inference"]
+    scope += ["--exclude-name-regex=^(POST|PUT|DELETE) /v1/(config|models|models/.name.)$"]  # It keeps its models.
     options = [f"--url={client.url}", f"--checks={checks}", f"--max-examples={examples}", "--seed=1", *scope]
     command = [
         program("schemathesis"),
