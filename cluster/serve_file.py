@@ -8,23 +8,9 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from cluster.config import ClusterConfig, ConfigError, parse, unknown_key
+from cluster.yaml_files import UniqueKeyLoader
 
 IMPORT_PATHS = ("cluster.app:build", "cluster.app.build")
-
-
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """Refuses a key that is given twice, of which YAML would silently keep the last."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
 
 
 @dataclass(frozen=True)
@@ -41,7 +27,7 @@ def read(path: Path) -> ServeFile:
     """Read and check a Serve config file, or raise `ConfigError`."""
     try:
         with path.open("rb") as file:  # as bytes, so that YAML reads the encoding from a byte-order mark
-            document = yaml.load(file, _UniqueKeyLoader)
+            document = yaml.load(file, UniqueKeyLoader)
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}") from None
     except (yaml.YAMLError, ValueError) as error:
