@@ -23,6 +23,7 @@ from cluster.cli.exits import CommandError, ExitCode
 from cluster.cli.process_signals import Signals
 from cluster.config import ConfigError, ModelConfig
 from cluster.hub_client import unless_stalled
+from cluster.keys_file import read_keys
 from cluster.serve_file import ServeFile
 from cluster.serving.text_files import check_text_files
 
@@ -33,6 +34,8 @@ DISCONNECT_SECONDS = 0.5
 def launch(file: ServeFile, read_again: Callable[[], ServeFile] | None = None) -> None:
     """Download the pinned models, start Ray, deploy, and serve until told to stop. SIGHUP applies `read_again()`."""
     _check_port(file.http["host"], file.http["port"])
+    if file.config.keys_path:
+        read_keys(file.config.keys_path)
     signals = Signals()
     with suppress(KeyboardInterrupt), tempfile.TemporaryDirectory(prefix="muntin-") as home:
         chat_models = _download_pinned(file)

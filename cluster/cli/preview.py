@@ -13,6 +13,7 @@ from cluster.control.ledger import Ledger
 from cluster.control.model_record import ModelRecord
 from cluster.hub import resolve
 from cluster.hub_client import unless_stalled
+from cluster.keys_file import read_keys
 from cluster.node.devices import DeviceSettings, discover, node_memory
 from cluster.node.nvml import count_gpus
 from cluster.serving.text_files import check_text_files
@@ -29,6 +30,8 @@ def cache_reports(config: ClusterConfig, gpus: int | None, gpu_memory: str | Non
     """Return each model's cache report, with its `dtype`, its `device_bytes`, and the `error` that it would meet."""
     logging.getLogger("muntin").disabled = True
     disable_progress_bars()
+    if config.keys_path:
+        read_keys(config.keys_path)
     fleet = Fleet(config)
     devices = _devices(config, gpus, gpu_memory)
     fleet.update_node(NodeReport(node=NODE, serial=0, devices=devices, memory=node_memory()), now=0)

@@ -87,8 +87,9 @@ class CatalogueEditor:
         known = {model.fingerprint for model in self._fleet.models.values()}
         new_models = [model for model in config.models if model.fingerprint not in known]
         sources: dict[str, ModelSource] = {}
-        if new_models or (config.keys_file and config.keys_file != self._fleet.config.keys_file):
-            sources = await self._runtime.check_files(config, new_models)
+        new_keys = config.keys_path if config.keys_file != self._fleet.config.keys_file else None
+        if new_models or new_keys:
+            sources = await self._runtime.check_files(new_models, new_keys, config.load_timeout)
         await self._waiters.until_known()
         catalogue = change(self.catalogue)
         sources = {model.name: sources[model.name] for model in new_models if catalogue.models.get(model.name) == model}

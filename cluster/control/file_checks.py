@@ -2,21 +2,31 @@
 
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 from cluster import hub
-from cluster.config import ClusterConfig, ModelConfig
+from cluster.config import ConfigError, ModelConfig
 from cluster.errors import ApiError, HubUnavailable, cause_of, rejected
 from cluster.hub_client import unless_stalled
+from cluster.keys_file import read_keys
 
 
-def check(config: ClusterConfig, models: Sequence[ModelConfig]) -> dict[str, hub.ModelSource] | ApiError:
+def check(
+    models: Sequence[ModelConfig], keys_file: Path | None, seconds: float
+) -> dict[str, hub.ModelSource] | ApiError:
     """Return the source of each of `models`, or else the refusal, which Ray would log as a crash if it were raised."""
     from cluster.serving.text_files import check_text_files  # The controller's own process needs no tokenizer.
+
+    try:
+        if keys_file:
+            read_keys(keys_file)
+    except ConfigError as error:
+        return ApiError(422, "keys_rejected", str(error), field="keys_file")
 
     sources = {}
     faults = {}
     for model in models:
-        bounded = partial(unless_stalled, model.location, config.load_timeout)
+        bounded = partial(unless_stalled, model.location, seconds)
         try:
             source = bounded(partial(hub.resolve, model.location, model.model_revision, model.tokenizer_location))
             sources[model.name] = bounded(source.check_weights)

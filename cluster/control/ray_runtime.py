@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
@@ -16,7 +17,7 @@ from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayError, Ra
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster import hub
-from cluster.config import ClusterConfig, ModelConfig
+from cluster.config import ModelConfig
 from cluster.control import file_checks
 from cluster.control.autoscaler_config import autoscaler_offers_gpus
 from cluster.control.runtime import ActorGone, Census, NoAnswer
@@ -80,11 +81,13 @@ class RayRuntime:
         work = partial(unless_stalled, location, seconds, partial(hub.resolve, location, revision, tokenizer))
         return await asyncio.get_running_loop().run_in_executor(self._hub_threads, work)
 
-    async def check_files(self, config: ClusterConfig, models: Sequence[ModelConfig]) -> dict[str, hub.ModelSource]:
+    async def check_files(
+        self, models: Sequence[ModelConfig], keys_file: Path | None, seconds: float
+    ) -> dict[str, hub.ModelSource]:
         # Each check gets a new process, so that a large tokenizer takes no time or memory from one that serves.
         task: Any = ray.remote(num_cpus=0, resources=ON_THE_HEAD, max_calls=1, max_retries=1)(file_checks.check)
         try:
-            outcome: dict[str, hub.ModelSource] | ApiError = await task.remote(config, models)
+            outcome: dict[str, hub.ModelSource] | ApiError = await task.remote(models, keys_file, seconds)
         except RayError as error:
             raise ApiError(500, "internal_error", f"The files could not be checked: {cause_of(error)}") from None
         if isinstance(outcome, ApiError):

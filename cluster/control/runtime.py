@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
-from cluster.config import ClusterConfig, ModelConfig
+from cluster.config import ModelConfig
 from cluster.hub import ModelSource
 from cluster.node.devices import DeviceSettings
 from cluster.state import AgentSettings
@@ -54,8 +55,10 @@ class ClusterRuntime(Protocol):
     async def describe(self, location: str, revision: str, seconds: float, tokenizer: str | None) -> ModelSource:
         """Read a model's description, and give up once nothing has arrived for `seconds`."""
 
-    async def check_files(self, config: ClusterConfig, models: Sequence[ModelConfig]) -> dict[str, ModelSource]:
-        """Check the files that `config` and these of its models name. Return their sources, or raise an `ApiError`."""
+    async def check_files(
+        self, models: Sequence[ModelConfig], keys_file: Path | None, seconds: float
+    ) -> dict[str, ModelSource]:
+        """Check new files, and return each model's source or raise an `ApiError`. A hub may stall for `seconds`."""
 
     def read(self, key: str) -> bytes | None: ...
 

@@ -97,6 +97,8 @@ def test_a_wrong_change_is_refused_with_its_cause_and_changes_nothing(client, ti
     assert response.status_code == 400 and "did you mean pinned?" in response.text
     assert refusal(client.http.post("/v1/models", json=model(tiny, "kept"))) == (409, "model_exists")
     assert refusal(client.http.put("/v1/config", json=file_of(tiny, gateways=2))) == (409, "restart_required")
+    absent = file_of(tiny, keys_file=str(tmp_path / "keys.yaml"))
+    assert refusal(client.http.put("/v1/config", json=absent)) == (422, "keys_rejected")
     assert refusal(client.http.delete("/v1/models/load")) == (404, "model_not_found")
     assert client.get("/v1/config") == before
 

@@ -88,7 +88,7 @@ class SimulatedRuntime:
         await asyncio.sleep(self._world.describe_seconds)
         return pickle.loads(pickle.dumps(self._world.source))
 
-    async def check_files(self, config, models):
+    async def check_files(self, models, keys_file, seconds):
         await asyncio.sleep(self._world.check_seconds)
         if faults := {model.name: "its files are wrong" for model in models if model.model == "hub/broken"}:
             raise rejected(faults)
@@ -158,7 +158,9 @@ class World:
     def add_node(self, size, kind=None, memory=None):
         name = f"node{self._joined}"
         self._joined += 1
-        devices = tuple(Device(kind or self._kind, index, memory or self._memory, DType.BFLOAT16) for index in range(size))
+        devices = tuple(
+            Device(kind or self._kind, index, memory or self._memory, DType.BFLOAT16) for index in range(size)
+        )
         self.machines[name] = Machine(self, name, devices)
         return self.machines[name]
 
