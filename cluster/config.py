@@ -1,16 +1,19 @@
 """Muntin's configuration: the `args` of its Serve application. `docs/configuration.md` explains each key.
 
-A field's `description` says which values are allowed. The error message for a wrong value quotes it.
+A field's `description` says which values are allowed. The error message for a wrong value quotes it, and so does
+`--help`, for which `cluster/cli/key_help.py` says what each key does.
 """
 
 import difflib
 import hashlib
+import json
 import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -45,6 +48,20 @@ def _normalise_size(value: Any) -> Any:
     return _refuse_bool(value)
 
 
+def expand_multiplier(value: Any) -> Any:
+    """Read a count with a suffix as vLLM does: 4k is 4000 and 4K is 4096. The result must be whole."""
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d{1,10}(?:\.\d{1,10})?)([kKmM])", value.strip())):
+        count = Fraction(match[1]) * {"k": 1000, "K": 1 << 10, "m": 1000**2, "M": 1 << 20}[match[2]]
+        if count.denominator == 1:
+            return int(count)
+    return value
+
+
+def _synonyms(**meanings: str) -> BeforeValidator:
+    """Accept other servers' words for a key's values."""
+    return BeforeValidator(lambda value: meanings.get(value, value) if isinstance(value, str) else value)
+
+
 def _write_size(size: int) -> str | int:
     """Write a size in the largest unit that leaves no remainder."""
     for unit, unit_bytes in (("GiB", 1 << 30), ("MiB", 1 << 20)):
@@ -64,7 +81,9 @@ def _switch_as_size(value: Any) -> Any:
 
 
 def _split_commas(value: Any) -> Any:
-    """Accept a list as one text with commas, which is how a flag gives it."""
+    """Accept a list as one text with commas, which is how a flag gives it, or in JSON, as vLLM's flag has it."""
+    if isinstance(value, str) and value.startswith("["):
+        return json.loads(value)
     return [part for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
@@ -83,6 +102,7 @@ _SECONDS = "a number of seconds above 0"
 _RATIO = "a number in (0, 1]"
 
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_refuse_bool)]
+TokenTotal = Annotated[Count, BeforeValidator(expand_multiplier)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_refuse_bool)]
 Ratio = Annotated[float, Field(gt=0, le=1), BeforeValidator(_refuse_bool)]
 Size = Annotated[ByteSize, Field(ge=1 << 20), BeforeValidator(_normalise_size), PlainSerializer(_write_size)]
@@ -121,19 +141,23 @@ class ModelConfig(_ConfigSection):
     )
     tensor_parallel_size: Count = Field(1, description=_COUNT)
     replicas: Count = Field(1, description=_COUNT)
-    device: Literal["auto", "gpu", "cpu"] = Field("auto", description="auto, gpu or cpu")
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
-        "auto", description="auto, bfloat16, float16 or float32"
+    device: Annotated[Literal["auto", "gpu", "cpu"], _synonyms(cuda="gpu")] = Field(
+        "auto", description="auto, gpu or cpu"
     )
-    kv_cache_dtype: Literal["auto", "fp8"] = Field("auto", description="auto or fp8")
-    max_model_len: Count | None = Field(None, description=_COUNT)
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], _synonyms(half="float16", float="float32")] = (
+        Field("auto", description="auto, bfloat16, float16 or float32")
+    )
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], _synonyms(fp8_e4m3="fp8")] = Field(
+        "auto", description="auto or fp8"
+    )
+    max_model_len: TokenTotal | None = Field(None, description=_COUNT)
     max_running_requests: Count | None = Field(None, description=_COUNT)
-    max_prefill_length: Count | None = Field(None, description=_COUNT)
+    max_prefill_length: TokenTotal | None = Field(None, description=_COUNT)
     page_size: Count | None = Field(None, description=_COUNT)
     memory_ratio: Ratio = Field(0.9, description=_RATIO)
-    num_tokens: Count | None = Field(None, description="a positive multiple of page_size, at least max_model_len")
+    num_tokens: TokenTotal | None = Field(None, description="a positive multiple of page_size, at least max_model_len")
     swa_full_tokens_ratio: Ratio | None = Field(None, description=_RATIO)
-    swa_num_tokens: Count | None = Field(
+    swa_num_tokens: TokenTotal | None = Field(
         None, description="a positive multiple of page_size, from the window pool's minimum to num_tokens"
     )
     host_cache: Annotated[Size | None, BeforeValidator(_off_as_none)] = Field(
@@ -199,6 +223,9 @@ class ClusterConfig(_ConfigSection):
         return cluster_keys | {"models": [model.as_written() for model in self.models]}
 
 
+Section = TypeVar("Section", bound=ClusterConfig)
+
+
 @dataclass(frozen=True)
 class DeployedConfig:
     """A configuration, with the time when its application was built.
@@ -212,14 +239,19 @@ class DeployedConfig:
 
 def parse(args: Any) -> ClusterConfig:
     """Validate `args`, or raise a `ConfigError` with one line for each wrong key."""
+    return parse_as(ClusterConfig, args, where="args")
+
+
+def parse_as(section: type[Section], args: Any, where: str) -> Section:
+    """Validate `args` as `parse` does, for a section that may have more keys. `where` names it in messages."""
     try:
-        return ClusterConfig.model_validate(args)
+        return section.model_validate(args)
     except ValidationError as error:
         # One wrong model also makes the list too short, and its name's default impossible: echoes, not causes.
         echoes = ("too_short", "default_factory_not_called")
         found = error.errors()
         causes = [details for details in found if details["type"] not in echoes] or found
-        raise ConfigError("\n".join(_explain(args, details) for details in causes)) from None
+        raise ConfigError("\n".join(_explain(args, details, section, where) for details in causes)) from None
 
 
 def parse_model(keys: Any) -> ModelConfig:
@@ -242,10 +274,8 @@ def _model_label(args: Any, index: int) -> str:
     return f"model number {index + 1}"
 
 
-def _explain(args: Any, error: ErrorDetails) -> str:
+def _explain(args: Any, error: ErrorDetails, section: type[_ConfigSection], where: str) -> str:
     """Turn one of pydantic's errors into a line that says where it is and what is allowed."""
-    section: type[_ConfigSection] = ClusterConfig
-    where = "args"
     path = error["loc"]
     if len(path) > 1 and path[0] == "models" and isinstance(path[1], int):
         section = ModelConfig

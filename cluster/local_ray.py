@@ -51,6 +51,8 @@ def environment(private_home: Path, present: Mapping[str, str] = os.environ) -> 
         "HF_HOME": os.path.expanduser(present.get("HF_HOME") or cache / "huggingface"),
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "PYTHONUSERBASE": present.get("PYTHONUSERBASE") or str(Path.home() / ".local"),
+        # Serve's controller would warn that it calls a deprecated part of Ray. A later filter overrides this one.
+        "PYTHONWARNINGS": f"ignore::DeprecationWarning,{present.get('PYTHONWARNINGS', '')}".rstrip(","),
         "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
     }
     if weight_cache := present.get("MUNTIN_WEIGHT_CACHE_DIR"):

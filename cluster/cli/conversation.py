@@ -3,11 +3,12 @@
 import sys
 from collections.abc import Iterator
 
-from cluster.cli import show
+from cluster.cli import views
 from cluster.cli.exits import printable
 from cluster.cli.server import Json, ServerClient
 
 CHAT_PATH = "/v1/chat/completions"
+FAREWELL = "/bye"
 
 
 def converse(server: ServerClient, model: str | None, message: str | None, options: Json, as_json: bool) -> None:
@@ -25,7 +26,7 @@ def converse(server: ServerClient, model: str | None, message: str | None, optio
 def _print_json_reply(server: ServerClient, body: Json) -> str:
     """Print the whole reply as JSON, and return its text."""
     reply = server.call(CHAT_PATH, body)
-    show.as_json(reply)
+    views.print_json(reply)
     text: str = reply["choices"][0]["message"]["content"]
     return text
 
@@ -42,10 +43,15 @@ def _print_streamed_reply(server: ServerClient, body: Json) -> str:
 
 
 def _read_lines() -> Iterator[str]:
+    """Yield each line of input that is not blank, until the input ends or says `FAREWELL`."""
+    if sys.stdin.isatty():
+        print(f"End with {FAREWELL} or Ctrl-D.", file=sys.stderr)
     while True:
         try:
             line = input("> " if sys.stdin.isatty() else "")
         except EOFError:
+            return
+        if line.strip() == FAREWELL:
             return
         if line.strip():
             yield line

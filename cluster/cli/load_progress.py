@@ -8,9 +8,9 @@ from threading import Event, Lock, Thread
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from cluster.cli import show
 from cluster.cli.exits import CommandError
 from cluster.cli.server import Json, ServerClient
+from cluster.cli.views.status import progress_text
 
 POLL_SECONDS = 0.5
 LINES_PER_PHASE = 10
@@ -57,7 +57,7 @@ def _bar() -> Iterator[Callable[[Json], None]]:
         def display(progress: Json) -> None:
             # A total one too large keeps rich from stopping the clock at the end of a phase.
             total = progress["total_bytes"] + 1
-            text = show.progress_text(progress)
+            text = progress_text(progress)
             bar.update(task, description=text, completed=progress["done_bytes"], total=total, visible=True)
 
         yield display
@@ -72,6 +72,6 @@ def _lines() -> Iterator[Callable[[Json], None]]:
         step = progress["phase"], LINES_PER_PHASE * progress["done_bytes"] // max(1, progress["total_bytes"])
         if step != last_step:
             last_step = step
-            print(show.progress_text(progress), file=sys.stderr, flush=True)
+            print(progress_text(progress), file=sys.stderr, flush=True)
 
     yield display

@@ -1,29 +1,27 @@
 """Starts Ray and Serve in this process, and deploys a Serve config on them."""
 
+import logging
 from pathlib import Path
-
-import yaml
 
 from cluster.cli.process_signals import Signals
 from cluster.serve_file import ServeFile
 
 
-def deploy(file: ServeFile, config_copy: Path, signals: Signals) -> None:
-    """Start Ray and Serve, and deploy the config from a copy that is written to `config_copy`."""
+def deploy(file: ServeFile, _config_copy: Path, signals: Signals) -> None:
+    """Start Ray and Serve, and deploy the config. Of Ray's own log, only the warnings and errors are shown."""
     import ray
     from ray import serve
-    from ray.serve import scripts
     from ray.serve.schema import ServeDeploySchema
 
     # The gateway listens itself, which is faster, unless there is something that only Serve's proxy can serve.
     if len(file.document["applications"]) == 1 and not file.document.get("grpc_options"):
         file.document["proxy_location"] = "Disabled"
     schema = ServeDeploySchema.model_validate(file.document)
-    config_copy.write_text(yaml.safe_dump(file.document))
     print("Starting Ray", flush=True)
     with signals.starting_ray():
-        ray.init(address="local", namespace="serve", include_dashboard=False)
-    # `serve run` would start Serve itself, but cannot be told to log less.
+        ray.init(address="local", namespace="serve", include_dashboard=False, logging_level=logging.WARNING)
+    # `serve run` would do the rest, but cannot be told to log less.
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
     serve.start(
         proxy_location=schema.proxy_location,
         http_options=schema.http_options.model_dump(),
@@ -32,4 +30,4 @@ def deploy(file: ServeFile, config_copy: Path, signals: Signals) -> None:
         controller_options=schema.controller_options,
         tracing_config=schema.tracing_config,
     )
-    scripts.run.main([str(config_copy), "--non-blocking"], standalone_mode=False)
+    serve.context._get_global_client().deploy_apps(schema)  # type: ignore[union-attr]

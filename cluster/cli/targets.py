@@ -1,26 +1,55 @@
-"""Reads the target of `serve` and `check`: a Serve config file, or one model with its config keys as flags."""
+"""Turns a parsed command line into a configuration: that of a file, or that of one model with its flags."""
 
 import os
 from pathlib import Path
-from typing import Any
 
 from cluster import serve_file
-from cluster.config import ClusterConfig, ConfigError
-from cluster.serve_file import ServeFile
+from cluster.cli import flags
+from cluster.cli.flags import CLUSTER_KEYS, CommandLine
+from cluster.config import ConfigError, ModelConfig, parse_model
+from cluster.hub_client import split_tag
+from cluster.serve_file import DEFAULT_ADDRESS, ServeFile
 from workers.model.gguf.checkpoint import is_gguf_file
 
 _WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin")
 
 
-def read(target: str, flags: list[str]) -> ServeFile:
+def read(target: str, words: list[str]) -> ServeFile:
     """Return the checked Serve config for a target and the flags that follow it."""
-    if target.startswith("--"):
-        raise ConfigError(f"name the model or the file before {target}")
-    if is_config_file(target):
-        if flags:
-            raise ConfigError(f"{flags[0]} goes with a model's name; with a file, put the key in the file")
-        return serve_file.read(Path(os.path.expanduser(target)))
-    return _config_for_one_model(target, _parse_flags(flags))
+    return config_for(flags.parse([target, *words]))
+
+
+def config_for(line: CommandLine) -> ServeFile:
+    """Return the checked Serve config. A lone model is pinned, unless `--idle-timeout` asks for it to be unloaded."""
+    if is_config_file(line.target):
+        for flag in line.spellings.values():
+            raise ConfigError(f"{flag} goes with a model's name; with a file, put the key in the file")
+        return serve_file.read(Path(os.path.expanduser(line.target)))
+    top = {key: value for key, value in line.keys.items() if key in CLUSTER_KEYS or key in DEFAULT_ADDRESS}
+    model = {"model": line.target} | {key: value for key, value in line.keys.items() if key not in top}
+    model.setdefault("pinned", model.get("idle_timeout", "off") == "off")
+    return serve_file.check(top | {"models": [model]}, origin="the command line")
+
+
+def model_to_add(line: CommandLine) -> ModelConfig:
+    """Return the model for a server that may have another working folder. It is named as it was typed."""
+    if is_config_file(line.target):
+        raise ConfigError(f"{line.target} is a file, and not a model; apply a config file with `muntin apply`")
+    for key, flag in line.spellings.items():
+        if key in DEFAULT_ADDRESS:
+            raise ConfigError(f"{flag} does not go with `muntin add`; give the server's address with --url")
+        if key in CLUSTER_KEYS:
+            raise ConfigError(f"{flag} is for the whole server; put {key} in its file, and run `muntin apply`")
+    if line.api_keys:
+        raise ConfigError("give the admin key with --admin-key, or in MUNTIN_ADMIN_KEY")
+    typed = parse_model({"model": line.target} | line.keys)
+    keys = typed.as_written()
+    for key, location in (("model", typed.model), ("tokenizer", typed.tokenizer)):
+        if location and _is_relative_path(location):
+            keys[key] = str(Path(location).absolute())
+    if keys["model"] != typed.model:
+        keys["name"] = typed.name
+    return parse_model(keys)
 
 
 def is_config_file(target: str) -> bool:
@@ -30,33 +59,6 @@ def is_config_file(target: str) -> bool:
     return os.path.isfile(path) and path.suffix not in _WEIGHT_SUFFIXES and not is_gguf_file(path)
 
 
-def _config_for_one_model(target: str, keys: dict[str, Any]) -> ServeFile:
-    """Build a Serve config that pins one model. `keys` has the keys of the cluster and of the model, mixed."""
-    if "model" in keys:
-        raise ConfigError(f"the model is already {target}; --name sets what clients call it")
-    cluster_keys = ClusterConfig.model_fields.keys() - {"models"}
-    args = {key: value for key, value in keys.items() if key in cluster_keys}
-    model_keys = {key: value for key, value in keys.items() if key not in cluster_keys}
-    args["models"] = [{"model": target, "pinned": True} | model_keys]
-    application = {"name": "muntin", "import_path": serve_file.IMPORT_PATHS[0], "args": args}
-    return serve_file.check({"applications": [application]}, origin="the command line")
-
-
-def _parse_flags(flags: list[str]) -> dict[str, Any]:
-    """Parse `--a-b 1`, `--a-b=1`, or `--a-b` alone for true. The values stay text, which the config converts."""
-    keys: dict[str, Any] = {}
-    key_awaiting_value = None
-    for word in flags:
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            key = name.replace("-", "_")
-            if key in keys:
-                raise ConfigError(f"--{name} is given twice")
-            keys[key] = value if equals else True
-            key_awaiting_value = None if equals else key
-        elif key_awaiting_value:
-            keys[key_awaiting_value] = word
-            key_awaiting_value = None
-        else:
-            raise ConfigError(f"{word!r} follows no flag; to serve several models, list them in a file")
-    return keys
+def _is_relative_path(location: str) -> bool:
+    base, _ = split_tag(location)
+    return not os.path.isabs(base) and (base.startswith(".") or os.path.exists(base))

@@ -1,16 +1,19 @@
-"""Builds the OpenAPI document from the classes of bodies and replies.
+"""The routes by which the server describes itself: its version, and the OpenAPI document.
 
-FastAPI cannot generate it, because the routes read their own bodies. A test checks that it lists every route.
+The document is built from the classes of bodies and replies. FastAPI cannot generate it, because the routes read their
+own bodies. A test checks that it lists every route.
 """
 
 import asyncio
 from dataclasses import dataclass
 from functools import cache
+from importlib import metadata
 from typing import Any
 
 from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 from pydantic import TypeAdapter
+from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from cluster.config import ClusterConfig, ModelConfig
 from cluster.http import report_shapes, tolerance
@@ -42,6 +45,10 @@ _IGNORE_ROOM = {"name": "ignore_room", "description": "Accept a model that has n
 
 class Rebuild(RebuildBody, CancelBody):
     """The new sizes of a model's KV cache, and how to change to them."""
+
+
+class VersionReply(TypedDict):
+    version: str
 
 
 @dataclass(frozen=True)
@@ -137,12 +144,18 @@ OPERATIONS = {
         ),
         ApiOperation("/metrics", "Prometheus series", reply=None),
         ApiOperation("/openapi.json", "This document"),
+        ApiOperation("/version", "Muntin's version", reply=VersionReply),
     ],
 }
 
 
 def routes() -> APIRouter:
     router = APIRouter()
+    running = VersionReply(version=metadata.version("muntin"))  # Read now, since an upgrade on disk changes it.
+
+    @router.get("/version")
+    async def version() -> Response:
+        return JSONResponse(running)
 
     @router.get("/openapi.json")
     async def openapi() -> Response:

@@ -2,20 +2,29 @@
 
 import io
 import json
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from urllib.error import HTTPError
 
 import pytest
 from rich.text import Text
+from starlette.testclient import TestClient
+from typer.main import get_command
 from typer.testing import CliRunner
 
 from cluster.cli.main import app
 from cluster.cli.server import _command_error_for
+from cluster.cli.vllm_flags import ALIASES
+from cluster.config import ClusterConfig, ModelConfig
 from tests.support.folders import edit_config, edit_weights, with_own_head
+from tests.support.gateway import Handle, gateway
 from tests.support.models import GPT_NEO, SMOLLM
 from tests.support.ray_cluster import ROOT
+
+COMMANDS = get_command(app).commands
 
 
 def muntin(*arguments):
@@ -26,6 +35,33 @@ def test_help_imports_nothing_heavy():
     script = "import sys; from cluster.cli.main import app; app(['--help'], standalone_mode=False); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).splitlines()[-1].split()
     assert not {"ray", "torch", "numpy", "pydantic", "transformers", "huggingface_hub"} & set(modules)
+
+
+def test_the_version_is_the_projects_on_the_command_line_and_at_its_route(monkeypatch):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    monkeypatch.setenv("MUNTIN_API_KEYS", "key")
+    assert muntin("--version").stdout == f"muntin {version}\n"
+    assert TestClient(gateway(Handle())).get("/version").json() == {"version": version}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_says_what_each_option_does_and_what_its_default_is(name):
+    text = " ".join(muntin(name, "-h").stdout.split())
+    for option in COMMANDS[name].params:
+        assert option.help and option.help.split()[-1] in text, option.name
+        assert option.required or option.default is not None or "By default" in option.help, option.name
+
+
+@pytest.mark.parametrize("name", ["serve", "check", "pull", "add"])
+def test_help_describes_every_key_and_alias(name):
+    keys = ModelConfig.model_fields.keys() | (ClusterConfig.model_fields.keys() if name != "add" else set())
+    keys -= {"model", "models"}
+    listed = muntin(name, "--help").stdout.partition("Model keys")[2]
+    entries = [" ".join(entry.split()) for entry in re.split(r"\n  (?=--)", listed)[1:]]
+    for key in keys:
+        (entry,) = (entry for entry in entries if re.match(f"--{key.replace('_', '-')}[, ]", entry))
+        assert re.search(r"\w\. Takes .+ \[default: (?!None).+\]", entry)
+    assert {alias for alias, key in ALIASES.items() if key in keys} <= set(re.findall(r"-[\w-]+", listed))
 
 
 def test_check_takes_keys_as_flags(tiny):
@@ -91,7 +127,7 @@ def test_check_shows_that_both_shipped_models_fit_one_small_gpu():
 @pytest.mark.parametrize(
     ("flags", "code", "message"),
     [
-        (["--num-token", "16"], 2, "did you mean num_tokens"),
+        (["--num-token", "16"], 2, "did you mean --num-tokens"),
         (["--swa-full-tokens-ratio", "2"], 2, "a number in (0, 1]"),
         (["--replicas"], 2, "replicas is True"),
         (["--replicas", "1", "--replicas", "2"], 2, "given twice"),

@@ -1,9 +1,10 @@
 """Reading `args` and Serve config files, and the messages for wrong ones."""
 
 import pytest
+import yaml
 
 from cluster import serve_file
-from cluster.cli import targets
+from cluster.cli import flags, targets
 from cluster.config import ConfigError, parse
 from tests.support.ray_cluster import ROOT
 
@@ -21,6 +22,9 @@ SHIPPED = (ROOT / "deploy/serve.yaml").read_text()
         ({"swa_num_tokens": -16}, "swa_num_tokens is -16; it must be a positive multiple of page_size"),
         ({"swa_num_tokens": 16, "swa_full_tokens_ratio": 0.5}, "not both"),
         ({"replicas": 1.5}, "replicas is 1.5; it must be a whole number from 1"),
+        ({"max_model_len": "0.1K"}, "max_model_len is '0.1K'; it must be a whole number from 1"),
+        ({"num_tokens": "4kB"}, "num_tokens is '4kB'"),
+        ({"dtype": ["half"]}, r"dtype is \['half'\]"),
         ({"dtype": "int8"}, "dtype is 'int8'; it must be auto, bfloat16, float16 or float32"),
         ({"tensor-parallel-size": 2}, r"did you mean tensor_parallel_size\?"),
         ({"model": None}, "model is missing; it must be a hub id, a folder, a GGUF file"),
@@ -60,7 +64,7 @@ def test_sizes_read_as_people_write_them(size, count):
 
 
 @pytest.mark.parametrize(
-    ("flags", "size"),
+    ("words", "size"),
     [
         ([], 64 << 30),
         (["--weight-cache"], 64 << 30),
@@ -68,9 +72,35 @@ def test_sizes_read_as_people_write_them(size, count):
         (["--weight-cache=2Gi"], 2 << 30),
     ],
 )
-def test_the_weight_cache_is_on_unless_a_flag_bounds_it_or_turns_it_off(flags, size):
-    config = targets.read("a/b", [*flags, "--kv-cache-dtype", "fp8", "--tokenizer", "c/d"]).config
+def test_the_weight_cache_is_on_unless_a_flag_bounds_it_or_turns_it_off(words, size):
+    config = targets.config_for(flags.parse(["a/b", *words, "--kv-cache-dtype", "fp8", "--tokenizer", "c/d"])).config
     assert (config.weight_cache, config.models[0].kv_cache_dtype, config.models[0].tokenizer) == (size, "fp8", "c/d")
+
+
+@pytest.mark.parametrize(
+    ("text", "count"), [("4k", 4000), ("4K", 4096), ("32.3k", 32_300), ("1M", 2**20), ("1m", 10**6)]
+)
+def test_token_counts_read_as_in_vllm(text, count):
+    config = parse({"models": [{"model": "a/b", "max_model_len": text, "num_tokens": text, "dtype": "half"}]})
+    written = {"model": "a/b", "max_model_len": count, "num_tokens": count, "dtype": "float16"}
+    assert config.as_written() == {"models": [written]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_may_hold_only_muntins_keys_and_the_address(tmp_path, encoding):
+    text = "host: '::'\nport: '9000'\ncpu_devices: 2\nmodels:\n- model: a/b\n"
+    (tmp_path / "short.yaml").write_text(text, encoding=encoding, newline="\r\n")
+    file = serve_file.read(tmp_path / "short.yaml")
+    assert file.config == parse({"cpu_devices": 2, "models": [{"model": "a/b"}]})
+    assert file.url == "http://[::1]:9000"
+    assert serve_file.check(file.document, origin="its long form") == file
+
+
+def test_the_address_of_a_serve_config_has_its_scheme_and_its_prefix():
+    document = yaml.safe_load(SHIPPED)
+    document["http_options"] |= {"host": "0.0.0.0", "ssl_certfile": "a.crt", "ssl_keyfile": "a.key"}
+    document["applications"][0]["route_prefix"] = "/llm"
+    assert serve_file.check(document, origin="").url == "https://127.0.0.1:8000/llm"
 
 
 def test_quoted_numbers_and_empty_keys_read_as_plain_ones():
@@ -97,8 +127,27 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         (SHIPPED.replace("port: 8", "prot: 8"), "http_options: unknown key 'prot' .did you mean port"),
         (SHIPPED.replace("8000", "abc"), "http_options.port: "),
         (SHIPPED + "    cpu_devices: 2", "cpu_devices belongs under `args`"),
+        ("model: a/b", "must have `models` at its top"),
+        ("models:", "serve.yaml: models is missing"),
+        ("prot: 1\nmodels: [{model: a/b}]", "serve.yaml: unknown key 'prot' .did you mean port"),
+        ("port: 65536\nmodels: [{model: a/b}]", "port is 65536; it must be a whole number from 1 to 65535"),
+        (SHIPPED + "models: [{model: a/b}]", "models belongs under `args`"),
     ],
-    ids=["empty", "tab", "missing-dash", "date", "section", "key", "port", "indent"],
+    ids=[
+        "empty",
+        "tab",
+        "missing-dash",
+        "date",
+        "section",
+        "key",
+        "port",
+        "indent",
+        "no-list",
+        "no-models",
+        "typo",
+        "range",
+        "both",
+    ],
 )
 def test_a_broken_file_is_refused_with_the_reason(tmp_path, text, message):
     (tmp_path / "serve.yaml").write_text(text)

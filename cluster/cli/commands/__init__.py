@@ -1,0 +1,1 @@
+"""The subcommands and their options. Importing these modules imports nothing heavy."""

@@ -1,0 +1,95 @@
+"""Prints a model's KV cache: as a server has it, or as `muntin check` foresees it."""
+
+from cluster.cli.views import Json
+from cluster.cli.views.tables import BLANK_ROW, Row, last_load, print_table, size
+
+_PREFILL_LIMIT_REASONS = {
+    "swa_pool": "the window pool lowers it from {requested_prefill_tokens:,}",
+    "requested_and_swa_pool": "max_prefill_length, and all that the window pool allows",
+    "requested_limit": "max_prefill_length",
+}
+
+
+def cache(report: Json) -> None:
+    """Print a model's KV cache report, with the plan or the outcome of a rebuild if it has one."""
+    rows: list[Row] = [
+        ("model", report["model"]),
+        ("state", f"{report['state']}, at revision {report['revision']}"),
+    ]
+    if report.get("weight_formats"):  # An older server gives no such field.
+        rows.append(("weights", _weights(report)))
+    rows += _size_rows(report)
+    for replica in report["replicas"]:
+        rows += _replica_rows(replica)
+    if report["host_cache"]:
+        rows += [_host_tier_row(tier) for tier in report["host_cache"]["tiers"]]
+    if drift := report["config_drift"]:
+        edits = [f"remove {key}" if value is None else f"{key}: {value}" for key, value in drift.items()]
+        rows.append(("to keep it", ", ".join(edits)))
+    if plan := report.get("plan"):
+        rows += [BLANK_ROW, ("dry run", "nothing has changed; it would become")]
+        rows += _size_rows(plan)
+        rows.append(("evicting", "{full:,} full and {swa:,} window tokens".format(**plan["evicted_tokens"])))
+    elif "status" in report:
+        outcome = f"{report['status']}: {report['error']}" if report["error"] else report["status"]
+        rows.append(("rebuild", outcome))
+    print_table(rows)
+
+
+def preview(checked: Json) -> None:
+    """Print what `muntin check` found for each model."""
+    rows: list[Row] = []
+    for report in checked["models"]:
+        if rows:
+            rows.append(BLANK_ROW)
+        rows.append(("model", report["model"]))
+        if report["geometry"]:
+            device_size = size(report["device_bytes"])
+            rows.append(("weights", f"{_weights(report)}; with the cache, {device_size} of each device"))
+            rows += _size_rows(report)
+        if report["error"]:
+            rows.append(("error", report["error"]))
+    print_table(rows)
+
+
+def _weights(report: Json) -> str:
+    return f"{size(report['weight_bytes'])} in {', '.join(report['weight_formats'])}"
+
+
+def _size_rows(report: Json) -> list[Row]:
+    """Return the rows on the sizes of the pools and of the batch, from a cache report or a dry run's plan."""
+    geometry = report["geometry"]
+    if not geometry:
+        return [("geometry", "none: the model cannot be placed")]
+    window = "{swa_num_tokens:,} tokens, ratio {swa_full_tokens_ratio:.3g}".format(**geometry)
+    reason = _PREFILL_LIMIT_REASONS[report["prefill_limiting_reason"]].format(**report)
+    if report.get("prefill_may_grow") and report["prefill_limiting_reason"] == "requested_limit":
+        reason = "the default, which may grow"
+    of_dtype = f" of {report['kv_cache_dtype']}" if report.get("kv_cache_dtype") else ""
+    rows: list[Row] = [
+        ("cache", f"{size(geometry['bytes'])}{of_dtype}, in pages of {geometry['page_size']} tokens"),
+        ("full pool", f"{geometry['num_tokens']:,} tokens"),
+        ("window pool", f"{window} ({report['swa_capacity_source']})" if geometry["num_swa_pages"] else "none"),
+        ("batch", f"{report['max_running_requests']} requests"),
+        ("prefill limit", f"{report['effective_prefill_tokens']:,} tokens: {reason}"),
+    ]
+    if host_cache := report.get("host_cache"):
+        rows.append(("host cache", f"{size(host_cache['bytes'])} for each replica"))
+    return rows
+
+
+def _replica_rows(replica: Json) -> list[Row]:
+    rows: list[Row] = [
+        (replica["id"], f"{replica['running']} running, {replica['waiting']} waiting{last_load(replica)}")
+    ]
+    for label, pages in (("  full pages", replica["full"]), ("  window pages", replica["swa"])):
+        if any(pages.values()):
+            rows.append((label, "{locked:,} locked, {cached:,} cached, {free:,} free".format(**pages)))
+    if replica["waits_for"]:
+        rows.append(("  waits for", replica["waits_for"]))
+    return rows
+
+
+def _host_tier_row(tier: Json) -> Row:
+    held = "{num_tokens:,} full and {swa_num_tokens:,} window tokens".format(**tier)
+    return f"host tier on {tier['node'][:8]}", f"{size(tier['used_bytes'])}: {held}"

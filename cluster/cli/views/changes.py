@@ -1,0 +1,36 @@
+"""Prints a server's configuration, and what a change has done to it."""
+
+import typer
+import yaml
+
+from cluster.cli.exits import printable
+from cluster.cli.views import Json
+from cluster.cli.views.tables import print_table
+from cluster.serve_file import DEFAULT_ADDRESS
+
+
+def added(report: Json) -> None:
+    outlook = "It is pinned, and `muntin status` shows its load." if report["pinned"] else "It loads on first use."
+    print(printable(f"Added {report['name']}. {outlook}"))
+
+
+def removed(report: Json) -> None:
+    print(printable(f"Removed {report['id']}."))
+
+
+def applied(report: Json) -> None:
+    """Print a row for each model and cluster key that a file has changed, and for each model that it has left alone."""
+    rows = [(verb, name) for verb in ("added", "changed", "removed") for name in report[verb]]
+    rows += [("set", key) for key in report["keys"]]
+    if not rows:
+        print("Nothing has changed.")
+    rows += [("kept", f"{name}, which was added at run time") for name in report["kept"]]
+    if rows:
+        print_table(rows)
+
+
+def config_file(report: Json) -> None:
+    """Print the live configuration as a file of the short form. It is UTF-8 in any locale, as YAML must be."""
+    keys = {key: value for key, value in report.items() if value not in (None, DEFAULT_ADDRESS.get(key))}
+    keys["models"] = keys.pop("models")
+    typer.echo(yaml.safe_dump(keys, sort_keys=False, allow_unicode=True, encoding="utf-8"), nl=False)

@@ -1,0 +1,55 @@
+"""vLLM's common flags, so that a command line that was written for it works, or is told what to change."""
+
+ALIASES = {
+    "--served-model-name": "name",
+    "--revision": "model_revision",
+    "-tp": "tensor_parallel_size",
+    "--data-parallel-size": "replicas",
+    "-dp": "replicas",
+    "--max-num-seqs": "max_running_requests",
+    "--max-num-batched-tokens": "max_prefill_length",
+    "--block-size": "page_size",
+    "--gpu-memory-utilization": "memory_ratio",
+    "--api-server-count": "gateways",
+    "-asc": "gateways",
+}
+"""The key that each of these flags sets."""
+
+ALWAYS_ON = (
+    "--enable-prefix-caching",
+    "--enable-chunked-prefill",
+    "--enable-auto-tool-choice",
+    "--enable-prompt-tokens-details",
+)
+"""These ask for what Muntin always does, so they are accepted."""
+
+_ADVICE = {
+    ("--trust-remote-code",): "Muntin never runs a model's own code, so leave it out",
+    ("--quantization", "-q"): "the checkpoint says how it is quantised, so leave it out",
+    ("--load-format",): "the files say whether they are safetensors or GGUF, so leave it out",
+    ("--tool-call-parser", "--reasoning-parser"): "the parser is chosen from the chat template, so leave it out",
+    ("--enforce-eager", "--compilation-config", "--attention-backend"): "Muntin chooses its kernels, so leave it out",
+    ("--distributed-executor-backend",): "the workers are always Ray actors, so leave it out",
+    ("--disable-log-requests", "--enable-log-requests", "--disable-log-stats", "--uvicorn-log-level"): (
+        "the log has one line for each request, without its text, so leave it out"
+    ),
+    ("--no-enable-prefix-caching",): "prefix caching is always on, but a request may send a cache_salt of its own",
+    ("--no-enable-chunked-prefill",): "chunked prefill is always on, and --max-prefill-length sets the chunk's size",
+    ("--pipeline-parallel-size", "-pp"): "there is no pipeline parallelism; use --tensor-parallel-size",
+    ("--enable-expert-parallel", "-ep"): "there is no expert parallelism; use --tensor-parallel-size",
+    ("--kv-cache-memory-bytes", "--num-gpu-blocks-override"): "give the KV cache's size in tokens, with --num-tokens",
+    ("--swap-space", "--kv-offloading-size"): "use --host-cache with a unit, as in --host-cache 4GiB",
+    ("--cpu-offload-gb",): "a replica cannot be split between GPUs and the CPU",
+    ("--chat-template",): "put a chat_template.jinja in the model's folder, or in the one that --tokenizer names",
+    ("--seed", "--generation-config", "--override-generation-config"): "send sampling parameters with each request",
+    ("--hf-overrides", "--rope-scaling"): "edit config.json in a copy of the model's folder",
+    ("--download-dir",): "set HF_HOME",
+    ("--hf-token",): "set HF_TOKEN",
+    ("--enable-lora", "--lora-modules"): "merge the adapter into the weights, and serve the result",
+    ("--speculative-config",): "there is no speculative decoding",
+    ("--limit-mm-per-prompt",): "only text is served, so leave it out",
+    ("--ssl-keyfile", "--ssl-certfile"): "set ssl_keyfile and ssl_certfile under http_options in a Serve config file",
+    ("--config",): "give one of Muntin's own config files in place of the model",
+}
+WITHOUT_EQUIVALENT = {flag: advice for flags, advice in _ADVICE.items() for flag in flags}
+"""What to do instead of each of these flags."""

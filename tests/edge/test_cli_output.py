@@ -1,0 +1,86 @@
+"""What the commands print: a server's state, the refusals of an older server, and colour."""
+
+import io
+import os
+import pty
+import sys
+import time
+from urllib.error import HTTPError
+
+import pytest
+from starlette.testclient import TestClient
+
+from cluster.cli import colours
+from cluster.cli.server import _command_error_for
+from cluster.cli.views import status
+from tests.support.gateway import Handle, gateway
+
+NAME = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+REPLICA = {"id": "g-01c43d6f", "state": "ready", "devices": ["1b251da5/cpu0"]}
+
+
+def first_release_report(**model):
+    """A cluster report with only the fields that every server gives, and those in `model`."""
+    entry = {"name": NAME, "state": "ready", "pinned": False, "last_used": None, "error": None, "replicas": [REPLICA]}
+    device = {"id": "1b251da5/cpu0", "used_bytes": 4 << 30, "memory_bytes": 24 << 30, "models": [NAME]}
+    event = {"time": time.time() - 90, "kind": "ready", "model": NAME, "message": "g-01c43d6f is ready"}
+    return {"nodes": [{"id": "1b251da5"}], "devices": [device], "models": [entry | model], "events": [event]}
+
+
+def test_status_shows_queue_speed_and_shortfall_in_80_columns(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    traffic = {"requests_in_flight": 15, "tokens_per_second": 1234.5}
+    traffic |= {"time_to_first_token_seconds": 1.26, "time_per_output_token_seconds": 0.0243}
+    report = first_release_report(
+        added=True,
+        traffic=traffic,
+        configured_replicas=2,
+        shortfall="another replica would have to evict 'small'; pin the model, or add devices",
+        replicas=[REPLICA | {"running": 3, "waiting": 12}],
+    )
+    idle = {"name": "small", "state": "unloaded", "added": False, "why_unloaded": "it had no request for 60 s"}
+    idle |= {"replicas": [], "shortfall": None, "traffic": dict.fromkeys(traffic) | {"requests_in_flight": 0}}
+    report["models"].append(report["models"][0] | idle)
+    status.cluster(report)
+    assert capsys.readouterr().out.splitlines() == [
+        "device         memory               models",
+        "1b251da5/cpu0  4.0 GiB of 24.0 GiB  HuggingFaceTB/SmolLM2-1.7B-Instruct",
+        "",
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct  ready, added, never used",
+        "  requests    3 running, 12 waiting, 15 in flight",
+        "  speed       1,234 tokens/s, first token in 1.3 s, 24 ms per output token",
+        "  replicas    1 of 2: another replica would have to evict 'small'; pin the",
+        "              model, or add devices",
+        "  g-01c43d6f  ready on 1b251da5/cpu0",
+        "small                                unloaded, never used",
+        "  why         it had no request for 60 s",
+        "",
+        "when       event",
+        "1 min ago  HuggingFaceTB/SmolLM2-1.7B-Instruct ready: g-01c43d6f is ready",
+    ]
+
+
+def test_status_does_without_the_fields_that_an_older_server_lacks(capsys):
+    status.cluster(first_release_report())
+    assert f"{NAME}  ready, never used\n  g-01c43d6f  ready on 1b251da5/cpu0\n\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("method", "path"), [("GET", "/v1/later"), ("DELETE", "/health")])
+def test_a_route_that_the_server_lacks_is_put_down_to_its_age(method, path):
+    reply = TestClient(gateway(Handle())).request(method, path)
+    failure = _command_error_for(HTTPError(path, reply.status_code, "", {}, io.BytesIO(reply.content)))
+    assert failure.code == 1 and f"{method} {path}" in str(failure) and "an older Muntin" in str(failure)
+
+
+@pytest.mark.parametrize(("no_color", "shown"), [("", "\x1b[36mray\x1b[39m"), ("1", "ray")])
+def test_colour_reaches_only_a_terminal_that_wants_it(monkeypatch, no_color, shown):
+    screen, terminal = pty.openpty()
+    with open(terminal, "w") as stdout, monkeypatch.context() as patch:
+        patch.setenv("NO_COLOR", no_color)
+        patch.setattr(sys, "stdout", stdout)
+        patch.setattr(sys, "stderr", log := io.StringIO())
+        with colours.only_where_wanted():
+            for stream in (sys.stdout, sys.stderr):
+                print("\x1b[36mray\x1b[39m", end="", file=stream, flush=True)
+        assert (os.read(screen, 100).decode(), log.getvalue()) == (shown, "ray")
+    os.close(screen)

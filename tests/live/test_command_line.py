@@ -1,0 +1,90 @@
+"""The commands that change a running server, and what `muntin serve` prints."""
+
+import json
+import signal
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from cluster import serve_file
+from cluster.cli.main import app
+from tests.support import dashboard
+from tests.support.client import Client, wait_for
+from tests.support.launcher import launched, wait_until_ready
+from tests.support.ray_cluster import family_of, free_port
+
+ODD_NAME = "a/b c?d#e%2F: é"
+
+
+def muntin(*arguments, input=None, **env):
+    unset = dict.fromkeys(["MUNTIN_URL", "MUNTIN_ADMIN_KEY", "MUNTIN_API_KEYS"])
+    return CliRunner().invoke(app, list(map(str, arguments)), env=unset | env, input=input, catch_exceptions=False)
+
+
+def test_a_model_is_added_printed_kept_by_a_file_and_removed(ray, tiny, tmp_path, monkeypatch):
+    args = dashboard.crowded(tiny)
+    client = ray.deploy(args)
+    url = "--url", client.url
+    monkeypatch.chdir(tiny("gpt2").parent)
+    added = muntin("add", "--served-model-name", ODD_NAME, "./gpt2", "--num-tokens", "1K", *url)
+    try:
+        assert (added.stderr, added.stdout) == (f"Checking {ODD_NAME}\n", f"Added {ODD_NAME}. It loads on first use.\n")
+        assert "unloaded, added" in muntin("status", *url).stdout
+        assert muntin("add", "./gpt2", "--name", ODD_NAME, *url).exit_code == 4
+
+        printed = muntin("config", *url).stdout
+        (tmp_path / "live.yaml").write_text(printed)
+        live = serve_file.read(tmp_path / "live.yaml")
+        assert live.url == client.url and "host:" not in printed
+        assert live.config.models[-1].as_written() == {"model": str(tiny("gpt2")), "name": ODD_NAME, "num_tokens": 1024}
+
+        (tmp_path / "serve.yaml").write_text(yaml.safe_dump(args | {"port": ray.port}))
+        applied = muntin("apply", tmp_path / "serve.yaml").stdout
+        assert applied == f"Nothing has changed.\nkept  {ODD_NAME}, which was added at run time\n"
+    finally:
+        removed = muntin("remove", ODD_NAME, "--json", *url)
+    assert json.loads(removed.stdout) == {"id": ODD_NAME, "object": "model", "deleted": True}
+    assert muntin("remove", ODD_NAME, *url).exit_code == 2
+
+
+def test_bye_ends_a_chat(ray, tiny):
+    url = ray.deploy(dashboard.crowded(tiny)).url
+    result = muntin("chat", dashboard.CHAT, "--json", "--max-tokens", 1, input="Hi\n /bye\r\nAgain\n", MUNTIN_URL=url)
+    assert (result.exit_code, len(result.stdout.splitlines())) == (0, 1)
+
+
+@pytest.mark.slow
+def test_a_launched_server_is_quiet_until_something_fails_and_names_the_keys_that_it_needs(tiny, tmp_path):
+    port, folder = free_port(), tiny("gpt2")
+    chat = {"name": "chat", "model": str(tiny("llama")), "pinned": True, "num_tokens": 8192}
+    keys = {"MUNTIN_API_KEYS": "user-secret", "MUNTIN_ADMIN_KEY": "admin-secret"}
+    with launched(tmp_path, {"models": [chat]}, port, **keys) as (process, log):
+        wait_until_ready(process, log)
+        own_words = ("Fetching", "Starting Ray", "Loading.", "Muntin is ready", "  curl")
+        foreign = [line for line in log().splitlines() if line and not line.startswith(own_words)]
+        assert [line for line in foreign if " INFO " not in line or " muntin -- " not in line] == []
+
+        url = "--url", f"127.0.0.1:{port}"
+        hello = "chat", "-m", "Hi", "--max-tokens", 1, *url
+        assert "needs its admin key: set MUNTIN_ADMIN_KEY" in muntin("status", *url).stderr
+        assert "refused the key from MUNTIN_ADMIN_KEY" in muntin("config", *url, MUNTIN_ADMIN_KEY="x").stderr
+        assert "needs an API key: set MUNTIN_API_KEYS" in muntin(*hello).stderr
+        assert "refused the key from --api-key" in muntin(*hello, "--api-key", "x", **keys).stderr
+        assert muntin(*hello, "--api-key", "user-secret").exit_code == 0
+
+        edited = {"drain_timeout": 60, "models": [chat, {"name": "other", "model": str(folder), "num_tokens": 1024}]}
+        (tmp_path / "edited.yaml").write_text(yaml.safe_dump(edited | {"port": port}))
+        applied = muntin("apply", tmp_path / "edited.yaml", "--admin-key", "admin-secret")
+        assert applied.stdout == "added  other\nset    drain_timeout\n"
+        (tmp_path / "live.yaml").write_text(muntin("config", *url, **keys).stdout)
+        assert muntin("apply", tmp_path / "live.yaml", **keys).stdout == "Nothing has changed.\n"
+
+        admin = Client(port, authorization="Bearer admin-secret")
+        gateway = next(each for each in family_of(process) if "muntin:gateway" in " ".join(each.cmdline()))
+        gateway.kill()
+        wait_for(lambda: "ServeController" in log())  # Serve warns of the replica that it has lost.
+        wait_for(admin.is_healthy)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(60) == 0
+    assert "\x1b" not in log() and "secret" not in log()
