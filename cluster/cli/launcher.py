@@ -9,43 +9,44 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from cluster import hub, local_ray
-from cluster.cli import local_serve
+from cluster import local_ray
+from cluster.cli import local_serve, server_keys
+from cluster.cli.colours import without_colour
 from cluster.cli.exits import CommandError, ExitCode
 from cluster.cli.process_signals import Signals
-from cluster.config import ConfigError, ModelConfig
-from cluster.hub_client import unless_stalled
+from cluster.cli.pulling import pull
+from cluster.config import ConfigError
 from cluster.keys_file import read_keys
 from cluster.serve_file import ServeFile
-from cluster.serving.text_files import check_text_files
 
 POLL_SECONDS = 0.25
 DISCONNECT_SECONDS = 0.5
 
 
-def launch(file: ServeFile, read_again: Callable[[], ServeFile] | None = None) -> None:
-    """Download the pinned models, start Ray, deploy, and serve until told to stop. SIGHUP applies `read_again()`."""
+def launch(file: ServeFile, read_again: Callable[[], ServeFile] | None = None, api_key: str | None = None) -> None:
+    """Download the pinned models, start Ray, deploy, and serve until told to stop. SIGHUP applies `read_again()`.
+
+    `api_key` is one that was given as a flag, which the example request is to send.
+    """
     _check_port(file.http["host"], file.http["port"])
     if file.config.keys_path:
         read_keys(file.config.keys_path)
     signals = Signals()
     with suppress(KeyboardInterrupt), tempfile.TemporaryDirectory(prefix="muntin-") as home:
-        chat_models = _download_pinned(file)
-        example = _example_request(file, chat_models)
+        chat_models = _download_first(file, is_from_flags=read_again is None)
+        example = _example_request(file, chat_models, key_option=server_keys.curl_option(api_key, Path(home)))
         os.environ.update(local_ray.THRIFTY | os.environ | local_ray.environment(Path(home)))
         try:
-            local_serve.deploy(file, Path(home) / "serve.yaml", signals)
+            local_serve.deploy(file, signals)
             controller = _wait_until_ready(file)
             signals.is_serving = True
-            print(f"\nMuntin is ready, and its dashboard is at {_url(file)}/dashboard. Try:\n\n{example}\n", flush=True)
+            print(f"\nMuntin is ready, and its dashboard is at {file.url}/dashboard. Try:\n\n{example}\n", flush=True)
             from cluster.cli.supervisor import Supervisor  # It imports Ray, which reads the environment above.
 
             Supervisor(file, controller, signals, read_again).run()
@@ -54,30 +55,18 @@ def launch(file: ServeFile, read_again: Callable[[], ServeFile] | None = None) -
             _shut_down()
 
 
-def _download_pinned(file: ServeFile) -> set[str]:
-    """Download and check the pinned models, and return the names of those that can chat.
+def _download_first(file: ServeFile, is_from_flags: bool) -> set[str]:
+    """Download and check the pinned models, or the one that was typed, and return the names of those that can chat.
 
     Doing so before Ray starts lets the user see the progress bars, and learn of a fault without waiting for Ray.
     """
     chat_models = set()
-    pinned = [model for model in file.config.models if model.pinned]
-    for model in pinned:
-        print(f"Fetching {model.name}", flush=True)
-        try:
-            source = unless_stalled(model.location, file.config.load_timeout, partial(_download, model))
-            with ProcessPoolExecutor(1) as checker:  # This process lives on, and should not hold on to transformers.
-                template_error = checker.submit(check_text_files, source).result()
-        except ValueError as error:
-            raise CommandError(ExitCode.FAILED, f"model {model.name!r}: {error}") from None
-        if template_error:
-            print(f"Warning: {model.name} will refuse chats, since {template_error}", flush=True)
-        elif source.has_chat_template:
-            chat_models.add(model.name)
+    for model in file.config.models:
+        if model.pinned or is_from_flags:
+            print(f"Fetching {model.name}", flush=True)
+            if pull(model, file.config.load_timeout).can_chat:
+                chat_models.add(model.name)
     return chat_models
-
-
-def _download(model: ModelConfig) -> hub.ModelSource:
-    return hub.resolve(model.location, model.model_revision, model.tokenizer_location).fetch()
 
 
 def _check_port(host: Any, port: Any) -> None:
@@ -99,7 +88,7 @@ def _wait_until_ready(file: ServeFile) -> Any:
     name = file.application.get("name", "default")
     while (status := serve.status().applications.get(name)) is None or status.status != "RUNNING":
         if status and status.status == "DEPLOY_FAILED":
-            raise CommandError(ExitCode.FAILED, status.message)
+            raise CommandError(ExitCode.FAILED, without_colour(status.message))
         time.sleep(POLL_SECONDS)
     controller: Any = ray.get_actor(ActorNames(name, code_version()).controller, NAMESPACE)
     print("Loading. The first start on a machine also compiles the CPU kernels.", flush=True)
@@ -113,29 +102,18 @@ def _wait_until_ready(file: ServeFile) -> Any:
         time.sleep(POLL_SECONDS)
 
 
-def _url(file: ServeFile) -> str:
-    """Return the address at which this machine reaches the gateway."""
-    host = file.http["host"]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    if ":" in host:
-        host = f"[{host}]"
-    prefix = (file.application.get("route_prefix") or "").rstrip("/")
-    return f"http://{host}:{file.http['port']}{prefix}"
-
-
-def _example_request(file: ServeFile, chat_models: set[str]) -> str:
+def _example_request(file: ServeFile, chat_models: set[str], key_option: str) -> str:
     """Return a `curl` command to try. It prefers a model that can chat, and then one that is pinned."""
     model = max(file.config.models, key=lambda model: (model.name in chat_models, model.pinned))
     question: dict[str, Any]
     if model.name in chat_models:
-        url = f"{_url(file)}/v1/chat/completions"
+        url = f"{file.url}/v1/chat/completions"
         question = {"messages": [{"role": "user", "content": "Hello!"}]}
     else:
-        url = f"{_url(file)}/v1/completions"
+        url = f"{file.url}/v1/completions"
         question = {"prompt": "Once upon a time"}
     body = json.dumps({"model": model.name, **question, "max_tokens": 32})
-    key = ' -H "Authorization: Bearer ${MUNTIN_API_KEYS%%,*}"' if os.environ.get("MUNTIN_API_KEYS") else ""
-    return f"  curl {shlex.quote(url)} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}"
+    return f"  curl {shlex.quote(url)} -H 'Content-Type: application/json'{key_option} -d {shlex.quote(body)}"
 
 
 def _shut_down() -> None:

@@ -1,13 +1,12 @@
 """Starts Ray and Serve in this process, and deploys a Serve config on them."""
 
 import logging
-from pathlib import Path
 
 from cluster.cli.process_signals import Signals
 from cluster.serve_file import ServeFile
 
 
-def deploy(file: ServeFile, _config_copy: Path, signals: Signals) -> None:
+def deploy(file: ServeFile, signals: Signals) -> None:
     """Start Ray and Serve, and deploy the config. Of Ray's own log, only the warnings and errors are shown."""
     import ray
     from ray import serve

@@ -1,7 +1,9 @@
 """Gives the server the keys of `muntin serve --api-key`. No function here shows a key."""
 
 import os
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 from cluster.config import ConfigError
 
@@ -17,3 +19,16 @@ def add_to_environment(keys: Sequence[str]) -> None:
             raise ConfigError("--api-key must be printable ASCII without commas; repeat the flag for several keys")
     if keys:
         os.environ[VARIABLE] = ",".join(filter(None, [os.environ.get(VARIABLE), *keys]))
+
+
+def curl_option(flag_key: str | None, private_folder: Path) -> str:
+    """Return the option by which `curl` sends a key, if the server needs one.
+
+    A key that came as a flag is in no variable of the user's shell, so `curl` reads it from a file.
+    """
+    if flag_key:
+        header = private_folder / "authorization"
+        header.touch(mode=0o600)
+        header.write_text(f"Authorization: Bearer {flag_key}\n")
+        return f" -H {shlex.quote(f'@{header}')}"
+    return ' -H "Authorization: Bearer ${MUNTIN_API_KEYS%%,*}"' if os.environ.get(VARIABLE) else ""

@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 from cluster import serve_file
-from cluster.cli import flags
 from cluster.cli.flags import CLUSTER_KEYS, CommandLine
 from cluster.config import ConfigError, ModelConfig, parse_model
 from cluster.hub_client import split_tag
@@ -12,11 +11,6 @@ from cluster.serve_file import DEFAULT_ADDRESS, ServeFile
 from workers.model.gguf.checkpoint import is_gguf_file
 
 _WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin")
-
-
-def read(target: str, words: list[str]) -> ServeFile:
-    """Return the checked Serve config for a target and the flags that follow it."""
-    return config_for(flags.parse([target, *words]))
 
 
 def config_for(line: CommandLine) -> ServeFile:

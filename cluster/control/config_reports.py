@@ -30,6 +30,7 @@ def changes(before: Catalogue, after: Catalogue) -> Json:
     }
     keys = [key for key in cluster_keys if getattr(before.config, key) != getattr(after.config, key)]
     parts = [f"{verb} {', '.join(map(repr, names))}" for verb, names in lists.items() if names]
+    parts += [f"{name!r} now belongs to the file" for name in sorted(before.added - after.added)]
     parts += [f"set {', '.join(keys)}"] if keys else []
     kept = [name for name in new if name in after.added]
     return lists | {"keys": keys, "kept": kept, "summary": "; ".join(parts) or "nothing has changed"}

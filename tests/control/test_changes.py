@@ -59,6 +59,16 @@ async def test_adding_changing_and_removing_leave_the_other_models_groups_alone(
     assert not world.violations
 
 
+async def test_a_file_that_names_an_added_model_takes_it_over_without_a_reload():
+    world = World({"m": SMALL}, nodes=(2,))
+    await add(world, "new", **PIN)
+    await sleep(20)
+    before = groups(world, "new")
+    assert (await apply(world, {"m": SMALL, "new": PIN}))["summary"] == "'new' now belongs to the file"
+    await sleep(20)
+    assert (await names(world), groups(world, "new")) == ({"m": False, "new": False}, before)
+
+
 async def test_a_change_of_pinned_replicas_or_idle_timeout_reloads_nothing():
     world = World({"m": PIN}, nodes=(2,))
     await sleep(20)

@@ -6,7 +6,7 @@ import shlex
 import pytest
 from typer.testing import CliRunner
 
-from cluster.cli import flags, launcher, targets, vllm_flags
+from cluster.cli import flags, launcher, server_keys, targets, vllm_flags
 from cluster.cli.main import app
 from cluster.config import ConfigError
 
@@ -100,6 +100,13 @@ def test_api_keys_join_those_of_the_environment_and_stay_out_of_the_config(serve
     os.environ["MUNTIN_API_KEYS"] = "first"
     assert serve(line).file.application["args"] == {"models": [{"model": "a/b", "pinned": True}]}
     assert os.environ["MUNTIN_API_KEYS"] == "first,one,two"
+
+
+def test_the_example_request_takes_a_flags_key_from_a_private_file(serve, tmp_path):
+    option = server_keys.curl_option(serve("a/b --api-key secret").api_key, tmp_path)
+    (header,) = tmp_path.iterdir()
+    assert shlex.split(option) == ["-H", f"@{header}"]
+    assert (header.read_text(), header.stat().st_mode & 0o777) == ("Authorization: Bearer secret\n", 0o600)
 
 
 def test_a_file_is_read_again_under_the_same_flags(serve, tmp_path):

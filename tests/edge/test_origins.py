@@ -3,7 +3,7 @@
 import pytest
 from starlette.testclient import TestClient
 
-from cluster.cli import targets
+from cluster.cli import flags, targets
 from cluster.config import ConfigError, parse
 from cluster.http import openapi
 from tests.support.api import operations_of, requests
@@ -57,7 +57,8 @@ def test_only_inference_routes_open_to_a_page_and_it_can_read_their_refusals(mon
 def test_an_origin_is_read_as_people_type_it():
     flag = "HTTPS://Chat.Example.com/, https://a.example:443,http://[::1]:3000,app://obsidian.md"
     expected = (PAGE, "https://a.example", "http://[::1]:3000", "app://obsidian.md")
-    assert targets.read("some/model", ["--allowed-origins", flag]).config.allowed_origins == expected
+    line = flags.parse(["some/model", "--allowed-origins", flag])
+    assert targets.config_for(line).config.allowed_origins == expected
 
 
 @pytest.mark.parametrize("wrong", ["chat.example.com", f"{PAGE}/app", "https://*.example.com", "null", True, [5]])

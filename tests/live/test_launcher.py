@@ -60,6 +60,10 @@ def test_rays_ports_refuse_a_call_without_the_token_whatever_the_environment_say
     args = {"models": [{"model": str(tiny("gpt2"))}]}
     with launched(tmp_path, args, free_port(), RAY_AUTH_MODE=mode) as (process, log):
         wait_until_ready(process, log)
+        own_words = ("Starting Ray", "Loading.", "Muntin is ready", "  curl")
+        assert [line for line in log().splitlines() if line and not line.startswith(own_words)] == []
+        own_words = ("Starting Ray", "Loading.", "Muntin is ready", "  curl")
+        assert [line for line in log().splitlines() if line and not line.startswith(own_words)] == []
         titles = {member: title_of(member) for member in family_of(process)}
         replicas = [member for member, title in titles.items() if title.startswith("ray::ServeReplica")]
         assert replicas

@@ -51,7 +51,11 @@ def serve(
     with colours.only_where_wanted(), reporting_errors():
         line = flags.parse(words)
         server_keys.add_to_environment(line.api_keys)
-        launcher.launch(read(), read_again=read if targets.is_config_file(line.target) else None)
+        launcher.launch(
+            read(),
+            read_again=read if targets.is_config_file(line.target) else None,
+            api_key=next(iter(line.api_keys), None),
+        )
 
 
 def check(
