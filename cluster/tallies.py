@@ -73,6 +73,7 @@ class GatewayLoad(NamedTuple):
     requests: Mapping[str, int]  # by model
     body_bytes: int
     is_ready: bool = True  # false once it only finishes its requests
+    keys_file_ok: bool | None = None  # None without a keys file
 
 
 class ClusterTraffic(NamedTuple):
@@ -86,6 +87,11 @@ class ClusterTraffic(NamedTuple):
     @property
     def gateways_ready(self) -> int:
         return sum(load.is_ready for load in self.loads)
+
+    @property
+    def keys_file_ok(self) -> bool | None:
+        """Whether every gateway has accepted its node's keys file as it is now, or None if there is no such file."""
+        return min((load.keys_file_ok for load in self.loads if load.keys_file_ok is not None), default=None)
 
 
 class GatewayRoster:

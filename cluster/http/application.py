@@ -6,14 +6,14 @@ request. A route refuses a request by raising `ApiError`, which is answered in t
 
 from collections.abc import Mapping
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from cluster.config import ClusterConfig
 from cluster.controller_link import ControllerLink
 from cluster.errors import ApiError
 from cluster.http import changes, control, inference, model_cards, observation, openapi, rebuild, tokenization
-from cluster.http.access import AccessPolicy
+from cluster.http.access import AccessPolicy, RequestRelease
 from cluster.http.body_budget import BodyLeases
 from cluster.http.cors import InferenceCors
 from cluster.http.deployment_link import DeploymentLink
@@ -21,6 +21,7 @@ from cluster.http.door import Door, DoorKeeper
 from cluster.http.error_replies import handle_api_error, handle_no_route
 from cluster.http.models import ModelHandles
 from cluster.http.traffic_view import TrafficView
+from cluster.key_limits import KeyRefused
 from cluster.lanes import Lanes
 
 
@@ -35,7 +36,7 @@ class GatewayApplication:
         traffic: TrafficView,
     ) -> None:
         self.door = Door()
-        access = self._access = AccessPolicy(config)
+        access = self.access = AccessPolicy(config, traffic.monitor)
         models = self._models = ModelHandles(config, links, on_resume=traffic.monitor.record_resume)
 
         inference_routers = [
@@ -46,10 +47,20 @@ class GatewayApplication:
         inference_routes = [route for router in inference_routers for route in router.routes]
         control_router = control.routes(models, access, controller, traffic)
 
+        async def handle_refused_key(request: Request, error: KeyRefused) -> Response:
+            traffic.monitor.record_refused_key(error.key_name, error.reason)
+            return await handle_api_error(request, error)
+
         app = self.asgi = FastAPI(
-            openapi_url=None, exception_handlers={ApiError: handle_api_error, HTTPException: handle_no_route}
+            openapi_url=None,
+            exception_handlers={
+                ApiError: handle_api_error,
+                KeyRefused: handle_refused_key,
+                HTTPException: handle_no_route,
+            },
         )
         app.state.lanes = Lanes()  # for large bodies
+        app.add_middleware(RequestRelease)
         app.add_middleware(BodyLeases, budget=traffic.body_budget)
         app.add_middleware(DoorKeeper, door=self.door, routes=inference_routes)
         app.add_middleware(
@@ -67,5 +78,5 @@ class GatewayApplication:
         app.include_router(openapi.routes())
 
     def configure(self, config: ClusterConfig) -> None:
-        self._access.configure(config)
+        self.access.configure(config)
         self._models.configure(config)

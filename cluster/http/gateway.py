@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 from contextlib import suppress
 from typing import Any
 
@@ -13,15 +14,15 @@ from ray.serve.handle import DeploymentHandle
 
 from cluster.catalogue import Catalogue
 from cluster.catalogue_follower import CatalogueFollower
-from cluster.config import ClusterConfig, DeployedConfig
+from cluster.config import ClusterConfig, ConfigError, DeployedConfig
 from cluster.controller_link import ControllerLink
 from cluster.errors import ApiError
-from cluster.http.access import AccessPolicy
 from cluster.http.application import GatewayApplication
 from cluster.http.deployment_link import DeploymentLinks
 from cluster.http.listener import Listener, options_from_serve, route_prefix_from_serve
 from cluster.http.traffic_view import TrafficView
 from cluster.identity import ON_THE_HEAD
+from cluster.keys_file import read_content
 from cluster.signals import background
 from workers import logs
 
@@ -44,16 +45,17 @@ class Gateway:
         config = deployment.config
         self._deployment = deployment
         self._listener: Listener | None = None
-        if config.gateways > 1:
-            await _check_keys_against_head(config)
         self._controller = ControllerLink(deployment)
         self._traffic = TrafficView(config.gateways, self._controller)
         follower = CatalogueFollower(self._controller)
         catalogue = await follower.first(deployment)
+        if config.gateways > 1:
+            await _check_keys_against_head(catalogue.config)
         self._links = DeploymentLinks(handles)
         self._links.follow(catalogue)
         self._application = GatewayApplication(catalogue.config, self._links.by_model, self._controller, self._traffic)
         follower.follow(self._adopt)
+        background(self._application.access.follow_keys_file())
         gc.freeze()  # Later garbage collections skip all that start-up has allocated.
 
         if options := await options_from_serve():
@@ -117,16 +119,21 @@ class Gateway:
 
 
 async def _check_keys_against_head(config: ClusterConfig) -> None:
-    """Refuse to start on a node that lacks a key which the head has, since this gateway would admit anyone."""
+    """Refuse to start on a node that lacks keys which the head has, since this gateway would admit anyone or nobody."""
+    task: Any = ray.remote(num_cpus=0, resources=ON_THE_HEAD, max_calls=1)(_sources_of_keys)
+    on_head = await asyncio.wait_for(task.remote(config), ASK_HEAD_SECONDS)
+    node = ray.util.get_node_ip_address()
+    if lacking := sorted(on_head - _sources_of_keys(config)):
+        cause = f"{lacking[0]} on the head, but not on node {node}"
+        raise RuntimeError(f"{cause}. With several gateways, every node needs it.")
 
-    def required_keys() -> dict[str, bool]:
-        return AccessPolicy(config).required_keys()
 
-    task: Any = ray.remote(num_cpus=0, resources=ON_THE_HEAD, max_calls=1)(required_keys)
-    on_head = await asyncio.wait_for(task.remote(), ASK_HEAD_SECONDS)
-    for key, variable in {"api_key": "MUNTIN_API_KEYS", "admin_key": "MUNTIN_ADMIN_KEY"}.items():
-        if on_head[key] and not required_keys()[key]:
-            node = ray.util.get_node_ip_address()
-            raise RuntimeError(
-                f"{variable} is set on the head, but not on node {node}. With several gateways, set it on every node."
-            )
+def _sources_of_keys(config: ClusterConfig) -> set[str]:
+    """Say where this node has keys, in words that fit the refusal."""
+    variables = ("MUNTIN_API_KEYS", "MUNTIN_ADMIN_KEY")
+    sources = {f"{name} is set" for name in variables if os.environ.get(name, "").replace(",", "").strip()}
+    if config.keys_path:
+        with suppress(ConfigError):
+            read_content(config.keys_path)
+            sources.add(f"keys_file {config.keys_file} can be read")
+    return sources

@@ -66,12 +66,13 @@ def routes(models: ModelHandles, access: AccessPolicy, traffic: TrafficMonitor) 
         request: Request, body_class: type[BodyT], writer_class: Callable[[BodyT], ReplyWriter]
     ) -> Response:
         # Check the key, the body and the model's name. Translate the body into the request that all protocols share.
-        tenant = access.check_inference(request)
+        caller = access.admit(request)
+        tenant = caller.tenant
 
         def interpret(values: Json) -> _Interpreted:
             body = bodies.validate(values, body_class)
             ignored = tolerance.remove_ignored(body)
-            models.check_name(body.model)
+            models.check_name(body.model, caller)
             return _Interpreted(
                 body=body, ignored=ignored, generation=body.generation(tenant), writer=writer_class(body)
             )
@@ -79,8 +80,8 @@ def routes(models: ModelHandles, access: AccessPolicy, traffic: TrafficMonitor) 
         (body, ignored, generation, writer), body_bytes = await bodies.read_with(request, tenant, interpret)
 
         # These are generators: the request leaves for the model's deployment when the first item is asked for.
-        items = models.generate(body.model, generation, access.sender(tenant, body_bytes))
-        items = traffic.observe(items, request_id=writer.id, model=body.model, ignored=ignored)
+        items = models.generate(body.model, generation, access.sender(caller, body_bytes))
+        items = traffic.observe(items, request_id=writer.id, model=body.model, ignored=ignored, key=caller.name)
         with body.translating_errors():
             write_whole = partial(_write_whole, writer=writer, lanes=request.app.state.lanes, tenant=tenant)
             return await _respond(items, body, writer, ignored, write_whole)

@@ -1,4 +1,4 @@
-"""The routes that list the configured models, for OpenAI's clients and for Anthropic's."""
+"""The routes that list the models that a key may use, for OpenAI's clients and for Anthropic's."""
 
 import time
 from datetime import UTC, datetime
@@ -23,13 +23,13 @@ def routes(models: ModelHandles, access: AccessPolicy) -> APIRouter:
 
     @router.get("/v1/models")
     async def list_models(request: Request) -> Response:
-        access.check_inference(request)
-        cards = [card(request, name) for name in models.names]
+        caller = access.check_inference(request)
+        cards = [card(request, name) for name in models.names if caller.may_use(name)]
         return JSONResponse({"object": "list", "data": cards, "has_more": False})
 
     @router.get("/v1/models/{name:path}")
     async def get_model(request: Request, name: str) -> Response:
-        access.check_inference(request)
-        return JSONResponse(card(request, models.check_name(name)))
+        caller = access.check_inference(request)
+        return JSONResponse(card(request, models.check_name(name, caller)))
 
     return router

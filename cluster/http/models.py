@@ -9,6 +9,8 @@ from typing import Any
 from cluster.config import ClusterConfig
 from cluster.errors import ApiError, Reconfigured, invalid, no_such_model, unavailable
 from cluster.http.deployment_link import DeploymentLink
+from cluster.http.keyring import ANYONE, Caller
+from cluster.key_limits import KeyRefused
 from cluster.serving import limits
 from cluster.serving.calls import (
     DetokenizeCall,
@@ -66,11 +68,12 @@ class ModelHandles:
         self.names = [model.name for model in config.models]
         self._pinned = [model.name for model in config.models if model.pinned]
 
-    def check_name(self, name: str) -> str:
-        """Return `name` if it is a configured model's, or raise a 404."""
-        if name not in self._links:
-            raise no_such_model(name, known=self.names)
-        return name
+    def check_name(self, name: str, caller: Caller = ANYONE) -> str:
+        """Return `name` if it is a model's that `caller` may use, or raise a 404 that tells of no other model."""
+        if name in self._links and caller.may_use(name):
+            return name
+        error = no_such_model(name, known=filter(caller.may_use, self.names))
+        raise KeyRefused(**vars(error), reason="model", key_name=caller.name) if name in self._links else error
 
     def check_name_or_only(self, name: object) -> str:
         """Check a name as `check_name` does, but let it be left out if only one model is configured."""
@@ -159,6 +162,11 @@ class ModelHandles:
         self._were_healthy = not reasons
         return reasons
 
+    def _link_of(self, name: str) -> DeploymentLink:
+        if name not in self._links:
+            raise _removed(name)
+        return self._links[name]
+
     async def _ask(self, call: ModelCall) -> Any:
         """Make a call that has one answer."""
         async with aclosing(self._stream(call.model, lambda was_lost: call)) as items:
@@ -175,7 +183,7 @@ class ModelHandles:
         was_lost = False
         while losses < MAX_DEPLOYMENT_LOSSES:
             waited = 0.0
-            while not await (link := self._links[self.check_name(name)]).connect(KEEP_ALIVE_SECONDS):
+            while not await (link := self._link_of(name)).connect(KEEP_ALIVE_SECONDS):
                 waited += KEEP_ALIVE_SECONDS
                 if waited >= DEPLOYMENT_WAIT_SECONDS:
                     raise unavailable(name, _NOT_ANSWERING)
@@ -184,7 +192,7 @@ class ModelHandles:
                 async with aclosing(link.stream(make_call(was_lost))) as items:
                     async for item in items:
                         if isinstance(item, ApiError):
-                            raise item
+                            raise _removed(name) if item.code == "model_not_found" else item
                         yield item
                 raise PeerLost  # Every call ends with an answer or an error.
             except PeerLost:
@@ -203,3 +211,8 @@ class ModelHandles:
                 raise ApiError(500, "internal_error", "The request failed; the server's log has the cause.") from error
         cause = f"its Serve deployment stopped {MAX_DEPLOYMENT_LOSSES} times during this request"
         raise unavailable(name, cause, retry_after=None)
+
+
+def _removed(name: str) -> ApiError:
+    """Return the 404 for a model that went during a call. It lists no others, which the key might not be allowed."""
+    return ApiError(404, "model_not_found", f"Model {name!r} has been removed.", field="model")

@@ -16,27 +16,30 @@ def routes(models: ModelHandles, access: AccessPolicy) -> APIRouter:
 
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
-        tenant = access.check_inference(request)
-        (body, ignored, chat), body_bytes = await bodies.read_with(request, tenant, _interpret_count)
-        sender = access.sender(tenant, body_bytes)
+        caller = access.admit(request)
+        (body, ignored, chat), body_bytes = await bodies.read_with(request, caller.tenant, _interpret_count)
+        name = models.check_name(body.model, caller)
+        sender = access.sender(caller, body_bytes)
         with body.translating_errors():
-            tokenized = await models.tokenize(body.model, chat, add_special_tokens=False, sender=sender)
+            tokenized = await models.tokenize(name, chat, add_special_tokens=False, sender=sender)
         return JSONResponse({"input_tokens": len(tokenized.tokens)}, headers=tolerance.header(ignored))
 
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        tenant = access.check_inference(request)
-        (body, ignored, prompt), body_bytes = await bodies.read_with(request, tenant, _interpret_tokenize)
-        sender = access.sender(tenant, body_bytes)
-        tokenized = await models.tokenize(body.model, prompt, add_special_tokens=body.add_special_tokens, sender=sender)
+        caller = access.admit(request)
+        (body, ignored, prompt), body_bytes = await bodies.read_with(request, caller.tenant, _interpret_tokenize)
+        name = models.check_name(body.model, caller)
+        sender = access.sender(caller, body_bytes)
+        tokenized = await models.tokenize(name, prompt, add_special_tokens=body.add_special_tokens, sender=sender)
         reply = {"count": len(tokenized.tokens), "max_model_len": tokenized.max_model_len, "tokens": tokenized.tokens}
         return JSONResponse(reply, headers=tolerance.header(ignored))
 
     @router.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        tenant = access.check_inference(request)
-        (body, ignored), body_bytes = await bodies.read_with(request, tenant, _interpret_detokenize)
-        text = await models.detokenize(body.model, body.tokens, access.sender(tenant, body_bytes))
+        caller = access.admit(request)
+        (body, ignored), body_bytes = await bodies.read_with(request, caller.tenant, _interpret_detokenize)
+        name = models.check_name(body.model, caller)
+        text = await models.detokenize(name, body.tokens, access.sender(caller, body_bytes))
         return JSONResponse({"prompt": text}, headers=tolerance.header(ignored))
 
     return router

@@ -53,7 +53,12 @@ class TrafficView:
         return {"ready": traffic.gateways_ready, "configured": self.gateways}
 
     def _load(self) -> GatewayLoad:
-        return GatewayLoad(requests=+self.monitor.in_flight, body_bytes=self.body_budget.taken, is_ready=self.is_ready)
+        return GatewayLoad(
+            requests=+self.monitor.in_flight,
+            body_bytes=self.body_budget.taken,
+            is_ready=self.is_ready,
+            keys_file_ok=self.monitor.keys_file_ok,
+        )
 
     async def _keep_reporting(self) -> None:
         while True:

@@ -9,9 +9,11 @@ from cluster.serving.messages import Chat, Generation, ReplyProgress
 class Sender(NamedTuple):
     """Who sent a request, and how large it was. These decide its turn and its share of the queue."""
 
-    tenant: str = ""  # a name for the API key
+    tenant: str = ""  # stands for the API key's holder
     body_bytes: int = 0
     has_rivals: bool = False  # whether there are other API keys
+    key_name: str = ""
+    max_requests: int | None = None  # the key's limit, if other gateways may send its requests too
 
 
 class GenerateCall(NamedTuple):

@@ -14,6 +14,7 @@ from cluster.controller_link import ControllerLink
 from cluster.errors import ApiError, cause_of, is_permanent, unavailable
 from cluster.hub import ModelSource
 from cluster.hub_client import unless_stalled
+from cluster.key_limits import OpenRequests
 from cluster.lanes import HEAVY_BYTES, Lanes, RunInThread
 from cluster.quota import Quota
 from cluster.serving import limits
@@ -44,6 +45,7 @@ class ModelService:
         self._lanes = lanes
         self._load_timeout = load_timeout
         self._queue = Quota(config.replicas * limits.QUEUE_PER_REPLICA)
+        self._open_requests = OpenRequests()
         self._loaded: _LoadedTextFiles | None = None
         self._may_be_outdated = False
         self._groups_checked: frozenset[str] = frozenset()  # those that there were when local files were last checked
@@ -111,7 +113,7 @@ class ModelService:
 
     @contextmanager
     def _place_in_queue(self, sender: Sender, count: int, had_a_place: bool = False) -> Iterator[None]:
-        """Hold `count` places in the model's queue, or raise a 429 if there is no room for them."""
+        """Hold `count` places in the model's queue, or raise a 429 if there is no room or the key is at its limit."""
         queue = self._queue
         if not had_a_place:
             message = f"Model {self.config.name!r} has no room in its queue of {queue.limit}"
@@ -121,7 +123,8 @@ class ModelService:
                 raise ApiError(429, "queue_full", f"{message} beyond this key's share.", retry_after=1)
         queue.take(sender.tenant, count)
         try:
-            yield
+            with self._open_requests.hold(sender.key_name, None if had_a_place else sender.max_requests):
+                yield
         finally:
             queue.give_back(sender.tenant, count)
 
