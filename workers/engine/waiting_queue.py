@@ -19,9 +19,13 @@ class Lane(Enum):
 
 
 class _TenantQueue:
-    """One tenant's requests in order of arrival, with an index by the number of tokens that they have to compute."""
+    """One tenant's requests in order of arrival, with an index by the number of tokens that they have to compute.
+
+    Its preempted requests stand before them all.
+    """
 
     def __init__(self) -> None:
+        self.preempted: OrderedDict[RequestState, None] = OrderedDict()
         self.arrivals: OrderedDict[RequestState, int] = OrderedDict()
         self._by_size: dict[int, OrderedDict[RequestState, None]] = {}  # by powers of two
         self._arrival_numbers = count()
@@ -31,8 +35,11 @@ class _TenantQueue:
         self.index(state)
 
     def remove(self, state: RequestState) -> None:
-        del self.arrivals[state]
-        self.unindex(state)
+        if state in self.preempted:
+            del self.preempted[state]
+        else:
+            del self.arrivals[state]
+            self.unindex(state)
 
     def index(self, state: RequestState) -> None:
         self._by_size.setdefault(state.uncached.bit_length(), OrderedDict())[state] = None
@@ -44,6 +51,8 @@ class _TenantQueue:
             del self._by_size[size]
 
     def first(self, max_uncached: int | None) -> RequestState | None:
+        if preempted := next(iter(self.preempted), None):
+            return preempted if max_uncached is None or preempted.uncached <= max_uncached else None
         if max_uncached is None:
             return next(iter(self.arrivals))
         firsts = (next(iter(states)) for states in self._by_size.values())
@@ -54,13 +63,12 @@ class _TenantQueue:
 class WaitingQueue:
     """Chooses the request to admit next.
 
-    Preempted requests go first. After them goes the oldest request of the tenant that has the fewest running, and
-    tenants with equally many take turns.
+    It is one of the tenant that has the fewest running, and tenants with equally many take turns. Within a tenant,
+    preempted requests go first, and then the oldest.
     """
 
     def __init__(self) -> None:
         self._by_id: dict[str, RequestState] = {}
-        self._preempted: OrderedDict[RequestState, None] = OrderedDict()
         self._turns: dict[Lane, OrderedDict[str, _TenantQueue]] = {lane: OrderedDict() for lane in Lane}
         self._tenants = self._turns[Lane.IN_ORDER]
         self._lane_of_running: dict[RequestState, Lane] = {}
@@ -70,7 +78,7 @@ class WaitingQueue:
         return len(self._by_id)
 
     def __iter__(self) -> Iterator[RequestState]:
-        return chain(self._preempted, *(queue.arrivals for queue in self._tenants.values()))
+        return chain.from_iterable(chain(queue.preempted, queue.arrivals) for queue in self._tenants.values())
 
     def get(self, request_id: str) -> RequestState | None:
         return self._by_id.get(request_id)
@@ -80,50 +88,48 @@ class WaitingQueue:
         return islice(reversed(queue.arrivals), most) if queue else iter(())
 
     def add(self, state: RequestState) -> None:
-        tenant = state.request.tenant
-        if tenant not in self._tenants:
-            queue = _TenantQueue()
-            for turns in self._turns.values():
-                turns[tenant] = queue
-        self._tenants[tenant].add(state)
+        self._queue_of(state.request.tenant).add(state)
         self._by_id[state.request.id] = state
 
     def add_preempted(self, state: RequestState) -> None:
-        self._preempted[state] = None
-        self._preempted.move_to_end(state, last=False)
+        preempted = self._queue_of(state.request.tenant).preempted
+        preempted[state] = None
+        preempted.move_to_end(state, last=False)
         self._by_id[state.request.id] = state
 
     def discard(self, request_id: str) -> None:
         if (state := self._by_id.pop(request_id, None)) is None:
             return
-        if state in self._preempted:
-            del self._preempted[state]
-            return
         tenant = state.request.tenant
-        self._tenants[tenant].remove(state)
-        if not self._tenants[tenant].arrivals:
+        queue = self._tenants[tenant]
+        queue.remove(state)
+        if not (queue.arrivals or queue.preempted):
             for turns in self._turns.values():
                 del turns[tenant]
 
     def first(self) -> RequestState | None:
         """Return the request whose turn it is."""
-        return next(iter(self._preempted), None) or self._choose(Lane.IN_ORDER, max_uncached=None)
+        return self._choose(Lane.IN_ORDER, max_uncached=None)
 
     def first_within(self, max_uncached: int) -> RequestState | None:
         """Return the request whose turn it is among those with at most that many tokens to compute.
 
-        None may pass a preempted request, since pages are then short.
+        Those that pass take pages. So none may pass a preempted request whose turn it is, and a tenant that has nothing
+        running and waits for pages is passed only by tenants that have nothing running either.
         """
-        if preempted := next(iter(self._preempted), None):
-            return preempted if preempted.uncached <= max_uncached else None
-        return self._choose(Lane.OVERTAKING, max_uncached)
+        if (first := self.first()) is None:
+            return None
+        if first in self._tenants[first.request.tenant].preempted:
+            return first if first.uncached <= max_uncached else None
+        is_shut_out = first.refused_at is not None and self._is_idle(first.request.tenant)
+        return self._choose(Lane.OVERTAKING, max_uncached, only_idle=is_shut_out)
 
     def set_uncached(self, state: RequestState, uncached: int) -> None:
         """Correct the number of tokens that a waiting request has to compute."""
-        if state in self._preempted:
+        queue = self._tenants[state.request.tenant]
+        if state in queue.preempted:
             state.uncached = uncached
             return
-        queue = self._tenants[state.request.tenant]
         queue.unindex(state)
         state.uncached = uncached
         queue.index(state)
@@ -143,14 +149,26 @@ class WaitingQueue:
             del self._running[lane, tenant]
         self._send_to_back(tenant, lane)  # A tenant that arrived meanwhile gets the place.
 
+    def _queue_of(self, tenant: str) -> _TenantQueue:
+        if tenant not in self._tenants:
+            queue = _TenantQueue()
+            for turns in self._turns.values():
+                turns[tenant] = queue
+        return self._tenants[tenant]
+
+    def _is_idle(self, tenant: str) -> bool:
+        return not any((lane, tenant) in self._running for lane in Lane)
+
     def _send_to_back(self, tenant: str, lane: Lane) -> None:
         if tenant in self._tenants:
             self._turns[lane].move_to_end(tenant)
 
-    def _choose(self, lane: Lane, max_uncached: int | None) -> RequestState | None:
+    def _choose(self, lane: Lane, max_uncached: int | None, only_idle: bool = False) -> RequestState | None:
         chosen = None
         fewest_running = 0
         for tenant, queue in islice(self._turns[lane].items(), TENANTS_IN_VIEW):
+            if only_idle and not self._is_idle(tenant):
+                continue
             running = self._running.get((lane, tenant), 0)
             if (chosen is None or running < fewest_running) and (state := queue.first(max_uncached)):
                 chosen = state
