@@ -7,12 +7,15 @@ args:
   # allowed_origins: [https://chat.example.com]
   # The most that packed weights may take of the node's disk, in each pod, or "off". They make loads after the first fast.
   # weight_cache: 64GiB
+  # The path of a file of named keys that you mount yourself. It is simpler to use keysFile, below, which sets this.
+  # keys_file: /mnt/keys/keys.yaml
   models:
     - model: HuggingFaceTB/SmolLM2-135M-Instruct
       pinned: true
       # kv_cache_dtype: fp8  # Nearly twice the tokens then fit in the KV cache.
       # tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct  # For a GGUF file whose own tokenizer cannot be used.
     - model: EleutherAI/gpt-neo-125m
+      # idle_timeout: 900  # The seconds without a request after which an unpinned model is unloaded.
 
 # No image is published: build deploy/Dockerfile and push it where your nodes can pull it.
 image:
@@ -65,12 +68,20 @@ upgrade:
   drainSeconds: 900  # The old cluster stays this long, so that its streams can finish.
 
 secrets:
-  apiKeys: []  # If this is empty, anyone who can reach the Service may generate.
+  apiKeys: []  # Without these or keysFile, anyone who can reach the Service may generate.
   adminKey: ""  # By default, a key is generated at install and is kept across upgrades.
   hubToken: ""
   # Instead of the three values above, you can name a Secret. It must have MUNTIN_ADMIN_KEY, and may have
   # MUNTIN_API_KEYS and HF_TOKEN.
   existingSecret: ""
+
+# Named API keys, which docs/keys.md describes. They change without a new cluster, within about a minute.
+keysFile:
+  enabled: false
+  # An empty list admits nobody.
+  #   - {name: alice, key: sk-..., models: [chat], max_requests: 8}
+  keys: []
+  existingSecret: ""  # Instead of `keys`, you can name a Secret that has the file as keys.yaml.
 
 # The model cache holds downloads and compiled kernels. By default, each pod has its own, which is lost when it ends.
 modelCache:

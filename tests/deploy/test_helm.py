@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import tomllib
 from base64 import b64decode
+from hashlib import sha256
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -15,6 +17,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from cluster import serve_file
 from cluster.config import ClusterConfig, ConfigError, ModelConfig, parse
+from cluster.keys_file import NamedKey, parse_keys
 from tests.support.ray_cluster import ROOT
 
 CHART = ROOT / "helm/muntin"
@@ -25,6 +28,7 @@ needs_helm = pytest.mark.skipif(not shutil.which("helm"), reason="helm is not on
 GPU = {"workers": {"cpu": {"enabled": False}, "gpu": {"enabled": True, "gpus": 2}}}
 GATEWAY = "muntin-gateway"
 KEYS = {"MUNTIN_API_KEYS", "MUNTIN_ADMIN_KEY"}
+ALICE = {"name": "alice", "key": "alice-key"}
 EVERYTHING = {
     "args": {
         "cpu_device_memory": 4 << 30,
@@ -82,6 +86,10 @@ class Release:
         (document,) = self.all(kind)
         return document
 
+    def keys_file(self):
+        (data,) = (secret["data"] for secret in self.all("Secret") if "keys.yaml" in secret["data"])
+        return b64decode(data["keys.yaml"])
+
     def secrets(self):
         return {key: b64decode(value).decode() for key, value in self.one("Secret")["data"].items()}
 
@@ -107,6 +115,10 @@ def with_gateways(count, **values):
     workers = {"cpu": {"replicas": 2}, "large": {"cpus": 16, "memory": "64Gi"}}
     published = {key: EVERYTHING[key] for key in ("secrets", "ingress", "podMonitor")}
     return {"args": {"gateways": count}, "workers": workers} | published | values
+
+
+def with_keys(*keys, **values):
+    return {"keysFile": {"enabled": True, "keys": keys} | values}
 
 
 def budgets(release):
@@ -183,7 +195,9 @@ def test_the_chart_names_the_versions_that_the_image_installs():
 
 @needs_helm
 @pytest.mark.parametrize(
-    "values", [{}, GPU, EVERYTHING, with_gateways(2)], ids=["default", "gpu", "everything", "gateways"]
+    "values",
+    [{}, GPU, EVERYTHING, with_gateways(2), with_keys(ALICE)],
+    ids=["default", "gpu", "everything", "gateways", "keys"],
 )
 def test_lint_passes(values):
     status, output, errors = helm("lint", "--strict", values=values)
@@ -351,6 +365,33 @@ def test_new_models_keep_the_pods_but_new_keys_or_counts_replace_them(default):
 
 
 @needs_helm
+def test_named_keys_reach_muntin_unchanged_and_a_change_of_them_alters_only_their_secret():
+    odd = {"name": "no: é", "key": ["0123", "null", "*a'#"], "models": ["1e3"], "max_requests": 2_000_000}
+    fixed = {"secrets": {"adminKey": "admin"}}
+    some, none = Release(with_keys(ALICE, odd) | fixed), Release(with_keys() | fixed)
+    digests = tuple(sha256(key.encode()).digest() for key in odd["key"])
+    assert parse_keys(some.keys_file(), Path())[1] == NamedKey("no: é", digests, frozenset(["1e3"]), 2_000_000)
+    assert "alice-key" not in some.text
+    assert parse_keys(none.keys_file(), Path()) == ()  # Revoking the last key does not open the server.
+    changed = [one["metadata"]["name"] for one, other in zip(some.objects, none.objects, strict=True) if one != other]
+    assert changed == ["demo-muntin-keys-file"]
+
+
+@needs_helm
+@pytest.mark.parametrize(("count", "mounted"), [(1, [True, False, False]), (2, [True, True, True])], ids=str)
+def test_the_keys_file_is_mounted_so_that_it_updates_wherever_it_is_read(count, mounted):
+    release = Release(with_gateways(count, secrets={}) | with_keys(existingSecret="mine"))
+    path = Path(release.args["keys_file"])
+    mount = {"name": "keys-file", "mountPath": str(path.parent), "readOnly": True}
+    volume = {"name": "keys-file", "secret": {"secretName": "mine", "items": [{"key": "keys.yaml", "path": path.name}]}}
+    pods = [*(group["template"]["spec"] for group in release.groups), release.one("Pod")["spec"]]
+    assert [mount in pod["containers"][0]["volumeMounts"] for pod in pods] == [*mounted, True]
+    assert [volume in pod["volumes"] for pod in pods] == [*mounted, True]
+    assert release.secrets().keys() == {"MUNTIN_ADMIN_KEY"}
+    assert release.all("Ingress") and variables(release.head)["MUNTIN_API_KEYS"]["optional"]
+
+
+@needs_helm
 def test_rays_own_ports_are_private(default):
     assert default.cluster["authOptions"] == {"mode": "token"}
     policy = default.one("NetworkPolicy")["spec"]
@@ -410,6 +451,14 @@ def test_a_budget_counts_only_on_workers_that_a_gateway_makes_ready(values, expe
         ("strategy", {"upgrade": {"strategy": "Recreate"}}),
         ("apiKeys", {"secrets": {"apiKeys": ["one,two"]}}),
         ("secrets.existingSecret", {"secrets": {"existingSecret": "mine", "adminKey": "key"}}),
+        ("keysFile.enabled", {"keysFile": {"keys": [ALICE]}}),
+        ("keysFile.existingSecret", with_keys(ALICE, existingSecret="mine")),
+        ("args.keys_file", with_keys(ALICE) | {"args": {"keys_file": "/keys.yaml"}}),
+        ("keysFile.keys[1]", with_keys(ALICE, ALICE | {"key": "other"})),
+        ("keysFile.keys[1]", with_keys(ALICE, {"name": "bob", "key_sha256": [sha256(b"alice-key").hexdigest()]})),
+        ("key_sha256", with_keys({"name": "alice"})),
+        ("max_requests", with_keys(ALICE | {"max_requests": 0})),
+        ("idle_timeout", with_model(idle_timeout="15m")),
         ("modelCache.create", {"modelCache": {"create": True, "existingClaim": "mine"}}),
         ("redisAddress", {"gcsFaultTolerance": {"enabled": True}}),
         ("operator", {"networkPolicy": {"operator": []}}),

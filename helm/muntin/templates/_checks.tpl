@@ -52,6 +52,31 @@
     {{- fail "secrets.existingSecret replaces apiKeys, adminKey and hubToken; give it or them, not both" }}
   {{- end }}
 {{- end }}
+{{- with .Values.keysFile }}
+  {{- if and (or .keys .existingSecret) (not .enabled) }}
+    {{- fail "keysFile has keys, which would be ignored; set keysFile.enabled, or remove them" }}
+  {{- else if and .keys .existingSecret }}
+    {{- fail "give keysFile.keys or keysFile.existingSecret, not both" }}
+  {{- else if and .enabled $.Values.args.keys_file }}
+    {{- fail "keysFile sets args.keys_file; give one of them, not both" }}
+  {{- end }}
+  {{- $owners := dict }}
+  {{- range $index, $entry := .keys }}
+    {{- $marks := list (printf "name %s" (trim $entry.name)) }}
+    {{- range kindIs "string" $entry.key | ternary (list $entry.key) $entry.key }}
+      {{- $marks = append $marks (sha256sum .) }}
+    {{- end }}
+    {{- range kindIs "string" $entry.key_sha256 | ternary (list $entry.key_sha256) $entry.key_sha256 }}
+      {{- $marks = append $marks (lower .) }}
+    {{- end }}
+    {{- range uniq $marks }}
+      {{- if hasKey $owners . }}
+        {{- fail (printf "keysFile.keys[%d] has the same name or key as keysFile.keys[%d]" $index (get $owners .)) }}
+      {{- end }}
+      {{- $_ := set $owners . $index }}
+    {{- end }}
+  {{- end }}
+{{- end }}
 {{- if and .Values.modelCache.create .Values.modelCache.existingClaim }}
   {{- fail "give modelCache.create or modelCache.existingClaim, not both" }}
 {{- end }}
@@ -61,8 +86,8 @@
 {{- if .Values.ingress.enabled }}
   {{- if not .Values.ingress.host }}
     {{- fail "ingress.host is missing" }}
-  {{- else if not (or .Values.secrets.apiKeys .Values.secrets.existingSecret .Values.ingress.allowAnonymous) }}
-    {{- fail "the ingress would let anyone generate; set secrets.apiKeys, or ingress.allowAnonymous" }}
+  {{- else if not (or .Values.secrets.apiKeys .Values.secrets.existingSecret (include "muntin.hasKeysFile" .) .Values.ingress.allowAnonymous) }}
+    {{- fail "the ingress would let anyone generate; set secrets.apiKeys, keysFile or ingress.allowAnonymous" }}
   {{- end }}
 {{- end }}
 {{- end }}

@@ -45,6 +45,32 @@ resources: '"{\"muntin-gateway\": 1}"'
 {{ .Values.secrets.existingSecret | default (printf "%s-keys" (include "muntin.name" .)) }}
 {{- end }}
 
+{{- define "muntin.keysSecret" -}}
+{{ .Values.keysFile.existingSecret | default (printf "%s-keys-file" (include "muntin.name" .)) }}
+{{- end }}
+
+{{- define "muntin.keysPath" -}}
+/etc/muntin/keys/keys.yaml
+{{- end }}
+
+{{/* The volume of the keys file. With `items`, a pod does not start if the Secret lacks that file. */}}
+{{- define "muntin.keysVolume" -}}
+- name: keys-file
+  secret:
+    secretName: {{ include "muntin.keysSecret" . | quote }}
+    items: [{key: keys.yaml, path: keys.yaml}]
+{{- end }}
+
+{{/* The whole folder is mounted, because the kubelet never updates a subPath. */}}
+{{- define "muntin.keysMount" -}}
+- {name: keys-file, mountPath: {{ include "muntin.keysPath" . | dir }}, readOnly: true}
+{{- end }}
+
+{{/* "true" if callers need a key from a file, whether the chart mounts it or the user does. Otherwise empty. */}}
+{{- define "muntin.hasKeysFile" -}}
+{{ if or (.Values.keysFile).enabled .Values.args.keys_file }}true{{ end }}
+{{- end }}
+
 {{- define "muntin.labels" -}}
 app.kubernetes.io/name: muntin
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
@@ -97,6 +123,7 @@ models on a CPU worker that happened to join first, and would never learn of a G
 */}}
 {{- define "muntin.serveConfig" -}}
 {{- $args := deepCopy .Values.args }}
+{{- if (.Values.keysFile).enabled }}{{ $_ := set $args "keys_file" (include "muntin.keysPath" .) }}{{ end }}
 {{- if include "muntin.widestPod" . | int }}
   {{- range $args.models }}
     {{- if eq (.device | default "auto") "auto" }}{{ $_ := set . "device" "gpu" }}{{ end }}

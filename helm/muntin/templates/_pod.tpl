@@ -5,7 +5,8 @@
 {{- $head := last . }}
 {{- $values := $.Values }}
 {{- $gateways := include "muntin.gateways" $ | fromYaml }}
-{{- $mayHaveGateway := $head | ternary $gateways.onHead (not (empty $gateways.onWorkers)) -}}
+{{- $mayHaveGateway := $head | ternary $gateways.onHead (not (empty $gateways.onWorkers)) }}
+{{- $mountsKeys := and ($values.keysFile).enabled (or $head $mayHaveGateway) -}}
 metadata:
   labels:
     {{- include "muntin.podLabels" $ | nindent 4 }}
@@ -64,8 +65,9 @@ spec:
         {{- include "muntin.secretVariable" (list $ "HF_TOKEN" true) | nindent 8 }}
         {{- if or $head $mayHaveGateway }}
         {{- $published := and $values.ingress.enabled (not $values.ingress.allowAnonymous) }}
+        {{- $needsApiKeys := and $published (not (include "muntin.hasKeysFile" $)) }}
         {{- include "muntin.secretVariable" (list $ "MUNTIN_ADMIN_KEY" false) | nindent 8 }}
-        {{- include "muntin.secretVariable" (list $ "MUNTIN_API_KEYS" (not $published)) | nindent 8 }}
+        {{- include "muntin.secretVariable" (list $ "MUNTIN_API_KEYS" (not $needsApiKeys)) | nindent 8 }}
         {{- end }}
         {{- with $values.env }}
         {{- toYaml . | nindent 8 }}
@@ -95,6 +97,9 @@ spec:
         - {name: shared-memory, mountPath: /dev/shm}
         - {name: model-cache, mountPath: /cache}
         - {name: weight-cache, mountPath: /weight-cache}
+        {{- if $mountsKeys }}
+        {{- include "muntin.keysMount" $ | nindent 8 }}
+        {{- end }}
         {{- with $values.volumeMounts }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -110,6 +115,9 @@ spec:
       {{- else }}
       emptyDir: {}
       {{- end }}
+    {{- if $mountsKeys }}
+    {{- include "muntin.keysVolume" $ | nindent 4 }}
+    {{- end }}
     {{- with $values.volumes }}
     {{- toYaml . | nindent 4 }}
     {{- end }}

@@ -12,6 +12,10 @@ spec:
   {{- include "muntin.podPolicy" (list . (pick .Values.head "nodeSelector" "tolerations")) | nindent 2 }}
   restartPolicy: Never
   automountServiceAccountToken: false
+  {{- if (.Values.keysFile).enabled }}
+  volumes:
+    {{- include "muntin.keysVolume" . | nindent 4 }}
+  {{- end }}
   containers:
     - name: check
       image: {{ include "muntin.image" (list . .Values.head) }}
@@ -23,6 +27,13 @@ spec:
       env:
         - {name: MUNTIN_URL, value: "http://{{ include "muntin.service" . }}:8000"}
         {{- include "muntin.secretVariable" (list . "MUNTIN_API_KEYS" true) | nindent 8 }}
+        {{- if include "muntin.hasKeysFile" . }}
+        - {name: KEYS_FILE, value: {{ .Values.args.keys_file | default (include "muntin.keysPath" .) | quote }}}
+        {{- end }}
+      {{- if (.Values.keysFile).enabled }}
+      volumeMounts:
+        {{- include "muntin.keysMount" . | nindent 8 }}
+      {{- end }}
       command:
         - python
         - -c
