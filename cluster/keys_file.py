@@ -78,6 +78,12 @@ class _TextLoader(UniqueKeyLoader):
 
     yaml_implicit_resolvers: dict[Any, Any] = {}
 
+    def __init__(self, content: bytes) -> None:
+        # libyaml parses several times as fast. Its own loader will not do, since deep nesting crashes that.
+        super().__init__(b"")
+        parser: Any = yaml.CSafeLoader(content)
+        vars(self).update(check_event=parser.check_event, peek_event=parser.peek_event, get_event=parser.get_event)
+
 
 _TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^(~|null|Null|NULL)$"), list("~nN"))
 _TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"^<<$"), ["<"])
@@ -140,8 +146,8 @@ def _load_list(content: bytes) -> list[Any]:
 
 
 def _describe_syntax(error: yaml.MarkedYAMLError) -> str:
-    """Return YAML's complaint and its place, without what it quotes, unless that is a tab, punctuation or a field."""
-    harmless = rf"'(\\t|\W|<[a-z ]+>|{'|'.join(_KeyEntry.model_fields)})'"
+    """Return YAML's complaint and its place, without what it quotes, unless that is punctuation or a field."""
+    harmless = rf"'(\W|<[a-z ]+>|{'|'.join(_KeyEntry.model_fields)})'"
     problem = error.problem or ""
     if re.search("['\"]", re.sub(harmless, "", problem)):
         problem = re.sub("['\"].*['\"]", "...", problem)

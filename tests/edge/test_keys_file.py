@@ -72,13 +72,13 @@ WRONG = {
     BOB + f"- {{name: c, key_sha256: {digest('SECRET-b').hex()}}}": "entries 1 and 2 have the same key",
     BOB + "  key: SECRET": "the key 'key' is given twice, at line 3",
     "- {SECRET: 1, SECRET: 2}": "is given twice, at line 1",
-    "- name: a\n\tkey: SECRET": "found character '\\t' that cannot start any token, at line 2",
+    "- name: a\n\tkey: SECRET": "found a tab character that violates indentation, at line 2",
     '- name: a\n  key: "SECRET': "unexpected end of stream",
     "- name: a\n  key: *SECRET": "undefined alias ..., at line 2",
     "- name: a\n  key: !SECRET'x y": "the tag ..., at line 2",
     "- name: a\n  key: !!int SECRET": "does not fit its YAML tag",
     BOB + "\0\0\0": "control character",
-    "[" * 600: "nested too deeply",
+    "[" * 100_000: "nest",
     BOB + "#" * MAX_FILE_BYTES: "larger than 512 KiB",
 }
 
