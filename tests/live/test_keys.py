@@ -10,6 +10,7 @@ import openai
 import psutil
 import pytest
 
+from cluster import user_home
 from tests.support.api import check_keys, requests
 from tests.support.client import Client, completion, wait_for
 from tests.support.ray_cluster import family_of, kill_family, ray_cluster
@@ -18,9 +19,16 @@ ONE, TWO, ADMIN = "sk-first-secret", "sk-second-secret", "sk-admin-secret"
 
 
 @pytest.fixture(scope="module")
-def keyed(tiny):
-    """A cluster with two API keys, and a client for each key and for the operator."""
-    with ray_cluster(MUNTIN_API_KEYS=f"{ONE},{TWO}", MUNTIN_ADMIN_KEY=ADMIN) as ray:
+def keyed(tiny, tmp_path_factory):
+    """A cluster with two API keys, and a client for each key and for the operator. `~/keys.yaml` is the head's."""
+    home = tmp_path_factory.mktemp("home")
+    (home / "keys.yaml").write_text("[]")
+
+    def start(ray):
+        ray.env[user_home.VARIABLE] = str(home)
+        ray.start_head()
+
+    with ray_cluster(start=start, MUNTIN_API_KEYS=f"{ONE},{TWO}", MUNTIN_ADMIN_KEY=ADMIN) as ray:
         ray.deploy({"models": [{"name": "m", "model": str(tiny("llama")), "pinned": True}]}, "run")
         one, two, admin = (Client(ray.port, authorization=f"Bearer {key}") for key in (ONE, TWO, ADMIN))
         yield SimpleNamespace(ray=ray, one=one, two=two, admin=admin)
@@ -101,17 +109,24 @@ def test_twenty_30_mb_bodies_are_each_answered_within_2_gb_while_others_are_serv
 
 
 @pytest.mark.slow
-def test_a_gateway_does_not_start_on_a_node_that_lacks_the_heads_keys(keyed, tiny):
+@pytest.mark.parametrize(
+    ("variable", "keys", "cause"),
+    [
+        ("MUNTIN_API_KEYS", {}, "MUNTIN_API_KEYS is set on the head, but not on node"),
+        (user_home.VARIABLE, {"keys_file": "~/keys.yaml"}, "~/keys.yaml can be read on the head, but not on node"),
+    ],
+    ids=["variable", "file"],
+)
+def test_a_gateway_does_not_start_on_a_node_that_lacks_the_heads_keys(keyed, tiny, variable, keys, cause):
     ray = keyed.ray
     with pytest.MonkeyPatch.context() as patch:
-        patch.delitem(ray.env, "MUNTIN_API_KEYS")
+        patch.delitem(ray.env, variable)
         ray.add_node(cpus=1)
     try:
         ray.delete_application()
         wait_for(lambda: not ray.replica_pids(""))
-        ray.submit({"models": [{"name": "m", "model": str(tiny("llama")), "pinned": True}], "gateways": 2})
+        ray.submit({"models": [{"name": "m", "model": str(tiny("llama")), "pinned": True}], "gateways": 2} | keys)
         logs = ray.folder / "ray/session_latest/logs/serve"
-        cause = "MUNTIN_API_KEYS is set on the head, but not on node"
         wait_for(lambda: any(cause in file.read_text() for file in logs.glob("controller_*.log")))
     finally:
         kill_family(ray.nodes.pop())
