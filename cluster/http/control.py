@@ -1,12 +1,13 @@
 """The control routes, which pass an operator's calls on to the controller, and `/health`."""
 
 import asyncio
+import time
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
 from cluster.controller_link import ControllerLink
-from cluster.http import bodies
+from cluster.http import bodies, traffic_reports
 from cluster.http.access import AccessPolicy
 from cluster.http.models import ModelHandles
 from cluster.http.traffic_view import TrafficView
@@ -38,7 +39,11 @@ def routes(models: ModelHandles, access: AccessPolicy, controller: ControllerLin
     async def cluster(request: Request) -> Response:
         access.check_control(request)
         report = await controller.call("cluster")
-        return JSONResponse(report | {"gateways": traffic.count_gateways(await traffic.read(with_history=False))})
+        figures = await traffic.read(with_history=True)
+        by_model = traffic_reports.model_traffic(figures, [model["name"] for model in report["models"]], time.time())
+        for model in report["models"]:
+            model["traffic"] = by_model[model["name"]]
+        return JSONResponse(report | {"gateways": traffic.count_gateways(figures)})
 
     @router.post("/v1/models/load")
     async def load(request: Request) -> Response:

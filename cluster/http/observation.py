@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse, RedirectResponse
 
 from cluster.controller_link import ControllerLink
 from cluster.errors import ApiError
-from cluster.http import metrics
+from cluster.http import metrics, traffic_reports
 from cluster.http.access import AccessPolicy
 from cluster.http.models import ModelHandles
 from cluster.http.traffic_view import TrafficView
@@ -78,6 +78,7 @@ def routes(models: ModelHandles, traffic: TrafficView, access: AccessPolicy, con
         figures = await traffic.read(with_history=True)
         now = time.time()
         report["gateways"] = traffic.count_gateways(figures)
+        report["keys"] = traffic_reports.key_reports(figures.tallies.totals)
         listed = [model["name"] for model in report["models"]]  # The controller hears of a change first.
         history = figures.tallies.history([*models.names, *listed], now)
         return JSONResponse(report | {"time": now, "bucket_seconds": BUCKET_SECONDS, "history": history})

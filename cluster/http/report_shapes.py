@@ -63,10 +63,33 @@ class AppliedChanges(TypedDict):
     summary: str
 
 
+class ModelTraffic(TypedDict):
+    """A model's open requests, and its speed over about the last minute. A speed is null if nothing has shown it."""
+
+    requests_in_flight: int
+    tokens_per_second: float | None  # of all requests together, while the model was at work
+    time_to_first_token_seconds: float | None
+    time_per_output_token_seconds: float | None
+
+
+class ClusterModelReport(ModelReport):
+    traffic: ModelTraffic
+
+
+class KeyReport(TypedDict):
+    """What an API key has used since the server started. An empty name stands for all missing and unknown keys."""
+
+    name: str
+    requests: int
+    prompt_tokens: int
+    generated_tokens: int
+    refused: int
+
+
 class ClusterReport(TypedDict):
     """It also has `nodes`, `devices`, `events`, `gateways` and `controller`."""
 
-    models: list[ModelReport]
+    models: list[ClusterModelReport]
 
 
 class CacheReport(TypedDict):
