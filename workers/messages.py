@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,20 @@ class FinishReason(Enum):
     UNLOADED = "unloaded"  # the model was unloaded, and the request outlasted the drain
 
 
+class SchedulerEvent(Enum):
+    """What the scheduler does to a request that its outputs do not show."""
+
+    SCHEDULED = "scheduled"  # it has joined the batch for the first time
+    PREEMPTED = "preempted"
+
+
+class PastEvent(NamedTuple):
+    """An event with its age when it left the engine. A time of day would mean nothing on another machine."""
+
+    event: SchedulerEvent
+    seconds_ago: float
+
+
 @dataclass(frozen=True)
 class Logprobs:
     """The log-probabilities at one position, from the model's own distribution before penalties and temperature."""
@@ -66,7 +81,10 @@ class Logprobs:
 
 @dataclass(slots=True)
 class RequestOutput:
-    """A request's new tokens or, before the first of them, the log-probabilities of more of its prompt."""
+    """A request's new tokens or, before the first of them, the log-probabilities of more of its prompt.
+
+    A served engine adds `events`, and sends an otherwise empty output if it has no other to carry them.
+    """
 
     request_id: str
     tokens: list[int]
@@ -74,11 +92,16 @@ class RequestOutput:
     cached_tokens: int
     finish: FinishReason | None
     prompt_logprobs: tuple[Logprobs, ...] = ()
+    events: tuple[PastEvent, ...] = ()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.tokens or self.prompt_logprobs or self.finish)
 
     def __reduce__(self) -> tuple[type["RequestOutput"], tuple[object, ...]]:
         """Pickle in half the time of the default. Streaming does so under the same GIL as the engine."""
         fields = self.request_id, self.tokens, self.logprobs, self.cached_tokens, self.finish, self.prompt_logprobs
-        return RequestOutput, fields
+        return RequestOutput, (*fields, self.events)
 
     def merge_into(self, outputs: dict[str, "RequestOutput"]) -> None:
         """Append this to the same request's output in `outputs`, or enter it there if it is the first."""

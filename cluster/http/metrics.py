@@ -5,18 +5,30 @@ The lines are written directly. With a hundred models, prometheus-client would b
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from cluster.http import tolerance
-from cluster.http.traffic import LATENCY_BOUNDS_SECONDS, OUTCOMES
+from cluster.http.traffic import HISTOGRAM_BOUNDS, OUTCOMES
+from cluster.http.traffic_reports import key_refusals, key_usage
 from cluster.serving.messages import Json
 from cluster.state import ModelState, NodeState
-from cluster.tallies import ClusterTraffic
+from cluster.tallies import ClusterTraffic, Figures
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-COUNTED_EVENTS = ("placed", "evicted", "lost", "failed", "rebuilt", "rolled_back", "backoff")
+COUNTED_EVENTS = (
+    "placed",
+    "evicted",
+    "lost",
+    "failed",
+    "rebuilt",
+    "rolled_back",
+    "backoff",
+    "idle",
+    "added",
+    "removed",
+)
 
 # For each metric: its help text, and the names of its labels.
 _GAUGES = {
@@ -24,6 +36,7 @@ _GAUGES = {
     "body_bytes_in_flight": ("What the bodies of open requests take of the gateways' budgets.", ""),
     "gateways_ready": ("Gateways that take requests.", ""),
     "gateways_configured": ("Gateways that there should be.", ""),
+    "keys_file_refused": ("Whether a gateway has refused the keys file as it is now, and keeps the last keys.", ""),
     "controller_up": ("Whether the controller answered. If not, the series of devices and replicas are missing.", ""),
     "device_memory_bytes": ("A device's memory.", "device kind"),
     "device_used_bytes": ("What the ledger has given out of it.", "device kind"),
@@ -52,9 +65,15 @@ _TRAFFIC_COUNTERS = {
     "generated_tokens": ("Tokens of replies.", "model"),
     "requests_with_ignored_fields": (f"Requests whose reply had the header {tolerance.HEADER}.", "model"),
     "resumed_streams": ("Requests that continued on another deployment after theirs was lost.", "model"),
+    "preemptions": ("Times that a running request gave up its KV cache pages, to be computed again.", "model"),
 }
 _COUNTERS = _TRAFFIC_COUNTERS | {
     "requests": ("Requests that have ended.", "model outcome"),
+    "key_requests": ("Requests that have ended, by the name of their API key.", "key model outcome"),
+    "key_prompt_tokens": ("Prompt tokens of a key's requests that began a reply.", "key model"),
+    "key_cached_tokens": ("Of those, the ones served from cache.", "key model"),
+    "key_generated_tokens": ("Tokens of a key's replies.", "key model"),
+    "refused_keys": ("Calls that were refused for their API key.", "key reason"),
     "events": ("The controller's events since it started.", "model kind"),
     "agents_fenced": ("Node agents that were replaced because they fell silent.", ""),
     "host_cache_saved_bytes": ("Copied to a model's host tiers.", "model node"),
@@ -62,8 +81,13 @@ _COUNTERS = _TRAFFIC_COUNTERS | {
     "host_cache_failed_transfers": ("Copies that failed, and were taken as misses.", "model node"),
 }
 _HISTOGRAMS = {
-    "time_to_first_token_seconds": ("From arrival to the first token, any load included.", "model le"),
-    "request_duration_seconds": ("From arrival to the end of a finished reply.", "model le"),
+    "time_to_first_token_seconds": ("From arrival to the first token, any load included.", "model"),
+    "request_duration_seconds": ("From arrival to the end of a finished reply.", "model"),
+    "request_load_time_seconds": ("Of that, the wait for a deployment, a tokenizer and a group.", "model"),
+    "request_queue_time_seconds": ("Of that, the wait for a place in the batch.", "model"),
+    "request_prefill_time_seconds": ("Of that, the time from joining the batch to the first token.", "model"),
+    "request_decode_time_seconds": ("Of that, the time from the first token to the last.", "model"),
+    "request_time_per_output_token_seconds": ("A finished reply's mean time between two tokens.", "model"),
 }
 _METRICS = _GAUGES | _COUNTERS | _HISTOGRAMS
 
@@ -74,7 +98,6 @@ class _Reading(NamedTuple):
     metric: str
     labels: Sequence[str]  # the values, in the order of the names above
     value: float
-    part: str = ""  # of a histogram: _bucket, _count or _sum
 
 
 def write(models: list[str], gateways: int, traffic: ClusterTraffic | None, overview: Json | None) -> str:
@@ -86,11 +109,15 @@ def write(models: list[str], gateways: int, traffic: ClusterTraffic | None, over
     readings: list[Iterable[_Reading]] = [
         [_Reading("gateways_configured", [], gateways), _Reading("controller_up", [], overview is not None)],
         _traffic_readings(models, traffic) if traffic else (),
+        _key_readings(models, traffic) if traffic else (),
         _overview_readings(overview) if overview else (),
     ]
     for source in readings:
-        for metric, labels, value, part in source:
-            lines[metric].append(f"{_series(metric, part, *labels)} {float(value)}\n")
+        for metric, labels, value in source:
+            lines[metric].append(f"{_series(metric, *labels)} {float(value)}\n")
+    if traffic:
+        for metric in _HISTOGRAMS:
+            lines[metric] += _histograms(metric, models, traffic.tallies.totals)
     return "".join(map("".join, lines.values()))
 
 
@@ -99,11 +126,28 @@ def _full_name(metric: str) -> str:
 
 
 @lru_cache(maxsize=1 << 16)
-def _series(metric: str, part: str, *labels: str) -> str:
+def _series(metric: str, *labels: str) -> str:
     """Return a series' name with its labels."""
-    named = zip(_METRICS[metric][1].split(), labels, strict=False)  # Only a histogram's buckets have `le`.
+    named = zip(_METRICS[metric][1].split(), labels, strict=True)
     pairs = ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in sorted(named))
-    return f"{_full_name(metric)}{part}{{{pairs}}}" if pairs else f"{_full_name(metric)}{part}"
+    return f"{_full_name(metric)}{{{pairs}}}" if pairs else _full_name(metric)
+
+
+def _histograms(metric: str, models: list[str], totals: Figures) -> Iterator[str]:
+    """Yield the lines of each model's histogram in one piece, since histograms are most of a scrape."""
+    name = _full_name(metric)
+    bounds = HISTOGRAM_BOUNDS[metric]
+    figures = [f"{metric}:{bound}" for bound in bounds]
+    labels = [str(float(bound)).replace("inf", "+Inf") for bound in bounds]
+    template = "".join(f'{name}_bucket{{le="{label}",model="MODEL"}} %d.0\n' for label in labels)
+    template += f'{name}_count{{model="MODEL"}} %d.0\n{name}_sum{{model="MODEL"}} %r\n'
+    empty = template % (*[0] * len(bounds), 0, 0.0)
+    for model in models:
+        text = empty
+        if (total := totals.get((model, f"{metric}:sum"))) is not None:
+            counts = list(accumulate([totals.get((model, figure), 0) for figure in figures]))
+            text = template % (*counts, counts[-1], float(total))
+        yield text.replace("MODEL", model.translate(_ESCAPES))
 
 
 def _traffic_readings(models: list[str], traffic: ClusterTraffic) -> Iterator[_Reading]:
@@ -118,13 +162,21 @@ def _traffic_readings(models: list[str], traffic: ClusterTraffic) -> Iterator[_R
             yield _Reading("requests", [model, outcome], totals.get((model, f"requests:{outcome}"), 0))
         for metric in _TRAFFIC_COUNTERS:
             yield _Reading(metric, [model], totals.get((model, metric), 0))
-        for metric in _HISTOGRAMS:
-            count = 0.0
-            for bound in LATENCY_BOUNDS_SECONDS:
-                count += totals.get((model, f"{metric}:{bound}"), 0)
-                yield _Reading(metric, [model, str(float(bound)).replace("inf", "+Inf")], count, "_bucket")
-            yield _Reading(metric, [model], count, "_count")
-            yield _Reading(metric, [model], totals.get((model, f"{metric}:sum"), 0), "_sum")
+
+
+def _key_readings(models: list[str], traffic: ClusterTraffic) -> Iterator[_Reading]:
+    """Give a key series only for what it has used, since every key with every model would be too many."""
+    totals = traffic.tallies.totals
+    listed = set(models)
+    yield _Reading("keys_file_refused", [], traffic.keys_file_ok is False)
+    for usage in key_usage(totals):
+        if usage.model in listed:
+            labels = [usage.key, usage.model, usage.outcome] if usage.outcome else [usage.key, usage.model]
+            yield _Reading(f"key_{usage.metric}", labels, usage.value)
+    refusals = {("", "missing"): 0.0, ("", "unknown"): 0.0}
+    refusals |= {(key, reason): count for key, reason, count in key_refusals(totals)}
+    for key_and_reason, count in refusals.items():
+        yield _Reading("refused_keys", key_and_reason, count)
 
 
 def _overview_readings(overview: Json) -> Iterator[_Reading]:

@@ -7,17 +7,43 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
+from time import monotonic
 
 from cluster.errors import ApiError
 from cluster.http import tolerance
-from cluster.http.models import ReplyItems
-from cluster.serving.messages import Delta, Ending, Usage
+from cluster.http.models import ReplyItems, TimedReplyItems
+from cluster.http.timeline import RequestTimeline
+from cluster.http.traffic_reports import key_figure
+from cluster.serving.messages import Delta, Ending, Interruption, Usage
+from cluster.serving.timing import ReplyTiming, RequestPhase
 from cluster.tallies import BUCKET_SECONDS, HISTORY_BUCKETS, Tallies
 
 logger = logging.getLogger("muntin")
 
 OUTCOMES = ("stop", "length", "cancelled", "refused", "failed")
 LATENCY_BOUNDS_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, float("inf"))
+TOKEN_BOUNDS_SECONDS = (0.002, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5)
+"""From a small model on a GPU to a full batch on a CPU. They lie close, since this figure varies little."""
+
+PHASE_HISTOGRAMS = {phase: f"request_{phase}_time_seconds" for phase in RequestPhase}
+HISTOGRAM_BOUNDS: dict[str, Sequence[float]] = {
+    "time_to_first_token_seconds": LATENCY_BOUNDS_SECONDS,
+    "request_duration_seconds": LATENCY_BOUNDS_SECONDS,
+    **dict.fromkeys(PHASE_HISTOGRAMS.values(), LATENCY_BOUNDS_SECONDS),
+    "request_time_per_output_token_seconds": (*TOKEN_BOUNDS_SECONDS, float("inf")),
+}
+
+
+@dataclass
+class _OpenRequest:
+    id: str
+    model: str
+    key: str
+    ignored: Sequence[str]
+    timeline: RequestTimeline
+    latest: Delta | None = None  # None until its reply begins
+    counted_until: float = 0.0  # the time of day up to which its tokens are in the history
 
 
 class TrafficMonitor:
@@ -30,6 +56,7 @@ class TrafficMonitor:
     def __init__(self) -> None:
         self.tallies = Tallies()
         self.in_flight = Counter[str]()
+        self.keys_file_ok: bool | None = None  # whether the keys file was accepted when last read; None without one
 
     def record_resume(self, model: str) -> None:
         self.tallies.totals[model, "resumed_streams"] += 1
@@ -39,25 +66,25 @@ class TrafficMonitor:
         self.tallies.totals[key, f"refused_keys:{reason}"] += 1
 
     async def observe(
-        self, items: ReplyItems, request_id: str, model: str, ignored: Sequence[str], key: str = ""
+        self, items: TimedReplyItems, request_id: str, model: str, ignored: Sequence[str], key: str = ""
     ) -> ReplyItems:
-        """Pass a reply's items through unchanged, and record the request however it ends. `key` is the key's name."""
-        arrived_at = time.time()
+        """Pass on the items that are for the client, and record the request however it ends. `key` is a key's name."""
+        timeline = RequestTimeline(arrived_at=monotonic())
+        request = _OpenRequest(id=request_id, model=model, key=key, ignored=ignored, timeline=timeline)
         outcome = "failed"
-        latest: Delta | None = None
         self.in_flight[model] += 1
         try:
             async with aclosing(items):
                 async for item in items:
                     if isinstance(item, Delta):
-                        if latest is None:
-                            self._record_first_token(model, first_token_at=item.first_token_at, arrived_at=arrived_at)
-                            counted_until = item.first_token_at
-                        before = latest.usage if latest else Usage()
-                        self._record_tokens(model, before=before, after=item.usage, since=counted_until)
-                        latest = item
-                        counted_until = time.time()
-                    yield item
+                        self._record_delta(request, item)
+                        yield item
+                    elif isinstance(item, ReplyTiming):
+                        self._record_timing(request, item)
+                    elif isinstance(item, Interruption):
+                        timeline.interrupt(monotonic())
+                    else:
+                        yield item
         except ApiError as error:
             outcome = "refused" if error.status < 500 else "failed"
             raise
@@ -65,61 +92,101 @@ class TrafficMonitor:
             outcome = "cancelled"
             raise
         finally:
+            latest = request.latest
             if latest and latest.last:  # A finished reply is not cancelled by closing its generator.
                 was_cut_short = any(choice.ending is Ending.LENGTH for choice in latest.choices)
                 outcome = "length" if was_cut_short else "stop"
-            self._record_end(
-                request_id=request_id,
-                model=model,
-                outcome=outcome,
-                latest=latest,
-                seconds=time.time() - arrived_at,
-                ignored=ignored,
-            )
+            self._record_end(request, outcome)
 
     def _record_latency(self, model: str, histogram: str, seconds: float) -> None:
-        bound = LATENCY_BOUNDS_SECONDS[bisect_left(LATENCY_BOUNDS_SECONDS, seconds)]
-        self.tallies.totals[model, f"{histogram}:{bound}"] += 1
+        bounds = HISTOGRAM_BOUNDS[histogram]
+        self.tallies.totals[model, f"{histogram}:{bounds[bisect_left(bounds, seconds)]}"] += 1
         self.tallies.totals[model, f"{histogram}:sum"] += seconds
 
-    def _record_first_token(self, model: str, first_token_at: float, arrived_at: float) -> None:
-        waited = max(0.0, first_token_at - arrived_at)
-        self._record_latency(model, "time_to_first_token_seconds", waited)
-        sums = self.tallies.sums_at(first_token_at)
-        sums[model, "requests"] += 1
-        sums[model, "first_token_ms"] += round(1000 * waited)
+    def _record_for_key(self, request: _OpenRequest, metric: str, count: int, outcome: str = "") -> None:
+        self.tallies.totals[request.key, key_figure(metric, request.model, outcome)] += count
 
-    def _record_tokens(self, model: str, before: Usage, after: Usage, since: float) -> None:
+    def _record_delta(self, request: _OpenRequest, delta: Delta) -> None:
+        if delta.timing:
+            self._record_timing(request, delta.timing)
+        if request.latest is None:
+            self._record_first_token(request)
+        self._record_tokens(request, before=request.latest.usage if request.latest else Usage(), after=delta.usage)
+        request.latest = delta
+
+    def _record_timing(self, request: _OpenRequest, timing: ReplyTiming) -> None:
+        """Count what a reply's timing has grown by. This keeps a model's speed up to date during a long reply."""
+        model = request.model
+        before = request.timeline.add(timing, monotonic())
+        if timing.preemptions > before.preemptions:
+            self.tallies.totals[model, "preemptions"] += timing.preemptions - before.preemptions
+        if timing.tokens > before.tokens:
+            sums = self.tallies.sums_at(time.time())
+            sums[model, "busy_tokens"] += timing.tokens - before.tokens
+            sums[model, "busy_ms"] += 1000 * (timing.busy_seconds - before.busy_seconds)
+            sums[model, "decode_tokens"] += timing.decode_tokens - before.decode_tokens
+            sums[model, "decode_ms"] += 1000 * (timing.decode_seconds - before.decode_seconds)
+
+    def _record_first_token(self, request: _OpenRequest) -> None:
+        now = monotonic()
+        first_token_at = request.timeline.first_token_at or now  # A prompt's log-probabilities come before any token.
+        waited = first_token_at - request.timeline.arrived_at
+        self._record_latency(request.model, "time_to_first_token_seconds", waited)
+        request.counted_until = time.time() - (now - first_token_at)
+        sums = self.tallies.sums_at(request.counted_until)
+        sums[request.model, "requests"] += 1
+        sums[request.model, "first_token_ms"] += round(1000 * waited)
+
+    def _record_tokens(self, request: _OpenRequest, before: Usage, after: Usage) -> None:
         """Count the tokens by which a reply's running totals have grown."""
+        model = request.model
+        since = request.counted_until
         prompt_tokens = after.prompt_tokens - before.prompt_tokens
         cached_tokens = after.cached_tokens - before.cached_tokens
         generated_tokens = after.completion_tokens - before.completion_tokens
         if prompt_tokens or cached_tokens:
-            for figures in (self.tallies.totals, self.tallies.sums_at(since)):
-                figures[model, "prompt_tokens"] += prompt_tokens
-                figures[model, "cached_tokens"] += cached_tokens
+            for metric, count in (("prompt_tokens", prompt_tokens), ("cached_tokens", cached_tokens)):
+                self.tallies.totals[model, metric] += count
+                self.tallies.sums_at(since)[model, metric] += count
+                self._record_for_key(request, metric, count)
         self.tallies.totals[model, "generated_tokens"] += generated_tokens
+        self._record_for_key(request, "generated_tokens", generated_tokens)
 
         # In the history they are spread over the time they took, since an unstreamed reply reports them all at its end.
-        now = time.time()
+        now = request.counted_until = time.time()
         num_buckets = max(int(now // BUCKET_SECONDS) - int(since // BUCKET_SECONDS), 0) + 1
         share, remainder = divmod(generated_tokens, num_buckets)
         for age in range(min(num_buckets, HISTORY_BUCKETS)):
             self.tallies.sums_at(now - age * BUCKET_SECONDS)[model, "generated_tokens"] += share + (age < remainder)
 
-    def _record_end(
-        self, request_id: str, model: str, outcome: str, latest: Delta | None, seconds: float, ignored: Sequence[str]
-    ) -> None:
-        """Count the outcome and write the request's log line. `latest` is None if no reply began."""
+    def _record_end(self, request: _OpenRequest, outcome: str) -> None:
+        """Count the outcome, and write the request's log line. Only a finished reply enters the histograms."""
+        model, timeline, latest = request.model, request.timeline, request.latest
+        now = monotonic()
+        seconds = now - timeline.arrived_at
+        by_phase = timeline.seconds(now)
+        per_token = timeline.seconds_per_output_token
         self.in_flight[model] -= 1
         self.tallies.totals[model, f"requests:{outcome}"] += 1
+        self._record_for_key(request, "requests", 1, outcome)
+        if latest and latest.last:
+            self._record_latency(model, "request_duration_seconds", seconds)
+            for phase, histogram in PHASE_HISTOGRAMS.items():
+                self._record_latency(model, histogram, by_phase[phase])
+            if per_token is not None:
+                self._record_latency(model, "request_time_per_output_token_seconds", per_token)
+
         details = ""
         if latest:
-            if latest.last:
-                self._record_latency(model, "request_duration_seconds", seconds)
-            details = "".join(f" {key}={value}" for key, value in vars(latest.usage).items())
+            details = "".join(f" {name}={value}" for name, value in vars(latest.usage).items())
             details += f" replica={latest.replica}"
-            if ignored_header := tolerance.header([*ignored, *latest.omitted]).get(tolerance.HEADER):
+            if ignored_header := tolerance.header([*request.ignored, *latest.omitted]).get(tolerance.HEADER):
                 self.tallies.totals[model, "requests_with_ignored_fields"] += 1
                 details += f" ignored={ignored_header.replace(' ', '')}"
-        logger.info("request id=%s model=%r outcome=%s seconds=%.3f%s", request_id, model, outcome, seconds, details)
+        details += "".join(f" {phase}={value:.3f}" for phase, value in by_phase.items())
+        if per_token is not None:
+            details += f" per_token={per_token:.4f}"
+        details += f" preemptions={timeline.preemptions}"
+        if request.key:
+            details += f" key={request.key!r}"
+        logger.info("request id=%s model=%r outcome=%s seconds=%.3f%s", request.id, model, outcome, seconds, details)

@@ -11,23 +11,26 @@ RECENT_BUCKETS = 60 // BUCKET_SECONDS
 """A model's speed is taken over this many full buckets of the history, and the one that is being filled."""
 
 
-class KeyFigure(NamedTuple):
-    """What one API key has used of one model. It is among the totals under the key's name."""
+class KeyUsage(NamedTuple):
+    """One total of what an API key has used of a model."""
 
-    metric: str
+    key: str  # its name, which is empty on a server without keys
     model: str
-    outcome: str = ""
+    metric: str
+    outcome: str  # empty unless the metric is `requests`
+    value: float
 
-    def __str__(self) -> str:
-        return f"key:{self.metric}:{self.outcome}:{self.model}"  # Only the model's name may have a colon.
+
+def key_figure(metric: str, model: str, outcome: str) -> str:
+    """Return the name that such a total has in the tallies, beside the key's."""
+    return f"key:{metric}:{outcome}:{model}"  # Only the model's name may have a colon.
 
 
-def key_usage(totals: Figures) -> Iterator[tuple[str, KeyFigure, float]]:
-    """Yield each key's name with one of its figures, and that figure's value."""
+def key_usage(totals: Figures) -> Iterator[KeyUsage]:
     for (key, figure), value in totals.items():
         if figure.startswith("key:"):
             _, metric, outcome, model = figure.split(":", 3)
-            yield key, KeyFigure(metric=metric, model=model, outcome=outcome), value
+            yield KeyUsage(key=key, model=model, metric=metric, outcome=outcome, value=value)
 
 
 def key_refusals(totals: Figures) -> Iterator[tuple[str, str, float]]:
@@ -40,8 +43,9 @@ def key_refusals(totals: Figures) -> Iterator[tuple[str, str, float]]:
 def key_reports(totals: Figures) -> list[KeyReport]:
     """Return the totals of each key that has been used, over all models, including those that have been removed."""
     by_key = defaultdict[str, Counter[str]](Counter)
-    for key, figure, value in key_usage(totals):
-        by_key[key][figure.metric] += int(value)
+    for usage in key_usage(totals):
+        if usage.key:
+            by_key[usage.key][usage.metric] += int(usage.value)
     for key, _, value in key_refusals(totals):
         by_key[key]["refused"] += int(value)
     return [

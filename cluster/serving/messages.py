@@ -7,6 +7,7 @@ from enum import Enum, StrEnum
 from typing import Any, Literal, NamedTuple
 
 from cluster.errors import ApiError
+from cluster.serving.timing import ReplyTiming
 from workers.model.weights_identity import WeightsIdentity
 
 Json = dict[str, Any]
@@ -230,12 +231,12 @@ class Delta:
     """The next piece of a reply."""
 
     replica: str  # the group that began the reply
-    first_token_at: float
     usage: Usage  # so far
     choices: list[Choice]
     last: bool
     omitted: tuple[str, ...] = ()  # the paths of what the chat template left out of the prompt
     weights: WeightsIdentity | None = None  # those that the reply comes from; in its first delta only
+    timing: ReplyTiming | None = None  # in its last delta, and in those of a stream that have news of it
 
     @classmethod
     def joined(cls, deltas: Sequence["Delta"]) -> "Delta":
@@ -246,7 +247,7 @@ class Delta:
                 if (earlier := choices.setdefault(choice.index, choice)) is not choice:
                     earlier.extend(choice)
         in_order = [choices[index] for index in sorted(choices)]
-        return replace(deltas[0], usage=deltas[-1].usage, choices=in_order, last=True)
+        return replace(deltas[0], usage=deltas[-1].usage, choices=in_order, last=True, timing=deltas[-1].timing)
 
 
 @dataclass
@@ -282,6 +283,10 @@ class KeepAlive:
 
     replica: str | None  # None while its model loads
     omitted: tuple[str, ...] = ()
+
+
+class Interruption:
+    """The gateway's note to its own monitor that a reply has lost its deployment, and will go on at another."""
 
 
 @dataclass

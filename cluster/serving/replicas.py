@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, KeysView
 from contextlib import AsyncExitStack, aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ray.exceptions import RayError
 
@@ -14,6 +14,7 @@ from cluster.controller_link import ControllerLink
 from cluster.errors import ApiError, unavailable
 from cluster.serving.connection import GroupConnection, GroupLost, NotTaken
 from cluster.serving.router import ReplicaCandidate, ReplicaRouter
+from cluster.serving.timing import BusyClock, ReplyTimer
 from cluster.signals import background
 from cluster.state import SHUN_SECONDS, Route, Routes
 from workers.messages import FinishReason, Request, RequestOutput
@@ -46,10 +47,11 @@ class _OtherWeights(Exception):
 
 @dataclass
 class Whereabouts:
-    """Where one reply is running. All its choices share this, so that they all come from the same weights."""
+    """Where one reply is running, and how long it takes. Its choices share this, so that all have the same weights."""
 
     group: str | None = None  # the last to which a choice was sent, or from which one had output
     weights: WeightsIdentity | None = None  # those of the reply's first output
+    timer: ReplyTimer = field(default_factory=ReplyTimer)
 
     def admits(self, weights: WeightsIdentity) -> bool:
         return self.weights is None or self.weights is weights or self.weights.matches(weights)
@@ -68,6 +70,7 @@ class Replicas:
         self._cause = Routes().cause  # why there is no group, when there is none
         self._acquiring: asyncio.Task[ApiError | None] | None = None
         self._suspect_lock = asyncio.Lock()
+        self._busy_clock = BusyClock()
         self._watching = background(self._watch())
 
     @property
@@ -94,7 +97,7 @@ class Replicas:
         return "its groups are being replaced" if self._connections else self._cause
 
     async def generate(self, request: Request, whereabouts: Whereabouts) -> AsyncGenerator[RequestOutput, None]:
-        """Yield the request's outputs, and note in `whereabouts` where they come from.
+        """Yield the request's outputs, and note in `whereabouts` where they come from and when.
 
         If its group is lost, the request continues on another from the tokens that it has so far. The client does not
         see the move, because a sampled token depends on the seed and the position.
@@ -103,6 +106,7 @@ class Replicas:
         score_from = request.score_from
         losses = losses_in_a_row = not_taken = 0
         passed_over: set[str] = set()  # groups with other weights
+        stopwatch = whereabouts.timer.start_choice(self._busy_clock)
         while losses < MAX_LOSSES and losses_in_a_row < MAX_LOSSES_IN_A_ROW:
             async with AsyncExitStack() as isolation:
                 if losses_in_a_row >= SUSPECT_AFTER_LOSSES:
@@ -117,7 +121,7 @@ class Replicas:
                         whereabouts.group = group
                         if not whereabouts.admits(weights):
                             raise _OtherWeights
-                        async with aclosing(connection.stream(attempt)) as outputs:
+                        async with aclosing(stopwatch.follow(connection.stream(attempt))) as outputs:
                             async for output in outputs:
                                 self._check(output, weights, whereabouts)
                                 whereabouts.group = group
@@ -143,6 +147,7 @@ class Replicas:
                         if not_taken >= (MAX_UNREACHABLE if connection.unreachable else MAX_NOT_TAKEN):
                             cause = connection.unreachable or "none of its groups takes requests"
                             raise unavailable(self._name, cause) from None
+            stopwatch.start_over()
         raise ApiError(500, "request_kills_groups", f"{losses} groups died while running this request.")
 
     def _check(self, output: RequestOutput, weights: WeightsIdentity, whereabouts: Whereabouts) -> None:

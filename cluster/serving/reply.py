@@ -1,19 +1,25 @@
 """Runs the choices of one reply concurrently, and gathers what is new in them into deltas."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from cluster.serving.choice import ChoiceBuilder
 from cluster.serving.messages import Delta, Generation, KeepAlive, ReplyProgress, Usage
 from cluster.serving.model import ChoiceTask, ServedModel
 from cluster.serving.replicas import Whereabouts
+from cluster.serving.timing import ReplyTimer, ReplyTiming
 from workers.messages import Request, RequestOutput
 
 KEEP_ALIVE_SECONDS = 10.0
 """A streamed reply that has had nothing to send for this long yields a `KeepAlive`."""
+
+TIMING_DELAY_SECONDS = 0.1
+"""News of a reply's timing waits this long for a delta to carry it, so that a quick reply needs no further message.
+
+It then leaves by itself, since the gateway hears nothing more once it has cancelled a request.
+"""
 
 DELTA_ENTRIES = 8192
 """A reply that is not streamed yields a delta once it has this many tokens and log-probabilities to send.
@@ -28,11 +34,6 @@ class EngineClient(Protocol):
     def generate(self, request: Request, whereabouts: Whereabouts) -> AsyncGenerator[RequestOutput, None]: ...
 
 
-class _FirstOutput(NamedTuple):
-    group: str
-    received_at: float
-
-
 class Reply:
     """The reply to one `Generation`, while it is being generated."""
 
@@ -43,10 +44,13 @@ class Reply:
         self._unfinished = {index: task.request for index, task in enumerate(tasks)}
         self._changed: set[int] = set()  # the choices that have had output since the last delta
         self._unsent_entries = 0
-        self._has_news = asyncio.Event()  # set when there is a delta to yield, or an error to raise
+        self._has_delta = False
+        self._has_news = asyncio.Event()  # set when there is a delta or a timing to yield, or an error to raise
         self._error: BaseException | None = None
-        self._whereabouts = Whereabouts()
-        self._first_output: _FirstOutput | None = None
+        self._timer = ReplyTimer(on_news=self._send_timing_soon)
+        self._timing_alarm: asyncio.TimerHandle | None = None
+        self._whereabouts = Whereabouts(timer=self._timer)
+        self._first_group: str | None = None
         self._has_named_weights = False
 
     def catch_up(self, progress: ReplyProgress) -> None:
@@ -57,26 +61,38 @@ class Reply:
             if choice.finished:
                 del self._unfinished[index]
 
-    async def run(self, engines: EngineClient) -> AsyncGenerator[Delta | KeepAlive, None]:
+    async def run(self, engines: EngineClient) -> AsyncGenerator[Delta | KeepAlive | ReplyTiming, None]:
         """Yield deltas until every choice has finished. Most replies that are not streamed are a single delta.
 
         Closing the generator early cancels every choice, and so does an error in one of them.
         """
         runs = [asyncio.create_task(self._run_choice(index, engines)) for index in self._unfinished]
+        keep_alive_at = self._next_keep_alive()
         try:
             while self._unfinished or self._changed:
-                try:
-                    async with asyncio.timeout(KEEP_ALIVE_SECONDS if self._generation.stream else None):
-                        await self._has_news.wait()
-                except TimeoutError:
-                    yield KeepAlive(replica=self._whereabouts.group, omitted=self._omitted)
-                    continue
-                if self._error:
-                    raise self._error
-                yield self._take_delta()
+                item = await self._next_item(keep_alive_at)
+                yield item
+                if not isinstance(item, ReplyTiming):  # That does not reach the client.
+                    keep_alive_at = self._next_keep_alive()
         finally:
             for run in runs:
                 run.cancel()
+
+    def _next_keep_alive(self) -> float | None:
+        return asyncio.get_running_loop().time() + KEEP_ALIVE_SECONDS if self._generation.stream else None
+
+    async def _next_item(self, keep_alive_at: float | None) -> Delta | KeepAlive | ReplyTiming:
+        try:
+            async with asyncio.timeout_at(keep_alive_at):
+                await self._has_news.wait()
+        except TimeoutError:
+            return KeepAlive(replica=self._whereabouts.group, omitted=self._omitted)
+        if self._error:
+            raise self._error
+        item = self._take_delta() if self._has_delta else self._take_timing()
+        if not self._timer.has_news:  # Otherwise the delta has not carried the timing, which is the next item.
+            self._has_news.clear()
+        return item
 
     async def _run_choice(self, index: int, engines: EngineClient) -> None:
         """Feed one choice's outputs to its builder, and wake `run` when there is something to send."""
@@ -85,13 +101,14 @@ class Reply:
             async with aclosing(engines.generate(self._unfinished[index], self._whereabouts)) as outputs:
                 async for output in outputs:
                     builder.add(output)
-                    if self._first_output is None:
-                        self._first_output = _FirstOutput(self._whereabouts.group or "", time.time())
+                    if self._first_group is None:
+                        self._first_group = self._whereabouts.group or ""
                     self._changed.add(index)
                     self._unsent_entries += _count_entries(output)
                     if builder.finished:
                         del self._unfinished[index]
                     if self._generation.stream or not self._unfinished or self._unsent_entries >= DELTA_ENTRIES:
+                        self._has_delta = True
                         self._has_news.set()
                     if builder.finished:
                         return
@@ -99,13 +116,21 @@ class Reply:
             self._error = error
             self._has_news.set()
 
+    def _send_timing_soon(self) -> None:
+        self._timing_alarm = asyncio.get_running_loop().call_later(TIMING_DELAY_SECONDS, self._has_news.set)
+
+    def _take_timing(self) -> ReplyTiming:
+        if self._timing_alarm:
+            self._timing_alarm.cancel()
+        return self._timer.take()
+
     def _take_delta(self) -> Delta:
         """Return all that is new since the last delta, with the usage so far."""
-        assert self._first_output
+        assert self._first_group is not None
         choices = [self._builders[index].take() for index in sorted(self._changed)]
         self._changed.clear()
         self._unsent_entries = 0
-        self._has_news.clear()
+        self._has_delta = False
         one_per_prompt = self._builders[:: self._generation.n]  # A prompt counts once, however many choices it has.
         usage = Usage(
             prompt_tokens=sum(len(builder.task.request.prompt) for builder in one_per_prompt),
@@ -115,14 +140,16 @@ class Reply:
         )
         weights = None if self._has_named_weights else self._whereabouts.weights
         self._has_named_weights = True
+        last = not self._unfinished
+        carries_timing = last or (self._generation.stream and self._timer.has_news)
         return Delta(
-            replica=self._first_output.group,
-            first_token_at=self._first_output.received_at,
+            replica=self._first_group,
             usage=usage,
             choices=choices,
-            last=not self._unfinished,
+            last=last,
             omitted=self._omitted,
             weights=weights,
+            timing=self._take_timing() if carries_timing else None,
         )
 
 

@@ -11,7 +11,7 @@ A step is recorded in two parts: `advance` when it has been launched, and `commi
 next step may be scheduled between the two, while the device is still at work.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -24,7 +24,7 @@ from workers.engine.grammars import GrammarMatcher
 from workers.engine.request_state import CacheRoom, RequestState
 from workers.engine.scheduled_step import ScheduledStep, TokenCounts, build_step
 from workers.engine.waiting_queue import Lane, WaitingQueue
-from workers.messages import Logprobs, Request, RequestOutput
+from workers.messages import Logprobs, Request, RequestOutput, SchedulerEvent
 
 PREFIX_NEIGHBOURS = 32
 """How many waiting requests a new one is compared with, to find a common prefix."""
@@ -62,6 +62,7 @@ class Scheduler:
         self._chunk_sizes = chunk_sizes
         self.running: dict[str, RequestState] = {}
         self.waiting = WaitingQueue()
+        self.on_event: Callable[[str, SchedulerEvent], None] = lambda request_id, event: None
         self._free_slots = list(reversed(range(cache.geometry.max_running_requests)))
         self._releases = 0
 
@@ -131,6 +132,7 @@ class Scheduler:
         state.uncached = len(state.tokens) - len(state.nodes) * self.cache.page_size
         self._release(state)
         self.waiting.add_preempted(state)
+        self.on_event(state.request.id, SchedulerEvent.PREEMPTED)
         return state
 
     def _prefill_budget(self) -> int:
@@ -261,6 +263,7 @@ class Scheduler:
             return False
         if state.cached_tokens is None:
             state.cached_tokens = min(state.computed, state.prompt_length)
+            self.on_event(state.request.id, SchedulerEvent.SCHEDULED)
         self.waiting.note_admitted(state, lane)
         self.running[state.request.id] = state
         state.slot = self._free_slots.pop()

@@ -16,6 +16,7 @@ from workers.engine.core import Engine
 from workers.engine.grammars import GrammarMatcher
 from workers.messages import FinishReason, Request, RequestOutput
 from workers.rebuild import RebuildAnswer, RebuildOrder
+from workers.server.event_log import SchedulerEventLog
 from workers.server.outbox import Outbox
 from workers.status import RankStatus
 
@@ -34,6 +35,8 @@ class EngineService:
         # The engine's thread writes these.
         self._engine = engine
         self._outbox = Outbox(chunks_per_second)
+        self._event_log = SchedulerEventLog()
+        engine.scheduler.on_event = self._event_log.record
         self._status = engine.status()
         # The event loop writes these.
         self._inboxes: dict[str, asyncio.Queue[RequestOutput]] = {}  # by request, until its last output has left
@@ -50,7 +53,7 @@ class EngineService:
                 self._run_next_command()  # This blocks until there is one.
             while not self._commands.empty():
                 self._run_next_command()
-            outputs = self._outbox.pass_on(self._engine.step(), time.monotonic())
+            outputs = self._event_log.attach(self._outbox.pass_on(self._engine.step(), time.monotonic()))
             self._status = self._engine.status()
             if outputs:
                 self._loop.call_soon_threadsafe(self._deliver, outputs)
