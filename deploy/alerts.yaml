@@ -44,6 +44,14 @@ groups:
           summary: Only {{ $value }} of the gateways are ready.
           description: A node is missing, or a gateway cannot start. `serve status` gives the cause.
 
+      - alert: MuntinKeysFileRefused
+        expr: muntin_keys_file_refused == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The keys file has been refused, so a key that it revokes still works.
+          description: The last good keys stay in force. The gateway's log gives the cause.
+
       - alert: MuntinNodeAgentFenced
         expr: increase(muntin_agents_fenced_total[15m]) > 0
         labels: {severity: warning}
@@ -95,7 +103,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: One request in 20 for {{ $labels.model }} waits {{ $value | humanizeDuration }} for its first token.
-          description: Look at its queue, its hit rate and how often it is evicted.
+          description: Compare its load, queue and prefill times, as docs/monitoring.md describes.
 
       - alert: MuntinRebuildRolledBack
         expr: increase(muntin_events_total{kind="rolled_back"}[15m]) > 0

@@ -77,7 +77,7 @@ class ClusterModelReport(ModelReport):
 
 
 class KeyReport(TypedDict):
-    """What an API key has used since the server started. An empty name stands for all missing and unknown keys."""
+    """What an API key has used since the server started."""
 
     name: str
     requests: int

@@ -41,11 +41,10 @@ def key_refusals(totals: Figures) -> Iterator[tuple[str, str, float]]:
 
 
 def key_reports(totals: Figures) -> list[KeyReport]:
-    """Return the totals of each key that has been used, over all models, including those that have been removed."""
+    """Return the totals of each named key that has been used, over all models, including those that have been removed."""
     by_key = defaultdict[str, Counter[str]](Counter)
     for usage in key_usage(totals):
-        if usage.key:
-            by_key[usage.key][usage.metric] += int(usage.value)
+        by_key[usage.key][usage.metric] += int(usage.value)
     for key, _, value in key_refusals(totals):
         by_key[key]["refused"] += int(value)
     return [
@@ -57,6 +56,7 @@ def key_reports(totals: Figures) -> list[KeyReport]:
             refused=sums["refused"],
         )
         for key, sums in sorted(by_key.items())
+        if key
     ]
 
 

@@ -91,6 +91,14 @@ def test_metrics_count_what_clients_saw(client):
     assert (rise("prompt_tokens_total"), rise("cached_tokens_total")) == (81, 32)
     assert (rise("time_to_first_token_seconds_count"), rise("request_duration_seconds_count")) == (3, 2)
     assert 7 + 11 + len(abandoned.tokens) <= rise("generated_tokens_total") < 4000
+    phases = [f"request_{phase}_time_seconds" for phase in ("load", "queue", "prefill", "decode")]
+    assert [rise(f"{name}_count") for name in (*phases, "request_time_per_output_token_seconds")] == [2] * 5
+    assert all(rise(f"{name}_sum") > 0 for name in phases)
+    assert sum(rise(f"{name}_sum") for name in phases) <= rise("request_duration_seconds_sum") + 1e-6
+    in_flight, *speeds = client.model(HYBRID)["traffic"].values()
+    assert in_flight == 0 and len(speeds) == 3 and min(speeds) > 0
+    history = client.get("/dashboard/data")["history"][HYBRID]
+    assert sum(bucket.get("decode_tokens", 0) for bucket in history) >= 6 + 10
     pages = sum(value for key, value in after.items() if key[0] == "muntin_cache_pages" and "swa" in key)
     assert pages == client.cache(HYBRID)["geometry"]["num_swa_pages"]
 
