@@ -23,8 +23,10 @@ class RequestTimeline:
 
     def add(self, timing: ReplyTiming, now: float) -> ReplyTiming:
         """Take in a deployment's timing, and return the one that it replaces."""
-        if self._latest is None:
-            self._earlier[RequestPhase.LOAD] += max(0.0, now - self._known_until - sum(timing.seconds.values()))
+        # What no timing covers came before this deployment's, or is its delay on the way. The least such delay counts.
+        uncovered = now - self.arrived_at - sum(self._earlier.values()) - sum(timing.seconds.values())
+        if self._latest is None or uncovered < 0:
+            self._earlier[RequestPhase.LOAD] = max(0.0, self._earlier[RequestPhase.LOAD] + uncovered)
         if self.first_token_at is None and timing.first_token_seconds_ago is not None:
             self.first_token_at = max(self.arrived_at, now - timing.first_token_seconds_ago)
         before = self._latest or ReplyTiming()

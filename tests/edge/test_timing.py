@@ -11,6 +11,7 @@ import pytest
 from cluster.config import ModelConfig, parse
 from cluster.http import traffic
 from cluster.http.models import ModelHandles
+from cluster.http.timeline import RequestTimeline
 from cluster.http.traffic import TrafficMonitor
 from cluster.http.traffic_reports import model_traffic
 from cluster.serving import reply as replies
@@ -21,6 +22,7 @@ from cluster.serving.messages import Delta, Generation, KeepAlive
 from cluster.serving.model import ServedModel
 from cluster.serving.replicas import Replicas
 from cluster.serving.reply import Reply
+from cluster.serving.timing import ReplyTiming, RequestPhase, no_seconds
 from cluster.state import Route, Routes
 from cluster.tallies import ClusterTraffic, GatewayLoad, Tallies
 from tests.support import virtual_time
@@ -232,6 +234,13 @@ def test_a_large_unstreamed_reply_reports_between_its_pieces(server, monkeypatch
     server.stays = [stay()]
     logged = server.run(patience=4)
     assert (logged.parts, logged.per_token) == ([0, 0, 1, 3], 0.5)
+
+
+def test_a_timing_that_is_delayed_on_its_way_is_not_taken_for_load():
+    timeline = RequestTimeline(arrived_at=0)
+    for queued, delay in ((1, 3), (5, 0), (7, 2)):
+        timeline.add(ReplyTiming(RequestPhase.QUEUE, no_seconds() | {RequestPhase.QUEUE: queued}), 0.5 + queued + delay)
+    assert list(timeline.seconds(now=9.5).values()) == [0.5, 7, 0, 0]
 
 
 def test_news_of_the_timing_does_not_put_off_a_streams_keep_alive(server):
