@@ -41,7 +41,7 @@ def key_refusals(totals: Figures) -> Iterator[tuple[str, str, float]]:
 
 
 def key_reports(totals: Figures) -> list[KeyReport]:
-    """Return the totals of each named key that has been used, over all models, including those that have been removed."""
+    """Return the totals of each named key that has been used, over all models, including removed ones."""
     by_key = defaultdict[str, Counter[str]](Counter)
     for usage in key_usage(totals):
         by_key[usage.key][usage.metric] += int(usage.value)
