@@ -40,7 +40,8 @@ def launch(file: ServeFile, read_again: Callable[[], ServeFile] | None = None, a
     signals = Signals()
     with suppress(KeyboardInterrupt), tempfile.TemporaryDirectory(prefix="muntin-") as home:
         chat_models = _download_first(file, is_from_flags=read_again is None)
-        example = _example_request(file, chat_models, key_option=server_keys.curl_option(api_key, Path(home)))
+        key_option = server_keys.curl_option(api_key, Path(home), has_keys_file=bool(file.config.keys_file))
+        example = _example_request(file, chat_models, key_option)
         os.environ.update(local_ray.THRIFTY | os.environ | local_ray.environment(Path(home)))
         try:
             local_serve.deploy(file, signals)

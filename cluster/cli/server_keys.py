@@ -21,7 +21,7 @@ def add_to_environment(keys: Sequence[str]) -> None:
         os.environ[VARIABLE] = ",".join(filter(None, [os.environ.get(VARIABLE), *keys]))
 
 
-def curl_option(flag_key: str | None, private_folder: Path) -> str:
+def curl_option(flag_key: str | None, private_folder: Path, has_keys_file: bool) -> str:
     """Return the option by which `curl` sends a key, if the server needs one.
 
     A key that came as a flag is in no variable of the user's shell, so `curl` reads it from a file.
@@ -31,4 +31,6 @@ def curl_option(flag_key: str | None, private_folder: Path) -> str:
         header.touch(mode=0o600)
         header.write_text(f"Authorization: Bearer {flag_key}\n")
         return f" -H {shlex.quote(f'@{header}')}"
-    return ' -H "Authorization: Bearer ${MUNTIN_API_KEYS%%,*}"' if os.environ.get(VARIABLE) else ""
+    if os.environ.get(VARIABLE):
+        return ' -H "Authorization: Bearer ${MUNTIN_API_KEYS%%,*}"'
+    return ' -H "Authorization: Bearer ${KEY:?set KEY to a key of the keys_file}"' if has_keys_file else ""

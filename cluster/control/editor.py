@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from cluster.catalogue import Catalogue
 from cluster.config import ClusterConfig, DeployedConfig, ModelConfig
@@ -68,7 +69,7 @@ class CatalogueEditor:
 
     async def apply(self, config: ClusterConfig, ignore_room: bool) -> config_reports.Json:
         """Put `config` in place of the last file, and return what that has changed."""
-        catalogue, sources = await self._check(lambda present: present.applied(config), ignore_room)
+        catalogue, sources = await self._check(lambda present: present.applied(config), ignore_room, config.keys_path)
         report = config_reports.changes(self.catalogue, catalogue)
         if catalogue != self.catalogue:
             self._fleet.record(self._runtime.now(), "configured", None, f"applied: {report['summary']}")
@@ -77,7 +78,7 @@ class CatalogueEditor:
         return report
 
     async def _check(
-        self, change: Callable[[Catalogue], Catalogue], ignore_room: bool
+        self, change: Callable[[Catalogue], Catalogue], ignore_room: bool, keys_file: Path | None = None
     ) -> tuple[Catalogue, dict[str, ModelSource]]:
         """Return the changed catalogue with the sources of its new models, or raise the refusal.
 
@@ -87,9 +88,8 @@ class CatalogueEditor:
         known = {model.fingerprint for model in self._fleet.models.values()}
         new_models = [model for model in config.models if model.fingerprint not in known]
         sources: dict[str, ModelSource] = {}
-        new_keys = config.keys_path if config.keys_file != self._fleet.config.keys_file else None
-        if new_models or new_keys:
-            sources = await self._runtime.check_files(new_models, new_keys, config.load_timeout)
+        if new_models or keys_file:
+            sources = await self._runtime.check_files(new_models, keys_file, config.load_timeout)
         await self._waiters.until_known()
         catalogue = change(self.catalogue)
         sources = {model.name: sources[model.name] for model in new_models if catalogue.models.get(model.name) == model}

@@ -21,8 +21,9 @@ from cluster.serving.calls import (
     TokenizeCall,
     TokenizedPrompt,
 )
-from cluster.serving.messages import Chat, ContextOverflow, Delta, Generation, KeepAlive, ReplyProgress
+from cluster.serving.messages import Chat, ContextOverflow, Delta, Generation, Interruption, KeepAlive, ReplyProgress
 from cluster.serving.reply import KEEP_ALIVE_SECONDS
+from cluster.serving.timing import ReplyTiming
 from cluster.signals import background
 from workers.rpc.client import CallFailed, PeerLost
 
@@ -49,6 +50,9 @@ _STILL_WAITING = object()
 
 ReplyItems = AsyncGenerator[Delta | KeepAlive, None]
 """One request's reply: its deltas, with a `KeepAlive` whenever a stream has had nothing to send for a while."""
+
+TimedReplyItems = AsyncGenerator[Delta | KeepAlive | ReplyTiming | Interruption, None]
+"""The same, with the items from which the gateway's monitor learns where the request's time goes."""
 
 
 class ModelHandles:
@@ -83,7 +87,7 @@ class ModelHandles:
             raise invalid("model", f"model must be one of {', '.join(map(repr, self.names))}.")
         return self.check_name(name)
 
-    async def generate(self, name: str, generation: Generation, sender: Sender) -> ReplyItems:
+    async def generate(self, name: str, generation: Generation, sender: Sender) -> TimedReplyItems:
         """Send a request to the model's deployment, and yield its reply. Closing the generator early cancels it.
 
         If the deployment is lost, the next one is told which tokens the client has, and continues from there. A reply
@@ -114,7 +118,7 @@ class ModelHandles:
                     if not generation.stream:
                         gathered.append(item)
                         continue
-                has_begun = True
+                has_begun = has_begun or isinstance(item, Delta | KeepAlive)
                 yield item
 
     async def tokenize(
@@ -170,7 +174,7 @@ class ModelHandles:
     async def _ask(self, call: ModelCall) -> Any:
         """Make a call that has one answer."""
         async with aclosing(self._stream(call.model, lambda was_lost: call)) as items:
-            while (answer := await anext(items)) is _STILL_WAITING:
+            while (answer := await anext(items)) is _STILL_WAITING or isinstance(answer, Interruption):
                 pass
             return answer
 
@@ -198,11 +202,13 @@ class ModelHandles:
             except PeerLost:
                 losses += 1
                 was_lost = True
+                yield Interruption()
             except Reconfigured:
                 changes += 1
                 was_lost = False
                 if changes > RECONFIGURED_TRIES:
                     raise
+                yield Interruption()
                 await asyncio.sleep(RECONFIGURED_PAUSE_SECONDS)
             except CallFailed as error:
                 logger.error(

@@ -23,6 +23,7 @@ from cluster.serving.messages import Delta, KeepAlive
 from cluster.serving.model import ServedModel
 from cluster.serving.replicas import Replicas
 from cluster.serving.reply import Reply
+from cluster.serving.timing import ReplyTiming
 from cluster.signals import background
 
 INLINE_BYTES = 2 << 10
@@ -73,7 +74,9 @@ class ModelService:
             return error.message
         return None
 
-    async def generate(self, call: GenerateCall, sender: Sender) -> AsyncGenerator[Delta | KeepAlive, None]:
+    async def generate(
+        self, call: GenerateCall, sender: Sender
+    ) -> AsyncGenerator[Delta | KeepAlive | ReplyTiming, None]:
         """Yield the deltas of the reply, or of the rest of it if the call says what has been received already."""
         generation = call.generation
         in_thread = self._lane_of(sender)

@@ -51,6 +51,10 @@ def test_sixteen_streams_outlast_changes_of_the_models_a_rotated_key_and_sigterm
     args = write_file(kept, model(tiny, "changed"), model(tiny, "removed"))
     with launched(tmp_path, args, port, TEST_GATE=str(gate), **ADMIN) as (process, log):
         wait_until_ready(process, log)
+        (line,) = (line for line in log().splitlines() if line.startswith("  curl"))
+        assert (
+            '"choices"' in subprocess.run(line, shell=True, env=os.environ | {"KEY": "old-secret"}, **captured).stdout
+        )
         gate.touch()
         streams = [old.stream("kept" if seed < 12 else "changed", tokens(20, seed), 24) for seed in range(16)]
         for stream in streams:

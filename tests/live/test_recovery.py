@@ -10,7 +10,7 @@ from itertools import product
 import pytest
 
 from tests.support.cases import sampled
-from tests.support.client import completion, wait_for
+from tests.support.client import completion, wait_for, without_traffic
 from tests.support.models import tokens
 from tests.support.ray_cluster import is_running, kill_family
 
@@ -78,7 +78,8 @@ def test_killing_the_controller_under_load_fails_no_request_and_forgets_nothing(
     os.kill(before["controller"]["pid"], signal.SIGKILL)
     after = client.get("/v1/cluster")
     assert len({pid, before["controller"]["pid"], after["controller"]["pid"]}) == 3
-    assert (after["devices"], after["models"]) == (before["devices"], before["models"])
+    assert after["devices"] == before["devices"]
+    assert without_traffic(after["models"]) == without_traffic(before["models"])
     assert after["events"][:-1] == before["events"][-len(after["events"]) + 1 :]
 
 

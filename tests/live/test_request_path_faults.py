@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import oracle
 from tests.support.cases import sampled
-from tests.support.client import completion, steady_requests, wait_for
+from tests.support.client import completion, steady_requests, wait_for, without_traffic
 from tests.support.models import tokens
 from tests.support.ray_cluster import is_running, kill_family, ray_cluster
 from tests.support.signals import signalled
@@ -119,7 +119,8 @@ print(link._controller)
 """
     assert ray.job(script) == "None"
     after = client.get("/v1/cluster")
-    assert (after["controller"], after["models"]) == (before["controller"], before["models"])
+    assert after["controller"] == before["controller"]
+    assert without_traffic(after["models"]) == without_traffic(before["models"])
 
     script = """
 from cluster import versions

@@ -92,6 +92,11 @@ def completion(model, prompt, count, **options):
     return {"model": model, "prompt": prompt, "max_tokens": count} | greedy | options
 
 
+def without_traffic(models):
+    """Return the controller's part of the models in `/v1/cluster`. Their traffic changes as time passes."""
+    return [{field: value for field, value in model.items() if field != "traffic"} for model in models]
+
+
 def _body(response):
     assert response.status_code == 200, response.text
     return response.json()

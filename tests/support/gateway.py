@@ -1,6 +1,5 @@
 """The gateway alone, with a stand-in for its one model, which is named `m`."""
 
-import time
 from types import SimpleNamespace
 
 from cluster.config import parse
@@ -17,7 +16,7 @@ class Handle:
         self.generations = []
         choice = Choice(index=0, parts=[ReplyPart(PartKind.TEXT, "Hi")], ending=Ending.STOP)
         usage = Usage(prompt_tokens=1, completion_tokens=1)
-        self.items = [Delta(replica="g", first_token_at=time.time(), usage=usage, choices=[choice], last=True)]
+        self.items = [Delta(replica="g", usage=usage, choices=[choice], last=True)]
 
     async def connect(self, seconds):
         return True

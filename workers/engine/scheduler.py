@@ -127,7 +127,7 @@ class Scheduler:
         return outputs
 
     def preempt_newest(self) -> RequestState:
-        """Take the pages of the newest running request, and put it at the head of the queue."""
+        """Take the pages of the newest running request, and put it at the head of its tenant's queue."""
         state = next(reversed(self.running.values()))
         state.uncached = len(state.tokens) - len(state.nodes) * self.cache.page_size
         self._release(state)
