@@ -103,7 +103,7 @@ def test_api_keys_join_those_of_the_environment_and_stay_out_of_the_config(serve
 
 
 def test_the_example_request_takes_a_flags_key_from_a_private_file(serve, tmp_path):
-    option = server_keys.curl_option(serve("a/b --api-key secret").api_key, tmp_path)
+    option = server_keys.curl_option(serve("a/b --api-key secret").api_key, tmp_path, has_keys_file=False)
     (header,) = tmp_path.iterdir()
     assert shlex.split(option) == ["-H", f"@{header}"]
     assert (header.read_text(), header.stat().st_mode & 0o777) == ("Authorization: Bearer secret\n", 0o600)
