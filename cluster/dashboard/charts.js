@@ -1,6 +1,7 @@
-// A model's four figures, each with its recent history.
+// A model's figures, each with its recent history.
 
-import { el, number } from "./dom.js";
+import { el } from "./dom.js";
+import { number } from "./wording.js";
 
 const WIDTH = 240;
 const HEIGHT = 40;
@@ -8,7 +9,11 @@ const RECENT_BUCKETS = 12;
 
 const sum = (buckets, field) => buckets.reduce((total, bucket) => total + (bucket[field] ?? 0), 0);
 const ratio = (buckets, part, whole) => (sum(buckets, whole) ? sum(buckets, part) / sum(buckets, whole) : null);
-const duration = (ms) => (ms < 1000 ? `${number(ms)} ms` : `${(ms / 1000).toFixed(1)} s`);
+
+function duration(ms) {
+  if (ms >= 1000) return `${(ms / 1000).toFixed(1)} s`;
+  return `${ms < 10 ? ms.toFixed(1) : number(ms)} ms`;
+}
 
 export function charts(history, bucketSeconds, replicas) {
   const whole = history.slice(0, -1); // a rate over the bucket that is still filling would read too low
@@ -19,6 +24,7 @@ export function charts(history, bucketSeconds, replicas) {
   return [
     chart("Tokens/s", rates.at(-1), rates, number),
     chart("First token", ...ratios("first_token_ms", "requests"), duration),
+    chart("Per token", ...ratios("decode_ms", "decode_tokens"), duration),
     chart("Prefix hits", ...ratios("cached_tokens", "prompt_tokens"), (share) => `${number(100 * share)}%`, { top: 1 }),
     chart("Queue", sum(replicas, "waiting"), queue, number, { aside: `and ${sum(replicas, "running")} running` }),
   ];

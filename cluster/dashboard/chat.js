@@ -1,70 +1,151 @@
 // A small streaming chat. A model without a chat template continues the text instead.
+// The turns on screen are exactly those that the next request carries.
 
 import { events, request } from "./api.js";
-import { el, number, setText } from "./dom.js";
+import { el, setShown, setText } from "./dom.js";
+import { count, number } from "./wording.js";
 
-const MAX_TOKENS = 256;
+const MAX_TOKENS = 1024;
 
 const form = document.querySelector("#chat");
 const transcript = document.querySelector("#transcript");
-const { model, key, message } = form.elements;
-const send = form.querySelector("button");
+const notice = form.querySelector(".error");
+const { model, key, message, send, stop, restart } = form.elements;
 
-let chatting = new Set();
+const REMOVED = "This model has been removed. Choose another to start a new chat.";
+const WAIT = "Wait for the reply to end, or press Stop.";
+
+let models = new Map();
 let messages = [];
 let running = null;
 
 export function askForApiKey(needed) {
-  key.hidden = !needed;
+  setShown(key, needed, message);
 }
 
-export function showChatModels(models) {
-  chatting = new Set(models.filter((each) => each.chats).map((each) => each.name));
-  const names = models.map((each) => each.name);
-  if (JSON.stringify(names) !== JSON.stringify([...model.options].map((option) => option.value))) {
-    model.replaceChildren(...names.map((name) => new Option(name, name)));
+export function showChatModels(listed) {
+  models = new Map(listed.map((each) => [each.name, each]));
+  drawModels();
+}
+
+// The chosen model stays chosen. If it is removed, it stays listed for as long as its conversation is on screen.
+function drawModels() {
+  const chosen = model.value;
+  const options = [...models.keys()].map((name) => [name, name]);
+  const isRemoved = !models.has(chosen) && transcript.hasChildNodes();
+  if (isRemoved) options.push([`${chosen} (removed)`, chosen]);
+  if (JSON.stringify(options) !== JSON.stringify([...model.options].map((option) => [option.textContent, option.value]))) {
+    model.replaceChildren(...options.map(([text, name]) => new Option(text, name, false, name === chosen)));
   }
-  message.placeholder = chatting.has(model.value) ? "Say something" : "Text to continue";
+  if (isRemoved) setText(notice, REMOVED);
+  else withdraw(REMOVED);
+  message.placeholder = models.get(model.value)?.chats ? "Say something" : "Text to continue";
 }
 
-model.onchange = () => {
+function withdraw(text) {
+  if (notice.textContent === text) setText(notice, "");
+}
+
+function setRunning(controller) {
+  running = controller;
+  send.ariaDisabled = Boolean(running);
+  setShown(stop, Boolean(running), message);
+  withdraw(WAIT);
+}
+
+function newChat() {
   running?.abort();
+  setRunning(null);
   messages = [];
   transcript.replaceChildren();
+  setText(notice, "");
+  drawModels();
+}
+
+// Keeps the end of the transcript in view across `change`, unless the reader has scrolled away from it.
+function following(change) {
+  const wasAtEnd = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 2;
+  change();
+  if (wasAtEnd) transcript.scrollTop = transcript.scrollHeight;
+}
+
+model.onchange = newChat;
+stop.onclick = () => running.abort();
+restart.onclick = () => {
+  newChat();
+  message.focus();
 };
 
-form.onsubmit = async (event) => {
+form.onsubmit = (event) => {
   event.preventDefault();
-  if (running) return running.abort();
-  const content = message.value.trim();
-  if (!content) return;
-  message.value = "";
-  running = new AbortController();
-  setText(send, "Stop");
-  const [reply, note] = [el("p", "reply"), el("p", "hint", "waiting…")];
-  transcript.append(el("p", "question", content), reply, note);
-  try {
-    await answer(content, reply, note);
-  } catch (error) {
-    note.className = error.name === "AbortError" ? "hint" : "error";
-    setText(note, error.name === "AbortError" ? "stopped" : error.message);
-  }
-  transcript.scrollTop = transcript.scrollHeight;
-  running = null;
-  setText(send, "Send");
+  if (!message.value.trim() || !models.has(model.value)) return;
+  if (running) setText(notice, WAIT);
+  else takeTurn(message.value.trim());
 };
 
-async function answer(content, reply, note) {
-  const [conversation, question, chats] = [messages, { role: "user", content }, chatting.has(model.value)];
-  const body = { model: model.value, max_tokens: MAX_TOKENS, temperature: 0.7, stream: true, stream_options: { include_usage: true } };
-  Object.assign(body, chats ? { messages: [...conversation, question] } : { prompt: content });
+async function takeTurn(content) {
+  const controller = new AbortController();
+  const reasoning = el("p", "reasoning");
+  const reply = el("p", "reply");
+  const note = el("p", "hint", models.get(model.value).state === "ready" ? "waiting…" : "loading the model…");
+  const turn = el("div", "turn", el("p", "question", content), reasoning, reply, note);
+  message.value = "";
+  setText(notice, "");
+  setRunning(controller);
+  transcript.append(turn);
   transcript.scrollTop = transcript.scrollHeight;
-  const path = chats ? "v1/chat/completions" : "v1/completions";
-  for await (const { choices, usage } of events(await request(path, { body, key: key.value.trim(), signal: running.signal }))) {
-    if (choices.length) reply.append(chats ? choices[0].delta.content : choices[0].text);
-    const cached = usage?.prompt_tokens_details.cached_tokens;
-    setText(note, usage ? `${number(usage.completion_tokens)} tokens; ${number(cached)} of ${number(usage.prompt_tokens)} from cache` : "");
-    transcript.scrollTop = transcript.scrollHeight;
+  const failure = await stream(content, controller.signal, { reasoning, reply, note }).catch((error) => error);
+  if (running !== controller) return; // A new chat has begun.
+  setRunning(null);
+  const cause = failure && !controller.signal.aborted ? explain(failure) : "";
+  if (failure && !reply.textContent && !reasoning.textContent) {
+    turn.remove();
+    message.value = `${content} ${message.value}`.trim();
+    setText(notice, cause);
+    return;
   }
-  conversation.push(question, { role: "assistant", content: reply.textContent });
+  messages.push({ role: "user", content }, { role: "assistant", content: reply.textContent });
+  if (failure) following(() => markCut(note, cause ? `Cut short. ${cause}` : "Stopped."));
+}
+
+async function stream(content, signal, { reasoning, reply, note }) {
+  const { chats } = models.get(model.value);
+  const prompt = chats ? { messages: [...messages, { role: "user", content }] } : { prompt: content };
+  const body = { model: model.value, ...prompt, temperature: 0.7, stream: true, stream_options: { include_usage: true } };
+  const path = chats ? "v1/chat/completions" : "v1/completions";
+  const ask = (max_tokens) => request(path, { body: { ...body, max_tokens }, key: key.value.trim(), signal });
+  const response = await ask(MAX_TOKENS).catch((error) => {
+    if (error.code !== "context_length_exceeded") throw error;
+    return ask(null); // The reply may take what room the context has left.
+  });
+  let ending = null;
+  for await (const { choices, usage } of events(response)) {
+    following(() => {
+      for (const { delta, text, finish_reason } of choices) {
+        if (delta?.reasoning_content) reasoning.append(delta.reasoning_content);
+        if (delta?.content || text) reply.append(delta?.content ?? text);
+        ending = finish_reason ?? ending;
+      }
+      if (!usage) setText(note, "");
+      else if (ending === "length") markCut(note, `Cut short at the length limit. ${figures(usage)}`);
+      else setText(note, figures(usage));
+    });
+  }
+}
+
+function figures({ completion_tokens, prompt_tokens, prompt_tokens_details }) {
+  const cached = `${number(prompt_tokens_details.cached_tokens)} of ${number(prompt_tokens)} from cache`;
+  return `${count(completion_tokens, "token")}; ${cached}`;
+}
+
+function markCut(note, text) {
+  note.classList.add("cut");
+  setText(note, text);
+}
+
+function explain(error) {
+  if (error.status === 401) return key.value.trim() ? "The server does not accept this API key." : "Enter an API key.";
+  if (error.code !== "context_length_exceeded") return error.message;
+  const isConversation = messages.length > 0 && models.get(model.value)?.chats;
+  return `${error.message} ${isConversation ? "Press New chat to start again." : "Shorten the message."}`;
 }

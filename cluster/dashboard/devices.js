@@ -1,6 +1,7 @@
 // Each node is a grid with a column per device. A group is a bar across its block.
 
-import { bytes, coloured, el, styled } from "./dom.js";
+import { coloured, el, styled } from "./dom.js";
+import { bytes } from "./wording.js";
 
 let drawn;
 

@@ -1,4 +1,4 @@
-// Building elements and wording figures. Everything from the server goes in as a text node, never as markup.
+// Building elements. Everything from the server goes in as a text node, never as markup.
 
 export function el(tag, className, ...children) {
   const element = document.createElement(tag);
@@ -6,6 +6,8 @@ export function el(tag, className, ...children) {
   element.append(...children.filter((child) => child !== null && child !== false));
   return element;
 }
+
+export const fromTemplate = (selector) => document.querySelector(selector).content.firstElementChild.cloneNode(true);
 
 export function styled(element, properties) {
   for (const [name, value] of Object.entries(properties)) element.style.setProperty(name, value);
@@ -17,14 +19,31 @@ export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
 
-export const number = (value) => Math.round(value).toLocaleString("en-US");
-export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
-export const bytes = (value) => (value >= 2 ** 30 ? `${(value / 2 ** 30).toFixed(1)} GiB` : `${number(value / 2 ** 20)} MiB`);
+// Buttons are greyed out with `aria-disabled`, because a `disabled` one would drop the keyboard's focus.
+export const isGreyedOut = (button) => button.ariaDisabled === "true";
 
-export function ago(seconds) {
-  if (seconds < 2) return "just now";
-  const [unit, length] = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1]].find(([, length]) => seconds >= length);
-  return `${Math.floor(seconds / length)} ${unit} ago`;
+export function onPress(button, handler) {
+  button.onclick = () => {
+    if (!isGreyedOut(button)) handler();
+  };
+}
+
+// Shows or hides an element. If it has the focus when it goes, `heir` takes that.
+export function setShown(element, shown, heir) {
+  if (!shown && element.contains(document.activeElement)) heir.focus({ preventScroll: true });
+  element.hidden = !shown;
+}
+
+// Opens a new dialog, which is thrown away when it closes. So a late answer cannot land in a later one.
+export function openDialog(template, title) {
+  const dialog = fromTemplate(template);
+  setText(dialog.querySelector("h2"), title);
+  dialog.ariaLabel = title;
+  dialog.querySelector("[name=close]").onclick = () => dialog.close();
+  dialog.onclose = () => dialog.remove();
+  document.body.append(dialog);
+  dialog.showModal();
+  return dialog;
 }
 
 const HUES = [215, 160, 30, 285, 345, 190, 75, 250];
@@ -34,12 +53,4 @@ const hues = new Map();
 export function coloured(element, model) {
   if (!hues.has(model)) hues.set(model, HUES[hues.size % HUES.length]);
   return styled(element, { "--hue": hues.get(model) });
-}
-
-export function prefillReason(report) {
-  return {
-    swa_pool: `the window pool lowers it from ${number(report.requested_prefill_tokens)}`,
-    requested_and_swa_pool: "max_prefill_length, and all that the window pool allows",
-    requested_limit: report.prefill_may_grow ? "the default, which may grow" : "max_prefill_length",
-  }[report.prefill_limiting_reason];
 }

@@ -1,21 +1,25 @@
 // Polls the cluster and hands each answer to the page's parts.
 
-import { call, keys } from "./api.js";
+import "./add.js";
+import { call, keys, NoAnswer } from "./api.js";
 import { askForApiKey, showChatModels } from "./chat.js";
 import { showDevices } from "./devices.js";
-import { count, setText } from "./dom.js";
+import { setText } from "./dom.js";
 import { showEvents } from "./events.js";
-import { showModels } from "./models.js";
+import { showKeys } from "./keys.js";
+import { forgetUnanswered, showModels } from "./models.js";
+import { keepPolling } from "./poll.js";
+import { lock, refuseKey, unlock } from "./signin.js";
+import { count } from "./wording.js";
 
-const POLL_MS = 1500;
 const PATIENCE_MS = 10000;
 
-const signIn = document.querySelector("#sign-in");
+const pill = document.querySelector("#connection");
 
-function showConnection(text, kind) {
-  const pill = document.querySelector("#connection");
+function showConnection(text, kind, trouble = "") {
   setText(pill, text);
   pill.dataset.kind = kind;
+  setText(document.querySelector("#trouble"), trouble);
   document.querySelector("main").classList.toggle("stale", kind !== "ready");
 }
 
@@ -26,46 +30,37 @@ function show(data) {
   const { ready, configured } = data.gateways;
   const gateways = configured > 1 ? ` · ${ready} of ${count(configured, "gateway")} ready` : "";
   setText(document.querySelector("#summary"), `${loaded} of ${count(data.models.length, "model")} loaded · ${hardware}${gateways}`);
+  if (pill.dataset.kind !== "ready") forgetUnanswered();
   showModels(data);
   showDevices(data);
+  showKeys(data);
   showEvents(data);
   showChatModels(data.models);
-  document.querySelector("main").hidden = false;
 }
 
-function askForAdminKey(complaint) {
-  showConnection("locked", "unloaded");
-  document.querySelector("main").hidden = true;
-  signIn.hidden = false;
-  setText(signIn.querySelector(".error"), complaint);
-  signIn.elements.key.focus();
-  return new Promise((resolve) => {
-    signIn.onsubmit = (event) => {
-      event.preventDefault();
-      keys.admin = signIn.elements.key.value.trim();
-      signIn.reset();
-      signIn.hidden = true;
-      resolve();
-    };
-  });
-}
-
-let needs;
-for (;;) {
+async function poll() {
+  const options = { key: keys.admin, signal: AbortSignal.timeout(PATIENCE_MS) };
   try {
-    needs ??= await call("dashboard/access");
+    const needs = await call("dashboard/access", options); // A restart or a new configuration may change this.
     askForApiKey(needs.api_key);
-    if (needs.admin_key && !keys.admin) await askForAdminKey("");
-    if (!document.hidden) {
-      show(await call("dashboard/data", { signal: AbortSignal.timeout(PATIENCE_MS) }));
+    if (needs.admin_key && !options.key) {
+      lock();
+      showConnection("locked", "unloaded");
+    } else {
+      show(await call("dashboard/data", options));
+      unlock();
       showConnection("live", "ready");
     }
   } catch (error) {
     if (error.status === 401) {
-      await askForAdminKey("That is not the admin key.");
-      continue;
+      refuseKey(options.key);
+      showConnection("locked", "unloaded");
+    } else if (error instanceof NoAnswer) {
+      showConnection("offline", "failed", `${error.message} This page may be out of date, and keeps trying.`);
+    } else {
+      showConnection("not live", "failed", error.message);
     }
-    showConnection(error.status ? error.message : "no answer; retrying", "failed");
   }
-  await new Promise((resolve) => setTimeout(resolve, POLL_MS));
 }
+
+keepPolling(poll);

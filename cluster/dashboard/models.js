@@ -1,68 +1,137 @@
-// One card per model. Cards are made once and then updated, so that keyboard focus stays where it is.
+// One card per model. A card is made once and then updated, so that its focus, messages and dialog stay.
 
-import { call } from "./api.js";
+import { call, NoAnswer } from "./api.js";
 import { charts } from "./charts.js";
-import { ago, bytes, coloured, count, el, number, prefillReason, setText, styled } from "./dom.js";
-import { openRebuild } from "./rebuild.js";
+import { coloured, fromTemplate, onPress, setText } from "./dom.js";
+import { refresh } from "./poll.js";
+import { poolBars } from "./pools.js";
+import { RebuildDialog } from "./rebuild.js";
+import { RemovalDialog } from "./remove.js";
+import { ago, bytes, count, isRebuilding, number, period, prefillReason, rebuildNews, withUnits } from "./wording.js";
 
+// How long a card shows the outcome of an action.
+const NEWS_SECONDS = 60;
+
+const ACTIONS = {
+  load: { goal: "ready", pending: "Loading…", failure: "Could not load it." },
+  unload: { goal: "unloaded", pending: "Unloading…", failure: "Could not unload it." },
+};
+
+const list = document.querySelector("#models");
 const cards = new Map();
 
 export function showModels(data) {
-  const names = data.models.map((model) => model.name);
-  if (JSON.stringify(names) !== JSON.stringify([...cards.keys()])) {
-    cards.clear();
-    for (const name of names) cards.set(name, new Card(name));
-    document.querySelector("#models").replaceChildren(...[...cards.values()].map((card) => card.element));
+  const names = new Set(data.models.map((model) => model.name));
+  for (const [name, card] of cards) {
+    if (names.has(name)) continue;
+    cards.delete(name);
+    card.discard();
   }
-  for (const model of data.models) cards.get(model.name).show(model, data);
+  data.models.forEach((model, index) => {
+    if (!cards.has(model.name)) cards.set(model.name, new Card(model.name));
+    const card = cards.get(model.name);
+    if (list.children[index] !== card.element) list.insertBefore(card.element, list.children[index] ?? null);
+    card.show(model, data);
+  });
+}
+
+export const focusCard = (name) => cards.get(name)?.element.focus();
+
+// For when the server is back. The cards then show what came of the calls that it did not answer.
+export function forgetUnanswered() {
+  for (const card of cards.values()) if (card.problem?.error instanceof NoAnswer) card.problem = null;
 }
 
 class Card {
+  pending = null; // the load or unload that awaits its answer
+  problem = null; // the last action that failed
+  dialog = null;
+
   constructor(name) {
-    this.element = coloured(document.querySelector("#model").content.firstElementChild.cloneNode(true), name);
-    this.element.setAttribute("aria-label", name);
-    this.refusal = "";
+    this.element = coloured(fromTemplate("#model"), name);
+    this.element.ariaLabel = name;
     setText(this.part("h3"), name);
-    for (const button of this.element.querySelectorAll("button")) button.onclick = () => this.act(button);
+    for (const button of this.element.querySelectorAll("button")) button.ariaDescribedByElements = [this.part(".standing")];
+    for (const action of Object.keys(ACTIONS)) onPress(this.button(action), () => this.ask(action));
+    const complain = (problem) => this.complain(problem);
+    onPress(this.button("rebuild"), () => (this.dialog = new RebuildDialog(this.model, complain)));
+    onPress(this.button("remove"), () => (this.dialog = new RemovalDialog(this.model, complain)));
   }
 
   part(selector) {
     return this.element.querySelector(selector);
   }
 
-  async act(button) {
-    if (button.ariaDisabled === "true") return;
-    if (button.dataset.action === "rebuild") return openRebuild(this.model.cache);
-    this.refusal = "";
-    button.ariaBusy = "true";
-    await call(`v1/models/${button.dataset.action}`, { body: { model: this.model.name } }).catch((error) => {
-      this.refusal = error.message;
-    });
-    button.ariaBusy = "false";
+  button(action) {
+    return this.part(`[data-action=${action}]`);
+  }
+
+  async ask(action) {
+    const asked = { ...ACTIONS[action] };
+    this.pending = asked;
+    this.problem = null;
+    this.showMessages();
+    try {
+      await call(`v1/models/${action}`, { body: { model: this.model.name } });
+      await refresh();
+    } catch (error) {
+      if (this.pending === asked) this.complain({ text: `${asked.failure} ${error.message}`, error, goal: asked.goal });
+    }
+    if (this.pending === asked) this.pending = null;
+    this.showMessages();
+  }
+
+  // Shows a failure until it is old, or until the model is in the state `goal` after all.
+  complain({ text, error, goal }) {
+    this.problem = { text, error, goal, until: Date.now() + 1000 * NEWS_SECONDS };
+    this.showMessages();
+    refresh();
+  }
+
+  discard() {
+    this.dialog?.modelIsGone();
+    const heir = document.querySelector("#add-model");
+    if (this.dialog?.element.open) this.dialog.element.addEventListener("close", () => heir.focus());
+    if (this.element.contains(document.activeElement)) heir.focus({ preventScroll: true });
+    this.element.remove();
   }
 
   show(model, { time, history, bucket_seconds }) {
     this.model = model;
+    this.time = time;
     const { cache } = model;
-    const state = ["deferred", "rebuilding"].includes(cache.state) ? cache.state : model.state;
+    const state = isRebuilding(cache) ? cache.state : model.state;
     const present = ["ready", "loading"].includes(model.state);
     setText(this.part(".state"), state);
     this.part(".state").dataset.kind = state;
-    // Unlike a disabled button, one that only says so keeps the focus.
-    this.part("[data-action=load]").ariaDisabled = present;
-    this.part("[data-action=unload]").ariaDisabled = !present || model.pinned;
-    this.part("[data-action=rebuild]").ariaDisabled = !cache.geometry;
+    this.button("load").ariaDisabled = present;
+    this.button("unload").ariaDisabled = !present || model.pinned;
+    this.button("rebuild").ariaDisabled = !cache.geometry;
     setText(this.part(".facts"), facts(model, time).filter(Boolean).join(" · "));
-    setText(this.part(".error"), model.error ?? this.refusal);
+    setText(this.part(".standing"), standing(model).filter(Boolean).join(" "));
+    setText(this.part(".shortfall"), shortfall(model));
+    this.part(".added").hidden = !model.added;
+    if (this.problem && (this.problem.goal === model.state || Date.now() > this.problem.until)) this.problem = null;
+    this.showMessages();
     this.showProgress(model.progress);
     const own = history[model.name] ?? [];
     const shown = cache.replicas.length > 0 || own.some((bucket) => bucket.requests);
     this.part(".charts").replaceChildren(...(shown ? charts(own, bucket_seconds, cache.replicas) : []));
-    const onDevices = cache.replicas.flatMap((replica) => pools(replica, cache.replicas.length > 1));
-    const onHosts = cache.host_cache?.tiers.map((tier) => hostTier(tier, cache.host_cache.bytes)) ?? [];
-    this.part(".pools").replaceChildren(...onDevices, ...onHosts);
+    this.part(".pools").replaceChildren(...poolBars(cache));
     const limit = cache.replicas.length > 0 && `Prefill limit ${number(cache.effective_prefill_tokens)} tokens: ${prefillReason(cache)}.`;
     setText(this.part(".prefill"), limit || "");
+    this.dialog?.follow?.(cache);
+  }
+
+  showMessages() {
+    const { cache, error, progress, state } = this.model;
+    const rebuild = cache.last_rebuild;
+    const isNews = rebuild && (!rebuild.status || this.time < rebuild.ended_at + NEWS_SECONDS);
+    const pending = this.pending && this.pending.goal !== state && !progress && this.pending.pending;
+    setText(this.part(".news"), pending || (isNews ? rebuildNews(cache) : ""));
+    const problem = this.problem?.text ?? "";
+    const causes = error && problem.includes(error) ? [error] : [problem, error];
+    setText(this.part(".error"), withUnits(causes.filter(Boolean).join("\n")));
   }
 
   showProgress(progress) {
@@ -78,10 +147,27 @@ class Card {
   }
 }
 
-function facts({ pinned, last_used, configured_replicas, cache }, time) {
+// Says why the model is not loaded, and why any of its buttons is greyed out.
+function standing({ state, pinned, why_unloaded, cache }) {
+  const why = why_unloaded ? `: ${why_unloaded}` : "";
   return [
-    pinned && "pinned",
+    state === "draining" && `It is being unloaded${why}.`,
+    state === "unloaded" && `It is not loaded${why}. A request will load it.`,
+    state === "failed" && "It is not loaded.",
+    pinned && "It is pinned, so it cannot be unloaded.",
+    !cache.geometry && "It cannot be rebuilt until its files are read and a device has room for it.",
+  ];
+}
+
+function shortfall({ shortfall, error, configured_replicas }) {
+  if (!shortfall || (error && shortfall.includes(error))) return "";
+  return `It ${configured_replicas > 1 ? "is short of replicas" : "has no replica"}: ${withUnits(shortfall)}.`;
+}
+
+function facts({ last_used, idle_timeout, configured_replicas, cache }, time) {
+  return [
     last_used ? `used ${ago(time - last_used)}` : "never used",
+    idle_timeout && `unloads after ${period(idle_timeout)} idle`,
     configured_replicas > 1 && `${cache.replicas.length} of ${count(configured_replicas, "replica")}`,
     cache.weight_formats && `${bytes(cache.weight_bytes)} of weights in ${cache.weight_formats.join(", ")}`,
     cache.geometry && `${bytes(cache.geometry.bytes)} of cache in ${cache.kv_cache_dtype}`,
@@ -95,25 +181,4 @@ function facts({ pinned, last_used, configured_replicas, cache }, time) {
 function lastLoad(replicas) {
   const { load_seconds, weight_cache } = replicas.toSorted((a, b) => b.load_seconds - a.load_seconds)[0];
   return `loaded in ${load_seconds.toFixed(1)} s${weight_cache === "off" ? "" : ` (weight cache ${weight_cache})`}`;
-}
-
-function pools(replica, named) {
-  const rows = Object.entries({ full: "Full pool", swa: "Window pool" }).map(([key, title]) => {
-    const tokens = ["locked", "cached", "free"].map((state) => [state, replica[key][state] * replica.geometry.page_size]);
-    if (tokens.every(([, amount]) => !amount)) return null;
-    const bar = el("div", "meter", ...tokens.map(([state, amount]) => styled(el("i", state), { "flex-grow": amount })));
-    const legend = tokens.map(([state, amount]) => el("span", "", el("i", state), `${number(amount)} ${state}`));
-    return el("div", "pool", el("span", "", title), bar, el("span", "legend", ...legend));
-  });
-  const heading = [named && replica.id, replica.waits_for && `The rebuild waits: ${replica.waits_for}.`].filter(Boolean);
-  return [heading.length > 0 && el("p", "hint", heading.join(" · ")), ...rows].filter(Boolean);
-}
-
-function hostTier(tier, size) {
-  const parts = Object.entries({ cached: tier.used_bytes, free: size - tier.used_bytes });
-  const bar = el("div", "meter", ...parts.map(([state, amount]) => styled(el("i", state), { "flex-grow": amount })));
-  const held = el("span", "", el("i", "cached"), `${number(tier.num_tokens)} cached`);
-  const legend = el("span", "legend", held, el("span", "", `${bytes(tier.used_bytes)} of ${bytes(size)}`));
-  bar.title = `On node ${tier.node.slice(0, 8)}`;
-  return el("div", "pool", el("span", "", "Host tier"), bar, legend);
 }

@@ -1,86 +1,165 @@
 // The rebuild form. Only what has been previewed by a dry run can be applied, and only at the revision previewed.
 
-import { call } from "./api.js";
-import { bytes, el, number, prefillReason, setText } from "./dom.js";
+import { call, NoAnswer } from "./api.js";
+import { el, isGreyedOut, onPress, openDialog, setShown, setText } from "./dom.js";
+import { refresh } from "./poll.js";
+import { aboutRebuild, bytes, number, prefillReason, rebuildNews, sentence } from "./wording.js";
 
-const dialog = document.querySelector("#rebuild");
-const form = dialog.querySelector("form");
-const { apply, cancel, close, preview, mode } = form.elements;
-const sizes = [...form.querySelectorAll("input")];
+const STALE = "The model has been rebuilt since this preview. Preview again.";
 
-let model;
-let previewed = null;
-let edits = 0; // a preview that returns after an edit is of other values
+// One opening of the form, for one model. A failure that comes after it has closed goes to `complain`.
+export class RebuildDialog {
+  previewed = null; // the request that Apply sends
+  edits = 0; // a preview that returns after an edit is of other values
+  isApplying = false;
+  isUnderWay = false; // by the server's reports, whoever asked for it
+  isGone = false;
+  news = "";
+  failure = null;
 
-export function openRebuild(cache) {
-  model = cache.model;
-  form.reset();
-  setText(dialog.querySelector("h2"), `Rebuild ${model}`);
-  const now = { ...cache.geometry, max_prefill_length: cache.requested_prefill_tokens };
-  for (const input of sizes) input.placeholder = `now ${now[input.name].toLocaleString("en-US")}`;
-  for (const label of form.querySelectorAll("[data-window]")) label.hidden = !cache.geometry.num_swa_pages;
-  cancel.hidden = !["deferred", "rebuilding"].includes(cache.state);
-  showPlan(null);
-  dialog.showModal();
-}
+  constructor({ name, cache }, complain) {
+    this.name = name;
+    this.complain = complain;
+    this.element = openDialog("#rebuild", `Rebuild ${name}`);
+    const form = this.element.querySelector("form");
+    this.controls = form.elements;
+    this.sizes = [...form.querySelectorAll("input")];
+    for (const label of form.querySelectorAll("[data-window]")) label.hidden = !cache.geometry.num_swa_pages;
+    this.pageSize = cache.geometry.page_size;
+    this.lastEnded = cache.last_rebuild?.status ? cache.last_rebuild.started_at : 0;
+    form.oninput = () => this.startOver();
+    form.onsubmit = (event) => {
+      event.preventDefault();
+      if (!isGreyedOut(this.controls.preview)) this.attempt(() => this.preview());
+    };
+    onPress(this.controls.apply, () => this.attempt(() => this.apply()));
+    onPress(this.controls.cancel, () => this.attempt(() => this.rollBack()));
+    this.follow(cache);
+  }
 
-function showPlan(reply, body = null) {
-  previewed = body;
-  edits += 1;
-  apply.disabled = !body;
-  setText(dialog.querySelector(".error"), "");
-  dialog.querySelector(".plan").replaceChildren(...(reply ? plan(reply) : []));
+  // Takes in a cache report, from a poll or a reply. A poll may still tell of a rebuild that a reply has ended.
+  follow(cache) {
+    if (cache.geometry) {
+      const now = { ...cache.geometry, max_prefill_length: cache.requested_prefill_tokens };
+      for (const input of this.sizes) input.placeholder = `now ${now[input.name].toLocaleString("en-US")}`;
+    }
+    const rebuild = cache.last_rebuild;
+    if (rebuild?.started_at > this.lastEnded) {
+      if (this.isUnderWay && rebuild.status) this.startOver();
+      if (rebuild.status) this.lastEnded = rebuild.started_at;
+      if (this.failure instanceof NoAnswer) this.failure = null;
+      this.isUnderWay = !rebuild.status;
+      this.news = rebuildNews(cache);
+    } else if (this.isUnderWay) {
+      this.isUnderWay = false; // The server has restarted, or the model's keys have changed.
+      this.startOver();
+    }
+    this.draw();
+  }
+
+  modelIsGone() {
+    this.isGone = true;
+    this.isUnderWay = false;
+    this.startOver();
+  }
+
+  startOver() {
+    this.previewed = null;
+    this.edits += 1;
+    this.failure = null;
+    if (!this.isUnderWay) this.news = "";
+    this.element.querySelector(".plan").replaceChildren();
+    this.draw();
+  }
+
+  draw() {
+    const { preview, apply, cancel } = this.controls;
+    const isBusy = this.isApplying || this.isUnderWay;
+    preview.ariaDisabled = isBusy || this.isGone;
+    apply.ariaDisabled = isBusy || !this.previewed;
+    setShown(cancel, this.isUnderWay, preview);
+    const news = this.news || (this.isApplying ? "Applying…" : "");
+    const aside = this.isUnderWay ? " It goes on if you close this." : "";
+    setText(this.element.querySelector(".news"), this.isGone ? "" : news + aside);
+    setText(this.element.querySelector(".error"), this.isGone ? "This model has been removed." : this.explain(this.failure));
+  }
+
+  explain(error) {
+    if (!error) return "";
+    return error.code === "stale" ? STALE : sentence(aboutRebuild(error.message, this.pageSize));
+  }
+
+  async attempt(work) {
+    try {
+      await work();
+    } catch (error) {
+      this.startOver();
+      this.failure = error;
+      if (!this.element.open) this.complain({ text: `Could not rebuild it. ${this.explain(error)}`, error });
+    }
+    this.draw();
+    refresh();
+  }
+
+  async preview() {
+    this.startOver();
+    const given = this.sizes.filter((input) => input.value !== "").map((input) => [input.name, input.valueAsNumber]);
+    if (!given.length) throw new Error("Enter at least one new size.");
+    const body = { model: this.name, mode: this.controls.mode.value, ...Object.fromEntries(given) };
+    const asked = this.edits;
+    try {
+      const reply = await call("v1/cache/rebuild", { body: { ...body, dry_run: true } });
+      if (asked !== this.edits) return;
+      this.previewed = { ...body, if_revision: reply.revision };
+      this.element.querySelector(".plan").replaceChildren(...plan(reply));
+    } catch (error) {
+      if (asked === this.edits && this.element.open) throw error;
+    }
+  }
+
+  async apply() {
+    this.isApplying = true;
+    this.news = "";
+    this.draw();
+    try {
+      const applied = call("v1/cache/rebuild", { body: this.previewed });
+      refresh();
+      await applied;
+      this.element.close();
+    } catch (error) {
+      if (!["rolled_back", "timeout"].includes(error.code) || !error.reply.last_rebuild) throw error;
+      this.follow(error.reply);
+    } finally {
+      this.isApplying = false;
+    }
+  }
+
+  async rollBack() {
+    try {
+      this.follow(await call("v1/cache/rebuild/cancel", { body: { model: this.name } }));
+    } catch (error) {
+      if (error.code !== "no_rebuild") throw error; // It has just ended, and the next poll says how.
+    }
+  }
 }
 
 function plan(reply) {
-  const rows = {
-    "Full pool": (report) => number(report.geometry.num_tokens),
-    "Window pool": (report) => number(report.geometry.swa_num_tokens),
-    "Memory": (report) => bytes(report.geometry.bytes),
-    "Prefill limit": (report) => number(report.effective_prefill_tokens),
-  };
-  const cells = Object.entries(rows).map(([title, read]) => {
+  const hasWindow = reply.plan.geometry.num_swa_pages > 0;
+  const rows = [
+    ["Full pool", (report) => number(report.geometry.num_tokens)],
+    hasWindow && ["Window pool", (report) => number(report.geometry.swa_num_tokens)],
+    ["Memory", (report) => bytes(report.geometry.bytes)],
+    ["Prefill limit", (report) => number(report.effective_prefill_tokens)],
+  ];
+  const cells = rows.filter(Boolean).map(([title, read]) => {
     const changed = read(reply) !== read(reply.plan);
     return el("tr", "", el("th", "", title), el("td", "", read(reply)), el("td", changed ? "changed" : "", read(reply.plan)));
   });
   const { full, swa } = reply.plan.evicted_tokens;
-  const loss = full + swa ? `Evicts ${number(full)} full and ${number(swa)} window tokens.` : "Everything cached is kept.";
+  const evicted = hasWindow ? `${number(full)} full and ${number(swa)} window` : `${number(full)} cached`;
+  const loss = full + swa ? `Evicts ${evicted} tokens.` : "Everything cached is kept.";
   return [
     el("table", "", el("tr", "", el("td"), el("th", "", "Now"), el("th", "", "After")), ...cells),
     el("p", "hint", `${loss} Prefill limit: ${prefillReason(reply.plan)}.`),
   ];
 }
-
-async function attempt(button, work) {
-  button.ariaBusy = "true";
-  await work().catch((error) => {
-    showPlan(null);
-    setText(dialog.querySelector(".error"), error.message);
-  });
-  button.ariaBusy = "false";
-}
-
-form.oninput = () => showPlan(null);
-close.onclick = () => dialog.close();
-
-form.onsubmit = (event) => {
-  event.preventDefault();
-  const given = sizes.filter((input) => input.value !== "").map((input) => [input.name, input.valueAsNumber]);
-  const body = { model, mode: mode.value, ...Object.fromEntries(given) };
-  attempt(preview, async () => {
-    const asked = edits;
-    const reply = await call("v1/cache/rebuild", { body: { ...body, dry_run: true } });
-    if (asked === edits) showPlan(reply, { ...body, if_revision: reply.revision });
-  });
-};
-
-apply.onclick = () =>
-  attempt(apply, async () => {
-    const body = previewed;
-    apply.disabled = true;
-    cancel.hidden = false;
-    await call("v1/cache/rebuild", { body }).finally(() => (cancel.hidden = true));
-    if (model === body.model) dialog.close();
-  });
-
-cancel.onclick = () => attempt(cancel, () => call("v1/cache/rebuild/cancel", { body: { model } }));
