@@ -37,7 +37,7 @@ function showProgress({ checking = "", error = "" }) {
   setText(dialog.querySelector(".news"), checking);
   setText(dialog.querySelector(".error"), error);
   whileClosed.className = error ? "error" : "news";
-  setText(whileClosed, dialog.open ? "" : checking || (error && `The model was not added. ${error}`));
+  setText(whileClosed, dialog.open ? "" : checking || (error && `Could not add the model. ${error}`));
 }
 
 document.querySelector("#add-model").onclick = () => {

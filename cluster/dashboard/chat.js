@@ -1,11 +1,12 @@
-// A small streaming chat. A model without a chat template continues the text instead.
-// The turns on screen are exactly those that the next request carries.
+// A small streaming chat, in which the turns on screen are exactly those that the next request carries.
+// A model without a chat template continues each text by itself instead.
 
 import { events, request } from "./api.js";
 import { el, setShown, setText } from "./dom.js";
 import { count, number } from "./wording.js";
 
 const MAX_TOKENS = 1024;
+const FILL_THE_CONTEXT = -1;
 
 const form = document.querySelector("#chat");
 const transcript = document.querySelector("#transcript");
@@ -116,7 +117,7 @@ async function stream(content, signal, { reasoning, reply, note }) {
   const ask = (max_tokens) => request(path, { body: { ...body, max_tokens }, key: key.value.trim(), signal });
   const response = await ask(MAX_TOKENS).catch((error) => {
     if (error.code !== "context_length_exceeded") throw error;
-    return ask(null); // The reply may take what room the context has left.
+    return ask(FILL_THE_CONTEXT);
   });
   let ending = null;
   for await (const { choices, usage } of events(response)) {

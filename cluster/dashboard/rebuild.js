@@ -1,6 +1,6 @@
 // The rebuild form. Only what has been previewed by a dry run can be applied, and only at the revision previewed.
 
-import { call, NoAnswer } from "./api.js";
+import { call } from "./api.js";
 import { el, isGreyedOut, onPress, openDialog, setShown, setText } from "./dom.js";
 import { refresh } from "./poll.js";
 import { aboutRebuild, bytes, number, prefillReason, rebuildNews, sentence } from "./wording.js";
@@ -45,9 +45,9 @@ export class RebuildDialog {
     }
     const rebuild = cache.last_rebuild;
     if (rebuild?.started_at > this.lastEnded) {
-      if (this.isUnderWay && rebuild.status) this.startOver();
+      if (this.isUnderWay && rebuild.status) this.dropPreview();
       if (rebuild.status) this.lastEnded = rebuild.started_at;
-      if (this.failure instanceof NoAnswer) this.failure = null;
+      if (this.failure?.code !== "stale") this.failure = null;
       this.isUnderWay = !rebuild.status;
       this.news = rebuildNews(cache);
     } else if (this.isUnderWay) {
@@ -63,12 +63,16 @@ export class RebuildDialog {
     this.startOver();
   }
 
-  startOver() {
+  dropPreview() {
     this.previewed = null;
     this.edits += 1;
+    this.element.querySelector(".plan").replaceChildren();
+  }
+
+  startOver() {
+    this.dropPreview();
     this.failure = null;
     if (!this.isUnderWay) this.news = "";
-    this.element.querySelector(".plan").replaceChildren();
     this.draw();
   }
 
@@ -127,7 +131,8 @@ export class RebuildDialog {
       await applied;
       this.element.close();
     } catch (error) {
-      if (!["rolled_back", "timeout"].includes(error.code) || !error.reply.last_rebuild) throw error;
+      const wasRolledBack = error.reply?.last_rebuild?.error === error.message;
+      if (!wasRolledBack) throw error;
       this.follow(error.reply);
     } finally {
       this.isApplying = false;

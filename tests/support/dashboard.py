@@ -3,6 +3,7 @@
 import re
 import shutil
 from contextlib import contextmanager
+from urllib.parse import quote
 
 from playwright.sync_api import expect, sync_playwright
 
@@ -12,7 +13,7 @@ BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 QUIET += ["--no-first-run", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
-HYBRID, CHAT = '<img src=x onerror="alert(1)"> \\ [red]hybrid', "chat"
+HYBRID, CHAT, PINNED = '<img src=x onerror="alert(1)"> \\ [red]hybrid', "chat", "pinned"
 
 expect.set_options(timeout=1000 * PATIENCE)
 
@@ -26,18 +27,88 @@ def crowded(tiny, cpu_devices=1, beside=()):
 
 
 @contextmanager
-def opened(url, **options):
-    """The page, which must raise no error and fetch nothing from elsewhere."""
+def chromium():
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=BROWSER, args=QUIET)
-        page, problems = browser.new_page(**options), []
+        yield playwright.chromium.launch(executable_path=BROWSER, args=QUIET)
+
+
+@contextmanager
+def tab(browser, url, calls_may_fail=False, **options):
+    """The page, which must raise no error and fetch nothing from elsewhere."""
+
+    def note(message):
+        if message.type == "error" and not (calls_may_fail and message.text.startswith("Failed to load resource")):
+            problems.append(message.text)
+
+    with browser.new_context(**options) as context:
+        page, problems = context.new_page(), []
         page.set_default_timeout(1000 * PATIENCE)
-        page.on("console", lambda message: problems.append(message.text) if message.type == "error" else None)
+        page.on("console", note)
         page.on("pageerror", lambda error: problems.append(error))
         page.on("request", lambda request: None if request.url.startswith(url) else problems.append(request.url))
         page.goto(f"{url}/dashboard")
         yield page
         assert not problems
+
+
+@contextmanager
+def opened(url, **options):
+    with chromium() as browser, tab(browser, url, **options) as page:
+        yield page
+
+
+def card_of(page, name):
+    return page.get_by_role("article", name=name, exact=True)
+
+
+def button(within, name):
+    return within.get_by_role("button", name=name, exact=True)
+
+
+def poll_now(page):
+    """Spare a test the wait for the page's next poll. The page polls when its tab comes back into view."""
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+
+
+@contextmanager
+def holding_calls(page, pattern):
+    """Keep the page's calls to matching URLs from the server until the block ends."""
+    held = []
+    page.route(pattern, lambda route: held.append(route))
+    yield
+    page.evaluate("0")  # The browser's news of a call arrives before this answer.
+    for route in held:
+        route.continue_()
+    page.unroute(pattern)
+
+
+def remove(client, name):
+    client.http.delete(f"/v1/models/{quote(name, safe='')}").raise_for_status()
+
+
+class ChatPanel:
+    """The chat with a tiny model. Its requests are steered, so that each reply is a run of "!" without an end."""
+
+    def __init__(self, page, model):
+        self.steering = {"logit_bias": {"1": 100}}
+        self.message = page.get_by_label("Message")
+        self.log = page.get_by_role("log")
+        self.replies = self.log.locator(".reply")
+        self.notice = page.locator("#chat > .error")
+        self._bodies = []
+        page.route("**/v1/chat/completions", self._steer)
+        page.get_by_label("Model to talk to").select_option(model)
+
+    def say(self, text):
+        self.message.fill(text)
+        self.message.press("Enter")
+
+    def last_sent(self):
+        return [message["content"] for message in self._bodies[-1]["messages"]]
+
+    def _steer(self, route):
+        self._bodies.append(route.request.post_data_json)
+        route.continue_(post_data=self._bodies[-1] | self.steering)
 
 
 def operate(url, admin_key=None, api_key=None):

@@ -1,0 +1,53 @@
+"""What a model's card says, and the table of API keys."""
+
+import re
+
+from playwright.sync_api import expect
+
+from tests.support.dashboard import CHAT, HYBRID, PINNED, button, card_of, holding_calls, poll_now
+
+
+def test_a_card_says_why_its_model_was_evicted(page, client):
+    client.load(HYBRID, CHAT)
+    poll_now(page)
+    expect(card_of(page, HYBRID).get_by_text(f"it was evicted to make room for '{CHAT}'")).to_be_visible()
+
+
+def test_a_card_says_why_unload_is_greyed_out(page, client):
+    client.unload(HYBRID)
+    poll_now(page)
+    for name, reason in ((PINNED, "It is pinned, so it cannot be unloaded"), (HYBRID, "It is not loaded")):
+        expect(button(card_of(page, name), "Unload")).to_be_disabled()
+        expect(card_of(page, name).get_by_text(reason)).to_be_visible()
+
+
+def test_a_card_says_why_it_has_fewer_replicas_than_asked(page, client):
+    expect(card_of(page, PINNED)).to_contain_text("1 of 2 replicas")
+    expect(card_of(page, PINNED)).to_contain_text(client.model(PINNED)["shortfall"])
+
+
+def test_a_card_says_that_a_call_is_under_way_before_the_server_answers(page, client):
+    client.load(CHAT)
+    poll_now(page)
+    card = card_of(page, CHAT)
+    with holding_calls(page, "**/v1/models/unload"):
+        button(card, "Unload").click()
+        expect(card.get_by_role("status")).to_have_text("Unloading…")
+    expect(card).to_contain_text("It is not loaded: an operator unloaded it")
+    expect(card).not_to_contain_text("Unloading…")
+
+
+def test_the_keys_and_the_time_per_token_are_shown_where_the_data_has_them(page):
+    def with_figures(route):
+        data = route.fetch().json()
+        data["keys"] = [{"name": HYBRID, "requests": 3, "prompt_tokens": 4000, "generated_tokens": 50, "refused": 1}]
+        data["history"][PINNED] = [{"decode_ms": 600, "decode_tokens": 50}] * 60
+        route.fulfill(json=data)
+
+    table = page.get_by_role("region", name="API keys")
+    expect(table).to_be_hidden()
+    page.route("**/dashboard/data", with_figures)
+    poll_now(page)
+    expect(table.locator("tbody tr > *")).to_have_text([HYBRID, "3", "4,000", "50", "1"])
+    expect(card_of(page, PINNED).get_by_role("figure", name="Per token")).to_have_text(re.compile(r"ms12 ms$"))
+    page.unroute_all(behavior="wait")
