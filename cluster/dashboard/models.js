@@ -7,7 +7,7 @@ import { refresh } from "./poll.js";
 import { poolBars } from "./pools.js";
 import { RebuildDialog } from "./rebuild.js";
 import { RemovalDialog } from "./remove.js";
-import { ago, bytes, count, isRebuilding, number, period, prefillReason, rebuildNews, withUnits } from "./wording.js";
+import { ago, bytes, count, isRebuilding, number, period, prefillReason, rebuildNews, sentence, withUnits } from "./wording.js";
 
 // How long a card shows the outcome of an action.
 const NEWS_SECONDS = 60;
@@ -124,13 +124,14 @@ class Card {
   }
 
   showMessages() {
-    const { cache, error, progress, state } = this.model;
+    const { cache, error, progress, shortfall, state } = this.model;
     const rebuild = cache.last_rebuild;
     const isNews = rebuild && (!rebuild.status || this.time < rebuild.ended_at + NEWS_SECONDS);
     const pending = this.pending && this.pending.goal !== state && !progress && this.pending.pending;
     setText(this.part(".news"), pending || (isNews ? rebuildNews(cache) : ""));
-    const problem = this.problem?.text ?? "";
-    const causes = error && problem.includes(error) ? [error] : [problem, error];
+    // The model's own error is often quoted by the refusal of a load, and by the shortfall. It is said once.
+    const quotesIt = (text) => error && text?.includes(error);
+    const causes = [!quotesIt(this.problem?.text) && this.problem?.text, !quotesIt(shortfall) && error];
     setText(this.part(".error"), withUnits(causes.filter(Boolean).join("\n")));
   }
 
@@ -159,9 +160,8 @@ function standing({ state, pinned, why_unloaded, cache }) {
   ];
 }
 
-function shortfall({ shortfall, error, configured_replicas }) {
-  if (!shortfall || (error && shortfall.includes(error))) return "";
-  return `It ${configured_replicas > 1 ? "is short of replicas" : "has no replica"}: ${withUnits(shortfall)}.`;
+function shortfall({ shortfall, cache }) {
+  return shortfall ? sentence(`It ${cache.replicas.length ? "is short of replicas" : "has no replica"}: ${withUnits(shortfall)}`) : "";
 }
 
 function facts({ last_used, idle_timeout, configured_replicas, cache }, time) {

@@ -18,7 +18,7 @@ def args(tiny):
     """One device, with room for a pinned model and one of two others. The pinned one asks for a second replica."""
     pinned = {"name": PINNED, "model": str(tiny("gemma3")), "pinned": True, "replicas": 2}
     pinned |= {"max_model_len": 512, "num_tokens": 4096, "max_running_requests": 4}
-    return dashboard.crowded(tiny, beside=[pinned]) | {"cpu_device_memory": "120MiB"}
+    return dashboard.crowded(tiny, beside=[pinned])
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ def test_a_card_says_why_unload_is_greyed_out(page, client):
 
 def test_a_card_says_why_it_has_fewer_replicas_than_asked(page, client):
     expect(card_of(page, PINNED)).to_contain_text("1 of 2 replicas")
-    expect(card_of(page, PINNED)).to_contain_text(client.model(PINNED)["shortfall"])
+    expect(card_of(page, PINNED)).to_contain_text(f"It is short of replicas: {client.model(PINNED)['shortfall']}.")
 
 
 def test_a_card_says_that_a_call_is_under_way_before_the_server_answers(page, client):
