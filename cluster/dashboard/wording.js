@@ -26,7 +26,7 @@ export function period(seconds) {
 export function prefillReason(report) {
   return {
     swa_pool: `the window pool lowers it from ${number(report.requested_prefill_tokens)}`,
-    requested_and_swa_pool: "as set, and all that the window pool allows",
+    requested_and_swa_pool: "all that the window pool allows",
     requested_limit: report.prefill_may_grow ? "the default, which may grow" : "as set",
   }[report.prefill_limiting_reason];
 }
