@@ -5,7 +5,8 @@ import { events, request } from "./api.js";
 import { el, setShown, setText } from "./dom.js";
 import { count, number } from "./wording.js";
 
-const MAX_TOKENS = 1024;
+const MAX_REPLY_TOKENS = 1024;
+const MAX_CONTINUATION_TOKENS = 256; // A model without a chat template seldom stops by itself.
 const FILL_THE_CONTEXT = -1;
 
 const form = document.querySelector("#chat");
@@ -115,7 +116,7 @@ async function stream(content, signal, { reasoning, reply, note }) {
   const body = { model: model.value, ...prompt, temperature: 0.7, stream: true, stream_options: { include_usage: true } };
   const path = chats ? "v1/chat/completions" : "v1/completions";
   const ask = (max_tokens) => request(path, { body: { ...body, max_tokens }, key: key.value.trim(), signal });
-  const response = await ask(MAX_TOKENS).catch((error) => {
+  const response = await ask(chats ? MAX_REPLY_TOKENS : MAX_CONTINUATION_TOKENS).catch((error) => {
     if (error.code !== "context_length_exceeded") throw error;
     return ask(FILL_THE_CONTEXT);
   });
