@@ -87,7 +87,7 @@ def remove(client, name):
 
 
 class ChatPanel:
-    """The chat with a tiny model. Its requests are steered, so that each reply is a run of "!" without an end."""
+    """The chat with a tiny model. Its requests are steered, so that each reply is a run of at most 100 "!"."""
 
     def __init__(self, page, model):
         self.steering = {"logit_bias": {"1": 100}}
@@ -107,8 +107,9 @@ class ChatPanel:
         return [message["content"] for message in self._bodies[-1]["messages"]]
 
     def _steer(self, route):
-        self._bodies.append(route.request.post_data_json)
-        route.continue_(post_data=self._bodies[-1] | self.steering)
+        body = route.request.post_data_json
+        self._bodies.append(body)
+        route.continue_(post_data=body | self.steering | {"max_tokens": min(body["max_tokens"], 100)})
 
 
 def operate(url, admin_key=None, api_key=None):

@@ -23,11 +23,7 @@ def args(tiny):
 
 @pytest.fixture
 def client(browser, ray, args):
-    client = ray.deploy(args)
-    yield client
-    for model in client.http.get("/v1/cluster").json().get("models", []):
-        if model["added"]:
-            dashboard.remove(client, model["name"])
+    return ray.deploy(args)
 
 
 @pytest.fixture

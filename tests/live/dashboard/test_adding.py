@@ -8,6 +8,14 @@ from tests.support.dashboard import CHAT, PINNED, ChatPanel, button, card_of, ho
 AWKWARD = """../<b onclick="x">it's</b>/a?b=c#d%2F&amp;"""
 
 
+@pytest.fixture(autouse=True)
+def without_added_models(client):
+    yield
+    for model in client.get("/v1/cluster")["models"]:
+        if model["added"]:
+            remove(client, model["name"])
+
+
 @pytest.fixture
 def form(page):
     button(page, "Add a model…").press("Enter")
@@ -122,7 +130,7 @@ def test_a_dialog_and_a_chat_say_that_their_model_has_been_removed(page, client,
     poll_now(page)
     chat = ChatPanel(page, "guest")
     chat.say("One")
-    expect(chat.log).to_contain_text("1,024 tokens")
+    expect(chat.log).to_contain_text("100 tokens")
     button(card_of(page, "guest"), "Rebuild…").click()
     remove(client, "guest")
     poll_now(page)

@@ -23,7 +23,7 @@ def test_enter_during_a_reply_neither_stops_it_nor_loses_the_next_message(chat, 
         expect(chat.replies).to_have_text([HELD])
         chat.say("Two")
         expect(chat.notice).to_have_text("Wait for the reply to end, or press Stop.")
-    expect(chat.log).to_contain_text("1,024 tokens")
+    expect(chat.log).to_contain_text("100 tokens")
     expect(chat.message).to_have_value("Two")
     expect(chat.notice).to_be_hidden()
 
@@ -56,7 +56,7 @@ def test_a_full_context_leads_to_a_new_chat(page, chat):
     button(page, "New chat").click()
     expect(chat.log).to_be_empty()
     page.keyboard.press("Enter")
-    expect(chat.log).to_contain_text("1,024 tokens")
+    expect(chat.log).to_contain_text("100 tokens")
     assert chat.last_sent() == ["More"]
 
 
@@ -93,7 +93,7 @@ def test_a_reply_that_ends_by_itself_is_not_marked(chat):
 
 def test_a_reply_whose_stream_breaks_off_is_marked(page, chat):
     def break_off(route):
-        whole = route.fetch(post_data=route.request.post_data_json | chat.steering).text()
+        whole = route.fetch(post_data=route.request.post_data_json | chat.steering | {"max_tokens": 20}).text()
         route.fulfill(body=whole[: whole.index("\n\n", whole.index("!")) + 2])
 
     page.route("**/v1/chat/completions", break_off)
@@ -108,7 +108,7 @@ def test_the_transcript_follows_a_reply_unless_the_reader_has_scrolled_up(chat, 
         expect(chat.replies).to_have_text([HELD])
         if scrolls_up:
             chat.log.evaluate("log => log.scrollTo(0, 10)")
-    expect(chat.log).to_contain_text("1,024 tokens")
+    expect(chat.log).to_contain_text("100 tokens")
     top, end = chat.log.evaluate(SCROLL)
     assert end > 100
     assert top == pytest.approx(10 if scrolls_up else end, abs=1)
