@@ -96,6 +96,7 @@ async function takeTurn(content) {
   setRunning(controller);
   transcript.append(turn);
   transcript.scrollTop = transcript.scrollHeight;
+  message.scrollIntoView({ block: "nearest" }); // The first turn opens the transcript, which pushes the field down.
   const failure = await stream(content, controller.signal, { reasoning, reply, note }).catch((error) => error);
   if (running !== controller) return; // A new chat has begun.
   setRunning(null);

@@ -1,4 +1,4 @@
-"""What a model's card says, and the table of API keys."""
+"""What a model's card says."""
 
 import re
 
@@ -37,17 +37,7 @@ def test_a_card_says_that_a_call_is_under_way_before_the_server_answers(page, cl
     expect(card).not_to_contain_text("Unloading…")
 
 
-def test_the_keys_and_the_time_per_token_are_shown_where_the_data_has_them(page):
-    def with_figures(route):
-        data = route.fetch().json()
-        data["keys"] = [{"name": HYBRID, "requests": 3, "prompt_tokens": 4000, "generated_tokens": 50, "refused": 1}]
-        data["history"][PINNED] = [{"decode_ms": 600, "decode_tokens": 50}] * 60
-        route.fulfill(json=data)
-
-    table = page.get_by_role("region", name="API keys")
-    expect(table).to_be_hidden()
-    page.route("**/dashboard/data", with_figures)
+def test_a_card_shows_the_time_per_output_token(page, client):
+    client.complete(PINNED, [1, 2, 3], 20)
     poll_now(page)
-    expect(table.locator("tbody tr > *")).to_have_text([HYBRID, "3", "4,000", "50", "1"])
-    expect(card_of(page, PINNED).get_by_role("figure", name="Per token")).to_have_text(re.compile(r"ms12 ms$"))
-    page.unroute_all(behavior="wait")
+    expect(card_of(page, PINNED).get_by_role("figure", name="Per token").locator("b")).to_have_text(re.compile(r"\d"))

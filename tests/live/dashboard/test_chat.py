@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.dashboard import CHAT, ChatPanel, button, holding_calls
+from tests.support.dashboard import CHAT, ChatPanel, button, card_of, holding_calls, poll_now
 
 HELD = "!" * 8  # what a reply has while `holding_streams` holds it
 SCROLL = "log => [log.scrollTop, log.scrollHeight - log.clientHeight]"
@@ -112,3 +112,15 @@ def test_the_transcript_follows_a_reply_unless_the_reader_has_scrolled_up(chat, 
     top, end = chat.log.evaluate(SCROLL)
     assert end > 100
     assert top == pytest.approx(10 if scrolls_up else end, abs=1)
+
+
+def test_on_a_phone_the_chat_keeps_its_place_when_the_card_above_it_changes(page, chat, client):
+    page.set_viewport_size({"width": 360, "height": 700})
+    expect(card_of(page, CHAT).locator(".state")).to_have_text("ready")
+    chat.message.focus()
+    chat.message.evaluate("field => field.scrollIntoView({block: 'end'})")
+    before = chat.message.bounding_box()["y"]
+    client.unload(CHAT)
+    poll_now(page)
+    expect(card_of(page, CHAT).locator(".state")).to_have_text("unloaded")
+    assert chat.message.bounding_box()["y"] == pytest.approx(before, abs=2)
