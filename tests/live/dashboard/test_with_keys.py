@@ -47,10 +47,10 @@ def test_the_chat_asks_for_an_api_key_whose_use_then_shows_in_a_table(browser, r
     with tab(browser, ray.client.url, calls_may_fail=True) as page:
         page.get_by_label("Admin key").fill("right")
         page.keyboard.press("Enter")
-        chat, table = ChatPanel(page, CHAT), page.get_by_role("region", name="API keys")
+        chat, table = ChatPanel(page, CHAT), page.get_by_role("region", name="Usage by key")
         chat.say("One")
         expect(chat.notice).to_have_text("Enter an API key.")
         expect(table).to_be_hidden()
-        page.get_by_role("textbox", name="API key").fill(API_KEY)
+        page.get_by_label("API key").fill(API_KEY)
         page.keyboard.press("Enter")
         expect(table.locator("tbody tr > *")).to_have_text([KEY_NAME, "1", "4", "100", "0"])
