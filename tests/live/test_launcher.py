@@ -31,7 +31,7 @@ def test_it_prints_a_working_curl_line_guards_its_routes_and_leaves_nothing_behi
         wait_until_ready(process, log)
         (line,) = (line for line in log().splitlines() if line.startswith("  curl"))
         assert json.loads(subprocess.check_output(line, shell=True, env=os.environ | keys))["model"] == name
-        assert "effective_prefill_tokens=128 swa_capacity_source=derived prefill_limiting_reason=" in log()
+        assert "effective_prefill_tokens=128 prefill_may_grow=True swa_capacity_source=derived prefill_" in log()
 
         one, two, admin, nobody = (Client(port, authorization=f"Bearer {key}") for key in ("one", "two", "admin", "x"))
         assert [user.cached(name, [5] * 40) for user in (one, two, one)] == [0, 0, 32]
