@@ -60,6 +60,9 @@ class Catalogue:
         if fixed := [key for key in FIXED_KEYS if getattr(config, key) != getattr(self.config, key)]:
             message = f"A running server cannot change {' or '.join(fixed)}; restart or redeploy it for that."
             raise ApiError(409, "restart_required", message, field=fixed[0])
+        if self.config.keys_file and not config.keys_file:
+            message = "The file has no keys_file, which could open the server to all; restart or redeploy it for that."
+            raise ApiError(409, "restart_required", message, field="keys_file")
         return self._with_file(config)
 
     def with_model(self, model: ModelConfig) -> Self:

@@ -290,4 +290,6 @@ def _explain(args: Any, error: ErrorDetails, section: type[_ConfigSection], wher
     if key not in section.model_fields:
         return unknown_key(where, key, section)
     found = "is missing" if error["type"] == "missing" else f"is {error['input']!r}"
+    if key == "keys_file" and not isinstance(error["input"], str):  # It may hold the keys themselves.
+        found = "is no path"
     return f"{where}: {key} {found}; it must be {section.model_fields[key].description}"

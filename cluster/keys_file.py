@@ -19,8 +19,8 @@ from pydantic_core import ErrorDetails
 from cluster.config import ConfigError, Count, Text
 from cluster.yaml_files import UniqueKeyLoader
 
-MAX_FILE_BYTES = 512 << 10
-"""About 4,500 keys. A larger file would take so long to parse that a revoked key would linger."""
+MAX_FILE_BYTES = 128 << 10
+"""About 1,100 keys. A larger file would take so long to parse that a revoked key would linger."""
 
 ENVIRONMENT_PREFIX = "env-"
 """The keys in `MUNTIN_API_KEYS` are named by this and their position."""
@@ -78,12 +78,6 @@ class _TextLoader(UniqueKeyLoader):
 
     yaml_implicit_resolvers: dict[Any, Any] = {}
 
-    def __init__(self, content: bytes) -> None:
-        # libyaml parses several times as fast. Its own loader will not do, since deep nesting crashes that.
-        super().__init__(b"")
-        parser: Any = yaml.CSafeLoader(content)
-        vars(self).update(check_event=parser.check_event, peek_event=parser.peek_event, get_event=parser.get_event)
-
 
 _TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^(~|null|Null|NULL)$"), list("~nN"))
 _TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"^<<$"), ["<"])
@@ -91,6 +85,13 @@ _TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile(r"^<<$")
 
 def _one_as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _one_model_as_list(value: Any) -> Any:
+    """Refuse a text that is meant as several models or as all, since it would be taken for one name."""
+    if value in ("*", ["*"]) or (isinstance(value, str) and "," in value):
+        raise ValueError("not one name")
+    return _one_as_list(value)
 
 
 _Key = Annotated[str, Field(pattern=r"^[!-~]+$", max_length=1024)]
@@ -109,8 +110,8 @@ class _KeyEntry(BaseModel):
     key_sha256: Annotated[list[_Digest] | None, BeforeValidator(_one_as_list)] = Field(
         None, description="64 hexadecimal digits, or a list of such digests"
     )
-    models: Annotated[list[Text] | None, BeforeValidator(_one_as_list)] = Field(
-        None, description="a list of model names; leave it out to allow all"
+    models: Annotated[list[Text] | None, BeforeValidator(_one_model_as_list)] = Field(
+        None, description="a list of model names, such as [chat, small]; leave it out to allow all"
     )
     max_requests: Count | None = Field(None, description="a whole number from 1; leave it out for no limit")
 
@@ -122,6 +123,10 @@ class _KeyEntry(BaseModel):
     def _check_whole(self) -> Self:
         if bool(self.key) == bool(self.key_sha256):
             raise ValueError("give either key or key_sha256")
+        if any("," in key for key in self.key or ()):
+            raise ValueError("a key has a comma; write several as `key: [OLD, NEW]`")
+        if any(key.startswith("$") for key in self.key or ()):
+            raise ValueError("a key begins with $, but variables are not expanded")
         if digest_of(b"") in self.digests:
             raise ValueError("key_sha256 is the digest of an empty key")
         if re.fullmatch(rf"{ENVIRONMENT_PREFIX}\d+", self.name):
@@ -147,8 +152,10 @@ def _load_list(content: bytes) -> list[Any]:
 
 def _describe_syntax(error: yaml.MarkedYAMLError) -> str:
     """Return YAML's complaint and its place, without what it quotes, unless that is punctuation or a field."""
-    harmless = rf"'(\W|<[a-z ]+>|{'|'.join(_KeyEntry.model_fields)})'"
+    harmless = rf"'(\W|\\t|<[a-z ]+>|{'|'.join(_KeyEntry.model_fields)})'"
     problem = error.problem or ""
+    if problem.startswith("but "):
+        problem = f"{error.context}, {problem}"
     if re.search("['\"]", re.sub(harmless, "", problem)):
         problem = re.sub("['\"].*['\"]", "...", problem)
     mark = error.problem_mark

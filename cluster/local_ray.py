@@ -18,6 +18,8 @@ IMPORT_TIME = {
     # With one event loop in each of Serve's processes, its health check shows whether that loop runs.
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    # Serve would warn of each replica that takes over 0.1 s to answer while it starts.
+    "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "5",
     "RAY_DEDUP_LOGS": "0",
     "RAY_worker_niceness": "0",
 }

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 
 from cluster.cli import views
-from cluster.cli.exits import printable
+from cluster.cli.exits import CommandError, ExitCode, printable
 from cluster.cli.server import Json, ServerClient
 
 CHAT_PATH = "/v1/chat/completions"
@@ -13,7 +13,7 @@ FAREWELL = "/bye"
 
 def converse(server: ServerClient, model: str | None, message: str | None, options: Json, as_json: bool) -> None:
     """Send `message`, or without one each line of standard input, and print the replies."""
-    model = model or server.call("/v1/models")["data"][0]["id"]
+    model = model or _first_model(server)
     lines = _read_lines() if message is None else [message]
     messages: list[Json] = []
     for line in lines:
@@ -21,6 +21,12 @@ def converse(server: ServerClient, model: str | None, message: str | None, optio
         body = options | {"model": model, "messages": messages}
         answer = _print_json_reply(server, body) if as_json else _print_streamed_reply(server, body)
         messages.append({"role": "assistant", "content": answer})
+
+
+def _first_model(server: ServerClient) -> str:
+    if not (cards := server.call("/v1/models")["data"]):
+        raise CommandError(ExitCode.WRONG_INPUT, "This API key may use none of the server's models.")
+    return str(cards[0]["id"])
 
 
 def _print_json_reply(server: ServerClient, body: Json) -> str:

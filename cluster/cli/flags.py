@@ -5,7 +5,8 @@ typer does not know these flags, since it would take the slow import of the conf
 
 import difflib
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,15 +22,27 @@ KEY_OF_FLAG = {
 }
 KEY_OF_FLAG |= vllm_flags.ALIASES
 
+_SWITCHES = ("pinned", "wait_for_pinned", "weight_cache")
+
 
 @dataclass
 class CommandLine:
-    """The values in `keys` stay text, which the configuration converts. A flag without a value is true."""
+    """The values in `keys` stay text, which the configuration converts. A switch without a value is true."""
 
     target: str = ""
     keys: dict[str, Any] = field(default_factory=dict)
     spellings: dict[str, str] = field(default_factory=dict)  # the flag that gave each key
     api_keys: list[str] = field(default_factory=list, repr=False)
+
+    @contextmanager
+    def naming_aliases(self) -> Iterator[None]:
+        """Add to a `ConfigError` which flag gave a key that it names, where the two differ."""
+        try:
+            yield
+        except ConfigError as error:
+            aliases = {key: flag for key, flag in self.spellings.items() if flag in vllm_flags.ALIASES}
+            notes = [f"{flag} sets {key}" for key, flag in aliases.items() if f" {key} is " in str(error)]
+            raise ConfigError("\n".join([str(error), *notes])) from None
 
 
 def parse(words: list[str]) -> CommandLine:
@@ -48,12 +61,12 @@ def parse(words: list[str]) -> CommandLine:
             if flag == "--api-key":
                 line.api_keys += _take_api_keys(rest, is_target_ahead) if value is None else [value]
             elif key := KEY_OF_FLAG.get(flag):
-                _set(line, flag, key, _take_value(rest, key, is_target_ahead) if value is None else value)
+                _set(line, flag, key, _take_value(rest, flag, key, is_target_ahead) if value is None else value)
             elif flag not in vllm_flags.ALWAYS_ON:
                 raise ConfigError(_explain_unknown(flag))
             elif value is not None:
                 raise ConfigError(f"{flag} is always on, and takes no value")
-        elif not line.target and not word.startswith("-"):
+        elif not line.target and not word.startswith("-") and not (has_model_flag and flag == "--api-key"):
             line.target = word
         else:
             raise ConfigError(_explain_stray(word, last_flag=flag))
@@ -85,10 +98,12 @@ def _take_api_keys(rest: deque[str], is_target_ahead: bool) -> list[str]:
     return keys
 
 
-def _take_value(rest: deque[str], key: str, is_target_ahead: bool) -> str | bool:
+def _take_value(rest: deque[str], flag: str, key: str, is_target_ahead: bool) -> str | bool:
     """Take the next word as the key's value, unless it is the target after a switch, as in `--pinned MODEL`."""
-    if not _is_value_next(rest) or (is_target_ahead and _accepts(key, True) and not _accepts(key, rest[0])):
+    if key in _SWITCHES and not (_is_value_next(rest) and (not is_target_ahead or _accepts(key, rest[0]))):
         return True
+    if not _is_value_next(rest):
+        raise ConfigError(f"{flag} needs a value")
     return rest.popleft()
 
 
@@ -131,7 +146,7 @@ def _take_model_flag(line: CommandLine) -> None:
     line.spellings.pop("model", None)
     if model and line.target:
         raise ConfigError(f"the model is already {line.target}; --name sets what clients call it")
-    if isinstance(model, str) and model:
+    if model:
         line.target = model
     if not line.target:
         raise ConfigError("name a model or a file; every word here is a flag or a flag's value")

@@ -16,13 +16,14 @@ _WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin")
 def config_for(line: CommandLine) -> ServeFile:
     """Return the checked Serve config. A lone model is pinned, unless `--idle-timeout` asks for it to be unloaded."""
     if is_config_file(line.target):
-        for flag in line.spellings.values():
-            raise ConfigError(f"{flag} goes with a model's name; with a file, put the key in the file")
+        if flags := list(line.spellings.values()):
+            raise ConfigError(f"{flags[0]} goes with a model's name; with a file, put the key in the file")
         return serve_file.read(Path(os.path.expanduser(line.target)))
     top = {key: value for key, value in line.keys.items() if key in CLUSTER_KEYS or key in DEFAULT_ADDRESS}
     model = {"model": line.target} | {key: value for key, value in line.keys.items() if key not in top}
     model.setdefault("pinned", model.get("idle_timeout", "off") == "off")
-    return serve_file.check(top | {"models": [model]}, origin="the command line")
+    with line.naming_aliases():
+        return serve_file.check(top | {"models": [model]}, origin="the command line")
 
 
 def model_to_add(line: CommandLine) -> ModelConfig:
@@ -36,7 +37,8 @@ def model_to_add(line: CommandLine) -> ModelConfig:
             raise ConfigError(f"{flag} is for the whole server; put {key} in its file, and run `muntin apply`")
     if line.api_keys:
         raise ConfigError("give the admin key with --admin-key, or in MUNTIN_ADMIN_KEY")
-    typed = parse_model({"model": line.target} | line.keys)
+    with line.naming_aliases():
+        typed = parse_model({"model": line.target} | line.keys)
     keys = typed.as_written()
     for key, location in (("model", typed.model), ("tokenizer", typed.tokenizer)):
         if location and _is_relative_path(location):

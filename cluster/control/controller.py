@@ -163,9 +163,8 @@ class Controller:
         """End the model's groups and any load that is under way. Raises a 409 unless the model ends unloaded."""
         model = self._model(name)
         if model.config.pinned:
-            raise ApiError(
-                409, "model_pinned", f"Model {name!r} is pinned; deploy it with pinned: false first.", "model"
-            )
+            message = f"Model {name!r} is pinned; apply a file with pinned: false for it, or remove it."
+            raise ApiError(409, "model_pinned", message, "model")
         self._fleet.unload(model)
         self._commit()
         patience = self._leave_seconds

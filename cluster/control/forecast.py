@@ -33,19 +33,21 @@ def place_pins(fleet: Fleet) -> None:
 def obstacles(
     present: Fleet, config: ClusterConfig, sources: Mapping[str, ModelSource], ignore_room: bool
 ) -> dict[str, str]:
-    """Say why a model that `config` adds or changes would get no replica. `sources` describes those with new files.
+    """Say why a model that `config` adds or changes would get no replica, or if pinned not all of them.
 
-    With `ignore_room`, only a model that no device could hold even alone is named.
+    `sources` describes the models with new files. With `ignore_room`, only a model that no device could hold
+    even alone is named.
     """
     fleet = _fleet_under(present, config, sources)
     place_pins(fleet)
     causes = {}
     for name, model in fleet.models.items():
         is_unchanged = name in present.models and present.models[name].config == model.config
-        if is_unchanged or not model.source or fleet.groups(model):
+        if is_unchanged or not model.source or len(fleet.groups(model)) == model.config.replicas:
             continue
         ledger = Ledger(fleet, model)
-        if ledger.misfit() or not (ignore_room or ledger.place(Displace.ANY)):
+        lacks_room = model.config.pinned or not ledger.place(Displace.ANY)
+        if ledger.misfit() or (lacks_room and not ignore_room):
             causes[name] = ledger.obstacle()
     return causes
 

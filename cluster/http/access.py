@@ -49,7 +49,7 @@ class AccessPolicy:
         """Adopt each change of the keys file, for ever."""
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            if self._keyring.file_is_ok is not None:
+            if self._keyring.has_file:
                 await asyncio.to_thread(self._keyring.refresh)
                 self._monitor.keys_file_ok = self._keyring.file_is_ok
 

@@ -2,11 +2,12 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from cluster.config import ConfigError
-from cluster.keys_file import ENVIRONMENT_PREFIX, digest_of, parse_keys, read_content
+from cluster.keys_file import ENVIRONMENT_PREFIX, NamedKey, digest_of, parse_keys, read_content
 
 logger = logging.getLogger("muntin")
 
@@ -50,6 +51,10 @@ class Keyring:
         return bool(self._from_environment or self._file)
 
     @property
+    def has_file(self) -> bool:
+        return self._file is not None
+
+    @property
     def has_rivals(self) -> bool:
         """Whether one key must leave room for others. A file may gain a key at any time."""
         return len(self._from_environment) > 1 or self._file is not None
@@ -89,8 +94,8 @@ class _FollowedFile:
         self.callers = callers
         self.is_ok = False
         self._unsettled_reads = 0
-        self._last_read = self._read()
-        self._adopt(self._last_read)
+        self._last_read = self._last_judged = self._read()
+        self._judge()
 
     def refresh(self) -> None:
         """Adopt a change once two reads in a row agree.
@@ -100,7 +105,8 @@ class _FollowedFile:
         previous, self._last_read = self._last_read, self._read()
         self._unsettled_reads = 0 if self._last_read == previous else self._unsettled_reads + 1
         if self._last_read != self._last_judged and self._unsettled_reads % MAX_UNSETTLED_READS == 0:
-            self._adopt(self._last_read)
+            self._last_judged = self._last_read
+            self._judge()
 
     def _read(self) -> bytes | str:
         """Return the file's bytes, or the reason why there are none."""
@@ -109,17 +115,20 @@ class _FollowedFile:
         except ConfigError as error:
             return str(error)
 
-    def _adopt(self, content: bytes | str) -> None:
-        self._last_judged = content
+    def _judge(self) -> None:
+        if isinstance(self._last_read, str):
+            return self._refuse(self._last_read)
         try:
-            if isinstance(content, str):
-                raise ConfigError(content)
-            keys = parse_keys(content, self.path)
+            self._adopt(parse_keys(self._last_read, self.path))
         except ConfigError as error:
-            self.is_ok = False
-            outcome = "It admits nobody until it is mended" if self.callers is None else "The last keys stay in use"
-            logger.error("%s. %s.", error, outcome)
-            return
+            self._refuse(str(error))
+
+    def _refuse(self, cause: str) -> None:
+        self.is_ok = False
+        outcome = "It admits nobody until it is mended" if self.callers is None else "The last keys stay in use"
+        logger.error("%s. %s.", cause, outcome)
+
+    def _adopt(self, keys: Sequence[NamedKey]) -> None:
         callers: Callers = {}
         for key in keys:
             # The tenant follows the name, so that a rotated key keeps its prefix cache and its turn.

@@ -9,6 +9,7 @@ class RequestTimeline:
     def __init__(self, arrived_at: float) -> None:
         self.arrived_at = arrived_at
         self.first_token_at: float | None = None
+        self.tokens = 0
         self.preemptions = 0
         self._decode_tokens = 0
         self._decode_seconds = 0.0
@@ -30,6 +31,7 @@ class RequestTimeline:
         if self.first_token_at is None and timing.first_token_seconds_ago is not None:
             self.first_token_at = max(self.arrived_at, now - timing.first_token_seconds_ago)
         before = self._latest or ReplyTiming()
+        self.tokens += timing.tokens - before.tokens
         self.preemptions += timing.preemptions - before.preemptions
         self._decode_tokens += timing.decode_tokens - before.decode_tokens
         self._decode_seconds += timing.decode_seconds - before.decode_seconds

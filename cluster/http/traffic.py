@@ -169,6 +169,9 @@ class TrafficMonitor:
         self.in_flight[model] -= 1
         self.tallies.totals[model, f"requests:{outcome}"] += 1
         self._record_for_key(request, "requests", 1, outcome)
+        if latest is None and timeline.tokens:  # An unstreamed reply has no usage before its end.
+            self.tallies.totals[model, "generated_tokens"] += timeline.tokens
+            self._record_for_key(request, "generated_tokens", timeline.tokens)
         if latest and latest.last:
             self._record_latency(model, "request_duration_seconds", seconds)
             for phase, histogram in PHASE_HISTOGRAMS.items():

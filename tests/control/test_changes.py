@@ -86,6 +86,7 @@ async def test_a_change_of_pinned_replicas_or_idle_timeout_reloads_nothing():
         ({"model": "hub/broken"}, "model_rejected", "its files are wrong"),
         ({"num_tokens": 100}, "model_rejected", "num_tokens is 100"),
         ({"tensor_parallel_size": 2}, "model_rejected", "no node has more than 1"),
+        (PIN | {"replicas": 2}, "model_rejected", "its own other replicas"),
         ({"device": "gpu"}, "model_rejected", "no GPU device"),
         ({"num_tokens": 100_000, "swa_num_tokens": 50_000}, "model_rejected", "beside the pinned models 'm'"),
     ],
@@ -118,6 +119,12 @@ async def test_a_file_is_checked_as_a_whole():
     await apply(world, {"one": large})  # It has room once `old` has gone.
     await sleep(20)
     assert [replica.spec.model for replica in world.replicas()] == ["one"] and not world.violations
+
+
+async def test_a_file_cannot_take_the_keys_away():
+    world = World({"m": {}}, keys_file="keys.yaml")
+    assert (await refusal(apply(world, {"m": {}}, keys_file=None))).code == "restart_required"
+    assert (await apply(world, {"m": {}}, keys_file="other.yaml"))["keys"] == ["keys_file"]
 
 
 async def test_the_last_model_and_an_unknown_one_cannot_be_removed():

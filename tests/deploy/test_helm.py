@@ -455,6 +455,8 @@ def test_a_budget_counts_only_on_workers_that_a_gateway_makes_ready(values, expe
         ("keysFile.existingSecret", with_keys(ALICE, existingSecret="mine")),
         ("args.keys_file", with_keys(ALICE) | {"args": {"keys_file": "/keys.yaml"}}),
         ("keysFile.keys[1]", with_keys(ALICE, ALICE | {"key": "other"})),
+        ("key", with_keys(ALICE | {"key": "old,new"})),
+        ("key", with_keys(ALICE | {"key": "${KEY}"})),
         ("keysFile.keys[1]", with_keys(ALICE, {"name": "bob", "key_sha256": [sha256(b"alice-key").hexdigest()]})),
         ("key_sha256", with_keys({"name": "alice"})),
         ("max_requests", with_keys(ALICE | {"max_requests": 0})),

@@ -129,7 +129,7 @@ def test_check_shows_that_both_shipped_models_fit_one_small_gpu():
     [
         (["--num-token", "16"], 2, "did you mean --num-tokens"),
         (["--swa-full-tokens-ratio", "2"], 2, "a number in (0, 1]"),
-        (["--replicas"], 2, "replicas is True"),
+        (["--replicas"], 2, "--replicas needs a value"),
         (["--replicas", "1", "--replicas", "2"], 2, "given twice"),
         (["--model", "other"], 2, "--name sets"),
         (["another/model"], 2, "list them in a file"),

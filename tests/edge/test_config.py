@@ -153,3 +153,8 @@ def test_a_broken_file_is_refused_with_the_reason(tmp_path, text, message):
     (tmp_path / "serve.yaml").write_text(text)
     with pytest.raises(ConfigError, match=message):
         serve_file.read(tmp_path / "serve.yaml")
+
+
+def test_keys_that_are_written_where_their_files_path_belongs_are_not_quoted():
+    with pytest.raises(ConfigError, match="keys_file is no path; it must be the path of a YAML file$"):
+        parse({"models": [{"model": "m"}], "keys_file": [{"name": "alice", "key": "secret"}]})

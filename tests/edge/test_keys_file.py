@@ -61,6 +61,11 @@ WRONG = {
     f"- {{name: a, key_sha256: {digest('').hex()}}}": "digest of an empty key",
     '- {name: "a\\nb", key: SECRET}': "name must be one line",
     f"- {{name: {'n' * 101}, key: SECRET}}": "at most 100 characters",
+    "- name: a\n  key: SECRET-old,SECRET-new": "write several as `key: [OLD, NEW]`",
+    "- name: a\n  key: ${SECRET}": "variables are not expanded",
+    "- name: a\n  key: SECRET\n  models: chat, small": "such as [chat, small]",
+    "- {name: a, key: SECRET, models: ['*']}": "leave it out to allow all",
+    BOB + "---\n": "expected a single document in the stream, but found another",
     "- {name: env-1, key: SECRET}": "belong to the keys in MUNTIN_API_KEYS",
     "- {name: SECRET, key: SECRET}": "its name is also a key",
     "- {name: a, key:SECRET}": "unknown field (the fields are name, key,",
@@ -72,14 +77,14 @@ WRONG = {
     BOB + f"- {{name: c, key_sha256: {digest('SECRET-b').hex()}}}": "entries 1 and 2 have the same key",
     BOB + "  key: SECRET": "the key 'key' is given twice, at line 3",
     "- {SECRET: 1, SECRET: 2}": "is given twice, at line 1",
-    "- name: a\n\tkey: SECRET": "found a tab character that violates indentation, at line 2",
+    "- name: a\n\tkey: SECRET": r"found character '\t' that cannot start any token, at line 2",
     '- name: a\n  key: "SECRET': "unexpected end of stream",
     "- name: a\n  key: *SECRET": "undefined alias ..., at line 2",
     "- name: a\n  key: !SECRET'x y": "the tag ..., at line 2",
     "- name: a\n  key: !!int SECRET": "does not fit its YAML tag",
     BOB + "\0\0\0": "control character",
     "[" * 100_000: "nest",
-    BOB + "#" * MAX_FILE_BYTES: "larger than 512 KiB",
+    BOB + "#" * MAX_FILE_BYTES: "larger than 128 KiB",
 }
 
 

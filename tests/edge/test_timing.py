@@ -229,6 +229,13 @@ def test_a_cancelled_request_says_where_it_waited(server, stream, patience, part
     assert ("m", "request_queue_time_seconds:sum") not in server.monitor.tallies.totals
 
 
+@streamed_or_not
+def test_the_tokens_of_a_cancelled_request_are_counted(server, stream):
+    server.stays = [stay(prefill=1, per_token=2)]
+    server.run(stream=stream, patience=8)
+    assert server.monitor.tallies.totals["m", "generated_tokens"] == 4
+
+
 def test_a_large_unstreamed_reply_reports_between_its_pieces(server, monkeypatch):
     monkeypatch.setattr(replies, "DELTA_ENTRIES", 1)
     server.stays = [stay()]

@@ -44,3 +44,14 @@ def test_keys_that_preempt_each_other_all_finish():
     requests = [server.add(fresh(10 + index * 7, index), reply=200, tenant="abc"[index % 3]) for index in range(30)]
     server.run()
     assert [len(server.outputs[request].tokens) for request in requests] == [200] * 30
+
+
+def test_a_preempted_request_resumes_before_the_new_requests_of_keys_that_have_no_fewer_running():
+    server = Simulation(geometry(1000, running=1))
+    preempted = server.add(fresh(20, 0), reply=50, tenant="first")
+    server.step()
+    for index in range(1, 5):
+        server.add(fresh(20, index), tenant=f"key {index}")
+    server.scheduler.preempt_newest()
+    server.step()
+    assert list(server.scheduler.running) == [preempted]

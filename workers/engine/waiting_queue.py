@@ -63,12 +63,13 @@ class _TenantQueue:
 class WaitingQueue:
     """Chooses the request to admit next.
 
-    It is one of the tenant that has the fewest running, and tenants with equally many take turns. Within a tenant,
-    preempted requests go first, and then the oldest.
+    It is the oldest of the tenant that has the fewest running in that lane, and tenants with equally many take turns.
+    A preempted request goes before it, unless that tenant has fewer running than its own.
     """
 
     def __init__(self) -> None:
         self._by_id: dict[str, RequestState] = {}
+        self._preempted: OrderedDict[RequestState, None] = OrderedDict()  # the last to be preempted comes first
         self._turns: dict[Lane, OrderedDict[str, _TenantQueue]] = {lane: OrderedDict() for lane in Lane}
         self._tenants = self._turns[Lane.IN_ORDER]
         self._lane_of_running: dict[RequestState, Lane] = {}
@@ -92,9 +93,9 @@ class WaitingQueue:
         self._by_id[state.request.id] = state
 
     def add_preempted(self, state: RequestState) -> None:
-        preempted = self._queue_of(state.request.tenant).preempted
-        preempted[state] = None
-        preempted.move_to_end(state, last=False)
+        for preempted in (self._preempted, self._queue_of(state.request.tenant).preempted):
+            preempted[state] = None
+            preempted.move_to_end(state, last=False)
         self._by_id[state.request.id] = state
 
     def discard(self, request_id: str) -> None:
@@ -103,13 +104,17 @@ class WaitingQueue:
         tenant = state.request.tenant
         queue = self._tenants[tenant]
         queue.remove(state)
+        self._preempted.pop(state, None)
         if not (queue.arrivals or queue.preempted):
             for turns in self._turns.values():
                 del turns[tenant]
 
     def first(self) -> RequestState | None:
         """Return the request whose turn it is."""
-        return self._choose(Lane.IN_ORDER, max_uncached=None)
+        chosen = self._choose(Lane.IN_ORDER, max_uncached=None)
+        if chosen is None or not self._preempted:
+            return chosen
+        return min(*islice(self._preempted, TENANTS_IN_VIEW), chosen, key=self._running_beside)
 
     def first_within(self, max_uncached: int) -> RequestState | None:
         """Return the request whose turn it is among those with at most that many tokens to compute.
@@ -119,7 +124,7 @@ class WaitingQueue:
         """
         if (first := self.first()) is None:
             return None
-        if first in self._tenants[first.request.tenant].preempted:
+        if first in self._preempted:
             return first if first.uncached <= max_uncached else None
         is_shut_out = first.refused_at is not None and self._is_idle(first.request.tenant)
         return self._choose(Lane.OVERTAKING, max_uncached, only_idle=is_shut_out)
@@ -155,6 +160,9 @@ class WaitingQueue:
             for turns in self._turns.values():
                 turns[tenant] = queue
         return self._tenants[tenant]
+
+    def _running_beside(self, state: RequestState) -> int:
+        return sum(self._running.get((lane, state.request.tenant), 0) for lane in Lane)
 
     def _is_idle(self, tenant: str) -> bool:
         return not any((lane, tenant) in self._running for lane in Lane)
