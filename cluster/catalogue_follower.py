@@ -1,6 +1,7 @@
 """Keeps a gateway or a model deployment up to date with the controller's catalogue."""
 
 import asyncio
+import logging
 import secrets
 from collections.abc import Callable
 
@@ -11,6 +12,8 @@ from cluster.config import DeployedConfig
 from cluster.controller_link import ControllerLink
 from cluster.errors import ApiError
 from cluster.signals import background
+
+logger = logging.getLogger("muntin")
 
 
 class CatalogueFollower:
@@ -34,11 +37,13 @@ class CatalogueFollower:
     async def _keep_following(self, adopt: Callable[[Catalogue], None]) -> None:
         while True:
             try:
-                catalogue = await self._next()
+                adopt(await self._next())
             except (ApiError, RayError):  # The known models go on serving.
                 await asyncio.sleep(1)
-            else:
-                adopt(catalogue)
+            except Exception:
+                logger.exception("Following the configuration failed, and will be tried again.")
+                self._seen = None
+                await asyncio.sleep(1)
 
     async def _next(self) -> Catalogue:
         catalogue: Catalogue | None = None

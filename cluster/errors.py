@@ -61,7 +61,8 @@ def rejected(causes: Mapping[str, str]) -> ApiError:
 def cause_of(error: BaseException) -> str:
     """Describe `error` in one line, without the traceback that Ray wraps around a remote one."""
     error = _unwrapped(error)
-    text = " ".join(str(error).split())
+    # A file's name need not be UTF-8, and neither Ray nor JSON can carry what Python then makes of it.
+    text = " ".join(str(error).split()).encode(errors="backslashreplace").decode()
     if not text:
         return type(error).__name__
     return text if isinstance(error, ValueError) else f"{type(error).__name__}: {text}"

@@ -31,6 +31,13 @@ class ServeFile:
     config: ClusterConfig
 
     @property
+    def serve_keys(self) -> dict[str, Any]:
+        """All that the file tells Serve and not Muntin. The launcher chooses `proxy_location` itself."""
+        own = {key: value for key, value in self.application.items() if key not in ("args", "name", "import_path")}
+        others = [application for application in self.document["applications"] if application is not self.application]
+        return self.document | {"applications": [own, *others], "proxy_location": None}
+
+    @property
     def url(self) -> str:
         """The address at which the server's own machine reaches the gateway."""
         scheme = "https" if self.http.get("ssl_certfile") else "http"
@@ -50,6 +57,8 @@ def read(path: Path) -> ServeFile:
         raise ConfigError(f"{path} cannot be read: {error.strerror}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{path} is not valid YAML: {error}") from None
+    except (LookupError, AttributeError, RecursionError):
+        raise ConfigError(f"{path} is nested too deeply, or has a value that does not fit its YAML tag") from None
     return check(document, origin=str(path))
 
 
@@ -105,3 +114,5 @@ def _check_serve_keys(document: dict[str, Any], application: dict[str, Any]) -> 
     except ValidationError as error:
         lines = [f"{'.'.join(map(str, details['loc']))}: {details['msg']}" for details in error.errors()]
         raise ConfigError("\n".join(lines)) from None
+    except (AttributeError, TypeError) as error:  # Some of Serve's validators take the type of a value for granted.
+        raise ConfigError(f"a value under `deployments` or `runtime_env` has the wrong type: {error}") from None

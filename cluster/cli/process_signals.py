@@ -2,10 +2,14 @@
 
 import os
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _HANDLED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+HANG_UP_SECONDS = 2.0
+"""A SIGHUP that comes this soon after the terminal has closed is the terminal's. A disowned server never gets that."""
 
 
 class Signals:
@@ -16,7 +20,12 @@ class Signals:
         self.stop_wanted = False
         self.reload_wanted = False
         self._terminals = [descriptor for descriptor in range(3) if os.isatty(descriptor)]
+        self._terminal_closed_at: float | None = None
         self._install()
+
+    def look_at_terminal(self) -> None:
+        if self._terminal_closed_at is None and not all(map(os.isatty, self._terminals)):
+            self._terminal_closed_at = time.monotonic()
 
     @contextmanager
     def starting_ray(self) -> Iterator[None]:
@@ -40,8 +49,9 @@ class Signals:
             signal.signal(number, self._handle)
 
     def _handle(self, number: int, _frame: object) -> None:
-        has_lost_terminal = not all(map(os.isatty, self._terminals))
-        if number == signal.SIGHUP and not has_lost_terminal:
+        self.look_at_terminal()
+        closed_at = self._terminal_closed_at
+        if number == signal.SIGHUP and (closed_at is None or time.monotonic() > closed_at + HANG_UP_SECONDS):
             self.reload_wanted = True
         elif not self.is_serving or (self.stop_wanted and number == signal.SIGINT):
             raise KeyboardInterrupt

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import GetTimeoutError, RayError
 
 from cluster.catalogue import Catalogue
 from cluster.cli.exits import printable
@@ -40,6 +40,7 @@ class Supervisor:
             if self._signals.reload_wanted:
                 self._signals.reload_wanted = False
                 self._reload()
+            self._signals.look_at_terminal()
             time.sleep(POLL_SECONDS)
         with suppress(RayError):  # Ray is gone, and its streams with it.
             self._drain()
@@ -51,7 +52,7 @@ class Supervisor:
             )
         try:
             file = self._read_again()
-            if (file.http, _serve_keys(file)) != (self._file.http, _serve_keys(self._file)):
+            if file.serve_keys != self._file.serve_keys:
                 raise ConfigError(
                     "A running server cannot change its address or Serve's own keys; restart it for that."
                 )
@@ -60,13 +61,15 @@ class Supervisor:
                 if self._signals.stop_wanted:
                     return
             _say(f"SIGHUP: the file is applied: {ray.get(applying)['summary']}.")
-        except (ConfigError, RayError) as error:
+        except Exception as error:  # Whatever is wrong with the file, the server must go on.
             cause = getattr(error, "cause", None) or error  # Ray wraps the controller's refusal.
             _say(f"SIGHUP: the file is refused, and the server goes on as it was.\n{cause}")
 
     def _drain(self) -> None:
         closing = self._controller.call.remote("close_gateways", self._file.config.gateways)
-        catalogue: Catalogue = ray.get(self._controller.call.remote("catalogue"), timeout=ASK_SECONDS)
+        catalogue = Catalogue(self._file.config, built_at=0, own_deployments=frozenset())
+        with suppress(GetTimeoutError):  # The controller is restarting, so the file's `drain_timeout` must do.
+            catalogue = ray.get(self._controller.call.remote("catalogue"), timeout=ASK_SECONDS)
         seconds = catalogue.config.drain_timeout
         deadline = time.monotonic() + seconds
         _say(f"Stopping. Open requests have {seconds:g} s to finish; Ctrl-C ends them now.")
@@ -78,11 +81,6 @@ class Supervisor:
         if catalogue.added:
             keys = [catalogue.models[name].as_written() for name in sorted(catalogue.added)]
             _say(f"These models were added at run time, and the next start will not have them: {keys}")
-
-
-def _serve_keys(file: ServeFile) -> dict[str, Any]:
-    """Return the keys of Muntin's application that are Serve's, such as `route_prefix`."""
-    return {key: value for key, value in file.application.items() if key not in ("args", "name", "import_path")}
 
 
 def _is_done(call: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
+from itertools import count
 from pathlib import Path
 
 from cluster.catalogue import Catalogue
@@ -12,7 +13,7 @@ from cluster.control.followers import Followers
 from cluster.control.nodes import Nodes
 from cluster.control.runtime import ClusterRuntime
 from cluster.control.waiters import Waiters
-from cluster.errors import rejected
+from cluster.errors import ApiError, rejected
 from cluster.hub import ModelSource
 
 POLL_SECONDS = 0.1
@@ -36,6 +37,8 @@ class CatalogueEditor:
         self._waiters = waiters
         self._runtime = runtime
         self._commit = commit
+        self._file_numbers = count(1)  # in the order in which the files came
+        self._file_in_force = 0
 
     @property
     def catalogue(self) -> Catalogue:
@@ -43,6 +46,7 @@ class CatalogueEditor:
 
     def redeploy(self, deployment: DeployedConfig) -> None:
         """Adopt what Serve has deployed. It is too late to refuse it, so a wrong model shows as failed."""
+        self._file_in_force = next(self._file_numbers)
         self._fleet.record(self._runtime.now(), "configured", None, "a new configuration was deployed")
         self._adopt(self.catalogue.redeployed(deployment))
 
@@ -69,7 +73,11 @@ class CatalogueEditor:
 
     async def apply(self, config: ClusterConfig, ignore_room: bool) -> config_reports.Json:
         """Put `config` in place of the last file, and return what that has changed."""
+        number = next(self._file_numbers)
         catalogue, sources = await self._check(lambda present: present.applied(config), ignore_room, config.keys_path)
+        if number < self._file_in_force:
+            raise ApiError(409, "superseded", "A later file took effect while this one was being checked.")
+        self._file_in_force = number
         report = config_reports.changes(self.catalogue, catalogue)
         if catalogue != self.catalogue:
             self._fleet.record(self._runtime.now(), "configured", None, f"applied: {report['summary']}")
@@ -85,8 +93,7 @@ class CatalogueEditor:
         Reading files takes seconds, in which other changes may come. So `change` is made anew after that.
         """
         config = change(self.catalogue).config
-        known = {model.fingerprint for model in self._fleet.models.values()}
-        new_models = [model for model in config.models if model.fingerprint not in known]
+        new_models = [model for model in config.models if self._needs_check(model)]
         sources: dict[str, ModelSource] = {}
         if new_models or keys_file:
             sources = await self._runtime.check_files(new_models, keys_file, config.load_timeout)
@@ -96,6 +103,11 @@ class CatalogueEditor:
         if causes := forecast.obstacles(self._fleet, catalogue.config, sources, ignore_room):
             raise rejected(causes)
         return catalogue, sources
+
+    def _needs_check(self, keys: ModelConfig) -> bool:
+        """Say whether an entry has changed, other than in ways that leave its files known to be good."""
+        model = self._fleet.models.get(keys.name)
+        return model is None or not (model.config == keys or (model.fingerprint == keys.fingerprint and model.source))
 
     def _adopt(
         self, catalogue: Catalogue, sources: Mapping[str, ModelSource] | None = None, token: str | None = None

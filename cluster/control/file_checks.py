@@ -21,7 +21,7 @@ def check(
         if keys_file:
             read_keys(keys_file)
     except ConfigError as error:
-        return ApiError(422, "keys_rejected", str(error), field="keys_file")
+        return ApiError(422, "keys_rejected", cause_of(error), field="keys_file")
 
     sources = {}
     faults = {}
@@ -33,7 +33,8 @@ def check(
             bounded(source.fetch_text_files)
             check_text_files(source)
         except HubUnavailable as error:
-            return ApiError(503, "hub_unavailable", f"model {model.name!r}: {error}", field="model", retry_after=5)
+            message = f"model {model.name!r}: {cause_of(error)}"
+            return ApiError(503, "hub_unavailable", message, field="model", retry_after=5)
         except (OSError, ValueError) as error:
             faults[model.name] = cause_of(error)
     return rejected(faults) if faults else sources

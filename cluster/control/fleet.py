@@ -247,6 +247,7 @@ class Fleet:
         """Record that a node has taken on `spec`, and is draining `victims` for it."""
         self.record(now, "placed", spec.model, f"{spec.id} on {why}")
         if model := self.models.get(spec.model):
+            model.inherited_size = None
             model.fetched.clear()  # files can change between two loads
             if model.lacks_room:
                 model.failure = None

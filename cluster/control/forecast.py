@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from cluster.config import ClusterConfig
+from cluster.config import ClusterConfig, ModelConfig
 from cluster.control import planner
 from cluster.control.fleet import Fleet
-from cluster.control.ledger import Ledger
+from cluster.control.ledger import Ledger, Openings
 from cluster.control.model_record import LoadFailure, ModelRecord
 from cluster.control.occupancy import Displace
 from cluster.hub import ModelSource
@@ -33,23 +33,47 @@ def place_pins(fleet: Fleet) -> None:
 def obstacles(
     present: Fleet, config: ClusterConfig, sources: Mapping[str, ModelSource], ignore_room: bool
 ) -> dict[str, str]:
-    """Say why a model that `config` adds or changes would get no replica, or if pinned not all of them.
+    """Name the models that would lack room under `config`, with the causes. `sources` describes those with new files.
 
-    `sources` describes the models with new files. With `ignore_room`, only a model that no device could hold
-    even alone is named.
+    A model that lacks room already is not named. With `ignore_room`, only one that no device could hold alone is.
     """
     fleet = _fleet_under(present, config, sources)
     place_pins(fleet)
+    changed = {name for name, model in fleet.models.items() if _config_in(present, name) != model.config}
+    may_crowd_others = not ignore_room and any(fleet.models[name].config.pinned for name in changed)
+    openings: Openings = {}
     causes = {}
     for name, model in fleet.models.items():
-        is_unchanged = name in present.models and present.models[name].config == model.config
-        if is_unchanged or not model.source or len(fleet.groups(model)) == model.config.replicas:
+        if not model.source or len(fleet.groups(model)) == model.config.replicas:
             continue
         ledger = Ledger(fleet, model)
-        lacks_room = model.config.pinned or not ledger.place(Displace.ANY)
-        if ledger.misfit() or (lacks_room and not ignore_room):
-            causes[name] = ledger.obstacle()
+        if name in changed:
+            if ledger.misfit() or not (ignore_room or _has_room(ledger, model)):
+                causes[name] = _with_remedy(fleet, model, ledger)
+        elif may_crowd_others and not model.config.pinned and (model.rebuilt or not ledger.roomiest_plan(openings)):
+            if not _has_room(ledger, model) and _could_load(present, present.models[name]):
+                causes[name] = f"it could no longer be loaded: {_with_remedy(fleet, model, ledger)}"
     return causes
+
+
+def _config_in(fleet: Fleet, name: str) -> ModelConfig | None:
+    return fleet.models[name].config if name in fleet.models else None
+
+
+def _has_room(ledger: Ledger, model: ModelRecord) -> bool:
+    """Judge a model that `place_pins` has left short. A pin needs all its replicas, as it does at a server's start."""
+    return not model.config.pinned and ledger.place(Displace.ANY) is not None
+
+
+def _could_load(fleet: Fleet, model: ModelRecord) -> bool:
+    return bool(fleet.groups(model) or (model.source and Ledger(fleet, model).place(Displace.ANY)))
+
+
+def _with_remedy(fleet: Fleet, model: ModelRecord, ledger: Ledger) -> str:
+    has_neighbours = any(group.spec.model != model.name for group in fleet.all_groups())
+    if has_neighbours and ledger.largest_device() and not ledger.misfit():
+        return f"{ledger.obstacle()}; shrink a pinned model's KV cache, by a rebuild or with num_tokens, or unpin it"
+    return ledger.obstacle()
 
 
 def _fleet_under(present: Fleet, config: ClusterConfig, sources: Mapping[str, ModelSource]) -> Fleet:
@@ -62,7 +86,8 @@ def _fleet_under(present: Fleet, config: ClusterConfig, sources: Mapping[str, Mo
         former: ModelRecord | None = present.models.get(name)
         model.source = sources.get(name)
         if former and former.fingerprint == model.fingerprint:
-            model.source = former.source
+            model.source = former.source or model.source
+            model.memo.planners = former.memo.planners if former.source else {}
             model.rebuilt = former.rebuilt
             if model.config.pinned:
                 groups = present.groups(former, GroupState.LOADING, GroupState.READY)

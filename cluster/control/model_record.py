@@ -105,7 +105,7 @@ class ModelRecord:
     hosts: frozenset[str] = frozenset()  # the nodes that a restarted controller must hear from to know its groups
     revision: int = 0  # rebuilds committed
     rebuilt: ModelSize | None = None  # the size that the last of those gave it
-    inherited_size: PortableSize | None = None  # stands in for `rebuilt` after an upgrade, until it is planned anew
+    inherited_size: PortableSize | None = None  # what `rebuilt` was before an upgrade, until a group has had it
     rebuild: RebuildTransaction | None = None  # the latest attempt
     # The rest does not outlive the controller's process.
     waiting: list[float] = field(default_factory=list)  # since when; these callers may evict

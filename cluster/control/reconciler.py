@@ -22,7 +22,7 @@ from cluster.control.planner import (
     StartGroup,
     StopGroup,
 )
-from cluster.control.rebuild.target import inherit_size
+from cluster.control.rebuild.target import fall_back_to_configured_size, inherit_size
 from cluster.control.runtime import ClusterRuntime
 from cluster.errors import cause_of, is_permanent
 from cluster.signals import background
@@ -84,7 +84,10 @@ class Reconciler:
                 model.download = Download(node, devices)
                 self._downloads[model.name] = background(self._fetch(model, model.download))
             case Refuse(model, cause, permanent):
-                self._fleet.refuse(model, cause, now, permanent=permanent)
+                if fall_back_to_configured_size(self._fleet, model, cause, now):
+                    self._changed()
+                else:
+                    self._fleet.refuse(model, cause, now, permanent=permanent)
             case Shelve(model):
                 self._fleet.shelve(model, "it had no room to come back without evicting another model")
             case StopGroup(group, why, leave):

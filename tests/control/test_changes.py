@@ -7,6 +7,7 @@ import pytest
 from cluster.config import parse, parse_model
 from cluster.errors import ApiError
 from cluster.rebuild_request import RebuildRequest
+from tests.support.fleet import GIB
 from tests.support.simulated_cluster import World
 
 SMALL = {"num_tokens": 4096, "max_running_requests": 4}
@@ -119,6 +120,37 @@ async def test_a_file_is_checked_as_a_whole():
     await apply(world, {"one": large})  # It has room once `old` has gone.
     await sleep(20)
     assert [replica.spec.model for replica in world.replicas()] == ["one"] and not world.violations
+
+
+async def test_a_pin_that_would_shut_another_model_out_is_refused_and_so_is_a_model_that_a_pin_shuts_out():
+    world = World({"old": {}}, memory=GIB)
+    await world.call("load", "old")
+    error = await refusal(add(world, "pin", pinned=True, num_tokens=32_000))
+    assert error.message.startswith("model 'old': it could no longer be loaded")
+
+    world = World({"pin": {"pinned": True}}, memory=GIB)
+    await sleep(20)
+    assert "shrink a pinned model's KV cache" in (await refusal(add(world, "new", **SMALL))).message
+    assert (await world.call("rebuild", RebuildRequest("pin", "token", num_tokens=4096)))["status"] == "ok"
+    await add(world, "new", **SMALL)
+    assert (await world.acquire("new")).ready
+
+
+async def test_a_model_whose_files_could_not_be_read_is_checked_when_it_is_pinned():
+    broken = {"model": "hub/broken"}
+    world = World({"m": broken})
+    await apply(world, {"m": broken, "other": {}})
+    assert (await refusal(apply(world, {"m": broken | {"pinned": True}}))).code == "model_rejected"
+
+
+async def test_a_file_whose_check_is_slow_does_not_replace_a_later_one():
+    world = World({"m": {}})
+    world.check_seconds = 30
+    slow = apply(world, {"first": {}})
+    await sleep(5)
+    world.check_seconds = 1
+    await apply(world, {"second": {}})
+    assert (await refusal(slow)).code == "superseded" and await names(world) == {"second": False}
 
 
 async def test_a_file_cannot_take_the_keys_away():

@@ -123,6 +123,19 @@ async def test_a_size_that_no_longer_fits_gives_way_to_the_configured_one_with_a
     assert (await sizes_of(world, "m"))["geometry"]["num_tokens"] == 4096
 
 
+async def test_of_two_sizes_that_no_longer_fit_together_one_gives_way():
+    pins = dict.fromkeys("ab", SMALL | {"pinned": True})
+    world = World(pins, memory=2 * GIB)
+    for name, size in (("a", 40_000), ("b", 32_000)):
+        assert (await rebuild(world, name, num_tokens=size))["status"] == "ok"
+    world.remove_node("node0")
+    world.upgrade("next", pins)
+    world.add_node(1, memory=1900 << 20)
+    await sleep(30)
+    assert [(await sizes_of(world, name))["geometry"]["num_tokens"] for name in pins] == [40_000, 4096]
+    assert len(world.replicas()) == 2 and [event["model"] for event in await world.events("warning")] == ["b"]
+
+
 async def test_an_upgrade_that_changes_a_models_keys_drops_its_rebuilt_size():
     world = await used_world()
     world.upgrade("next", FILE | {"unloaded": SMALL | {"num_tokens": 5120}})

@@ -156,5 +156,15 @@ def test_a_broken_file_is_refused_with_the_reason(tmp_path, text, message):
 
 
 def test_keys_that_are_written_where_their_files_path_belongs_are_not_quoted():
-    with pytest.raises(ConfigError, match="keys_file is no path; it must be the path of a YAML file$"):
+    with pytest.raises(ConfigError, match=r"keys_file is no path; it must be the path of a YAML file$"):
         parse({"models": [{"model": "m"}], "keys_file": [{"name": "alice", "key": "secret"}]})
+
+
+@pytest.mark.parametrize(
+    "keys", ["deployments: [gateway]", "runtime_env: {working_dir: 3}", "name: !!bool x", "name: !!int ''"]
+)
+def test_a_value_that_crashes_yaml_or_serves_own_check_is_a_wrong_file_too(tmp_path, keys):
+    text = f"applications:\n- import_path: cluster.app:build\n  args: {{models: [{{model: m}}]}}\n  {keys}\n"
+    (tmp_path / "serve.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=r"wrong type|YAML tag"):
+        serve_file.read(tmp_path / "serve.yaml")

@@ -93,6 +93,11 @@ def test_a_wrong_change_is_refused_with_its_cause_and_changes_nothing(client, ti
     first, second = response.json()["error"]["message"].splitlines()
     assert first.startswith("model 'broken': the tokenizer in") and "is not a folder" in second
 
+    for name in (b"b.gguf", b"caf\xe9.gguf"):  # The second name is not UTF-8.
+        (tmp_path / os.fsdecode(name)).write_bytes(b"GGUF")
+    response = client.http.post("/v1/models", json={"model": str(tmp_path)})
+    assert refusal(response) == (422, "model_rejected") and "caf" in response.text
+
     response = client.http.post("/v1/models", json=model(tiny, "new", pined=True))
     assert response.status_code == 400 and "did you mean pinned?" in response.text
     assert refusal(client.http.post("/v1/models", json=model(tiny, "kept"))) == (409, "model_exists")

@@ -64,6 +64,8 @@ def test_sixteen_streams_outlast_changes_of_the_models_a_rotated_key_and_sigterm
         muntin("add", str(tiny("gpt2")), "--name", "added")
         write_file(kept, model(tiny, "changed", num_tokens=12_288), model(tiny, "removed"))
         assert "changed 'changed'" in hang_up()
+        (tmp_path / "serve.yaml").write_text(yaml.safe_dump(serve_config(args, port) | {"logging_config": {}}))
+        assert "Serve's own keys" in hang_up()
         write_file(kept | {"replicas": 0})
         assert "refused" in (said := hang_up()) and "model 'kept': replicas is 0" in said
         write_file(kept, model(tiny, "changed", num_tokens=12_288), model(tiny, "removed", idle_timeout=60))

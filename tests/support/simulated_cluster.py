@@ -14,6 +14,7 @@ from cluster.state import Device, GroupState
 from kvcache.dtype import DType
 from tests.support.fleet import GIB, SOURCE
 from tests.support.simulated_node import Machine, SimulatedAgent
+from workers.model.description import ModelError
 from workers.spec import DeviceKind
 
 CONTROLLER = "controller"
@@ -86,6 +87,8 @@ class SimulatedRuntime:
 
     async def describe(self, location, revision, seconds, tokenizer):
         await asyncio.sleep(self._world.describe_seconds)
+        if location == "hub/broken":
+            raise ModelError("its files are wrong")
         return pickle.loads(pickle.dumps(self._world.source))
 
     async def check_files(self, models, keys_file, seconds):

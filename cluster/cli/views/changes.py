@@ -33,4 +33,5 @@ def config_file(report: Json) -> None:
     """Print the live configuration as a file of the short form. It is UTF-8 in any locale, as YAML must be."""
     keys = {key: value for key, value in report.items() if value not in (None, DEFAULT_ADDRESS.get(key))}
     keys["models"] = keys.pop("models")
+    typer.echo("# Muntin's own keys. Serve's, such as TLS, route_prefix and runtime_env, are not here.")
     typer.echo(yaml.safe_dump(keys, sort_keys=False, allow_unicode=True, encoding="utf-8"), nl=False)

@@ -6,7 +6,8 @@ from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger
 from cluster.control.memory_planner import DEFAULTS, MemoryPlanner
 from cluster.control.model_record import ModelRecord
-from cluster.control.rebuild.transaction import ModelSize
+from cluster.control.occupancy import Displace
+from cluster.control.rebuild.transaction import ModelSize, PortableSize
 from cluster.rebuild_request import RebuildRequest
 from cluster.state import GroupState
 from kvcache.geometry import CapacitySource
@@ -60,7 +61,7 @@ def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> t
 def inherit_size(fleet: Fleet, model: ModelRecord, now: float) -> None:
     """Give a model the size that a rebuild set under an earlier version of the code, as soon as it can be planned."""
     size = model.inherited_size
-    if not (size and model.source and (device := Ledger(fleet, model).largest_device())):
+    if model.rebuilt or not (size and model.source and (device := Ledger(fleet, model).largest_device())):
         return
     keys = model.config.model_copy(update=size.keys)
     exact = {
@@ -75,12 +76,26 @@ def inherit_size(fleet: Fleet, model: ModelRecord, now: float) -> None:
         plan = planner.plan(device.memory)
         source = CapacitySource(size.swa_capacity_source)
     except ValueError as error:
-        sizes = f"{size.num_tokens:,} full and {size.swa_num_tokens:,} window tokens"
-        fleet.record(now, "warning", model.name, f"its rebuilt size of {sizes} is given up in the upgrade: {error}")
-    else:
-        geometry = replace(plan.geometry, source=source, prefill_may_grow=size.prefill_may_grow)
-        model.rebuilt = ModelSize(keys=keys, memory_plan=replace(plan, geometry=geometry), live_ratio=size.live_ratio)
-    model.inherited_size = None
+        _give_up_size(fleet, model, size, cause=str(error), now=now)
+        return
+    geometry = replace(plan.geometry, source=source, prefill_may_grow=size.prefill_may_grow)
+    model.rebuilt = ModelSize(keys=keys, memory_plan=replace(plan, geometry=geometry), live_ratio=size.live_ratio)
+    fleet.resized()
+    fleet.touch(model)
+
+
+def fall_back_to_configured_size(fleet: Fleet, model: ModelRecord, cause: str, now: float) -> bool:
+    """Give up an inherited size that has found no room, if the configured one would. Return whether that was done."""
+    if not (model.inherited_size and Ledger(fleet, replace(model, rebuilt=None)).place(Displace.ANY)):
+        return False
+    _give_up_size(fleet, model, model.inherited_size, cause, now)
+    return True
+
+
+def _give_up_size(fleet: Fleet, model: ModelRecord, size: PortableSize, cause: str, now: float) -> None:
+    sizes = f"{size.num_tokens:,} full and {size.swa_num_tokens:,} window tokens"
+    fleet.record(now, "warning", model.name, f"its rebuilt size of {sizes} is given up in the upgrade: {cause}")
+    model.inherited_size = model.rebuilt = None
     fleet.resized()
     fleet.touch(model)
 
