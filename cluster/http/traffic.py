@@ -183,13 +183,13 @@ class TrafficMonitor:
         if latest:
             details = "".join(f" {name}={value}" for name, value in vars(latest.usage).items())
             details += f" replica={latest.replica}"
-            if ignored_header := tolerance.header([*request.ignored, *latest.omitted]).get(tolerance.HEADER):
-                self.tallies.totals[model, "requests_with_ignored_fields"] += 1
-                details += f" ignored={ignored_header.replace(' ', '')}"
         details += "".join(f" {phase}={value:.3f}" for phase, value in by_phase.items())
         if per_token is not None:
             details += f" per_token={per_token:.4f}"
         details += f" preemptions={timeline.preemptions}"
         if request.key:
             details += f" key={request.key!r}"
+        if latest and (ignored_header := tolerance.header([*request.ignored, *latest.omitted]).get(tolerance.HEADER)):
+            self.tallies.totals[model, "requests_with_ignored_fields"] += 1
+            details += f" ignored={ignored_header.replace(' ', '')}"
         logger.info("request id=%s model=%r outcome=%s seconds=%.3f%s", request.id, model, outcome, seconds, details)
