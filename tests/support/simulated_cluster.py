@@ -69,6 +69,8 @@ class SimulatedRuntime:
         await asyncio.sleep(agent.machine.latency * self._world.random.uniform(0.5, 1.5))
         if target is agent:
             await agent.running.wait()
+        elif target.spec.id not in agent.replicas:  # It has ended while the call was on its way.
+            raise ActorGone
         answer = pickle.dumps(await getattr(target, method)(*pickle.loads(arguments)))
         await asyncio.sleep(agent.machine.latency * self._world.random.uniform(0.5, 1.5))
         return answer
