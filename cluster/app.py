@@ -9,10 +9,9 @@ from typing import Any
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
-from cluster.catalogue import Catalogue
 from cluster.config import ConfigError, DeployedConfig, parse
 from cluster.http.gateway import Gateway
-from cluster.identity import ON_DEMAND, ON_THE_HEAD
+from cluster.identity import ON_DEMAND, ON_THE_HEAD, deployment_name
 from cluster.serving.deployment import ModelDeployment
 
 __all__ = ["build"]
@@ -43,7 +42,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         raise RayServeException(f"Muntin's configuration is wrong:\n{error}") from None
     config = deployment.config
 
-    names = [*map(Catalogue.of(deployment).deployment_of, (model.name for model in config.models)), ON_DEMAND]
+    names = [*(deployment_name(model.name, model.pinned) for model in config.models), ON_DEMAND]
     handles = {name: _bind_models(name, deployment) for name in dict.fromkeys(names)}
 
     gateway: serve.Deployment = serve.deployment(

@@ -4,6 +4,7 @@ The controller owns it, and the gateways and model deployments follow it. So a c
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 from cluster.config import ClusterConfig, DeployedConfig, ModelConfig
@@ -37,7 +38,7 @@ class Catalogue:
             changed_at=deployment.built_at,
         )
 
-    @property
+    @cached_property
     def models(self) -> dict[str, ModelConfig]:
         return {model.name: model for model in self.config.models}
 

@@ -223,6 +223,8 @@ class ClusterConfig(_ConfigSection):
         return cluster_keys | {"models": [model.as_written() for model in self.models]}
 
 
+CLUSTER_KEYS = tuple(key for key in ClusterConfig.model_fields if key != "models")
+
 Section = TypeVar("Section", bound=ClusterConfig)
 
 

@@ -1,7 +1,7 @@
 """The error that a client sees, and helpers to find the cause of an error that crossed processes."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from kvcache.sizing import SizingError
 from workers.model.description import ModelError
@@ -21,7 +21,7 @@ class ApiError(Exception):
         return self.message
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return type(self), (self.status, self.code, self.message, self.field, self.retry_after)
+        return type(self), astuple(self)
 
 
 class Reconfigured(ApiError):

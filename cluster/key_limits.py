@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Literal
 
 from cluster.errors import ApiError
@@ -15,9 +15,6 @@ class KeyRefused(ApiError):
 
     reason: Literal["missing", "unknown", "model", "max_requests", "admin"] = "unknown"
     key_name: str = ""  # empty unless the key is a known one
-
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return type(self), astuple(self)
 
 
 class OpenRequests:

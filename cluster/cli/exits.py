@@ -33,6 +33,11 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub("\ufffd", text)
 
 
+def say(text: str) -> None:
+    """Tell the user something on standard error, which keeps standard output for the result."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
 @contextmanager
 def reporting_errors() -> Iterator[None]:
     """Print an expected error as a message without a traceback, and exit with its code."""
@@ -41,6 +46,6 @@ def reporting_errors() -> Iterator[None]:
     try:
         yield
     except (CommandError, ConfigError) as error:
-        print(printable(str(error)), file=sys.stderr)
+        say(str(error))
         code = error.code if isinstance(error, CommandError) else ExitCode.WRONG_INPUT
         raise typer.Exit(code) from None

@@ -11,11 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cluster.cli import vllm_flags
-from cluster.config import ClusterConfig, ConfigError, ModelConfig
+from cluster.config import CLUSTER_KEYS, ConfigError, ModelConfig
 from cluster.config import parse as parse_args
 from cluster.serve_file import DEFAULT_ADDRESS
-
-CLUSTER_KEYS = tuple(key for key in ClusterConfig.model_fields if key != "models")
 
 KEY_OF_FLAG = {
     f"--{key.replace('_', '-')}": key for key in (*ModelConfig.model_fields, *CLUSTER_KEYS, *DEFAULT_ADDRESS)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel
 
-from cluster.cli.flags import CLUSTER_KEYS, KEY_OF_FLAG
-from cluster.config import ClusterConfig, ModelConfig
+from cluster.cli.flags import KEY_OF_FLAG
+from cluster.config import CLUSTER_KEYS, ClusterConfig, ModelConfig
 
 HelpRow = tuple[str, str]
 

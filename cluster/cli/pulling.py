@@ -1,13 +1,12 @@
 """Downloads and checks models without Ray, for `muntin pull` and before `muntin serve` starts."""
 
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
 from cluster import hub
 from cluster.cli import views
-from cluster.cli.exits import CommandError, ExitCode, printable
+from cluster.cli.exits import CommandError, ExitCode, printable, say
 from cluster.config import ClusterConfig, ModelConfig
 from cluster.hub_client import unless_stalled
 from cluster.serving.text_files import check_text_files
@@ -28,7 +27,7 @@ def pull(model: ModelConfig, stall_seconds: float) -> PulledModel:
     except ValueError as error:
         raise CommandError(ExitCode.FAILED, f"model {model.name!r}: {error}") from None
     if template_error:
-        _say(f"Warning: {model.name} will refuse chats, since {template_error}")
+        say(f"Warning: {model.name} will refuse chats, since {template_error}")
     return PulledModel(source=source, can_chat=source.has_chat_template and not template_error)
 
 
@@ -37,7 +36,7 @@ def pull_all(config: ClusterConfig, as_json: bool) -> None:
     reports = []
     for model in config.models:
         if not as_json:
-            _say(f"Fetching {model.name}")
+            say(f"Fetching {model.name}")
         report: views.Json = {"model": model.name, "path": None, "commit": None, "error": None}
         try:
             source = pull(model, config.load_timeout).source
@@ -56,7 +55,3 @@ def pull_all(config: ClusterConfig, as_json: bool) -> None:
 
 def _download(model: ModelConfig) -> hub.ModelSource:
     return hub.resolve(model.location, model.model_revision, model.tokenizer_location).fetch()
-
-
-def _say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)

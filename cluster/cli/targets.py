@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from cluster import serve_file
-from cluster.cli.flags import CLUSTER_KEYS, CommandLine
-from cluster.config import ConfigError, ModelConfig, parse_model
+from cluster.cli.flags import CommandLine
+from cluster.config import CLUSTER_KEYS, ConfigError, ModelConfig, parse_model
 from cluster.hub_client import split_tag
 from cluster.serve_file import DEFAULT_ADDRESS, ServeFile
 from workers.model.gguf.checkpoint import is_gguf_file

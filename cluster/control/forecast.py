@@ -15,7 +15,7 @@ from cluster.state import Group, GroupState
 
 
 def place_pins(fleet: Fleet) -> None:
-    """Place the pinned models of a fleet that has no other groups, and whose models are described or have failed."""
+    """Place the pinned models of a fleet that has only pinned groups, and whose models are described or have failed."""
     while action := next(planner.plan(fleet, now=0), None):
         match action:
             case planner.Fetch(model, node):

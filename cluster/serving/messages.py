@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum
 from typing import Any, Literal, NamedTuple
 
@@ -311,6 +311,3 @@ class ContextOverflow(ApiError):
     @classmethod
     def uncounted(cls, field: str, max_length: int, at_least: int) -> "ContextOverflow":
         return replace(cls.of(field, max_length, at_least, "the prompt has far more"), counted_all=False)
-
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return ContextOverflow, astuple(self)

@@ -1,7 +1,6 @@
 """The subcommands that change a running server's configuration, and the one that prints it."""
 
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
@@ -9,7 +8,7 @@ from urllib.parse import quote
 import typer
 
 from cluster.cli.commands.calling import DEFAULT_URL, AdminKey, AsJson, Model, Url, controlling
-from cluster.cli.exits import printable, reporting_errors
+from cluster.cli.exits import reporting_errors, say
 from cluster.cli.views import show
 from cluster.local_ray import IMPORT_TIME
 
@@ -104,4 +103,4 @@ def _room_query(ignore_room: bool) -> dict[str, str]:
 
 def _say_that_it_waits(text: str, as_json: bool) -> None:
     if not as_json:
-        print(printable(text), file=sys.stderr, flush=True)
+        say(text)
