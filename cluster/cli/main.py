@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from cluster import __version__
 from cluster.cli.commands import changes, local, operations
 from cluster.cli.commands.key_flags import TakesKeys, TakesModelKeys
 
@@ -23,9 +24,7 @@ app = typer.Typer(
 
 def _print_version(is_wanted: bool) -> None:
     if is_wanted:
-        from importlib import metadata
-
-        print(f"muntin {metadata.version('muntin')}")
+        print(f"muntin {__version__}")
         raise typer.Exit
 
 

@@ -7,7 +7,6 @@ own bodies. A test checks that it lists every route.
 import asyncio
 from dataclasses import dataclass
 from functools import cache
-from importlib import metadata
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -15,6 +14,7 @@ from fastapi.responses import JSONResponse
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
+from cluster import __version__
 from cluster.config import ClusterConfig, ModelConfig
 from cluster.http import report_shapes, tolerance
 from cluster.http.control import NamedModel
@@ -151,11 +151,10 @@ OPERATIONS = {
 
 def routes() -> APIRouter:
     router = APIRouter()
-    running = VersionReply(version=metadata.version("muntin"))  # Read now, since an upgrade on disk changes it.
 
     @router.get("/version")
     async def version() -> Response:
-        return JSONResponse(running)
+        return JSONResponse(VersionReply(version=__version__))
 
     @router.get("/openapi.json")
     async def openapi() -> Response:

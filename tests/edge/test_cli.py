@@ -40,6 +40,7 @@ def test_help_imports_nothing_heavy():
 def test_the_version_is_the_projects_on_the_command_line_and_at_its_route(monkeypatch):
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     monkeypatch.setenv("MUNTIN_API_KEYS", "key")
+    monkeypatch.delattr("importlib.metadata.version")  # A node that has only the source has no metadata.
     assert muntin("--version").stdout == f"muntin {version}\n"
     assert TestClient(gateway(Handle())).get("/version").json() == {"version": version}
 

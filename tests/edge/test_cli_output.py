@@ -12,7 +12,7 @@ from starlette.testclient import TestClient
 
 from cluster.cli import colours
 from cluster.cli.server import _command_error_for
-from cluster.cli.views import status
+from cluster.cli.views import changes, status
 from tests.support.gateway import Handle, gateway
 
 NAME = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -84,3 +84,9 @@ def test_colour_reaches_only_a_terminal_that_wants_it(monkeypatch, no_color, sho
                 print("\x1b[36mray\x1b[39m", end="", file=stream, flush=True)
         assert (os.read(screen, 100).decode(), log.getvalue()) == (shown, "ray")
     os.close(screen)
+
+
+def test_a_file_that_only_takes_over_an_added_model_says_so(capsys):
+    report = dict.fromkeys(("added", "changed", "removed", "keys", "kept"), ())
+    changes.applied(report | {"summary": "'new' now belongs to the file"})
+    assert capsys.readouterr().out == "'new' now belongs to the file.\n"

@@ -23,7 +23,8 @@ def applied(report: Json) -> None:
     rows = [(verb, name) for verb in ("added", "changed", "removed") for name in report[verb]]
     rows += [("set", key) for key in report["keys"]]
     if not rows:
-        print("Nothing has changed.")
+        summary = report["summary"]  # The file may still have taken over a model that was added.
+        print(printable(f"{summary[0].upper()}{summary[1:]}."))
     rows += [("kept", f"{name}, which was added at run time") for name in report["kept"]]
     if rows:
         print_table(rows)
