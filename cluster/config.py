@@ -128,6 +128,19 @@ class _ConfigSection(BaseModel):
         return {key: "off" if value is None else value for key, value in given.items()}
 
 
+class AdapterConfig(_ConfigSection):
+    """One entry of a model's `adapters`."""
+
+    model: Text = Field(description="a hub id or a folder, with a PEFT LoRA adapter")
+    name: Text = Field(default_factory=lambda values: values.get("model", ""), description="one line of text")
+    model_revision: Text = Field("main", description="a branch, tag or commit, as text")
+
+    @property
+    def location(self) -> str:
+        """The hub id or folder in `model`, with `~` expanded."""
+        return expand_home(self.model)
+
+
 class ModelConfig(_ConfigSection):
     """One entry of `models`."""
 
@@ -135,6 +148,8 @@ class ModelConfig(_ConfigSection):
     name: Text = Field(default_factory=lambda values: values.get("model", ""), description="one line of text")
     model_revision: Text = Field("main", description="a branch, tag or commit, as text")
     tokenizer: Text | None = Field(None, description="a hub id or a folder")
+    task: Literal["auto", "generate", "embed", "rerank"] = Field("auto", description="auto, generate, embed or rerank")
+    adapters: tuple[AdapterConfig, ...] = Field((), description="a list of adapters, each with a name and a model")
     pinned: bool = Field(False, description="true or false")
     idle_timeout: Annotated[Seconds | None, BeforeValidator(_off_as_none)] = Field(
         None, description=f"off, or {_SECONDS}"
@@ -183,7 +198,10 @@ class ModelConfig(_ConfigSection):
     @property
     def fingerprint(self) -> str:
         """A hash that is equal for two configurations that the same running group could serve."""
-        keys = self.model_dump_json(exclude={"pinned", "replicas", "idle_timeout"})
+        left_out = {"pinned", "replicas", "idle_timeout", "adapters"}
+        if self.task == "auto":  # Stored records hold the fingerprints of releases that had no such key.
+            left_out.add("task")
+        keys = self.model_dump_json(exclude=left_out)
         return hashlib.sha256(keys.encode()).hexdigest()[:16]
 
 

@@ -1,6 +1,6 @@
 """The records that node agents, the controller and the Serve deployments exchange."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum, StrEnum
 from typing import Any, NamedTuple
@@ -215,6 +215,7 @@ class Route:
     group: str
     leader: Any
     capacity: int  # requests that it runs at once
+    adapters: Mapping[str, str] = field(default_factory=dict)  # the key of each that it has loaded, by name
 
 
 @dataclass(frozen=True)
@@ -223,7 +224,10 @@ class Routes:
 
     ready: tuple[Route, ...] = ()
     cause: str = "it is not loaded yet"  # why there are none
+    adapter_faults: Mapping[str, str] = field(default_factory=dict)  # why each of these adapters cannot be loaded
 
     @property
-    def summary(self) -> tuple[frozenset[str], str]:
-        return frozenset(route.group for route in self.ready), self.cause
+    def summary(self) -> Hashable:
+        """A value that changes whenever a deployment must hear of the routes again."""
+        groups = frozenset((route.group, frozenset(route.adapters.items())) for route in self.ready)
+        return groups, self.cause, frozenset(self.adapter_faults.items())

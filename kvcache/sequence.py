@@ -6,7 +6,7 @@ from hashlib import sha256
 
 import numpy as np
 
-from kvcache.tree import Key, TreeNode
+from kvcache.tree import Key, Salt, TreeNode
 
 
 class PagedSequence:
@@ -14,7 +14,7 @@ class PagedSequence:
 
     __slots__ = ("_hashes", "branches", "computed", "nodes", "pages", "prompt_length", "salt", "sent_pages", "tokens")
 
-    def __init__(self, tokens: Iterable[int], salt: str = "") -> None:
+    def __init__(self, tokens: Iterable[int], salt: Salt = "") -> None:
         self.tokens = array("i", tokens)
         self.prompt_length = len(self.tokens)
         self.salt = salt

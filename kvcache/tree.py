@@ -4,13 +4,16 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-Key = tuple["TreeNode | str", bytes]
+Salt = str | tuple[str, ...]
+"""Sequences share pages only if their salts are equal."""
+
+Key = tuple["TreeNode | Salt", bytes]
 """A page's parent (for a first page, the cache salt) and its tokens. Keys are compared exactly, so none collide."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class TreeNode:
-    parent: "TreeNode | str"
+    parent: "TreeNode | Salt"
     tokens: bytes
     page: int
     locks: int = 1  # the running requests and transfers whose prefix includes this page

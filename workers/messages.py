@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -47,6 +50,19 @@ class Request:
     extra_stop_tokens: frozenset[int] = frozenset()  # these end the reply too, but no grammar ends with them
     min_tokens: int = 0  # no stop token is sampled before the reply is this long, unless its grammar allows no other
     tenant: str = ""  # who sent it; tenants take turns in the queue
+    adapter: str | None = None  # the `key` of a LoRA adapter that the engine holds
+
+
+@dataclass(frozen=True, slots=True)
+class PoolingRequest:
+    """Some inputs to embed or to score, in token ids. A reranker's input is a query and a document together."""
+
+    id: str
+    inputs: Sequence[Sequence[int]]  # each with its special tokens
+    token_types: Sequence[Sequence[int]] | None = None  # one for each token; by default all are 0
+    unpooled: int = 0  # how many first tokens of each input are a prompt that pooling leaves out
+    tenant: str = ""
+    adapter: str | None = None
 
 
 class FinishReason(Enum):
@@ -55,6 +71,7 @@ class FinishReason(Enum):
     NOT_FINITE = "not_finite"  # the model's logits overflowed
     GRAMMAR_FAILED = "grammar_failed"  # it allows no token here, or has grown too complex to follow
     UNLOADED = "unloaded"  # the model was unloaded, and the request outlasted the drain
+    UNKNOWN_ADAPTER = "unknown_adapter"  # the engine does not hold the request's adapter, and has computed nothing
 
 
 class SchedulerEvent(Enum):
@@ -93,6 +110,14 @@ class RequestOutput:
     finish: FinishReason | None
     prompt_logprobs: tuple[Logprobs, ...] = ()
     events: tuple[PastEvent, ...] = ()
+    pooled: NDArray[np.float32] | None = None  # a pooling request's whole result: [inputs, dimensions]
+
+    @classmethod
+    def ending(
+        cls, request_id: str, finish: FinishReason, pooled: NDArray[np.float32] | None = None
+    ) -> "RequestOutput":
+        """Return a last output that has no tokens."""
+        return cls(request_id, tokens=[], logprobs=[], cached_tokens=0, finish=finish, pooled=pooled)
 
     @property
     def is_empty(self) -> bool:
@@ -101,7 +126,7 @@ class RequestOutput:
     def __reduce__(self) -> tuple[type["RequestOutput"], tuple[object, ...]]:
         """Pickle in half the time of the default. Streaming does so under the same GIL as the engine."""
         fields = self.request_id, self.tokens, self.logprobs, self.cached_tokens, self.finish, self.prompt_logprobs
-        return RequestOutput, (*fields, self.events)
+        return RequestOutput, (*fields, self.events, self.pooled)
 
     def merge_into(self, outputs: dict[str, "RequestOutput"]) -> None:
         """Append this to the same request's output in `outputs`, or enter it there if it is the first."""

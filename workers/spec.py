@@ -42,4 +42,5 @@ class EngineSpec:
 
     @property
     def kv_cache_dtype(self) -> DType:
-        return self.geometry.cost.pools[FULL_POOL].dtype
+        pools = self.geometry.cost.pools
+        return pools[FULL_POOL].dtype if pools else self.dtype

@@ -48,6 +48,7 @@ class EngineStatus:
     running: int
     waiting: int
     usage: tuple[PoolUsage, ...]  # by pool
+    adapters: tuple[str, ...] = ()  # the keys of those that it holds, including removed ones that still have requests
 
 
 @dataclass(frozen=True)

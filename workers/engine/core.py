@@ -1,28 +1,27 @@
 """The engine, which runs on rank 0: schedule a step, run the model, sample, and commit. It needs no Ray."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
-from dataclasses import asdict
+from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from kvcache.cache import HybridKVCache
 from kvcache.transfers import TieredKVCache, Transfer
 from workers.cpu_info import usable_cores
-from workers.distributed.channel import PlanChannel, Rendezvous
+from workers.distributed.channel import Rendezvous
+from workers.engine.base import BaseEngine
 from workers.engine.chunk_sizes import ChunkSizes
-from workers.engine.grammars import GrammarCompiler
-from workers.engine.model_runner import LoadedShard, ModelRunner
+from workers.engine.grammars import GrammarCompiler, GrammarMatcher
 from workers.engine.prompt_logprobs import score_prompts
 from workers.engine.rebuild_participant import AllocationFailed, RebuildParticipant, ResizePlan
 from workers.engine.sampler import PendingSamples, Sampler
 from workers.engine.scheduled_step import ScheduledStep
 from workers.engine.scheduler import Scheduler
 from workers.kernels.reference import ReferenceKernels
-from workers.messages import Request, RequestOutput
-from workers.model.sharding import Shard
-from workers.model.weights_identity import WeightsIdentity, changed_during_load, files_version, identify
+from workers.messages import Request, RequestOutput, SchedulerEvent
 from workers.spec import EngineSpec
-from workers.status import CacheOutcome, EngineStatus, LoadMeter
+from workers.status import EngineStatus, LoadMeter
 
 
 class _LaunchedStep(NamedTuple):
@@ -30,19 +29,13 @@ class _LaunchedStep(NamedTuple):
     samples: PendingSamples
 
 
-class Engine:
-    """One replica of a model: its scheduler, its KV cache's bookkeeping, and rank 0's model runner.
-
-    With tensor parallelism, each other rank runs `ModelRunner(spec, channel).follow()` in a process of its own.
-    """
+class Engine(BaseEngine[Request]):
+    """One replica of a model that generates: its scheduler, its KV cache's bookkeeping, and its sampler."""
 
     def __init__(self, spec: EngineSpec, rendezvous: Rendezvous | None = None, meter: LoadMeter | None = None) -> None:
-        self._spec = spec
-        self._channel = PlanChannel(Shard(rank=0, tp_size=len(spec.seats)), rendezvous or Rendezvous())
-        self.runner = ModelRunner(spec, self._channel, meter)
-        shards = self._await_shards()
-        self.weights = self._identify_weights(shards)
-        self.weight_cache = max((shard.weight_cache for shard in shards), key=list(CacheOutcome).index)
+        if spec.model.pooler:
+            raise ValueError(f"this model's task is {spec.model.task}, so it needs a PoolingEngine")
+        super().__init__(spec, rendezvous, meter)
         if self.runner.copier:
             # The back end is part of the identity, since it chooses the order of the elements in a page.
             page_format = f"{spec.dtype} {spec.kv_cache_dtype} {type(self.runner.kernels)}"
@@ -74,7 +67,20 @@ class Engine:
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),
             usage=self.cache.usage(),
+            adapters=self.adapters.keys,
         )
+
+    def prepare(self, request: Request, then: Callable[[Callable[[], None]], object]) -> None:
+        self.grammars.when_made(request, then=lambda matcher: then(partial(self._add, request, matcher)))
+
+    def cancel(self, request_id: str) -> None:
+        self.scheduler.cancel(request_id)
+
+    def report_events(self, to: Callable[[str, SchedulerEvent], None]) -> None:
+        self.scheduler.on_event = to
+
+    def settle(self) -> None:
+        self.cache.finish_transfers()
 
     def step(self) -> list[RequestOutput]:
         """Run one forward pass for all scheduled requests, and return what is new for each.
@@ -83,8 +89,23 @@ class Engine:
         always has a pass queued while the host schedules, commits and prepares to sample.
         """
         step = self.scheduler.schedule()
-        if step is None:
-            return self._commit()
+        outputs = self._launch(step) if step else self._commit()
+        self.adapters.release_unused()
+        return outputs
+
+    def generate(self, requests: Iterable[Request]) -> dict[str, RequestOutput]:
+        """Run requests to their ends, and return each one's whole output by its id. The ids must be distinct."""
+        for request in requests:
+            _check_length(request, self._spec)
+            self._add(request, self.grammars.make(request))
+        outputs: dict[str, RequestOutput] = {}
+        while self.busy:
+            for output in self.step():
+                output.merge_into(outputs)
+        self.settle()
+        return outputs
+
+    def _launch(self, step: ScheduledStep) -> list[RequestOutput]:
         self._channel.send(step.batch)
         logits = self.runner.run(step.batch)
         outputs = self._commit()  # The forward pass can do without the last tokens, but grammars and penalties cannot.
@@ -92,21 +113,6 @@ class Engine:
         self._launched = _LaunchedStep(step, self._sampler.start(logits, step.sampled_requests))
         self.scheduler.advance(step)
         return outputs + prompt_outputs + ([] if self.overlaps else self._commit())
-
-    def generate(self, requests: Iterable[Request]) -> dict[str, RequestOutput]:
-        """Run requests to their ends, and return each one's whole output by its id. The ids must be distinct."""
-        for request in requests:
-            _check_length(request, self._spec)
-            self.scheduler.add(request, self.grammars.make(request))
-        outputs: dict[str, RequestOutput] = {}
-        while self.busy:
-            for output in self.step():
-                output.merge_into(outputs)
-        self.cache.finish_transfers()
-        return outputs
-
-    def close(self) -> None:
-        self.runner.close()
 
     def _commit(self) -> list[RequestOutput]:
         """Wait for the step that was launched last, if it is still open, and commit its tokens."""
@@ -120,26 +126,11 @@ class Engine:
             return None
         return ChunkSizes(spec.model, threads=sum(seat.threads or len(usable_cores()) for seat in spec.seats))
 
-    def _await_shards(self) -> list[LoadedShard]:
-        """Wait until every rank has loaded, and guard the files that the others have mapped."""
-        others: list[LoadedShard] = self._channel.receive()
-        for shard in others:
-            if shard.mapped_file:
-                self.runner.guard(shard.mapped_file)
-        return [self.runner.loaded, *others]
+    def _add(self, request: Request, matcher: GrammarMatcher | None) -> None:
+        self.scheduler.add(request, matcher, self.adapters.slot_of(request.adapter))
 
-    def _identify_weights(self, shards: list[LoadedShard]) -> WeightsIdentity:
-        """Identify what the ranks have read. Refuse files that changed meanwhile."""
-        version = shards[0].files_version
-        if any(shard.files_version != version for shard in shards):
-            raise changed_during_load(self._spec.folder)
-        note = self.runner.identity_note
-        if note and (known := note.read()) and files_version(self._spec.folder) == version:
-            return WeightsIdentity(**known)
-        identity = identify(self._spec.folder, self._spec.model, version)
-        if note:
-            note.write(asdict(identity))
-        return identity
+    def _adapters_in_use(self) -> Collection[int]:
+        return {state.adapter for state in chain(self.scheduler.running.values(), self.scheduler.waiting)}
 
     def _start_transfer(self, transfer: Transfer) -> Future[bool]:
         """Start a copy to or from the host tier on every rank."""

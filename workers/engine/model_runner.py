@@ -10,14 +10,17 @@ from kvcache.slabs import KVStorage
 from kvcache.transfers import Transfer
 from workers.batch import Batch
 from workers.distributed.channel import PlanChannel
+from workers.engine.adapters import AdapterPlan
 from workers.engine.rebuild_participant import ResizePlan
 from workers.engine.tier_copier import TierCopier
 from workers.kernels.selection import choose_kernels, device_of
+from workers.layers.adapter_reader import read_adapter
+from workers.model.description import ModelError
 from workers.model.weights_identity import files_version
 from workers.spec import EngineSpec
 from workers.status import CacheOutcome, LoadMeter
 from workers.weight_cache.guard import FileGuard, FileStamp
-from workers.weight_cache.loading import DecoderLoader
+from workers.weight_cache.loading import ModelLoader
 
 
 class LoadedShard(NamedTuple):
@@ -44,31 +47,32 @@ class ModelRunner:
         self.storage = KVStorage(layout, spec.geometry, device)
         self.kernels = choose_kernels(spec, channel, self.storage, device)
         version = files_version(spec.folder)
-        loader = DecoderLoader(
+        loader = ModelLoader(
             spec=spec, shard=shard, layout=layout, kernels=self.kernels, device=device, meter=meter or LoadMeter()
         )
-        decoder, outcome, self.identity_note, guard = loader.load(version)
+        self.model, outcome, self.identity_note, guard = loader.load(version)
         self.loaded = LoadedShard(version, weight_cache=outcome, mapped_file=guard.stamp if guard else None)
         self._guards = [guard] if guard else []
-        self._forward = self.kernels.compile(decoder.forward)
+        self._forward = self.kernels.compile(self.model.forward)
         self.copier = (
             TierCopier(spec.host_tier, spec, self.storage, channel.sibling(), device) if spec.host_tier else None
         )
         self._channel = channel
+        self._adapter_changes = 0
         if shard.rank:
             channel.send(self.loaded)
 
     @property
     def progress(self) -> int:
         """A counter that rises while this rank is at work, by which a slow step is told from a hung one."""
-        return self.kernels.progress + (self.copier.progress if self.copier else 0)
+        return self.kernels.progress + self._adapter_changes + (self.copier.progress if self.copier else 0)
 
     def run(self, batch: Batch) -> torch.Tensor:
-        """Run `Decoder.forward`, as the back end has compiled it. On rank 0 the result is the batch's logits."""
+        """Run the model's compiled `forward`. On rank 0 the result is the logits, or the hidden states to pool."""
         self._check_mapped_files()  # To read a file that has been cut short would be a SIGBUS.
-        logits = self._forward(batch)
+        result = self._forward(batch)
         self._check_mapped_files()
-        return logits
+        return result
 
     def guard(self, stamp: FileStamp) -> None:
         """Check another rank's mapped weights at each step too. That rank's own check would come too late."""
@@ -83,6 +87,8 @@ class ModelRunner:
                 return
             if isinstance(plan, ResizePlan):
                 self._channel.send(self.resize(plan))
+            elif isinstance(plan, AdapterPlan):
+                self._channel.send(self.change_adapter(plan))
             elif isinstance(plan, Transfer):
                 self.start_transfer(plan)
             else:
@@ -95,6 +101,17 @@ class ModelRunner:
             self.storage.resize(resize.geometry)
         except (MemoryError, OSError, torch.OutOfMemoryError) as error:
             return f"rank {self._channel.shard.rank} could not allocate memory: {error}"
+        return None
+
+    def change_adapter(self, plan: AdapterPlan) -> str | None:
+        """Load this rank's shard of an adapter into its slot, or free the slot. Return the reason if that failed."""
+        self._adapter_changes += 1
+        try:
+            factors = read_adapter(plan.adapter) if plan.adapter else {}
+            updates = [update for layer in self.model.linear_layers for update in layer.shard_of(factors)]
+            self.kernels.set_adapter(plan.slot, updates)
+        except (MemoryError, ModelError, OSError, torch.OutOfMemoryError) as error:
+            return str(error) or type(error).__name__
         return None
 
     def start_transfer(self, transfer: Transfer) -> Future[bool]:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from kvcache.geometry import Geometry
 from kvcache.sequence import PagedSequence
-from workers.batch import MAX_PROMPT_LOGPROB_ROWS
+from workers.batch import MAX_PROMPT_LOGPROB_ROWS, NO_ADAPTER
 from workers.engine.grammars import GrammarMatcher
 from workers.messages import FinishReason, Request
 
@@ -24,6 +24,7 @@ class RequestState(PagedSequence):
     """
 
     __slots__ = (
+        "adapter",
         "cached_tokens",
         "counted_tokens",
         "ended",
@@ -39,11 +40,14 @@ class RequestState(PagedSequence):
         "unscored",
     )
 
-    def __init__(self, request: Request, matcher: GrammarMatcher | None = None) -> None:
-        super().__init__(request.prompt, request.cache_salt)
+    def __init__(self, request: Request, matcher: GrammarMatcher | None = None, adapter: int = NO_ADAPTER) -> None:
+        # An adapter changes every KV entry. Its pages are under a pair, which no request's own salt can equal.
+        salt = (request.cache_salt, request.adapter) if request.adapter else request.cache_salt
+        super().__init__(request.prompt, salt)
         self.tokens.extend(request.generated)
         self.request = request
         self.matcher = matcher
+        self.adapter = adapter  # its slot
         # A plain request is sampled straight from its logits, and reports nothing about them.
         self.plain = matcher is None and request.sampling.plain and not request.min_tokens
         self.stop_tokens = request.stop_tokens | request.extra_stop_tokens

@@ -7,15 +7,11 @@ from itertools import chain
 import numpy as np
 
 from kvcache.cache import HybridKVCache
-from workers.batch import Batch, PageChanges
+from workers.batch import NO_ADAPTER, NO_PAGE_CHANGES, Batch, PageChanges
 from workers.engine.request_state import RequestState
 
 TokenCounts = dict[RequestState, int]
 """The requests of one step, in order, with the number of tokens that each computes."""
-
-_NO_PAGE_CHANGES = PageChanges(
-    slots=np.zeros(0, np.int32), indices=np.zeros(0, np.int32), ids=np.zeros((1, 0), np.int32)
-)
 
 
 @dataclass(frozen=True)
@@ -30,6 +26,11 @@ class ScheduledStep:
 
 def build_step(token_counts: TokenCounts, cache: HybridKVCache) -> ScheduledStep:
     """Flatten the chosen requests into one batch, with a row for each token to compute."""
+    adapters = None
+    if any(state.adapter != NO_ADAPTER for state in token_counts):
+        # The rows of one adapter are made adjacent, so that its weights are read once for all of them.
+        token_counts = dict(sorted(token_counts.items(), key=lambda entry: entry[0].adapter))
+        adapters = np.array([state.adapter for state in token_counts], np.int32).repeat(list(token_counts.values()))
     tokens = array("i")
     positions = array("i")
     slots = array("i")
@@ -59,6 +60,7 @@ def build_step(token_counts: TokenCounts, cache: HybridKVCache) -> ScheduledStep
         slots=np.asarray(slots),
         sampled=np.asarray(logit_rows),
         page_changes=_take_page_changes(token_counts, cache),
+        adapters=adapters,
     )
     return ScheduledStep(token_counts=token_counts, sampled_requests=sampled, batch=batch, scored=scored)
 
@@ -75,7 +77,7 @@ def _take_page_changes(token_counts: TokenCounts, cache: HybridKVCache) -> PageC
             full_pages += state.pages[first:]
             state.sent_pages = stop
     if not slots:
-        return _NO_PAGE_CHANGES
+        return NO_PAGE_CHANGES
     return PageChanges(slots=np.asarray(slots), indices=np.asarray(indices), ids=cache.page_table(full_pages))
 
 

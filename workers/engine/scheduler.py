@@ -18,7 +18,7 @@ from itertools import chain
 from kvcache.cache import HybridKVCache, PrefixMatch
 from kvcache.geometry import pages_for
 from kvcache.sequence import PagedSequence
-from workers.batch import placeholder
+from workers.batch import NO_ADAPTER, placeholder
 from workers.engine.chunk_sizes import ChunkSizes
 from workers.engine.grammars import GrammarMatcher
 from workers.engine.request_state import CacheRoom, RequestState
@@ -66,10 +66,10 @@ class Scheduler:
         self._free_slots = list(reversed(range(cache.geometry.max_running_requests)))
         self._releases = 0
 
-    def add(self, request: Request, matcher: GrammarMatcher | None = None) -> None:
-        """Queue a request. It replaces any that has the same id."""
+    def add(self, request: Request, matcher: GrammarMatcher | None = None, adapter: int = NO_ADAPTER) -> None:
+        """Queue a request, with the slot of its adapter. It replaces any that has the same id."""
         self.cancel(request.id)
-        state = RequestState(request, matcher)
+        state = RequestState(request, matcher, adapter)
         state.uncached = self._count_uncached(state, self.cache.match(state.cacheable_prefix()))
         if self.cache.pools.paired:  # With the full pool alone, every cached page is a resume point.
             self._mark_branches(state)

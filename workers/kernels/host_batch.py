@@ -19,6 +19,8 @@ class HostBatch:
     table_starts: NDArray[np.int32]  # [rows] the column of `pages` where the row's request begins
     pages: NDArray[np.int32]  # [pool, columns] the page tables of all slots, end to end
     sampled: NDArray[np.int32]  # the rows that need logits
+    token_types: NDArray[np.int32] | None = None  # this and the next are as in `Batch`
+    adapters: NDArray[np.int32] | None = None
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -29,7 +31,7 @@ class HostBatch:
         return (slice(start, stop) for start, stop in pairwise(edges))
 
     def split(self, max_rows: int) -> Iterator["HostBatch"]:
-        """Yield smaller batches that do the same work when they are run in order."""
+        """Yield smaller batches that do the same work when they are run in order. That needs a KV cache."""
         for start in range(0, len(self), max_rows):
             rows = slice(start, start + max_rows)
             yield replace(
@@ -38,6 +40,7 @@ class HostBatch:
                 positions=self.positions[rows],
                 table_starts=self.table_starts[rows],
                 sampled=self.sampled[(self.sampled >= rows.start) & (self.sampled < rows.stop)] - start,
+                adapters=None if self.adapters is None else self.adapters[rows],
             )
 
 
@@ -45,20 +48,22 @@ class HostPageTables:
     """One rank's copy of every slot's page table. It grows with the number of slots and with the longest request."""
 
     def __init__(self, pools: int) -> None:
-        self._ids = np.zeros((pools, 0, 0), np.int32)  # [pool, slot, index]
+        self._ids = np.zeros((pools, 0, 1), np.int32)  # [pool, slot, index]
 
     def apply(self, batch: Batch) -> HostBatch:
         """Take over the batch's page changes. The result is valid until the next call."""
         if changes := batch.page_changes:
             self._make_room(slot=int(changes.slots.max()), index=int(changes.indices.max()))
             self._ids[:, changes.slots, changes.indices] = changes.ids
-        pools, _, width = self._ids.shape
+        pools, slots, width = self._ids.shape
         return HostBatch(
             tokens=batch.tokens,
             positions=batch.positions,
             table_starts=batch.slots * width,
-            pages=self._ids.reshape(pools, -1),
+            pages=self._ids.reshape(pools, slots * width),
             sampled=batch.sampled,
+            token_types=batch.token_types,
+            adapters=batch.adapters,
         )
 
     def _make_room(self, slot: int, index: int) -> None:

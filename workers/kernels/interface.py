@@ -19,6 +19,9 @@ Rows = Any
 Matrix = Any
 """Weights in a back end's own form."""
 
+LoRATable = Any
+"""Where a back end keeps each adapter's updates to one matrix."""
+
 
 @dataclass(frozen=True)
 class Expert:
@@ -39,17 +42,23 @@ class NormWeights:
 
 
 @dataclass(frozen=True)
-class AttentionLayer:
-    """This rank's part of an attention layer, and its place in the KV cache.
+class LoRAWeights:
+    """An adapter's update to some outputs of one matrix: `rows @ a.T @ b.T` is added to them, before any activation."""
 
-    See `workers.model.description.Attention`.
-    """
+    table: LoRATable  # the matrix's
+    a: torch.Tensor  # [rank, inputs], on the host and in any float type
+    b: torch.Tensor  # [outputs, rank], with the adapter's scale folded in
+    first_output: int  # among those of the matrix, counting a gate's first
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionHeads:
+    """This rank's part of an attention layer. See `workers.model.description.Attention`."""
 
     heads: HeadShard  # this rank's query heads and, for GQA, the KV heads that they share
     head_dim: int
     scale: float
     window: int | None
-    region: Region  # of each KV cache page; the order of elements within it is the back end's choice
     query_cos_sin: torch.Tensor | None = None  # [position, head_dim]: RoPE's cosines, then its sines
     key_cos_sin: torch.Tensor | None = None
     query_norm: NormWeights | None = None
@@ -57,6 +66,14 @@ class AttentionLayer:
     value_norm: NormWeights | None = None
     soft_cap: float | None = None
     sinks: torch.Tensor | None = None  # [this rank's heads]
+    is_causal: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionLayer(AttentionHeads):
+    """A causal attention layer with its place in the KV cache."""
+
+    region: Region  # of each KV cache page; the order of elements within it is the back end's choice
     writes: bool = True  # if not, it is given queries alone, and an earlier layer has filled `region`
     is_cached_in_fp8: bool = False
 
@@ -134,14 +151,30 @@ class Kernels(Protocol):
     def table(self, values: torch.Tensor) -> torch.Tensor:
         """Keep a float32 copy of a small tensor."""
 
+    def lora_table(self, matrix: Matrix) -> LoRATable:
+        """Return an empty table for a matrix's LoRA updates. Every linear layer has one, so it must cost little."""
+
+    def set_adapter(self, slot: int, updates: Sequence[LoRAWeights]) -> None:
+        """Keep a copy of an adapter in the model's dtype, in place of what the slot held. No updates free the slot.
+
+        It is called after `compile`, between two steps. The slots are those below `ADAPTER_SLOTS`.
+        """
+
     def compile(self, forward: Callable[[], Rows]) -> Callable[[Batch], torch.Tensor]:
         """Return a function that runs `forward` on a batch.
 
-        On rank 0 its result is the batch's logits, which are float32 and valid until the next call.
+        On rank 0 its result is that of `forward`, such as the logits. It is float32, and valid until the next call.
         """
 
-    def embed(self, embedding: Matrix, tokens: range, scale: float, positions: torch.Tensor | None) -> Rows:
-        """Return each token's embedding times `scale`, plus its position's row of `positions` if that is given.
+    def embed(
+        self,
+        embedding: Matrix,
+        tokens: range,
+        scale: float,
+        positions: torch.Tensor | None,
+        token_types: torch.Tensor | None = None,
+    ) -> Rows:
+        """Return each token's embedding times `scale`, plus its rows of `positions` and `token_types` if given.
 
         `tokens` is this rank's part of the vocabulary. The embedding of any other token is zeros.
         """
@@ -152,6 +185,9 @@ class Kernels(Protocol):
     def norm(self, hidden_states: Rows, norm: NormWeights) -> Rows:
         """Apply an RMS norm or a layer norm to each row."""
 
+    def norm_residual(self, hidden_states: Rows, norm: NormWeights) -> Rows:
+        """Do what `norm` does, but keep the result in float32, as a residual is. The input may be overwritten."""
+
     def add(
         self,
         hidden_states: Rows,
@@ -161,8 +197,13 @@ class Kernels(Protocol):
     ) -> Rows:
         """Return the residual plus the normed update, each times its scale. Both inputs may be overwritten."""
 
-    def linear(self, rows: Rows, matrix: Matrix, activation: Activation | None = None) -> Rows:
-        """Multiply by a matrix and add its bias. Then apply the activation, with the matrix's gate if it has one."""
+    def linear(
+        self, rows: Rows, matrix: Matrix, activation: Activation | None = None, lora: LoRATable | None = None
+    ) -> Rows:
+        """Multiply by a matrix, and add its bias and the updates in `lora` of each row's adapter.
+
+        Then apply the activation, with the matrix's gate if it has one.
+        """
 
     def moe(self, rows: Rows, routes: Rows, experts: Matrix, activation: Activation) -> Rows:
         """Run a mixture-of-experts (MoE) layer: return the weighted sum of the outputs of each row's experts.
@@ -173,6 +214,9 @@ class Kernels(Protocol):
 
     def attend(self, qkv: Rows, layer: AttentionLayer) -> Rows:
         """Norm the heads and apply RoPE, write keys and values to the KV cache, and run paged attention over it."""
+
+    def attend_uncached(self, qkv: Rows, layer: AttentionHeads) -> Rows:
+        """Do what `attend` does, for a batch of whole inputs and without a KV cache. `qkv` may be overwritten."""
 
     def attend_compressed(self, queries: Rows, sources: Rows, layer: CompressedLayer) -> Rows:
         """Do what `attend` does, for compressed attention.
@@ -194,7 +238,7 @@ class Kernels(Protocol):
         """Return a view of some columns."""
 
     def select_sampled(self, hidden_states: Rows) -> Rows:
-        """Return only the rows that need logits."""
+        """Return only the rows that need logits, or that are pooled."""
 
     def all_reduce(self, rows: Rows) -> Rows:
         """Return the sum over the tensor-parallel ranks. The all-reduce gives each rank the same bits."""

@@ -7,7 +7,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn import functional
 
 from kvcache.slabs import KVStorage
@@ -17,9 +19,11 @@ from workers.kernels import compressed
 from workers.kernels.formulas import from_fp8_entries, normed, penalise, softmax_with_sinks, to_fp8_entries
 from workers.kernels.host_batch import HostBatch, HostPageTables
 from workers.kernels.interface import (
+    AttentionHeads,
     AttentionLayer,
     CompressedLayer,
     Expert,
+    LoRAWeights,
     NormWeights,
     PenalisedRow,
 )
@@ -45,6 +49,10 @@ class _ReferenceExpert:
     down: _ReferenceMatrix
 
 
+_ReferenceLoRA = dict[int, list[LoRAWeights]]
+"""One matrix's updates, by their adapter's slot."""
+
+
 class ReferenceKernels:
     """Runs each operation of `Kernels` eagerly.
 
@@ -53,6 +61,7 @@ class ReferenceKernels:
 
     is_asynchronous = False
     _batch: HostBatch
+    _row_adapters: NDArray[np.int32] | None  # of the rows that are being computed: all, and later the sampled ones
 
     def __init__(self, storage: KVStorage, ranks: ProcessGroup, dtype: torch.dtype, device: torch.device) -> None:
         self._timeline = Timeline(device)
@@ -60,6 +69,7 @@ class ReferenceKernels:
         self._ranks = ranks
         self._dtype = dtype
         self._device = device
+        self._lora_tables: list[_ReferenceLoRA] = []
 
     @property
     def progress(self) -> int:
@@ -87,17 +97,34 @@ class ReferenceKernels:
     def table(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(self._device, torch.float32, copy=True)
 
+    def lora_table(self, matrix: _ReferenceMatrix) -> _ReferenceLoRA:
+        self._lora_tables.append({})
+        return self._lora_tables[-1]
+
+    def set_adapter(self, slot: int, updates: Sequence[LoRAWeights]) -> None:
+        for table in self._lora_tables:
+            table.pop(slot, None)
+        for update in updates:
+            a, b = (factor.to(self._device, self._dtype, copy=True) for factor in (update.a, update.b))
+            update.table.setdefault(slot, []).append(replace(update, a=a, b=b))
+
     def compile(self, forward: Callable[[], torch.Tensor]) -> Callable[[Batch], torch.Tensor]:
         page_tables = HostPageTables(len(self._storage.layout.pools))
 
         def run(batch: Batch) -> torch.Tensor:
             self._batch = page_tables.apply(batch)
+            self._row_adapters = batch.adapters
             return forward()
 
         return run
 
     def embed(
-        self, embedding: _ReferenceMatrix, tokens: range, scale: float, positions: torch.Tensor | None
+        self,
+        embedding: _ReferenceMatrix,
+        tokens: range,
+        scale: float,
+        positions: torch.Tensor | None,
+        token_types: torch.Tensor | None = None,
     ) -> torch.Tensor:
         index = torch.tensor(self._batch.tokens, device=self._device) - tokens.start
         clamped = index.clamp(0, len(tokens) - 1)
@@ -108,6 +135,8 @@ class ReferenceKernels:
         else:
             rows = table.matrix[clamped].float()
         rows = rows * scale * on_this_rank[:, None]
+        if token_types is not None:
+            rows = rows + token_types[self._batch.token_types]
         return rows if positions is None else rows + positions[self._batch.positions]
 
     def look_up(self, table: torch.Tensor) -> torch.Tensor:
@@ -115,6 +144,8 @@ class ReferenceKernels:
 
     def norm(self, hidden_states: torch.Tensor, norm: NormWeights) -> torch.Tensor:
         return normed(hidden_states, norm)
+
+    norm_residual = norm
 
     def add(
         self,
@@ -126,7 +157,11 @@ class ReferenceKernels:
         return scales[0] * hidden_states + scales[1] * normed(update, update_norm)
 
     def linear(
-        self, rows: torch.Tensor, matrix: _ReferenceMatrix, activation: Activation | None = None
+        self,
+        rows: torch.Tensor,
+        matrix: _ReferenceMatrix,
+        activation: Activation | None = None,
+        lora: _ReferenceLoRA | None = None,
     ) -> torch.Tensor:
         def product(weights: AnyWeights) -> torch.Tensor:
             plain = dequantise(weights).to(self._dtype) if isinstance(weights, PackedWeights) else weights.matrix
@@ -134,14 +169,23 @@ class ReferenceKernels:
             return result if weights.bias is None else result + weights.bias
 
         self._timeline.note_work()
-        result = torch.cat([product(part) for part in matrix.parts], dim=1)
+        result = torch.cat([product(part) for part in (matrix.gate, *matrix.parts) if part], dim=1)
+        if lora:
+            self._add_lora(rows, lora, result)
         if activation is None:
             return result
         if matrix.gate is None:
             return _activate(result, activation)
         limit = activation.limit
-        gate = _activate(product(matrix.gate).clamp(max=limit), activation)
-        return gate * (result.clamp(-limit, limit) + activation.offset)
+        gate, up = result.chunk(2, dim=1)
+        return _activate(gate.clamp(max=limit), activation) * (up.clamp(-limit, limit) + activation.offset)
+
+    def _add_lora(self, rows: torch.Tensor, lora: _ReferenceLoRA, result: torch.Tensor) -> None:
+        for slot, updates in lora.items():
+            if len(chosen := np.flatnonzero(self._row_adapters == slot)):
+                for update in updates:
+                    outputs = slice(update.first_output, update.first_output + len(update.b))
+                    result[chosen, outputs] += (rows[chosen].to(self._dtype) @ update.a.T @ update.b.T).float()
 
     def moe(
         self,
@@ -208,28 +252,23 @@ class ReferenceKernels:
         pages = batch.pages[layer.region.pool, table + first // page_size : table + (stop - 1) // page_size + 1]
         stored = self._storage.pools[layer.region.pool].read(pages, layer.region)
         stored = stored.view(len(pages) * page_size, len(layer.heads.kv_heads), -1)[first % page_size :][: stop - first]
-        entries = (
-            from_fp8_entries(stored) if layer.is_cached_in_fp8 else stored.float()
-        )  # [entries, kv heads, key and value]
-        key_positions = torch.arange(first, stop, device=self._device)
-        query_positions = key_positions[start - first :, None]
-        visible = (key_positions <= query_positions) & (key_positions > query_positions - window)
-        # A weight of 0 does not hide a NaN, which would reach the earlier rows, and so pages that others share.
-        overflowed = ~entries.isfinite().flatten(1).all(dim=1)
-        entries = entries.nan_to_num(0, 0, 0)
-        attended = torch.empty_like(queries)
-        kv_head_of = layer.heads.kv_head_of()
-        for kv_head in range(entries.shape[1]):
-            # With GQA, several query heads share this KV head.
-            heads = slice(bisect_left(kv_head_of, kv_head), bisect_right(kv_head_of, kv_head))
-            keys, values = entries[:, kv_head].chunk(2, dim=1)
-            scores = queries[:, heads] @ keys.T * layer.scale  # [queries, heads, entries]
-            if layer.soft_cap:
-                scores = (scores / layer.soft_cap).tanh() * layer.soft_cap
-            sinks = None if layer.sinks is None else layer.sinks[heads]
-            attended[:, heads] = softmax_with_sinks(scores, visible, sinks) @ values
-        sees_overflow = (visible & overflowed).any(dim=1)
-        return attended.masked_fill(sees_overflow[:, None, None], torch.nan)
+        entries = from_fp8_entries(stored) if layer.is_cached_in_fp8 else stored.float()
+        return _attend(queries, entries, layer, first_query=start - first)
+
+    def attend_uncached(self, qkv: torch.Tensor, layer: AttentionHeads) -> torch.Tensor:
+        kv_heads = len(layer.heads.kv_heads)
+        queries, keys, values = qkv.unflatten(1, (-1, layer.head_dim)).split(
+            [len(layer.heads.heads), kv_heads, kv_heads], dim=1
+        )
+        queries = self._apply_rope(normed(queries, layer.query_norm), layer.query_cos_sin)
+        keys = self._apply_rope(normed(keys, layer.key_norm), layer.key_cos_sin)
+        entries = torch.cat([keys, normed(values, layer.value_norm)], dim=2)
+        attended = []
+        for rows in self._batch.requests():
+            for index, tile in enumerate(queries[rows].split(QUERY_TILE)):
+                self._timeline.note_work()
+                attended.append(_attend(tile, entries[rows], layer, first_query=index * QUERY_TILE))
+        return torch.cat(attended).flatten(1)
 
     def attend_compressed(self, queries: torch.Tensor, sources: torch.Tensor, layer: CompressedLayer) -> torch.Tensor:
         return compressed.attend(
@@ -243,6 +282,8 @@ class ReferenceKernels:
         return rows[:, columns.start : columns.stop]
 
     def select_sampled(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        if self._row_adapters is not None:
+            self._row_adapters = self._row_adapters[self._batch.sampled]
         return hidden_states[self._batch.sampled]
 
     def all_reduce(self, rows: torch.Tensor) -> torch.Tensor:
@@ -265,7 +306,34 @@ class ReferenceKernels:
         self._ranks.close()
 
 
+def _attend(queries: torch.Tensor, entries: torch.Tensor, layer: AttentionHeads, first_query: int) -> torch.Tensor:
+    """Attend over [entries, kv heads, key and value] of consecutive tokens. The queries begin at `first_query`."""
+    key_positions = torch.arange(len(entries), device=entries.device)
+    query_positions = key_positions[first_query : first_query + len(queries), None]
+    visible = key_positions > query_positions - (layer.window or len(entries))
+    if layer.is_causal:
+        visible &= key_positions <= query_positions
+    # A weight of 0 does not hide a NaN, which would reach the earlier rows, and so pages that others share.
+    overflowed = ~entries.isfinite().flatten(1).all(dim=1)
+    entries = entries.nan_to_num(0, 0, 0)
+    attended = torch.empty_like(queries)
+    kv_head_of = layer.heads.kv_head_of()
+    for kv_head in range(entries.shape[1]):
+        # With GQA, several query heads share this KV head.
+        heads = slice(bisect_left(kv_head_of, kv_head), bisect_right(kv_head_of, kv_head))
+        keys, values = entries[:, kv_head].chunk(2, dim=1)
+        scores = queries[:, heads] @ keys.T * layer.scale  # [queries, heads, entries]
+        if layer.soft_cap:
+            scores = (scores / layer.soft_cap).tanh() * layer.soft_cap
+        sinks = None if layer.sinks is None else layer.sinks[heads]
+        attended[:, heads] = softmax_with_sinks(scores, visible, sinks) @ values
+    sees_overflow = (visible & overflowed).any(dim=1)
+    return attended.masked_fill(sees_overflow[:, None, None], torch.nan)
+
+
 def _activate(x: torch.Tensor, activation: Activation) -> torch.Tensor:
+    if activation.kind is ActivationKind.GELU:
+        return functional.gelu(x)
     if activation.kind is ActivationKind.GELU_TANH:
         return functional.gelu(x, approximate="tanh")
     return x * torch.sigmoid(activation.sharpness * x)

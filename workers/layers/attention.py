@@ -3,11 +3,20 @@
 A block does the projections. The attention kernel norms the heads, applies RoPE, and writes and reads the KV cache.
 """
 
-from functools import reduce
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import NamedTuple
 
 from kvcache.dtype import DType
-from workers.kernels.interface import AttentionLayer, CompressedLayer, CompressorLayer, IndexerLayer, Matrix, Rows
+from workers.kernels.interface import (
+    AttentionHeads,
+    AttentionLayer,
+    CompressedLayer,
+    CompressorLayer,
+    IndexerLayer,
+    Rows,
+)
+from workers.layers.linear import LinearLayer
 from workers.layers.loader import WeightLoader
 from workers.model.description import Attention, CompressedAttention, Compressor, Indexer
 from workers.model.tensors import Linear, Norm
@@ -19,48 +28,60 @@ _INDEXER_REGION = 3
 
 
 class AttentionBlock:
-    """Pre-norm attention over this rank's heads, with one fused QKV projection."""
+    """Attention over this rank's heads, with one fused QKV projection. It applies its own pre-norm, if it has one."""
 
-    def __init__(self, attention: Attention, norm: Norm, layer_index: int, loader: WeightLoader) -> None:
-        heads = loader.shard.heads(attention)
-        rope = attention.rope
-        region = loader.layout.region(layer_index)
+    def __init__(self, attention: Attention, norm: Norm | None, layer_index: int, loader: WeightLoader) -> None:
         self._kernels = loader.kernels
-        self._norm = loader.norm(norm)
-        self._qkv_proj = loader.matrix(attention.query, attention.key, attention.value)
-        self._layer = AttentionLayer(
-            heads=heads,
-            head_dim=attention.head_dim,
-            scale=attention.scale,
-            window=attention.window,
-            region=region,
-            query_cos_sin=loader.query_cos_sin(rope) if rope else None,
-            key_cos_sin=loader.key_cos_sin(rope) if rope else None,
-            query_norm=loader.optional_norm(attention.query_norm),
-            key_norm=loader.optional_norm(attention.key_norm),
-            value_norm=loader.optional_norm(attention.value_norm),
-            soft_cap=attention.soft_cap,
-            sinks=loader.table(attention.sinks)[heads.heads] if attention.sinks else None,
-            writes=attention.kv_source_layer is None,
-            is_cached_in_fp8=loader.layout.pools[region.pool].dtype is DType.FLOAT8,
-        )
-        self._output_proj = loader.matrix(attention.output)
+        self._norm = loader.optional_norm(norm)
+        self._qkv_proj = loader.linear(attention.query, attention.key, attention.value)
+        self._attend = _load_attention(attention, layer_index, loader)
+        self._output_proj = loader.linear(attention.output)
 
     def __call__(self, hidden_states: Rows) -> Rows:
         kernels = self._kernels
         # [tokens, hidden] -> [tokens, (heads + 2 * kv_heads) * head_dim]
-        qkv = kernels.linear(kernels.norm(hidden_states, self._norm), self._qkv_proj)
-        attended = kernels.attend(qkv, self._layer)  # [tokens, heads * head_dim]
-        partial_sum = kernels.linear(attended, self._output_proj)  # [tokens, hidden]
+        qkv = self._qkv_proj(kernels.norm(hidden_states, self._norm) if self._norm else hidden_states)
+        attended = self._attend(qkv)  # [tokens, heads * head_dim]
+        partial_sum = self._output_proj(attended)  # [tokens, hidden]
         return kernels.all_reduce(partial_sum)
+
+
+def _load_attention(attention: Attention, layer_index: int, loader: WeightLoader) -> Callable[[Rows], Rows]:
+    """Return the layer's attention: over the KV cache or, in a model that has none, over the step's own inputs."""
+    shard = loader.shard.heads(attention)
+    rope = attention.rope
+    heads = AttentionHeads(
+        heads=shard,
+        head_dim=attention.head_dim,
+        scale=attention.scale,
+        window=attention.window,
+        query_cos_sin=loader.query_cos_sin(rope) if rope else None,
+        key_cos_sin=loader.key_cos_sin(rope) if rope else None,
+        query_norm=loader.optional_norm(attention.query_norm),
+        key_norm=loader.optional_norm(attention.key_norm),
+        value_norm=loader.optional_norm(attention.value_norm),
+        soft_cap=attention.soft_cap,
+        sinks=loader.table(attention.sinks)[shard.heads] if attention.sinks else None,
+        is_causal=attention.is_causal,
+    )
+    if not loader.layout.pools:
+        return partial(loader.kernels.attend_uncached, layer=heads)
+    region = loader.layout.region(layer_index)
+    layer = AttentionLayer(
+        **vars(heads),
+        region=region,
+        writes=attention.kv_source_layer is None,
+        is_cached_in_fp8=loader.layout.pools[region.pool].dtype is DType.FLOAT8,
+    )
+    return partial(loader.kernels.attend, layer=layer)
 
 
 class _OutputGroup(NamedTuple):
     """The low-rank output projection of one group of heads."""
 
     columns: range  # the group's part of this rank's attention output
-    down_proj: Matrix
-    up_proj: Matrix
+    down_proj: LinearLayer
+    up_proj: LinearLayer
 
 
 class CompressedAttentionBlock:
@@ -73,28 +94,27 @@ class CompressedAttentionBlock:
         indexer = attention.indexer
         self._kernels = loader.kernels
         self._norm = loader.norm(norm)
-        self._latent_proj = loader.matrix(attention.latent)
+        self._latent_proj = loader.linear(attention.latent)
         self._latent_norm = loader.norm(attention.latent_norm)
-        self._query_proj = loader.matrix(attention.query, indexer.query if indexer else None)
-        self._source_proj = loader.matrix(*_source_projections(attention))
+        self._query_proj = loader.linear(attention.query, indexer.query if indexer else None)
+        self._source_proj = loader.linear(*_source_projections(attention))
         self._layer = _load_compressed_layer(attention, layer_index, loader)
         self._output_groups = _load_output_groups(attention, loader)
 
     def __call__(self, hidden_states: Rows) -> Rows:
         kernels = self._kernels
         normed = kernels.norm(hidden_states, self._norm)  # [tokens, hidden]
-        queries = kernels.linear(normed, self._latent_proj)  # [tokens, q_lora_rank]
+        queries = self._latent_proj(normed)  # [tokens, q_lora_rank]
         queries = kernels.norm(queries, self._latent_norm)
-        queries = kernels.linear(queries, self._query_proj)  # [tokens, heads * head_dim + the indexer's queries]
-        attended = kernels.attend_compressed(queries, kernels.linear(normed, self._source_proj), self._layer)
+        queries = self._query_proj(queries)  # [tokens, heads * head_dim + the indexer's queries]
+        attended = kernels.attend_compressed(queries, self._source_proj(normed), self._layer)
         group_outputs = (self._project_output(attended, group) for group in self._output_groups)
         return kernels.all_reduce(reduce(kernels.add, group_outputs))
 
     def _project_output(self, attended: Rows, group: _OutputGroup) -> Rows:
-        kernels = self._kernels
-        rows = kernels.columns(attended, group.columns)  # [tokens, the group's heads * head_dim]
-        rows = kernels.linear(rows, group.down_proj)  # [tokens, o_lora_rank]
-        return kernels.linear(rows, group.up_proj)  # [tokens, hidden]
+        rows = self._kernels.columns(attended, group.columns)  # [tokens, the group's heads * head_dim]
+        rows = group.down_proj(rows)  # [tokens, o_lora_rank]
+        return group.up_proj(rows)  # [tokens, hidden]
 
 
 def _source_projections(attention: CompressedAttention) -> list[Linear]:
@@ -137,6 +157,6 @@ def _load_output_groups(attention: CompressedAttention, loader: WeightLoader) ->
     start = 0
     for down, up in attention.outputs:
         columns = range(start, start + len(down.columns))
-        groups.append(_OutputGroup(columns=columns, down_proj=loader.matrix(down), up_proj=loader.matrix(up)))
+        groups.append(_OutputGroup(columns=columns, down_proj=loader.linear(down), up_proj=loader.linear(up)))
         start = columns.stop
     return groups

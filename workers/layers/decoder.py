@@ -5,44 +5,35 @@ from itertools import zip_longest
 
 import torch
 
-from kvcache.layout import CacheLayout
-from workers.kernels.interface import Kernels, Rows
+from workers.kernels.interface import Rows
 from workers.layers.attention import AttentionBlock, CompressedAttentionBlock
-from workers.layers.loader import MatrixSource, WeightLoader
+from workers.layers.loader import WeightLoader
 from workers.layers.mlp import MLPBlock
 from workers.layers.moe import MoEBlock
 from workers.layers.per_layer_embeddings import PerLayerEmbedder, PerLayerInputBlock
 from workers.layers.residual import Block, HyperConnectionLayer, load_residuals
-from workers.layers.weight_reader import WeightReader
 from workers.model.description import Attention, DenseMLP, Layer, ModelDescription
-from workers.model.sharding import Shard
+from workers.model.lora import tied_head
 
 
 class Decoder:
     """The embedding, the layers, the final norm and the LM head. Building it loads this rank's weights."""
 
-    def __init__(
-        self,
-        whole: ModelDescription,
-        shard: Shard,
-        reader: WeightReader,
-        layout: CacheLayout,
-        kernels: Kernels,
-        matrices: MatrixSource,
-    ) -> None:
-        model = shard.part_of(whole)
-        loader = WeightLoader(
-            shard=shard, reader=reader, layout=layout, kernels=kernels, max_length=whole.max_length, matrices=matrices
-        )
+    def __init__(self, model: ModelDescription, loader: WeightLoader) -> None:
+        assert model.final_norm
         self._model = model
-        self._kernels = kernels
+        self._kernels = loader.kernels
         self._embedding = loader.matrix(model.embedding)
         self._position_embedding = loader.optional_table(model.positions)
         self._per_layer_embedder = PerLayerEmbedder(model.layer_embeddings, loader) if model.layer_embeddings else None
         self._layers = [DecoderLayer(layer, index, loader) for index, layer in enumerate(model.layers)]
         self._hyper_connection = HyperConnectionLayer(model.merge, loader) if model.merge else None
         self._final_norm = loader.norm(model.final_norm)
-        self._lm_head = loader.matrix(model.head) if model.head else self._embedding
+        if model.head:
+            self._lm_head = loader.linear(model.head)
+        else:
+            self._lm_head = loader.linear_over(self._embedding, parts=[tied_head(model)])
+        self.linear_layers = loader.linear_layers
 
     def forward(self) -> Rows:
         """Compute, on rank 0, the logits of the tokens that are sampled from.
@@ -68,7 +59,7 @@ class Decoder:
         if self._hyper_connection:
             hidden_states = self._hyper_connection.merge(hidden_states)
         hidden_states = kernels.norm(hidden_states, self._final_norm)  # [sampled, hidden]
-        logits = kernels.linear(hidden_states, self._lm_head)  # [sampled, vocabulary shard]
+        logits = self._lm_head(hidden_states)  # [sampled, vocabulary shard]
         if model.logit_cap:
             logits = kernels.apply(partial(_soft_cap, cap=model.logit_cap), [logits], len(vocabulary_shard))
         return kernels.gather(logits, model.vocabulary)  # [sampled, vocabulary]
@@ -94,12 +85,17 @@ class DecoderLayer:
         self._residual = load_residuals(layer, loader)
 
     def __call__(self, hidden_states: Rows, per_layer_embedding: Rows | None) -> Rows:
-        hidden_states = self._residual.attention(hidden_states, self._attention)  # x + attention(norm(x))
-        hidden_states = self._residual.feed_forward(hidden_states, self._feed_forward)  # x + mlp(norm(x))
+        hidden_states = self.feed_forward(self.attend(hidden_states))
         if self._per_layer_input and self._residual.per_layer_input:
             block = partial(self._per_layer_input, embedding=per_layer_embedding)
             hidden_states = self._residual.per_layer_input(hidden_states, block)
         return hidden_states
+
+    def attend(self, hidden_states: Rows) -> Rows:
+        return self._residual.attention(hidden_states, self._attention)  # x + attention(norm(x))
+
+    def feed_forward(self, hidden_states: Rows) -> Rows:
+        return self._residual.feed_forward(hidden_states, self._feed_forward)  # x + mlp(norm(x))
 
 
 def _soft_cap(logits: torch.Tensor, cap: float) -> torch.Tensor:

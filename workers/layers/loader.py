@@ -8,6 +8,7 @@ import torch
 
 from kvcache.layout import CacheLayout
 from workers.kernels.interface import Expert, Kernels, Matrix, NormWeights
+from workers.layers.linear import LinearLayer
 from workers.layers.rope import cos_sin_table
 from workers.layers.weight_reader import WeightReader
 from workers.model.description import MoE, RoPE
@@ -37,9 +38,19 @@ class WeightLoader:
         self.reader = reader
         self.layout = layout
         self.kernels = kernels
+        self.linear_layers: list[LinearLayer] = []  # all that it has made, for adapters to attach to
         self._matrices = matrices
         # Layers with the same RoPE share one table.
         self._cos_sin = cache(lambda rope: kernels.table(cos_sin_table(rope, max_length)))
+
+    def linear(self, *fused: Linear | None, gate: Linear | None = None) -> LinearLayer:
+        """Load a linear layer over the `matrix` of these parts."""
+        return self.linear_over(self.matrix(*fused, gate=gate), parts=[part for part in (gate, *fused) if part])
+
+    def linear_over(self, matrix: Matrix, parts: Sequence[Linear]) -> LinearLayer:
+        """Return a linear layer over a matrix that is loaded already, such as an embedding that is tied to the head."""
+        self.linear_layers.append(LinearLayer(self.kernels, matrix, parts))
+        return self.linear_layers[-1]
 
     def matrix(self, *fused: Linear | None, gate: Linear | None = None) -> Matrix:
         """Load one matrix with the outputs of all those given, one after another, as for QKV. None is skipped."""

@@ -10,24 +10,23 @@ class MLP:
     """Maps normed hidden states to this rank's partial sum, which the caller all-reduces."""
 
     def __init__(self, mlp: DenseMLP, loader: WeightLoader) -> None:
-        self._kernels = loader.kernels
         self._activation = mlp.activation
-        self._gate_up_proj = loader.matrix(mlp.up, gate=mlp.gate)
-        self._down_proj = loader.matrix(mlp.down)
+        self._gate_up_proj = loader.linear(mlp.up, gate=mlp.gate)
+        self._down_proj = loader.linear(mlp.down)
 
     def __call__(self, normed: Rows) -> Rows:
-        activated = self._kernels.linear(normed, self._gate_up_proj, self._activation)  # [tokens, intermediate]
-        return self._kernels.linear(activated, self._down_proj)  # [tokens, hidden]
+        activated = self._gate_up_proj(normed, self._activation)  # [tokens, intermediate]
+        return self._down_proj(activated)  # [tokens, hidden]
 
 
 class MLPBlock:
-    """A dense layer's feed-forward block: pre-norm, MLP and all-reduce."""
+    """A dense layer's feed-forward block: the pre-norm if it has one, the MLP and an all-reduce."""
 
-    def __init__(self, mlp: DenseMLP, norm: Norm, loader: WeightLoader) -> None:
+    def __init__(self, mlp: DenseMLP, norm: Norm | None, loader: WeightLoader) -> None:
         self._kernels = loader.kernels
-        self._norm = loader.norm(norm)
+        self._norm = loader.optional_norm(norm)
         self._mlp = MLP(mlp, loader)
 
     def __call__(self, hidden_states: Rows) -> Rows:
-        partial_sum = self._mlp(self._kernels.norm(hidden_states, self._norm))
+        partial_sum = self._mlp(self._kernels.norm(hidden_states, self._norm) if self._norm else hidden_states)
         return self._kernels.all_reduce(partial_sum)

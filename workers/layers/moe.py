@@ -65,7 +65,7 @@ class TopKRouter:
 
     def __init__(self, router: MoERouter, first_expert: int, loader: WeightLoader) -> None:
         self._kernels = loader.kernels
-        self._matrix = loader.matrix(router.linear)
+        self._router_proj = loader.linear(router.linear)
         self._choose = ChooseExperts(
             top_k=router.top_k,
             scoring_function=router.scoring_function,
@@ -83,7 +83,7 @@ class TopKRouter:
     def __call__(self, normed: Rows) -> Rows:
         kernels = self._kernels
         hashed_ids = [] if self._experts_by_token is None else [kernels.look_up(self._experts_by_token)]
-        logits = kernels.linear(normed, self._matrix)  # [tokens, all the model's experts]
+        logits = self._router_proj(normed)  # [tokens, all the model's experts]
         return kernels.apply(self._choose, [logits, *hashed_ids], 2 * self._choose.top_k)
 
 

@@ -21,14 +21,14 @@ class PerLayerEmbedder:
         self._total_size = embeddings.table.inputs  # layers * per_layer_size
         self._norm = loader.norm(embeddings.norm)
         self._table = loader.matrix(embeddings.table)
-        self._projection = loader.matrix(embeddings.projection)
+        self._projection = loader.linear(embeddings.projection)
 
     def __call__(self, embedded: Rows) -> list[Rows]:
         """Return one [tokens, per_layer_size] view for each layer, given the tokens' main embeddings."""
         kernels = self._kernels
         size = self._per_layer_size
         looked_up = kernels.all_reduce(kernels.embed(self._table, self._vocabulary_shard, size**0.5, None))
-        projected = kernels.linear(embedded, self._projection)  # [tokens, layers * per_layer_size]
+        projected = self._projection(embedded)  # [tokens, layers * per_layer_size]
         combined = kernels.apply(self._combine, [projected, looked_up], self._total_size)
         return [kernels.columns(combined, range(start, start + size)) for start in range(0, self._total_size, size)]
 
@@ -44,11 +44,10 @@ class PerLayerInputBlock:
         self._kernels = loader.kernels
         self._activation = block.activation
         self._per_layer_size = block.gate.outputs
-        self._gate_proj = loader.matrix(block.gate)
-        self._output_proj = loader.matrix(block.output)
+        self._gate_proj = loader.linear(block.gate)
+        self._output_proj = loader.linear(block.output)
 
     def __call__(self, hidden_states: Rows, embedding: Rows) -> Rows:
-        kernels = self._kernels
-        gate = kernels.linear(hidden_states, self._gate_proj, self._activation)  # [tokens, per_layer_size]
-        gated = kernels.apply(torch.mul, [gate, embedding], self._per_layer_size)
-        return kernels.linear(gated, self._output_proj)  # [tokens, hidden]
+        gate = self._gate_proj(hidden_states, self._activation)  # [tokens, per_layer_size]
+        gated = self._kernels.apply(torch.mul, [gate, embedding], self._per_layer_size)
+        return self._output_proj(gated)  # [tokens, hidden]

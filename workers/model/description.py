@@ -1,4 +1,4 @@
-"""The model description: a decoder's blocks, the names and shapes of their weights, and their KV cache needs.
+"""The model description: a transformer's blocks, the names and shapes of their weights, and their KV cache needs.
 
 Every class here, from `Attention` to `ModelDescription`, is frozen data and not a module: it holds no tensor and has
 no forward pass. A family in `workers.model.families` fills them in from `config.json`, without torch. The controller
@@ -11,6 +11,7 @@ from enum import Enum
 from math import inf, lcm
 from typing import Any, TypeVar
 
+from workers.model.pooling import ModelTask, Pooler
 from workers.model.tensors import ExpertMatrices, Linear, Norm, Parameter, Table, TensorSpec
 
 PAGE_SIZE = 16
@@ -28,6 +29,7 @@ class ActivationKind(Enum):
     """The non-linear function of an MLP."""
 
     SILU = "silu"
+    GELU = "gelu"  # the exact form, with the error function
     GELU_TANH = "gelu_tanh"
 
 
@@ -93,6 +95,7 @@ class Attention:
     soft_cap: float | None = None  # logit soft-capping: a score becomes soft_cap * tanh(score / soft_cap)
     sinks: Table | None = None  # attention sinks: for each head one more score in the softmax, which has no value
     kv_source_layer: int | None = None  # KV sharing: the layer whose KV cache it reads, having no `key` or `value`
+    is_causal: bool = True  # if not, a token sees its whole input. Only a pooling model may have that, and no `window`.
 
 
 @dataclass(frozen=True)
@@ -282,7 +285,7 @@ class PerLayerInput:
 
 @dataclass(frozen=True)
 class Layer:
-    """Describes a pre-norm decoder layer. It is data, not a module: `DecoderLayer` runs it."""
+    """Describes a transformer layer. It is data, not a module: `DecoderLayer` or `EncoderLayer` runs it."""
 
     attention_norm: Norm
     attention: Attention | CompressedAttention
@@ -294,17 +297,18 @@ class Layer:
     hyper_connections: tuple[HyperConnection, HyperConnection] | None = None  # around attention, and feed-forward
     per_layer_input: PerLayerInput | None = None
     output_scale: Table | None = None  # multiplies the hidden states that leave the layer
+    is_post_norm: bool = False  # as in BERT: each block's norm follows the residual sum, and does not precede the block
 
 
 @dataclass(frozen=True)
 class ModelDescription:
-    """Describes a decoder-only transformer. It is data, not a module: `Decoder` runs it."""
+    """Describes a transformer. It is data, not a module: `Decoder` runs it or, if it has a `pooler`, `PoolingModel`."""
 
     max_length: int
     embedding: Linear  # [vocabulary, hidden]
     layers: tuple[Layer, ...]
-    final_norm: Norm
-    head: Linear | None  # the LM head; None if it is tied to the embedding
+    final_norm: Norm | None
+    head: Linear | None  # the LM head; None if it is tied to the embedding, or there is a `pooler`
     positions: Table | None = None  # learned position embeddings: [position, hidden]
     embedding_scale: float = 1.0
     layer_embeddings: PerLayerEmbeddings | None = None
@@ -313,6 +317,15 @@ class ModelDescription:
     overflows_float16: bool = False
     fp8_block: tuple[int, int] | None = None  # the outputs and inputs that share a scale, in block-quantised FP8
     renames: tuple[tuple[str, str], ...] = ()  # (pattern, replacement) for other spellings within tensors' names
+    # Only a pooling model has these. It has no compressed attention, KV sharing or per-layer embeddings.
+    pooler: Pooler | None = None
+    embedding_norm: Norm | None = None
+    token_types: Table | None = None  # embeddings that tell a query from its document: [type, hidden]
+    first_position: int = 0  # the row of `positions` for an input's first token
+
+    @property
+    def task(self) -> ModelTask:
+        return self.pooler.task if self.pooler else ModelTask.GENERATE
 
     @property
     def vocabulary(self) -> int:

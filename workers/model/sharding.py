@@ -76,6 +76,7 @@ class Shard:
             embedding=self._split_outputs(model.embedding),
             head=self._split_outputs(model.head) if model.head else None,
             positions=model.positions if self.rank == 0 else None,  # The all-reduce must add them only once.
+            token_types=model.token_types if self.rank == 0 else None,
             layer_embeddings=layer_embeddings,
             layers=tuple(self._layer(layer) for layer in model.layers),
         )
@@ -85,7 +86,9 @@ class Shard:
         return sum(part.bytes(dtype.bytes) for part in self.part_of(model).parts())
 
     def cache_layout(self, model: ModelDescription, page_size: int, dtype: DType) -> CacheLayout:
-        """Return what each layer stores in this rank's KV cache, and in which pool."""
+        """Return what each layer stores in this rank's KV cache, and in which pool. A pooling model has no pools."""
+        if model.pooler:
+            return CacheLayout(pools=(), layers=(), page_size=page_size)
         if page_size % model.compressed_tokens:
             raise ModelError(
                 f"page_size is {page_size}; it must be a multiple of {model.compressed_tokens}, "

@@ -10,6 +10,7 @@ import importlib
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from concurrent.futures import Future
 from threading import Thread
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,6 +21,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from kvcache.dtype import DType
 from workers import cpu_info, logs
 from workers.distributed.channel import PlanChannel, Rendezvous
+from workers.model.lora import AdapterSpec
 from workers.model.sharding import Shard
 from workers.model.weights_identity import WeightsIdentity
 from workers.rebuild import RebuildAnswer, RebuildOrder
@@ -120,6 +122,10 @@ class Worker:
     async def rebuild(self, order: RebuildOrder) -> RebuildAnswer:
         return await self._service.rebuild(order)
 
+    async def set_adapters(self, adapters: Sequence[AdapterSpec]) -> dict[str, str]:
+        """Make these the group's LoRA adapters. Return, by key, why each that could not be loaded was not."""
+        return await self._service.set_adapters(adapters)
+
     def _serve(
         self,
         spec: EngineSpec,
@@ -131,11 +137,12 @@ class Worker:
         """Load the shard and run it until it fails. A failure to load goes to `loaded`, and a later one to `status`."""
         from workers.engine.core import Engine
         from workers.engine.model_runner import ModelRunner
+        from workers.engine.pooling import PoolingEngine
         from workers.server.service import EngineService
 
         try:
             if shard.rank == 0:
-                engine = Engine(spec, rendezvous, self._meter)
+                engine = (PoolingEngine if spec.model.pooler else Engine)(spec, rendezvous, self._meter)
                 self._service = EngineService(engine, loop, _chunks_per_second(spec))
                 self._weights = engine.weights
                 self._is_leader = True

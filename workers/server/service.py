@@ -5,16 +5,17 @@ Only that thread touches the engine. Callers reach it through commands, which ru
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from workers.engine.base import BaseEngine
 from workers.engine.core import Engine
-from workers.engine.grammars import GrammarMatcher
-from workers.messages import FinishReason, Request, RequestOutput
+from workers.messages import FinishReason, PoolingRequest, Request, RequestOutput
+from workers.model.lora import AdapterSpec
 from workers.rebuild import RebuildAnswer, RebuildOrder
 from workers.server.event_log import SchedulerEventLog
 from workers.server.outbox import Outbox
@@ -29,14 +30,14 @@ T = TypeVar("T")
 class EngineService:
     """The bridge between the worker actor's event loop and the engine's thread."""
 
-    def __init__(self, engine: Engine, loop: asyncio.AbstractEventLoop, chunks_per_second: float) -> None:
+    def __init__(self, engine: BaseEngine[Any], loop: asyncio.AbstractEventLoop, chunks_per_second: float) -> None:
         self._loop = loop
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         # The engine's thread writes these.
         self._engine = engine
         self._outbox = Outbox(chunks_per_second)
         self._event_log = SchedulerEventLog()
-        engine.scheduler.on_event = self._event_log.record
+        engine.report_events(to=self._event_log.record)
         self._status = engine.status()
         # The event loop writes these.
         self._inboxes: dict[str, asyncio.Queue[RequestOutput]] = {}  # by request, until its last output has left
@@ -48,7 +49,7 @@ class EngineService:
         """Run commands and steps in turn, on the engine's thread. This ends only by an exception."""
         while True:
             if not self._engine.busy:
-                self._engine.cache.finish_transfers()
+                self._engine.settle()
                 self._status = self._engine.status()
                 self._run_next_command()  # This blocks until there is one.
             while not self._commands.empty():
@@ -58,19 +59,19 @@ class EngineService:
             if outputs:
                 self._loop.call_soon_threadsafe(self._deliver, outputs)
 
-    async def generate(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
+    async def generate(self, request: Request | PoolingRequest) -> AsyncGenerator[RequestOutput, None]:
         """Run a request and yield its outputs, or none if the group is draining. Closing it early cancels it."""
         if not self._accepting:
             return
         inbox = self._inboxes[request.id] = asyncio.Queue()
         self._idle.clear()
 
-        def enqueue(matcher: GrammarMatcher | None) -> None:
-            self._commands.put(partial(self._add, request, matcher))
+        def enqueue(add: Callable[[], None]) -> None:
+            self._commands.put(partial(self._add, request, add))
 
         finished = False
         try:
-            self._engine.grammars.when_made(request, then=enqueue)
+            self._engine.prepare(request, then=enqueue)
             while not finished:
                 output = await inbox.get()
                 finished = output.finish is not None
@@ -87,18 +88,17 @@ class EngineService:
         """
         self._accepting = False
         if not await self._becomes_idle(seconds) and for_good:
-            self._deliver(
-                [
-                    RequestOutput(request_id, tokens=[], logprobs=[], cached_tokens=0, finish=FinishReason.UNLOADED)
-                    for request_id in self._inboxes
-                ]
-            )
+            self._deliver([RequestOutput.ending(request_id, FinishReason.UNLOADED) for request_id in self._inboxes])
             await self._becomes_idle(1.0)
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._between_steps(self._engine.cache.finish_transfers), LAST_SAVES_SECONDS)
+            await asyncio.wait_for(self._between_steps(self._engine.settle), LAST_SAVES_SECONDS)
 
     async def rebuild(self, order: RebuildOrder) -> RebuildAnswer:
-        return await self._between_steps(lambda: self._engine.rebuilds.obey(order))
+        assert isinstance(self._engine, Engine), "a pooling model has no KV cache to rebuild"
+        return await self._between_steps(partial(self._engine.rebuilds.obey, order))
+
+    async def set_adapters(self, adapters: Sequence[AdapterSpec]) -> dict[str, str]:
+        return await self._between_steps(partial(self._engine.adapters.set, adapters))
 
     def status(self) -> RankStatus:
         return RankStatus(
@@ -114,12 +114,17 @@ class EngineService:
         command = self._commands.get()
         command()
 
-    def _add(self, request: Request, matcher: GrammarMatcher | None) -> None:
-        if request.id in self._inboxes:  # Otherwise it was cancelled while its grammar compiled.
-            self._engine.scheduler.add(request, matcher)
+    def _add(self, request: Request | PoolingRequest, add: Callable[[], None]) -> None:
+        if request.id not in self._inboxes:  # It was cancelled while its grammar compiled.
+            return
+        if self._engine.adapters.holds(request.adapter):
+            add()
+        else:
+            refusal = RequestOutput.ending(request.id, FinishReason.UNKNOWN_ADAPTER)
+            self._loop.call_soon_threadsafe(self._deliver, [refusal])
 
     def _cancel(self, request_id: str) -> None:
-        self._engine.scheduler.cancel(request_id)
+        self._engine.cancel(request_id)
         self._outbox.forget(request_id)
 
     async def _between_steps(self, work: Callable[[], T]) -> T:

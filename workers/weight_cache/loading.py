@@ -1,4 +1,4 @@
-"""Loads one rank's decoder through the weight cache.
+"""Loads one rank's shard of a model through the weight cache.
 
 A miss packs each matrix, writes it and drops it, and then goes on as a hit does. So the first load shares its weights
 too, and holds only one matrix beside them. If the cache fails at any point, the weights are loaded without it.
@@ -19,6 +19,8 @@ from workers.kernels.cpu.checksum import PAGE_BYTES, checksum
 from workers.kernels.interface import Kernels, Matrix
 from workers.kernels.reference import ReferenceKernels
 from workers.layers.decoder import Decoder
+from workers.layers.loader import WeightLoader
+from workers.layers.pooling import PoolingModel
 from workers.layers.weight_reader import open_reader
 from workers.model.sharding import Shard
 from workers.model.tensors import ExpertMatrices, Linear
@@ -39,15 +41,15 @@ ALWAYS_CHECKED_BYTES = 256 << 20
 """A file up to this size is checked at every load, since that takes no time that anyone would notice."""
 
 
-class LoadedDecoder(NamedTuple):
-    decoder: Decoder
+class LoadedModel(NamedTuple):
+    model: Decoder | PoolingModel
     outcome: CacheOutcome
     identity_note: Note | None = None  # where the checkpoint's identity may be kept, so that a hit need not read it
     guard: FileGuard | None = None  # of the file, if the weights are a mapping of it
 
 
-class DecoderLoader:
-    """Builds one rank's `Decoder` from the weight cache if it can, and otherwise from the checkpoint."""
+class ModelLoader:
+    """Builds one rank's shard of a model from the weight cache if it can, and otherwise from the checkpoint."""
 
     def __init__(
         self,
@@ -73,7 +75,7 @@ class DecoderLoader:
         self._has_packed_parts = any(matrix.held_packing for matrix in matrices)
         self._bytes = sum(matrix.bytes(spec.dtype.bytes) for matrix in matrices)
 
-    def load(self, files_version: str) -> LoadedDecoder:
+    def load(self, files_version: str) -> LoadedModel:
         self._meter.begin(self._bytes)
         outcome = CacheOutcome.OFF
         if self._is_worth_keeping():
@@ -84,7 +86,7 @@ class DecoderLoader:
             except OSError as error:
                 logger.warning("The weights are loaded without the weight cache in %s: %s", self._folder.path, error)
                 outcome = CacheOutcome.UNAVAILABLE
-        return LoadedDecoder(self._build(lambda pack: pack()), outcome)
+        return LoadedModel(self._build(lambda pack: pack()), outcome)
 
     def _is_worth_keeping(self) -> bool:
         """A GPU takes dense weights as the checkpoint has them, and the reference back end repacks nothing."""
@@ -92,7 +94,7 @@ class DecoderLoader:
             return False
         return self._maps_weights or self._has_packed_parts
 
-    def _through_cache(self, key: EntryKey) -> LoadedDecoder:
+    def _through_cache(self, key: EntryKey) -> LoadedModel:
         outcome = CacheOutcome.HIT
         for _ in range(ATTEMPTS):
             if loaded := self._read(key, outcome):
@@ -101,8 +103,8 @@ class DecoderLoader:
             self._write(key)
         raise OSError("its file did not last until it was read")
 
-    def _read(self, key: EntryKey, outcome: CacheOutcome) -> LoadedDecoder | None:
-        """Build the decoder from its entry, or return None if that is missing, stale or damaged."""
+    def _read(self, key: EntryKey, outcome: CacheOutcome) -> LoadedModel | None:
+        """Build the model from its entry, or return None if that is missing, stale or damaged."""
         file = self._folder.open(key.name)
         if file is None:
             return None
@@ -113,7 +115,7 @@ class DecoderLoader:
                 mapped = MappedFile(file, key.contents)
                 self._check(mapped, key, guard.stamp)
                 matrices = mapped.matrices(copy_to=None if self._maps_weights else self._device)
-                decoder = self._build(lambda _pack: next(matrices))
+                model = self._build(lambda _pack: next(matrices))
                 guard.check()
             except (DamagedFile, StaleFile) as error:
                 level = logging.WARNING if isinstance(error, DamagedFile) else logging.INFO
@@ -123,10 +125,10 @@ class DecoderLoader:
             self._folder.trim()
             identity_note = self._folder.note(key.name, "identity", subject=(key, self._spec.model.max_length))
             if not self._maps_weights:
-                return LoadedDecoder(decoder, outcome, identity_note)
+                return LoadedModel(model, outcome, identity_note)
             mapped.pin()
             cleanup.pop_all()
-            return LoadedDecoder(decoder, outcome, identity_note, guard)
+            return LoadedModel(model, outcome, identity_note, guard)
 
     def _check(self, mapped: MappedFile, key: EntryKey, stamp: FileStamp) -> None:
         """Check every byte, except those of a large file that were found right and are still in memory."""
@@ -147,8 +149,8 @@ class DecoderLoader:
             self._build(lambda pack: writer.add(pack()))
             writer.finish()
 
-    def _build(self, source: Callable[[Callable[[], Matrix]], Matrix]) -> Decoder:
-        """Build a decoder with the matrices that `source` gives, and count their bytes."""
+    def _build(self, source: Callable[[Callable[[], Matrix]], Matrix]) -> Decoder | PoolingModel:
+        """Build the model with the matrices that `source` gives, and count their bytes."""
         done = 0
 
         def counted(pack: Callable[[], Matrix], parts: Sequence[Linear | ExpertMatrices]) -> Matrix:
@@ -158,7 +160,16 @@ class DecoderLoader:
             self._meter.reach(done / self._bytes)
             return matrix
 
-        return Decoder(self._spec.model, self._shard, self._reader, self._layout, self._kernels, matrices=counted)
+        model = self._shard.part_of(self._spec.model)
+        loader = WeightLoader(
+            shard=self._shard,
+            reader=self._reader,
+            layout=self._layout,
+            kernels=self._kernels,
+            max_length=model.max_length,
+            matrices=counted,
+        )
+        return PoolingModel(model, loader) if model.pooler else Decoder(model, loader)
 
 
 def warm_up() -> None:

@@ -93,6 +93,9 @@ class CpuKernels:
     def table(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
+    def lora_table(self, matrix: PackedMatrix) -> None:
+        return None
+
     def compile(self, forward: Callable[[], RowBuffer]) -> Callable[[Batch], torch.Tensor]:
         """Record `forward` on the tape, and return the function that replays it."""
         result = forward()
@@ -154,7 +157,9 @@ class CpuKernels:
             **_norm_fields(update_norm),
         )
 
-    def linear(self, rows: RowBuffer, matrix: PackedMatrix, activation: Activation | None = None) -> RowBuffer:
+    def linear(
+        self, rows: RowBuffer, matrix: PackedMatrix, activation: Activation | None = None, lora: None = None
+    ) -> RowBuffer:
         return self._products.record(self._as_operands(rows), matrix, activation)
 
     def moe(self, rows: RowBuffer, routes: RowBuffer, experts: PackedExpertPanels, activation: Activation) -> RowBuffer:

@@ -78,6 +78,9 @@ class TritonKernels:
     def table(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(self._device, torch.float32, copy=True, memory_format=torch.contiguous_format)
 
+    def lora_table(self, matrix: _TritonMatrix) -> None:
+        return None
+
     def compile(self, forward: Callable[[], torch.Tensor]) -> Callable[[Batch], torch.Tensor]:
         def run(batch: Batch) -> torch.Tensor:
             self.page_tables.update(batch.page_changes)
@@ -125,7 +128,9 @@ class TritonKernels:
     ) -> torch.Tensor:
         return rowwise.add_normed(hidden_states, update, norm=update_norm, scales=scales, dtype=torch.float32)
 
-    def linear(self, rows: torch.Tensor, matrix: _TritonMatrix, activation: Activation | None = None) -> torch.Tensor:
+    def linear(
+        self, rows: torch.Tensor, matrix: _TritonMatrix, activation: Activation | None = None, lora: None = None
+    ) -> torch.Tensor:
         self._timeline.note_work()
         rows = rows.to(self._dtype)
         if plain := matrix.unquantised:

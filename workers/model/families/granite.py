@@ -9,7 +9,8 @@ from workers.model.families.config import FULL, Config
 
 def describe(config: Config) -> ModelDescription:
     model = llama.model(config, [FULL] * config.count("num_hidden_layers"), _layer)
-    final_norm = replace(model.final_norm, scale=1 / config.positive("logits_scaling", 1))  # divides the logits
+    # The final norm's scale divides the logits.
+    final_norm = replace(llama.norm(config, "model.norm"), scale=1 / config.positive("logits_scaling", 1))
     return replace(model, embedding_scale=config.number("embedding_multiplier", 1), final_norm=final_norm)
 
 

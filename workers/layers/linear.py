@@ -1,0 +1,51 @@
+"""The linear layer: a matrix in a back end's form, and the place where LoRA adapters attach to it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from workers.kernels.interface import Kernels, LoRAWeights, Matrix, Rows
+from workers.model.description import Activation
+from workers.model.tensors import Linear
+
+
+class LoRAFactors(NamedTuple):
+    """An update to a whole stored matrix, as an adapter's file has it."""
+
+    a: torch.Tensor  # [rank, inputs]
+    b: torch.Tensor  # [outputs, rank]
+    scale: float
+
+
+class LinearLayer:
+    """Multiplies by one matrix, which may fuse several `parts`. Each row also gets its own adapter's update."""
+
+    def __init__(self, kernels: Kernels, matrix: Matrix, parts: Sequence[Linear]) -> None:
+        self._kernels = kernels
+        self._matrix = matrix
+        self._parts = parts  # in the order of their outputs, with a gate first
+        self._lora = kernels.lora_table(matrix)
+
+    def __call__(self, rows: Rows, activation: Activation | None = None) -> Rows:
+        return self._kernels.linear(rows, self._matrix, activation, self._lora)
+
+    def shard_of(self, adapter: Mapping[str, LoRAFactors]) -> Iterator[LoRAWeights]:
+        """Yield this rank's slices of the adapter's updates to this layer.
+
+        Where the inputs are split, each rank's update is a partial sum, which the layer's own all-reduce completes.
+        """
+        first_output = 0
+        for part in self._parts:
+            if factors := adapter.get(part.name):
+                yield LoRAWeights(
+                    table=self._lora,
+                    a=factors.a[:, _slice(part.columns)],
+                    b=factors.b[_slice(part.rows)].float() * factors.scale,
+                    first_output=first_output,
+                )
+            first_output += len(part.rows)
+
+
+def _slice(part: range) -> slice:
+    return slice(part.start, part.stop, part.step)
