@@ -6,12 +6,9 @@ A field's `description` says which values are allowed. The error message for a w
 
 import difflib
 import hashlib
-import json
-import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -27,88 +24,41 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
+from cluster.config_values import (
+    DEFAULT_WEIGHT_CACHE,
+    normalise_origin,
+    normalise_size,
+    off_as_none,
+    read_adapter_list,
+    refuse_bool,
+    split_commas,
+    switch_as_size,
+    synonyms,
+    write_size,
+)
+from cluster.config_values import expand_multiplier as expand_multiplier
 from cluster.user_home import expand_home
+from workers.model.lora import MAX_ADAPTERS
 
 
 class ConfigError(ValueError):
     """A wrong configuration. The message names each wrong key, its model, and what is allowed."""
 
 
-def _refuse_bool(value: Any) -> Any:
-    """Refuse a boolean where a number is wanted. YAML reads `yes` as true, which would pass for 1."""
-    if isinstance(value, bool):
-        raise ValueError("not a number")
-    return value
-
-
-def _normalise_size(value: Any) -> Any:
-    """Accept Kubernetes' spellings of a size too, such as 4Gi and 512M."""
-    if isinstance(value, str) and value.strip().endswith(("i", "k", "K", "M", "G", "T")):
-        return f"{value.strip()}B"
-    return _refuse_bool(value)
-
-
-def expand_multiplier(value: Any) -> Any:
-    """Read a count with a suffix as vLLM does: 4k is 4000 and 4K is 4096. The result must be whole."""
-    if isinstance(value, str) and (match := re.fullmatch(r"(\d{1,10}(?:\.\d{1,10})?)([kKmM])", value.strip())):
-        count = Fraction(match[1]) * {"k": 1000, "K": 1 << 10, "m": 1000**2, "M": 1 << 20}[match[2]]
-        if count.denominator == 1:
-            return int(count)
-    return value
-
-
-def _synonyms(**meanings: str) -> BeforeValidator:
-    """Accept other servers' words for a key's values."""
-    return BeforeValidator(lambda value: meanings.get(value, value) if isinstance(value, str) else value)
-
-
-def _write_size(size: int) -> str | int:
-    """Write a size in the largest unit that leaves no remainder."""
-    for unit, unit_bytes in (("GiB", 1 << 30), ("MiB", 1 << 20)):
-        if size % unit_bytes == 0:
-            return f"{size // unit_bytes}{unit}"
-    return int(size)
-
-
-def _off_as_none(value: Any) -> Any:
-    """Read `off` as None. YAML turns it into false unless it is quoted."""
-    return None if value is False or value == "off" else value
-
-
-def _switch_as_size(value: Any) -> Any:
-    """Read `on` as the weight cache's default size, and `off` as None. A flag without a value is true."""
-    return DEFAULT_WEIGHT_CACHE if value is True or value == "on" else _off_as_none(value)
-
-
-def _split_commas(value: Any) -> Any:
-    """Accept a list as one text with commas, which is how a flag gives it, or in JSON, as vLLM's flag has it."""
-    if isinstance(value, str) and value.startswith("["):
-        return json.loads(value)
-    return [part for part in value.split(",") if part.strip()] if isinstance(value, str) else value
-
-
-def _normalise_origin(value: Any) -> Any:
-    """Write an origin as a browser sends it: in lower case, without a closing slash or the scheme's usual port."""
-    if not isinstance(value, str):
-        return value
-    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", value.strip().lower().removesuffix("/"))
-
-
 ANY_ORIGIN = "*"
-DEFAULT_WEIGHT_CACHE = ByteSize(64 << 30)
 
 _COUNT = "a whole number from 1"
 _SECONDS = "a number of seconds above 0"
 _RATIO = "a number in (0, 1]"
 
-Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_refuse_bool)]
+Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(refuse_bool)]
 TokenTotal = Annotated[Count, BeforeValidator(expand_multiplier)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_refuse_bool)]
-Ratio = Annotated[float, Field(gt=0, le=1), BeforeValidator(_refuse_bool)]
-Size = Annotated[ByteSize, Field(ge=1 << 20), BeforeValidator(_normalise_size), PlainSerializer(_write_size)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(refuse_bool)]
+Ratio = Annotated[float, Field(gt=0, le=1), BeforeValidator(refuse_bool)]
+Size = Annotated[ByteSize, Field(ge=1 << 20), BeforeValidator(normalise_size), PlainSerializer(write_size)]
 Text = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
 Origin = Annotated[
-    str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+)$"), BeforeValidator(_normalise_origin)
+    str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+)$"), BeforeValidator(normalise_origin)
 ]
 
 
@@ -148,21 +98,25 @@ class ModelConfig(_ConfigSection):
     name: Text = Field(default_factory=lambda values: values.get("model", ""), description="one line of text")
     model_revision: Text = Field("main", description="a branch, tag or commit, as text")
     tokenizer: Text | None = Field(None, description="a hub id or a folder")
-    task: Literal["auto", "generate", "embed", "rerank"] = Field("auto", description="auto, generate, embed or rerank")
-    adapters: tuple[AdapterConfig, ...] = Field((), description="a list of adapters, each with a name and a model")
+    task: Annotated[Literal["auto", "generate", "embed", "rerank"], synonyms(embedding="embed", score="rerank")] = (
+        Field("auto", description="auto, generate, embed or rerank")
+    )
+    adapters: Annotated[tuple[AdapterConfig, ...], BeforeValidator(read_adapter_list)] = Field(
+        (), description="a list of adapters, each with a name and a model, or name=path,name=path"
+    )
     pinned: bool = Field(False, description="true or false")
-    idle_timeout: Annotated[Seconds | None, BeforeValidator(_off_as_none)] = Field(
+    idle_timeout: Annotated[Seconds | None, BeforeValidator(off_as_none)] = Field(
         None, description=f"off, or {_SECONDS}"
     )
     tensor_parallel_size: Count = Field(1, description=_COUNT)
     replicas: Count = Field(1, description=_COUNT)
-    device: Annotated[Literal["auto", "gpu", "cpu"], _synonyms(cuda="gpu")] = Field(
+    device: Annotated[Literal["auto", "gpu", "cpu"], synonyms(cuda="gpu")] = Field(
         "auto", description="auto, gpu or cpu"
     )
-    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], _synonyms(half="float16", float="float32")] = (
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], synonyms(half="float16", float="float32")] = (
         Field("auto", description="auto, bfloat16, float16 or float32")
     )
-    kv_cache_dtype: Annotated[Literal["auto", "fp8"], _synonyms(fp8_e4m3="fp8")] = Field(
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], synonyms(fp8_e4m3="fp8")] = Field(
         "auto", description="auto or fp8"
     )
     max_model_len: TokenTotal | None = Field(None, description=_COUNT)
@@ -175,7 +129,7 @@ class ModelConfig(_ConfigSection):
     swa_num_tokens: TokenTotal | None = Field(
         None, description="a positive multiple of page_size, from the window pool's minimum to num_tokens"
     )
-    host_cache: Annotated[Size | None, BeforeValidator(_off_as_none)] = Field(
+    host_cache: Annotated[Size | None, BeforeValidator(off_as_none)] = Field(
         None, description="off, or a size of at least 1MiB, such as 2GiB"
     )
 
@@ -184,6 +138,17 @@ class ModelConfig(_ConfigSection):
         if self.swa_num_tokens and self.swa_full_tokens_ratio:
             raise ValueError("give swa_num_tokens or swa_full_tokens_ratio, not both")
         return self
+
+    @model_validator(mode="after")
+    def _check_adapter_count(self) -> Self:
+        if len(self.adapters) > MAX_ADAPTERS:
+            raise ValueError(f"it has {len(self.adapters)} adapters, and a model may have at most {MAX_ADAPTERS}")
+        return self
+
+    @property
+    def names(self) -> list[str]:
+        """The names under which clients reach it: its own, and its adapters'."""
+        return [self.name, *(adapter.name for adapter in self.adapters)]
 
     @property
     def location(self) -> str:
@@ -211,7 +176,7 @@ class ClusterConfig(_ConfigSection):
     models: tuple[ModelConfig, ...] = Field(min_length=1, description="a list of one or more models")
     cpu_devices: Count | None = Field(None, le=1024, description="a whole number from 1 to 1024")
     cpu_device_memory: Size | None = Field(None, description="a size of at least 1MiB, such as 4GiB")
-    weight_cache: Annotated[Size | None, BeforeValidator(_switch_as_size)] = Field(
+    weight_cache: Annotated[Size | None, BeforeValidator(switch_as_size)] = Field(
         DEFAULT_WEIGHT_CACHE, description="on, off, or a size of at least 1MiB, such as 20GiB"
     )
     gateways: Count = Field(1, le=256, description="a whole number from 1 to 256")
@@ -219,7 +184,7 @@ class ClusterConfig(_ConfigSection):
     drain_timeout: Seconds = Field(120, description=_SECONDS)
     hang_timeout: Seconds = Field(10, description=_SECONDS)
     wait_for_pinned: bool = Field(False, description="true or false")
-    allowed_origins: Annotated[tuple[Origin, ...] | None, BeforeValidator(_split_commas)] = Field(
+    allowed_origins: Annotated[tuple[Origin, ...] | None, BeforeValidator(split_commas)] = Field(
         None, description='a list of origins without a path, such as https://chat.example.com, or "*" for any'
     )
     keys_file: Text | None = Field(None, description="the path of a YAML file")
@@ -229,6 +194,15 @@ class ClusterConfig(_ConfigSection):
         for name, count in Counter(model.name for model in self.models).items():
             if count > 1:
                 raise ValueError(f"{count} models have the name {name!r}; give each its own `name`")
+        owners = {model.name: "a model" for model in self.models}
+        for model in self.models:
+            for adapter in model.adapters:
+                if owner := owners.get(adapter.name):
+                    raise ValueError(
+                        f"model {model.name!r}: adapter {adapter.name!r} has the name of {owner}; "
+                        "give each its own `name`"
+                    )
+                owners[adapter.name] = f"an adapter of model {model.name!r}"
         return self
 
     @property
@@ -243,7 +217,7 @@ class ClusterConfig(_ConfigSection):
 
 CLUSTER_KEYS = tuple(key for key in ClusterConfig.model_fields if key != "models")
 
-Section = TypeVar("Section", bound=ClusterConfig)
+Section = TypeVar("Section", bound=_ConfigSection)
 
 
 @dataclass(frozen=True)
@@ -286,12 +260,11 @@ def unknown_key(where: str, key: str, section: type[BaseModel]) -> str:
     return f"{where}: unknown key {key!r}{hint}; the keys are {', '.join(section.model_fields)}"
 
 
-def _model_label(args: Any, index: int) -> str:
-    """Return what a message calls an entry of `models`: its name, or its number if it has none."""
-    entry = list(args["models"])[index]
+def _label(kind: str, entry: Any, index: int) -> str:
+    """Return what a message calls an entry of `models` or `adapters`: its name, or its number if it has none."""
     if isinstance(entry, Mapping) and (name := entry.get("name") or entry.get("model")):
-        return f"model {name!r}"
-    return f"model number {index + 1}"
+        return f"{kind} {name!r}"
+    return f"{kind} number {index + 1}"
 
 
 def _explain(args: Any, error: ErrorDetails, section: type[_ConfigSection], where: str) -> str:
@@ -299,7 +272,13 @@ def _explain(args: Any, error: ErrorDetails, section: type[_ConfigSection], wher
     path = error["loc"]
     if len(path) > 1 and path[0] == "models" and isinstance(path[1], int):
         section = ModelConfig
-        where = _model_label(args, index=path[1])
+        args = list(args["models"])[path[1]]
+        where = _label("model", args, index=path[1])
+        path = path[2:]
+    if len(path) > 1 and path[0] == "adapters" and isinstance(path[1], int):
+        section = AdapterConfig
+        entry = list(read_adapter_list(args["adapters"]))[path[1]]
+        where = f"{where}, {_label('adapter', entry, index=path[1])}"
         path = path[2:]
     if not path:
         if error["type"] == "value_error":

@@ -19,6 +19,7 @@ class MemoryPlan:
     working_bytes: int  # an estimate of one step's activations, logits and scratch space
     geometry: Geometry  # of the KV cache
     graph_bytes: int = 0  # the part of `working_bytes` that CUDA graphs keep for as long as a replica lives
+    adapter_bytes: int = 0  # the matrices of its LoRA adapters
 
     @property
     def resizable_bytes(self) -> int:
@@ -27,4 +28,4 @@ class MemoryPlan:
 
     @property
     def bytes(self) -> int:
-        return self.weight_bytes + self.working_bytes + self.resizable_bytes
+        return self.weight_bytes + self.adapter_bytes + self.working_bytes + self.resizable_bytes

@@ -10,6 +10,7 @@ from cluster.memory_plan import MemoryPlan
 from kvcache.dtype import DType
 from kvcache.geometry import Geometry
 from kvcache.host_tier import TierUsage
+from workers.model.pooling import ModelTask
 from workers.spec import DeviceKind
 from workers.status import ByteCount, CacheOutcome, EngineStatus
 
@@ -44,6 +45,7 @@ class Device:
     fastest_dtype: DType
     product: str = ""
     fault: str | None = None  # why nothing can run on it
+    widens_bfloat16: bool = False  # a processor without bfloat16 dot products, which multiplies in float32
 
     @property
     def name(self) -> str:
@@ -73,6 +75,14 @@ class ModelState(StrEnum):
     READY = "ready"
     DRAINING = "draining"
     FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What a model's card says that only its files can tell."""
+
+    task: ModelTask
+    max_model_len: int
 
 
 class LoadPhase(StrEnum):

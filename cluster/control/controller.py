@@ -26,7 +26,7 @@ from cluster.hub import ModelSource
 from cluster.identity import ActorNames
 from cluster.rebuild_request import RebuildRequest
 from cluster.signals import background
-from cluster.state import SHUN_SECONDS, GroupState, Routes
+from cluster.state import SHUN_SECONDS, GroupState, ModelFacts, Routes
 from workers import logs
 
 logger = logging.getLogger("muntin")
@@ -103,6 +103,10 @@ class Controller:
     async def live_config(self) -> reports.Json:
         await self._waiters.until_known()
         return config_reports.live_config(self._fleet)
+
+    async def model_facts(self) -> dict[str, ModelFacts]:
+        """Return the facts of the models that are described, by name. It waits for nothing."""
+        return {name: facts for name, model in self._fleet.models.items() if (facts := model.facts)}
 
     async def source(self, name: str, fingerprint: str) -> ModelSource:
         """Return where a model's files are, describing it first if need be. Raises if they cannot be read.

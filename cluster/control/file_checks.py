@@ -11,6 +11,10 @@ from cluster.hub_client import unless_stalled
 from cluster.keys_file import read_keys
 
 
+def resolve(model: ModelConfig) -> hub.ModelSource:
+    return hub.resolve(model.location, model.model_revision, model.tokenizer_location)
+
+
 def check(
     models: Sequence[ModelConfig], keys_file: Path | None, seconds: float
 ) -> dict[str, hub.ModelSource] | ApiError:
@@ -28,7 +32,7 @@ def check(
     for model in models:
         bounded = partial(unless_stalled, model.location, seconds)
         try:
-            source = bounded(partial(hub.resolve, model.location, model.model_revision, model.tokenizer_location))
+            source = bounded(partial(resolve, model))
             sources[model.name] = bounded(source.check_weights)
             bounded(source.fetch_text_files)
             check_text_files(source)

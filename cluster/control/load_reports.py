@@ -10,6 +10,7 @@ from cluster.memory_plan import MemoryPlan
 from cluster.state import Group, GroupState, LoadPhase, ModelState, download_key
 from kvcache.dtype import DType
 from kvcache.layout import FULL_POOL
+from workers.model.pooling import ModelTask
 from workers.model.sharding import Shard
 from workers.model.tensors import ExpertMatrices, Linear
 from workers.status import ByteCount
@@ -42,13 +43,28 @@ def last_load(group: Group) -> Json:
     }
 
 
+def purpose(model: ModelRecord) -> Json:
+    """Say what a model is served for, its longest input, and an embedder's dimensions. Null until it is described."""
+    if not (model.source and model.facts):
+        return {"task": None, "max_model_len": None, "dimensions": None}
+    description = model.source.description
+    pooler = description.pooler
+    return {
+        "task": model.facts.task,
+        "max_model_len": model.facts.max_model_len,
+        "dimensions": pooler.dimensions(description.hidden) if pooler and pooler.task is ModelTask.EMBED else None,
+    }
+
+
 def weights(model: ModelRecord, memory_plan: MemoryPlan | None) -> Json:
-    """Describe what a model's weights take of each device, their formats, and the type of its KV cache."""
+    """Describe what a model's weights and adapters take of each device, their formats, and its KV cache's type."""
     if not (model.source and memory_plan):
-        return {"weight_bytes": None, "weight_formats": None, "kv_cache_dtype": None}
-    kv_cache_dtype = memory_plan.geometry.cost.pools[FULL_POOL].dtype
+        return {"weight_bytes": None, "adapter_bytes": None, "weight_formats": None, "kv_cache_dtype": None}
+    pools = memory_plan.geometry.cost.pools
+    kv_cache_dtype = pools[FULL_POOL].dtype if pools else None
     return {
         "weight_bytes": memory_plan.weight_bytes,
+        "adapter_bytes": memory_plan.adapter_bytes,
         "weight_formats": [name or memory_plan.dtype for name in _formats(model)],
         "kv_cache_dtype": "fp8" if kv_cache_dtype is DType.FLOAT8 else kv_cache_dtype,
     }

@@ -23,6 +23,12 @@ DEFAULTS = {
     DeviceKind.GPU: Defaults(max_running_requests=256, max_prefill_length=8192),
 }
 
+POOLING_DEFAULTS = {
+    DeviceKind.CPU: Defaults(max_running_requests=256, max_prefill_length=1024),
+    DeviceKind.GPU: Defaults(max_running_requests=1024, max_prefill_length=16384),
+}
+"""The inputs and the tokens that one step of an embedder or a reranker packs."""
+
 BATCH_SHARE = 1 / 3
 """The most that defaulted batch limits should cost, of the memory that they compete for with the KV cache."""
 
@@ -31,6 +37,12 @@ SMALL_BATCH_BYTES = 512 << 20
 
 MIN_PREFILL_RATIO = 8
 """A prefill limit is not halved to fewer tokens than this for each running request, while those can be halved."""
+
+_KV_CACHE_KEYS = ("num_tokens", "swa_num_tokens", "swa_full_tokens_ratio", "page_size", "host_cache")
+
+
+def default_limits(model: ModelDescription, kind: DeviceKind) -> Defaults:
+    return (POOLING_DEFAULTS if model.pooler else DEFAULTS)[kind]
 
 
 def weight_bytes(config: ModelConfig, model: ModelDescription, dtype: DType) -> int:
@@ -52,10 +64,12 @@ class MemoryPlanner:
         down_to_floor: bool = False,
         graph_bytes: int = 0,
     ) -> None:
+        if model.pooler:
+            _refuse_kv_cache_keys(config, model)
         self._held_by_graphs = graph_bytes
         self._config = config
         self._device = device
-        defaults = DEFAULTS[device.kind]
+        defaults = default_limits(model, device.kind)
         self._defaults = replace(
             defaults,
             max_running_requests=config.max_running_requests or defaults.max_running_requests,
@@ -174,5 +188,16 @@ class MemoryPlanner:
         return max(new, self._held_by_graphs)
 
 
+def _refuse_kv_cache_keys(config: ModelConfig, model: ModelDescription) -> None:
+    given = [key for key in _KV_CACHE_KEYS if getattr(config, key) is not None]
+    given += ["kv_cache_dtype"] if config.kv_cache_dtype != "auto" else []
+    if given:
+        raise SizingError(f"its task is {model.task}, so it has no KV cache; remove {' and '.join(given)}")
+
+
 def _fastest_dtype(model: ModelDescription, device: Device) -> DType:
+    """Choose the type for `dtype: auto`. Arithmetic limits an encoder, so it gains nothing from widened weights."""
+    is_encoder = model.pooler is not None and model.layers[0].is_post_norm
+    if is_encoder and device.widens_bfloat16:
+        return DType.FLOAT32
     return DType.FLOAT32 if device.fastest_dtype is DType.FLOAT16 and model.overflows_float16 else device.fastest_dtype

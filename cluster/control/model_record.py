@@ -8,7 +8,7 @@ from cluster.control.memory_planner import MemoryPlanner
 from cluster.control.rebuild.transaction import ModelSize, PortableSize, RebuildTransaction
 from cluster.hub import ModelSource
 from cluster.memory_plan import MemoryPlan
-from cluster.state import Device
+from cluster.state import Device, ModelFacts
 
 FIRST_BACKOFF = 2.0
 LONGEST_BACKOFF = 60.0
@@ -124,6 +124,13 @@ class ModelRecord:
     @property
     def portable_size(self) -> PortableSize | None:
         return self.rebuilt.portable if self.rebuilt else self.inherited_size
+
+    @property
+    def facts(self) -> ModelFacts | None:
+        if not self.source:
+            return None
+        description = self.source.description
+        return ModelFacts(task=description.task, max_model_len=self.config.max_model_len or description.max_length)
 
     @property
     def memo(self) -> ModelMemo:

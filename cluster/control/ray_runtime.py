@@ -77,8 +77,8 @@ class RayRuntime:
     def request_resources(self, bundles: list[dict[str, float]]) -> None:
         request_resources(bundles=bundles)
 
-    async def describe(self, location: str, revision: str, seconds: float, tokenizer: str | None) -> hub.ModelSource:
-        work = partial(unless_stalled, location, seconds, partial(hub.resolve, location, revision, tokenizer))
+    async def describe(self, model: ModelConfig, seconds: float) -> hub.ModelSource:
+        work = partial(unless_stalled, model.location, seconds, partial(file_checks.resolve, model))
         return await asyncio.get_running_loop().run_in_executor(self._hub_threads, work)
 
     async def check_files(

@@ -120,14 +120,8 @@ class Reconciler:
             self._changed()
 
     async def _describe(self, model: ModelRecord) -> None:
-        config = model.config
         try:
-            model.source = await self._runtime.describe(
-                location=config.location,
-                revision=config.model_revision,
-                seconds=self._fleet.config.load_timeout,
-                tokenizer=config.tokenizer_location,
-            )
+            model.source = await self._runtime.describe(model.config, self._fleet.config.load_timeout)
         except Exception as error:
             self._files_failed(model, error)
         finally:
@@ -194,7 +188,7 @@ class Reconciler:
 def log_cache(fleet: Fleet, spec: GroupSpec, now: float) -> None:
     """Log the KV cache of a group that has just been placed, and warn if its window ratio had to be raised."""
     model = fleet.models.get(spec.model)
-    if model is None or not fleet.groups(model):
+    if model is None or not fleet.groups(model) or not spec.memory_plan.geometry.pages:
         return
     report = reports.cache_report(fleet, model)
     if not report["geometry"]:

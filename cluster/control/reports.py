@@ -6,7 +6,7 @@ from typing import Any
 from cluster.control import load_reports
 from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger, Openings
-from cluster.control.memory_planner import DEFAULTS
+from cluster.control.memory_planner import default_limits
 from cluster.control.model_record import ModelRecord
 from cluster.control.placement import Placement
 from cluster.control.planner import StartGroup
@@ -91,6 +91,8 @@ def model_report(fleet: Fleet, model: ModelRecord, now: float) -> Json:
         "name": model.name,
         "state": fleet.state(model),
         "error": model.failure.cause if model.failure else None,
+        **load_reports.purpose(model),
+        "adapters": [],
         "progress": load_reports.progress(fleet, model),
         "pinned": model.config.pinned,
         "added": model.name in fleet.added,
@@ -118,6 +120,7 @@ def _cache_report(fleet: Fleet, model: ModelRecord, memory_plan: MemoryPlan | No
         state = "serving" if serving else "unloaded"
     return {
         "model": model.name,
+        "task": model.facts.task if model.facts else None,
         "revision": model.revision,
         "last_rebuild": _rebuild(model.rebuild) if model.rebuild else None,
         "state": state,
@@ -151,7 +154,8 @@ def cache_line(report: Json) -> str:
 def explain(start: StartGroup) -> str:
     """Say why a block was chosen, and which defaulted limits had to be lowered for it, for the event log."""
     geometry = start.memory_plan.geometry
-    defaults = DEFAULTS[start.placement.slots[0].device.kind]
+    assert start.model.source
+    defaults = default_limits(start.model.source.description, start.placement.slots[0].device.kind)
     limits = {"max_running_requests": geometry.max_running_requests, "max_prefill_length": geometry.requested_prefill}
     keys = start.model.rebuilt.keys if start.model.rebuilt else start.model.config
     lowered = [

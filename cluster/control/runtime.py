@@ -52,7 +52,7 @@ class ClusterRuntime(Protocol):
 
     def request_resources(self, bundles: list[dict[str, float]]) -> None: ...
 
-    async def describe(self, location: str, revision: str, seconds: float, tokenizer: str | None) -> ModelSource:
+    async def describe(self, model: ModelConfig, seconds: float) -> ModelSource:
         """Read a model's description, and give up once nothing has arrived for `seconds`."""
 
     async def check_files(

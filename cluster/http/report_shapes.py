@@ -1,8 +1,11 @@
 """The shapes of the control routes' reports, for the OpenAPI document. They leave some fields to `docs/api.md`."""
 
+from typing import Literal
+
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from cluster.state import GroupState, LoadPhase, ModelState
+from workers.model.pooling import ModelTask
 from workers.status import CacheOutcome
 
 
@@ -30,10 +33,26 @@ class ReplicaReport(LoadedReplica):
     waiting: int
 
 
+class AdapterReport(TypedDict):
+    """One LoRA adapter. Its rank and its bytes on each device are null until its files have been read."""
+
+    name: str
+    model: str
+    state: Literal["ready", "loading", "unloaded", "failed"]
+    error: str | None
+    rank: int | None  # the highest of any layer
+    bytes: int | None
+    added: bool
+
+
 class ModelReport(TypedDict):
     name: str
     state: ModelState
     error: str | None
+    task: ModelTask | None  # These three are null until the model is described.
+    max_model_len: int | None
+    dimensions: int | None  # of an embedder's vectors
+    adapters: list[AdapterReport]
     progress: LoadProgress | None
     pinned: bool
     added: bool
@@ -96,7 +115,9 @@ class CacheReport(TypedDict):
     """It also has the KV cache's geometry, limits and usage. Its sizes are null if the model cannot be placed."""
 
     model: str
+    task: ModelTask | None
     weight_bytes: int | None
+    adapter_bytes: int | None
     weight_formats: list[str] | None
     kv_cache_dtype: str | None
     replicas: list[LoadedReplica]

@@ -52,9 +52,10 @@ def discover(resources: Mapping[str, float], settings: DeviceSettings) -> Hardwa
     # Under a CPU quota the cores are shared with other containers, and no fixed ones are ours.
     owned = cpus >= len(cores) >= count
     dtype = DType.BFLOAT16 if cpu_info.has_tuned_kernels() else DType.FLOAT32
+    widens = "avx512bf16" not in cpu_info.cpu_features()
     for index in range(count):
         memory = settings.cpu_device_memory or node_memory() // count
-        device = Device(kind=DeviceKind.CPU, index=index, memory=memory, fastest_dtype=dtype)
+        device = Device(kind=DeviceKind.CPU, index=index, memory=memory, fastest_dtype=dtype, widens_bfloat16=widens)
         first = index * len(cores) // count  # Left-over cores are spread out, so they push no slice off its node.
         own_cores = cores[first : first + share] if owned else ()
         seats[device] = Seat(kind=DeviceKind.CPU, index=index, threads=share, cores=own_cores)

@@ -87,9 +87,9 @@ class SimulatedRuntime:
         if not self.crashed:
             self._world.demand = bundles
 
-    async def describe(self, location, revision, seconds, tokenizer):
+    async def describe(self, model, seconds):
         await asyncio.sleep(self._world.describe_seconds)
-        if location == "hub/broken":
+        if model.model == "hub/broken":
             raise ModelError("its files are wrong")
         return pickle.loads(pickle.dumps(self._world.source))
 

@@ -25,6 +25,8 @@ def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> t
     """Return the present size and the target size, or raise a `ValueError` that gives the valid range."""
     if model.source is None:
         raise SizingError(model.failure.cause if model.failure else "the model's config.json has not been read yet")
+    if model.source.description.pooler:
+        raise SizingError(f"its task is {model.source.description.task}, so it has no KV cache to rebuild")
     ledger = Ledger(fleet, model)
     present = model.rebuilt
     if present is None and (configured := ledger.expected_plan()):
