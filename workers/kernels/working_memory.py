@@ -15,6 +15,7 @@ from workers.model.description import (
     RoPE,
     find,
 )
+from workers.model.pooling import HeadDense
 from workers.model.tensors import Linear
 
 _FLOAT_BYTES = 4
@@ -27,22 +28,34 @@ _GRAPH_BYTES_PER_LAYER = 128 << 10
 """What the driver keeps of one layer's launches in one CUDA graph."""
 _SPLIT_BYTES = 96 << 20
 """The most that the softmax states of split-KV decode take, on the largest GPUs."""
+_MAX_FUSED_PARTS = 8
+"""No linear layer fuses more stored matrices. An adapter may update each of them."""
 
 
 class CpuWorkingMemory:
-    """One step's activations and logits, and the RoPE tables, all in float32."""
+    """One step's activations and results, and the RoPE tables, all in float32."""
 
     def __init__(self, model: ModelDescription, tp_size: int) -> None:
+        self._model = model
         tiles = _FLOAT_BYTES * 8 * MAX_TILE_FLOATS if any(find(model, CompressedAttention)) else 0
         self._fixed = _rope_bytes(model) + tiles
         self._per_row = _row_bytes(model, tp_size, block_element_bytes=_FLOAT_BYTES)
-        self._per_request = 2 * _FLOAT_BYTES * model.vocabulary  # logits, and log-probabilities or counts for penalties
+        # Logits, and log-probabilities or counts for penalties.
+        self._per_request = _pooled_bytes(model) if model.pooler else 2 * _FLOAT_BYTES * model.vocabulary
+        self._widest_layer = _widest_layer(model, tp_size)
+        self._head_outputs = 0 if model.pooler else -(-model.vocabulary // tp_size)
 
     def eager_bytes(self, running: int, prefill: int) -> int:
-        return self._fixed + (running + prefill) * self._per_row + running * self._per_request
+        return self._fixed + _most_rows(self._model, running, prefill) * self._per_row + running * self._per_request
 
     def graph_bytes(self, running: int, prefill: int) -> int:
         return 0
+
+    def adapter_bytes(self, running: int, prefill: int, rank: int) -> int:
+        """Count what a step takes more while the model has LoRA adapters, of which the highest rank is `rank`."""
+        rows = _most_rows(self._model, running, prefill)
+        updates = max(rows * self._widest_layer, running * self._head_outputs)
+        return _FLOAT_BYTES * (updates + rows * _MAX_FUSED_PARTS * rank)
 
 
 class GpuWorkingMemory:
@@ -50,7 +63,7 @@ class GpuWorkingMemory:
 
     def __init__(self, model: ModelDescription, *, tp_size: int, dtype: DType, cost: PageCost, card: int) -> None:
         self._model = model
-        self._fixed = _rope_bytes(model) + _CONTEXT_BYTES + gpu_slab_overhead(cost, card)
+        self._fixed = _rope_bytes(model) + _CONTEXT_BYTES + (gpu_slab_overhead(cost, card) if cost.pools else 0)
         self._fixed += _NCCL_BYTES if tp_size > 1 else 0
         self._per_row = _row_bytes(model, tp_size, block_element_bytes=dtype.bytes)
         self._per_logit = _logit_bytes(model, tp_size, dtype)
@@ -65,22 +78,65 @@ class GpuWorkingMemory:
 
     def eager_bytes(self, running: int, prefill: int) -> int:
         """Count all but the CUDA graphs."""
+        rows = _most_rows(self._model, running, prefill)
+        if self._model.pooler:
+            return self._fixed + self._pass_bytes(rows, sampled=rows) + running * _pooled_bytes(self._model)
         scored = min(prefill, MAX_PROMPT_LOGPROB_ROWS)
-        eager = self._pass_bytes(rows=running + prefill, sampled=running + scored)
+        eager = self._pass_bytes(rows, sampled=running + scored)
         # The sampler keeps counts for penalties, and log-probabilities take two more copies of their rows.
         sampler = _FLOAT_BYTES * self._model.vocabulary * (running + 2 * max(running, scored))
         return self._fixed + running * self._page_table + eager + sampler
 
     def graph_bytes(self, running: int, prefill: int) -> int:
         """Count the graphs themselves, and the memory pool that they share, which holds the largest one's pass."""
-        sizes = [*gpu_needs.decode_graph_rows(running), *gpu_needs.mixed_graph_rows(running, prefill)]
-        pool = self._pass_bytes(rows=max(sizes), sampled=min(running, max(sizes)))
+        sizes = self._graph_rows(running, prefill)
+        pool = self._pass_bytes(rows=max(sizes), sampled=max(sizes) if self._model.pooler else min(running, max(sizes)))
         return pool + len(sizes) * len(self._model.layers) * _GRAPH_BYTES_PER_LAYER
 
+    def adapter_bytes(self, running: int, prefill: int, rank: int) -> int:
+        """Count what the rank takes more while the model has LoRA adapters, of which the highest rank is `rank`.
+
+        That is a second set of graphs, and the low-rank products of one layer, both in the graphs' pool and outside it.
+        """
+        rows = max(_most_rows(self._model, running, prefill), gpu_needs.MAX_LORA_SPLIT_ROWS)
+        columns = _MAX_FUSED_PARTS * (rank + -rank % gpu_needs.LORA_RANK_BLOCK)
+        graphs = len(self._graph_rows(running, prefill)) * len(self._model.layers) * _GRAPH_BYTES_PER_LAYER
+        return graphs + _FLOAT_BYTES * (rows + gpu_needs.MAX_LORA_SPLIT_ROWS) * columns
+
+    def _graph_rows(self, running: int, prefill: int) -> list[int]:
+        if self._model.pooler:
+            return gpu_needs.pooling_graph_rows(_most_rows(self._model, running, prefill))
+        return [*gpu_needs.decode_graph_rows(running), *gpu_needs.mixed_graph_rows(running, prefill)]
+
     def _pass_bytes(self, rows: int, sampled: int) -> int:
-        scratch = min(sampled * gpu_needs.MAX_SPLITS * self._split_state, _SPLIT_BYTES)
-        scratch += self._indexer_scores + self._split_k_sums
-        return rows * self._per_row + sampled * self._model.vocabulary * self._per_logit + scratch
+        activations = rows * self._per_row + self._split_k_sums
+        if self._model.pooler:
+            return activations + sampled * _FLOAT_BYTES * self._model.hidden
+        scratch = min(sampled * gpu_needs.MAX_SPLITS * self._split_state, _SPLIT_BYTES) + self._indexer_scores
+        return activations + sampled * self._model.vocabulary * self._per_logit + scratch
+
+
+def _most_rows(model: ModelDescription, running: int, prefill: int) -> int:
+    """Return the rows of the largest step. A pooling model does not decode, and does not split a long input."""
+    return max(prefill, model.max_length) if model.pooler else running + prefill
+
+
+def _pooled_bytes(model: ModelDescription) -> int:
+    """Count the copies of one input's vector in the pooling head."""
+    assert model.pooler
+    widths = [step.weight.shape[0] for step in model.pooler.steps if isinstance(step, HeadDense)]
+    return 3 * _FLOAT_BYTES * max([len(model.pooler.modes) * model.hidden, *widths])
+
+
+def _widest_layer(model: ModelDescription, tp_size: int) -> int:
+    """Bound one rank's outputs of any linear layer but the LM head, with its fused parts."""
+    attentions = [layer.attention for layer in model.layers]
+    return max(
+        model.hidden,
+        model.layer_embeddings.projection.outputs if model.layer_embeddings else 0,
+        *(3 * -(-each.heads // tp_size) * each.head_dim for each in attentions),
+        *((2 if block.gate else 1) * -(-len(block.up.rows) // tp_size) for block in find(model, DenseMLP)),
+    )
 
 
 def _logit_bytes(model: ModelDescription, tp_size: int, dtype: DType) -> int:

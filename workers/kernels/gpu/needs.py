@@ -18,8 +18,16 @@ MAX_SPLIT_K_FLOATS = 1 << 22
 MAX_GRAPH_ROWS = 1024
 """A step with more rows runs without a CUDA graph. Its kernels then take longer than their launches."""
 
+_PROMPT_GRAPH_ROWS = (16, 32, *range(64, 512, 64), *range(512, MAX_GRAPH_ROWS, 128))
+
 MAX_INDEXER_FLOATS = 1 << 25
 """The size of the indexer's buffer of scores. It takes as many rows at a time as fit."""
+
+LORA_RANK_BLOCK = 16
+"""The LoRA kernels take this many of an update's ranks at a time."""
+
+MAX_LORA_SPLIT_ROWS = 2048
+"""The most rows of partial sums that a short step makes by splitting a LoRA update's inputs among programs."""
 
 
 def unmet_need(model: ModelDescription, dtype: DType, capability: tuple[int, int] | None) -> str | None:
@@ -52,7 +60,12 @@ def decode_graph_rows(running: int) -> list[int]:
 
 def mixed_graph_rows(running: int, prefill: int) -> list[int]:
     """Return the sizes of the graphs for steps with prompt tokens. The large ones lie close, since padding is work."""
-    return _sizes_up_to(running + prefill, (16, 32, *range(64, 512, 64), *range(512, MAX_GRAPH_ROWS, 128)))
+    return _sizes_up_to(running + prefill, _PROMPT_GRAPH_ROWS)
+
+
+def pooling_graph_rows(most_rows: int) -> list[int]:
+    """Return the sizes of a pooling model's graphs."""
+    return _sizes_up_to(most_rows, _PROMPT_GRAPH_ROWS)
 
 
 def _sizes_up_to(rows: int, series: tuple[int, ...]) -> list[int]:
