@@ -21,6 +21,10 @@ KEYS = {
     "name": KeyHelp("NAME", "The name by which clients ask for the model", default="the model as it was typed"),
     "model_revision": KeyHelp("REVISION", "The version of the model on the hub"),
     "tokenizer": KeyHelp("MODEL", "Where to take the tokenizer and the chat template from", default="the model"),
+    "task": KeyHelp("TASK", "What the model is served for. auto reads it from the checkpoint"),
+    "adapters": KeyHelp(
+        "NAME=PATH,...", "LoRA adapters, by hub id or folder, which clients ask for by name", default="none"
+    ),
     "pinned": KeyHelp("", "Load the model at once, and never evict it"),
     "idle_timeout": KeyHelp("SECONDS", "Unload an unpinned model after this long without a request", default="off"),
     "tensor_parallel_size": KeyHelp("N", "The number of devices that each replica is split across"),

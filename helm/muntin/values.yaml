@@ -14,8 +14,13 @@ args:
       pinned: true
       # kv_cache_dtype: fp8  # Nearly twice the tokens then fit in the KV cache.
       # tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct  # For a GGUF file whose own tokenizer cannot be used.
+      # adapters:  # LoRA adapters. Clients send an adapter's name as the model.
+      #   - {name: support, model: /models/support-lora}
     - model: EleutherAI/gpt-neo-125m
       # idle_timeout: 900  # The seconds without a request after which an unpinned model is unloaded.
+    # An embedder or a reranker is listed like any other model.
+    # - model: sentence-transformers/all-MiniLM-L6-v2
+    #   task: embed  # By default, the checkpoint says.
 
 # No image is published: build deploy/Dockerfile and push it where your nodes can pull it.
 image:
@@ -120,7 +125,7 @@ ingress:
   tlsSecret: ""
   annotations: {}
   # Add /dashboard to publish the dashboard. Before you add /metrics, note that it asks for no key.
-  paths: [/v1, /tokenize, /detokenize, /openapi.json]
+  paths: [/v1, /v2/rerank, /rerank, /tokenize, /detokenize, /openapi.json]
   allowAnonymous: false  # If true, the ingress may be enabled without API keys.
 
 podMonitor:

@@ -16,9 +16,10 @@ import yaml
 from ray.serve.schema import ServeDeploySchema
 
 from cluster import serve_file
-from cluster.config import ClusterConfig, ConfigError, ModelConfig, parse
+from cluster.config import AdapterConfig, ClusterConfig, ConfigError, ModelConfig, parse
 from cluster.keys_file import NamedKey, parse_keys
 from tests.support.ray_cluster import ROOT
+from workers.model.lora import MAX_ADAPTERS
 
 CHART = ROOT / "helm/muntin"
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
@@ -35,6 +36,14 @@ EVERYTHING = {
         "models": [
             {"model": "a/b", "name": "no", "pinned": True, "tensor_parallel_size": 2, "num_tokens": 1 << 24},
             {"model": "a/b", "name": 'x: "{{ y }}" # é', "model_revision": "1e3", "device": "cpu", "pinned": True},
+            {
+                "model": "c/d",
+                "task": "embed",
+                "device": "cpu",
+                "kv_cache_dtype": "auto",
+                "host_cache": "off",
+                "adapters": [{"name": "yes: é", "model": "/models/legal", "model_revision": "1e3"}],
+            },
         ],
     },
     "image": {"pullSecrets": ["pull"]},
@@ -161,7 +170,11 @@ def muntin_accepts(args):
 
 
 def test_the_schema_has_exactly_the_keys_of_the_configuration():
-    for section, config in (SCHEMA["properties"]["args"], ClusterConfig), (SCHEMA["definitions"]["model"], ModelConfig):
+    for section, config in (
+        (SCHEMA["properties"]["args"], ClusterConfig),
+        (SCHEMA["definitions"]["model"], ModelConfig),
+        (SCHEMA["definitions"]["adapter"], AdapterConfig),
+    ):
         assert section["properties"].keys() == config.model_fields.keys()
         assert section["required"] == [key for key, field in config.model_fields.items() if field.is_required()]
         assert section["additionalProperties"] is False
@@ -177,6 +190,10 @@ def test_the_schema_and_the_configuration_agree_on_values(key):
     values += [] if fields[key].annotation is bool else [0, 1]
     for field in fields.values():
         values += [choice for choice in getattr(field.annotation, "__args__", ()) if isinstance(choice, str)]
+    if key == "adapters":  # The chart takes them only as a list, and not as the text of a flag.
+        entries = [{"model": "c/d", field: value} for field in AdapterConfig.model_fields for value in values]
+        values = [value for value in values if not isinstance(value, str)] + [[entry] for entry in entries]
+        values += [[{"model": f"c/{index}"} for index in range(count)] for count in (MAX_ADAPTERS, MAX_ADAPTERS + 1)]
     for value in values:
         args = (
             with_model(**{key: value})["args"]
@@ -214,10 +231,10 @@ def test_the_default_models_are_those_of_the_local_config_and_are_waited_for(def
 
 @needs_helm
 def test_large_numbers_and_odd_names_arrive_unchanged_and_auto_means_gpu(everything):
-    first, second = EVERYTHING["args"]["models"]
+    first, second, third = EVERYTHING["args"]["models"]
     assert everything.args == EVERYTHING["args"] | {
         "wait_for_pinned": True,
-        "models": [first | {"device": "gpu"}, second],
+        "models": [first | {"device": "gpu"}, second, third],
     }
     assert "e+" not in everything.spec["serveConfigV2"]
     assert everything.one("Pod")["spec"]["containers"][0]["command"][3:] == [first["name"], second["name"]]
@@ -436,6 +453,15 @@ def test_a_budget_counts_only_on_workers_that_a_gateway_makes_ready(values, expe
         ("cpu_device_memory", {"args": {"cpu_device_memory": "lots"}}),
         ("`name`", {"args": {"models": [{"model": "a/b"}, {"model": "c/d", "name": "a/b"}]}}),
         ("swa_num_tokens", with_model(swa_num_tokens=64, swa_full_tokens_ratio=0.5)),
+        ("task", with_model(task="classify")),
+        ("remove num_tokens", with_model(task="embed", host_cache="off", num_tokens=64)),
+        ("remove kv_cache_dtype", with_model(task="rerank", kv_cache_dtype="fp8")),
+        ("path", with_model(adapters=[{"name": "sql", "path": "/sql"}])),
+        ("models[0].adapters[1]", with_model(adapters=[{"model": "c/d"}, {"model": "e/f", "name": "c/d"}])),
+        (
+            "models[0].adapters[0]",
+            {"args": {"models": [{"model": "a/b", "adapters": [{"model": "c/d"}]}, {"model": "c/d"}]}},
+        ),
         ("models[0].device", with_model(device="gpu")),
         ("models[0].device", with_model(device="cpu") | GPU),
         ("models[0].tensor_parallel_size", with_model(tensor_parallel_size=2)),

@@ -29,6 +29,14 @@
     {{- fail (printf "%s: two models have the name %q; give each its own `name`" $where $name) }}
   {{- end }}
   {{- $_ := set $seen $name true }}
+  {{- if has $model.task (list "embed" "rerank") }}
+    {{- range list "num_tokens" "swa_num_tokens" "swa_full_tokens_ratio" "page_size" "host_cache" "kv_cache_dtype" }}
+      {{- $value := get $model . }}
+      {{- if and $value (not (has (toString $value) (list "off" "auto"))) }}
+        {{- fail (printf "%s: its task is %s, so it has no KV cache; remove %s" $where $model.task .) }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
   {{- if and $model.swa_num_tokens $model.swa_full_tokens_ratio }}
     {{- fail (printf "%s: give swa_num_tokens or swa_full_tokens_ratio, not both" $where) }}
   {{- end }}
@@ -44,6 +52,15 @@
     {{- fail (printf "%s.device is cpu, but every worker has GPUs; enable workers.cpu or set args.cpu_devices" $where) }}
   {{- else if gt $tpSize (int $cpuDevices) }}
     {{- fail (printf "%s.tensor_parallel_size is %d, but args.cpu_devices gives a pod only %d" $where $tpSize $cpuDevices) }}
+  {{- end }}
+{{- end }}
+{{- range $index, $model := .Values.args.models }}
+  {{- range $adapterIndex, $adapter := $model.adapters }}
+    {{- $name := $adapter.name | default $adapter.model | trim }}
+    {{- if hasKey $seen $name }}
+      {{- fail (printf "args.models[%d].adapters[%d]: a model or another adapter has the name %q; give each its own `name`" $index $adapterIndex $name) }}
+    {{- end }}
+    {{- $_ := set $seen $name true }}
   {{- end }}
 {{- end }}
 
