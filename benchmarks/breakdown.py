@@ -66,7 +66,7 @@ def seconds_by_part(engine: Engine, workload: Workload) -> Counter[str]:
 def _part_of(opcode: Opcode, sampled: bool) -> str:
     if opcode in (Opcode.LINEAR, Opcode.MOE_LINEAR):
         return "logits" if sampled else "linear"
-    return "attention" if opcode is Opcode.ATTEND else "other kernels"
+    return "attention" if opcode in (Opcode.ATTEND, Opcode.ATTEND_UNCACHED) else "other kernels"
 
 
 def _report_engine(name: str, workloads: dict[str, Workload], rounds: int) -> None:

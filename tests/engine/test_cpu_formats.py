@@ -7,27 +7,19 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch.nn.functional import silu
 
-from kvcache.dtype import DType
-from kvcache.geometry import CapacitySource, Geometry, PageCost
-from kvcache.layout import CacheLayout, PoolSpec
-from kvcache.slabs import KVStorage
 from tests.support.cases import sampled
+from tests.support.cpu_kernels import batch_of, cpu_kernels
 from tests.support.random_weights import random_packed
 from workers import cpu_info
-from workers.batch import Batch, PageChanges
-from workers.distributed.channel import PlanChannel, Rendezvous
-from workers.kernels.cpu.backend import CpuKernels
 from workers.kernels.cpu.packer import WeightPacker
 from workers.kernels.interface import Expert
 from workers.kernels.packing import Weights, dequantise, take_columns
 from workers.model.description import Activation, ActivationKind
 from workers.model.quantisation import GGUF_FORMATS, QuantFormat, ScaleType, fp8_format
-from workers.model.sharding import Shard
 
 ZERO_POINTS = QuantFormat("AWQ", bits=4, block=128, has_zero_points=True, scale_type=ScaleType.BFLOAT16)
 FORMATS = GGUF_FORMATS | {"AWQ": ZERO_POINTS, "FP8": fp8_format(128), "FP8_rows": fp8_format()}
@@ -39,18 +31,10 @@ ROWS = [1, 2, 3, 4, 5, 6, 7, 13, 200]
 
 def run(dtype, rows, forward, counts):
     """Yield what `forward(kernels, rows)` gives for the first so many rows."""
-    pools = (PoolSpec("full", DType(dtype)),)
-    geometry = Geometry(PageCost(16, pools, (0,)), (0,), CapacitySource.DERIVED, 1, 1)
-    storage = KVStorage(CacheLayout(pools, (), 16), geometry, torch.device("cpu"))
-    kernels = CpuKernels(storage, PlanChannel(Shard(), Rendezvous()), DType(dtype), threads=2)
-    step = kernels.compile(lambda: forward(kernels, kernels.look_up(rows)))
-    try:
+    with cpu_kernels(dtype) as kernels:
+        step = kernels.compile(lambda: forward(kernels, kernels.look_up(rows)))
         for count in counts:
-            numbers = np.arange(count, dtype=np.int32)
-            unchanged = PageChanges(slots=numbers[:0], indices=numbers[:0], ids=numbers[None, :0])
-            yield step(Batch(numbers, numbers, 0 * numbers, sampled=numbers, page_changes=unchanged)).float().clone()
-    finally:
-        kernels.close()
+            yield step(batch_of([count])).float().clone()
 
 
 def whole_rows(count, inputs):

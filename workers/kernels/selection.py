@@ -11,6 +11,7 @@ from workers import cpu_info
 from workers.distributed.channel import PlanChannel
 from workers.distributed.collectives import ProcessGroup
 from workers.kernels.cpu import needs as cpu_needs
+from workers.kernels.cpu.tape import MAX_ROWS
 from workers.kernels.gpu import needs as gpu_needs
 from workers.kernels.interface import Kernels
 from workers.kernels.reference import ReferenceKernels
@@ -44,7 +45,9 @@ def choose_kernels(spec: EngineSpec, channel: PlanChannel, storage: KVStorage, d
             from workers.kernels.cpu.backend import CpuKernels  # compiles for x86 only
 
             torch.set_num_threads(1)  # torch's idle threads would spin on the kernels' cores
-            return CpuKernels(storage, channel, spec.dtype, threads)
+            # Without a KV cache, a step cannot be run in parts.
+            max_rows = max(spec.geometry.requested_prefill, spec.model.max_length) if spec.model.pooler else MAX_ROWS
+            return CpuKernels(storage, channel, spec.dtype, threads, max_rows)
     return ReferenceKernels(storage, ProcessGroup(channel, device), getattr(torch, spec.dtype), device)
 
 

@@ -142,9 +142,9 @@ def _scale(numbers: Pointer, scales: Pointer, block_count: int) -> None:
 
 
 @kernel
-def _soft_cap(scores: Pointer, block_count: int, cap: float) -> None:
+def soft_cap(scores: Pointer, count: int, cap: float) -> None:
     """Replace each score with cap * tanh(score / cap)."""
-    for i in range(0, block_count * BLOCK, LANES):
+    for i in range(0, count, LANES):
         store(scores + i, cap - 2 * cap / (exp(load(scores + i) * (2 / cap)) + 1.0))
 
 
@@ -240,7 +240,7 @@ def attend_over(
                 if op.element_bytes == 1:
                     _scale(scores, task.scales, block_count)
                 if op.soft_cap:
-                    _soft_cap(scores, block_count, op.soft_cap * LOG2_E)
+                    soft_cap(scores, block_count * BLOCK, op.soft_cap * LOG2_E)
                 _online_softmax(scores, weights, block_count, start=stop - op.window, stop=stop, state=state)
                 if op.element_bytes == 1:
                     _scale(weights, task.scales + CHUNK, block_count)

@@ -1,7 +1,7 @@
 """The CPU's `Kernels`. Each operation computes nothing itself, but appends instructions to the tape."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import cycle
 from typing import NamedTuple
 
@@ -14,10 +14,12 @@ from workers.batch import Batch
 from workers.distributed.channel import PlanChannel
 from workers.kernels import compressed
 from workers.kernels.cpu import moe
+from workers.kernels.cpu.adapters import CpuAdapters, CpuLoRATable
+from workers.kernels.cpu.attention_layers import AttentionRecorder
 from workers.kernels.cpu.memory import RowBuffer, RowBufferPool, shared_memory
 from workers.kernels.cpu.packer import WeightPacker
 from workers.kernels.cpu.products import PackedMatrix, Products, pack_gated, pack_side_by_side
-from workers.kernels.cpu.program import Fields, TapeProgram
+from workers.kernels.cpu.program import Fields, TapeProgram, norm_fields
 from workers.kernels.cpu.sampling import sample_token
 from workers.kernels.cpu.simd import HAS_BFLOAT
 from workers.kernels.cpu.sync import COUNTER_STRIDE
@@ -26,13 +28,20 @@ from workers.kernels.cpu.team import ThreadTeam, torch_threads
 from workers.kernels.cpu.tile import COLUMNS
 from workers.kernels.formulas import penalise
 from workers.kernels.host_batch import HostBatch, HostPageTables
-from workers.kernels.interface import AttentionLayer, CompressedLayer, Expert, NormWeights, PenalisedRow
+from workers.kernels.interface import (
+    AttentionHeads,
+    AttentionLayer,
+    CompressedLayer,
+    Expert,
+    LoRAWeights,
+    NormWeights,
+    PenalisedRow,
+)
 from workers.kernels.noise import sample_key
 from workers.kernels.packing import AnyWeights
 from workers.messages import Sampling
 from workers.model.description import Activation
 
-NO_WINDOW = 1 << 30
 MIN_ROWS_FOR_TORCH_THREADS = 64
 
 
@@ -52,7 +61,9 @@ class CpuKernels:
 
     is_asynchronous = False
 
-    def __init__(self, storage: KVStorage, channel: PlanChannel, dtype: DType, threads: int) -> None:
+    def __init__(
+        self, storage: KVStorage, channel: PlanChannel, dtype: DType, threads: int, max_rows: int = MAX_ROWS
+    ) -> None:
         self._storage = storage
         self._channel = channel
         self._shard = channel.shard
@@ -60,10 +71,13 @@ class CpuKernels:
         self._threads = threads
         self._operand_dtype = getattr(torch, dtype) if HAS_BFLOAT else torch.float32  # that of `simd.operands`
         self._packer = WeightPacker(getattr(torch, dtype), threads)
-        self._buffers = RowBufferPool()
+        self._max_rows = max_rows
+        self._buffers = RowBufferPool(max_rows)
         self._program = TapeProgram()
         self._record = self._program.record
         self._products = Products(self._program, self._buffers, dtype, self._operand_dtype)
+        self._attention = AttentionRecorder(self._program, self._buffers, storage, self._operand_dtype)
+        self._adapters = CpuAdapters(self._program, self._buffers, getattr(torch, dtype), self._operand_dtype)
         self._all_reduce_buffers = cache(self._make_all_reduce_buffers)
         self._sample_scratch = cache(lambda vocab_size: np.zeros(vocab_size + 2 * COLUMNS, np.float32))
         if self._shard.tp_size > 1:
@@ -93,27 +107,40 @@ class CpuKernels:
     def table(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
-    def lora_table(self, matrix: PackedMatrix) -> None:
-        return None
+    def lora_table(self, matrix: PackedMatrix) -> CpuLoRATable:
+        return CpuLoRATable(matrix)
+
+    def set_adapter(self, slot: int, updates: Sequence[LoRAWeights]) -> None:
+        self._adapters.set(slot, updates)
 
     def compile(self, forward: Callable[[], RowBuffer]) -> Callable[[Batch], torch.Tensor]:
         """Record `forward` on the tape, and return the function that replays it."""
         result = forward()
-        first_logits = cache(lambda count: result.rows[:count])  # Slicing a tensor takes several microseconds.
+        first_rows = lru_cache(MAX_ROWS)(
+            lambda count: result.rows[:count]
+        )  # Slicing a tensor takes several microseconds.
         warm_up(self._dtype)
-        self._program.start(self._dtype, self._threads)
+        self._program.start(self._dtype, self._threads, self._max_rows)
         page_tables = HostPageTables(len(self._storage.layout.pools))
 
         def run(batch: HostBatch) -> torch.Tensor:
-            if len(batch) <= MAX_ROWS:
+            if len(batch) <= self._max_rows:
+                self._adapters.plan(batch)
                 self._program.run(batch)
-                return first_logits(len(batch.sampled))
-            whole = torch.cat([run(part).clone() for part in batch.split(MAX_ROWS)])
+                return first_rows(len(batch.sampled))
+            whole = torch.cat([run(part).clone() for part in batch.split(self._max_rows)])
             return torch.nn.functional.pad(whole, (0, COLUMNS))[:, : result.width]  # `sample` reads past a row's end
 
         return lambda batch: run(page_tables.apply(batch))
 
-    def embed(self, embedding: PackedMatrix, tokens: range, scale: float, positions: torch.Tensor | None) -> RowBuffer:
+    def embed(
+        self,
+        embedding: PackedMatrix,
+        tokens: range,
+        scale: float,
+        positions: torch.Tensor | None,
+        token_types: torch.Tensor | None = None,
+    ) -> RowBuffer:
         (panels,) = embedding.parts
         target = self._buffers.take(panels.depth, torch.float32, sampled=False)
         return self._record(
@@ -123,6 +150,7 @@ class CpuKernels:
             first=tokens.start,
             count=len(tokens),
             table=positions,
+            bias=token_types,
             scale=scale,
             **self._products.embedding_fields(panels),
         )
@@ -139,7 +167,12 @@ class CpuKernels:
         hidden_states = self._as_float32(hidden_states)
         update = self._program.pop_residual_add(hidden_states)
         target = self._buffers.take(hidden_states.width, self._operand_dtype, hidden_states.sampled)
-        return self._record(Opcode.NORM, source=hidden_states, target=target, update=update, **_norm_fields(norm))
+        return self._record(Opcode.NORM, source=hidden_states, target=target, update=update, **norm_fields(norm))
+
+    def norm_residual(self, hidden_states: RowBuffer, norm: NormWeights) -> RowBuffer:
+        hidden_states = self._as_float32(hidden_states)
+        fields: Fields = {"update": self._program.pop_residual_add(hidden_states), **norm_fields(norm)}
+        return self._record(Opcode.NORM_RESIDUAL, source=hidden_states, target=hidden_states, **fields)
 
     def add(
         self,
@@ -154,20 +187,27 @@ class CpuKernels:
             target=self._as_float32(hidden_states),
             scale=scales[0],
             update_scale=scales[1],
-            **_norm_fields(update_norm),
+            **norm_fields(update_norm),
         )
 
     def linear(
-        self, rows: RowBuffer, matrix: PackedMatrix, activation: Activation | None = None, lora: None = None
+        self,
+        rows: RowBuffer,
+        matrix: PackedMatrix,
+        activation: Activation | None = None,
+        lora: CpuLoRATable | None = None,
     ) -> RowBuffer:
-        return self._products.record(self._as_operands(rows), matrix, activation)
+        rows = self._as_operands(rows)
+        return self._products.record(
+            rows, matrix, activation, delta=self._adapters.record(rows, lora) if lora else None
+        )
 
     def moe(self, rows: RowBuffer, routes: RowBuffer, experts: PackedExpertPanels, activation: Activation) -> RowBuffer:
         """Record a MoE layer: group the rows by expert, run each expert's MLP, and combine the outputs."""
         rows = self._as_operands(rows)
         top_k = routes.width // 2
         expert_count = len(experts.down.parts[0].words)
-        routed_rows = MAX_ROWS * top_k
+        routed_rows = self._max_rows * top_k
         order = self._buffers.take(moe.order_size(expert_count, routed_rows), torch.int64, rows.sampled, rows=1)
         dispatched = self._buffers.take(rows.width, self._operand_dtype, rows.sampled, rows=routed_rows)
 
@@ -187,36 +227,10 @@ class CpuKernels:
         )
 
     def attend(self, qkv: RowBuffer, layer: AttentionLayer) -> RowBuffer:
-        """Record the KV cache write, if the layer has its own keys and values, and then paged attention."""
-        slabs = self._storage.pools[layer.region.pool]
-        heads = layer.heads
-        fields: Fields = {
-            "first": heads.heads.start,
-            "count": len(heads.heads),
-            "kv_heads": len(heads.kv_heads),
-            "heads_per_kv_head": heads.heads_per_kv_head,
-            "head_dim": layer.head_dim,
-            "window": layer.window or NO_WINDOW,
-            "scale": layer.scale,
-            "soft_cap": layer.soft_cap,
-            "sinks": layer.sinks,
-            "pool": layer.region.pool,
-            "slabs": slabs.addresses,
-            "slab_pages": slabs.slab_pages,
-            "page_bytes": slabs.page_elements * slabs.dtype.itemsize,
-            "element_bytes": slabs.dtype.itemsize,
-            "page_size": self._storage.layout.page_size,
-            "region": layer.region.start * slabs.dtype.itemsize,
-        }
-        target = self._buffers.take(len(heads.heads) * layer.head_dim, self._operand_dtype, sampled=False)
-        if layer.writes:
-            kv_fields: Fields = {"table": layer.key_cos_sin, **_norm_fields(layer.key_norm)}
-            if layer.value_norm:
-                kv_fields |= {"value_weights": layer.value_norm.weight, "value_epsilon": layer.value_norm.epsilon}
-            self._record(Opcode.WRITE_KV_CACHE, source=qkv, target=target, **fields, **kv_fields)
-            self._program.note_cache_write()
-        query_fields: Fields = {"table": layer.query_cos_sin, **_norm_fields(layer.query_norm)}
-        return self._record(Opcode.ATTEND, source=qkv, target=target, **fields, **query_fields)
+        return self._attention.record_paged(qkv, layer)
+
+    def attend_uncached(self, qkv: RowBuffer, layer: AttentionHeads) -> RowBuffer:
+        return self._attention.record_uncached(qkv, layer)
 
     def attend_compressed(self, queries: RowBuffer, sources: RowBuffer, layer: CompressedLayer) -> RowBuffer:
         """Record a call to the PyTorch version, since compressed attention has no CPU kernel."""
@@ -255,7 +269,7 @@ class CpuKernels:
     def gather(self, rows: RowBuffer, width: int) -> RowBuffer:
         if self._shard.tp_size == 1:
             return rows
-        shared = shared_memory(self._channel, rows=MAX_ROWS, columns=width + COLUMNS, dtype=torch.float32)
+        shared = shared_memory(self._channel, rows=self._max_rows, columns=width + COLUMNS, dtype=torch.float32)
         self._share_and_wait(rows, shared, column=self._shard.of(width).start)
         return RowBuffer(shared, width=width, sampled=rows.sampled)
 
@@ -278,7 +292,9 @@ class CpuKernels:
     def _make_all_reduce_buffers(self, width: int) -> Iterator[torch.Tensor]:
         """Return two shared buffers to use in turn. A rank may be one barrier ahead of the others, but never two."""
         columns = self._shard.tp_size * width
-        buffers = [shared_memory(self._channel, rows=MAX_ROWS, columns=columns, dtype=torch.float32) for _ in range(2)]
+        buffers = [
+            shared_memory(self._channel, rows=self._max_rows, columns=columns, dtype=torch.float32) for _ in range(2)
+        ]
         return cycle(buffers)
 
     def _share_and_wait(self, rows: RowBuffer, shared: torch.Tensor, column: int) -> None:
@@ -309,7 +325,7 @@ class CpuKernels:
 @cache
 def warm_up(dtype: DType) -> None:
     """Compile the entry points for `dtype`, or read them from disk, by running them on nothing."""
-    team = ThreadTeam(np.zeros(1, INSTRUCTION), dtype, threads=1)
+    team = ThreadTeam(np.zeros(1, INSTRUCTION), dtype, threads=1, max_rows=1)
     empty = np.zeros(0, np.int32)
     team.run(
         HostBatch(tokens=empty, positions=empty, table_starts=empty, pages=empty.reshape(2, 0), sampled=empty), range(1)
@@ -329,7 +345,3 @@ def _sample_row(logits_address: int, vocab_size: int, sampling: Sampling, positi
     key = sample_key(sampling.seed, position) if sampling.temperature else 0
     token: int = sample_token(logits_address, vocab_size, temperature, top_k, top_p, min_p, key, scratch)
     return token
-
-
-def _norm_fields(norm: NormWeights | None) -> Fields:
-    return {"weights": norm.weight, "bias": norm.bias, "epsilon": norm.epsilon} if norm else {}

@@ -13,7 +13,18 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from workers.kernels.cpu import all_reduce, attention, attention_plan, kv_write, linear, moe, quantised, rowwise
+from workers.kernels.cpu import (
+    all_reduce,
+    attention,
+    attention_plan,
+    kv_write,
+    linear,
+    lora,
+    moe,
+    quantised,
+    rowwise,
+    uncached_attention,
+)
 from workers.kernels.cpu.jit import entry, kernel
 from workers.kernels.cpu.simd import Pointer, addresses, elements, floats, integers, operands, store
 from workers.kernels.cpu.sync import (
@@ -68,6 +79,10 @@ def _count_tasks(op: Instruction, step: StepRecord) -> int:
         return step.span_count * op.kv_heads
     if op.opcode == Opcode.ATTEND:
         return step.item_count * op.kv_heads
+    if op.opcode == Opcode.ATTEND_UNCACHED:
+        return step.span_count * op.count
+    if op.opcode == Opcode.LORA_SHRINK or op.opcode == Opcode.LORA_EXPAND:
+        return lora.count_tasks(op, step.threads)
     if op.opcode == Opcode.MOE_LINEAR:
         return moe.count_tasks(op)
     if op.opcode == Opcode.BARRIER or op.opcode == Opcode.MOE_SORT:
@@ -87,6 +102,12 @@ def _run_task(op: Instruction, step: StepRecord, task: int, next_panel: int, scr
         kv_write.write_kv_cache(op, step, task, scratch)
     elif op.opcode == Opcode.ATTEND:
         attention.attend(op, step, task, scratch)
+    elif op.opcode == Opcode.ATTEND_UNCACHED:
+        uncached_attention.attend(op, step, task, scratch)
+    elif op.opcode == Opcode.LORA_SHRINK:
+        lora.shrink(op, step.threads, task, scratch)
+    elif op.opcode == Opcode.LORA_EXPAND:
+        lora.expand(op, step.threads, task, scratch)
     elif op.opcode == Opcode.MOE_SORT:
         moe.sort(op, rows)
     elif op.opcode == Opcode.MOE_LINEAR:
@@ -96,7 +117,11 @@ def _run_task(op: Instruction, step: StepRecord, task: int, next_panel: int, scr
     else:  # The other kernels work on one row at a time.
         for row in range(task * ROWS_PER_TASK, min(rows, (task + 1) * ROWS_PER_TASK)):
             if op.opcode == Opcode.NORM:
-                rowwise.norm(op, row, scratch)
+                rowwise.norm(op, row, target=operands(op.target, scratch))
+            elif op.opcode == Opcode.NORM_RESIDUAL:
+                rowwise.norm(op, row, target=floats(op.target))
+            elif op.opcode == Opcode.PREPARE_HEADS:
+                uncached_attention.prepare_heads(op, step, row)
             elif op.opcode == Opcode.ADD:
                 rowwise.add(op, row)
             elif op.opcode == Opcode.ALL_REDUCE:
@@ -144,6 +169,12 @@ def _first_panel(op: Instruction, step: StepRecord, thread: int, example: Pointe
 
 
 @kernel
+def _count_skipped(tape: NDArray[Any], step: StepRecord, index: int) -> int:
+    """Count the instructions to pass over from `index` on: an idle pair of LoRA's would only cost two barriers."""
+    return 2 if index < step.stop and tape[index].opcode == Opcode.LORA_SHRINK and lora.is_idle(tape[index]) else 0
+
+
+@kernel
 def _run_instruction(
     tape: NDArray[Any], step: StepRecord, number: int, counters: Pointer, thread: int, scratch: Pointer
 ) -> None:
@@ -180,7 +211,7 @@ def _run_instruction(
                 store(spent, spent[0] + ticks() - started)
                 if atomic_add(counters + DONE, done) + done == tasks:
                     store(counters + DONE, 0)
-                    atomic_add(counters + FINISHED, 1)
+                    atomic_add(counters + FINISHED, 1 + _count_skipped(tape, step, index + 1))
             if spin_until(counters + FINISHED, number + 1):
                 return
             done = 0
@@ -200,6 +231,8 @@ def work(tape: NDArray[Any], steps: NDArray[Any], counters_address: int, scratch
     if thread == 0:
         if step.start == 0 and step.page_size:
             attention_plan.plan(step)
+        if step.start == 0 and step.uncached:
+            uncached_attention.plan(step)
         step.numbered_from = counters[PUBLISHED] - step.start
         atomic_add(counters + PUBLISHED, step.stop - step.start)
         if step.threads > 1:

@@ -9,6 +9,7 @@ import math
 from typing import NamedTuple
 
 from workers.kernels.cpu.jit import kernel
+from workers.kernels.cpu.lora import first_updated_row
 from workers.kernels.cpu.simd import (
     LANES,
     Pointer,
@@ -16,6 +17,7 @@ from workers.kernels.cpu.simd import (
     address_of,
     elements,
     exp,
+    exp2,
     floats,
     load,
     maximum,
@@ -126,8 +128,19 @@ def _multiply(
 
 
 @kernel
+def _gelu(x: Vector) -> Vector:
+    """Return x * cdf(x), to within 5e-7, as max(x, 0) - |x| * cdf(-|x|). `log_tail` is a minimax fit of its log2."""
+    a = minimum(5.5, maximum(x, 0.0 - x))
+    log_tail = (a * -4.76965855e-4 + 7.11324278e-3) * a - 5.19093195e-2
+    log_tail = ((log_tail * a - 0.459887694) * a - 1.15084638) * a - 1.00002658
+    return maximum(0.0, x) - a * exp2(log_tail)
+
+
+@kernel
 def _activate(op: Instruction, x: Vector) -> Vector:
-    """Apply SiLU or the tanh form of GELU. Both are x times a logistic function."""
+    """Apply GELU, or else SiLU or the tanh form of GELU, which are both x times a logistic function."""
+    if op.activation == ActivationCode.GELU:
+        return _gelu(x)
     is_silu = op.activation == ActivationCode.SILU
     exponent = x * -op.sharpness if is_silu else (x * x * (_GELU * 0.044715) + _GELU) * x
     return x / (exp(exponent) + 1.0)
@@ -140,7 +153,7 @@ def _gated(op: Instruction, gate: Vector, up: Vector) -> Vector:
 
 @kernel
 def epilogue(op: Instruction, sums: Pointer, first_row: int, rows: int, panel_index: int, example: Pointer) -> None:
-    """Apply the bias, the activation and the gate to a tile's sums, and store them in the target.
+    """Apply the bias, LoRA's updates, the activation and the gate to a tile's sums, and store them in the target.
 
     An activated result goes on into another matrix, so it is stored as `operands`. Any other is float32.
     """
@@ -152,9 +165,14 @@ def epilogue(op: Instruction, sums: Pointer, first_row: int, rows: int, panel_in
     else:
         left_bias = splat(0.0)
         right_bias = splat(0.0)
+    first_updated = first_updated_row(op, stop=first_row + rows)
     for row in range(rows):
         left = load(sums + row * COLUMNS) + left_bias
         right = load(sums + (row * COLUMNS + LANES)) + right_bias
+        if first_row + row >= first_updated:
+            delta = floats(op.delta) + ((first_row + row) * op.delta_stride + column)
+            left = left + load(delta)
+            right = right + load(delta + op.delta_right)
         offset = (first_row + row) * op.target_stride + column
         if op.gated:  # `left` is the gate, and `right` the up projection.
             store(operands(op.target, example) + offset, _gated(op, gate=left, up=right))

@@ -11,10 +11,12 @@ import torch
 from kvcache.slabs import allocate
 from workers.distributed.channel import PlanChannel
 from workers.kernels.cpu.simd import LANES
-from workers.kernels.cpu.tape import MAX_ROWS
 from workers.kernels.cpu.tile import COLUMNS
 
 _CPU = torch.device("cpu")
+
+_SPARE_ROWS = COLUMNS
+"""`uncached_attention` reads whole spans of rows, and so may read this many beyond the last."""
 
 
 def round_up(count: int, unit: int) -> int:
@@ -38,14 +40,16 @@ class RowBuffer:
 class RowBufferPool:
     """Hands out buffers while the tape is recorded. Once nothing refers to one, later instructions reuse its memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_rows: int) -> None:
+        self.max_rows = max_rows  # of one run of the tape
         self._free: defaultdict[tuple[int, int, torch.dtype], list[torch.Tensor]] = defaultdict(list)
 
-    def take(self, width: int, dtype: torch.dtype, sampled: bool, rows: int = MAX_ROWS) -> RowBuffer:
+    def take(self, width: int, dtype: torch.dtype, sampled: bool, rows: int | None = None) -> RowBuffer:
+        rows = rows or self.max_rows
         free = self._free[rows, width, dtype]
         # Beyond whole panels, the padding keeps the rows of a tile out of each other's cache sets.
         stride = round_up(width, COLUMNS) + 2 * LANES
-        memory = free.pop() if free else allocate(rows * stride, dtype, _CPU).view(-1, stride)
+        memory = free.pop() if free else allocate((rows + _SPARE_ROWS) * stride, dtype, _CPU).view(-1, stride)[:rows]
         buffer = RowBuffer(memory, width=width, sampled=sampled)
         weakref.finalize(buffer, free.append, memory)
         return buffer

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +14,7 @@ from workers.kernels.cpu.memory import RowBuffer, RowBufferPool
 from workers.kernels.cpu.packer import Panels, WeightPacker
 from workers.kernels.cpu.program import Fields, TapeProgram
 from workers.kernels.cpu.quant_layout import scales_per_unit
+from workers.kernels.cpu.simd import LANES
 from workers.kernels.cpu.tape import ActivationCode, Opcode
 from workers.kernels.packing import AnyWeights, Weights, concatenate
 from workers.model.description import Activation
@@ -29,6 +31,23 @@ class PackedMatrix:
     @property
     def outputs(self) -> int:
         return sum(part.outputs for part in self.parts)
+
+
+class LoRADelta(NamedTuple):
+    """Where LoRA's instructions leave their updates to a matrix's outputs. A gate's come first."""
+
+    rows: RowBuffer
+    gate_columns: int
+    fields: Fields  # those by which an instruction learns which rows have any
+
+    def fields_at(self, column: int, panels: Panels) -> Fields:
+        """Return the fields for the product with `panels`, whose outputs begin at `column` of the updates."""
+        memory = self.rows.memory
+        if panels.gated:
+            place: Fields = {"delta": memory, "delta_right": column}
+        else:
+            place = {"delta": memory[:, column:], "delta_right": LANES}
+        return self.fields | place | {"delta_stride": memory.stride(0)}
 
 
 def pack_side_by_side(packer: WeightPacker, parts: Sequence[AnyWeights]) -> PackedMatrix:
@@ -58,26 +77,34 @@ class Products:
         self._operand_dtype = operand_dtype
 
     def record(
-        self, rows: RowBuffer, matrix: PackedMatrix, activation: Activation | None, routing: Fields | None = None
+        self,
+        rows: RowBuffer,
+        matrix: PackedMatrix,
+        activation: Activation | None,
+        routing: Fields | None = None,
+        delta: LoRADelta | None = None,
     ) -> RowBuffer:
         """Record the product of `rows`, which are operands. With `routing` they are a MoE layer's, sorted by expert."""
         opcode = Opcode.MOE_LINEAR if routing else Opcode.LINEAR
         prepared: dict[object, RowBuffer] = {}
 
-        def multiply(panels: Panels, target: RowBuffer, fields: Fields) -> None:
+        def multiply(panels: Panels, target: RowBuffer, fields: Fields, delta_column: int) -> None:
             source = self._prepare(rows, panels, routing or {}, prepared)
             fields = fields | self._matrix_fields(panels) | {"remainders": len(source.memory) > len(rows.memory)}
+            if delta:
+                fields |= delta.fields_at(delta_column, panels)
             self._record(opcode, source=source, target=target, **fields, **routing or {})
 
         fields = _activation_fields(activation)
         if matrix.gate:
             gate = self._take_like(rows, matrix.outputs, torch.float32)
-            multiply(matrix.gate, gate, {})
+            multiply(matrix.gate, gate, {}, delta_column=0)
             fields |= {"update": gate.memory, "update_stride": gate.memory.stride(0)}
         target = self._take_like(rows, matrix.outputs, self._operand_dtype if activation else torch.float32)
         column = 0
         for part in matrix.parts:  # A part's last panel may reach into the next part's columns, which come later.
-            multiply(part, RowBuffer(target.memory[:, column:], width=part.outputs, sampled=rows.sampled), fields)
+            outputs = RowBuffer(target.memory[:, column:], width=part.outputs, sampled=rows.sampled)
+            multiply(part, outputs, fields, delta_column=column + (delta.gate_columns if delta else 0))
             column += part.outputs
         return target
 
@@ -101,7 +128,7 @@ class Products:
             return rows
         # The LM head's rounding would go straight into the logits, and be a quarter of the squared error.
         # It has few rows, so each is multiplied twice: rounded, and then what that left over.
-        remainders = rows.sampled
+        remainders = rows.sampled and not routing
         form = {
             "raised": raised_by(panels.packing),
             "groups": scales_per_unit(panels.packing),

@@ -12,9 +12,14 @@ from workers.kernels.cpu.memory import RowBuffer
 from workers.kernels.cpu.tape import INSTRUCTION, Opcode
 from workers.kernels.cpu.team import ThreadTeam
 from workers.kernels.host_batch import HostBatch
+from workers.kernels.interface import NormWeights
 
 Fields = dict[str, int | float | torch.Tensor | None]
 """Fields of an `INSTRUCTION`, by name. A tensor stands for its address, and None for 0."""
+
+
+def norm_fields(norm: NormWeights | None) -> Fields:
+    return {"weights": norm.weight, "bias": norm.bias, "epsilon": norm.epsilon} if norm else {}
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class _TapePosition(NamedTuple):
 
 
 class TapeProgram:
-    """Collects one forward pass. After `start`, `run` replays it for any batch of up to `MAX_ROWS` rows."""
+    """Collects one forward pass. After `start`, `run` replays it for any batch of up to `max_rows` rows."""
 
     def __init__(self) -> None:
         self._tape: list[Fields] = []  # keeps alive every tensor that the compiled tape points to
@@ -107,7 +112,7 @@ class TapeProgram:
         assert isinstance(update, torch.Tensor)
         return update
 
-    def start(self, dtype: DType, threads: int) -> None:
+    def start(self, dtype: DType, threads: int, max_rows: int) -> None:
         """End the recording: turn the instructions into flat records, and start the threads that run them."""
         tape = np.zeros(len(self._tape), INSTRUCTION)
         for instruction, fields in zip(tape, self._tape, strict=True):
@@ -118,7 +123,7 @@ class TapeProgram:
                     instruction[name] = value or 0
         linears = np.flatnonzero((tape["opcode"] == Opcode.LINEAR) & (tape["kernel"] == 0))
         tape["next_linear"][linears] = np.roll(linears, -1)
-        self.team = ThreadTeam(tape, dtype, threads)
+        self.team = ThreadTeam(tape, dtype, threads, max_rows)
 
     def run(self, batch: HostBatch) -> None:
         """Replay the forward pass, in turns of a stretch of tape and a PyTorch call."""

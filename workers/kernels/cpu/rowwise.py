@@ -11,7 +11,6 @@ from workers.kernels.cpu.simd import (
     floats,
     integers,
     load,
-    operands,
     reduce_sum,
     splat,
     store,
@@ -67,18 +66,22 @@ def embed(op: Instruction, step: StepRecord, row: int, scratch: Pointer) -> None
     else:
         for i in range(op.width):
             store(target + i, read_weight(op, token, i, scratch) * op.scale if is_here else 0.0)
+    if op.bias:
+        add_elements(target, floats(op.bias) + integers(step.token_types)[row] * op.width, op.width)
     if op.table:
         add_elements(target, floats(op.table) + integers(step.positions)[row] * op.width, op.width)
 
 
 @kernel
-def norm(op: Instruction, row: int, example: Pointer) -> None:
-    """Norm a row. If a residual addition is fused in, first add `op.update` to the source in place."""
+def norm(op: Instruction, row: int, target: Pointer) -> None:
+    """Norm a row. If a residual addition is fused in, first add `op.update` to the source in place.
+
+    The caller passes `op.target` as a pointer of the type to convert to.
+    """
     source = floats(op.source) + row * op.source_stride
     if op.update:
         add_elements(source, floats(op.update) + row * op.source_stride, op.width)
-    target = operands(op.target, example) + row * op.target_stride
-    normalise(op.weights, op.bias, op.epsilon, source=source, target=target, width=op.width)
+    normalise(op.weights, op.bias, op.epsilon, source=source, target=target + row * op.target_stride, width=op.width)
 
 
 @kernel

@@ -151,7 +151,7 @@ def _like(shape: ir.Type, element: ir.Type) -> ir.Type:
     return ir.VectorType(element, LANES) if isinstance(shape, ir.VectorType) else element
 
 
-def _read_floats(builder: ir.IRBuilder, pointer: PointerType, address: ir.Value, shape: ir.Type) -> ir.Value:
+def read_floats(builder: ir.IRBuilder, pointer: PointerType, address: ir.Value, shape: ir.Type) -> ir.Value:
     if not pointer.is_bfloat16:
         return read(builder, address, shape)
     words = _like(shape, I32)
@@ -229,7 +229,7 @@ def _get(pointer: PointerType) -> Lowering:
         return types.int64, lambda builder, address: builder.sext(read(builder, address, I32), I64)
     if pointer.element == types.int64:
         return types.int64, lambda builder, address: read(builder, address, I64)
-    return types.float32, lambda builder, address: _read_floats(builder, pointer, address, F32)
+    return types.float32, lambda builder, address: read_floats(builder, pointer, address, F32)
 
 
 @primitive
@@ -269,7 +269,7 @@ def move_several(target: PointerType, source: PointerType, example: PointerType)
 @primitive
 def load(pointer: PointerType) -> Lowering:
     """Read a vector."""
-    return VECTOR, lambda builder, address: _read_floats(builder, pointer, address, FLOATS)
+    return VECTOR, lambda builder, address: read_floats(builder, pointer, address, FLOATS)
 
 
 @primitive

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 MAX_ROWS = 640
-"""The most rows in one run of the tape. Larger batches run in parts, so the buffers never grow."""
+"""The most rows in one run of a decoder's tape. Larger batches run in parts, so the buffers never grow."""
 
 
 class Opcode(IntEnum):
@@ -32,6 +32,11 @@ class Opcode(IntEnum):
     MOE_COMBINE = 14  # Sum each row's expert outputs under its routing weights.
     QUANTISE = 15  # Round rows to 8 bits, for integer dot products.
     REORDER = 16  # Put each row's elements in the order of a quantised matrix's columns.
+    NORM_RESIDUAL = 17  # Do what NORM does, in place and in float32.
+    PREPARE_HEADS = 18  # Apply a norm and RoPE to some heads, in place.
+    ATTEND_UNCACHED = 19  # Attend within each of the step's inputs.
+    LORA_SHRINK = 20  # Multiply rows by their adapter's A.
+    LORA_EXPAND = 21  # Multiply that by its B. It always follows LORA_SHRINK, and comes before a LINEAR.
 
 
 class ActivationCode(IntEnum):
@@ -40,6 +45,7 @@ class ActivationCode(IntEnum):
     NONE = 0
     SILU = 1
     GELU_TANH = 2
+    GELU = 3
 
 
 INSTRUCTION = np.dtype(
@@ -56,7 +62,7 @@ INSTRUCTION = np.dtype(
         ("update_stride", np.int64),
         # Weights.
         ("weights", np.int64),  # a packed matrix, a norm's weights, or REORDER's order
-        ("bias", np.int64),
+        ("bias", np.int64),  # for EMBED, the embeddings of token types
         ("value_weights", np.int64),  # the weights of the norm on attention's values
         ("depth", np.int64),  # a packed matrix's inputs
         ("panels", np.int64),  # its number of panels
@@ -68,6 +74,12 @@ INSTRUCTION = np.dtype(
         ("raised", np.int64),  # QUANTISE: this and the next are what `quantise_unit` needs to know of the weights
         ("groups", np.int64),
         ("remainders", np.int64),  # whether each rounded row is followed by one with what the rounding left over
+        # LoRA.
+        ("lora", np.int64),  # the layer's table of adapters
+        ("lora_plan", np.int64),  # which rows have which adapter in this step
+        ("delta", np.int64),  # LINEAR: the adapters' updates to its outputs, or to those of a gate in the same panels
+        ("delta_stride", np.int64),
+        ("delta_right", np.int64),  # how far from a panel's left half the updates to its right half are
         # Fields whose meaning depends on the opcode.
         ("table", np.int64),  # EMBED: position embeddings; attention: RoPE's cos/sin; MoE: the sort order
         # `first` and `count` are, for EMBED, this rank's tokens; for attention, its query heads; and for ALL_REDUCE
@@ -80,6 +92,7 @@ INSTRUCTION = np.dtype(
         ("head_dim", np.int64),
         ("window", np.int64),
         ("sinks", np.int64),
+        ("bidirectional", np.int64),
         # Where the layer's KV cache lies.
         ("pool", np.int64),
         ("slabs", np.int64),  # an array of each slab's address
@@ -114,14 +127,16 @@ STEP = np.dtype(
         ("pages", np.int64),
         ("page_columns", np.int64),
         ("sampled", np.int64),
-        # The addresses of the arrays that `attention_plan` fills, and their lengths.
+        ("token_types", np.int64),
+        # The addresses of the arrays that the plan of attention fills, and their lengths.
         ("spans", np.int64),
         ("span_count", np.int64),
         ("members", np.int64),
         ("items", np.int64),
         ("item_count", np.int64),
         ("kv_heads", np.int64),  # the fewest of any attention layer
-        ("page_size", np.int64),  # 0 if the tape has no attention, which then needs no plan
+        ("page_size", np.int64),  # 0 if the tape has no paged attention, which then needs no plan
+        ("uncached", np.int64),  # whether it has attention without a KV cache
         ("partials", np.int64),  # where the parts of split-KV attention leave their results
         ("partial_floats", np.int64),  # the room that each task has there
         ("threads", np.int64),

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from kvcache.dtype import DType
-from workers.kernels.cpu import attention, attention_plan, format_kernels, interpreter
-from workers.kernels.cpu.tape import MAX_ROWS, STEP, Opcode
+from workers.kernels.cpu import attention, attention_plan, format_kernels, interpreter, uncached_attention
+from workers.kernels.cpu.tape import STEP, Opcode
 from workers.kernels.host_batch import HostBatch
 
 
@@ -39,7 +39,7 @@ def torch_threads(count: int) -> Iterator[None]:
 class ThreadTeam:
     """Runs one tape on several threads. The calling thread leads, and `threads - 1` helpers sleep between steps."""
 
-    def __init__(self, tape: NDArray[np.void], dtype: DType, threads: int) -> None:
+    def __init__(self, tape: NDArray[np.void], dtype: DType, threads: int, max_rows: int) -> None:
         self._tape = tape
         self._counters = _aligned_zeros(interpreter.counters_size(threads) * 8, np.int64)
         self._counters_address = self._counters.ctypes.data
@@ -52,9 +52,9 @@ class ThreadTeam:
         partial_floats = attention.partial_floats(head_dim, heads_per_kv_head)
         split_items = attention_plan.max_split_items(threads, kv_heads=min(kv_heads))
         self._plan_arrays = {
-            "spans": np.zeros(MAX_ROWS + 1, np.int64),
-            "members": np.zeros(MAX_ROWS, np.int64),
-            "items": np.zeros((MAX_ROWS + split_items, attention_plan.ITEM_SIZE), np.int64),
+            "spans": np.zeros(max_rows + 1, np.int64),
+            "members": np.zeros(max_rows, np.int64),
+            "items": np.zeros((max_rows + split_items, attention_plan.ITEM_SIZE), np.int64),
             "partials": _aligned_zeros(4 * split_items * max(kv_heads) * partial_floats, np.float32),
         }
         self._steps = np.zeros(1, STEP)
@@ -63,11 +63,17 @@ class ThreadTeam:
             self._step[name] = array.ctypes.data
         self._step["kv_heads"] = min(kv_heads)
         self._step["page_size"] = layers["page_size"].max(initial=0)
+        uncached_layers = tape[tape["opcode"] == Opcode.ATTEND_UNCACHED]
+        self._step["uncached"] = len(uncached_layers) > 0
         self._step["partial_floats"] = partial_floats
         self._step["threads"] = threads
 
         # Each thread has its own scratch space, whose element type tells the kernels the model's dtype.
-        scratch_bytes = max(attention.scratch_bytes(head_dim, heads_per_kv_head), format_kernels.SCRATCH_BYTES)
+        scratch_bytes = max(
+            attention.scratch_bytes(head_dim, heads_per_kv_head),
+            uncached_attention.scratch_bytes(int(uncached_layers["head_dim"].max(initial=0))),
+            format_kernels.SCRATCH_BYTES,
+        )
         element = np.uint16 if dtype is DType.BFLOAT16 else np.float32
         self._scratch = [_aligned_zeros(scratch_bytes, element) for _ in range(threads)]
         self._helpers = [
@@ -103,6 +109,8 @@ class ThreadTeam:
         step["pages"] = batch.pages.ctypes.data
         step["page_columns"] = batch.pages.shape[1]
         step["sampled"] = batch.sampled.ctypes.data
+        if batch.token_types is not None:
+            step["token_types"] = batch.token_types.ctypes.data
         step["start"] = instructions.start
         step["stop"] = instructions.stop
         self._work(thread=0)

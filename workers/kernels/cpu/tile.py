@@ -31,6 +31,7 @@ from workers.kernels.cpu.simd import (
     call,
     primitive,
     read,
+    read_floats,
     write,
 )
 
@@ -130,6 +131,49 @@ def accumulate(
         return sums
 
     return tile, emit
+
+
+@primitive
+def accumulate_lanes(
+    tile: TileType, inputs: PointerType, stride: types.Type, left: PointerType, right: PointerType
+) -> Lowering:
+    """Add 16 elements at `left` and at `right`, times 16 of each row, lane by lane. These are parts of dot products."""
+
+    def emit(builder: ir.IRBuilder, sums: ir.Value, address: ir.Value, stride: ir.Value, *halves: ir.Value) -> ir.Value:
+        columns = [read_floats(builder, left, half, FLOATS) for half in halves[: tile.vectors]]
+        for row in range(tile.rows):
+            start = builder.add(address, builder.mul(stride, I64(row * inputs.element.bitwidth // 8)))
+            vector = read_floats(builder, inputs, start, FLOATS)
+            for index, column in enumerate(columns, tile.vectors * row):
+                added = _multiply_add(builder, False, builder.extract_value(sums, index), vector, column)
+                sums = builder.insert_value(sums, added, index)
+        return sums
+
+    return tile, emit
+
+
+@primitive
+def transpose(
+    source: PointerType, source_stride: types.Type, target: PointerType, target_stride: types.Type
+) -> Lowering:
+    """Copy 16 by 16 float32, so that rows become columns. Each of four rounds interleaves the rows' two halves."""
+
+    def emit(
+        builder: ir.IRBuilder, source: ir.Value, source_stride: ir.Value, target: ir.Value, stride: ir.Value
+    ) -> None:
+        rows = [
+            read(builder, builder.add(source, builder.mul(source_stride, I64(4 * row))), FLOATS) for row in range(LANES)
+        ]
+        half = LANES // 2
+        orders = [WORDS([start + lane // 2 + lane % 2 * LANES for lane in range(LANES)]) for start in (0, half)]
+        for _ in range(4):
+            rows = [
+                builder.shuffle_vector(rows[row], rows[half + row], order) for row in range(half) for order in orders
+            ]
+        for row, vector in enumerate(rows):
+            write(builder, builder.add(target, builder.mul(stride, I64(4 * row))), vector)
+
+    return types.void, emit
 
 
 def keep_order(builder: ir.IRBuilder) -> None:
