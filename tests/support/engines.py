@@ -10,6 +10,7 @@ from tests.support.simulation import resized
 from workers.distributed.channel import PlanChannel, Rendezvous
 from workers.engine.core import Engine
 from workers.engine.model_runner import ModelRunner
+from workers.engine.pooling import PoolingEngine
 from workers.messages import Request, Sampling
 from workers.model.folder import describe
 from workers.model.sharding import Shard, page_cost
@@ -65,7 +66,7 @@ def running(folder, **options):
     try:
         for follower in followers:
             follower.start()
-        engine = Engine(spec, rendezvous)
+        engine = (PoolingEngine if spec.model.pooler else Engine)(spec, rendezvous)
         try:
             yield engine
         finally:
