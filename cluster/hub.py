@@ -4,22 +4,24 @@ Weights are read as safetensors or GGUF. `hub_client.py` does the talking to the
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from functools import partial
+from glob import escape
 from pathlib import Path
 from typing import TypeVar
 
 from cluster.hub_client import Blob, Listing, Snapshot, split_tag
-from workers.model import folder
+from workers.model import folder, sentence_transformers
 from workers.model.description import ModelDescription, ModelError
 from workers.model.gguf import description as gguf_description
 from workers.model.gguf.checkpoint import gguf_names_in, is_gguf_file, missing_split
 from workers.model.gguf.names import choose_model, is_gguf_name, models_among, split_names
 from workers.model.gguf.settings import chat_template
 from workers.model.gguf.vocabulary import check_tokenizer
+from workers.model.tasks import AUTO
 from workers.model.tensor_matching import match_tensors, with_stored_formats
 from workers.model.tokenizer_files import SETTINGS_FILES, check_vocabulary, has_chat_template, vocabulary_files
 
@@ -32,6 +34,9 @@ _TEXT_FILE_PATTERNS = (
     "chat_template.json",
     "additional_chat_templates/*.jinja",
     *SETTINGS_FILES,
+    sentence_transformers.MODULES,
+    sentence_transformers.MODEL_SETTINGS,
+    *sentence_transformers.TRANSFORMER_SETTINGS,
 )
 _FAMILIES_WITH_BUILT_IN_TEMPLATE = {"deepseek_v4"}
 """The families that come without a chat template, and for which Muntin has one."""
@@ -148,12 +153,12 @@ class ModelSource:
         return self.path
 
 
-def resolve(location: str, revision: str, tokenizer: str | None = None) -> ModelSource:
+def resolve(location: str, revision: str, tokenizer: str | None = None, task: str = AUTO) -> ModelSource:
     """Pin a model to a commit and describe it, without fetching its weights. `tokenizer` replaces the model's own."""
     base, tag = split_tag(location)
     needs_vocabulary = tokenizer is None
     if os.path.isdir(base) or is_gguf_file(Path(base)):
-        source = _local_source(Path(base), tag, needs_vocabulary)
+        source = _local_source(Path(base), tag, task, needs_vocabulary)
     elif _is_meant_as_path(base):
         raise ModelError(
             f"{base} is not a folder or a GGUF file; give one, or a hub id. A folder holds config.json and "
@@ -161,7 +166,8 @@ def resolve(location: str, revision: str, tokenizer: str | None = None) -> Model
         )
     else:
         snapshot = Snapshot.without_download(base, revision) if tag else Snapshot.at(base, revision)
-        source = _from_listing(snapshot, partial(_hub_source, snapshot, tag=tag, needs_vocabulary=needs_vocabulary))
+        describe = partial(_hub_source, snapshot, tag=tag, task=task, needs_vocabulary=needs_vocabulary)
+        source = _from_listing(snapshot, describe)
     if tokenizer is None:
         return source
     found = _resolve_tokenizer(tokenizer)
@@ -173,12 +179,12 @@ def _is_meant_as_path(location: str) -> bool:
     return os.path.isfile(location) or location.startswith(("/", ".")) or names_local_gguf
 
 
-def _local_source(path: Path, tag: str | None, needs_vocabulary: bool) -> ModelSource:
+def _local_source(path: Path, tag: str | None, task: str, needs_vocabulary: bool) -> ModelSource:
     if tag and not path.is_dir():
         raise ModelError(f"{path} is one GGUF file, so the tag {tag} has nothing to choose from")
     file = path / choose_model(gguf_names_in(path), tag, where=str(path)) if tag else folder.gguf_file(path)
     path = file or path
-    description = folder.describe(path)
+    description = folder.describe(path, task)
     if needs_vocabulary:
         check_vocabulary(path)
     return ModelSource(
@@ -202,24 +208,24 @@ def _from_listing(snapshot: Snapshot, choose: Callable[[Listing], T]) -> T:
     return choose(files)
 
 
-def _hub_source(snapshot: Snapshot, files: Listing, tag: str | None, needs_vocabulary: bool) -> ModelSource:
+def _hub_source(snapshot: Snapshot, files: Listing, tag: str | None, task: str, needs_vocabulary: bool) -> ModelSource:
     """Describe the model among a repository's `files`. Without a tag, safetensors weights come before GGUF."""
     is_gguf = tag or (models_among(files) and not folder.has_safetensors(snapshot.path, files.__contains__))
     if is_gguf:
-        source = _gguf_source(snapshot, files, tag, needs_vocabulary)
+        source = _gguf_source(snapshot, files, tag, task, needs_vocabulary)
     else:
-        source = _safetensors_source(snapshot, files, needs_vocabulary)
+        source = _safetensors_source(snapshot, files, task, needs_vocabulary)
     blobs = tuple(blob for name in source.weight_files if (blob := files[name] or snapshot.look_up(name)))
     return replace(source, weight_blobs=blobs) if len(blobs) == len(source.weight_files) else source
 
 
-def _gguf_source(snapshot: Snapshot, files: Listing, tag: str | None, needs_vocabulary: bool) -> ModelSource:
+def _gguf_source(snapshot: Snapshot, files: Listing, tag: str | None, task: str, needs_vocabulary: bool) -> ModelSource:
     """Choose a GGUF model's files, and describe it from their headers."""
     names = split_names(choose_model(files, tag, where=snapshot.name))
     if missing := [name for name in names if name not in files]:
         raise missing_split(missing[0], where=snapshot.name)
     checkpoint = snapshot.read_gguf(names)
-    description = gguf_description.describe(checkpoint)
+    description = gguf_description.describe(checkpoint, task)
     if needs_vocabulary:
         check_tokenizer(checkpoint.metadata)
     return ModelSource(
@@ -232,20 +238,26 @@ def _gguf_source(snapshot: Snapshot, files: Listing, tag: str | None, needs_voca
     )
 
 
-def _safetensors_source(snapshot: Snapshot, files: Listing, needs_vocabulary: bool) -> ModelSource:
+def _safetensors_source(snapshot: Snapshot, files: Listing, task: str, needs_vocabulary: bool) -> ModelSource:
     """Choose the files to use among a repository's `files`, and download all but the weights."""
     where = snapshot.name
-    if "config.json" not in files:
+    folder.refuse_adapter(files.__contains__, where)
+    snapshot.download(files.keys() & {sentence_transformers.MODULES})  # It says where the other files are.
+    if folder.config_file(snapshot.path) not in files:
         raise ModelError(f"{where} has no config.json, and no GGUF model")
-    description = folder.describe_config(snapshot.download(["config.json"]))
-    text_files = _settings_among(files)
+    modules = sentence_transformers.read_modules(snapshot.path)
+    text_files = _settings_among(files, subfolders=[module.path for module in modules])
+    description = folder.describe_config(snapshot.download(text_files), task, files.__contains__)
     if needs_vocabulary:
-        text_files += vocabulary_files(files.__contains__, where)
+        in_folder = sentence_transformers.transformer_module(snapshot.path).file
+        text_files += map(in_folder, vocabulary_files(lambda name: in_folder(name) in files, where))
     entry = folder.weights_entry(snapshot.path, files.__contains__)
     if entry.endswith(".json"):  # It is the index of a sharded checkpoint.
         text_files.append(entry)
     path = snapshot.download(text_files)
     weight_files = folder.files_of_entry(path, entry)
+    if description.pooler:
+        weight_files += filter(files.__contains__, sentence_transformers.dense_weight_files(path))
     if missing := [name for name in weight_files if name not in files]:
         raise ModelError(f"{where} has no {missing[0]}. Only safetensors weights are read, or GGUF")
     return ModelSource(
@@ -278,8 +290,9 @@ def _resolve_tokenizer(location: str) -> TokenizerSource:
         raise type(error)(f"tokenizer: {error}") from error
 
 
-def _settings_among(files: Listing) -> list[str]:
-    return [name for name in sorted(files) if any(fnmatch(name, pattern) for pattern in _TEXT_FILE_PATTERNS)]
+def _settings_among(files: Listing, subfolders: Iterable[str] = ()) -> list[str]:
+    patterns = [Path(escape(path), name).as_posix() for path in {"", *subfolders} for name in _TEXT_FILE_PATTERNS]
+    return [name for name in sorted(files) if any(fnmatch(name, pattern) for pattern in patterns)]
 
 
 def _has_chat_template(path: Path) -> bool:

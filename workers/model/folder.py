@@ -3,36 +3,23 @@
 A GGUF file holds all that a folder does, so it may stand wherever a model's folder is asked for.
 """
 
-import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from workers.model import families
 from workers.model.description import ModelDescription, ModelError
 from workers.model.gguf import description as gguf_description
 from workers.model.gguf.checkpoint import gguf_names_in, is_gguf_file, open_checkpoint, split_files
 from workers.model.gguf.names import choose_model, is_gguf_name, models_among
+from workers.model.json_files import read_json as read_json
+from workers.model.sentence_transformers import dense_weight_files, transformer_module
+from workers.model.tasks import AUTO, with_task
 from workers.model.tensor_files import StoredTensor, read_header
 from workers.model.tensor_matching import as_stored, distinct_head, match_tensors
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-
-
-def read_json(folder: Path, name: str, required: bool = False) -> dict[str, Any]:
-    """Return the JSON object in one of the folder's files. A missing file counts as empty unless it is `required`."""
-    try:
-        values = json.loads((folder / name).read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
-        if required:
-            raise ModelError(f"{folder} has no {name}") from None
-        return {}
-    except (OSError, ValueError) as error:
-        raise ModelError(f"{folder / name} cannot be read: {error}") from error
-    if not isinstance(values, dict):
-        raise ModelError(f"{folder / name} must hold a JSON object")
-    return values
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def gguf_file(folder: Path) -> Path | None:
@@ -50,38 +37,58 @@ def gguf_file(folder: Path) -> Path | None:
 
 def has_safetensors(folder: Path, exists: Callable[[str], bool]) -> bool:
     """Say whether there is a `config.json`, and the file that holds or lists its weights."""
-    return exists("config.json") and exists(weights_entry(folder, exists))
+    return exists(config_file(folder)) and exists(weights_entry(folder, exists))
 
 
-def describe(folder: Path) -> ModelDescription:
-    """Describe the model in `folder`. Its weights, if they are there, decide whether the head is tied."""
+def config_file(folder: Path) -> str:
+    """Name the model's `config.json`. The first releases of sentence-transformers kept it in a subfolder."""
+    return transformer_module(folder).file("config.json")
+
+
+def describe(folder: Path, task: str = AUTO) -> ModelDescription:
+    """Describe the model in `folder` for a task. Its weights, if they are there, decide whether the head is tied."""
     if file := gguf_file(folder):
-        return gguf_description.describe(open_checkpoint(file))
-    model = describe_config(folder)
+        return gguf_description.describe(open_checkpoint(file), task)
+    model = describe_config(folder, task)
     if all((folder / name).is_file() for name in weight_files(folder)):
         return with_stored_weights(folder, model)
     return model
 
 
-def describe_config(folder: Path) -> ModelDescription:
-    """Describe the model from `config.json` alone."""
-    return families.describe(read_json(folder, "config.json", required=True))
+def describe_config(folder: Path, task: str = AUTO, exists: Callable[[str], bool] | None = None) -> ModelDescription:
+    """Describe the model from its settings alone. `exists` tells of its files, if not all of them are here yet."""
+    exists = exists or (lambda name: (folder / name).is_file())
+    refuse_adapter(exists, where=str(folder))
+    config = read_json(folder, config_file(folder), required=True)
+    return with_task(families.describe(config), folder, config, task, exists)
+
+
+def refuse_adapter(exists: Callable[[str], bool], where: str) -> None:
+    """Raise if the files are those of a PEFT adapter, without a whole model beside them."""
+    has_model = exists("config.json") and (exists(WEIGHTS) or exists(WEIGHTS_INDEX))
+    if exists(ADAPTER_CONFIG) and not has_model:
+        raise ModelError(
+            f"{where} is an adapter, not a model. Give its base model as `model`, and list it under that model's "
+            "`adapters`"
+        )
 
 
 def with_stored_weights(folder: Path, model: ModelDescription) -> ModelDescription:
     """Correct a description by what only the weights' headers tell."""
     if gguf_file(folder):
-        return describe(folder)
+        return describe(folder, model.task)
     return as_stored(_read_headers(folder), model)
 
 
 def weights_entry(folder: Path, exists: Callable[[str], bool]) -> str:
     """Name the file that holds the weights or lists their shards. As in transformers, one file beats an index."""
-    if named := read_json(folder, "config.json").get("transformers_weights"):
+    in_folder = transformer_module(folder).file
+    if named := read_json(folder, config_file(folder)).get("transformers_weights"):
         if not str(named).endswith((".safetensors", ".safetensors.index.json")):
             raise ModelError(f"config.json: transformers_weights is {named!r}; only safetensors weights are read")
-        return _within_folder(named, listed_in="config.json")
-    return WEIGHTS_INDEX if exists(WEIGHTS_INDEX) and not exists(WEIGHTS) else WEIGHTS
+        return in_folder(_within_folder(named, listed_in="config.json"))
+    is_sharded = exists(in_folder(WEIGHTS_INDEX)) and not exists(in_folder(WEIGHTS))
+    return in_folder(WEIGHTS_INDEX if is_sharded else WEIGHTS)
 
 
 def files_of_entry(folder: Path, entry: str) -> list[str]:
@@ -91,12 +98,17 @@ def files_of_entry(folder: Path, entry: str) -> list[str]:
     files = read_json(folder, entry, required=True).get("weight_map")
     if not files or not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
         raise ModelError(f"{folder / entry}: weight_map must give a file's name for each tensor")
-    return [_within_folder(name, listed_in=entry) for name in sorted(set(files.values()))]
+    in_folder = transformer_module(folder).file
+    return [in_folder(_within_folder(name, listed_in=entry)) for name in sorted(set(files.values()))]
 
 
 def weight_files(folder: Path) -> list[str]:
-    """Name the safetensors files of the checkpoint in `folder`."""
-    return files_of_entry(folder, weights_entry(folder, lambda name: (folder / name).is_file()))
+    """Name the safetensors files of the checkpoint in `folder`, with those of any dense layers after its pooling."""
+
+    def exists(name: str) -> bool:
+        return (folder / name).is_file()
+
+    return [*files_of_entry(folder, weights_entry(folder, exists)), *filter(exists, dense_weight_files(folder))]
 
 
 def weight_paths(folder: Path) -> list[Path]:
@@ -117,7 +129,7 @@ def locate_tensors(folder: Path, model: ModelDescription) -> dict[str, StoredTen
         return gguf_description.locate_tensors(open_checkpoint(file), model)
     tensors = _read_headers(folder)
     found = match_tensors(tensors, model, where=str(folder))
-    if model.head is None and (head := distinct_head(tensors, model)):
+    if not (model.head or model.pooler) and (head := distinct_head(tensors, model)):
         raise ModelError(f"{head}.weight in {folder} differs from the embedding, but the description ties the two")
     return found
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from workers.model.description import ModelDescription, ModelError, map_pieces
+from workers.model.description import ModelDescription, ModelError, find, map_pieces
 from workers.model.file_layouts import NAME_PREFIX, LayoutKind, Scheme, StoredAs, TensorSpec, fp8_scheme
 from workers.model.quantisation import WHOLE_ROW, ScaleType
 from workers.model.tensor_files import StoredTensor, have_same_values
-from workers.model.tensors import AnyMatrix, ExpertMatrices, Linear, scheme_of, with_scheme
+from workers.model.tensors import AnyMatrix, ExpertMatrices, Linear, Table, scheme_of, with_scheme
 
 _LM_HEAD_NAMES = ("lm_head", "head")
 _MATRIX_SUFFIXES = ("weight", "qweight", "weight_packed")
@@ -39,7 +39,7 @@ def check_described(found: Mapping[str, StoredTensor], model: ModelDescription, 
 
 def as_stored(tensors: list[StoredTensor], model: ModelDescription) -> ModelDescription:
     """Correct a description by its weights. As in transformers, a head that differs from the embedding is untied."""
-    if head := None if model.head else distinct_head(tensors, model):
+    if head := None if model.head or model.pooler else distinct_head(tensors, model):
         model = replace(model, head=replace(model.embedding, name=head))
     return with_stored_formats(tensors, model)
 
@@ -128,8 +128,11 @@ def _key(name: str) -> str:
 def _by_name(tensors: Iterable[StoredTensor], model: ModelDescription) -> _Stored:
     """Key the tensors by the description's spelling of their names."""
     stored = {}
+    pooler_tensors = {table.name for table in find(model.pooler or (), Table)}
     for tensor in tensors:
-        name = NAME_PREFIX.sub("", tensor.name)
+        # A dense layer after the pooling has a file of its own, and is told from the others by that file's folder.
+        with_folder = f"{tensor.file.parent.name}/{tensor.name}" if pooler_tensors else ""
+        name = with_folder if with_folder in pooler_tensors else NAME_PREFIX.sub("", tensor.name)
         for pattern, replacement in model.renames:
             name = re.sub(pattern, replacement, name)
         stored[_key(name)] = tensor

@@ -13,6 +13,7 @@ from workers.model.folder import gguf_file, read_json
 from workers.model.gguf.checkpoint import read_header
 from workers.model.gguf.settings import chat_template, tokenizer_config
 from workers.model.gguf.vocabulary import Vocabulary, build_tokenizer, check_tokenizer
+from workers.model.sentence_transformers import transformer_folder
 
 TOKENIZER = "tokenizer.json"
 SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -20,13 +21,24 @@ SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tok
 MIN_FIT = 0.9
 """The share of its tokens in which a tokenizer must agree with a model. Embeddings are often padded a little."""
 
-_CONVERTIBLE = (("tekken.json",), ("tokenizer.model",), ("tiktoken.model",), ("vocab.json", "merges.txt"))
+_CONVERTIBLE = (
+    ("tekken.json",),
+    ("tokenizer.model",),
+    ("tiktoken.model",),
+    ("vocab.json", "merges.txt"),
+    ("vocab.txt",),
+    ("sentencepiece.bpe.model",),
+)
 """Without a `tokenizer.json`, transformers converts one of these sets of files."""
 
 _GENERIC_CLASS = "TokenizersBackend"
 """This class takes `tokenizer.json` as it stands. The others take its vocabulary, and split text in their own way."""
 
 _FAMILY_CLASSES = {
+    "bert": "BertTokenizer",
+    "camembert": "CamembertTokenizer",
+    "roberta": "RobertaTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
     "gpt2": "GPT2Tokenizer",
     "gpt_neo": "GPT2Tokenizer",
     "qwen2": "Qwen2Tokenizer",
@@ -49,6 +61,7 @@ def vocabulary_files(exists: Callable[[str], bool], where: str) -> list[str]:
 
 def check_vocabulary(folder: Path) -> None:
     """Raise `ModelError` if there is no vocabulary of a known kind, without reading it."""
+    folder = transformer_folder(folder)
     if file := _gguf_with_vocabulary(folder):
         check_tokenizer(read_header(file))
     else:
@@ -84,6 +97,7 @@ def load_tokenizer(folder: Path) -> Any:
     """Return the folder's tokenizer, with the tokens that its settings add. No code from the folder is run."""
     import transformers  # The import takes a second, which only those who tokenise should spend.
 
+    folder = transformer_folder(folder)
     if file := _gguf_with_vocabulary(folder):
         vocabulary = Vocabulary.read(read_header(file))
         backend = build_tokenizer(vocabulary)
@@ -109,6 +123,7 @@ def load_backend(folder: Path) -> Any:
     """Return the `tokenizers.Tokenizer` alone. This spares most workers the pause of importing transformers."""
     from tokenizers import Tokenizer
 
+    folder = transformer_folder(folder)
     if file := _gguf_with_vocabulary(folder):
         return build_tokenizer(Vocabulary.read(read_header(file)))
     if (folder / TOKENIZER).is_file():

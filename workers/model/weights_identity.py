@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workers.model.description import ModelDescription, ModelError
-from workers.model.folder import stored_tensors, weight_paths
+from workers.model.folder import config_file, stored_tensors, weight_paths
 from workers.model.tensor_files import StoredTensor
 
 SAMPLE_BYTES = 4096
@@ -95,7 +95,7 @@ def _sampled(span: range, count: int) -> list[range]:
 
 def _config_bytes(folder: Path) -> bytes:
     try:
-        return (folder / "config.json").read_bytes()
+        return (folder / config_file(folder)).read_bytes()
     except OSError:
         return b""
 

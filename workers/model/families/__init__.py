@@ -4,11 +4,25 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from workers.model.description import ModelDescription, ModelError
-from workers.model.families import deepseek_v4, gemma, gemma4, gpt2, gpt_neo, gpt_oss, granite, llama, mistral, qwen
+from workers.model.families import (
+    bert,
+    deepseek_v4,
+    gemma,
+    gemma4,
+    gpt2,
+    gpt_neo,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    qwen,
+)
 from workers.model.families.config import Config
 from workers.model.families.quantised import with_quantisation
 
 FAMILIES: dict[str, Callable[[Config], ModelDescription]] = {
+    "bert": bert.describe,
+    "camembert": bert.describe_roberta,
     "deepseek_v4": deepseek_v4.describe,
     "gemma2": gemma.describe_2,
     "gemma3_text": gemma.describe_3,
@@ -24,6 +38,8 @@ FAMILIES: dict[str, Callable[[Config], ModelDescription]] = {
     "mistral": mistral.describe,
     "qwen2": qwen.describe_2,
     "qwen3": qwen.describe_3,
+    "roberta": bert.describe_roberta,
+    "xlm-roberta": bert.describe_roberta,
 }
 
 MULTIMODAL = {
@@ -45,9 +61,10 @@ def describe(values: Mapping[str, Any]) -> ModelDescription:
             supported = ", ".join(sorted(FAMILIES | MULTIMODAL))
             raise ModelError(f"model_type {family!r} is not supported; these are: {supported}")
         config = Config(values)
-        if config.get("is_causal") is False:
+        model = FAMILIES[family](config)
+        if config.get("is_causal") is False and not model.pooler:
             raise ModelError("config.json: is_causal false is not supported")
-        return with_quantisation(FAMILIES[family](config), config)
+        return with_quantisation(model, config)
     except ModelError:
         raise
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

@@ -13,6 +13,7 @@ SLIDING = "sliding_attention"
 _ACTIVATIONS = {
     "silu": ActivationKind.SILU,
     "swish": ActivationKind.SILU,
+    "gelu": ActivationKind.GELU,
     "gelu_new": ActivationKind.GELU_TANH,
     "gelu_fast": ActivationKind.GELU_TANH,
     "gelu_pytorch_tanh": ActivationKind.GELU_TANH,

@@ -13,7 +13,9 @@ from workers.model import families
 from workers.model.description import Attention, ModelDescription, ModelError, MoE, map_pieces
 from workers.model.gguf.architectures import Metadata, architecture_of
 from workers.model.gguf.checkpoint import Checkpoint
+from workers.model.pooling import HeadNormalise, ModelTask, Pooler, PoolingMode
 from workers.model.quantisation import GGUF_FORMATS, QuantFormat
+from workers.model.tasks import AUTO, requested_task, with_pooler
 from workers.model.tensor_files import StoredTensor
 from workers.model.tensors import ExpertMatrices, Linear, Norm, Parameter, Table
 
@@ -23,12 +25,15 @@ _MAX_DIVISOR_BYTES = 1 << 16
 _ODD_NAMES = {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"}
 """The tensors of a layer that the `gguf` package's table lacks."""
 
+_POOLING_MODES = {1: PoolingMode.MEAN, 2: PoolingMode.FIRST_TOKEN, 3: PoolingMode.LAST_TOKEN}
+"""By the value of `pooling_type`. A model that generates has 0 or none, and a reranker has 4."""
+
 _LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 _OTHER_MODALITY = re.compile(r"(v|a|mm)\.")
 """Ollama keeps a model's vision and audio tensors in the same file."""
 
 
-def describe(checkpoint: Checkpoint) -> ModelDescription:
+def describe(checkpoint: Checkpoint, task: str = AUTO) -> ModelDescription:
     """Describe the model and check its tensors. Raise `ModelError` if it cannot be served."""
     architecture = architecture_of(checkpoint)
     try:
@@ -38,6 +43,7 @@ def describe(checkpoint: Checkpoint) -> ModelDescription:
         raise ModelError(f"the metadata of {checkpoint.path}: {cause}") from error
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise ModelError(f"the metadata of {checkpoint.path} is not valid: {error!r}") from error
+    model = _with_task(model, checkpoint, task)
     model = _Renamer(checkpoint, layers=len(model.layers)).rename(model)
     model = _with_rope_divisors(model, checkpoint)
     _refuse_unused(checkpoint, model, used=locate_tensors(checkpoint, model))
@@ -66,6 +72,21 @@ def locate_tensors(checkpoint: Checkpoint, model: ModelDescription) -> dict[str,
                     f"{checkpoint.path} has changed since it was described: {matrix.name} is {matrix.dtype}"
                 )
     return found
+
+
+def _with_task(model: ModelDescription, checkpoint: Checkpoint, task: str) -> ModelDescription:
+    """Make an embedder of a file that names a way of pooling. As in llama.cpp's server, its vectors are normalised."""
+    key = f"{checkpoint.metadata.get('general.architecture')}.pooling_type"
+    pooling_type = checkpoint.metadata.get(key)
+    chosen = requested_task(task) or (ModelTask.EMBED if pooling_type else ModelTask.GENERATE)
+    if chosen is ModelTask.GENERATE:
+        return model
+    if chosen is ModelTask.RERANK or pooling_type == 4:
+        raise ModelError(f"{checkpoint.path}: rerankers are not served from GGUF; use the safetensors checkpoint")
+    if pooling_type and pooling_type not in list(_POOLING_MODES):
+        raise ModelError(f"the metadata of {checkpoint.path}: {key} {pooling_type!r} is not supported")
+    mode = _POOLING_MODES.get(pooling_type, PoolingMode.LAST_TOKEN)
+    return with_pooler(model, Pooler(ModelTask.EMBED, modes=(mode,), steps=(HeadNormalise(),)))
 
 
 def _tensors_of(part: Parameter) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -166,7 +187,7 @@ def _with_rope_divisors(model: ModelDescription, checkpoint: Checkpoint) -> Mode
 
 def _refuse_unused(checkpoint: Checkpoint, model: ModelDescription, used: dict[str, StoredTensor]) -> None:
     """Raise if the file has a tensor that the model would ignore, since its answers would then be wrong."""
-    ignored = {ROPE_DIVISORS}
+    ignored = {ROPE_DIVISORS, "output.weight"} if model.pooler else {ROPE_DIVISORS}
     for index, layer in enumerate(model.layers):
         if isinstance(layer.attention, Attention) and layer.attention.kv_source_layer is not None:
             ignored |= {f"blk.{index}.{name}.weight" for name in ("attn_k", "attn_v", "attn_k_norm")}
