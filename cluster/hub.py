@@ -4,28 +4,27 @@ Weights are read as safetensors or GGUF. `hub_client.py` does the talking to the
 """
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from functools import partial
 from glob import escape
 from pathlib import Path
-from typing import TypeVar
 
-from cluster.hub_client import Blob, Listing, Snapshot, split_tag
+from cluster.hub_adapters import AdapterSource as AdapterSource
+from cluster.hub_adapters import resolve_adapter as resolve_adapter
+from cluster.hub_client import Blob, Listing, Snapshot, from_listing, is_meant_as_path, split_tag
 from workers.model import folder, sentence_transformers
 from workers.model.description import ModelDescription, ModelError
 from workers.model.gguf import description as gguf_description
 from workers.model.gguf.checkpoint import gguf_names_in, is_gguf_file, missing_split
-from workers.model.gguf.names import choose_model, is_gguf_name, models_among, split_names
+from workers.model.gguf.names import choose_model, models_among, split_names
 from workers.model.gguf.settings import chat_template
 from workers.model.gguf.vocabulary import check_tokenizer
 from workers.model.tasks import AUTO
 from workers.model.tensor_matching import match_tensors, with_stored_formats
 from workers.model.tokenizer_files import SETTINGS_FILES, check_vocabulary, has_chat_template, vocabulary_files
-
-T = TypeVar("T")
 
 _TEXT_FILE_PATTERNS = (
     "config.json",
@@ -159,7 +158,7 @@ def resolve(location: str, revision: str, tokenizer: str | None = None, task: st
     needs_vocabulary = tokenizer is None
     if os.path.isdir(base) or is_gguf_file(Path(base)):
         source = _local_source(Path(base), tag, task, needs_vocabulary)
-    elif _is_meant_as_path(base):
+    elif is_meant_as_path(base):
         raise ModelError(
             f"{base} is not a folder or a GGUF file; give one, or a hub id. A folder holds config.json and "
             "safetensors files, or GGUF files"
@@ -167,16 +166,11 @@ def resolve(location: str, revision: str, tokenizer: str | None = None, task: st
     else:
         snapshot = Snapshot.without_download(base, revision) if tag else Snapshot.at(base, revision)
         describe = partial(_hub_source, snapshot, tag=tag, task=task, needs_vocabulary=needs_vocabulary)
-        source = _from_listing(snapshot, describe)
+        source = from_listing(snapshot, describe)
     if tokenizer is None:
         return source
     found = _resolve_tokenizer(tokenizer)
     return replace(source, tokenizer=found, has_chat_template=_has_chat_template(found.path))
-
-
-def _is_meant_as_path(location: str) -> bool:
-    names_local_gguf = is_gguf_name(location) and os.path.isdir(Path(location).parent)
-    return os.path.isfile(location) or location.startswith(("/", ".")) or names_local_gguf
 
 
 def _local_source(path: Path, tag: str | None, task: str, needs_vocabulary: bool) -> ModelSource:
@@ -194,18 +188,6 @@ def _local_source(path: Path, tag: str | None, task: str, needs_vocabulary: bool
         description=description,
         has_chat_template=_has_chat_template(path),
     )
-
-
-def _from_listing(snapshot: Snapshot, choose: Callable[[Listing], T]) -> T:
-    """Apply `choose` to a repository's files, or to those in the cache if the hub gives no answer."""
-    try:
-        files = snapshot.list_files()
-    except ModelError:
-        # Weights are fetched last, so a cache that has them has all that is needed, and serves without the hub.
-        with suppress(ModelError):
-            return choose(snapshot.cached_files())
-        raise
-    return choose(files)
 
 
 def _hub_source(snapshot: Snapshot, files: Listing, tag: str | None, task: str, needs_vocabulary: bool) -> ModelSource:
@@ -282,10 +264,10 @@ def _resolve_tokenizer(location: str) -> TokenizerSource:
         if os.path.isdir(location):
             check_vocabulary(Path(location))
             return TokenizerSource(location=str(Path(location).resolve()), commit=None)
-        if _is_meant_as_path(location):
+        if is_meant_as_path(location):
             raise ModelError(f"{location} is not a folder; give a hub id, or a folder with tokenizer.json")
         snapshot = Snapshot.at(location, "main")
-        return _from_listing(snapshot, download)
+        return from_listing(snapshot, download)
     except ModelError as error:
         raise type(error)(f"tokenizer: {error}") from error
 

@@ -36,6 +36,7 @@ from workers.model import tensor_files
 from workers.model.description import ModelError
 from workers.model.gguf.checkpoint import Checkpoint, read_header
 from workers.model.gguf.header import FileBytes, Header, parse_header
+from workers.model.gguf.names import is_gguf_name
 from workers.model.tensor_files import LENGTH_BYTES, StoredTensor
 
 T = TypeVar("T")
@@ -220,6 +221,23 @@ def split_tag(location: str) -> tuple[str, str | None]:
     """Split a location such as `maker/model:Q4_K_M` into a hub id or folder, and its tag if it has one."""
     base, _, tag = location.rpartition(":")
     return (base, tag) if base and tag and not os.path.exists(location) else (location, None)
+
+
+def is_meant_as_path(location: str) -> bool:
+    names_local_gguf = is_gguf_name(location) and os.path.isdir(Path(location).parent)
+    return os.path.isfile(location) or location.startswith(("/", ".")) or names_local_gguf
+
+
+def from_listing(snapshot: Snapshot, choose: Callable[[Listing], T]) -> T:
+    """Apply `choose` to a repository's files, or to those in the cache if the hub gives no answer."""
+    try:
+        files = snapshot.list_files()
+    except ModelError:
+        # Weights are fetched last, so a cache that has them has all that is needed, and serves without the hub.
+        with suppress(ModelError):
+            return choose(snapshot.cached_files())
+        raise
+    return choose(files)
 
 
 def unless_stalled(location: str, seconds: float, work: Callable[[], T]) -> T:

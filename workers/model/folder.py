@@ -12,6 +12,7 @@ from workers.model.gguf import description as gguf_description
 from workers.model.gguf.checkpoint import gguf_names_in, is_gguf_file, open_checkpoint, split_files
 from workers.model.gguf.names import choose_model, is_gguf_name, models_among
 from workers.model.json_files import read_json as read_json
+from workers.model.peft_config import ADAPTER_CONFIG
 from workers.model.sentence_transformers import dense_weight_files, transformer_module
 from workers.model.tasks import AUTO, with_task
 from workers.model.tensor_files import StoredTensor, read_header
@@ -19,7 +20,6 @@ from workers.model.tensor_matching import as_stored, distinct_head, match_tensor
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-ADAPTER_CONFIG = "adapter_config.json"
 
 
 def gguf_file(folder: Path) -> Path | None:

@@ -60,6 +60,14 @@ def distinct_head(tensors: Iterable[StoredTensor], model: ModelDescription) -> s
     return name
 
 
+def described_name(name: str, model: ModelDescription) -> str:
+    """Return a tensor's name as the description spells it, but without a prefix."""
+    name = NAME_PREFIX.sub("", name)
+    for pattern, replacement in model.renames:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
 def _with_stored_schemes(stored: _Stored, model: ModelDescription) -> ModelDescription:
     matrices = [part for part in model.parts() if isinstance(part, Linear | ExpertMatrices)]
     schemes = [*dict.fromkeys(filter(None, map(scheme_of, matrices)))]
@@ -132,9 +140,7 @@ def _by_name(tensors: Iterable[StoredTensor], model: ModelDescription) -> _Store
     for tensor in tensors:
         # A dense layer after the pooling has a file of its own, and is told from the others by that file's folder.
         with_folder = f"{tensor.file.parent.name}/{tensor.name}" if pooler_tensors else ""
-        name = with_folder if with_folder in pooler_tensors else NAME_PREFIX.sub("", tensor.name)
-        for pattern, replacement in model.renames:
-            name = re.sub(pattern, replacement, name)
+        name = with_folder if with_folder in pooler_tensors else described_name(tensor.name, model)
         stored[_key(name)] = tensor
     embedding = _key(model.embedding.name)
     if model.head is None and not _matrix_of(stored, embedding) and (head := _head_name(stored)):

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from workers.model import families
 from workers.model.description import Attention, ModelDescription, ModelError, MoE, map_pieces
+from workers.model.file_layouts import NAME_PREFIX
 from workers.model.gguf.architectures import Metadata, architecture_of
 from workers.model.gguf.checkpoint import Checkpoint
 from workers.model.pooling import HeadNormalise, ModelTask, Pooler, PoolingMode
@@ -110,15 +111,21 @@ class _Renamer:
         (architecture,) = (key for key, value in gguf.MODEL_ARCH_NAMES.items() if value == name)
         self._names = gguf.TensorNameMap(architecture, layers)
         self._tensors = checkpoint.tensors
+        self._renames: dict[str, str] = {}
 
     def rename(self, model: ModelDescription) -> ModelDescription:
         model = map_pieces(model, Linear, self._linear)
         model = map_pieces(model, Norm, self._norm)
         model = map_pieces(model, Table, self._table)
-        return map_pieces(model, MoE, self._moe)  # type: ignore[no-any-return]
+        model = map_pieces(model, MoE, self._moe)
+        return replace(model, renames=tuple(self._renames.items()))  # An adapter names matrices as transformers does.
 
     def _linear(self, linear: Linear) -> Linear:
         name = self._stored_name(linear.name)
+        if in_layer := _LAYER.fullmatch(linear.name):
+            self._renames[rf"^layers\.(\d+)\.{re.escape(in_layer[2])}\."] = rf"blk.\1.{name.split('.', 2)[-1]}."
+        else:
+            self._renames[rf"^{re.escape(NAME_PREFIX.sub('', linear.name))}\."] = f"{name}."
         has_bias = linear.bias or f"{name}.bias" in self._tensors  # The metadata says nothing of biases.
         return replace(linear, name=name, bias=has_bias, packing=self._packing(name))
 
