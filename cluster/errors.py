@@ -5,6 +5,13 @@ from dataclasses import astuple, dataclass
 
 from kvcache.sizing import SizingError
 from workers.model.description import ModelError
+from workers.model.pooling import ModelTask
+
+_ROUTES_OF_TASK = {
+    ModelTask.GENERATE: "generates text; call it on /v1/chat/completions or /v1/completions",
+    ModelTask.EMBED: "is an embedding model; call it on /v1/embeddings",
+    ModelTask.RERANK: "is a reranker; call it on /v1/rerank",
+}
 
 
 @dataclass
@@ -50,6 +57,16 @@ def being_reconfigured(model: str) -> Reconfigured:
 def no_such_model(name: str, known: Iterable[str]) -> ApiError:
     message = f"There is no model {name[:200]!r}. The models are {', '.join(map(repr, known))}."
     return ApiError(404, "model_not_found", message, field="model")
+
+
+def removed(name: str) -> ApiError:
+    """Return the 404 for a model that went during a call. It lists no others, which the key might not be allowed."""
+    return ApiError(404, "model_not_found", f"Model {name!r} has been removed.", field="model")
+
+
+def wrong_route(name: str, task: ModelTask) -> ApiError:
+    """Return the 400 for a model with this task that was called for another."""
+    return invalid("model", f"Model {name!r} {_ROUTES_OF_TASK[task]}.", "wrong_route")
 
 
 def rejected(causes: Mapping[str, str]) -> ApiError:

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from cluster.config import ClusterConfig
 from cluster.controller_link import ControllerLink
 from cluster.errors import ApiError
-from cluster.http import changes, control, inference, model_cards, observation, openapi, rebuild, tokenization
+from cluster.http import changes, control, inference, model_cards, observation, openapi, pooling, rebuild, tokenization
 from cluster.http.access import AccessPolicy, RequestRelease
 from cluster.http.body_budget import BodyLeases
 from cluster.http.cors import InferenceCors
@@ -40,8 +40,9 @@ class GatewayApplication:
         models = self._models = ModelHandles(config, links, on_resume=traffic.monitor.record_resume)
 
         inference_routers = [
-            model_cards.routes(models, access),
+            model_cards.routes(models, access, controller),
             inference.routes(models, access, traffic.monitor),
+            pooling.routes(models, access, traffic.monitor),
             tokenization.routes(models, access),
         ]
         inference_routes = [route for router in inference_routers for route in router.routes]

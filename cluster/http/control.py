@@ -26,7 +26,7 @@ def routes(models: ModelHandles, access: AccessPolicy, controller: ControllerLin
 
     async def read_model_name(request: Request) -> str:
         body = await bodies.read(request, NamedModel)
-        return models.check_name(body.model)
+        return models.check_base_name(body.model)
 
     @router.get("/health")
     async def health() -> Response:

@@ -80,8 +80,9 @@ def routes(models: ModelHandles, access: AccessPolicy, traffic: TrafficMonitor) 
         (body, ignored, generation, writer), body_bytes = await bodies.read_with(request, tenant, interpret)
 
         # These are generators: the request leaves for the model's deployment when the first item is asked for.
-        items = models.generate(body.model, generation, access.sender(caller, body_bytes))
-        items = traffic.observe(items, request_id=writer.id, model=body.model, ignored=ignored, key=caller.name)
+        target = models.target_of(body.model)
+        items = models.generate(target, generation, access.sender(caller, body_bytes))
+        items = traffic.observe(items, request_id=writer.id, target=target, ignored=ignored, key=caller.name)
         with body.translating_errors():
             write_whole = partial(_write_whole, writer=writer, lanes=request.app.state.lanes, tenant=tenant)
             return await _respond(items, body, writer, ignored, write_whole)

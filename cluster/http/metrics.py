@@ -9,8 +9,9 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from cluster.http import tolerance
+from cluster.http.models import CallTarget
 from cluster.http.traffic import HISTOGRAM_BOUNDS, OUTCOMES
-from cluster.http.traffic_reports import key_refusals, key_usage
+from cluster.http.traffic_reports import adapter_figure, key_refusals, key_usage
 from cluster.serving.messages import Json
 from cluster.state import ModelState, NodeState
 from cluster.tallies import ClusterTraffic, Figures
@@ -69,6 +70,7 @@ _TRAFFIC_COUNTERS = {
 }
 _COUNTERS = _TRAFFIC_COUNTERS | {
     "requests": ("Requests that have ended.", "model outcome"),
+    "adapter_requests": ("Of a model's requests, those for one of its adapters.", "model adapter outcome"),
     "key_requests": ("Requests that have ended, by the name of their API key.", "key model outcome"),
     "key_prompt_tokens": ("Prompt tokens of a key's requests that began a reply.", "key model"),
     "key_cached_tokens": ("Of those, the ones served from cache.", "key model"),
@@ -100,7 +102,13 @@ class _Reading(NamedTuple):
     value: float
 
 
-def write(models: list[str], gateways: int, traffic: ClusterTraffic | None, overview: Json | None) -> str:
+def write(
+    models: list[str],
+    gateways: int,
+    traffic: ClusterTraffic | None,
+    overview: Json | None,
+    targets: Iterable[CallTarget] = (),
+) -> str:
     """Return the text of one scrape. `traffic` and `overview` are None where the controller did not answer."""
     lines: dict[str, list[str]] = {}
     for kind, metrics in {"gauge": _GAUGES, "counter": _COUNTERS, "histogram": _HISTOGRAMS}.items():
@@ -109,6 +117,7 @@ def write(models: list[str], gateways: int, traffic: ClusterTraffic | None, over
     readings: list[Iterable[_Reading]] = [
         [_Reading("gateways_configured", [], gateways), _Reading("controller_up", [], overview is not None)],
         _traffic_readings(models, traffic) if traffic else (),
+        _adapter_readings(targets, traffic) if traffic else (),
         _key_readings(models, traffic) if traffic else (),
         _overview_readings(overview) if overview else (),
     ]
@@ -162,6 +171,14 @@ def _traffic_readings(models: list[str], traffic: ClusterTraffic) -> Iterator[_R
             yield _Reading("requests", [model, outcome], totals.get((model, f"requests:{outcome}"), 0))
         for metric in _TRAFFIC_COUNTERS:
             yield _Reading(metric, [model], totals.get((model, metric), 0))
+
+
+def _adapter_readings(targets: Iterable[CallTarget], traffic: ClusterTraffic) -> Iterator[_Reading]:
+    for model, adapter in targets:
+        if adapter:
+            for outcome in OUTCOMES:
+                count = traffic.tallies.totals.get((model, adapter_figure(adapter, outcome)), 0)
+                yield _Reading("adapter_requests", [model, adapter, outcome], count)
 
 
 def _key_readings(models: list[str], traffic: ClusterTraffic) -> Iterator[_Reading]:

@@ -4,10 +4,10 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
-from typing import Any
+from typing import Any, NamedTuple
 
 from cluster.config import ClusterConfig
-from cluster.errors import ApiError, Reconfigured, invalid, no_such_model, unavailable
+from cluster.errors import ApiError, Reconfigured, invalid, no_such_model, removed, unavailable
 from cluster.http.deployment_link import DeploymentLink
 from cluster.http.keyring import ANYONE, Caller
 from cluster.key_limits import KeyRefused
@@ -17,11 +17,13 @@ from cluster.serving.calls import (
     GenerateCall,
     HealthCall,
     ModelCall,
+    PoolCall,
     Sender,
     TokenizeCall,
     TokenizedPrompt,
 )
 from cluster.serving.messages import Chat, ContextOverflow, Delta, Generation, Interruption, KeepAlive, ReplyProgress
+from cluster.serving.pooling_messages import PooledPart, PoolingProgress, PoolingQuery
 from cluster.serving.reply import KEEP_ALIVE_SECONDS
 from cluster.serving.timing import ReplyTiming
 from cluster.signals import background
@@ -54,6 +56,20 @@ ReplyItems = AsyncGenerator[Delta | KeepAlive, None]
 TimedReplyItems = AsyncGenerator[Delta | KeepAlive | ReplyTiming | Interruption, None]
 """The same, with the items from which the gateway's monitor learns where the request's time goes."""
 
+PooledItems = AsyncGenerator[PooledPart | Interruption, None]
+"""The reply of an embedder or a reranker."""
+
+
+class CallTarget(NamedTuple):
+    """What a request's `model` stands for."""
+
+    model: str
+    adapter: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.adapter or self.model
+
 
 class ModelHandles:
     """Calls each model by name. `links` has each model's deployment, and `on_resume` hears of each moved request."""
@@ -71,13 +87,30 @@ class ModelHandles:
         """Adopt a new list of models, which `links` has already."""
         self.names = [model.name for model in config.models]
         self._pinned = [model.name for model in config.models if model.pinned]
+        self.targets: dict[str, CallTarget] = {}  # by name; each model is followed by its adapters
+        for model in config.models:
+            self.targets[model.name] = CallTarget(model.name)
+            self.targets |= {adapter.name: CallTarget(model.name, adapter.name) for adapter in model.adapters}
 
     def check_name(self, name: str, caller: Caller = ANYONE) -> str:
-        """Return `name` if it is a model's that `caller` may use, or raise a 404 that tells of no other model."""
-        if name in self._links and caller.may_use(name):
+        """Return `name` if `caller` may use that model or adapter, or raise a 404 that tells of no other."""
+        if name in self.targets and caller.may_use(name):
             return name
-        error = no_such_model(name, known=filter(caller.may_use, self.names))
-        raise KeyRefused(**vars(error), reason="model", key_name=caller.name) if name in self._links else error
+        error = no_such_model(name, known=filter(caller.may_use, self.targets))
+        raise KeyRefused(**vars(error), reason="model", key_name=caller.name) if name in self.targets else error
+
+    def check_base_name(self, name: str) -> str:
+        """Check a name for a control route that acts on a whole model."""
+        target = self.target_of(self.check_name(name))
+        if target.adapter:
+            raise invalid("model", f"{name!r} is an adapter, and this route takes its base model, {target.model!r}.")
+        return name
+
+    def target_of(self, name: str) -> CallTarget:
+        """Return what a name that has been checked stands for."""
+        if name not in self.targets:
+            raise removed(name)
+        return self.targets[name]
 
     def check_name_or_only(self, name: object) -> str:
         """Check a name as `check_name` does, but let it be left out if only one model is configured."""
@@ -85,26 +118,27 @@ class ModelHandles:
             return self.names[0]
         if not isinstance(name, str):
             raise invalid("model", f"model must be one of {', '.join(map(repr, self.names))}.")
-        return self.check_name(name)
+        return self.check_base_name(name)
 
-    async def generate(self, name: str, generation: Generation, sender: Sender) -> TimedReplyItems:
+    async def generate(self, target: CallTarget, generation: Generation, sender: Sender) -> TimedReplyItems:
         """Send a request to the model's deployment, and yield its reply. Closing the generator early cancels it.
 
         If the deployment is lost, the next one is told which tokens the client has, and continues from there. A reply
         that is not streamed is yielded as a single delta, however many it arrives in.
         """
         if sender.body_bytes > limits.PROMPT_CHARACTERS:
-            await self._check_length(name, generation, sender)
+            await self._check_length(target.name, generation, sender)
         progress = ReplyProgress()
         has_begun = False
         gathered: list[Delta] = []
 
         def make_call(was_lost: bool) -> ModelCall:
             if was_lost:
-                self._on_resume(name)
-            return ModelCall(name, GenerateCall(generation, progress if was_lost or progress.choices else None), sender)
+                self._on_resume(target.model)
+            call = GenerateCall(generation, progress if was_lost or progress.choices else None)
+            return ModelCall(target.model, call, sender, target.adapter)
 
-        async with aclosing(self._stream(name, make_call)) as items:
+        async with aclosing(self._stream(target, make_call)) as items:
             async for item in items:
                 if item is _STILL_WAITING:
                     if has_begun:
@@ -121,19 +155,41 @@ class ModelHandles:
                 has_begun = has_begun or isinstance(item, Delta | KeepAlive)
                 yield item
 
+    async def pool(self, target: CallTarget, query: PoolingQuery, sender: Sender) -> PooledItems:
+        """Send a request to an embedder or a reranker, and yield its parts. Closing the generator early cancels it.
+
+        If the deployment is lost, the next one computes the inputs that are left.
+        """
+        progress = PoolingProgress()
+
+        def make_call(was_lost: bool) -> ModelCall:
+            if was_lost:
+                self._on_resume(target.model)
+            call = PoolCall(query, progress if was_lost or progress.inputs else None)
+            return ModelCall(target.model, call, sender, target.adapter)
+
+        async with aclosing(self._stream(target, make_call)) as items:
+            async for item in items:
+                if item is not _STILL_WAITING:
+                    yield item
+                if isinstance(item, PooledPart):
+                    if item.last:
+                        return
+                    progress = progress.after(item)
+
     async def tokenize(
         self, name: str, prompt: str | Chat, add_special_tokens: bool, sender: Sender
     ) -> TokenizedPrompt:
-        tokenized: TokenizedPrompt = await self._ask(ModelCall(name, TokenizeCall(prompt, add_special_tokens), sender))
+        tokenized: TokenizedPrompt = await self._ask(name, TokenizeCall(prompt, add_special_tokens), sender)
         return tokenized
 
     async def detokenize(self, name: str, tokens: list[int], sender: Sender) -> str:
-        return str(await self._ask(ModelCall(name, DetokenizeCall(tokens), sender)))
+        return str(await self._ask(name, DetokenizeCall(tokens), sender))
 
     async def unavailable_reason(self, name: str, timeout: float = HEALTH_TIMEOUT_SECONDS) -> str | None:
-        """Return why the model cannot generate now, or None."""
+        """Return why the model cannot serve now, or None."""
         try:
-            cause: str | None = await asyncio.wait_for(self._ask(ModelCall(name, HealthCall())), timeout)
+            cause: str | None = await asyncio.wait_for(self._ask(name, HealthCall(), Sender()), timeout)
         except (TimeoutError, ApiError):
             return _NOT_ANSWERING
         return cause
@@ -166,28 +222,30 @@ class ModelHandles:
         self._were_healthy = not reasons
         return reasons
 
-    def _link_of(self, name: str) -> DeploymentLink:
-        if name not in self._links:
-            raise _removed(name)
-        return self._links[name]
+    def _link_of(self, target: CallTarget) -> DeploymentLink:
+        if self.targets.get(target.name) != target or target.model not in self._links:
+            raise removed(target.name)
+        return self._links[target.model]
 
-    async def _ask(self, call: ModelCall) -> Any:
-        """Make a call that has one answer."""
-        async with aclosing(self._stream(call.model, lambda was_lost: call)) as items:
+    async def _ask(self, name: str, call: TokenizeCall | DetokenizeCall | HealthCall, sender: Sender) -> Any:
+        """Make a call that has one answer, which is the same for a model and for its adapters."""
+        target = self.target_of(name)
+        async with aclosing(self._stream(target, lambda was_lost: ModelCall(target.model, call, sender))) as items:
             while (answer := await anext(items)) is _STILL_WAITING or isinstance(answer, Interruption):
                 pass
             return answer
 
-    async def _stream(self, name: str, make_call: Callable[[bool], ModelCall]) -> AsyncGenerator[Any, None]:
+    async def _stream(self, target: CallTarget, make_call: Callable[[bool], ModelCall]) -> AsyncGenerator[Any, None]:
         """Yield a call's items until the caller closes this.
 
         The call is repeated whenever its deployment is lost, which `make_call` is told, or its model's keys change.
         """
+        name = target.name
         losses = changes = 0
         was_lost = False
         while losses < MAX_DEPLOYMENT_LOSSES:
             waited = 0.0
-            while not await (link := self._link_of(name)).connect(KEEP_ALIVE_SECONDS):
+            while not await (link := self._link_of(target)).connect(KEEP_ALIVE_SECONDS):
                 waited += KEEP_ALIVE_SECONDS
                 if waited >= DEPLOYMENT_WAIT_SECONDS:
                     raise unavailable(name, _NOT_ANSWERING)
@@ -196,7 +254,7 @@ class ModelHandles:
                 async with aclosing(link.stream(make_call(was_lost))) as items:
                     async for item in items:
                         if isinstance(item, ApiError):
-                            raise _removed(name) if item.code == "model_not_found" else item
+                            raise removed(name) if item.code == "model_not_found" else item
                         yield item
                 raise PeerLost  # Every call ends with an answer or an error.
             except PeerLost:
@@ -217,8 +275,3 @@ class ModelHandles:
                 raise ApiError(500, "internal_error", "The request failed; the server's log has the cause.") from error
         cause = f"its Serve deployment stopped {MAX_DEPLOYMENT_LOSSES} times during this request"
         raise unavailable(name, cause, retry_after=None)
-
-
-def _removed(name: str) -> ApiError:
-    """Return the 404 for a model that went during a call. It lists no others, which the key might not be allowed."""
-    return ApiError(404, "model_not_found", f"Model {name!r} has been removed.", field="model")

@@ -56,7 +56,13 @@ def routes(models: ModelHandles, traffic: TrafficView, access: AccessPolicy, con
     @router.get("/metrics")
     async def scrape() -> Response:
         report, figures = await asyncio.gather(_if_answered(overview()), _if_answered(traffic.read(with_history=False)))
-        text = metrics.write(models=models.names, gateways=traffic.gateways, traffic=figures, overview=report)
+        text = metrics.write(
+            models=models.names,
+            gateways=traffic.gateways,
+            traffic=figures,
+            overview=report,
+            targets=models.targets.values(),
+        )
         return Response(text, media_type=metrics.MEDIA_TYPE)
 
     @router.get("/dashboard")

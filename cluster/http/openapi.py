@@ -18,10 +18,12 @@ from cluster import __version__
 from cluster.config import ClusterConfig, ModelConfig
 from cluster.http import report_shapes, tolerance
 from cluster.http.control import NamedModel
+from cluster.http.pooling import RERANK_PATHS
 from cluster.http.protocols import shapes
 from cluster.http.protocols.anthropic_requests import CountBody, MessagesBody
 from cluster.http.protocols.fields import GenerationBody
 from cluster.http.protocols.openai_requests import ChatBody, CompletionBody
+from cluster.http.protocols.pooling_requests import EmbeddingsBody, RerankBody
 from cluster.http.protocols.responses_requests import ResponsesBody
 from cluster.http.protocols.token_requests import Detokenize, TokenizeChat, TokenizeText
 from cluster.http.rebuild import HTTP_STATUS, CancelBody, RebuildBody
@@ -67,7 +69,7 @@ class ApiOperation:
 
 OPERATIONS = {
     "inference": [
-        ApiOperation("/v1/models", "Every configured model", reply=shapes.ModelList),
+        ApiOperation("/v1/models", "Every configured model and adapter", reply=shapes.ModelList),
         ApiOperation(
             "/v1/models/{name}",
             "One model",
@@ -82,6 +84,11 @@ OPERATIONS = {
         ApiOperation("/v1/messages", "Anthropic's messages", body=MessagesBody, reply=shapes.Message),
         ApiOperation(
             "/v1/messages/count_tokens", "The length of such a prompt", body=CountBody, reply=shapes.TokenCount
+        ),
+        ApiOperation("/v1/embeddings", "OpenAI's embeddings", body=EmbeddingsBody, reply=shapes.EmbeddingList),
+        *(
+            ApiOperation(path, "Documents in order of relevance to a query", body=RerankBody, reply=shapes.Ranking)
+            for path in RERANK_PATHS
         ),
         ApiOperation(
             "/tokenize", "The tokens of a text or a chat", body=TokenizeText | TokenizeChat, reply=shapes.Tokenized
@@ -140,7 +147,7 @@ OPERATIONS = {
     ],
     "open": [
         ApiOperation(
-            "/health", "Whether every pinned model can generate", reply=shapes.Health, other_replies=frozenset({503})
+            "/health", "Whether every pinned model can serve", reply=shapes.Health, other_replies=frozenset({503})
         ),
         ApiOperation("/metrics", "Prometheus series", reply=None),
         ApiOperation("/openapi.json", "This document"),

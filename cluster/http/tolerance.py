@@ -35,6 +35,9 @@ class TolerantObject(StrictObject):
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     """Fields that would change the reply, each with the values at which it does not."""
 
+    mixed_lists: ClassVar[tuple[str, ...]] = ()
+    """The fields whose lists may hold both texts and objects. Any other list is judged by its first member."""
+
     def skipped_as(self) -> str | None:
         """Return the name to report if this whole object is ignored, and otherwise None."""
         return None
@@ -97,9 +100,10 @@ def _visit(part: TolerantObject, path: str, unindexed_path: str, ignored: _Ignor
     for name, value in vars(part).items():
         if isinstance(value, TolerantObject):
             _visit(value, f"{path}{name}.", f"{unindexed_path}{name}.", ignored)
-        elif isinstance(value, list) and value and isinstance(value[0], TolerantObject):
+        elif isinstance(value, list) and value and (name in part.mixed_lists or isinstance(value[0], TolerantObject)):
             for index, member in enumerate(value):
-                _visit(member, f"{path}{name}.{index}.", f"{unindexed_path}{name}.", ignored)
+                if isinstance(member, TolerantObject):
+                    _visit(member, f"{path}{name}.{index}.", f"{unindexed_path}{name}.", ignored)
     for name in part.dropped_parts():
         ignored.add(unindexed_path, name, full_path=path + name)
 

@@ -1,21 +1,22 @@
-"""Records each generation request in the gateway's tallies, and in one log line."""
+"""Records each inference request in the gateway's tallies, and in one log line."""
 
 import asyncio
 import logging
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
 from time import monotonic
 
 from cluster.errors import ApiError
 from cluster.http import tolerance
-from cluster.http.models import ReplyItems, TimedReplyItems
+from cluster.http.models import CallTarget, PooledItems, ReplyItems, TimedReplyItems
 from cluster.http.timeline import RequestTimeline
-from cluster.http.traffic_reports import key_figure
+from cluster.http.traffic_reports import adapter_figure, key_figure
 from cluster.serving.messages import Delta, Ending, Interruption, Usage
+from cluster.serving.pooling_messages import PooledPart
 from cluster.serving.timing import ReplyTiming, RequestPhase
 from cluster.tallies import BUCKET_SECONDS, HISTORY_BUCKETS, Tallies
 
@@ -38,16 +39,21 @@ HISTOGRAM_BOUNDS: dict[str, Sequence[float]] = {
 @dataclass
 class _OpenRequest:
     id: str
-    model: str
+    target: CallTarget
     key: str
     ignored: Sequence[str]
     timeline: RequestTimeline
+    generates: bool = True  # otherwise it has no first token and no decode
     latest: Delta | None = None  # None until its reply begins
     counted_until: float = 0.0  # the time of day up to which its tokens are in the history
 
+    @property
+    def model(self) -> str:
+        return self.target.model
+
 
 class TrafficMonitor:
-    """Counts one gateway's requests. Every reply passes through `observe`.
+    """Counts one gateway's requests. Every reply passes through `observe` or `observe_pooling`.
 
     A total is named after its metric, as in `generated_tokens`. A colon adds the outcome or a histogram's part, as in
     `requests:stop`, `request_duration_seconds:sum` and `request_duration_seconds:0.25`.
@@ -66,14 +72,12 @@ class TrafficMonitor:
         self.tallies.totals[key, f"refused_keys:{reason}"] += 1
 
     async def observe(
-        self, items: TimedReplyItems, request_id: str, model: str, ignored: Sequence[str], key: str = ""
+        self, items: TimedReplyItems, request_id: str, target: CallTarget, ignored: Sequence[str], key: str = ""
     ) -> ReplyItems:
         """Pass on the items that are for the client, and record the request however it ends. `key` is a key's name."""
         timeline = RequestTimeline(arrived_at=monotonic())
-        request = _OpenRequest(id=request_id, model=model, key=key, ignored=ignored, timeline=timeline)
-        outcome = "failed"
-        self.in_flight[model] += 1
-        try:
+        request = _OpenRequest(id=request_id, target=target, key=key, ignored=ignored, timeline=timeline)
+        with self._counting(request):
             async with aclosing(items):
                 async for item in items:
                     if isinstance(item, Delta):
@@ -85,6 +89,29 @@ class TrafficMonitor:
                         timeline.interrupt(monotonic())
                     else:
                         yield item
+
+    async def observe_pooling(
+        self, items: PooledItems, request_id: str, target: CallTarget, ignored: Sequence[str], key: str = ""
+    ) -> AsyncGenerator[PooledPart, None]:
+        """Do the same for an embedder or a reranker. Its inputs are prompt tokens, counted as they are done."""
+        timeline = RequestTimeline(arrived_at=monotonic())
+        request = _OpenRequest(request_id, target, key=key, ignored=ignored, timeline=timeline, generates=False)
+        with self._counting(request):
+            async with aclosing(items):
+                async for item in items:
+                    if isinstance(item, Interruption):
+                        timeline.interrupt(monotonic())
+                    else:
+                        self._record_part(request, item)
+                        yield item
+
+    @contextmanager
+    def _counting(self, request: _OpenRequest) -> Iterator[None]:
+        """Count a request as in flight, and then by its outcome."""
+        outcome = "failed"
+        self.in_flight[request.model] += 1
+        try:
+            yield
         except ApiError as error:
             outcome = "refused" if error.status < 500 else "failed"
             raise
@@ -113,6 +140,16 @@ class TrafficMonitor:
             self._record_first_token(request)
         self._record_tokens(request, before=request.latest.usage if request.latest else Usage(), after=delta.usage)
         request.latest = delta
+
+    def _record_part(self, request: _OpenRequest, part: PooledPart) -> None:
+        self._record_timing(request, part.timing)
+        request.counted_until = time.time()
+        if request.latest is None:
+            self.tallies.sums_at(request.counted_until)[request.model, "requests"] += 1
+        before = request.latest.usage if request.latest else Usage()
+        usage = Usage(prompt_tokens=before.prompt_tokens + part.tokens)
+        self._record_tokens(request, before=before, after=usage)
+        request.latest = Delta(replica=part.replica, usage=usage, choices=[], last=part.last)
 
     def _record_timing(self, request: _OpenRequest, timing: ReplyTiming) -> None:
         """Count what a reply's timing has grown by. This keeps a model's speed up to date during a long reply."""
@@ -169,24 +206,32 @@ class TrafficMonitor:
         self.in_flight[model] -= 1
         self.tallies.totals[model, f"requests:{outcome}"] += 1
         self._record_for_key(request, "requests", 1, outcome)
+        if adapter := request.target.adapter:
+            self.tallies.totals[model, adapter_figure(adapter, outcome)] += 1
+        if not request.generates:
+            del by_phase[RequestPhase.DECODE]
         if latest is None and timeline.tokens:  # An unstreamed reply has no usage before its end.
             self.tallies.totals[model, "generated_tokens"] += timeline.tokens
             self._record_for_key(request, "generated_tokens", timeline.tokens)
         if latest and latest.last:
             self._record_latency(model, "request_duration_seconds", seconds)
-            for phase, histogram in PHASE_HISTOGRAMS.items():
-                self._record_latency(model, histogram, by_phase[phase])
+            for phase, phase_seconds in by_phase.items():
+                self._record_latency(model, PHASE_HISTOGRAMS[phase], phase_seconds)
             if per_token is not None:
                 self._record_latency(model, "request_time_per_output_token_seconds", per_token)
 
         details = ""
         if latest:
-            details = "".join(f" {name}={value}" for name, value in vars(latest.usage).items())
+            usage = vars(latest.usage) if request.generates else {"prompt_tokens": latest.usage.prompt_tokens}
+            details = "".join(f" {name}={value}" for name, value in usage.items())
             details += f" replica={latest.replica}"
         details += "".join(f" {phase}={value:.3f}" for phase, value in by_phase.items())
         if per_token is not None:
             details += f" per_token={per_token:.4f}"
-        details += f" preemptions={timeline.preemptions}"
+        if request.generates:
+            details += f" preemptions={timeline.preemptions}"
+        if adapter:
+            details += f" adapter={adapter!r}"
         if request.key:
             details += f" key={request.key!r}"
         if latest and (ignored_header := tolerance.header([*request.ignored, *latest.omitted]).get(tolerance.HEADER)):

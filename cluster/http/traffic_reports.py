@@ -26,6 +26,11 @@ def key_figure(metric: str, model: str, outcome: str) -> str:
     return f"key:{metric}:{outcome}:{model}"  # Only the model's name may have a colon.
 
 
+def adapter_figure(adapter: str, outcome: str) -> str:
+    """Return the name that the count of an adapter's requests has in the tallies, beside its base model's."""
+    return f"adapter:{outcome}:{adapter}"
+
+
 def key_usage(totals: Figures) -> Iterator[KeyUsage]:
     for (key, figure), value in totals.items():
         if figure.startswith("key:"):
@@ -71,7 +76,7 @@ def model_traffic(traffic: ClusterTraffic, models: list[str], now: float) -> dic
 
     def ratio(model: str, amount: str, per: str, scale: float) -> float | None:
         divisor = recent.get((model, per))
-        return round(scale * recent[model, amount] / divisor, 6) if divisor else None
+        return round(scale * recent[model, amount] / divisor, 6) if divisor and (model, amount) in recent else None
 
     in_flight = traffic.requests_in_flight
     return {

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cluster.serving.messages import Chat, Generation, ReplyProgress
+from cluster.serving.pooling_messages import PoolingProgress, PoolingQuery
 
 
 class Sender(NamedTuple):
@@ -21,6 +22,13 @@ class GenerateCall(NamedTuple):
 
     generation: Generation
     progress: ReplyProgress | None = None  # given if another deployment has had the request
+
+
+class PoolCall(NamedTuple):
+    """Answered by the `PooledPart`s of the reply."""
+
+    query: PoolingQuery
+    progress: PoolingProgress | None = None  # given if another deployment has had the request
 
 
 class TokenizeCall(NamedTuple):
@@ -43,10 +51,11 @@ class DetokenizeCall(NamedTuple):
 
 @dataclass(frozen=True)
 class HealthCall:
-    """Answered by the reason why the model cannot generate now, or by None."""
+    """Answered by the reason why the model cannot serve now, or by None."""
 
 
 class ModelCall(NamedTuple):
     model: str
-    call: GenerateCall | TokenizeCall | DetokenizeCall | HealthCall
+    call: GenerateCall | PoolCall | TokenizeCall | DetokenizeCall | HealthCall
     sender: Sender = Sender()
+    adapter: str | None = None  # the name of one of the model's

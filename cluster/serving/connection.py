@@ -11,7 +11,7 @@ from ray.exceptions import RayError
 
 from cluster.signals import background
 from cluster.state import Route
-from workers.messages import Request, RequestOutput
+from workers.messages import PoolingRequest, Request, RequestOutput
 from workers.model.weights_identity import WeightsIdentity
 from workers.rpc.client import PeerLost, RpcClient
 from workers.server.actor import Entrance
@@ -65,12 +65,13 @@ class GroupConnection:
             self._connecting = background(self._connect())
         return self._connecting
 
-    async def stream(self, request: Request) -> AsyncGenerator[RequestOutput, None]:
+    async def stream(self, request: Request | PoolingRequest) -> AsyncGenerator[RequestOutput, None]:
         """Send the request and yield its outputs. Call `open` first. Closing the generator early cancels it."""
         assert self._client
-        packed = replace(request, prompt=array("i", request.prompt))  # The engine then copies it in one piece.
+        if isinstance(request, Request):
+            request = replace(request, prompt=array("i", request.prompt))  # The engine then copies it in one piece.
         try:
-            async with aclosing(self._client.stream(packed)) as outputs:
+            async with aclosing(self._client.stream(request)) as outputs:
                 async for output in outputs:
                     yield output
                     if output.finish:

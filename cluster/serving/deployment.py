@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import gc
+import os
 import sys
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -16,7 +17,7 @@ from cluster.controller_link import ControllerLink
 from cluster.errors import ApiError, being_reconfigured
 from cluster.identity import code_version, deployment_name
 from cluster.lanes import Lanes
-from cluster.serving.calls import DetokenizeCall, GenerateCall, HealthCall, ModelCall, TokenizeCall
+from cluster.serving.calls import DetokenizeCall, GenerateCall, HealthCall, ModelCall, PoolCall, TokenizeCall
 from cluster.serving.service import ModelService
 from workers import logs
 from workers.model.tokenizer_files import import_transformers
@@ -32,6 +33,8 @@ class ModelDeployment:
 
     async def __init__(self, name: str, deployment: DeployedConfig) -> None:  # type: ignore[misc]
         logs.configure()
+        # Requests have threads of their own here. The tokenizer's pool would only spin on the engines' cores.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         self._name = name
         self._controller = ControllerLink(deployment)
         self._lanes = Lanes()
@@ -72,9 +75,13 @@ class ModelDeployment:
             service = self._service(message.model)
             match call := message.call:
                 case GenerateCall():
-                    async with aclosing(service.generate(call, message.sender)) as items:
+                    async with aclosing(service.generate(call, message.sender, message.adapter)) as items:
                         async for item in items:
                             yield item
+                case PoolCall():
+                    async with aclosing(service.pool(call, message.sender, message.adapter)) as parts:
+                        async for part in parts:
+                            yield part
                 case TokenizeCall():
                     yield await service.tokenize(call, message.sender)
                 case DetokenizeCall():

@@ -19,6 +19,17 @@ CHOICES = 1024
 REPLY_ENTRIES = 1 << 22
 """The most tokens and log-probabilities in one reply. It bounds what is held for a client that does not read."""
 
+POOLING_INPUTS = 2048
+POOLING_TOKENS = 1 << 20
+"""The most inputs or documents in a request to a pooling model, and the most tokens that they make together."""
+
+COUNTED_INPUT_CHARACTERS = 1 << 18
+INPUT_CHARACTERS = 1 << 21
+"""How much of such an input is read to say how long it is, and how much at most, however few tokens that makes."""
+
+INPUTS_PER_PLACE = 32
+"""Such a request takes a place in its model's queue for this many inputs."""
+
 QUEUE_PER_REPLICA = 2048
 """The most choices that may be running or waiting, for each replica."""
 

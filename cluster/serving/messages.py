@@ -236,6 +236,7 @@ class Delta:
     last: bool
     omitted: tuple[str, ...] = ()  # the paths of what the chat template left out of the prompt
     weights: WeightsIdentity | None = None  # those that the reply comes from; in its first delta only
+    adapter_key: str | None = None  # of the adapter that it comes from; beside `weights` only
     timing: ReplyTiming | None = None  # in its last delta, and in those of a stream that have news of it
 
     @classmethod
@@ -266,9 +267,11 @@ class ReplyProgress:
 
     choices: dict[int, ChoiceProgress] = field(default_factory=dict)  # by index; only those that have begun
     weights: WeightsIdentity | None = None
+    adapter_key: str | None = None
 
     def add(self, delta: Delta) -> None:
         self.weights = self.weights or delta.weights
+        self.adapter_key = self.adapter_key or delta.adapter_key
         for choice in delta.choices:
             if (progress := self.choices.get(choice.index)) is None:
                 progress = self.choices[choice.index] = ChoiceProgress(cached_tokens=choice.cached_tokens)

@@ -16,6 +16,7 @@ from cluster.serving.messages import Chat, ContextOverflow, Generation, Prompt, 
 from cluster.serving.parsers.base import ExpectedReply, ReplyStart
 from cluster.serving.tokenizer import TextTooLong, Tokenizer
 from workers.messages import Request, Sampling
+from workers.model.pooling import ModelTask
 from workers.model.tokenizer_files import check_fit
 
 MIN_TEMPERATURE = 1e-5
@@ -35,8 +36,10 @@ class ChoiceTask:
     omitted: tuple[str, ...] = ()  # the paths of what the chat template left out
 
 
-class ServedModel:
-    """The text side of a model: its tokenizer, chat template, parser and generation defaults. It holds no weights."""
+class TokenizingModel:
+    """What the text side of every kind of model has: a tokenizer, and the limits of its tokens."""
+
+    task = ModelTask.GENERATE
 
     def __init__(self, folder: Path, vocabulary: int, max_length: int, tokenizer: Path | None = None) -> None:
         self.tokenizer = Tokenizer(tokenizer or folder)
@@ -44,6 +47,40 @@ class ServedModel:
             check_fit(self.tokenizer.backend.get_vocab(), model=folder, vocabulary=vocabulary)
         self.vocabulary = vocabulary
         self.max_length = max_length
+
+    def tokenize(self, prompt: str | Chat, add_special_tokens: bool) -> list[int]:
+        """Return the tokens of a text or a chat, which may be longer than the model's context."""
+        text = self._text_of(prompt)
+        if len(text) > limits.COUNTED_CHARACTERS:
+            message = f"The text is over the limit of {limits.COUNTED_CHARACTERS} characters."
+            raise invalid(_prompt_field(prompt), message)
+        try:
+            tokens = self.tokenizer.encode(text, limits.COUNTED_TOKENS, add_special_tokens)
+            if len(tokens) <= limits.COUNTED_TOKENS:
+                return tokens
+        except TextTooLong:
+            pass
+        raise invalid(_prompt_field(prompt), f"The text is over the limit of {limits.COUNTED_TOKENS} tokens.")
+
+    def detokenize(self, tokens: list[int]) -> str:
+        self._check_ids("tokens", tokens)
+        return self.tokenizer.decode(tokens)
+
+    def _text_of(self, prompt: str | Chat) -> str:
+        assert isinstance(prompt, str), "only a model that generates has a chat template"
+        return prompt
+
+    def _check_ids(self, field: str, tokens: Collection[int]) -> None:
+        """Refuse token ids that lie outside the vocabulary."""
+        if tokens and (min(tokens) < 0 or max(tokens) >= self.vocabulary):
+            raise invalid(field, f"{field} holds a token id outside this model's 0 to {self.vocabulary - 1}.")
+
+
+class ServedModel(TokenizingModel):
+    """The text side of a model: its tokenizer, chat template, parser and generation defaults. It holds no weights."""
+
+    def __init__(self, folder: Path, vocabulary: int, max_length: int, tokenizer: Path | None = None) -> None:
+        super().__init__(folder, vocabulary, max_length, tokenizer)
         self._defaults = read_defaults(folder)
         self._template = ChatTemplate(self.tokenizer)
         self.parser = self._template.parser
@@ -80,23 +117,8 @@ class ServedModel:
             return [replace(task, request=replace(task.request, grammar=grammar)) for task in tasks]
         return tasks
 
-    def tokenize(self, prompt: str | Chat, add_special_tokens: bool) -> list[int]:
-        """Return the tokens of a text or a chat, which may be longer than the model's context."""
-        text = prompt if isinstance(prompt, str) else self._template.render(prompt).text
-        if len(text) > limits.COUNTED_CHARACTERS:
-            message = f"The text is over the limit of {limits.COUNTED_CHARACTERS} characters."
-            raise invalid(_prompt_field(prompt), message)
-        try:
-            tokens = self.tokenizer.encode(text, limits.COUNTED_TOKENS, add_special_tokens)
-            if len(tokens) <= limits.COUNTED_TOKENS:
-                return tokens
-        except TextTooLong:
-            pass
-        raise invalid(_prompt_field(prompt), f"The text is over the limit of {limits.COUNTED_TOKENS} tokens.")
-
-    def detokenize(self, tokens: list[int]) -> str:
-        self._check_ids("tokens", tokens)
-        return self.tokenizer.decode(tokens)
+    def _text_of(self, prompt: str | Chat) -> str:
+        return prompt if isinstance(prompt, str) else self._template.render(prompt).text
 
     def _build_tasks(self, generation: Generation) -> list[ChoiceTask]:
         """Build and check the tasks, except that their grammar is not compiled yet."""
@@ -238,11 +260,6 @@ class ServedModel:
             message = f"The reply could hold over {limits.REPLY_ENTRIES} tokens and log-probabilities; ask for fewer."
             raise invalid("max_tokens", message, "reply_too_large")
         return wanted
-
-    def _check_ids(self, field: str, tokens: Collection[int]) -> None:
-        """Refuse token ids that lie outside the vocabulary."""
-        if tokens and (min(tokens) < 0 or max(tokens) >= self.vocabulary):
-            raise invalid(field, f"{field} holds a token id outside this model's 0 to {self.vocabulary - 1}.")
 
 
 def _prompt_field(prompt: Prompt) -> str:

@@ -11,13 +11,13 @@ from ray.exceptions import RayError
 
 from cluster.config import ModelConfig
 from cluster.controller_link import ControllerLink
-from cluster.errors import ApiError, unavailable
+from cluster.errors import ApiError, removed, unavailable
 from cluster.serving.connection import GroupConnection, GroupLost, NotTaken
 from cluster.serving.router import ReplicaCandidate, ReplicaRouter
 from cluster.serving.timing import BusyClock, ReplyTimer
-from cluster.signals import background
+from cluster.signals import ChangeSignal, background
 from cluster.state import SHUN_SECONDS, Route, Routes
-from workers.messages import FinishReason, Request, RequestOutput
+from workers.messages import FinishReason, PoolingRequest, Request, RequestOutput
 from workers.model.weights_identity import WeightsIdentity
 
 SUSPECT_AFTER_LOSSES = 2
@@ -37,12 +37,19 @@ MAX_UNREACHABLE = 3
 MAX_NOT_TAKEN = 30
 """A request fails after this many tries in a row on groups whose port cannot be reached, or that did not take it."""
 
+ADAPTER_POLL_SECONDS = 0.5
+"""The longest that a request waits for news of its adapter before it looks again."""
+
 _OUTLASTED = "it was unloaded, and this request outlasted drain_timeout"
 _OTHER_WEIGHTS = "its weights were replaced during this reply, which cannot continue on others"
 
 
 class _OtherWeights(Exception):
     """The group's weights are not those that the reply began on."""
+
+
+class _UnknownAdapter(Exception):
+    """The group has dropped the request's adapter, and the routes do not say so yet."""
 
 
 @dataclass
@@ -52,9 +59,13 @@ class Whereabouts:
     group: str | None = None  # the last to which a choice was sent, or from which one had output
     weights: WeightsIdentity | None = None  # those of the reply's first output
     timer: ReplyTimer = field(default_factory=ReplyTimer)
+    adapter: str | None = None  # the name that the request gave
+    adapter_key: str | None = None  # what that name stood for at the reply's first output
 
-    def admits(self, weights: WeightsIdentity) -> bool:
-        return self.weights is None or self.weights is weights or self.weights.matches(weights)
+    def admits(self, weights: WeightsIdentity, adapter_key: str | None = None) -> bool:
+        if self.weights is None:
+            return True
+        return adapter_key == self.adapter_key and (self.weights is weights or self.weights.matches(weights))
 
 
 class Replicas:
@@ -68,6 +79,10 @@ class Replicas:
         self._connections: dict[str, GroupConnection] = {}  # by group
         self._shunned_until: dict[str, float] = {}  # groups to avoid because they have just failed a request
         self._cause = Routes().cause  # why there is no group, when there is none
+        self.adapters: frozenset[str] = frozenset()  # the names that are configured
+        self._adapter_seconds = 0.0  # how long a request waits for a ready group to load its adapter
+        self._adapter_faults = Routes().adapter_faults
+        self._routes_changed = ChangeSignal()
         self._acquiring: asyncio.Task[ApiError | None] | None = None
         self._suspect_lock = asyncio.Lock()
         self._busy_clock = BusyClock()
@@ -80,6 +95,11 @@ class Replicas:
     @property
     def groups(self) -> KeysView[str]:
         return self._connections.keys()
+
+    def configure(self, config: ModelConfig, load_timeout: float) -> None:
+        """Adopt the model's list of adapters."""
+        self.adapters = frozenset(adapter.name for adapter in config.adapters)
+        self._adapter_seconds = load_timeout
 
     def close(self) -> None:
         """Stop following the controller. The connections end with their groups."""
@@ -96,14 +116,16 @@ class Replicas:
             return None
         return "its groups are being replaced" if self._connections else self._cause
 
-    async def generate(self, request: Request, whereabouts: Whereabouts) -> AsyncGenerator[RequestOutput, None]:
+    async def generate(
+        self, request: Request | PoolingRequest, whereabouts: Whereabouts
+    ) -> AsyncGenerator[RequestOutput, None]:
         """Yield the request's outputs, and note in `whereabouts` where they come from and when.
 
         If its group is lost, the request continues on another from the tokens that it has so far. The client does not
-        see the move, because a sampled token depends on the seed and the position.
+        see the move, because a sampled token depends on the seed and the position. A pooling request begins again.
         """
-        generated = list(request.generated)
-        score_from = request.score_from
+        generated = list(request.generated) if isinstance(request, Request) else []
+        score_from = request.score_from if isinstance(request, Request) else None
         losses = losses_in_a_row = not_taken = 0
         passed_over: set[str] = set()  # groups with other weights
         stopwatch = whereabouts.timer.start_choice(self._busy_clock)
@@ -111,19 +133,25 @@ class Replicas:
             async with AsyncExitStack() as isolation:
                 if losses_in_a_row >= SUSPECT_AFTER_LOSSES:
                     await isolation.enter_async_context(self._suspect_lock)
-                connection = await self._choose(request, passed_over)
+                connection = await self._choose(request, whereabouts.adapter, passed_over)
                 group = connection.route.group
-                attempt = replace(request, id=secrets.token_hex(8), generated=tuple(generated), score_from=score_from)
+                key = connection.route.adapters[whereabouts.adapter] if whereabouts.adapter else None
+                if isinstance(request, Request):
+                    attempt: Request | PoolingRequest = replace(
+                        request, id=secrets.token_hex(8), adapter=key, generated=tuple(generated), score_from=score_from
+                    )
+                else:
+                    attempt = replace(request, id=secrets.token_hex(8), adapter=key)
                 tokens_here = 0
                 try:
                     with connection.place():
                         weights = await connection.open()
                         whereabouts.group = group
-                        if not whereabouts.admits(weights):
+                        if not whereabouts.admits(weights, key):
                             raise _OtherWeights
                         async with aclosing(stopwatch.follow(connection.stream(attempt))) as outputs:
                             async for output in outputs:
-                                self._check(output, weights, whereabouts)
+                                self._check(output, weights, key, whereabouts)
                                 whereabouts.group = group
                                 generated += output.tokens
                                 if score_from:
@@ -136,6 +164,11 @@ class Replicas:
                     return
                 except _OtherWeights:
                     passed_over.add(group)
+                except _UnknownAdapter:
+                    not_taken += 1
+                    if not_taken >= MAX_NOT_TAKEN:
+                        raise unavailable(whereabouts.adapter or self._name, "no group holds this adapter") from None
+                    await self._routes_changed.next(ADAPTER_POLL_SECONDS)
                 except (NotTaken, GroupLost) as error:
                     self._shunned_until[group] = time.monotonic() + SHUN_SECONDS
                     if isinstance(error, GroupLost):
@@ -150,13 +183,18 @@ class Replicas:
             stopwatch.start_over()
         raise ApiError(500, "request_kills_groups", f"{losses} groups died while running this request.")
 
-    def _check(self, output: RequestOutput, weights: WeightsIdentity, whereabouts: Whereabouts) -> None:
+    def _check(
+        self, output: RequestOutput, weights: WeightsIdentity, adapter_key: str | None, whereabouts: Whereabouts
+    ) -> None:
         """Raise unless the output may become part of the reply. The first one binds the reply to its weights."""
         if output.finish is FinishReason.UNLOADED:
             raise unavailable(self._name, _OUTLASTED)
-        if not whereabouts.admits(weights):  # Another choice was answered first, by a group with other weights.
+        if output.finish is FinishReason.UNKNOWN_ADAPTER:
+            raise _UnknownAdapter
+        if not whereabouts.admits(weights, adapter_key):  # Another choice was answered first, with other weights.
             raise _OtherWeights
         whereabouts.weights = whereabouts.weights or weights
+        whereabouts.adapter_key = adapter_key
 
     def _usable(self) -> list[GroupConnection]:
         """Return the connections to the groups that are not being avoided."""
@@ -165,8 +203,24 @@ class Replicas:
             connection for group, connection in self._connections.items() if self._shunned_until.get(group, 0) < now
         ]
 
-    async def _choose(self, request: Request, passed_over: set[str]) -> GroupConnection:
-        """Pick a group for the request. If none is usable, wait for the controller to provide one."""
+    async def _choose(
+        self, request: Request | PoolingRequest, adapter: str | None, passed_over: set[str]
+    ) -> GroupConnection:
+        """Pick a group for the request."""
+        usable = await (self._await_holders(adapter) if adapter else self._await_usable())
+        candidates = [
+            ReplicaCandidate(group=each.route.group, in_flight=each.in_flight, capacity=each.route.capacity)
+            for each in usable
+            if each.route.group not in passed_over
+        ]
+        if not candidates:
+            raise unavailable(adapter or self._name, _OTHER_WEIGHTS)
+        if isinstance(request, PoolingRequest):
+            return self._connections[self._router.choose_least_busy(candidates)]
+        return self._connections[self._router.choose(candidates, request.prompt, salt=(request.cache_salt, adapter))]
+
+    async def _await_usable(self) -> list[GroupConnection]:
+        """Return the usable groups. If there is none, wait for the controller to provide one."""
         while not (usable := self._usable()):
             if self._acquiring is None or self._acquiring.done():
                 self._acquiring = background(self._acquire())
@@ -174,15 +228,24 @@ class Replicas:
             done, _ = await asyncio.wait([self._acquiring], timeout=1.0)
             if done and (refusal := done.pop().result()):
                 raise refusal
-        candidates = [
-            ReplicaCandidate(group=each.route.group, in_flight=each.in_flight, capacity=each.route.capacity)
-            for each in usable
-            if each.route.group not in passed_over
-        ]
-        if not candidates:
-            raise unavailable(self._name, _OTHER_WEIGHTS)
-        group = self._router.choose(candidates, request.prompt, request.cache_salt)
-        return self._connections[group]
+        return usable
+
+    async def _await_holders(self, adapter: str) -> list[GroupConnection]:
+        """Return the usable groups that hold an adapter. If none does, wait for one to load it."""
+        waited = 0.0  # The load of the base model has its own limit, and does not count.
+        while True:
+            usable = await self._await_usable()
+            if holders := [connection for connection in usable if adapter in connection.route.adapters]:
+                return holders
+            if adapter not in self.adapters:
+                raise removed(adapter)
+            if fault := self._adapter_faults.get(adapter):
+                raise unavailable(adapter, fault)
+            if waited >= self._adapter_seconds:
+                raise unavailable(adapter, f"no group of {self._name!r} has loaded this adapter within load_timeout")
+            began = time.monotonic()
+            await self._routes_changed.next(ADAPTER_POLL_SECONDS)
+            waited += time.monotonic() - began
 
     async def _acquire(self) -> ApiError | None:
         """Ask the controller for a group other than the known ones, which may load the model. Return any refusal."""
@@ -210,8 +273,12 @@ class Replicas:
         self._connections = {
             route.group: self._connections.get(route.group) or _connect_to(route) for route in routes.ready
         }
+        for route in routes.ready:
+            self._connections[route.group].route = route  # Its adapters may have changed.
         self._shunned_until = {group: until for group, until in self._shunned_until.items() if until > time.monotonic()}
         self._cause = routes.cause
+        self._adapter_faults = routes.adapter_faults
+        self._routes_changed.announce()
 
 
 def _connect_to(route: Route) -> GroupConnection:

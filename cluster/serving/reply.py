@@ -37,7 +37,9 @@ class EngineClient(Protocol):
 class Reply:
     """The reply to one `Generation`, while it is being generated."""
 
-    def __init__(self, model: ServedModel, generation: Generation, tasks: list[ChoiceTask]) -> None:
+    def __init__(
+        self, model: ServedModel, generation: Generation, tasks: list[ChoiceTask], adapter: str | None = None
+    ) -> None:
         self._generation = generation
         self._omitted = tasks[0].omitted
         self._builders = [ChoiceBuilder(index, model, task, generation.stop) for index, task in enumerate(tasks)]
@@ -49,13 +51,14 @@ class Reply:
         self._error: BaseException | None = None
         self._timer = ReplyTimer(on_news=self._send_timing_soon)
         self._timing_alarm: asyncio.TimerHandle | None = None
-        self._whereabouts = Whereabouts(timer=self._timer)
+        self._whereabouts = Whereabouts(timer=self._timer, adapter=adapter)
         self._first_group: str | None = None
         self._has_named_weights = False
 
     def catch_up(self, progress: ReplyProgress) -> None:
         """Take over a reply that another deployment began. Call it before `run`; it takes time for each token."""
         self._whereabouts.weights = progress.weights
+        self._whereabouts.adapter_key = progress.adapter_key
         for index, choice in progress.choices.items():
             self._unfinished[index] = self._builders[index].catch_up(choice)
             if choice.finished:
@@ -149,6 +152,7 @@ class Reply:
             last=last,
             omitted=self._omitted,
             weights=weights,
+            adapter_key=self._whereabouts.adapter_key if weights else None,
             timing=self._take_timing() if carries_timing else None,
         )
 

@@ -4,7 +4,7 @@ The router does not ask the replicas what they have cached. It remembers which p
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 BLOCK_TOKENS = 32
@@ -43,8 +43,8 @@ class ReplicaRouter:
         self._histories: dict[str, _PromptHistory] = {}
         self._decisions = 0
 
-    def choose(self, candidates: Sequence[ReplicaCandidate], prompt: Sequence[int], salt: str) -> str:
-        """Return the group for a prompt.
+    def choose(self, candidates: Sequence[ReplicaCandidate], prompt: Sequence[int], salt: Hashable) -> str:
+        """Return the group for a prompt. Prompts with different salts share no prefix.
 
         Among the replicas with room, that is the one that served this conversation's last turn, or else the cheapest.
         """
@@ -65,6 +65,12 @@ class ReplicaRouter:
         self._remember(self._histories[chosen], prompt, prefixes)
         return chosen
 
+    def choose_least_busy(self, candidates: Sequence[ReplicaCandidate]) -> str:
+        """Return the group for work that no cache can shorten. Equally busy ones take turns."""
+        self._decisions += 1
+        first = self._decisions % len(candidates)
+        return min([*candidates[first:], *candidates[:first]], key=lambda candidate: candidate.in_flight).group
+
     def _remember(self, history: _PromptHistory, prompt: Sequence[int], prefixes: list[int]) -> None:
         self._decisions += 1
         history.chosen_at = self._decisions
@@ -81,7 +87,7 @@ class ReplicaRouter:
             history.prefixes.popitem(last=False)
 
 
-def _prefix_hashes(prompt: Sequence[int], salt: str) -> Iterator[int]:
+def _prefix_hashes(prompt: Sequence[int], salt: Hashable) -> Iterator[int]:
     """Yield the hash of the prompt's first n whole blocks, for n = 0, 1, 2 and so on."""
     prefix = hash(salt)
     yield prefix

@@ -1,6 +1,7 @@
 """Serves one model inside its deployment: queues a request, tokenises it, runs it on a group, and detokenises it."""
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
@@ -11,29 +12,32 @@ from typing import NamedTuple
 
 from cluster.config import ModelConfig
 from cluster.controller_link import ControllerLink
-from cluster.errors import ApiError, cause_of, is_permanent, unavailable
+from cluster.errors import ApiError, being_reconfigured, cause_of, is_permanent, unavailable, wrong_route
 from cluster.hub import ModelSource
 from cluster.hub_client import unless_stalled
 from cluster.key_limits import OpenRequests
 from cluster.lanes import HEAVY_BYTES, Lanes, RunInThread
 from cluster.quota import Quota
 from cluster.serving import limits
-from cluster.serving.calls import DetokenizeCall, GenerateCall, Sender, TokenizeCall, TokenizedPrompt
-from cluster.serving.messages import Delta, KeepAlive
+from cluster.serving.calls import DetokenizeCall, GenerateCall, PoolCall, Sender, TokenizeCall, TokenizedPrompt
+from cluster.serving.messages import Chat, Delta, KeepAlive
 from cluster.serving.model import ServedModel
-from cluster.serving.replicas import Replicas
+from cluster.serving.pooling_messages import PooledPart, PoolingProgress
+from cluster.serving.pooling_reply import PoolingReply
+from cluster.serving.replicas import Replicas, Whereabouts
 from cluster.serving.reply import Reply
+from cluster.serving.text_files import TextSide, read_text_side
 from cluster.serving.timing import ReplyTiming
 from cluster.signals import background
 
 INLINE_BYTES = 2 << 10
-"""A completion with a smaller body is tokenised on the event loop, since handing it to a thread would cost more."""
+"""A plain request with a smaller body is tokenised on the event loop, since handing it to a thread would cost more."""
 
 
 class _LoadedTextFiles(NamedTuple):
     source: ModelSource
     local_version: object
-    model: ServedModel
+    model: TextSide
 
 
 class ModelService:
@@ -41,6 +45,7 @@ class ModelService:
 
     def __init__(self, config: ModelConfig, controller: ControllerLink, lanes: Lanes, load_timeout: float) -> None:
         self.replicas = Replicas(config, controller)
+        self.replicas.configure(config, load_timeout)
         self.config = config
         self._controller = controller
         self._lanes = lanes
@@ -60,12 +65,13 @@ class ModelService:
 
     def configure(self, config: ModelConfig, load_timeout: float) -> None:
         """Adopt keys that have the same fingerprint."""
+        self.replicas.configure(config, load_timeout)
         self.config = config
         self._load_timeout = load_timeout
         self._queue.limit = config.replicas * limits.QUEUE_PER_REPLICA
 
     async def unavailable_reason(self) -> str | None:
-        """Return the reason why the model cannot generate now, or None if it can."""
+        """Return the reason why the model cannot serve now, or None if it can."""
         if cause := self.replicas.unavailable_reason():
             return cause
         try:
@@ -75,32 +81,51 @@ class ModelService:
         return None
 
     async def generate(
-        self, call: GenerateCall, sender: Sender
+        self, call: GenerateCall, sender: Sender, adapter: str | None = None
     ) -> AsyncGenerator[Delta | KeepAlive | ReplyTiming, None]:
         """Yield the deltas of the reply, or of the rest of it if the call says what has been received already."""
         generation = call.generation
         in_thread = self._lane_of(sender)
-        try:
-            with self._place_in_queue(sender, count=generation.choices, had_a_place=call.progress is not None):
-                model = await self._model()
-                is_trivial = sender.body_bytes <= INLINE_BYTES and generation.is_plain_completion
-                tasks = await model.tasks(generation, None if is_trivial else in_thread)
-                tasks = [replace(task, request=replace(task.request, tenant=sender.tenant)) for task in tasks]
-                reply = Reply(model, generation, tasks)
-                if call.progress:
-                    await in_thread(partial(reply.catch_up, call.progress))
-                async with aclosing(reply.run(self.replicas)) as items:
-                    async for item in items:
-                        yield item
-        except ApiError as error:
-            if error.code == "model_unavailable":
-                self._may_be_outdated = True  # A failed model's files may be replaced.
-            raise
+        with self._serving(sender, adapter, places=generation.choices, had_a_place=call.progress is not None):
+            model = await self._model()
+            if not isinstance(model, ServedModel):
+                raise wrong_route(adapter or self.config.name, model.task)
+            is_trivial = sender.body_bytes <= INLINE_BYTES and generation.is_plain_completion
+            tasks = await model.tasks(generation, None if is_trivial else in_thread)
+            tasks = [replace(task, request=replace(task.request, tenant=sender.tenant)) for task in tasks]
+            reply = Reply(model, generation, tasks, adapter)
+            if call.progress:
+                await in_thread(partial(reply.catch_up, call.progress))
+            async with aclosing(reply.run(self.replicas)) as items:
+                async for item in items:
+                    yield item
+
+    async def pool(
+        self, call: PoolCall, sender: Sender, adapter: str | None = None
+    ) -> AsyncGenerator[PooledPart, None]:
+        """Yield the vectors or scores of a request's inputs, or of those that the gateway does not have yet."""
+        query = call.query
+        places = math.ceil(len(query.inputs) / limits.INPUTS_PER_PLACE)
+        with self._serving(sender, adapter, places=places, had_a_place=call.progress is not None):
+            model = await self._model()
+            if isinstance(model, ServedModel) or model.task is not query.task:
+                raise wrong_route(adapter or self.config.name, model.task)
+            prepare = partial(model.prepare, query)
+            is_trivial = sender.body_bytes <= INLINE_BYTES and query.is_plain
+            inputs = prepare() if is_trivial else await self._lane_of(sender)(prepare)
+            progress = call.progress or PoolingProgress()
+            whereabouts = Whereabouts(weights=progress.weights, adapter=adapter, adapter_key=progress.adapter_key)
+            reply = PoolingReply(model, query, inputs, whereabouts, tenant=sender.tenant)
+            async with aclosing(reply.run(self.replicas, first_input=progress.inputs)) as parts:
+                async for part in parts:
+                    yield part
 
     async def tokenize(self, call: TokenizeCall, sender: Sender) -> TokenizedPrompt:
         """Return the prompt's tokens and the model's context length. No group needs to be loaded."""
         with self._place_in_queue(sender, count=1):
             model = await self._model()
+            if isinstance(call.prompt, Chat) and not isinstance(model, ServedModel):
+                raise wrong_route(self.config.name, model.task)
             tokens = await self._lane_of(sender)(partial(model.tokenize, call.prompt, call.add_special_tokens))
             return TokenizedPrompt(tokens, model.max_length)
 
@@ -113,6 +138,19 @@ class ModelService:
         """Return the lane for a request's work. A slow chat template fills only the light lanes of its own model."""
         caller = sender.tenant if sender.body_bytes > HEAVY_BYTES else (sender.tenant, self.config.name)
         return partial(self._lanes.run, caller=caller, body_bytes=sender.body_bytes)
+
+    @contextmanager
+    def _serving(self, sender: Sender, adapter: str | None, places: int, had_a_place: bool) -> Iterator[None]:
+        """Admit a request that needs a group, and learn from its failure."""
+        if adapter and adapter not in self.replicas.adapters:  # The gateway has heard of a change sooner or later.
+            raise being_reconfigured(adapter)
+        try:
+            with self._place_in_queue(sender, count=places, had_a_place=had_a_place):
+                yield
+        except ApiError as error:
+            if error.code == "model_unavailable":
+                self._may_be_outdated = True  # A failed model's files may be replaced.
+            raise
 
     @contextmanager
     def _place_in_queue(self, sender: Sender, count: int, had_a_place: bool = False) -> Iterator[None]:
@@ -131,7 +169,7 @@ class ModelService:
         finally:
             queue.give_back(sender.tenant, count)
 
-    async def _model(self) -> ServedModel:
+    async def _model(self) -> TextSide:
         """Return the model's text side. Read its files again if the last read failed or they may have changed."""
         if self._loaded and self.replicas.groups.isdisjoint(self._groups_checked):
             await self._check_local_files(self._loaded)
@@ -157,7 +195,7 @@ class ModelService:
                 self._version_served = version
         self._groups_checked = groups
 
-    async def _read_files(self) -> ServedModel | ApiError:
+    async def _read_files(self) -> TextSide | ApiError:
         """Ask the controller where the model's files are, and load them unless they are loaded already."""
         name = self.config.name
         try:
@@ -171,15 +209,11 @@ class ModelService:
         except Exception as error:
             return unavailable(name, cause_of(error), retry_after=None if is_permanent(error) else 5)
 
-    async def _load_model(self, source: ModelSource) -> ServedModel:
+    async def _load_model(self, source: ModelSource) -> TextSide:
         """Fetch and load the tokenizer and settings. Tell the controller if they can never be used."""
         try:
             folder = await self._fetch_text_files(source)
-            vocabulary = source.description.vocabulary
-            max_length = source.description.limited_to(self.config.max_model_len).max_length
-            return await asyncio.to_thread(
-                ServedModel, folder, vocabulary=vocabulary, max_length=max_length, tokenizer=source.tokenizer_path
-            )
+            return await asyncio.to_thread(read_text_side, source, folder, self.config.max_model_len)
         except ValueError as error:
             if is_permanent(error):
                 config = self.config

@@ -118,6 +118,17 @@ class ReplyTimer:
             decode_seconds=sum(choice.seconds[RequestPhase.DECODE] for choice in choices),
         )
 
+    def of_parts(self, tokens: int) -> ReplyTiming:
+        """Return the timing of a pooling request, whose parts are its choices, once the first is done.
+
+        It has waited for as long as that part did, and all the rest is its prefill. `tokens` are those of its inputs.
+        """
+        first = self._stopwatches[0]
+        seconds = dict(first.seconds)
+        seconds[RequestPhase.PREFILL] += monotonic() - first.lapped_at
+        busy_seconds = sum(part.busy_seconds for part in self._stopwatches)
+        return ReplyTiming(phase=RequestPhase.PREFILL, seconds=seconds, tokens=tokens, busy_seconds=busy_seconds)
+
 
 class ChoiceStopwatch:
     """Times one choice. If it moves to another group, it goes through the phases again, and their times add up."""
@@ -168,6 +179,8 @@ class ChoiceStopwatch:
                 self._timer.note_change()
         if output.tokens:
             self._add_tokens(len(output.tokens), now)
+        elif output.pooled is not None:
+            self._add_busy_time(now)
 
     def _add_tokens(self, count: int, now: float) -> None:
         self._lap(now)
@@ -176,11 +189,14 @@ class ChoiceStopwatch:
             self.decode_tokens += count
         else:
             self._enter(RequestPhase.DECODE)
+        self._add_busy_time(now)
+        self._timer.note_tokens(now)
+
+    def _add_busy_time(self, now: float) -> None:
         if self._busy_reading is not None:
             reading = self._busy_clock.read(now)
             self.busy_seconds += reading - self._busy_reading
             self._busy_reading = reading
-        self._timer.note_tokens(now)
 
     def _lap(self, moment: float) -> None:
         self.seconds[self.phase] += moment - self.lapped_at

@@ -13,6 +13,7 @@ from cluster.config import parse
 from cluster.errors import ApiError, no_such_model
 from cluster.http import openapi
 from cluster.http.application import GatewayApplication
+from cluster.http.pooling import RERANK_PATHS
 from cluster.http.traffic_view import TrafficView
 from cluster.key_limits import KeyRefused
 from cluster.tallies import ClusterTraffic, GatewayLoad, Tallies
@@ -72,6 +73,8 @@ def bodies_for(model):
         "/v1/messages/count_tokens": {"model": model, "messages": [{"role": "user", "content": "Hi"}]},
         "/tokenize": {"model": model, "prompt": "Hi"},
         "/detokenize": {"model": model, "tokens": [1]},
+        "/v1/embeddings": {"model": model, "input": "Hi"},
+        **{path: {"model": model, "query": "Hi", "documents": ["Hi"]} for path in RERANK_PATHS},
     }
     routes = operations_of(openapi.document())
     assert bodies.keys() == {path for method, path, each in routes if method == "post" and "inference" in each["tags"]}
@@ -103,7 +106,7 @@ def test_a_key_neither_sees_nor_uses_other_models(serve):
     for forbidden, absent in zip(answers("private"), answers("absent"), strict=True):
         assert forbidden.status_code == absent.status_code == 404
         assert forbidden.text.replace("private", "absent") == absent.text and "private" not in absent.text
-    assert server.refusals == [("bob", "model")] * 8 and not handle.generations
+    assert server.refusals == [("bob", "model")] * 12 and not handle.generations
 
 
 def test_a_model_that_is_removed_during_a_call_reveals_no_other(serve):
@@ -137,7 +140,7 @@ def test_max_requests_counts_all_of_a_names_requests_until_they_end(serve, strea
             for task in held:
                 task.cancel() if ending == "cancelled" else handle.go.set()
             await asyncio.wait(held)
-        assert server.refusals == [("bob", "max_requests")] * 14
+        assert server.refusals == [("bob", "max_requests")] * 22
 
     asyncio.run(scenario())
 

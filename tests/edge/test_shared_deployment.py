@@ -17,7 +17,7 @@ def test_a_model_whose_download_stalls_does_not_keep_another_from_reading_its_to
     released = threading.Event()
 
     def start(fetch):
-        description = SimpleNamespace(vocabulary=400, limited_to=lambda _: SimpleNamespace(max_length=100))
+        description = SimpleNamespace(limited_to=lambda _: SimpleNamespace(vocabulary=400, max_length=100, pooler=None))
         source = SimpleNamespace(
             location=str(folder), description=description, fetch_text_files=fetch, tokenizer_path=None, local_paths=[]
         )

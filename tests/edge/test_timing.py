@@ -10,7 +10,7 @@ import pytest
 
 from cluster.config import ModelConfig, parse
 from cluster.http import traffic
-from cluster.http.models import ModelHandles
+from cluster.http.models import CallTarget, ModelHandles
 from cluster.http.timeline import RequestTimeline
 from cluster.http.traffic import TrafficMonitor
 from cluster.http.traffic_reports import model_traffic
@@ -110,7 +110,9 @@ class Server:
         """Return the items that the client gets."""
         generation = Generation(prompts, max_tokens=max_tokens, ignore_eos=True, **fields)
         handles = ModelHandles(parse({"models": [{"model": "m"}]}), {"m": self}, on_resume=lambda model: None)
-        items = (monitor or self.monitor).observe(handles.generate("m", generation, Sender()), "id", "m", ignored=())
+        items = (monitor or self.monitor).observe(
+            handles.generate(CallTarget("m"), generation, Sender()), "id", CallTarget("m"), ignored=()
+        )
         return [item async for item in items]
 
     def run(self, patience=None, **fields):

@@ -15,6 +15,7 @@ from cluster.config import parse
 from cluster.errors import ApiError
 from cluster.http import metrics, traffic_view
 from cluster.http.application import GatewayApplication
+from cluster.http.models import CallTarget
 from cluster.http.traffic import HISTOGRAM_BOUNDS, TrafficMonitor
 from cluster.http.traffic_reports import key_reports
 from cluster.http.traffic_view import TrafficView
@@ -52,7 +53,7 @@ def use(monitor, key, model):
             yield item
 
     async def read():
-        return [item async for item in monitor.observe(reply(), "id", model, ignored=(), key=key)]
+        return [item async for item in monitor.observe(reply(), "id", CallTarget(model), ignored=(), key=key)]
 
     asyncio.run(read())
 

@@ -5,6 +5,7 @@ from typing import Any, Literal, NotRequired
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from cluster.serving.messages import Ending
+from workers.model.pooling import ModelTask
 
 
 class ErrorDetails(TypedDict):
@@ -26,6 +27,9 @@ class ModelCard(TypedDict):
     object: NotRequired[Literal["model"]]
     created: NotRequired[int]
     owned_by: NotRequired[str]
+    task: ModelTask | None
+    max_model_len: int | None
+    parent: NotRequired[str | None]
 
 
 class ModelList(TypedDict):
@@ -220,6 +224,51 @@ class Message(TypedDict):
     stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"]
     stop_sequence: str | None
     usage: MessageUsage
+
+
+class PoolingUsage(TypedDict):
+    prompt_tokens: int
+    total_tokens: int
+
+
+class EmbeddingEntry(TypedDict):
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class EmbeddingList(TypedDict):
+    """The reply of `/v1/embeddings`."""
+
+    id: str
+    object: Literal["list"]
+    model: str
+    data: list[EmbeddingEntry]
+    usage: PoolingUsage
+
+
+class RankedText(TypedDict):
+    text: str
+
+
+class RankedDocument(TypedDict):
+    index: int
+    relevance_score: float
+    document: NotRequired[RankedText]
+
+
+class RankingMeta(TypedDict):
+    tokens: TokenCount
+
+
+class Ranking(TypedDict):
+    """The reply of `/v1/rerank`. `meta` is where Cohere's clients look for the usage."""
+
+    id: str
+    model: str
+    results: list[RankedDocument]
+    usage: PoolingUsage
+    meta: RankingMeta
 
 
 class Tokenized(TypedDict):

@@ -35,6 +35,29 @@ IN_A_PROMPT: HarmlessValues = {
     **unless_empty("truncate_prompt_tokens compaction"),
 }
 
+_IN_POOLING: HarmlessValues = {
+    # Other forms of input, and other prompts
+    **unless_empty("messages prompt instruction instruct task chat_template chat_template_kwargs late_chunking"),
+    # Other results
+    **dict.fromkeys(("normalize", "normalized", "use_activation", "activation"), (True,)),
+    **unless_empty("stream lora lora_path extra_body"),
+    # Shortening
+    **at_any_value("truncation_side truncation_direction"),
+}
+
+IN_AN_EMBEDDING: HarmlessValues = _IN_POOLING | {
+    **unless_empty("output_dimension output_dimensionality return_multivector return_sparse"),
+    **dict.fromkeys(("embedding_type", "embedding_types", "output_dtype"), ("float", ["float"])),
+    "embed_dtype": ("float32",),
+    "endianness": ("native", "little"),
+}
+
+IN_A_RERANKING: HarmlessValues = _IN_POOLING | {
+    **unless_empty("raw_scores max_tokens_per_query prompt_name"),
+    "rank_fields": ([], ["text"]),
+    "add_special_tokens": (True,),
+}
+
 IN_A_GENERATION: HarmlessValues = IN_A_PROMPT | {
     # Length and stopping
     **at_any_value(
