@@ -80,7 +80,7 @@ class AttentionInputs:
         )
         self._page_tables = page_tables = DevicePageTables(storage, slots=requests, max_length=length)
         page_tables.update(batch.page_changes)
-        arrays = BatchArrays.of(batch, page_tables.width)
+        arrays = BatchArrays.of(batch, page_tables)
         device_batch = DeviceBatch(arrays.shape, page_tables, max_length=length)
         device_batch.fill(arrays)
         layer = AttentionLayer(

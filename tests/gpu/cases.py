@@ -8,7 +8,9 @@ import torch
 
 from kvcache.dtype import DType
 from kvcache.layout import FULL_POOL, Entry
+from tests.gpu.lora_cases import LORA_CASES
 from tests.gpu.matrix_cases import CLAMPED, MATRIX_CASES
+from tests.gpu.pooling_cases import POOLING_CASES
 from workers.kernels.hyper_connections import ReadStreams, WeighStreams, WriteStreams
 from workers.kernels.interface import (
     AttentionLayer,
@@ -50,8 +52,7 @@ def activations(rig, width):
     up, gate = (Weights(rig.random(width, 64, scale=0.2), rig.random(width)) for _ in range(2))
     plain = kernels.matrix([up])
     gated = kernels.matrix([up], gate)
-    gelu = Activation(ActivationKind.GELU_TANH)
-    uses = (plain, gelu), (gated, gelu), (gated, Activation(ActivationKind.SILU)), (gated, CLAMPED)
+    uses = [(gated, CLAMPED), *((matrix, Activation(kind)) for matrix in (plain, gated) for kind in ActivationKind)]
     return torch.cat([kernels.linear(rows, matrix, activation) for matrix, activation in uses])
 
 
@@ -285,7 +286,9 @@ CASES = {
         page_size=128,
         steps=_SHORT,
     ),
+    **POOLING_CASES,
     **MATRIX_CASES,
+    **LORA_CASES,
     "router-softmax": partial(router, scoring_function=ScoringFunction.SOFTMAX, experts=128, top_k=8),
     "router-sigmoid": partial(router, scoring_function=ScoringFunction.SIGMOID, experts=5, top_k=1, extras=True),
     "router-softplus": partial(

@@ -24,7 +24,7 @@ FORMATS = GGUF_FORMATS | {
 }
 
 
-def _weights(rig, packing, outputs, inputs, bias=True):
+def random_weights(rig, packing, outputs, inputs, bias=True):
     if packing:
         return random_packed(packing, outputs, inputs, rig.generator, bias=bias)
     return Weights(rig.random(outputs, inputs, scale=inputs**-0.5), rig.random(outputs, scale=0.3) if bias else None)
@@ -33,7 +33,7 @@ def _weights(rig, packing, outputs, inputs, bias=True):
 def dense(rig, packing, inputs=1056, counts=(3, 70)):
     """Few rows split the inputs among programs. The last tile and the last block of each row are partial."""
     kernels = rig.start()
-    matrix = kernels.matrix([_weights(rig, packing, outputs=77, inputs=inputs)])
+    matrix = kernels.matrix([random_weights(rig, packing, outputs=77, inputs=inputs)])
     results = []
     for count in counts:
         rows = rig.random(count, inputs + 16)
@@ -45,7 +45,7 @@ def dense(rig, packing, inputs=1056, counts=(3, 70)):
 def mixed_parts(rig, inputs=1024):
     """Parts that differ in format, in having a bias or in the order of their inputs, and a gate of another format."""
     kernels = rig.start()
-    part = partial(_weights, rig, inputs=inputs)
+    part = partial(random_weights, rig, inputs=inputs)
     q4, q6, reordered = FORMATS["Q4_K"], FORMATS["Q6_K"], FORMATS["gptq-act-order"]
     first = part(reordered, 8)
     parts = [part(q4, 40), part(q4, 9), part(q4, 3, bias=False), part(None, 5), part(q6, 24), part(reordered, 8), first]
@@ -61,13 +61,13 @@ def embedding(rig, packing, width=288):
     """Some of the tokens lie in other ranks' parts of the vocabulary."""
     kernels = rig.start()
     vocabulary = range(5, 325)
-    table = kernels.matrix([_weights(rig, packing, outputs=len(vocabulary), inputs=width, bias=False)])
+    table = kernels.matrix([random_weights(rig, packing, outputs=len(vocabulary), inputs=width, bias=False)])
     return rig.run(partial(kernels.embed, table, vocabulary, 3.0, None), width, [(37, 7, 0), (1, 1, 1)])
 
 
 def moe(rig, gate=None, up=None, down=None, hidden=160, inner=96):
     kernels = rig.start()
-    weights = partial(_weights, rig)
+    weights = partial(random_weights, rig)
     held = kernels.experts(
         [
             Expert(gate=weights(gate, inner, hidden), up=weights(up, inner, hidden), down=weights(down, hidden, inner))

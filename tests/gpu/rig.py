@@ -11,12 +11,12 @@ from kvcache.dtype import DType
 from kvcache.geometry import CapacitySource, Geometry, PageCost, pages_for
 from kvcache.layout import FULL_POOL, CacheLayout, Entry, LayerCache, PoolSpec
 from kvcache.slabs import KVStorage
-from workers.batch import Batch, PageChanges
+from workers.batch import NO_PAGE_CHANGES, Batch, PageChanges
 from workers.distributed.channel import PlanChannel, Rendezvous
 from workers.distributed.collectives import ProcessGroup
 from workers.kernels.gpu.backend import TritonKernels
 from workers.kernels.gpu.chip import Chip
-from workers.kernels.gpu.graphs import StepGraphs, graph_shapes
+from workers.kernels.gpu.graphs import StepGraphs, graph_shapes, pooling_graph_shapes
 from workers.kernels.gpu.pages import DevicePageTables
 from workers.kernels.interface import NormWeights
 from workers.kernels.reference import ReferenceKernels
@@ -47,8 +47,8 @@ def layout_of(layers, dtype, window=None, page_size=16):
 
 
 def storage_of(layout, pages, device):
-    cost = PageCost(layout.page_size, layout.pools, tuple(map(layout.page_bytes, POOLS)))
-    return KVStorage(layout, Geometry(cost, (pages, pages), CapacitySource.DERIVED, 1, 1), device)
+    cost = PageCost(layout.page_size, layout.pools, tuple(map(layout.page_bytes, range(len(layout.pools)))))
+    return KVStorage(layout, Geometry(cost, (pages,) * len(layout.pools), CapacitySource.DERIVED, 1, 1), device)
 
 
 def one_rank(device):
@@ -76,6 +76,14 @@ class Rig:
             for page in range(pages):
                 slabs.page(page).view(torch.int16).fill_(-1)
         self._ids = np.stack([torch.randperm(pages, generator=self.generator).int().numpy() for _ in POOLS])
+        return self._start_kernels()
+
+    def start_uncached(self):
+        """Start a back end without a KV cache, as a pooling model has it."""
+        self.storage = storage_of(CacheLayout(pools=(), layers=(), page_size=16), pages=0, device=self.device)
+        return self._start_kernels()
+
+    def _start_kernels(self):
         if self._reference:
             self.kernels = ReferenceKernels(self.storage, one_rank(self.device), self.dtype, self.device)
         else:
@@ -104,20 +112,37 @@ class Rig:
 
     def run(self, forward, width, steps):
         """Run `steps`, which give each request's row count, and return all the rows. Short steps are padded."""
+        computed = np.cumsum(steps, axis=0) - steps
+        shapes = [shape._replace(sampled=shape.rows) for shape in graph_shapes(running=REQUESTS + 1, prefill=28)]
+        return self._run_batches(forward, width, map(self._batch, computed, steps), shapes)
+
+    def run_inputs(self, forward, width, steps):
+        """Do the same without a KV cache. Each step gives the lengths of its inputs."""
+        return self.run_uncached(forward, width, map(self.whole_inputs, steps))
+
+    def run_uncached(self, forward, width, batches):
+        shapes = pooling_graph_shapes(running=12, most_rows=32, reads_one_token=False)
+        return self._run_batches(forward, width, batches, shapes)
+
+    def whole_inputs(self, lengths):
+        """Return a pooling model's batch. Its tokens are the numbers of their rows."""
+        rows = np.arange(sum(lengths), dtype=np.int32)
+        return Batch(
+            tokens=rows,
+            positions=np.concatenate([rows[:length] for length in lengths]),
+            slots=rows[: len(lengths)].repeat(lengths),
+            sampled=rows,
+            page_changes=NO_PAGE_CHANGES,
+            token_types=rows // 3 % 2,
+        )
+
+    def _run_batches(self, forward, width, batches, shapes):
         run = self.kernels.compile(forward)
-        computed = [0] * REQUESTS
-        results = []
         if not self._reference:
-            shapes = graph_shapes(running=REQUESTS + 1, prefill=28)
             self.kernels.graphs = StepGraphs(
-                partial(self.kernels.run, forward),
-                [shape._replace(sampled=shape.rows) for shape in shapes],
-                self.kernels.page_tables,
-                vocabulary=width,
+                partial(self.kernels.run, forward), shapes, self.kernels.page_tables, width
             )
-        for counts in steps:
-            results.append(run(self._batch(computed, counts)).clone())
-            computed = np.add(computed, counts)
+        results = [run(batch).clone() for batch in batches]
         if not self._reference:  # Left to the garbage collector, the graphs could be freed during a later capture.
             self.kernels.graphs.close()
         return torch.cat(results)

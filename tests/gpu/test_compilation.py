@@ -19,8 +19,9 @@ ROOT = Path(__file__).parents[2]
 SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 """The most that a block may have, from the table of compute capabilities in NVIDIA's CUDA Programming Guide."""
 
-ATTENTION = ("_paged_attention_kernel", "_compressed_attention_kernel")
+ATTENTION = ("_attention_kernel", "_compressed_attention_kernel")
 KV_READERS = (*ATTENTION, "_indexer_scores_kernel")
+PRODUCTS = (*KV_READERS, "_matmul_kernel", "_lora_shrink_kernel", "_lora_expand_kernel")
 
 
 def compiled(capability, dtype, names, cache):
@@ -35,7 +36,7 @@ def compiled(capability, dtype, names, cache):
             assert "cp.async.cg" in instructions or "ld.global.v4" in instructions, kernel  # both move 16 bytes
         if kernel["kernel"] in ATTENTION:
             assert "ld.global.b16" not in instructions, kernel
-        if kernel["kernel"] in (*KV_READERS, "_matmul_kernel") and capability >= 80 and dtype != "float32":
+        if kernel["kernel"] in PRODUCTS and capability >= 80 and dtype != "float32":
             assert "mma" in instructions, kernel
     return kernels
 
@@ -65,7 +66,7 @@ def test_every_parameter_that_a_kernel_exempts_from_specialisation_exists():
 def test_every_kernel_compiles_for_the_chip_with_the_least_shared_memory_that_has_bfloat16(tmp_path):
     names = ["norms-150", "attention-128", "compressed-4-indexed", "moe-fp4", "sampling-301", "moves"]
     names += ["router-softplus", "hyper-connections-3", "penalties", "dense-Q5_K", "embedding-Q6_K"]
-    names += ["attention-fp8-128"]
+    names += ["attention-fp8-128", "uncached-32", "lora-many-and-head"]
     assert {kernel["kernel"] for kernel in compiled(89, "bfloat16", names, tmp_path)} == launched_kernels()
 
 

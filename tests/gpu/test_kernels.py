@@ -16,10 +16,18 @@ from workers.kernels.gpu import indexer
 ALWAYS = [
     ("norms-150", "float32"),
     ("activations-77", "float16"),
+    ("activations-77", "float32"),  # which tells the two kinds of GELU apart
     ("attention-32-uneven-shard", "float16"),
     ("attention-32-overflow", "float16"),
     ("attention-64-window-extras", "bfloat16"),
     ("attention-fp8-80", "float16"),
+    ("uncached-32", "bfloat16"),
+    ("uncached-64-extras-uneven-shard", "float32"),
+    ("uncached-80-causal-window", "float16"),
+    ("encoder-embedding", "float16"),
+    ("lora-fused", "float32"),
+    ("lora-gated-packed", "float16"),
+    ("lora-many-and-head", "bfloat16"),
     ("compressed-4-indexed", "float32"),
     *((f"dense-{name}", "float16") for name in ("Q8_0", "Q4_1", "Q5_0", "Q6_K", "fp8-rows", "awq", "int4-96")),
     ("dense-mixed-parts", "float16"),

@@ -1,8 +1,9 @@
 """The Triton back end. `backend` puts it together; `docs/gpu.md` describes it.
 
-- `attention`, `heads` and `softmax`: paged attention with GQA, RoPE and the KV cache writes.
+- `attention`, `heads` and `softmax`: attention with GQA, paged or without a cache, RoPE and the KV cache writes.
 - `compressed`, `compressor`, `indexer` and `rope`: compressed attention (DeepSeek-V4).
 - `matmul`, `embedding`, `unpack` and `weights`: matrix products and look-ups on weights that stay packed.
+- `lora` and `adapters`: the batched LoRA kernels, and the adapters' memory.
 - `router`, `moe`, `rowwise` and `hyper_connections`: the fused MoE, norms, activations and residual connections.
 - `penalties` and `sampling`: the way from logits to tokens.
 - `device_batch`, `pages`, `graphs` and `serving`: attention metadata, page tables, CUDA graphs and the warm-up.

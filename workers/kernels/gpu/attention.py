@@ -1,4 +1,4 @@
-"""Paged attention for prefill and decode, which reads the KV cache in place.
+"""Attention for prefill and decode, which reads the KV cache in place, and for whole inputs that have no cache.
 
 The kernel is built for grouped-query attention (GQA). The rows of a program's matrix products are (token, query head)
 pairs that read one KV head, so each key and value is loaded once for all the query heads of its group.
@@ -10,7 +10,7 @@ import triton.language as tl
 
 from workers.kernels.gpu.chip import Chip, block_size
 from workers.kernels.gpu.device_batch import DeviceBatch
-from workers.kernels.gpu.kv_entries import cache_pointer, load_elements, scale_pointers
+from workers.kernels.gpu.kv_entries import cache_arguments, cache_pointer, load_elements, scale_pointers
 from workers.kernels.gpu.pages import entry_pointers
 from workers.kernels.gpu.softmax import (
     LOG2_E,
@@ -22,11 +22,14 @@ from workers.kernels.gpu.softmax import (
     store_softmax,
     update_softmax,
 )
-from workers.kernels.interface import AttentionLayer
+from workers.kernels.interface import AttentionHeads, AttentionLayer
+
+_UNCACHED_STAGES = 2
+"""With no address to load first, two stages run one tile ahead. A third would not fit the shared memory of sm_89."""
 
 
 @triton.jit(do_not_specialize=["blocks", "max_splits"])
-def _paged_attention_kernel(
+def _attention_kernel(
     target: tl.tensor,
     states: tl.tensor,
     queries: tl.tensor,
@@ -35,12 +38,16 @@ def _paged_attention_kernel(
     blocks: tl.tensor,
     max_splits: tl.tensor,
     positions: tl.tensor,
+    requests: tl.tensor,
+    starts: tl.tensor,
     table_starts: tl.tensor,
-    pages: tl.tensor,
+    pages: tl.tensor,  # None without a KV cache: a row of `queries` then goes on with its keys and values
     region: tl.tensor,
     scale: tl.tensor,
     soft_cap: tl.tensor,
     sinks: tl.tensor,
+    QUERY_STRIDE: tl.constexpr,
+    CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr,  # the sliding window, or None
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -73,8 +80,9 @@ def _paged_attention_kernel(
     columns = tl.arange(0, BLOCK)[None, :]
     head = first_head + pair % group_size
     present = pair < pairs
-    query = (row + pair // group_size).to(tl.int64) * HEADS + head
-    query_block = tl.load(queries + query[:, None] * HEAD_DIM + columns, present[:, None] & (columns < HEAD_DIM), 0.0)
+    query_row = (row + pair // group_size).to(tl.int64)
+    query_heads = queries + query_row * QUERY_STRIDE + head * HEAD_DIM
+    query_block = tl.load(query_heads[:, None] + columns, present[:, None] & (columns < HEAD_DIM), 0.0)
 
     # Find the keys that any of these queries can see, and take this program's split of them.
     start = tl.load(positions + row)
@@ -84,14 +92,21 @@ def _paged_attention_kernel(
     first = tl.full([], 0, tl.int32)
     if WINDOW is not None:
         first = tl.maximum(first_position - WINDOW + 1, 0)
-    first, stop = split_range(first, last_position + 1, split, splits)
-    pages += tl.load(table_starts + row)
+    stop = last_position + 1
+    if not CAUSAL:
+        stop = start + tl.load(starts + tl.load(requests + row) + 1) - row
+    first, stop = split_range(first, stop, split, splits)
+    if pages is not None:
+        pages += tl.load(table_starts + row)
     max_score, total, weighted = init_softmax(sinks, head, present, split, BLOCK_QUERIES, BLOCK)
     cache = cache_pointer(queries, FP8)
     for offset in range(first, stop, BLOCK_ENTRIES):
         key_position = offset + tl.arange(0, BLOCK_ENTRIES)
-        entry = entry_pointers(pages, key_position, key_position < stop, cache, PAGE_SIZE, 2 * KV_HEADS * HEAD_DIM)
-        in_layer = entry + region
+        if pages is None:
+            in_layer = queries + (row - start + key_position).to(tl.int64) * QUERY_STRIDE + HEADS * HEAD_DIM
+        else:
+            entry = entry_pointers(pages, key_position, key_position < stop, cache, PAGE_SIZE, 2 * KV_HEADS * HEAD_DIM)
+            in_layer = entry + region
         entry = in_layer + kv_head * HEAD_DIM
         inside = (key_position < stop)[:, None] & (columns < HEAD_DIM)
         keys = load_elements(entry[:, None] + columns, inside, query_block.dtype, FP8)
@@ -106,30 +121,35 @@ def _paged_attention_kernel(
         else:  # tanh(x) is 1 - 2 / (exp(2 x) + 1)
             scores = (1 - 2 / (tl.exp2(scores * (2 * LOG2_E * scale / soft_cap)) + 1)) * (soft_cap * LOG2_E)
         # Every query sees all of a tile that lies between the diagonal and the window's edge, so it needs no mask.
-        if offset + BLOCK_ENTRIES - 1 > first_position:
-            scores = tl.where(key_position[None, :] <= position, scores, float("-inf"))
+        if CAUSAL:
+            if offset + BLOCK_ENTRIES - 1 > first_position:
+                scores = tl.where(key_position[None, :] <= position, scores, float("-inf"))
+        elif offset + BLOCK_ENTRIES > stop:
+            scores = tl.where(key_position[None, :] < stop, scores, float("-inf"))
         if WINDOW is not None:
             if offset <= last_position - WINDOW:
                 scores = tl.where(key_position[None, :] > position - WINDOW, scores, float("-inf"))
         max_score, total, weighted = update_softmax(max_score, total, weighted, scores, values)
     state = (tile * splits + split) * HEADS + head
-    store_softmax(max_score, total, weighted, present, target, query, states, state, HEAD_DIM, BLOCK)
+    store_softmax(max_score, total, weighted, present, target, query_row * HEADS + head, states, state, HEAD_DIM, BLOCK)
 
 
 def attend(
-    queries: torch.Tensor, layer: AttentionLayer, device_batch: DeviceBatch, page_size: int, chip: Chip
+    queries: torch.Tensor, layer: AttentionHeads, device_batch: DeviceBatch, page_size: int, chip: Chip
 ) -> torch.Tensor:
-    """Run paged attention. `queries` and the result are [rows, heads, head_dim].
+    """Attend over what `heads.prepare_heads` has returned, and return [rows, heads, head_dim].
 
-    The batch's own keys and values must be in the KV cache already.
+    An `AttentionLayer` reads its keys and values from the KV cache. For any other, they follow the query heads.
     """
-    target = torch.empty_like(queries)
-    _, heads, head_dim = queries.shape
+    heads = len(layer.heads.heads)
+    head_dim = layer.head_dim
+    target = queries.new_empty(len(queries), heads, head_dim)
     kv_heads = len(layer.heads.kv_heads)
     group_size = layer.heads.heads_per_kv_head
+    is_paged = isinstance(layer, AttentionLayer)
 
     def run_kernel(launch: AttentionLaunch) -> None:
-        _paged_attention_kernel[launch.grid](
+        _attention_kernel[launch.grid](
             target=target,
             states=launch.states,
             queries=queries,
@@ -138,25 +158,25 @@ def attend(
             blocks=launch.blocks,
             max_splits=launch.max_splits,
             positions=device_batch.positions,
-            table_starts=device_batch.table_starts,
-            pages=device_batch.pages[layer.region.pool],
-            region=layer.region.start,
+            requests=device_batch.requests,
+            starts=device_batch.starts,
+            **cache_arguments(layer, device_batch, page_size),
             scale=float(layer.scale),
             soft_cap=float(layer.soft_cap) if layer.soft_cap else None,
             sinks=layer.sinks,
+            QUERY_STRIDE=queries.shape[1] * head_dim,
+            CAUSAL=layer.is_causal,
             WINDOW=layer.window,
             HEADS=heads,
             KV_HEADS=kv_heads,
             GROUP_SIZE=group_size,
             SKIPPED_HEADS=layer.heads.heads.start % group_size,
-            PAGE_SIZE=page_size,
-            FP8=layer.is_cached_in_fp8,
             HEAD_DIM=head_dim,
             BLOCK=block_size(head_dim),
             BLOCK_QUERIES=launch.tiling.queries,
             BLOCK_ENTRIES=launch.tiling.entries,
             num_warps=launch.tiling.warps,
-            num_stages=launch.tiling.stages,
+            num_stages=launch.tiling.stages if is_paged else min(launch.tiling.stages, _UNCACHED_STAGES),
         )
 
     launch_attention(

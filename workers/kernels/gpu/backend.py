@@ -8,21 +8,23 @@ from torch.nn import functional
 
 from workers.batch import Batch
 from workers.distributed.collectives import ProcessGroup
+from workers.kernels import timeline
 from workers.kernels.gpu import attention, compressed, heads, hyper_connections, penalties, router, rowwise, sampling
+from workers.kernels.gpu.adapters import DeviceAdapters, TritonLoRATable
 from workers.kernels.gpu.assembler import prefer_newer_ptxas
 from workers.kernels.gpu.chip import Chip
-from workers.kernels.gpu.device_batch import BatchArrays, DeviceBatch
+from workers.kernels.gpu.device_batch import AdapterTiles, BatchArrays, DeviceBatch
 from workers.kernels.gpu.embedding import embedding_rows
 from workers.kernels.gpu.graphs import StepGraphs
+from workers.kernels.gpu.lora import add_updates
 from workers.kernels.gpu.matmul import multiply
 from workers.kernels.gpu.moe import StackedExperts, fused_moe
 from workers.kernels.gpu.pages import DevicePageTables
 from workers.kernels.gpu.weights import Segment, segments_of
 from workers.kernels.hyper_connections import ReadStreams, WeighStreams, WriteStreams
-from workers.kernels.interface import AttentionLayer, CompressedLayer, Expert, NormWeights, PenalisedRow
+from workers.kernels.interface import AttentionHeads, CompressedLayer, Expert, LoRAWeights, NormWeights, PenalisedRow
 from workers.kernels.packing import AnyWeights
 from workers.kernels.router import ChooseExperts
-from workers.kernels.timeline import Timeline
 from workers.messages import Sampling
 from workers.model.description import Activation
 
@@ -48,6 +50,7 @@ class TritonKernels:
 
     is_asynchronous = True
     _device_batch: DeviceBatch
+    _adapter_tiles: AdapterTiles | None = None  # of the rows that are being computed: all, and later the sampled ones
 
     def __init__(self, page_tables: DevicePageTables, group: ProcessGroup, dtype: torch.dtype, chip: Chip) -> None:
         prefer_newer_ptxas(chip)
@@ -58,7 +61,8 @@ class TritonKernels:
         self._chip = chip
         self._device = page_tables.device
         self._page_size = page_tables.page_size
-        self._timeline = Timeline(self._device)
+        self._timeline = timeline.Timeline(self._device)
+        self._adapters = DeviceAdapters(dtype, self._device, chip)
         self._last_sampled = torch.zeros(page_tables.slots, dtype=torch.int32, device=self._device)
 
     @property
@@ -78,32 +82,50 @@ class TritonKernels:
     def table(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(self._device, torch.float32, copy=True, memory_format=torch.contiguous_format)
 
-    def lora_table(self, matrix: _TritonMatrix) -> None:
-        return None
+    def lora_table(self, matrix: _TritonMatrix) -> TritonLoRATable:
+        outputs = sum(segment.outputs for segment in matrix.segments)
+        return self._adapters.new_table(inputs=matrix.segments[0].inputs, outputs=outputs)
+
+    def set_adapter(self, slot: int, updates: Sequence[LoRAWeights]) -> None:
+        timeline.mark(self._device).synchronize()  # The step that was launched last may still be reading the adapters.
+        if self.graphs:
+            self.graphs.forget_adapters()
+        self._adapters.free(slot)
+        if updates:
+            self._adapters.load(slot, updates)
+        else:
+            torch.cuda.empty_cache()  # The ledger may now give this memory to another process.
 
     def compile(self, forward: Callable[[], torch.Tensor]) -> Callable[[Batch], torch.Tensor]:
         def run(batch: Batch) -> torch.Tensor:
             self.page_tables.update(batch.page_changes)
-            arrays = BatchArrays.of(batch, self.page_tables.width)
-            logits = self.graphs.replay(arrays) if self.graphs else None
-            if logits is None:
+            arrays = BatchArrays.of(batch, self.page_tables)
+            result = self.graphs.replay(arrays) if self.graphs else None
+            if result is None:
                 device_batch = DeviceBatch(arrays.shape, self.page_tables, max_length=int(batch.positions.max()) + 1)
                 device_batch.fill(arrays)
-                logits = self.run(forward, device_batch).float()
+                result = self.run(forward, device_batch).float()
             self._timeline.note_work()
-            return logits
+            return result
 
         return run
 
     def run(self, forward: Callable[[], torch.Tensor], device_batch: DeviceBatch) -> torch.Tensor:
         """Run the forward pass on a batch that is on the device already. This is what a CUDA graph captures."""
         self._device_batch = device_batch
-        self._group.broadcast(self._last_sampled)  # Only rank 0 samples.
-        sampling.fill_placeholders(device_batch.tokens, self._last_sampled)
+        self._adapter_tiles = device_batch.adapter_tiles
+        if self.page_tables.pool_count:  # A pooling model samples nothing.
+            self._group.broadcast(self._last_sampled)  # Only rank 0 samples.
+            sampling.fill_placeholders(device_batch.tokens, self._last_sampled)
         return forward()
 
     def embed(
-        self, embedding: _TritonMatrix, tokens: range, scale: float, positions: torch.Tensor | None
+        self,
+        embedding: _TritonMatrix,
+        tokens: range,
+        scale: float,
+        positions: torch.Tensor | None,
+        token_types: torch.Tensor | None = None,
     ) -> torch.Tensor:
         index = self._device_batch.tokens - tokens.start
         clamped = index.clamp(0, len(tokens) - 1)
@@ -111,6 +133,8 @@ class TritonKernels:
         (table,) = embedding.segments
         rows = embedding_rows(table, clamped) if table.packing else table.codes[0].index_select(0, clamped).float()
         rows = rows * row_scales[:, None]
+        if token_types is not None:
+            rows += token_types.index_select(0, self._device_batch.token_types)
         return rows if positions is None else rows + positions.index_select(0, self._device_batch.positions)
 
     def look_up(self, table: torch.Tensor) -> torch.Tensor:
@@ -118,6 +142,11 @@ class TritonKernels:
 
     def norm(self, hidden_states: torch.Tensor, norm: NormWeights) -> torch.Tensor:
         return rowwise.add_normed(hidden_states=None, update=hidden_states, norm=norm, scales=(0, 1), dtype=self._dtype)
+
+    def norm_residual(self, hidden_states: torch.Tensor, norm: NormWeights) -> torch.Tensor:
+        return rowwise.add_normed(
+            hidden_states=None, update=hidden_states, norm=norm, scales=(0, 1), dtype=torch.float32
+        )
 
     def add(
         self,
@@ -129,7 +158,11 @@ class TritonKernels:
         return rowwise.add_normed(hidden_states, update, norm=update_norm, scales=scales, dtype=torch.float32)
 
     def linear(
-        self, rows: torch.Tensor, matrix: _TritonMatrix, activation: Activation | None = None, lora: None = None
+        self,
+        rows: torch.Tensor,
+        matrix: _TritonMatrix,
+        activation: Activation | None = None,
+        lora: TritonLoRATable | None = None,
     ) -> torch.Tensor:
         self._timeline.note_work()
         rows = rows.to(self._dtype)
@@ -137,6 +170,8 @@ class TritonKernels:
             result = functional.linear(rows, plain.codes[0], None if plain.bias is None else plain.bias[0])
         else:
             result = multiply(rows, matrix.segments, self._chip)
+        if self._adapter_tiles and lora and lora.on_device and len(rows):
+            add_updates(result, rows, lora.on_device, self._adapter_tiles, self._chip)
         return rowwise.activate(result, activation, matrix.gated) if activation else result
 
     def moe(
@@ -144,9 +179,11 @@ class TritonKernels:
     ) -> torch.Tensor:
         return fused_moe(rows.to(self._dtype), routes, experts, activation, self._chip)
 
-    def attend(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
-        queries = heads.norm_rope_and_cache(qkv.to(self._dtype), layer, self._device_batch, self._page_size)
+    def attend(self, qkv: torch.Tensor, layer: AttentionHeads) -> torch.Tensor:
+        queries = heads.prepare_heads(qkv.to(self._dtype), layer, self._device_batch, self._page_size)
         return attention.attend(queries, layer, self._device_batch, self._page_size, self._chip).flatten(1)
+
+    attend_uncached = attend  # The layer's class says whether it has a KV cache.
 
     def attend_compressed(self, queries: torch.Tensor, sources: torch.Tensor, layer: CompressedLayer) -> torch.Tensor:
         queries = queries.to(self._dtype)
@@ -167,6 +204,7 @@ class TritonKernels:
         return rows[:, columns.start : columns.stop]
 
     def select_sampled(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        self._adapter_tiles = self._device_batch.sampled_adapter_tiles
         return hidden_states.index_select(0, self._device_batch.sampled)
 
     def all_reduce(self, rows: torch.Tensor) -> torch.Tensor:

@@ -1,18 +1,23 @@
-"""A batch and its attention metadata, on the device."""
+"""A batch, with its metadata for attention and for LoRA, on the device."""
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from workers.batch import Batch
+from workers.batch import NO_ADAPTER, Batch
 from workers.kernels.gpu.pages import DevicePageTables
 from workers.kernels.transfer import upload_into
 
 TILE_ROWS = 128
 """The most rows in one prefill tile."""
+
+ADAPTER_TILE_ROWS = 32
+"""The most rows in one tile of the LoRA kernels."""
+
+_NO_WORDS = np.zeros(0, np.int32)
 
 _ALIGNMENT = 4
 """Arrays start at multiples of this many words. Triton recompiles a kernel for a pointer not aligned to 16 bytes."""
@@ -26,43 +31,58 @@ class BatchShape(NamedTuple):
     requests: int
     decode_tiles: int
     prefill_tiles: int
+    adapter_tiles: int = 0  # of all rows, or of the sampled ones if those are more
 
     def holds(self, other: "BatchShape") -> bool:
         return all(ours >= theirs for ours, theirs in zip(self, other, strict=True))
 
 
+class AdapterTiles(NamedTuple):
+    """The rows that have an adapter, in pieces of at most `ADAPTER_TILE_ROWS` that share one."""
+
+    tiles: torch.Tensor  # [tiles, 3]: the first row, the row count and the adapter's slot
+    live: torch.Tensor  # how many of them are not padding
+
+
 class BatchArrays(NamedTuple):
     """The contents of a `DeviceBatch`, without padding and still on the host."""
 
-    tokens: NDArray[np.integer]  # this and the next two are as in `Batch`
+    tokens: NDArray[np.integer]  # this and the next three are as in `Batch`
+    token_types: NDArray[np.integer]
     positions: NDArray[np.integer]
     sampled: NDArray[np.integer]
     table_starts: NDArray[np.integer]  # [rows]: where the row's request begins in the page tables
     requests: NDArray[np.integer]  # [rows]: the index of each row's request
     starts: NDArray[np.integer]  # [requests]: each request's first row
-    decode_tiles: NDArray[np.integer]  # [tiles, 2]: the first row and the row count of each request that has one row
+    decode_tiles: NDArray[np.integer]  # [tiles, 2]: the first row and the row count of each request that decodes
     prefill_tiles: NDArray[np.integer]  # the same for the other requests, in pieces of at most TILE_ROWS
+    adapter_tiles: NDArray[np.integer]  # as in `AdapterTiles`
+    sampled_adapter_tiles: NDArray[np.integer]  # the same, counting among the sampled rows
 
     @classmethod
-    def of(cls, batch: Batch, table_width: int) -> "BatchArrays":
-        is_edge = np.ones(len(batch) + 1, bool)
-        is_edge[1:-1] = batch.slots[1:] != batch.slots[:-1]
+    def of(cls, batch: Batch, page_tables: DevicePageTables) -> "BatchArrays":
+        is_edge = _run_edges(batch.slots)
         edges = np.flatnonzero(is_edge)
         spans = np.stack([edges[:-1], edges[1:] - edges[:-1]], axis=1)  # first row and row count
-        is_prefill = spans[:, 1] > 1
+        is_prefill = spans[:, 1] > (1 if page_tables.pool_count else 0)  # Without a KV cache, nothing decodes.
         prefill_tiles = []
         for first, count in spans[is_prefill].tolist():
             for row in reversed(range(first, first + count, TILE_ROWS)):  # the longest work starts first
                 prefill_tiles.append((row, min(TILE_ROWS, first + count - row)))
         return cls(
             tokens=batch.tokens,
+            token_types=_NO_WORDS if batch.token_types is None else batch.token_types,
             positions=batch.positions,
             sampled=batch.sampled,
-            table_starts=batch.slots * table_width,
+            table_starts=batch.slots * page_tables.width,
             requests=is_edge[:-1].cumsum() - 1,
             starts=edges[:-1],
             decode_tiles=spans[~is_prefill],
             prefill_tiles=np.array(prefill_tiles, np.int32).reshape(-1, 2),
+            adapter_tiles=_NO_WORDS if batch.adapters is None else _tile_adapters(batch.adapters),
+            sampled_adapter_tiles=_NO_WORDS
+            if batch.adapters is None
+            else _tile_adapters(batch.adapters[batch.sampled]),
         )
 
     @property
@@ -73,7 +93,25 @@ class BatchArrays(NamedTuple):
             requests=len(self.starts),
             decode_tiles=len(self.decode_tiles),
             prefill_tiles=len(self.prefill_tiles),
+            adapter_tiles=max(len(self.adapter_tiles), len(self.sampled_adapter_tiles)),
         )
+
+
+def _run_edges(values: NDArray[np.int32]) -> NDArray[np.bool_]:
+    """Mark where each run of equal values begins, and the end of the last."""
+    is_edge = np.ones(len(values) + 1, bool)
+    is_edge[1:-1] = values[1:] != values[:-1]
+    return is_edge
+
+
+def _tile_adapters(adapters: NDArray[np.int32]) -> NDArray[np.int32]:
+    tiles = [
+        (row, min(ADAPTER_TILE_ROWS, stop - row), adapters[first])
+        for first, stop in pairwise(np.flatnonzero(_run_edges(adapters)).tolist())
+        if adapters[first] != NO_ADAPTER
+        for row in range(first, stop, ADAPTER_TILE_ROWS)
+    ]
+    return np.array(tiles, np.int32)
 
 
 class DeviceBatch:
@@ -86,10 +124,13 @@ class DeviceBatch:
         self.pages = page_tables.addresses
         self.max_length = max_length  # greater than every position
         sizes = {
-            "live_rows": 1,  # This and the next two are the counts without the padding.
+            "live_rows": 1,  # This and the next four are the counts without the padding.
             "live_decode_tiles": 1,
             "live_prefill_tiles": 1,
+            "live_adapter_tiles": 1,
+            "live_sampled_adapter_tiles": 1,
             "tokens": shape.rows,
+            "token_types": shape.rows,
             "positions": shape.rows,
             "sampled": shape.sampled,
             "table_starts": shape.rows,
@@ -97,6 +138,8 @@ class DeviceBatch:
             "starts": shape.requests + 1,  # After the last request's, they all equal `live_rows`.
             "decode_tiles": 2 * shape.decode_tiles,
             "prefill_tiles": 2 * shape.prefill_tiles,
+            "adapter_tiles": 3 * shape.adapter_tiles,
+            "sampled_adapter_tiles": 3 * shape.adapter_tiles,
         }
         *offsets, total = accumulate((size + -size % _ALIGNMENT for size in sizes.values()), initial=0)
         self._places = {name: slice(at, at + size) for at, (name, size) in zip(offsets, sizes.items(), strict=True)}
@@ -106,6 +149,7 @@ class DeviceBatch:
         self.live_decode_tiles = views["live_decode_tiles"]
         self.live_prefill_tiles = views["live_prefill_tiles"]
         self.tokens = views["tokens"]
+        self.token_types = views["token_types"]
         self.positions = views["positions"]
         self.sampled = views["sampled"]
         self.table_starts = views["table_starts"]
@@ -113,6 +157,14 @@ class DeviceBatch:
         self.starts = views["starts"]
         self.decode_tiles = views["decode_tiles"].view(-1, 2)
         self.prefill_tiles = views["prefill_tiles"].view(-1, 2)
+        self.adapter_tiles, self.sampled_adapter_tiles = (
+            AdapterTiles(tiles=views[name].view(-1, 3), live=views[f"live_{name}"]) if shape.adapter_tiles else None
+            for name in ("adapter_tiles", "sampled_adapter_tiles")
+        )
+
+    def clear(self) -> None:
+        """Make the whole batch padding. A forward pass over it leaves the KV cache as it is."""
+        self._words.zero_()
 
     def fill(self, arrays: BatchArrays) -> None:
         """Overwrite the batch in place, so that the addresses that a CUDA graph holds stay valid."""
@@ -121,6 +173,8 @@ class DeviceBatch:
         words[places["live_rows"]] = words[places["starts"]] = len(arrays.tokens)
         words[places["live_decode_tiles"]] = len(arrays.decode_tiles)
         words[places["live_prefill_tiles"]] = len(arrays.prefill_tiles)
+        words[places["live_adapter_tiles"]] = len(arrays.adapter_tiles)
+        words[places["live_sampled_adapter_tiles"]] = len(arrays.sampled_adapter_tiles)
         for name, array in zip(arrays._fields, arrays, strict=True):
             words[places[name]][: array.size] = array.ravel()
         upload_into(self._words, words)

@@ -11,7 +11,7 @@ import torch
 
 from workers.batch import Batch, PageChanges
 from workers.kernels.gpu.device_batch import TILE_ROWS, BatchArrays, BatchShape, DeviceBatch
-from workers.kernels.gpu.needs import decode_graph_rows, mixed_graph_rows
+from workers.kernels.gpu.needs import decode_graph_rows, mixed_graph_rows, pooling_graph_rows
 from workers.kernels.gpu.pages import DevicePageTables
 
 PROMPTS_PER_GRAPH = 8
@@ -39,10 +39,22 @@ def graph_shapes(running: int, prefill: int) -> list[BatchShape]:
     return shapes
 
 
+def pooling_graph_shapes(running: int, most_rows: int, reads_one_token: bool) -> list[BatchShape]:
+    """Return the shapes that get a graph in a pooling model. Each has room for as many inputs as a step can have."""
+    shapes = []
+    for rows in pooling_graph_rows(most_rows):
+        inputs = min(rows, running)
+        sampled = inputs if reads_one_token else rows
+        tiles = rows // TILE_ROWS + inputs
+        shapes.append(BatchShape(rows=rows, sampled=sampled, requests=inputs, decode_tiles=0, prefill_tiles=tiles))
+    return shapes
+
+
 class StepGraphs:
     """One CUDA graph for each of a range of shapes. A batch is padded to the smallest that holds it.
 
-    Every rank has the same shapes and picks among them by the batch alone, because NCCL needs the ranks to agree.
+    Steps with LoRA adapters have a second graph for each shape, which the first such step captures. Every rank has the
+    same shapes, and picks and captures by the batch alone, because NCCL needs the ranks to agree.
     """
 
     def __init__(
@@ -50,54 +62,76 @@ class StepGraphs:
         run: Callable[[DeviceBatch], torch.Tensor],
         shapes: Iterable[BatchShape],
         page_tables: DevicePageTables,
-        vocabulary: int,
+        width: int,
     ) -> None:
-        """Capture the graphs, which overwrites the first page of each pool."""
+        """Capture the graphs of `run`, whose result has `width` columns. That overwrites each pool's first page."""
         self._run = run
-        self._batches = {shape: DeviceBatch(shape, page_tables, page_tables.max_length) for shape in sorted(shapes)}
-        most_sampled = max(shape.sampled for shape in self._batches)
-        self._logits = torch.empty(most_sampled, vocabulary, device=page_tables.device)
+        self._page_tables = page_tables
+        self._shapes = sorted(set(shapes))
+        self._batches = {shape: DeviceBatch(shape, page_tables, page_tables.max_length) for shape in self._shapes}
+        self._results = torch.empty(max(shape.sampled for shape in self._shapes), width, device=page_tables.device)
         self._graphs: dict[BatchShape, torch.cuda.CUDAGraph] = {}
         example = dummy_batch(page_tables, rows=1, sampled=1)
         page_tables.update(example.page_changes)
         for device_batch in self._batches.values():
-            device_batch.fill(BatchArrays.of(example, page_tables.width))
+            device_batch.fill(BatchArrays.of(example, page_tables))
         if page_tables.device.type == "cuda":
             self._capture()
 
     def replay(self, arrays: BatchArrays) -> torch.Tensor | None:
-        """Run a batch and return its logits, which are valid until the next replay. None means that no graph fits."""
-        needed = arrays.shape
-        shape = next((shape for shape in self._batches if shape.rows >= needed.rows and shape.holds(needed)), None)
+        """Run a batch and return its result, which is valid until the next replay. None means that no graph fits."""
+        needed = arrays.shape._replace(adapter_tiles=0)
+        shape = next((shape for shape in self._shapes if shape.rows >= needed.rows and shape.holds(needed)), None)
         if shape is None or _prefill_attention(arrays) > MAX_GRAPH_ATTENTION:
             return None
+        if len(arrays.adapter_tiles):
+            shape = self._with_adapters(shape)
         self._batches[shape].fill(arrays)
         if self._graphs:
             self._graphs[shape].replay()
         else:
             self._forward(shape)
-        return self._logits[: needed.sampled]
+        return self._results[: needed.sampled]
+
+    def forget_adapters(self) -> None:
+        """Release the graphs of steps with adapters, which hold the addresses and sizes of the adapters' tables."""
+        for shape in self._batches.keys() - self._shapes:
+            self._graphs.pop(shape, None)
+            del self._batches[shape]
 
     def close(self) -> None:
         """Release the graphs. NCCL cannot be shut down while a graph holds its collectives."""
         self._graphs.clear()
 
+    def _with_adapters(self, shape: BatchShape) -> BatchShape:
+        """Return the twin of a shape that has room for adapters. Capture it if need be, without touching any page."""
+        shape = shape._replace(adapter_tiles=shape.rows)
+        if shape not in self._batches:
+            self._batches[shape] = DeviceBatch(shape, self._page_tables, self._page_tables.max_length)
+            self._batches[shape].clear()
+            if self._graphs:
+                self._capture_shape(shape)
+        return shape
+
     def _forward(self, shape: BatchShape) -> None:
-        self._logits[: shape.sampled].copy_(self._run(self._batches[shape]))
+        self._results[: shape.sampled].copy_(self._run(self._batches[shape]))
 
     def _capture(self) -> None:
         """Capture every shape. The graphs share one memory pool: no two run at once, and none leaves a result in it."""
-        pool = torch.cuda.graph_pool_handle()
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        for shape in reversed(self._batches):
-            with torch.cuda.stream(stream):
-                self._forward(shape)  # Triton compiles, and cuBLAS and NCCL set themselves up, outside the capture
-            graph = self._graphs[shape] = torch.cuda.CUDAGraph()
-            # NCCL's watchdog and the host tier have threads of their own, whose calls must not end the capture.
-            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-                self._forward(shape)
-        torch.cuda.current_stream().wait_stream(stream)
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+        for shape in reversed(self._shapes):
+            self._capture_shape(shape)
+
+    def _capture_shape(self, shape: BatchShape) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            self._forward(shape)  # Triton compiles, and cuBLAS and NCCL set themselves up, outside the capture
+        graph = self._graphs[shape] = torch.cuda.CUDAGraph()
+        # NCCL's watchdog and the host tier have threads of their own, whose calls must not end the capture.
+        with torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
+            self._forward(shape)
+        torch.cuda.current_stream().wait_stream(self._stream)
 
 
 def _prefill_attention(arrays: BatchArrays) -> int:
@@ -114,7 +148,7 @@ def dummy_batch(page_tables: DevicePageTables, rows: int, sampled: int) -> Batch
         tokens=np.zeros(rows, np.int32),
         positions=positions,
         slots=slots,
-        sampled=np.arange(sampled, dtype=np.int32),
+        sampled=np.arange(min(sampled, rows), dtype=np.int32),
         page_changes=PageChanges(
             slots=slots[begins_page],
             indices=positions[begins_page] // page_tables.page_size,

@@ -1,4 +1,4 @@
-"""The work before paged attention, fused into one launch: QK norm, RoPE and the KV cache write."""
+"""The work before attention, fused into one launch: QK norm, RoPE and the KV cache write."""
 
 import torch
 import triton
@@ -6,10 +6,10 @@ import triton.language as tl
 
 from workers.kernels.gpu.chip import cdiv, row_tiling
 from workers.kernels.gpu.device_batch import DeviceBatch
-from workers.kernels.gpu.kv_entries import cache_pointer, scale_pointers, scaled, store_elements
+from workers.kernels.gpu.kv_entries import cache_arguments, cache_pointer, scale_pointers, scaled, store_elements
 from workers.kernels.gpu.pages import entry_pointers
 from workers.kernels.gpu.rowwise import norm_arguments, normed
-from workers.kernels.interface import AttentionLayer
+from workers.kernels.interface import AttentionHeads, AttentionLayer
 
 _ELEMENTS_PER_PROGRAM = 1024
 
@@ -54,7 +54,7 @@ def _norm_rope_cache_kernel(
     live_rows: tl.tensor,
     positions: tl.tensor,
     table_starts: tl.tensor,
-    pages: tl.tensor,
+    pages: tl.tensor,  # None without a KV cache: a row of `queries` then goes on with its keys and values
     region: tl.tensor,
     query_cos_sin: tl.tensor,
     query_weight: tl.tensor,
@@ -67,6 +67,7 @@ def _norm_rope_cache_kernel(
     value_weight: tl.tensor,
     value_bias: tl.tensor,
     value_epsilon: tl.tensor,
+    QUERY_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -85,7 +86,8 @@ def _norm_rope_cache_kernel(
         query = _load_heads(
             source, present, position, query_cos_sin, query_weight, query_bias, query_epsilon, HEAD_DIM, BLOCK
         )
-        tl.store(queries + item[:, None] * HEAD_DIM + columns, query, present[:, None] & (columns < HEAD_DIM))
+        query_heads = queries + item // HEADS * QUERY_STRIDE + item % HEADS * HEAD_DIM
+        tl.store(query_heads[:, None] + columns, query, present[:, None] & (columns < HEAD_DIM))
     else:
         item = (tl.program_id(0) - query_programs).to(tl.int64) * ROWS + tl.arange(0, ROWS)
         row = item // KV_HEADS
@@ -104,10 +106,13 @@ def _norm_rope_cache_kernel(
         # that other requests share. The causal mask does hide a key. So an entry that overflowed gets a key of NaN and
         # a value of 0. `poison` is NaN for such an entry, and 0 for any other.
         poison = tl.sum(key * 0 + value * 0, 1)[:, None]
-        request_pages = pages + tl.load(table_starts + row, present, 0)
-        cache = cache_pointer(queries, FP8)
-        entry = entry_pointers(request_pages, position, present, cache, PAGE_SIZE, 2 * KV_HEADS * HEAD_DIM)
-        entry += region
+        if pages is None:
+            entry = queries + row * QUERY_STRIDE + HEADS * HEAD_DIM
+        else:
+            request_pages = pages + tl.load(table_starts + row, present, 0)
+            cache = cache_pointer(queries, FP8)
+            entry = entry_pointers(request_pages, position, present, cache, PAGE_SIZE, 2 * KV_HEADS * HEAD_DIM)
+            entry += region
         inside = present[:, None] & (columns < HEAD_DIM)
         value = tl.where(poison == 0, value, 0.0)
         if FP8:
@@ -119,22 +124,28 @@ def _norm_rope_cache_kernel(
         store_elements(entry[:, None] + KV_HEADS * HEAD_DIM + columns, value, inside, FP8)
 
 
-def norm_rope_and_cache(
-    qkv: torch.Tensor, layer: AttentionLayer, device_batch: DeviceBatch, page_size: int
-) -> torch.Tensor:
+def prepare_heads(qkv: torch.Tensor, layer: AttentionHeads, device_batch: DeviceBatch, page_size: int) -> torch.Tensor:
     """Normalise the heads, apply RoPE, write keys and values to the KV cache, and return the queries.
 
     The queries are [rows, heads, head_dim]. A layer's region of a page is [token, key or value, KV head, head_dim].
+    Only an `AttentionLayer` has a cache. For any other, the keys and values are returned too, as further heads.
     """
     heads = len(layer.heads.heads)
     kv_heads = len(layer.heads.kv_heads)
-    queries = qkv.new_empty(len(qkv), heads, layer.head_dim)
+    if isinstance(layer, AttentionLayer):
+        queries = qkv.new_empty(len(qkv), heads, layer.head_dim)
+        writes = layer.writes
+    elif layer.query_cos_sin is None and not (layer.query_norm or layer.key_norm or layer.value_norm):
+        return qkv.contiguous().unflatten(1, (-1, layer.head_dim))  # as in BERT
+    else:
+        queries = qkv.new_empty(len(qkv), heads + 2 * kv_heads, layer.head_dim)
+        writes = True
     query_norm = norm_arguments(layer.query_norm)
     key_norm = norm_arguments(layer.key_norm)
     value_norm = norm_arguments(layer.value_norm)
     tiling = row_tiling(layer.head_dim, _ELEMENTS_PER_PROGRAM)
     query_programs = cdiv(len(qkv) * heads, tiling.rows)
-    kv_programs = cdiv(len(qkv) * kv_heads, tiling.rows) if layer.writes else 0
+    kv_programs = cdiv(len(qkv) * kv_heads, tiling.rows) if writes else 0
     _norm_rope_cache_kernel[(query_programs + kv_programs,)](
         queries=queries,
         qkv=qkv,
@@ -142,9 +153,7 @@ def norm_rope_and_cache(
         query_programs=query_programs,
         live_rows=device_batch.live_rows,
         positions=device_batch.positions,
-        table_starts=device_batch.table_starts,
-        pages=device_batch.pages[layer.region.pool],
-        region=layer.region.start,
+        **cache_arguments(layer, device_batch, page_size),
         query_cos_sin=layer.query_cos_sin,
         query_weight=query_norm.weight,
         query_bias=query_norm.bias,
@@ -156,10 +165,9 @@ def norm_rope_and_cache(
         value_weight=value_norm.weight,
         value_bias=value_norm.bias,
         value_epsilon=value_norm.epsilon,
+        QUERY_STRIDE=queries.shape[1] * layer.head_dim,
         HEADS=heads,
         KV_HEADS=kv_heads,
-        PAGE_SIZE=page_size,
-        FP8=layer.is_cached_in_fp8,
         HEAD_DIM=layer.head_dim,
         BLOCK=tiling.block,
         ROWS=tiling.rows,

@@ -4,13 +4,30 @@ FP8 is converted with integer instructions, so it runs on GPUs that have none fo
 model's dtype. In FP8, a layer's keys and values in a page are followed by their scales, as [token, KV head, 2].
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
+from workers.kernels.gpu.device_batch import DeviceBatch
+from workers.kernels.interface import AttentionHeads, AttentionLayer
 from workers.model.sharding import FP8_TOP_LEVELS
 
 _TOP_LEVELS = tl.constexpr(FP8_TOP_LEVELS)
 _LEVEL_COUNT = tl.constexpr(len(FP8_TOP_LEVELS))
+
+
+def cache_arguments(layer: AttentionHeads, device_batch: DeviceBatch, page_size: int) -> dict[str, Any]:
+    """Return the arguments by which a kernel finds a layer's part of the KV cache, or learns that it has none."""
+    if not isinstance(layer, AttentionLayer):
+        return {"table_starts": None, "pages": None, "region": None, "PAGE_SIZE": None, "FP8": False}
+    return {
+        "table_starts": device_batch.table_starts,
+        "pages": device_batch.pages[layer.region.pool],
+        "region": layer.region.start,
+        "PAGE_SIZE": page_size,
+        "FP8": layer.is_cached_in_fp8,
+    }
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """RMS norm, layer norm, residual sums and the MLP's activations, each in one pass and in float32."""
 
 from math import pi, sqrt
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 import torch
 import triton
@@ -119,6 +119,7 @@ def _activation_kernel(
     cubic: tl.tensor,
     limit: tl.tensor,
     offset: tl.tensor,
+    ERF: tl.constexpr,  # whether the curve is the exact GELU
     GATED: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -131,7 +132,7 @@ def _activation_kernel(
     x = tl.load(source, inside, 0.0).to(tl.float32)
     if GATED:
         x = tl.where(x > limit, limit, x)  # unlike a minimum, this keeps a NaN
-    result = x / (1 + tl.exp(-x * (linear + cubic * x * x)))
+    result = 0.5 * x * (1 + tl.erf(linear * x)) if ERF else x / (1 + tl.exp(-x * (linear + cubic * x * x)))
     if GATED:
         up = tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
         result *= tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + offset
@@ -139,16 +140,21 @@ def _activation_kernel(
 
 
 def activate(source: torch.Tensor, activation: Activation, gated: bool) -> torch.Tensor:
-    """Apply SiLU or tanh GELU. If `gated` (SwiGLU or GeGLU), the first half of each row is the gate.
+    """Apply SiLU or GELU. If `gated` (SwiGLU or GeGLU), the first half of each row is the gate.
 
-    The kernel computes both curves as x * sigmoid(linear * x + cubic * x ** 3).
+    The kernel computes SiLU and tanh GELU as x * sigmoid(linear * x + cubic * x ** 3).
     """
-    if activation.kind is ActivationKind.GELU_TANH:
-        linear = 2 * sqrt(2 / pi)
-        cubic = 0.044715 * linear
-    else:
-        linear = float(activation.sharpness)
-        cubic = 0.0
+    cubic = 0.0
+    match activation.kind:
+        case ActivationKind.SILU:
+            linear = float(activation.sharpness)
+        case ActivationKind.GELU:
+            linear = sqrt(0.5)
+        case ActivationKind.GELU_TANH:
+            linear = 2 * sqrt(2 / pi)
+            cubic = 0.044715 * linear
+        case unknown:
+            assert_never(unknown)
     width = source.shape[1] // 2 if gated else source.shape[1]
     target = source.new_empty(len(source), width)
     block = min(block_size(width), _ACTIVATION_ELEMENTS)
@@ -162,6 +168,7 @@ def activate(source: torch.Tensor, activation: Activation, gated: bool) -> torch
         cubic=cubic,
         limit=float(activation.limit),
         offset=float(activation.offset),
+        ERF=activation.kind is ActivationKind.GELU,
         GATED=gated,
         WIDTH=width,
         BLOCK=block,

@@ -13,7 +13,7 @@ from workers.distributed.collectives import ProcessGroup
 from workers.kernels.gpu import triton_cache
 from workers.kernels.gpu.backend import TritonKernels
 from workers.kernels.gpu.chip import Chip
-from workers.kernels.gpu.graphs import StepGraphs, dummy_batch, graph_shapes
+from workers.kernels.gpu.graphs import StepGraphs, dummy_batch, graph_shapes, pooling_graph_shapes
 from workers.kernels.gpu.matmul import TILING_ROWS
 from workers.kernels.gpu.pages import DevicePageTables
 from workers.kernels.interface import PenalisedRow
@@ -40,9 +40,14 @@ class ServingKernels(TritonKernels):
 
     def compile(self, forward: Callable[[], torch.Tensor]) -> Callable[[Batch], torch.Tensor]:
         """Capture the CUDA graphs and warm up. Both write to the KV cache, so it must be empty."""
-        geometry = self._spec.geometry
-        shapes = graph_shapes(running=geometry.max_running_requests, prefill=geometry.requested_prefill)
-        self.graphs = StepGraphs(partial(self.run, forward), shapes, self.page_tables, self._spec.model.vocabulary)
+        model = self._spec.model
+        running = self._spec.geometry.max_running_requests
+        if model.pooler:
+            shapes = pooling_graph_shapes(running, self._most_pooling_rows, model.pooler.reads_one_token)
+        else:
+            shapes = graph_shapes(running, prefill=self._spec.geometry.requested_prefill)
+        width = model.hidden if model.pooler else model.vocabulary
+        self.graphs = StepGraphs(partial(self.run, forward), shapes, self.page_tables, width)
         run = super().compile(forward)
         torch.set_num_threads(1)  # The weights are loaded. To wake more threads would only slow a step's small copies.
         if self._device.type == "cuda":
@@ -53,14 +58,17 @@ class ServingKernels(TritonKernels):
         return run
 
     def warm_up(self, run: Callable[[Batch], torch.Tensor]) -> None:
-        """Run the largest and the smallest batch, the penalties, the sampler and a page move.
+        """Run the largest batch and, for a model that generates, the penalties, the sampler and a page move.
 
         A lack of memory then fails the model's load, and no request has to wait for the compiler.
         """
-        geometry = self._spec.geometry
-        running = geometry.max_running_requests
         if any(linear.packing for linear in find(self._spec.model, Linear)):
             self._compile_every_tiling(run)
+        if self._spec.model.pooler:
+            run(self._dummy_batch(self._most_pooling_rows))
+            return
+        geometry = self._spec.geometry
+        running = geometry.max_running_requests
         for rows, sampled in ((running + geometry.effective_prefill, running), (1, 1)):
             logits = run(dummy_batch(self.page_tables, rows=rows, sampled=sampled))
         counts = torch.zeros_like(logits, dtype=torch.int32)
@@ -70,10 +78,23 @@ class ServingKernels(TritonKernels):
 
     def _compile_every_tiling(self, run: Callable[[Batch], torch.Tensor]) -> None:
         """Launch each variant of the packed layers' kernel, whatever the prefill limit, which a rebuild may raise."""
-        geometry = self._spec.geometry
-        most_sampled = geometry.max_running_requests + min(geometry.requested_prefill, MAX_PROMPT_LOGPROB_ROWS)
-        most_rows = self.page_tables.slots * self.page_tables.max_length
         graphs, self.graphs = self.graphs, None  # A graph would pad the step.
         for rows in TILING_ROWS:
-            run(dummy_batch(self.page_tables, rows=rows, sampled=min(rows, most_rows, most_sampled)))
+            run(self._dummy_batch(rows))
         self.graphs = graphs
+
+    def _dummy_batch(self, rows: int) -> Batch:
+        """Return a batch of up to `rows` rows, of which as many are sampled or pooled as in any real step."""
+        geometry = self._spec.geometry
+        pooler = self._spec.model.pooler
+        most_sampled = geometry.max_running_requests
+        if not pooler:
+            most_sampled += min(geometry.requested_prefill, MAX_PROMPT_LOGPROB_ROWS)
+        elif not pooler.reads_one_token:
+            most_sampled = rows
+        return dummy_batch(self.page_tables, rows=rows, sampled=min(rows, most_sampled))
+
+    @property
+    def _most_pooling_rows(self) -> int:
+        """The rows of a pooling model's largest step. It does not split a long input."""
+        return max(self._spec.geometry.requested_prefill, self._spec.model.max_length)
