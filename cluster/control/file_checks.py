@@ -12,7 +12,7 @@ from cluster.keys_file import read_keys
 
 
 def resolve(model: ModelConfig) -> hub.ModelSource:
-    return hub.resolve(model.location, model.model_revision, model.tokenizer_location)
+    return hub.resolve(model.location, model.model_revision, model.tokenizer_location, model.task)
 
 
 def check(
