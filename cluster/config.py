@@ -7,7 +7,7 @@ A field's `description` says which values are allowed. The error message for a w
 import difflib
 import hashlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -155,6 +155,11 @@ class ModelConfig(_ConfigSection):
         """The hub id or folder in `model`, with `~` expanded."""
         return expand_home(self.model)
 
+    def with_adapters(self, adapters: Sequence[AdapterConfig]) -> Self:
+        """Return the entry with these adapters. With none, it is written without the key."""
+        given = self.model_fields_set | {"adapters"} if adapters else self.model_fields_set - {"adapters"}
+        return self.model_construct(given, **dict(self) | {"adapters": tuple(adapters)})
+
     @property
     def tokenizer_location(self) -> str | None:
         """The hub id or folder in `tokenizer`, with `~` expanded."""
@@ -251,6 +256,11 @@ def parse_as(section: type[Section], args: Any, where: str) -> Section:
 def parse_model(keys: Any) -> ModelConfig:
     """Validate one entry of `models`, as `parse` would."""
     return parse({"models": [keys]}).models[0]
+
+
+def parse_adapter(keys: Any) -> AdapterConfig:
+    """Validate one entry of a model's `adapters`."""
+    return parse_as(AdapterConfig, keys, where="adapter")
 
 
 def unknown_key(where: str, key: str, section: type[BaseModel]) -> str:

@@ -19,7 +19,7 @@ class MemoryPlan:
     working_bytes: int  # an estimate of one step's activations, logits and scratch space
     geometry: Geometry  # of the KV cache
     graph_bytes: int = 0  # the part of `working_bytes` that CUDA graphs keep for as long as a replica lives
-    adapter_bytes: int = 0  # the matrices of its LoRA adapters
+    adapter_bytes: int = 0  # its LoRA adapters' matrices, and the working memory that they add
 
     @property
     def resizable_bytes(self) -> int:
@@ -28,4 +28,8 @@ class MemoryPlan:
 
     @property
     def bytes(self) -> int:
-        return self.weight_bytes + self.adapter_bytes + self.working_bytes + self.resizable_bytes
+        return self.bytes_with(self.adapter_bytes)
+
+    def bytes_with(self, adapter_bytes: int) -> int:
+        """Return what a replica takes with other adapters than the plan's, since those change while it runs."""
+        return self.weight_bytes + adapter_bytes + self.working_bytes + self.resizable_bytes

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum, StrEnum
 from typing import Any, NamedTuple
 
+from cluster.adapter_state import AdapterLoad, GroupAdapters
 from cluster.hub import ModelSource
 from cluster.memory_plan import MemoryPlan
 from kvcache.dtype import DType
@@ -67,6 +68,10 @@ class GroupSpec:
     after: tuple[str, ...] = ()  # groups that must be gone before this one loads
     displaced: tuple[str, ...] = ()  # the models that were evicted for it
     host_cache: int = 0  # bytes
+    adapters: AdapterLoad = field(default_factory=AdapterLoad)  # to start with. Reports leave them out too.
+
+    def for_reports(self) -> "GroupSpec":
+        return replace(self, source=None, adapters=AdapterLoad())
 
 
 class ModelState(StrEnum):
@@ -130,6 +135,11 @@ class Group:
     loaded: ByteCount | None = None  # the weights of all its ranks, while they load
     load_seconds: float = 0.0  # from when its devices were free until it was ready
     weight_cache: CacheOutcome = CacheOutcome.OFF
+    adapters: GroupAdapters = field(default_factory=GroupAdapters)
+
+    @classmethod
+    def starting(cls, spec: GroupSpec) -> "Group":
+        return cls(spec.for_reports(), GroupState.LOADING, adapters=GroupAdapters().given(spec.adapters))
 
     @property
     def geometry(self) -> Geometry:
@@ -138,9 +148,10 @@ class Group:
 
     @property
     def bytes(self) -> int:
-        """What it takes of each of its devices, at that size."""
+        """What it takes of each of its devices, at that size and with the adapters that it has."""
         plan = self.spec.memory_plan
-        return plan.bytes if self.geometry.pages == plan.geometry.pages else replace(plan, geometry=self.geometry).bytes
+        plan = plan if self.geometry.pages == plan.geometry.pages else replace(plan, geometry=self.geometry)
+        return plan.bytes_with(self.adapters.bytes)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Protocol
 
-from cluster.control.orders import NodeOrder, StartOrder
+from cluster.control.orders import AdapterOrder, NodeOrder, StartOrder
 from cluster.control.runtime import ActorGone, ClusterRuntime, NoAnswer
 from cluster.node.devices import DeviceSettings
 from cluster.signals import background
@@ -193,6 +193,8 @@ class AgentLink:
             arguments: tuple[Any, ...]
             if isinstance(order, StartOrder):
                 arguments = ("start", order.spec, tuple(victim.group for victim in order.victims), self._epoch)
+            elif isinstance(order, AdapterOrder):
+                arguments = ("set_adapters", order.spec.id, order.load, order.number)
             else:
                 arguments = ("stop", order.spec.id, order.leave)
             error = None

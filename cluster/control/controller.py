@@ -3,17 +3,20 @@
 import asyncio
 import logging
 import os
+from collections.abc import Hashable
 from contextlib import suppress
 
 from cluster.catalogue import Catalogue
-from cluster.config import ClusterConfig, DeployedConfig, ModelConfig
-from cluster.control import config_reports, reports
+from cluster.config import AdapterConfig, ClusterConfig, DeployedConfig, ModelConfig
+from cluster.control import config_reports, reports, routing
+from cluster.control.adapter_keeper import AdapterKeeper
 from cluster.control.agent_link import CHECK_SECONDS
+from cluster.control.backoff import CrashStreak
 from cluster.control.editor import CatalogueEditor
 from cluster.control.followers import Followers
 from cluster.control.idle import unload_idle_models
 from cluster.control.ledger import Openings
-from cluster.control.model_record import CrashStreak, ModelRecord
+from cluster.control.model_record import ModelRecord
 from cluster.control.nodes import Nodes
 from cluster.control.ray_runtime import RayRuntime
 from cluster.control.rebuild.coordinator import RebuildCoordinator
@@ -53,6 +56,7 @@ class Controller:
         self._store = Store(runtime, identity)
         catalogue, self._fleet = self._store.load(deployment)
         self._fleet.added = catalogue.added
+        self._fleet.added_adapters = catalogue.added_adapters
         self._followers = Followers(catalogue)
         self._stale = asyncio.Event()
         self._settled_for: float | None = None
@@ -64,8 +68,9 @@ class Controller:
             started=lambda spec: log_cache(self._fleet, spec, runtime.now()),
         )
         self._waiters = Waiters(self._fleet, self._nodes, runtime, replan=self._changed)
-        self._reconciler = Reconciler(self._fleet, self._nodes, runtime, changed=self._changed)
         self._rebuilds = RebuildCoordinator(self._fleet, self._nodes, runtime, save=self._save, changed=self._changed)
+        adapters = AdapterKeeper(self._fleet, self._nodes, runtime, shrink=self._rebuilds.shrink, changed=self._changed)
+        self._reconciler = Reconciler(self._fleet, self._nodes, runtime, adapters, changed=self._changed)
         self._editor = CatalogueEditor(
             followers=self._followers,
             fleet=self._fleet,
@@ -95,7 +100,22 @@ class Controller:
         return reports.model_report(self._fleet, self._model(model.name), self._runtime.now())
 
     async def remove_model(self, name: str, token: str) -> None:
-        await self._editor.remove(name, token, patience=self._leave_seconds)
+        if name in self._catalogue.adapters:
+            await self._editor.remove_adapter(name, token)
+        else:
+            await self._editor.remove(name, token, patience=self._leave_seconds)
+
+    async def add_adapter(
+        self, adapter: AdapterConfig, base: str | None, may_replace: bool, token: str
+    ) -> reports.Json:
+        await self._editor.add_adapter(adapter, base, may_replace, token)
+        if not (listed := self._catalogue.adapters.get(adapter.name)):
+            raise ApiError(409, "superseded", f"Adapter {adapter.name!r} was removed while it was being added.")
+        entries = routing.adapter_reports(self._fleet, self._model(listed.base))
+        return next(entry for entry in entries if entry["name"] == adapter.name) | {"base_model": listed.base}
+
+    async def remove_adapter(self, name: str, token: str) -> None:
+        await self._editor.remove_adapter(name, token)
 
     async def apply(self, config: ClusterConfig, ignore_room: bool) -> reports.Json:
         return await self._editor.apply(config, ignore_room)
@@ -135,16 +155,16 @@ class Controller:
         # This has no `Retry-After`, since a client that retried would load the model again.
         overruled = unavailable(name, "it was unloaded while this request waited", retry_after=None)
         await self._waiters.until_loaded(model, usable, if_unloaded=overruled)
-        return self._fleet.routes(model)
+        return routing.routes(self._fleet, model)
 
-    async def watch(self, name: str, fingerprint: str, seen: tuple[frozenset[str], str] | None) -> Routes:
+    async def watch(self, name: str, fingerprint: str, seen: Hashable) -> Routes:
         """Return the model's routes once their summary differs from `seen`, or after `WATCH_SECONDS`."""
         await self._waiters.until_known(self._model(name, fingerprint))
         with suppress(TimeoutError):
             async with asyncio.timeout(WATCH_SECONDS):
-                while self._fleet.routes(self._model(name, fingerprint)).summary == seen:
+                while routing.routes(self._fleet, self._model(name, fingerprint)).summary == seen:
                     await self._waiters.next_change(name, WATCH_SECONDS)
-        return self._fleet.routes(self._model(name, fingerprint))
+        return routing.routes(self._fleet, self._model(name, fingerprint))
 
     async def load(self, name: str) -> reports.Json:
         """Return once the model is ready and none of its replicas is loading. Raises a 409 if it is unloaded first."""

@@ -1,22 +1,34 @@
 """Changes the configuration of a running server. A change is checked whole first, and a refused one changes nothing."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
 from cluster.catalogue import Catalogue
-from cluster.config import ClusterConfig, DeployedConfig, ModelConfig
+from cluster.config import AdapterConfig, ClusterConfig, DeployedConfig, ModelConfig
 from cluster.control import config_reports, forecast
+from cluster.control.adapter_checks import AdapterChecker, adapters_rejected
+from cluster.control.adapter_record import AdapterRecord
 from cluster.control.fleet import Fleet
 from cluster.control.followers import Followers
 from cluster.control.nodes import Nodes
 from cluster.control.runtime import ClusterRuntime
 from cluster.control.waiters import Waiters
-from cluster.errors import ApiError, rejected
+from cluster.errors import ApiError, rejected, unavailable
 from cluster.hub import ModelSource
 
 POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class _Change:
+    """A changed catalogue, with what its check has found of the new models and of all adapters."""
+
+    catalogue: Catalogue
+    sources: Mapping[str, ModelSource] = field(default_factory=dict)
+    adapters: forecast.AdapterRecords = field(default_factory=dict)
 
 
 class CatalogueEditor:
@@ -37,6 +49,7 @@ class CatalogueEditor:
         self._waiters = waiters
         self._runtime = runtime
         self._commit = commit
+        self._adapters = AdapterChecker(fleet, runtime)
         self._file_numbers = count(1)  # in the order in which the files came
         self._file_in_force = 0
 
@@ -48,13 +61,13 @@ class CatalogueEditor:
         """Adopt what Serve has deployed. It is too late to refuse it, so a wrong model shows as failed."""
         self._file_in_force = next(self._file_numbers)
         self._fleet.record(self._runtime.now(), "configured", None, "a new configuration was deployed")
-        self._adopt(self.catalogue.redeployed(deployment))
+        self._adopt(_Change(self.catalogue.redeployed(deployment)))
 
     async def add(self, model: ModelConfig, token: str, ignore_room: bool) -> None:
         if token not in self.catalogue.tokens:
-            catalogue, sources = await self._check(lambda present: present.with_model(model), ignore_room)
+            change = await self._check(lambda present: present.with_model(model), ignore_room)
             self._fleet.record(self._runtime.now(), "added", model.name, f"from {model.model}")
-            self._adopt(catalogue, sources, token)
+            self._adopt(change, token)
         await self._followers.until_adopted()
 
     async def remove(self, name: str, token: str, patience: float) -> None:
@@ -64,31 +77,66 @@ class CatalogueEditor:
         if token not in self.catalogue.tokens:
             catalogue = self.catalogue.without_model(name)
             self._fleet.record(self._runtime.now(), "removed", name, "by an operator")
-            self._adopt(catalogue, token=token)
+            self._adopt(_Change(catalogue), token)
         await self._followers.until_adopted()
         deadline = self._runtime.now() + patience
         while leaving and self._runtime.now() < deadline:
             await asyncio.sleep(POLL_SECONDS)
             leaving &= {group.spec.id for group in self._fleet.nodes.groups_of(name)}
 
+    async def add_adapter(self, adapter: AdapterConfig, base: str | None, may_replace: bool, token: str) -> None:
+        """Add or replace an adapter, and wait until the ready groups serve it. A new one that fails is withdrawn."""
+        name = adapter.name
+        if token not in self.catalogue.tokens:
+            base_name = base or await self._find_base(adapter)
+            change = await self._check(
+                lambda present: present.with_adapter(base_name, adapter, may_replace), again=[name]
+            )
+            self._adopt(change, token)
+        if name not in self.catalogue.adapters:
+            raise unavailable(name, "it was removed, or could not be loaded, while it was being added")
+        failure = await self._waiters.until_adapter_tried(self.catalogue.adapters[name].base, name)
+        if failure and not may_replace:
+            self._adopt(_Change(self.catalogue.without_adapter(name)))
+        await self._followers.until_adopted()
+        if failure:
+            raise adapters_rejected({name: failure.cause}) if failure.permanent else unavailable(name, failure.cause)
+
+    async def remove_adapter(self, name: str, token: str) -> None:
+        """Remove an adapter. Its running requests finish, and its memory is free once they have."""
+        if token not in self.catalogue.tokens:
+            self._adopt(_Change(self.catalogue.without_adapter(name)), token)
+        await self._followers.until_adopted()
+
     async def apply(self, config: ClusterConfig, ignore_room: bool) -> config_reports.Json:
         """Put `config` in place of the last file, and return what that has changed."""
         number = next(self._file_numbers)
-        catalogue, sources = await self._check(lambda present: present.applied(config), ignore_room, config.keys_path)
+        change = await self._check(lambda present: present.applied(config), ignore_room, config.keys_path)
         if number < self._file_in_force:
             raise ApiError(409, "superseded", "A later file took effect while this one was being checked.")
         self._file_in_force = number
-        report = config_reports.changes(self.catalogue, catalogue)
-        if catalogue != self.catalogue:
+        report = config_reports.changes(self.catalogue, change.catalogue)
+        if change.catalogue != self.catalogue:
             self._fleet.record(self._runtime.now(), "configured", None, f"applied: {report['summary']}")
-            self._adopt(catalogue, sources)
+            self._adopt(change)
         await self._followers.until_adopted()
         return report
 
+    async def _find_base(self, adapter: AdapterConfig) -> str:
+        if listed := self.catalogue.adapters.get(adapter.name):
+            return listed.base
+        for model in list(self._fleet.models.values()):
+            await self._waiters.until_described_or_failed(model)
+        return await self._adapters.find_base(adapter)
+
     async def _check(
-        self, change: Callable[[Catalogue], Catalogue], ignore_room: bool, keys_file: Path | None = None
-    ) -> tuple[Catalogue, dict[str, ModelSource]]:
-        """Return the changed catalogue with the sources of its new models, or raise the refusal.
+        self,
+        change: Callable[[Catalogue], Catalogue],
+        ignore_room: bool = False,
+        keys_file: Path | None = None,
+        again: Collection[str] = (),
+    ) -> _Change:
+        """Check a change, or raise the refusal. The adapters named in `again` are read even if their entries stay.
 
         Reading files takes seconds, in which other changes may come. So `change` is made anew after that.
         """
@@ -97,26 +145,55 @@ class CatalogueEditor:
         sources: dict[str, ModelSource] = {}
         if new_models or keys_file:
             sources = await self._runtime.check_files(new_models, keys_file, config.load_timeout)
+        checked = await self._adapters.check_files(config, sources, again)
         await self._waiters.until_known()
         catalogue = change(self.catalogue)
-        sources = {model.name: sources[model.name] for model in new_models if catalogue.models.get(model.name) == model}
-        if causes := forecast.obstacles(self._fleet, catalogue.config, sources, ignore_room):
+        fingerprints = {model.fingerprint for model in catalogue.config.models if model.name in sources}
+        sources = {model.name: sources[model.name] for model in new_models if model.fingerprint in fingerprints}
+        adapters = self._adapters.records_under(catalogue.config, checked)
+        if not ignore_room:
+            self._adapters.check_room(catalogue.config, adapters)
+        if causes := forecast.obstacles(self._fleet, catalogue.config, sources, adapters, ignore_room):
             raise rejected(causes)
-        return catalogue, sources
+        return _Change(catalogue, sources, adapters)
 
     def _needs_check(self, keys: ModelConfig) -> bool:
         """Say whether an entry has changed, other than in ways that leave its files known to be good."""
         model = self._fleet.models.get(keys.name)
         return model is None or not (model.config == keys or (model.fingerprint == keys.fingerprint and model.source))
 
-    def _adopt(
-        self, catalogue: Catalogue, sources: Mapping[str, ModelSource] | None = None, token: str | None = None
-    ) -> None:
+    def _adopt(self, change: _Change, token: str | None = None) -> None:
+        fleet = self._fleet
+        catalogue = change.catalogue
+        before = {
+            name: (model.name, record) for model in fleet.models.values() for name, record in model.adapters.items()
+        }
         self._followers.publish(catalogue.stamped(self._runtime.now(), token))
-        self._fleet.configure(catalogue.config)
-        self._fleet.added = catalogue.added
-        for name, source in (sources or {}).items():
-            model = self._fleet.models[name]
+        fleet.configure(catalogue.config)
+        fleet.added = catalogue.added
+        fleet.added_adapters = catalogue.added_adapters
+        for name, source in change.sources.items():
+            model = fleet.models[name]
             model.source = model.source or source
+        for name, records in change.adapters.items():
+            if records:
+                fleet.models[name].adapters = records
+                fleet.touch(fleet.models[name])
+        self._record_adapter_changes(before)
         self._nodes.configure()
         self._commit()
+
+    def _record_adapter_changes(self, before: Mapping[str, tuple[str, AdapterRecord]]) -> None:
+        """`before` has the base and the record of each adapter that there was."""
+        now = self._runtime.now()
+        listed = self.catalogue.adapters
+        for name, (base, _) in before.items():
+            if name not in listed or listed[name].base != base:
+                self._fleet.record(now, "adapter_removed", base, f"{name!r} takes no more requests")
+        for name, (base, entry) in listed.items():
+            former_base, former = before.get(name, (None, None))
+            key = self._fleet.models[base].adapters[name].key
+            if former is None or former_base != base:
+                self._fleet.record(now, "adapter_added", base, f"{name!r} from {entry.model}")
+            elif former.config != entry or key not in (None, former.key):
+                self._fleet.record(now, "adapter_replaced", base, f"{name!r} from {entry.model}")

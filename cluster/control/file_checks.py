@@ -1,18 +1,42 @@
-"""Checks the files of a configuration before a running server adopts it. No weights are downloaded."""
+"""Checks the files of a configuration before a running server adopts it. No model's weights are downloaded."""
 
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from cluster import hub
-from cluster.config import ConfigError, ModelConfig
+from cluster.adapter_state import CheckedAdapter
+from cluster.config import AdapterConfig, ConfigError, ModelConfig
 from cluster.errors import ApiError, HubUnavailable, cause_of, rejected
 from cluster.hub_client import unless_stalled
 from cluster.keys_file import read_keys
+from kvcache.dtype import DType
+from workers.model.description import ModelDescription
+from workers.model.lora import adapter_bytes
+from workers.model.sharding import shards
 
 
 def resolve(model: ModelConfig) -> hub.ModelSource:
     return hub.resolve(model.location, model.model_revision, model.tokenizer_location, model.task)
+
+
+def check_adapter(
+    adapter: AdapterConfig, model: ModelConfig, description: ModelDescription, seconds: float
+) -> CheckedAdapter:
+    """Check an adapter against its base model, or raise a `ModelError`. Unlike a model, it is downloaded for that."""
+    work = partial(hub.resolve_adapter, adapter.location, adapter.model_revision, description)
+    source = unless_stalled(adapter.location, seconds, work)
+    ranks = shards(model.tensor_parallel_size)
+    return CheckedAdapter(
+        location=adapter.location,
+        source=source,
+        key=source.key,
+        rank=max(update.rank for update in source.updates),
+        bytes={
+            dtype: max(adapter_bytes(source.updates, description, shard, dtype) for shard in ranks)
+            for dtype in (DType.BFLOAT16, DType.FLOAT16, DType.FLOAT32)
+        },
+    )
 
 
 def check(

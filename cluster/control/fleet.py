@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from cluster.config import ClusterConfig
+from cluster.control.backoff import STEADY_SECONDS, CrashStreak, LoadFailure, backoff_after
 from cluster.control.inventory import Inventory, outline
 from cluster.control.memory_planner import weight_bytes
-from cluster.control.model_record import STEADY_SECONDS, CrashStreak, LoadFailure, ModelRecord, backoff_after
+from cluster.control.model_record import ModelRecord
 from cluster.control.placement import Resident
 from cluster.hub import ModelSource
 from cluster.state import (
@@ -23,15 +24,13 @@ from cluster.state import (
     ModelState,
     NodeReport,
     NodeState,
-    Route,
-    Routes,
 )
 from workers.spec import DeviceKind
 
 logger = logging.getLogger("muntin")
 
 EVENTS_KEPT = 200
-_WARNINGS = ("backoff", "failed", "lost", "rolled_back", "silent", "warning")
+_WARNINGS = ("adapter_failed", "backoff", "failed", "lost", "rolled_back", "silent", "warning")
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,7 @@ class Fleet:
         self.config = config
         self.models = {model.name: model for model in stored}
         self.added: frozenset[str] = frozenset()  # the models that are in no file
+        self.added_adapters: frozenset[str] = frozenset()
         self.nodes = Inventory(self._node_changed)
         self.troubled: dict[str, NodeState] = {}  # the nodes that are not ready
         self.unheard = {node for model in self.models.values() for node in model.hosts}  # since the restart
@@ -85,7 +85,7 @@ class Fleet:
                 model = ModelRecord(keys, wanted=model.wanted, unloaded=model.unloaded, last_used=model.last_used)
             if model is not former.get(keys.name) or model.config != keys:
                 self.touch(model)
-            model.config = keys
+            model.configure(keys)
             if keys.pinned and not model.wanted:
                 self.want(model)
             self.models[keys.name] = model
@@ -122,10 +122,12 @@ class Fleet:
         During a rebuild that is the larger of the two sizes, so that a rollback always has its memory.
         """
         model = self._model_of(group)
+        adapter_bytes = group.adapters.bytes
         if model and model.rebuild and model.is_rebuilding:
-            return max(model.rebuild.former.bytes, model.rebuild.target.memory_plan.bytes)
+            target = model.rebuild.target.memory_plan
+            return max(model.rebuild.former.bytes_with(adapter_bytes), target.bytes_with(adapter_bytes), target.bytes)
         if model and model.rebuilt and group.state is not GroupState.DRAINING:
-            return model.rebuilt.memory_plan.bytes
+            return model.rebuilt.memory_plan.bytes_with(adapter_bytes)
         return group.bytes
 
     def host_bytes(self, node: NodeReport) -> int:
@@ -168,20 +170,6 @@ class Fleet:
     def last_used(self, model: ModelRecord, now: float) -> float | None:
         uses = [now if group.in_flight else group.last_used for group in self.groups(model)]
         return max(filter(None, [model.last_used, *uses]), default=None)
-
-    def routes(self, model: ModelRecord) -> Routes:
-        ready = self.groups(model, GroupState.READY)
-        routes = tuple(
-            Route(
-                group=group.spec.id, leader=group.leader, capacity=group.spec.memory_plan.geometry.max_running_requests
-            )
-            for group in ready
-        )
-        state = self.state(model)
-        cause = model.failure.cause if model.failure and state is ModelState.FAILED else f"it is {state}"
-        if state is ModelState.LOADING and model.crashes.count > 1:
-            cause = f"its groups have crashed {model.crashes.count} times in a row"
-        return Routes(ready=routes, cause=cause)
 
     def record(self, now: float, kind: str, model: str | None, message: str) -> None:
         """Add an event to the history that operators see, and log it."""
@@ -230,7 +218,7 @@ class Fleet:
     def forget_source(self, model: ModelRecord) -> None:
         """Have the model described again, unless it is running: whoever mends its files may change any of them."""
         if not self.groups(model):
-            model.source = None
+            model.forget_files()
             self.touch(model)
 
     def fail(self, model: ModelRecord, cause: str, now: float, permanent: bool = False) -> None:

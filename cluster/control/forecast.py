@@ -6,12 +6,18 @@ from dataclasses import replace
 
 from cluster.config import ClusterConfig, ModelConfig
 from cluster.control import planner
+from cluster.control.adapter_record import AdapterRecord
+from cluster.control.adapter_room import cache_may_shrink
+from cluster.control.backoff import LoadFailure
 from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger, Openings
-from cluster.control.model_record import LoadFailure, ModelRecord
+from cluster.control.model_record import ModelRecord
 from cluster.control.occupancy import Displace
 from cluster.hub import ModelSource
 from cluster.state import Group, GroupState
+
+AdapterRecords = Mapping[str, dict[str, AdapterRecord]]
+"""The adapters of each model, by its name."""
 
 
 def place_pins(fleet: Fleet) -> None:
@@ -24,20 +30,24 @@ def place_pins(fleet: Fleet) -> None:
                 model.failure = LoadFailure(cause, retry_at=0, streak=0)
             case planner.StartGroup(_, placement):
                 report = fleet.nodes[placement.node]
-                group = Group(action.spec(f"{report.node}-{len(report.groups)}"), GroupState.LOADING)
+                group = Group.starting(action.spec(f"{report.node}-{len(report.groups)}"))
                 fleet.nodes[report.node] = replace(report, groups=(*report.groups, group))
             case _:
                 raise AssertionError(f"only pins are wanted, and no other group runs, yet the plan is {action}")
 
 
 def obstacles(
-    present: Fleet, config: ClusterConfig, sources: Mapping[str, ModelSource], ignore_room: bool
+    present: Fleet,
+    config: ClusterConfig,
+    sources: Mapping[str, ModelSource],
+    adapters: AdapterRecords,
+    ignore_room: bool,
 ) -> dict[str, str]:
     """Name the models that would lack room under `config`, with the causes. `sources` describes those with new files.
 
     A model that lacks room already is not named. With `ignore_room`, only one that no device could hold alone is.
     """
-    fleet = _fleet_under(present, config, sources)
+    fleet = _fleet_under(present, config, sources, adapters)
     place_pins(fleet)
     changed = {name for name, model in fleet.models.items() if _config_in(present, name) != model.config}
     may_crowd_others = not ignore_room and any(fleet.models[name].config.pinned for name in changed)
@@ -76,24 +86,39 @@ def _with_remedy(fleet: Fleet, model: ModelRecord, ledger: Ledger) -> str:
     return ledger.obstacle()
 
 
-def _fleet_under(present: Fleet, config: ClusterConfig, sources: Mapping[str, ModelSource]) -> Fleet:
+def _fleet_under(
+    present: Fleet, config: ClusterConfig, sources: Mapping[str, ModelSource], adapters: AdapterRecords
+) -> Fleet:
     """Return the fleet that `config` would give, with only the groups that could not be evicted."""
     fleet = Fleet(config)
     fleet.gpu_nodes = present.gpu_nodes
     fleet.can_grow_gpus = present.can_grow_gpus
-    staying: set[str] = set()
+    staying: dict[str, Group] = {}  # by id
     for name, model in fleet.models.items():
         former: ModelRecord | None = present.models.get(name)
         model.source = sources.get(name)
+        model.adapters = adapters[name]
         if former and former.fingerprint == model.fingerprint:
             model.source = former.source or model.source
-            model.memo.planners = former.memo.planners if former.source else {}
             model.rebuilt = former.rebuilt
+            if model.rebuilt and cache_may_shrink(former):  # Its size would hardly change.
+                model.adapters = former.adapters
+            if former.source and model.planned_adapters == former.planned_adapters:
+                model.memo.planners = former.memo.planners
             if model.config.pinned:
-                groups = present.groups(former, GroupState.LOADING, GroupState.READY)
-                staying |= {group.spec.id for group in groups[: model.config.replicas]}
+                staying |= {group.spec.id: group for group in _pinned_groups(present, former, model)}
         if model.source is None:
             model.failure = LoadFailure("it is not described", retry_at=math.inf, streak=1)
     for node in present.nodes.values():
-        fleet.nodes[node.node] = replace(node, groups=tuple(group for group in node.groups if group.spec.id in staying))
+        groups = tuple(staying[group.spec.id] for group in node.groups if group.spec.id in staying)
+        fleet.nodes[node.node] = replace(node, groups=groups)
     return fleet
+
+
+def _pinned_groups(present: Fleet, former: ModelRecord, model: ModelRecord) -> list[Group]:
+    """Return the groups that a pinned model would keep. They grow by new adapters, unless the KV cache gives way."""
+    groups = present.groups(former, GroupState.LOADING, GroupState.READY)[: model.config.replicas]
+    if not groups or cache_may_shrink(former) or model.planned_adapters == former.planned_adapters:
+        return groups
+    load = Ledger(present, model).adapter_load()
+    return [replace(group, adapters=replace(group.adapters, reserved={}).given(load)) for group in groups]

@@ -9,7 +9,7 @@ from cluster.state import Group, NodeReport
 class Inventory(MutableMapping[str, NodeReport]):
     """Each node's report, by the node's id.
 
-    A node *changes* when its devices, its groups, their states or their sizes do. New usage figures are no change.
+    A node *changes* when its devices, its groups, their states, sizes or adapters do. New usage is no change.
     """
 
     def __init__(self, on_change: Callable[[NodeReport | None, NodeReport | None], None]) -> None:
@@ -74,7 +74,7 @@ class Inventory(MutableMapping[str, NodeReport]):
 
 def outline(group: Group) -> tuple[object, ...]:
     """Return all of a group that can change and that a decision depends on, apart from its usage."""
-    return group.spec.model, group.spec.id, group.state, group.geometry.pages
+    return group.spec.model, group.spec.id, group.state, group.geometry.pages, group.adapters
 
 
 def _layout(report: NodeReport) -> tuple[object, ...]:

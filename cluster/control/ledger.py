@@ -3,11 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from math import ceil, inf
+from functools import cached_property
+from math import inf
 
+from cluster.adapter_state import AdapterLoad
+from cluster.control.device_shares import default_share, planner_for, sort_of
 from cluster.control.fleet import Fleet
-from cluster.control.memory_planner import MemoryPlanner
 from cluster.control.model_record import ModelRecord
 from cluster.control.occupancy import Displace, rows_of
 from cluster.control.placement import Demand, Placement, Row, Slot, choose_block, pinned_bytes, rank_nodes
@@ -51,6 +52,8 @@ class Ledger:
         self._plans: dict[tuple[Device, int], MemoryPlan | ValueError] = {}
         self._needs: dict[tuple[str, int, int], int | None] = {}
         self._shares: dict[Device, int] = {}
+        if self._settled and (model.adapters or self._settled.adapter_bytes):
+            self._settled = replace(self._settled, adapter_bytes=self.adapter_load().bytes)
 
     def place(
         self, displace: Displace, barred: Collection[NodeDevice] = (), among: Iterable[NodeReport] | None = None
@@ -86,11 +89,27 @@ class Ledger:
         plans = (self._plan_on(device, pinned) for device, pinned in openings[key])
         return next((plan for plan in plans if isinstance(plan, MemoryPlan)), None)
 
-    def room(self) -> Room | None:
+    def adapter_load(self) -> AdapterLoad:
+        """Return the planned adapters of a model that has a replica or a rebuilt size, with what they take."""
+        assert self._settled
+        adapters = self._model.planned_adapters
+        device = self._replicas[0].spec.devices[0] if self._replicas else self.largest_device()
+        if not (adapters and device):
+            return AdapterLoad()
+        return planner_for(self._model, device).adapter_load(self._settled, adapters)
+
+    def has_room_for(self, group: Group, grown: Group) -> bool:
+        """Say whether one of the model's replicas could become `grown` now."""
+        devices = group.spec.devices
+        free = min(self._left_by_others(group, device) for device in devices)
+        ceiling = min(free, planner_for(self._model, devices[0]).allowance)
+        return self._fleet.bytes_of(grown) <= max(ceiling, self._fleet.bytes_of(group))
+
+    def room(self, ignore_draining: bool = False) -> Room | None:
         """Return the room on the fullest of the model's devices or, if it is not loaded, where it would be placed."""
         if self._replicas:
             rooms = [
-                (device, self._left_by_others(group, device))
+                (device, self._left_by_others(group, device, ignore_draining))
                 for group in self._replicas
                 for device in group.spec.devices
             ]
@@ -99,7 +118,7 @@ class Ledger:
         else:
             return None
         device, free = min(rooms, key=lambda room: min(room[1], room[0].memory * self._model.config.memory_ratio))
-        share = min(free, self._pinned_room(_memory_planner(self._model, device), device))
+        share = min(free, default_share(self._fleet, self._model, device))
         return Room(device=device, free=free, share=share)
 
     def obstacle(self) -> str:
@@ -163,9 +182,11 @@ class Ledger:
         slots = (row.slots[0] for row in rows if len(row.slots) >= self._model.config.tensor_parallel_size)
         return max(slots, key=lambda slot: slot.device.memory, default=None)
 
-    def _left_by_others(self, own: Group, device: Device) -> int:
+    def _left_by_others(self, own: Group, device: Device, ignore_draining: bool = False) -> int:
         node = self._fleet.nodes[own.spec.node]
-        others = (group for group in node.groups if group is not own and device in group.spec.devices)
+        others = [group for group in node.groups if group.spec.id != own.spec.id and device in group.spec.devices]
+        if ignore_draining:
+            others = [group for group in others if group.state is not GroupState.DRAINING]
         return device.memory - self._fleet.set_aside(node, device) - sum(map(self._fleet.bytes_of, others))
 
     def _holds_tiers(self, node: NodeReport) -> bool:
@@ -197,7 +218,7 @@ class Ledger:
         tp_size = self._model.config.tensor_parallel_size
         least: dict[Device, int] = {}
         for row in self._rows(Displace.ANY):
-            sort = _sort_of(row.slots[0].device)
+            sort = sort_of(row.slots[0].device)
             run = 0
             for slot in row.slots:
                 pins = [resident for resident in slot.residents if resident.pinned]
@@ -230,16 +251,16 @@ class Ledger:
         return min((self._forced_halvings(device, pinned) for device, pinned in fitting), default=inf)
 
     def _forced_halvings(self, device: Device, pinned: int) -> int:
-        return _memory_planner(self._model, device).forced_halvings(self._default_room(device, pinned))
+        return planner_for(self._model, device).forced_halvings(self._default_room(device, pinned))
 
     def _default_room(self, device: Device, pinned: int) -> int:
-        sort = _sort_of(device)
+        sort = sort_of(device)
         if sort not in self._shares:
-            self._shares[sort] = self._pinned_room(_memory_planner(self._model, sort), sort)
+            self._shares[sort] = default_share(self._fleet, self._model, sort)
         return min(device.memory - pinned, self._shares[sort])
 
     def _plan_on(self, device: Device, pinned: int) -> MemoryPlan | ValueError:
-        key = _sort_of(device), pinned
+        key = sort_of(device), pinned
         if key not in self._plans:
             self._plans[key] = self._try_plan(*key)
         return self._plans[key]
@@ -247,7 +268,7 @@ class Ledger:
     def _try_plan(self, device: Device, pinned: int) -> MemoryPlan | ValueError:
         """Plan the model on a device of which `pinned` bytes cannot be had, or return why it does not fit."""
         try:
-            planner = _memory_planner(self._model, device)
+            planner = planner_for(self._model, device)
             if not self._settled:
                 memory_plan = planner.plan(self._default_room(device, pinned))
                 if size := self._model.config.host_cache:  # raises if that is too small
@@ -256,57 +277,6 @@ class Ledger:
         except ValueError as error:
             return error
         if self._settled.bytes > min(planner.allowance, device.memory - pinned):
-            return ValueError(f"its geometry takes {self._settled.bytes:,} bytes of a device, more than any allows it")
+            subject = "with its adapters, its geometry" if self._settled.adapter_bytes else "its geometry"
+            return ValueError(f"{subject} takes {self._settled.bytes:,} bytes of a device, more than any allows it")
         return self._settled
-
-    def _pinned_room(self, planner: MemoryPlanner, device: Device) -> int:
-        """Return how much of a device a model's default KV cache may fill.
-
-        That is all of it, unless the model is pinned and others would then find every device pinned and full.
-        """
-        config = self._model.config
-        if not config.pinned or config.tensor_parallel_size > 1 or config.num_tokens:
-            return device.memory
-        rivals = [model for model in self._fleet.models.values() if self._fleet.kind_for(model) is self._kind]
-        pins = [model.config for model in rivals if model.config.pinned]
-        devices = sum(node.count_usable(self._kind) for node in self._fleet.nodes.values())
-        devices -= sum(pin.replicas * pin.tensor_parallel_size for pin in pins if pin.tensor_parallel_size > 1)
-        narrow_pins = sum(pin.replicas for pin in pins if pin.tensor_parallel_size == 1)
-        if narrow_pins < devices:
-            return device.memory
-        others = [
-            model for model in rivals if model.name != self._model.name and model.config.tensor_parallel_size == 1
-        ]
-        pinned = sorted(
-            _memory_planners([m for m in others if m.config.pinned], device), key=lambda other: -other.least_bytes
-        )
-        beside = pinned[: ceil(narrow_pins / max(devices, 1)) - 1]
-        return planner.fair_share(
-            beside, _memory_planners([model for model in others if not model.config.pinned], device)
-        )
-
-
-@cache
-def _sort_of(device: Device) -> Device:
-    """Return one value for all identical devices, so that they share their plans."""
-    return replace(device, index=0)
-
-
-def _memory_planner(model: ModelRecord, device: Device) -> MemoryPlanner:
-    assert model.source
-    planners = model.memo.planners
-    sort = _sort_of(device)
-    if sort not in planners:
-        planners[sort] = MemoryPlanner(model.config, model.source.description, sort)
-    return planners[sort]
-
-
-def _memory_planners(models: list[ModelRecord], device: Device) -> list[MemoryPlanner]:
-    """Return the planners of those models that are described and validly configured."""
-    planners = []
-    for model in models:
-        try:
-            planners += [_memory_planner(model, device)] if model.source else []
-        except ValueError:
-            continue
-    return planners

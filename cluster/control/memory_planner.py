@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
+from cluster.adapter_state import AdapterLoad, CheckedAdapter, GroupAdapters
 from cluster.config import ModelConfig
 from cluster.memory_plan import MemoryPlan
 from cluster.state import Device
@@ -53,7 +54,7 @@ def weight_bytes(config: ModelConfig, model: ModelDescription, dtype: DType) -> 
 class MemoryPlanner:
     """Plans one model on one sort of device. It raises a `ValueError` that names the key if that cannot work.
 
-    A rebuild passes the present plan's `graph_bytes`, which it cannot free.
+    A rebuild passes the present plan's `graph_bytes` and its replicas' `held_adapters`, which it cannot free.
     """
 
     def __init__(
@@ -63,10 +64,14 @@ class MemoryPlanner:
         device: Device,
         down_to_floor: bool = False,
         graph_bytes: int = 0,
+        adapters: Sequence[CheckedAdapter] = (),
+        held_adapters: Sequence[GroupAdapters] = (),
     ) -> None:
         if model.pooler:
             _refuse_kv_cache_keys(config, model)
         self._held_by_graphs = graph_bytes
+        self._adapters = adapters
+        self._held_adapters = held_adapters or [GroupAdapters()]
         self._config = config
         self._device = device
         defaults = default_limits(model, device.kind)
@@ -108,7 +113,7 @@ class MemoryPlanner:
     def least_bytes(self) -> int:
         """The smallest plan in which the model can run."""
         lowest = self._ladder[-1]
-        return self._weights + self._working(lowest) + sizing.least_bytes(self._sizing, self._cost, lowest)
+        return self._fixed(lowest) + sizing.least_bytes(self._sizing, self._cost, lowest)
 
     def plan(self, room: int) -> MemoryPlan:
         """Return the plan that fits in `room` bytes, and within `memory_ratio` of the device."""
@@ -116,6 +121,12 @@ class MemoryPlanner:
         if room not in self._plans:
             self._plans[room] = self._choose_plan(room)
         return self._plans[room]
+
+    def adapter_load(self, plan: MemoryPlan, adapters: Sequence[CheckedAdapter]) -> AdapterLoad:
+        """Return what these adapters take of a replica that has the type and the batch limits of `plan`."""
+        geometry = plan.geometry
+        limits = Defaults(geometry.max_running_requests, geometry.requested_prefill)
+        return self._adapter_load(adapters, plan.dtype, limits)
 
     def forced_halvings(self, room: int) -> int:
         """Count how often the defaulted batch limits must be halved for the model to fit in `room` bytes at all."""
@@ -140,7 +151,7 @@ class MemoryPlanner:
         """Take the highest batch limits that fit, and that leave most of the free memory to a defaulted KV cache."""
         *generous, lowest = self._ladder
         least_working = self._working(lowest)
-        affordable = max(SMALL_BATCH_BYTES, BATCH_SHARE * (room - self._weights - least_working))
+        affordable = max(SMALL_BATCH_BYTES, BATCH_SHARE * (room - self._fixed(lowest)))
         for limits in generous:
             if self._sizing.num_tokens or self._working(limits) - least_working <= affordable:
                 with suppress(SizingError):
@@ -148,11 +159,11 @@ class MemoryPlanner:
         return self._plan_with(lowest, room)
 
     def _plan_with(self, limits: Defaults, room: int) -> MemoryPlan:
-        working = self._working(limits)
-        if room <= (fixed := self._weights + working):
+        if room <= (fixed := self._fixed(limits)):
+            parts = "weights, adapters" if self._adapters else "weights"
             given = [key for key in ("max_prefill_length", "max_running_requests") if getattr(self._sizing, key)]
             raise SizingError(
-                f"its weights and working memory take {fixed:,} bytes of each device, where it may have "
+                f"its {parts} and working memory take {fixed:,} bytes of each device, where it may have "
                 f"{max(room, 0):,}; raise tensor_parallel_size or memory_ratio"
                 + (f", or lower {' or '.join(given)}" if given else "")
             )
@@ -165,9 +176,10 @@ class MemoryPlanner:
         return MemoryPlan(
             dtype=self._dtype,
             weight_bytes=self._weights,
-            working_bytes=working,
+            working_bytes=self._working(limits),
             geometry=geometry,
             graph_bytes=self._graphs(limits),
+            adapter_bytes=self._adapter_bytes(limits),
         )
 
     @cached_property
@@ -178,6 +190,25 @@ class MemoryPlanner:
             sound = [each for each in lower if each.max_prefill_length >= MIN_PREFILL_RATIO * each.max_running_requests]
             ladder.append(min(sound or lower[:1], key=self._working))
         return ladder
+
+    def _fixed(self, limits: Defaults) -> int:
+        """Count all but the KV cache."""
+        return self._weights + self._working(limits) + self._adapter_bytes(limits)
+
+    def _adapter_bytes(self, limits: Defaults) -> int:
+        load = self._adapter_load(self._adapters, self._dtype, limits)
+        return max(held.given(load).bytes for held in self._held_adapters)
+
+    def _adapter_load(self, adapters: Sequence[CheckedAdapter], dtype: DType, limits: Defaults) -> AdapterLoad:
+        if not adapters:
+            return AdapterLoad()
+        working = self._working_memory.adapter_bytes(
+            running=limits.max_running_requests,
+            prefill=limits.max_prefill_length,
+            rank=max(adapter.rank for adapter in adapters),
+        )
+        sizes = {adapter.key: adapter.bytes[dtype] for adapter in adapters}
+        return AdapterLoad(adapters=tuple(adapters), sizes=sizes, working_bytes=working)
 
     def _working(self, limits: Defaults) -> int:
         eager = self._working_memory.eager_bytes(running=limits.max_running_requests, prefill=limits.max_prefill_length)

@@ -1,61 +1,16 @@
 """What the controller knows and has decided about one model, including when it may next be loaded."""
 
-import math
 from dataclasses import dataclass, field
 
+from cluster.adapter_state import CheckedAdapter
 from cluster.config import ModelConfig
+from cluster.control.adapter_record import AdapterRecord
+from cluster.control.backoff import CrashStreak, LoadFailure
 from cluster.control.memory_planner import MemoryPlanner
 from cluster.control.rebuild.transaction import ModelSize, PortableSize, RebuildTransaction
 from cluster.hub import ModelSource
 from cluster.memory_plan import MemoryPlan
 from cluster.state import Device, ModelFacts
-
-FIRST_BACKOFF = 2.0
-LONGEST_BACKOFF = 60.0
-
-STEADY_SECONDS = 30.0
-"""A group that was ready for this long before it crashed is not part of a crash loop."""
-
-
-def backoff_after(failures: int) -> float:
-    """Return the seconds to wait after that many failures in a row."""
-    return min(FIRST_BACKOFF * 2.0 ** min(failures - 1, 10), LONGEST_BACKOFF) if failures else 0.0
-
-
-@dataclass(frozen=True)
-class LoadFailure:
-    """Why a model could not be loaded, and when that may be tried again."""
-
-    cause: str
-    retry_at: float
-    streak: int  # failures in a row; 0 where there was merely no room, which costs nothing to check again
-    permanent: bool = False  # it lasts until someone mends the files or the configuration
-
-    def retry_after(self, now: float) -> int | None:
-        """Return the seconds that a client should wait before it asks again, or None if that would be in vain."""
-        return None if self.permanent else max(2, math.ceil(self.retry_at - now))
-
-
-@dataclass(frozen=True)
-class CrashStreak:
-    """How often in a row a model's groups have crashed soon after they became ready."""
-
-    count: int = 0
-    last_at: float = 0.0
-    groups: frozenset[str] = frozenset()  # the other replicas at that time, whose crashes belong to the same round
-
-    @property
-    def restart_at(self) -> float:
-        """When the next group may start. A first crash is made good at once."""
-        return self.last_at + backoff_after(self.count - 1) if self.count > 1 else 0.0
-
-    def after_crash(self, group: str, lifetime: float, others: frozenset[str], now: float) -> "CrashStreak":
-        """Return the streak once `group` has crashed, having been ready for `lifetime` seconds."""
-        if lifetime >= STEADY_SECONDS:
-            return CrashStreak(count=1, last_at=now, groups=others)
-        if group in self.groups:
-            return self
-        return CrashStreak(count=self.count + 1, last_at=now, groups=others)
 
 
 @dataclass(frozen=True)
@@ -78,9 +33,10 @@ class Shortlist:
 
 @dataclass
 class ModelMemo:
-    """What has been worked out for a model and is slow to work out again. It lasts as long as the model's source."""
+    """What has been worked out for a model and is slow to work out again. It lasts while its first two fields hold."""
 
     source: ModelSource | None = None
+    adapters: tuple[CheckedAdapter, ...] = ()
     planners: dict[Device, MemoryPlanner] = field(default_factory=dict)
     formats: list[str | None] | None = None  # of its matrices, for the reports
     idle_plan: MemoryPlan | None = None  # what the overview shows while it is unloaded
@@ -96,6 +52,7 @@ class ModelRecord:
 
     config: ModelConfig
     source: ModelSource | None = None
+    adapters: dict[str, AdapterRecord] = field(default_factory=dict)  # by name
     wanted: bool = False  # it should have its replicas, where there is room without evicting
     unloaded: bool = False  # by an operator, and nobody has asked for it since
     why_unloaded: str | None = None  # why it is no longer wanted
@@ -123,7 +80,13 @@ class ModelRecord:
 
     @property
     def portable_size(self) -> PortableSize | None:
-        return self.rebuilt.portable if self.rebuilt else self.inherited_size
+        """The size that an operator's rebuild has set, if any."""
+        return self.rebuilt.portable if self.rebuilt and not self.rebuilt.is_automatic else self.inherited_size
+
+    @property
+    def planned_adapters(self) -> tuple[CheckedAdapter, ...]:
+        """The adapters that are in its memory plan."""
+        return tuple(adapter for record in self.adapters.values() if (adapter := record.planned))
 
     @property
     def facts(self) -> ModelFacts | None:
@@ -134,8 +97,9 @@ class ModelRecord:
 
     @property
     def memo(self) -> ModelMemo:
-        if self._memo.source is not self.source:
-            self._memo = ModelMemo(self.source)
+        adapters = self.planned_adapters if self.adapters else ()
+        if self._memo.source is not self.source or self._memo.adapters != adapters:
+            self._memo = ModelMemo(self.source, adapters)
         return self._memo
 
     @property
@@ -155,6 +119,21 @@ class ModelRecord:
         """When the back-off after failed loads and after crashes ends."""
         after_failure = self.failure.retry_at if self.failure and self.failure.streak else 0.0
         return max(after_failure, self.crashes.restart_at)
+
+    def configure(self, config: ModelConfig) -> None:
+        """Adopt keys with the same fingerprint. An adapter keeps its record unless its entry has changed."""
+        kept = {record.config: record for record in self.adapters.values()}
+        self.config = config
+        self.adapters = {entry.name: kept.get(entry) or AdapterRecord(entry) for entry in config.adapters}
+
+    def forget_files(self) -> None:
+        """Drop its source, and all that was checked against that."""
+        self.source = None
+        self.adapters = {entry.name: AdapterRecord(entry) for entry in self.config.adapters}
+
+    def awaits_adapters(self, now: float) -> bool:
+        """Say whether it is too early to size the model, since an adapter is being read for the first time."""
+        return any(now < record.awaited_until for record in self.adapters.values())
 
     def has_just_failed(self, now: float) -> bool:
         return self.failure is not None and self.failure.streak > 0 and now < self.failure.retry_at

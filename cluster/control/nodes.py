@@ -6,7 +6,9 @@ No caller waits for an order. Each node has its own queue, so a stuck agent hold
 import asyncio
 import logging
 from collections.abc import Callable, Collection
+from itertools import count
 
+from cluster.adapter_state import OrderNumber
 from cluster.config import ClusterConfig
 from cluster.control.agent_link import CHECK_SECONDS, GREETING_CHECKS, AgentLink
 from cluster.control.fleet import Fleet
@@ -43,6 +45,7 @@ class Nodes:
         self._fleet = fleet
         self._runtime = runtime
         self._epoch = epoch
+        self._serials = count(1)
         self._changed = changed
         self._started = started
         self._links: dict[str, AgentLink] = {}
@@ -121,6 +124,9 @@ class Nodes:
         link.send(order)
         self._enter(link)
 
+    def next_number(self) -> OrderNumber:
+        return OrderNumber(epoch=self._epoch, serial=next(self._serials))
+
     async def refresh(self, nodes: Collection[str], seconds: float) -> None:
         """Have these nodes report their usage of this moment. None is waited for beyond `seconds`, or twice."""
         now = self._runtime.now()
@@ -129,13 +135,13 @@ class Nodes:
         if calls := [call for link in links if (call := link.refresh(seconds))]:
             await asyncio.wait(calls, timeout=seconds)
 
-    def least_refreshed(self, count: int) -> list[str]:
+    def least_refreshed(self, most: int) -> list[str]:
         """List that many nodes in use: first those with a load under way, and then those refreshed longest ago."""
         fleet = self._fleet
         loading = {model.download.node for model in fleet.models.values() if model.download}
         loading |= {group.spec.node for group in fleet.all_groups() if group.state is GroupState.LOADING}
         in_use = [report.node for report in fleet.nodes.values() if report.groups or report.node in loading]
-        return sorted(in_use, key=lambda node: (node not in loading, self._refreshed_at.get(node, 0.0)))[:count]
+        return sorted(in_use, key=lambda node: (node not in loading, self._refreshed_at.get(node, 0.0)))[:most]
 
     async def fetch(self, node: str, source: ModelSource) -> ModelSource:
         """Have a node download a model. Its agent detects a stall, and the wait ends if the agent is fenced."""
@@ -190,7 +196,8 @@ class Nodes:
                 self._enter(link)
                 self._fleet.fail(model, cause_of(error), self._runtime.now())
         elif error:
-            self._fence(link.node, f"could not stop {order.spec.id}: {cause_of(error)}")
+            deed = "stop" if isinstance(order, StopOrder) else "change the adapters of"
+            self._fence(link.node, f"could not {deed} {order.spec.id}: {cause_of(error)}")
             return
         self._enter(link)
         self._changed()

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from cluster.adapter_state import AdapterLoad, OrderNumber
 from cluster.control.placement import Resident
 from cluster.state import Group, GroupSpec, GroupState, Leave, NodeReport
 
@@ -20,7 +21,14 @@ class StopOrder:
     leave: Leave
 
 
-NodeOrder = StartOrder | StopOrder
+@dataclass(frozen=True, eq=False)
+class AdapterOrder:
+    spec: GroupSpec
+    load: AdapterLoad
+    number: OrderNumber
+
+
+NodeOrder = StartOrder | StopOrder | AdapterOrder
 
 
 def as_ordered(report: NodeReport, orders: Sequence[NodeOrder]) -> NodeReport:
@@ -33,7 +41,10 @@ def as_ordered(report: NodeReport, orders: Sequence[NodeOrder]) -> NodeReport:
     groups = {group.spec.id: group for group in report.groups}
     for order in orders:
         if isinstance(order, StartOrder):
-            groups.setdefault(order.spec.id, Group(order.spec, GroupState.LOADING))
-        elif order.spec.id in groups:
-            groups[order.spec.id] = replace(groups[order.spec.id], state=GroupState.DRAINING)
+            groups.setdefault(order.spec.id, Group.starting(order.spec))
+        elif group := groups.get(order.spec.id):
+            if isinstance(order, StopOrder):
+                groups[order.spec.id] = replace(group, state=GroupState.DRAINING)
+            else:
+                groups[order.spec.id] = replace(group, adapters=group.adapters.given(order.load))
     return replace(report, groups=tuple(groups.values()))

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from cluster.control.device_shares import planner_for
 from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger, NodeDevice
 from cluster.control.model_record import ModelRecord, Shortlist
@@ -63,6 +64,7 @@ class StartGroup:
         model = self.model
         assert model.source
         description = model.source.description.limited_to(model.config.max_model_len)
+        devices = tuple(slot.device for slot in self.placement.slots)
         return GroupSpec(
             id=group,
             model=model.name,
@@ -70,11 +72,12 @@ class StartGroup:
             source=replace(model.source, description=description),
             memory_plan=self.memory_plan,
             node=self.placement.node,
-            devices=tuple(slot.device for slot in self.placement.slots),
+            devices=devices,
             revision=model.revision,
             after=self.after,
             displaced=tuple(victim.model for victim in self.placement.victims),
             host_cache=model.config.host_cache or 0,
+            adapters=planner_for(model, devices[0]).adapter_load(self.memory_plan, model.planned_adapters),
         )
 
 
@@ -137,6 +140,8 @@ def plan(fleet: Fleet, now: float, reserved: Reservations | None = None) -> Iter
             is_due = model.wanted or model.readers or not model.failure
             if is_due and not model.preparing and now >= model.retry_at:
                 yield Describe(model)
+        elif model.adapters and model.awaits_adapters(now):
+            all_described = False
         elif model.wanted and len(groups) < model.config.replicas and now >= model.retry_at:
             # A replica that is due during a rebuild waits, and then starts at the size that results.
             if not model.is_rebuilding and fleet.knows(model):

@@ -17,7 +17,8 @@ from ray.exceptions import ActorDiedError, ActorUnschedulableError, RayError, Ra
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster import hub
-from cluster.config import ModelConfig
+from cluster.adapter_state import CheckedAdapter
+from cluster.config import AdapterConfig, ModelConfig
 from cluster.control import file_checks
 from cluster.control.autoscaler_config import autoscaler_offers_gpus
 from cluster.control.runtime import ActorGone, Census, NoAnswer
@@ -28,6 +29,7 @@ from cluster.identity import NAMESPACE, ON_THE_HEAD, ActorNames
 from cluster.node.agent import NodeAgent
 from cluster.node.devices import DeviceSettings
 from cluster.state import AgentSettings
+from workers.model.description import ModelDescription
 from workers.server.actor import OFTEN_CALLED
 
 HEAD_SECONDS = 60.0
@@ -45,6 +47,7 @@ class RayRuntime:
         self._agent_class: Any = ray.remote(NodeAgent)
         # The hub has threads of its own, so that a stalled hub holds up no call to Ray.
         self._hub_threads = ThreadPoolExecutor(max_workers=8, thread_name_prefix="describe")
+        self._adapter_threads = ThreadPoolExecutor(max_workers=8, thread_name_prefix="adapters")
 
     def now(self) -> float:
         return time.time()
@@ -93,6 +96,12 @@ class RayRuntime:
         if isinstance(outcome, ApiError):
             raise outcome
         return outcome
+
+    async def check_adapter(
+        self, adapter: AdapterConfig, model: ModelConfig, description: ModelDescription, seconds: float
+    ) -> CheckedAdapter:
+        work = partial(file_checks.check_adapter, adapter, model, description, seconds)
+        return await asyncio.get_running_loop().run_in_executor(self._adapter_threads, work)
 
     def read(self, key: str) -> bytes | None:
         return ControllerRecord(key).read()

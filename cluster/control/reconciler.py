@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from cluster.control import planner, reports
+from cluster.control.adapter_keeper import AdapterKeeper
 from cluster.control.fleet import Fleet
 from cluster.control.model_record import Download, ModelRecord, Shortlist
 from cluster.control.nodes import NodeLost, Nodes
@@ -22,7 +23,7 @@ from cluster.control.planner import (
     StartGroup,
     StopGroup,
 )
-from cluster.control.rebuild.target import fall_back_to_configured_size, inherit_size
+from cluster.control.rebuild.target import fall_back_to_configured_size, forget_automatic_size, inherit_size
 from cluster.control.runtime import ClusterRuntime
 from cluster.errors import cause_of, is_permanent
 from cluster.signals import background
@@ -41,7 +42,10 @@ USAGE_SECONDS = 1.0
 
 
 class Reconciler:
-    def __init__(self, fleet: Fleet, nodes: Nodes, runtime: ClusterRuntime, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, fleet: Fleet, nodes: Nodes, runtime: ClusterRuntime, adapters: AdapterKeeper, changed: Callable[[], None]
+    ) -> None:
+        self._adapters = adapters
         self._fleet = fleet
         self._nodes = nodes
         self._runtime = runtime
@@ -59,6 +63,8 @@ class Reconciler:
         settled = self._nodes.settled
         for model in self._fleet.models.values() if settled else ():
             inherit_size(self._fleet, model, now)
+            forget_automatic_size(self._fleet, model)
+        adapters_due_at = self._adapters.reconcile(now)
         for action in planner.plan(self._fleet, now, reserved):
             if settled or isinstance(action, Describe):
                 self._carry_out(action, now)
@@ -68,7 +74,7 @@ class Reconciler:
         if settled:
             self._nodes.demand(self._unmet_demand())
         backoffs = (end - now for model in self._fleet.models.values() if (end := model.retry_at) > now)
-        return min([IDLE_SECONDS, *backoffs])
+        return min([IDLE_SECONDS, adapters_due_at - now, *backoffs])
 
     def _carry_out(self, action: Action, now: float) -> None:
         match action:
@@ -84,7 +90,7 @@ class Reconciler:
                 model.download = Download(node, devices)
                 self._downloads[model.name] = background(self._fetch(model, model.download))
             case Refuse(model, cause, permanent):
-                if fall_back_to_configured_size(self._fleet, model, cause, now):
+                if fall_back_to_configured_size(self._fleet, model, cause, now) or self._adapters.make_room(model):
                     self._changed()
                 else:
                     self._fleet.refuse(model, cause, now, permanent=permanent)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cluster.control import load_reports
+from cluster.control import load_reports, routing
 from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger, Openings
 from cluster.control.memory_planner import default_limits
@@ -92,7 +92,7 @@ def model_report(fleet: Fleet, model: ModelRecord, now: float) -> Json:
         "state": fleet.state(model),
         "error": model.failure.cause if model.failure else None,
         **load_reports.purpose(model),
-        "adapters": [],
+        "adapters": routing.adapter_reports(fleet, model),
         "progress": load_reports.progress(fleet, model),
         "pinned": model.config.pinned,
         "added": model.name in fleet.added,

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from cluster.config import ModelConfig
+from cluster.adapter_state import CheckedAdapter
+from cluster.config import AdapterConfig, ModelConfig
 from cluster.hub import ModelSource
 from cluster.node.devices import DeviceSettings
 from cluster.state import AgentSettings
+from workers.model.description import ModelDescription
 
 
 class ActorGone(Exception):
@@ -59,6 +61,11 @@ class ClusterRuntime(Protocol):
         self, models: Sequence[ModelConfig], keys_file: Path | None, seconds: float
     ) -> dict[str, ModelSource]:
         """Check new files, and return each model's source or raise an `ApiError`. A hub may stall for `seconds`."""
+
+    async def check_adapter(
+        self, adapter: AdapterConfig, model: ModelConfig, description: ModelDescription, seconds: float
+    ) -> CheckedAdapter:
+        """Read an adapter and check it against its base, and give up once nothing has arrived for `seconds`."""
 
     def read(self, key: str) -> bytes | None: ...
 

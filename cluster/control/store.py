@@ -8,8 +8,10 @@ import pickle
 from collections.abc import Callable
 from typing import TypeVar
 
+from cluster.adapter_state import CheckedAdapter
 from cluster.catalogue import Catalogue
-from cluster.config import DeployedConfig
+from cluster.config import AdapterConfig, DeployedConfig
+from cluster.control.adapter_record import AdapterRecord
 from cluster.control.fleet import Fleet
 from cluster.control.model_record import ModelRecord
 from cluster.control.runtime import ClusterRuntime
@@ -31,8 +33,8 @@ _EVENTS = "events"
 class Store:
     """Saves and loads the fleet. Each model has an entry of its own, which is written only when it has changed.
 
-    Beside the record lies each model's description, as a pickle that only this version of the code reads. With it a
-    restarted controller needs no hub, and keeps to the commit that the running groups have.
+    Beside the record lies each model's description and its checked adapters, as pickles that only this version of the
+    code reads. With them a restarted controller needs no hub, and keeps to the versions that the running groups have.
     """
 
     def __init__(self, runtime: ClusterRuntime, identity: ActorNames) -> None:
@@ -40,6 +42,7 @@ class Store:
         self._identity = identity
         self._catalogue: Catalogue | None = None  # as stored
         self._sources: dict[str, ModelSource | None] = {}  # as stored, for each model that has an entry
+        self._adapters: dict[str, dict[AdapterConfig, CheckedAdapter]] = {}  # as stored, by model
         self._events_recorded = -1
         self._unreadable: list[str] = []
 
@@ -98,9 +101,17 @@ class Store:
             fingerprint, source = pickle.loads(data)
             self._sources[name] = source
             model.source = source if fingerprint == model.fingerprint else None
+        if model and model.source and (data := self._runtime.read(self._adapters_key(name))):
+            self._adapters[name] = pickle.loads(data)
+            stored = self._adapters[name].items()
+            model.adapters = {entry.name: AdapterRecord(entry, checked=checked) for entry, checked in stored}
         return model
 
     def _save_model(self, model: ModelRecord) -> None:
+        checked = {record.config: record.checked for record in model.adapters.values() if record.checked}
+        if checked != self._adapters.get(model.name, {}):
+            self._runtime.write(self._adapters_key(model.name), pickle.dumps(checked) if checked else None)
+            self._adapters[model.name] = checked
         if model.source is not self._sources.get(model.name):
             data = pickle.dumps((model.fingerprint, model.source)) if model.source else None
             self._runtime.write(self._source_key(model.name), data)
@@ -110,7 +121,12 @@ class Store:
     def _erase_model(self, name: str) -> None:
         self._write(_model_key(name), None)
         self._runtime.write(self._source_key(name), None)
+        self._runtime.write(self._adapters_key(name), None)
+        self._adapters.pop(name, None)
         del self._sources[name]
+
+    def _adapters_key(self, name: str) -> str:
+        return f"{self._identity.controller}|adapters|{name}|"
 
     def _source_key(self, name: str) -> str:
         return f"{self._identity.controller}|source|{name}|"

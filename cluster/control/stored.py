@@ -11,8 +11,9 @@ from pydantic import BaseModel, TypeAdapter
 
 from cluster.catalogue import Catalogue
 from cluster.config import parse, parse_model
+from cluster.control.backoff import CrashStreak, LoadFailure
 from cluster.control.fleet import Event
-from cluster.control.model_record import CrashStreak, LoadFailure, ModelRecord
+from cluster.control.model_record import ModelRecord
 from cluster.control.rebuild.transaction import ModelSize, PortableSize, RebuildTransaction
 
 FORMAT: Final = "muntin-record-1"
@@ -38,6 +39,7 @@ class StoredCatalogue(StoredEntry):
     built_at: float
     changed_at: float
     tokens: list[str]
+    added_adapters: list[str] = []
 
     @classmethod
     def of(cls, catalogue: Catalogue, code: str) -> Self:
@@ -49,6 +51,7 @@ class StoredCatalogue(StoredEntry):
             built_at=catalogue.built_at,
             changed_at=catalogue.changed_at,
             tokens=list(catalogue.tokens),
+            added_adapters=sorted(catalogue.added_adapters),
         )
 
     def restore(self) -> Catalogue:
@@ -59,6 +62,7 @@ class StoredCatalogue(StoredEntry):
             built_at=self.built_at,
             changed_at=self.changed_at,
             tokens=tuple(self.tokens),
+            added_adapters=frozenset(self.added_adapters),
         )
 
 

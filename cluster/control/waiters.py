@@ -4,8 +4,9 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Callable
 
+from cluster.control.backoff import LoadFailure
 from cluster.control.fleet import Fleet
-from cluster.control.model_record import LoadFailure, ModelRecord
+from cluster.control.model_record import ModelRecord
 from cluster.control.nodes import Nodes
 from cluster.control.runtime import ClusterRuntime
 from cluster.errors import ApiError, being_reconfigured, unavailable
@@ -108,6 +109,18 @@ class Waiters:
         finally:
             model.waiting.remove(since)
             self._replan()  # Devices may have been promised to it.
+
+    async def until_adapter_tried(self, base: str, name: str) -> LoadFailure | None:
+        """Wait up to `load_timeout` until the base's ready groups have an adapter. Return its failure if none has."""
+        deadline = self._runtime.now() + self._fleet.config.load_timeout
+        while (model := self._fleet.models.get(base)) and (record := model.adapters.get(name)):
+            have_it = [record.key in group.adapters.ready for group in self._fleet.groups(model, GroupState.READY)]
+            if record.failure:
+                return None if any(have_it) else record.failure
+            if (all(have_it) and self._fleet.knows(model)) or self._runtime.now() > deadline:
+                break
+            await self.next_change(base, RECHECK_SECONDS)
+        return None
 
     @property
     def _settle_seconds(self) -> float:

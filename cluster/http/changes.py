@@ -2,12 +2,14 @@
 
 import secrets
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, PlainTextResponse
+from pydantic import Field
 
-from cluster.config import ConfigError, parse, parse_model
+from cluster.config import AdapterConfig, ConfigError, parse, parse_adapter, parse_model
 from cluster.controller_link import ControllerLink
 from cluster.errors import invalid
 from cluster.http import bodies
@@ -19,6 +21,32 @@ T = TypeVar("T")
 
 MAX_MESSAGE_CHARACTERS = 4000
 """A refusal quotes the wrong values, which may be as long as a body."""
+
+
+class NewAdapter(bodies.StrictObject):
+    """A LoRA adapter to add while its base model serves. Each description is also that field's error message."""
+
+    model: str = Field(description="a hub id or a folder, with a PEFT LoRA adapter")
+    name: str | None = Field(None, description="one line of text")
+    model_revision: str | None = Field(None, description="a branch, tag or commit, as text")
+    base_model: str | None = Field(None, description="the name of a model")
+    replace: bool = Field(False, description="true or false")
+
+
+class VllmAdapterName(bodies.StrictObject):
+    """An adapter to remove, in vLLM's words."""
+
+    lora_name: str = Field(description="one line of text")
+    lora_int_id: int | None = Field(None, description="a whole number, which is ignored")
+
+
+class VllmNewAdapter(bodies.StrictObject):
+    """An adapter to add, in vLLM's words."""
+
+    lora_name: str = Field(description="one line of text")
+    lora_path: str = Field(description="a hub id or a folder, with a PEFT LoRA adapter")
+    load_inplace: bool = Field(False, description="true or false")
+    base_model: str | None = Field(None, description="the name of a model")
 
 
 def routes(access: AccessPolicy, controller: ControllerLink) -> APIRouter:
@@ -38,6 +66,35 @@ def routes(access: AccessPolicy, controller: ControllerLink) -> APIRouter:
         await controller.call("remove_model", name, secrets.token_hex(8))
         return JSONResponse({"id": name, "object": "model", "deleted": True})
 
+    @router.post("/v1/adapters")
+    async def add_adapter(request: Request) -> Response:
+        access.check_control(request)
+        body = await bodies.read(request, NewAdapter)
+        adapter = _parse(parse_adapter, body.model_dump(include=set(AdapterConfig.model_fields)))
+        report = await controller.call("add_adapter", adapter, body.base_model, body.replace, secrets.token_hex(8))
+        return JSONResponse(report, status_code=201)
+
+    @router.delete("/v1/adapters/{name:path}")
+    async def remove_adapter(request: Request, name: str) -> Response:
+        access.check_control(request)
+        await controller.call("remove_adapter", name, secrets.token_hex(8))
+        return JSONResponse({"id": name, "object": "model", "deleted": True})
+
+    @router.post("/v1/load_lora_adapter")
+    async def load_lora_adapter(request: Request) -> Response:
+        access.check_control(request)
+        body = await bodies.read(request, VllmNewAdapter)
+        adapter = _parse(parse_adapter, {"name": body.lora_name, "model": body.lora_path})
+        await controller.call("add_adapter", adapter, body.base_model, body.load_inplace, secrets.token_hex(8))
+        return PlainTextResponse(f"Success: added adapter {adapter.name!r}.")
+
+    @router.post("/v1/unload_lora_adapter")
+    async def unload_lora_adapter(request: Request) -> Response:
+        access.check_control(request)
+        body = await bodies.read(request, VllmAdapterName)
+        await controller.call("remove_adapter", body.lora_name, secrets.token_hex(8))
+        return PlainTextResponse(f"Success: removed adapter {body.lora_name!r}.")
+
     @router.put("/v1/config")
     async def apply_config(request: Request) -> Response:
         access.check_control(request)
@@ -55,14 +112,15 @@ def routes(access: AccessPolicy, controller: ControllerLink) -> APIRouter:
 
 
 async def _read_keys(request: Request, parser: Callable[[Any], T]) -> T:
-    def interpret(values: Json) -> T:
-        try:
-            return parser(values)
-        except ConfigError as error:
-            raise invalid(None, str(error)[:MAX_MESSAGE_CHARACTERS]) from None
-
-    keys, _ = await bodies.read_with(request, bodies.OPERATOR, interpret)
+    keys, _ = await bodies.read_with(request, bodies.OPERATOR, partial(_parse, parser))
     return keys
+
+
+def _parse(parser: Callable[[Any], T], values: Json) -> T:
+    try:
+        return parser(values)
+    except ConfigError as error:
+        raise invalid(None, str(error)[:MAX_MESSAGE_CHARACTERS]) from None
 
 
 def _switch(request: Request, name: str) -> bool:

@@ -34,7 +34,7 @@ class ReplicaReport(LoadedReplica):
 
 
 class AdapterReport(TypedDict):
-    """One LoRA adapter. Its rank and its bytes on each device are null until its files have been read."""
+    """One LoRA adapter. Its rank is null until it is checked, and its bytes are while its base is unloaded."""
 
     name: str
     model: str
@@ -43,6 +43,10 @@ class AdapterReport(TypedDict):
     rank: int | None  # the highest of any layer
     bytes: int | None
     added: bool
+
+
+class AddedAdapter(AdapterReport):
+    base_model: str
 
 
 class ModelReport(TypedDict):
@@ -71,6 +75,13 @@ class ModelDeleted(TypedDict):
     deleted: bool
 
 
+class AdapterChanges(TypedDict):
+    added: list[str]
+    changed: list[str]
+    removed: list[str]
+    kept: list[str]
+
+
 class AppliedChanges(TypedDict):
     """The names of the models that a configuration has changed, and of the cluster keys."""
 
@@ -79,6 +90,7 @@ class AppliedChanges(TypedDict):
     removed: list[str]
     kept: list[str]  # they were added at run time, and the configuration does not name them
     keys: list[str]
+    adapters: AdapterChanges
     summary: str
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import ray
 from ray.exceptions import RayError
 
+from cluster.adapter_state import AdapterLoad, OrderNumber
 from cluster.errors import cause_of, is_permanent
 from cluster.hub import ModelSource
 from cluster.identity import NAMESPACE
@@ -125,8 +126,20 @@ class NodeAgent:
             self._groups[group].stop(leave)
         return self._reporter.report()
 
+    async def set_adapters(self, group: str, load: AdapterLoad, number: OrderNumber) -> NodeReport:
+        """Have a group hold these adapters and no others. Its reports tell of each that is ready, or has failed."""
+        if group in self._groups and number.epoch >= self._epoch:
+            self._groups[group].adapters.order(load, number)
+        return self._reporter.report()
+
     def _begin(self, spec: GroupSpec, victims: tuple[str, ...]) -> None:
-        group = RunningGroup(spec, timeouts=lambda: self._settings.timeouts, changed=self._changed, enrol=self._enrol)
+        group = RunningGroup(
+            spec,
+            timeouts=lambda: self._settings.timeouts,
+            changed=self._changed,
+            enrol=self._enrol,
+            fetch_adapter=lambda adapter: self._downloads.fetch_adapter(adapter, self._settings.timeouts.load),
+        )
         self._groups[spec.id] = group
         for victim in self._groups.keys() & victims:
             self._groups[victim].stop(Leave.DRAIN)

@@ -1,13 +1,16 @@
-"""Fetches models' files to a node, and follows how far each download has come."""
+"""Fetches the files of models and adapters to a node, and follows how far each download has come."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context
 from pathlib import Path
 
+from cluster.adapter_state import CheckedAdapter
 from cluster.hub import ModelSource
 from cluster.hub_client import unless_stalled
 from cluster.state import download_key
+from workers.model.lora import AdapterSpec
 from workers.status import ByteCount
 
 PROGRESS_SECONDS = 0.25
@@ -17,6 +20,8 @@ class Downloads:
     def __init__(self) -> None:
         self._under_way: dict[ModelSource, asyncio.Task[ModelSource]] = {}
         self._fetched: set[tuple[Path, Path | None]] = set()
+        # Adapters have threads of their own, so that many stalled ones hold up no model.
+        self._adapter_threads = ThreadPoolExecutor(max_workers=16, thread_name_prefix="adapters")
         self.progress: dict[str, ByteCount] = {}  # by `download_key`, of those that lack some bytes
 
     def has_fetched(self, source: ModelSource) -> bool:
@@ -29,6 +34,11 @@ class Downloads:
             task = self._under_way[source] = asyncio.create_task(self._fetch(source, stall_seconds), context=Context())
             task.add_done_callback(lambda _: self._under_way.pop(source))
         return await asyncio.shield(task)
+
+    async def fetch_adapter(self, adapter: CheckedAdapter, stall_seconds: float) -> AdapterSpec:
+        return await asyncio.get_running_loop().run_in_executor(
+            self._adapter_threads, unless_stalled, adapter.location, stall_seconds, adapter.source.fetch
+        )
 
     async def _fetch(self, source: ModelSource, stall_seconds: float) -> ModelSource:
         follower = asyncio.create_task(self._follow(source))

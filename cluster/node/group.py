@@ -4,7 +4,7 @@ import asyncio
 import math
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,11 +13,14 @@ import psutil
 import ray
 from ray.exceptions import RayError
 
+from cluster.node.adapters import AdapterFetcher, AdapterSupply
 from cluster.node.fence import EXIT_SECONDS, holds_memory
 from cluster.node.spares import Spares
 from cluster.node.watchdog import Watchdog
+from cluster.signals import background
 from cluster.state import Group, GroupSpec, GroupState, Leave, Timeouts
 from workers.distributed.channel import Rendezvous
+from workers.model.lora import AdapterSpec
 from workers.spec import EngineSpec
 from workers.status import ByteCount, RankStatus
 
@@ -36,10 +39,16 @@ class RunningGroup:
     """The worker actors of one replica. `view` is what the controller is told about them."""
 
     def __init__(
-        self, spec: GroupSpec, timeouts: Callable[[], Timeouts], changed: Callable[[], None], enrol: Callable[[], None]
+        self,
+        spec: GroupSpec,
+        timeouts: Callable[[], Timeouts],
+        changed: Callable[[], None],
+        enrol: Callable[[], None],
+        fetch_adapter: AdapterFetcher,
     ) -> None:
         """`enrol` is called once `processes` is complete, and before any of them loads."""
-        self.view = Group(replace(spec, source=None), GroupState.LOADING)
+        self.view = Group.starting(spec)
+        self.adapters = AdapterSupply(spec.adapters, fetch_adapter, changed=lambda view: self._update(adapters=view))
         self._timeouts = timeouts
         self._changed = changed
         self._enrol = enrol
@@ -70,6 +79,7 @@ class RunningGroup:
         failure = serving.exception() if serving.done() else None
         for task in tasks:
             task.cancel()
+        self.adapters.close()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._kill(grace=0 if failure or self._hurried.is_set() else GRACE_SECONDS)
         return failure
@@ -79,6 +89,14 @@ class RunningGroup:
         if self.view.leader:
             with suppress(GroupFailed):
                 await self._status(0)
+
+    async def set_adapters(self, adapters: Sequence[AdapterSpec]) -> dict[str, str]:
+        errors: dict[str, str] = await self._workers[0].set_adapters.remote(adapters)
+        return errors
+
+    async def held_adapters(self) -> Collection[str]:
+        status: RankStatus = await self._workers[0].status.remote()
+        return status.engine.adapters if status.engine else self.view.adapters.reserved
 
     async def _serve(self, prepare: Callable[[], Awaitable[EngineSpec]], spares: Spares) -> None:
         spec = await prepare()
@@ -93,6 +111,21 @@ class RunningGroup:
                         raise GroupFailed(f"rank 0 failed: {status.error}")
         except TimeoutError:
             raise GroupFailed(f"it did not load within load_timeout, {self._timeouts().load:g} s") from None
+        tasks = [background(self._supply_adapters()), background(self._become_ready(started))]
+        try:
+            await self._watch()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _supply_adapters(self) -> None:
+        while True:
+            with suppress(RayError):  # If a rank has died, `_watch` finds that out.
+                await self.adapters.follow(self)
+            await asyncio.sleep(CHECK_SECONDS)
+
+    async def _become_ready(self, started: float) -> None:
+        await self.adapters.until_tried()
         now = time.time()
         self._update(
             state=GroupState.READY,
@@ -102,7 +135,6 @@ class RunningGroup:
             loaded=None,
             load_seconds=time.monotonic() - started,
         )
-        await self._watch()
 
     async def _load(self, spec: EngineSpec) -> None:
         follower = asyncio.create_task(self._follow_load())

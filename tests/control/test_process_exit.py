@@ -46,7 +46,7 @@ def test_a_group_is_gone_only_once_every_thread_of_its_ranks_is(lingering):
     process, _ = lingering
     stage = Stage({"m": {}})
     stage.load("m")
-    group = RunningGroup(stage.groups("m")[0].spec, timeouts=None, changed=lambda: None, enrol=None)
+    group = RunningGroup(stage.groups("m")[0].spec, timeouts=None, changed=lambda: None, enrol=None, fetch_adapter=None)
     group.processes.append(process)
     assert group.has_processes
     group.stop(Leave.AT_ONCE)

@@ -56,7 +56,7 @@ class Stage:
                     for group in list(self.fleet.all_groups()):
                         if group.spec.id in {victim.group for victim in placement.victims}:
                             self.end(group)
-                    self._report(spec.node, lambda groups, spec=spec: (*groups, Group(spec, GroupState.LOADING)))
+                    self._report(spec.node, lambda groups, spec=spec: (*groups, Group.starting(spec)))
                     self.fleet.placed(spec, placement.victims, reports.explain(action), self.now)
                     started.append(model.name)
         return started

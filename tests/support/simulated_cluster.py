@@ -4,7 +4,9 @@ import asyncio
 import pickle
 import random
 from collections import Counter
+from dataclasses import dataclass
 
+from cluster.adapter_state import CheckedAdapter
 from cluster.config import DeployedConfig, parse
 from cluster.control.controller import Controller
 from cluster.control.runtime import ActorGone, Census, NoAnswer
@@ -19,6 +21,14 @@ from workers.spec import DeviceKind
 
 CONTROLLER = "controller"
 EPOCH = 1_800_000_000.0
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    key: str
+    bytes: int = 1 << 20
+    base: str | None = None  # the only model that it suits
+    fault: str | None = None  # that only an engine finds
 
 
 class SimulatedRuntime:
@@ -99,6 +109,18 @@ class SimulatedRuntime:
             raise rejected(faults)
         return {model.name: pickle.loads(pickle.dumps(self._world.source)) for model in models}
 
+    async def check_adapter(self, adapter, model, description, seconds):
+        world = self._world
+        world.calls["check_adapter"] += 1
+        await asyncio.sleep(world.stalls.get(adapter.location, world.adapter_seconds))
+        files = world.adapters.get(adapter.location)
+        if files is None:
+            raise ModelError(f"{adapter.location} holds no adapter")
+        if files.base not in (None, model.name):
+            raise ModelError("it was made for another model")
+        sizes = dict.fromkeys(DType, files.bytes)
+        return CheckedAdapter(location=adapter.location, source=None, key=files.key, rank=8, bytes=sizes)
+
     def read(self, key):
         return self._world.records.get(key)
 
@@ -130,6 +152,9 @@ class World:
         self.fetch_seconds = 0.01
         self.load_seconds = 1.0
         self.drain_seconds = 0.5
+        self.adapter_seconds = 0.05
+        self.adapters = {}  # the `AdapterFiles` at each location
+        self.stalls = {}  # how long the adapters at these locations take to read
         self.unloadable = set()  # the models whose loads fail
         self.settle_heap = lambda: None
         self.is_deployed = True
@@ -182,6 +207,11 @@ class World:
     def replica(self, node, group):
         machine = self.machines.get(node)
         return machine.agent.replicas.get(group) if machine and machine.agent else None
+
+    def fault_of(self, adapter):
+        """Return why an engine could not load a checked adapter now."""
+        files = self.adapters.get(adapter.location)
+        return files.fault if files and files.key == adapter.key else "its file has changed since it was checked"
 
     def crash_controller(self):
         self._runtime.crashed = True

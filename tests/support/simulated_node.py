@@ -3,9 +3,11 @@
 import asyncio
 from dataclasses import replace
 
+from cluster.node.adapters import AdapterSupply
 from cluster.node.reporter import Reporter
 from cluster.state import EndedGroup, Group, GroupState, Leave, NodeReport
 from kvcache.cache import PoolUsage
+from workers.model.description import ModelError
 from workers.rebuild import RebuildAnswer, RebuildPhase, RebuildStep
 from workers.status import EngineStatus
 
@@ -22,6 +24,7 @@ class Machine:
         self.latency = 0.001
         self.loss = 0.0  # the share of answers that are lost
         self.claims_fail = False
+        self.lacks = set()  # the adapters' locations that it cannot read
         self.start_seconds = AGENT_START_SECONDS
 
     def hold(self, replica):
@@ -37,12 +40,16 @@ class Machine:
 
 
 class Replica:
-    """A group, with its side of a rebuild."""
+    """A group, with its side of a rebuild, and the real `AdapterSupply`."""
 
     def __init__(self, agent, spec):
         self.agent = agent
-        self.spec = replace(spec, source=None)
-        self.view = Group(self.spec, GroupState.LOADING)
+        self.view = Group.starting(spec)
+        self.spec = self.view.spec
+        self.supply = AdapterSupply(spec.adapters, self._fetch_adapter, self._show_adapters)
+        self.adapters = {}  # those in its engine, by key
+        self.adapters_in_use = set()
+        self._kept_adapters = set()
         self.geometry = self._former = spec.memory_plan.geometry
         self.revision = spec.revision
         self.leaving = asyncio.Event()
@@ -51,7 +58,35 @@ class Replica:
 
     @property
     def bytes(self):
-        return replace(self.spec.memory_plan, geometry=self.geometry).bytes
+        matrices = sum(adapter.bytes[self.spec.memory_plan.dtype] for adapter in self.adapters.values())
+        plan = replace(self.spec.memory_plan, geometry=self.geometry)
+        return plan.bytes_with(matrices + self.view.adapters.working_bytes)
+
+    async def set_adapters(self, adapters):
+        world = self.agent.world
+        await asyncio.sleep(world.adapter_seconds)
+        self._kept_adapters = {adapter.key for adapter in adapters}
+        held = await self.held_adapters()
+        errors = {each.key: error for each in adapters if each.key not in held and (error := world.fault_of(each))}
+        self.adapters |= {adapter.key: adapter for adapter in adapters if adapter.key not in errors}
+        self.agent.machine.hold(self)
+        return errors
+
+    async def held_adapters(self):
+        staying = self._kept_adapters | self.adapters_in_use
+        self.adapters = {key: adapter for key, adapter in self.adapters.items() if key in staying}
+        return set(self.adapters)
+
+    async def _fetch_adapter(self, adapter):
+        world = self.agent.world
+        await asyncio.sleep(world.stalls.get(adapter.location, world.adapter_seconds))
+        if adapter.location in self.agent.machine.lacks:
+            raise ModelError(f"{adapter.location} is not on this node")
+        return adapter
+
+    def _show_adapters(self, view):
+        self.view = replace(self.view, adapters=view)
+        self.agent.changed()
 
     def use(self, in_flight):
         self.show(in_flight=in_flight, last_used=self.agent.world.now())
@@ -157,6 +192,14 @@ class SimulatedAgent:
             self._reporter.changed()
         return self._reporter.report()
 
+    async def set_adapters(self, group, load, number):
+        if group in self.replicas and number.epoch >= self._epoch:
+            self.replicas[group].supply.order(load, number)
+        return self._reporter.report()
+
+    def changed(self):
+        self._reporter.changed()
+
     async def _boot(self):
         await asyncio.sleep(self.machine.start_seconds)
         self.machine.holders.clear()
@@ -173,6 +216,7 @@ class SimulatedAgent:
         loading = asyncio.create_task(self._load(replica))
         await replica.leaving.wait()
         loading.cancel()
+        replica.supply.close()
         await asyncio.sleep(0 if replica.failure else self.world.drain_seconds)
         await self.running.wait()
         del self.replicas[replica.spec.id]
@@ -187,7 +231,12 @@ class SimulatedAgent:
         await self.running.wait()
         if replica.spec.model in self.world.unloadable:
             replica.crash("out of memory")
-        elif not replica.leaving.is_set():
+            return
+        await asyncio.gather(replica.supply.follow(replica), self._become_ready(replica))
+
+    async def _become_ready(self, replica):
+        await replica.supply.until_tried()
+        if not replica.leaving.is_set():
             now = self.world.now()
             leader = self.machine.name, replica.spec.id
             replica.show(state=GroupState.READY, leader=leader, loaded_at=now, last_used=now, pids=(1,))

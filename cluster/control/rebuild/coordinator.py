@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 
 from cluster.control import reports
+from cluster.control.backoff import CrashStreak
 from cluster.control.fleet import Fleet
-from cluster.control.model_record import CrashStreak, ModelRecord
+from cluster.control.model_record import ModelRecord
 from cluster.control.nodes import Nodes
 from cluster.control.orders import StopOrder
 from cluster.control.rebuild.target import NoPlace, plan_rebuild
@@ -65,6 +68,15 @@ class RebuildCoordinator:
         if not _began(model, request) and (answer := self._begin(model, request)):
             return reports.cache_report(self._fleet, model) | answer
         return await self._outcome(model)
+
+    def shrink(self, model: ModelRecord) -> str | None:
+        """Begin a rebuild that sets no key, so that a default KV cache makes way for adapters. Return any refusal."""
+        request = RebuildRequest(model=model.name, token=secrets.token_hex(8), timeout=self._fleet.config.load_timeout)
+        if answer := self._begin(model, request):
+            return str(answer["error"])
+        assert model.rebuild
+        model.rebuild.target = replace(model.rebuild.target, is_automatic=model.portable_size is None)
+        return None
 
     async def cancel(self, model: ModelRecord) -> reports.Json | None:
         """Roll back the rebuild that is under way and return its outcome, or return None if there is none."""
@@ -218,4 +230,5 @@ def apply_verdict(fleet: Fleet, model: ModelRecord, now: float) -> None:
     if transaction.verdict.error:
         fleet.record(now, "rolled_back", model.name, f"not to {sizes}: {transaction.verdict.error}")
     else:
-        fleet.record(now, "rebuilt", model.name, f"revision {model.revision}: {sizes}")
+        why = ", to make room for adapters" if transaction.target.is_automatic else ""
+        fleet.record(now, "rebuilt", model.name, f"revision {model.revision}: {sizes}{why}")

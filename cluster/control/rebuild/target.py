@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
+from cluster.config import ModelConfig
 from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger
 from cluster.control.memory_planner import DEFAULTS, MemoryPlanner
 from cluster.control.model_record import ModelRecord
 from cluster.control.occupancy import Displace
 from cluster.control.rebuild.transaction import ModelSize, PortableSize
+from cluster.memory_plan import MemoryPlan
 from cluster.rebuild_request import RebuildRequest
-from cluster.state import GroupState
+from cluster.state import Device, GroupState
 from kvcache.geometry import CapacitySource
 from kvcache.sizing import SizingError
 
@@ -39,25 +41,54 @@ def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> t
     changes = _changes(request, present)
     keys = present.keys.model_copy(update=changes)
     live_ratio = request.swa_full_tokens_ratio is not None or (present.live_ratio and "swa_num_tokens" not in changes)
-    # Limits that were defaulted stay as they are: lowering one to make room would change more than was asked.
-    limits = {
-        "max_running_requests": present.memory_plan.geometry.max_running_requests,
-        "max_prefill_length": keys.max_prefill_length or present.memory_plan.geometry.requested_prefill,
-        "dtype": present.memory_plan.dtype,
-    }
-    down_to_floor = live_ratio or keys.swa_num_tokens is not None
+    replicas = fleet.groups(model, GroupState.LOADING, GroupState.READY)
     planner = MemoryPlanner(
-        config=keys.model_copy(update=limits),
+        config=_with_fixed_limits(keys, present.memory_plan),
         model=model.source.description,
         device=room.device,
-        down_to_floor=down_to_floor,
+        down_to_floor=live_ratio or keys.swa_num_tokens is not None,
         graph_bytes=present.memory_plan.graph_bytes,
+        adapters=model.planned_adapters,
+        held_adapters=[group.adapters for group in replicas],
     )
     # An explicit `num_tokens` may use all free memory, while a default gets only its share.
     memory_plan = planner.plan(room.free if keys.num_tokens is not None else room.share)
     may_grow = present.memory_plan.geometry.prefill_may_grow and keys.max_prefill_length is None
     memory_plan = replace(memory_plan, geometry=replace(memory_plan.geometry, prefill_may_grow=may_grow))
     return present, ModelSize(keys=keys, memory_plan=memory_plan, live_ratio=live_ratio)
+
+
+def least_rebuilt_bytes(model: ModelRecord, present: MemoryPlan, device: Device) -> int:
+    """Return the least, without its adapters, that a rebuild which sets no key could bring the model down to."""
+    assert model.source
+    size = model.rebuilt or ModelSize(keys=model.config, memory_plan=present)
+    planner = MemoryPlanner(
+        config=_with_fixed_limits(size.keys, present),
+        model=model.source.description,
+        device=device,
+        down_to_floor=size.live_ratio or size.keys.swa_num_tokens is not None,
+        graph_bytes=present.graph_bytes,
+    )
+    return planner.least_bytes
+
+
+def _with_fixed_limits(keys: ModelConfig, present: MemoryPlan) -> ModelConfig:
+    """Keep the limits that were defaulted as they are: lowering one to make room would change more than was asked."""
+    limits = {
+        "max_running_requests": present.geometry.max_running_requests,
+        "max_prefill_length": keys.max_prefill_length or present.geometry.requested_prefill,
+        "dtype": present.dtype,
+    }
+    return keys.model_copy(update=limits)
+
+
+def forget_automatic_size(fleet: Fleet, model: ModelRecord) -> None:
+    """Have a model sized afresh at its next load, if only its adapters had caused its rebuilds."""
+    if model.rebuilt and model.rebuilt.is_automatic and fleet.knows(model):
+        if not model.is_rebuilding and not fleet.groups(model):
+            model.rebuilt = None
+            fleet.resized()
+            fleet.touch(model)
 
 
 def inherit_size(fleet: Fleet, model: ModelRecord, now: float) -> None:

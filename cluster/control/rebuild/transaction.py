@@ -45,6 +45,7 @@ class ModelSize:
     keys: ModelConfig
     memory_plan: MemoryPlan
     live_ratio: bool = False  # the ratio was given to a rebuild, so it is not raised to the minimum
+    is_automatic: bool = False  # it only made room for adapters, and lasts no longer than the model's replicas
 
     @property
     def portable(self) -> PortableSize:
