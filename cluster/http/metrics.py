@@ -227,6 +227,7 @@ def _model_readings(model: Json) -> Iterator[_Reading]:
         yield _Reading("model_progress_total_bytes", [name, progress["phase"]], progress["total_bytes"])
     if cache["weight_formats"]:
         yield _Reading("model_weight_bytes", [name, ",".join(cache["weight_formats"])], cache["weight_bytes"])
+    if cache["weight_formats"] and cache["kv_cache_dtype"]:  # A pooling model has no KV cache.
         yield _Reading("cache_bytes", [name, cache["kv_cache_dtype"]], cache["geometry"]["bytes"])
     if cache["geometry"]:
         yield _Reading("prefill_limit_tokens", [name, "requested"], cache["requested_prefill_tokens"])
@@ -242,10 +243,10 @@ def _replica_readings(model: str, replica: Json, geometry: Json) -> Iterator[_Re
     yield _Reading("requests_running", labels, replica["running"])
     yield _Reading("requests_waiting", labels, replica["waiting"])
     yield _Reading("replica_load_seconds", [*labels, replica["weight_cache"]], replica["load_seconds"])
-    pools = ("full", "swa") if geometry["num_swa_pages"] else ("full",)
-    for pool in pools:
-        for state, pages in replica[pool].items():
-            yield _Reading("cache_pages", [*labels, pool, state], pages)
+    for pool, size in ("full", geometry["num_pages"]), ("swa", geometry["num_swa_pages"]):
+        if size:
+            for state, pages in replica[pool].items():
+                yield _Reading("cache_pages", [*labels, pool, state], pages)
 
 
 def _host_cache_readings(model: str, host_cache: Json) -> Iterator[_Reading]:

@@ -108,6 +108,8 @@ class ServedPoolingModel(TokenizingModel):
         has_frame = not query.add_special_tokens and all(map(frame.surrounds, inputs))
         if query.may_be_tiktoken and query.add_special_tokens is None and not has_frame:
             self._refuse_mixed_ids(inputs)
+            if sum(map(len, inputs)) > limits.POOLING_TOKENS:
+                raise _too_many_tokens("input")
             return self._prepare_texts(query, tiktoken_ids.decode(inputs))
         if query.prompt_name or (query.input_type and self._prompt(None, query.input_type)):
             field = "prompt_name" if query.prompt_name else "input_type"
@@ -140,8 +142,9 @@ class ServedPoolingModel(TokenizingModel):
         (question,) = self._texts.encode([query.query], enough=room, prompt=self._prompt(None, None), count=True)
         if not may_cut and (len(question.ids) > room or not question.is_whole):
             raise self._too_long("query", "the query", len(question.ids) + len(frame), question.is_whole)
-        # A document is read until it is known to be the longer of the two, which decides how they are cut.
-        documents = self._texts.encode(query.inputs, enough=max(room, len(question.ids)), count=not may_cut)
+        # A document is read until it is known to be the longer of the two, which decides who keeps an odd token.
+        enough = max(room, min(len(question.ids), 4 * room))
+        documents = self._texts.encode(query.inputs, enough=enough, count=not may_cut)
         for index, (ids, is_whole) in enumerate(documents):
             if not may_cut and (len(question.ids) + len(ids) > room or not is_whole):
                 length = len(question.ids) + len(ids) + len(frame)
@@ -165,11 +168,7 @@ class ServedPoolingModel(TokenizingModel):
                 self._check_ids(f"{field}.{index}", ids)
             total += length
             if total > limits.POOLING_TOKENS:
-                counting = ", counting the query once for each document" if field == "documents" else ""
-                message = (
-                    f"The request is over the limit of {limits.POOLING_TOKENS} tokens{counting}; send it in parts."
-                )
-                raise invalid(field, message, "request_too_large")
+                raise _too_many_tokens(field)
             kept.append(texts)
             lengths.append(length)
         has_token_types = self._has_token_types and frame is self._frame
@@ -214,6 +213,12 @@ class ServedPoolingModel(TokenizingModel):
             "Shorten it, or set truncate_prompt_tokens to -1."
         )
         return invalid(field, message, "context_length_exceeded")
+
+
+def _too_many_tokens(field: str) -> ApiError:
+    counting = ", counting the query once for each document" if field == "documents" else ""
+    message = f"The request is over the limit of {limits.POOLING_TOKENS} tokens{counting}; send it in parts."
+    return invalid(field, message, "request_too_large")
 
 
 def _no_tokens(field: str, index: int) -> ApiError:

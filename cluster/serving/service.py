@@ -148,7 +148,8 @@ class ModelService:
             with self._place_in_queue(sender, count=places, had_a_place=had_a_place):
                 yield
         except ApiError as error:
-            if error.code == "model_unavailable":
+            is_the_adapters = adapter and self.replicas.has_groups
+            if error.code == "model_unavailable" and not is_the_adapters:
                 self._may_be_outdated = True  # A failed model's files may be replaced.
             raise
 

@@ -53,7 +53,7 @@ IN_AN_EMBEDDING: HarmlessValues = _IN_POOLING | {
 }
 
 IN_A_RERANKING: HarmlessValues = _IN_POOLING | {
-    **unless_empty("raw_scores max_tokens_per_query prompt_name"),
+    **unless_empty("top_k raw_scores max_tokens_per_query prompt_name"),
     "rank_fields": ([], ["text"]),
     "add_special_tokens": (True,),
 }
