@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from cluster.cli import views
 from cluster.cli.exits import CommandError, ExitCode, printable
 from cluster.cli.server import Json, ServerClient
+from cluster.cli.tasks import POOLING_TASKS
 
 CHAT_PATH = "/v1/chat/completions"
 FAREWELL = "/bye"
@@ -13,7 +14,7 @@ FAREWELL = "/bye"
 
 def converse(server: ServerClient, model: str | None, message: str | None, options: Json, as_json: bool) -> None:
     """Send `message`, or without one each line of standard input, and print the replies."""
-    model = model or _first_model(server)
+    model = _choose_model(server, asked_for=model)
     lines = _read_lines() if message is None else [message]
     messages: list[Json] = []
     for line in lines:
@@ -23,10 +24,17 @@ def converse(server: ServerClient, model: str | None, message: str | None, optio
         messages.append({"role": "assistant", "content": answer})
 
 
-def _first_model(server: ServerClient) -> str:
-    if not (cards := server.call("/v1/models")["data"]):
+def _choose_model(server: ServerClient, asked_for: str | None) -> str:
+    """Return the model that was asked for, or else the first that generates. Refuse one that is known not to."""
+    tasks = {card["id"]: card.get("task") for card in server.call("/v1/models")["data"]}
+    generators = [name for name, task in tasks.items() if task not in POOLING_TASKS]
+    if not (model := asked_for or next(iter(generators or tasks), None)):
         raise CommandError(ExitCode.WRONG_INPUT, "This API key may use none of the server's models.")
-    return str(cards[0]["id"])
+    if pooling := POOLING_TASKS.get(tasks.get(model) or ""):
+        others = f"These can chat: {', '.join(generators)}" if generators else "No model here can chat."
+        reason = f"{model} is {pooling.noun}, which writes no text. Call it with POST {pooling.route}."
+        raise CommandError(ExitCode.WRONG_INPUT, f"{reason}\n{others}")
+    return model
 
 
 def _print_json_reply(server: ServerClient, body: Json) -> str:

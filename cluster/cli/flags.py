@@ -58,6 +58,8 @@ def parse(words: list[str]) -> CommandLine:
             is_target_ahead = not line.target and not has_model_flag
             if flag == "--api-key":
                 line.api_keys += _take_api_keys(rest, is_target_ahead) if value is None else [value]
+            elif flag == "--lora-modules":
+                _set(line, flag, "adapters", _take_adapters(rest, is_target_ahead) if value is None else [value])
             elif key := KEY_OF_FLAG.get(flag):
                 _set(line, flag, key, _take_value(rest, flag, key, is_target_ahead) if value is None else value)
             elif flag not in vllm_flags.ALWAYS_ON:
@@ -96,6 +98,16 @@ def _take_api_keys(rest: deque[str], is_target_ahead: bool) -> list[str]:
     return keys
 
 
+def _take_adapters(rest: deque[str], is_target_ahead: bool) -> list[str]:
+    """Take all words up to the next flag, as vLLM does. Before the target, take only those of the forms it knows."""
+    adapters: list[str] = []
+    while _is_value_next(rest) and (not is_target_ahead or "=" in rest[0] or rest[0].startswith("{")):
+        adapters.append(rest.popleft())
+    if not adapters:
+        raise ConfigError("--lora-modules needs an adapter, as name=path")
+    return adapters
+
+
 def _take_value(rest: deque[str], flag: str, key: str, is_target_ahead: bool) -> str | bool:
     """Take the next word as the key's value, unless it is the target after a switch, as in `--pinned MODEL`."""
     if key in _SWITCHES and not (_is_value_next(rest) and (not is_target_ahead or _accepts(key, rest[0]))):
@@ -113,7 +125,7 @@ def _accepts(key: str, value: Any) -> bool:
     return False
 
 
-def _set(line: CommandLine, flag: str, key: str, value: str | bool) -> None:
+def _set(line: CommandLine, flag: str, key: str, value: str | bool | list[str]) -> None:
     if earlier := line.spellings.get(key):
         raise ConfigError(f"{flag} is given twice" if earlier == flag else f"{earlier} and {flag} both set {key}")
     line.keys[key] = value
@@ -133,6 +145,8 @@ def _explain_stray(word: str, last_flag: str) -> str:
         return _explain_unknown(_flag_in(word))
     if last_flag == "--served-model-name":
         return f"{word!r} is one word too many: a model has only one name"
+    if last_flag == "--adapters":
+        return f"{word!r} is one word too many: separate adapters with commas, as in --adapters a=path,b=path"
     if last_flag == "--api-key":  # The word may be a key, so it is not shown.
         return f"a word after {last_flag} follows no flag; give each key an --api-key of its own"
     return f"{word!r} follows no flag; to serve several models, list them in a file"

@@ -35,11 +35,19 @@ KEYS = {
     ),
     "kv_cache_dtype": KeyHelp("DTYPE", "The KV cache's type. auto is the model's, and fp8 fits more tokens"),
     "max_model_len": KeyHelp(
-        "TOKENS", "The most tokens in a prompt and its reply together", default="the model's context length"
+        "TOKENS",
+        "The most tokens in a prompt and its reply together, or in one input of an embedder or a reranker",
+        default="the model's context length",
     ),
-    "max_running_requests": KeyHelp("N", "The most requests in one batch", default="32 on a CPU, 256 on a GPU"),
+    "max_running_requests": KeyHelp(
+        "N",
+        "The most requests in one batch",
+        default="32 on a CPU, 256 on a GPU; for an embedder or a reranker, 256 and 1024 inputs",
+    ),
     "max_prefill_length": KeyHelp(
-        "TOKENS", "The most prompt tokens in one step of chunked prefill", default="128 or more on a CPU, 8192 on a GPU"
+        "TOKENS",
+        "The most prompt tokens in one step of chunked prefill",
+        default="128 or more on a CPU, 8192 on a GPU; for an embedder or a reranker, 1024 and 16384",
     ),
     "page_size": KeyHelp("N", "The tokens in one page of the KV cache", default="16, or what the model needs"),
     "memory_ratio": KeyHelp("RATIO", "The largest share of a device's memory that the model may take"),

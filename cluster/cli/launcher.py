@@ -1,8 +1,6 @@
 """`muntin serve`: runs a Serve config on a Ray cluster of its own, which ends when this process does."""
 
-import json
 import os
-import shlex
 import socket
 import sys
 import tempfile
@@ -18,9 +16,11 @@ import psutil
 from cluster import local_ray
 from cluster.cli import local_serve, server_keys
 from cluster.cli.colours import without_colour
+from cluster.cli.example_request import example_request
 from cluster.cli.exits import CommandError, ExitCode
 from cluster.cli.process_signals import Signals
 from cluster.cli.pulling import pull
+from cluster.cli.views import Json
 from cluster.config import ConfigError
 from cluster.keys_file import read_keys
 from cluster.serve_file import ServeFile
@@ -41,11 +41,11 @@ def launch(file: ServeFile, read_again: Callable[[], ServeFile] | None = None, a
     with suppress(KeyboardInterrupt), tempfile.TemporaryDirectory(prefix="muntin-") as home:
         chat_models = _download_first(file, is_from_flags=read_again is None)
         key_option = server_keys.curl_option(api_key, Path(home), has_keys_file=bool(file.config.keys_file))
-        example = _example_request(file, chat_models, key_option)
         os.environ.update(local_ray.THRIFTY | os.environ | local_ray.environment(Path(home)))
         try:
             local_serve.deploy(file, signals)
-            controller = _wait_until_ready(file)
+            controller, models = _wait_until_ready(file)
+            example = example_request(file.url, models, chat_models, key_option)
             signals.is_serving = True
             print(f"\nMuntin is ready, and its dashboard is at {file.url}/dashboard. Try:\n\n{example}\n", flush=True)
             from cluster.cli.supervisor import Supervisor  # It imports Ray, which reads the environment above.
@@ -79,8 +79,8 @@ def _check_port(host: Any, port: Any) -> None:
         raise ConfigError(f"http_options: cannot listen on host {host!r}, port {port!r}: {error}") from None
 
 
-def _wait_until_ready(file: ServeFile) -> Any:
-    """Wait until the application runs and every pinned model is ready, and return the controller's handle."""
+def _wait_until_ready(file: ServeFile) -> tuple[Any, list[Json]]:
+    """Wait until the pinned models and their adapters are ready. Return the controller, and its model reports."""
     import ray
     from ray import serve
 
@@ -96,25 +96,13 @@ def _wait_until_ready(file: ServeFile) -> Any:
     while True:
         report = ray.get(controller.call.remote("cluster"))
         pinned = [model for model in report["models"] if model["pinned"]]
-        if failures := [f"model {model['name']!r}: {model['error']}" for model in pinned if model["error"]]:
+        awaited = {f"model {model['name']!r}": model for model in pinned}
+        awaited |= {f"adapter {adapter['name']!r}": adapter for model in pinned for adapter in model["adapters"]}
+        if failures := [f"{label}: {each['error']}" for label, each in awaited.items() if each["error"]]:
             raise CommandError(ExitCode.FAILED, "\n".join(failures))
-        if all(model["state"] == "ready" for model in pinned):
-            return controller
+        if all(each["state"] == "ready" for each in awaited.values()):
+            return controller, report["models"]
         time.sleep(POLL_SECONDS)
-
-
-def _example_request(file: ServeFile, chat_models: set[str], key_option: str) -> str:
-    """Return a `curl` command to try. It prefers a model that can chat, and then one that is pinned."""
-    model = max(file.config.models, key=lambda model: (model.name in chat_models, model.pinned))
-    question: dict[str, Any]
-    if model.name in chat_models:
-        url = f"{file.url}/v1/chat/completions"
-        question = {"messages": [{"role": "user", "content": "Hello!"}]}
-    else:
-        url = f"{file.url}/v1/completions"
-        question = {"prompt": "Once upon a time"}
-    body = json.dumps({"model": model.name, **question, "max_tokens": 32})
-    return f"  curl {shlex.quote(url)} -H 'Content-Type: application/json'{key_option} -d {shlex.quote(body)}"
 
 
 def _shut_down() -> None:

@@ -7,13 +7,14 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from pydantic import TypeAdapter, ValidationError
 
 from cluster.config import ClusterConfig, ConfigError, Size
-from cluster.control import forecast, reports
+from cluster.control import file_checks, forecast, load_reports, reports
+from cluster.control.adapter_room import refused_adapters
 from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger
 from cluster.control.model_record import ModelRecord
-from cluster.hub import resolve
 from cluster.hub_client import unless_stalled
 from cluster.keys_file import read_keys
+from cluster.memory_plan import MemoryPlan
 from cluster.node.devices import DeviceSettings, discover, node_memory
 from cluster.node.nvml import count_gpus
 from cluster.serving.text_files import check_text_files
@@ -27,7 +28,7 @@ NODE = "here"
 
 
 def cache_reports(config: ClusterConfig, gpus: int | None, gpu_memory: str | None) -> list[reports.Json]:
-    """Return each model's cache report, with its `dtype`, its `device_bytes`, and the `error` that it would meet."""
+    """Return each model's cache report, with its `dtype`, `device_bytes` and `adapters`, and any `error`."""
     logging.getLogger("muntin").disabled = True
     disable_progress_bars()
     if config.keys_path:
@@ -36,11 +37,12 @@ def cache_reports(config: ClusterConfig, gpus: int | None, gpu_memory: str | Non
     devices = _devices(config, gpus, gpu_memory)
     fleet.update_node(NodeReport(node=NODE, serial=0, devices=devices, memory=node_memory()), now=0)
     file_faults = {model.name: _resolve_and_check(fleet, model) for model in fleet.models.values()}
+    adapter_faults = {model.name: _check_adapters(fleet, model) for model in fleet.models.values()}
     forecast.place_pins(fleet)
-    return [_report(fleet, model, file_faults[model.name]) for model in fleet.models.values()]
+    return [_report(fleet, model, file_faults[name], adapter_faults[name]) for name, model in fleet.models.items()]
 
 
-def _report(fleet: Fleet, model: ModelRecord, file_fault: str | None) -> reports.Json:
+def _report(fleet: Fleet, model: ModelRecord, file_fault: str | None, adapter_faults: dict[str, str]) -> reports.Json:
     memory_plan = Ledger(fleet, model).expected_plan() if model.source else None
     error: str | None = None
     if model.failure:
@@ -48,10 +50,42 @@ def _report(fleet: Fleet, model: ModelRecord, file_fault: str | None) -> reports
     elif not memory_plan:
         error = Ledger(fleet, model).obstacle()
     return reports.cache_report(fleet, model) | {
+        **load_reports.purpose(model),
+        "adapters": _adapter_reports(model, memory_plan, adapter_faults),
         "dtype": memory_plan.dtype if memory_plan else None,
         "device_bytes": memory_plan.bytes if memory_plan else None,
         "error": error or file_fault,
     }
+
+
+def _adapter_reports(model: ModelRecord, memory_plan: MemoryPlan | None, faults: dict[str, str]) -> list[reports.Json]:
+    return [
+        {
+            "name": name,
+            "model": record.config.model,
+            "rank": record.checked.rank if record.checked else None,
+            "bytes": record.checked.bytes[memory_plan.dtype] if record.checked and memory_plan else None,
+            "error": faults.get(name),
+        }
+        for name, record in model.adapters.items()
+    ]
+
+
+def _check_adapters(fleet: Fleet, model: ModelRecord) -> dict[str, str]:
+    """Put the adapters that could be served in the model's plan, and return the fault of each other, by its name."""
+    if not model.source:
+        return dict.fromkeys(model.adapters, "it cannot be checked without its model")
+    description, timeout = model.source.description, fleet.config.load_timeout
+    faults = {}
+    for name, record in model.adapters.items():
+        try:
+            record.checked = file_checks.check_adapter(record.config, model.config, description, timeout)
+        except ModelError as error:
+            faults[name] = str(error)
+    without_room = refused_adapters(fleet, model) if model.planned_adapters else {}
+    for name in without_room:
+        model.adapters[name].has_room = False
+    return faults | without_room
 
 
 def _resolve_and_check(fleet: Fleet, model: ModelRecord) -> str | None:
@@ -61,9 +95,8 @@ def _resolve_and_check(fleet: Fleet, model: ModelRecord) -> str | None:
     """
     location = model.config.location
     timeout = fleet.config.load_timeout
-    describe = partial(resolve, location, model.config.model_revision, model.config.tokenizer_location)
     try:
-        source = unless_stalled(location, timeout, describe)
+        source = unless_stalled(location, timeout, partial(file_checks.resolve, model.config))
         model.source = source  # It stays if the check of the weights fails.
         model.source = unless_stalled(location, timeout, source.check_weights)
         return check_text_files(source)

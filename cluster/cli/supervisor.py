@@ -81,6 +81,10 @@ class Supervisor:
         if catalogue.added:
             keys = [catalogue.models[name].as_written() for name in sorted(catalogue.added)]
             _say(f"These models were added at run time, and the next start will not have them: {keys}")
+        if catalogue.added_adapters:
+            listed = [catalogue.adapters[name] for name in sorted(catalogue.added_adapters)]
+            keys = [each.entry.as_written() | {"base_model": each.base} for each in listed]
+            _say(f"These adapters were added at run time, and the next start will not have them: {keys}")
 
 
 def _is_done(call: Any) -> bool:

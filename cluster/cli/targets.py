@@ -2,10 +2,11 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from cluster import serve_file
 from cluster.cli.flags import CommandLine
-from cluster.config import CLUSTER_KEYS, ConfigError, ModelConfig, parse_model
+from cluster.config import CLUSTER_KEYS, AdapterConfig, ConfigError, ModelConfig, parse_adapter, parse_model
 from cluster.hub_client import split_tag
 from cluster.serve_file import DEFAULT_ADDRESS, ServeFile
 from workers.model.gguf.checkpoint import is_gguf_file
@@ -35,17 +36,26 @@ def model_to_add(line: CommandLine) -> ModelConfig:
             raise ConfigError(f"{flag} does not go with `muntin add`; give the server's address with --url")
         if key in CLUSTER_KEYS:
             raise ConfigError(f"{flag} is for the whole server; put {key} in its file, and run `muntin apply`")
-    if line.api_keys:
-        raise ConfigError("give the admin key with --admin-key, or in MUNTIN_ADMIN_KEY")
+    _refuse_api_keys(line)
     with line.naming_aliases():
         typed = parse_model({"model": line.target} | line.keys)
-    keys = typed.as_written()
-    for key, location in (("model", typed.model), ("tokenizer", typed.tokenizer)):
-        if location and _is_relative_path(location):
-            keys[key] = str(Path(location).absolute())
-    if keys["model"] != typed.model:
-        keys["name"] = typed.name
+    keys = _with_absolute_path(typed)
+    if typed.tokenizer:
+        keys["tokenizer"] = _absolute(typed.tokenizer)
+    if typed.adapters:
+        keys["adapters"] = [_with_absolute_path(adapter) for adapter in typed.adapters]
     return parse_model(keys)
+
+
+def adapter_to_add(line: CommandLine) -> AdapterConfig:
+    """Return the adapter for a server that may have another working folder. It is named as it was typed."""
+    for key, flag in line.spellings.items():
+        if key not in AdapterConfig.model_fields:
+            raise ConfigError(f"{flag} does not go with --base-model: an adapter takes --name and --model-revision")
+    _refuse_api_keys(line)
+    with line.naming_aliases():
+        typed = parse_adapter({"model": line.target} | line.keys)
+    return parse_adapter(_with_absolute_path(typed))
 
 
 def is_config_file(target: str) -> bool:
@@ -55,6 +65,19 @@ def is_config_file(target: str) -> bool:
     return os.path.isfile(path) and path.suffix not in _WEIGHT_SUFFIXES and not is_gguf_file(path)
 
 
-def _is_relative_path(location: str) -> bool:
+def _refuse_api_keys(line: CommandLine) -> None:
+    if line.api_keys:
+        raise ConfigError("give the admin key with --admin-key, or in MUNTIN_ADMIN_KEY")
+
+
+def _with_absolute_path(typed: ModelConfig | AdapterConfig) -> dict[str, Any]:
+    """Return the keys that were given. Making the path absolute does not change a name that defaults to it."""
+    location = _absolute(typed.model)
+    return typed.as_written() | ({} if location == typed.model else {"model": location, "name": typed.name})
+
+
+def _absolute(location: str) -> str:
+    """Make a relative path absolute, and leave a hub id as it is."""
     base, _ = split_tag(location)
-    return not os.path.isabs(base) and (base.startswith(".") or os.path.exists(base))
+    is_relative_path = not os.path.isabs(base) and (base.startswith(".") or os.path.exists(base))
+    return str(Path(location).absolute()) if is_relative_path else location

@@ -12,6 +12,7 @@ ALIASES = {
     "--gpu-memory-utilization": "memory_ratio",
     "--api-server-count": "gateways",
     "-asc": "gateways",
+    "--lora-modules": "adapters",
 }
 """The key that each of these flags sets."""
 
@@ -20,6 +21,7 @@ ALWAYS_ON = (
     "--enable-chunked-prefill",
     "--enable-auto-tool-choice",
     "--enable-prompt-tokens-details",
+    "--enable-lora",
 )
 """These ask for what Muntin always does, so they are accepted."""
 
@@ -45,7 +47,13 @@ _ADVICE = {
     ("--hf-overrides", "--rope-scaling"): "edit config.json in a copy of the model's folder",
     ("--download-dir",): "set HF_HOME",
     ("--hf-token",): "set HF_TOKEN",
-    ("--enable-lora", "--lora-modules"): "merge the adapter into the weights, and serve the result",
+    ("--max-lora-rank",): "an adapter may have any rank, so leave it out",
+    ("--max-loras", "--max-cpu-loras"): "a replica holds all its adapters, and any may share a batch, so leave it out",
+    ("--lora-dtype", "--fully-sharded-loras"): "an adapter has its model's dtype and is split like it, so leave it out",
+    ("--runner", "--convert"): "the checkpoint says what it is for, so leave it out, or give --task embed or rerank",
+    ("--pooler-config", "--override-pooler-config"): (
+        "edit the sentence-transformers files, such as 1_Pooling/config.json, in a copy of the model's folder"
+    ),
     ("--speculative-config",): "there is no speculative decoding",
     ("--limit-mm-per-prompt",): "only text is served, so leave it out",
     ("--ssl-keyfile", "--ssl-certfile"): "set ssl_keyfile and ssl_certfile under http_options in a Serve config file",

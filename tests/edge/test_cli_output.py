@@ -90,3 +90,13 @@ def test_a_file_that_only_takes_over_an_added_model_says_so(capsys):
     report = dict.fromkeys(("added", "changed", "removed", "keys", "kept"), ())
     changes.applied(report | {"summary": "'new' now belongs to the file"})
     assert capsys.readouterr().out == "'new' now belongs to the file.\n"
+
+
+def test_a_file_that_changes_only_adapters_names_them(capsys):
+    report = dict.fromkeys(("added", "changed", "removed", "keys", "kept"), ())
+    changes.applied(report | {"adapters": {"added": ["sql"], "changed": [], "removed": ["old"], "kept": ["guest"]}})
+    assert capsys.readouterr().out.splitlines() == [
+        "added    adapter sql",
+        "removed  adapter old",
+        "kept     adapter guest, which was added at run time",
+    ]

@@ -41,6 +41,22 @@ def test_a_line_for_vllm_gives_the_same_server_as_muntins_own_flags(serve):
     assert (ours.file.config.models[0].tensor_parallel_size, ours.read_again) == (2, None)
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "a/b --adapters sql=./x_y,chat=c/d",
+        "a/b --enable-lora --lora-modules sql=./x_y chat=c/d",
+        "--lora_modules sql=./x_y chat=c/d a/b",
+        """--lora-modules '{"name": "sql", "path": "./x_y", "base_model_name": "a/b"}' chat=c/d --model a/b""",
+        """a/b --adapters '[{"name": "sql", "model": "./x_y"}, {"name": "chat", "model": "c/d"}]'""",
+    ],
+)
+def test_adapters_are_given_in_muntins_spelling_or_in_vllms(serve, line):
+    (model,) = serve(line).file.config.models
+    assert model.model == "a/b"
+    assert [(adapter.name, adapter.model) for adapter in model.adapters] == [("sql", "./x_y"), ("chat", "c/d")]
+
+
 def test_no_flag_of_vllms_is_both_taken_and_refused():
     assert not vllm_flags.WITHOUT_EQUIVALENT.keys() & {*flags.KEY_OF_FLAG, *vllm_flags.ALWAYS_ON}
 
@@ -75,6 +91,14 @@ def test_flags_may_come_before_the_model_which_is_pinned_unless_it_is_to_idle(se
         ("a/b --replicas -1", "replicas is '-1'"),
         ("a/b --enable-prefix-caching=false", "always on"),
         ("a/b --allowed-origins [x", "allowed_origins is '[x'"),
+        ("a/b --task classify", "task is 'classify'; it must be auto, generate, embed or rerank"),
+        ("a/b --runner pooling", "give --task embed or rerank"),
+        ("a/b --enable-lora --max-lora-rank 64 --max-loras 4", "any rank, so leave it out\nvLLM's --max-loras has no"),
+        ("a/b --lora-modules", "--lora-modules needs an adapter"),
+        ("a/b --lora-modules sql=", "adapter 'sql': model is ''"),
+        ("a/b --lora-modules {", "--lora-modules sets adapters"),
+        ("a/b --lora-modules=a=x --adapters b=y", "--lora-modules and --adapters both set adapters"),
+        ("a/b --adapters a=x b=y", "separate adapters with commas"),
         ("--dtype half", "name a model or a file"),
         ("--model", "--model needs a value"),
         ("a/b --max-num-seqs 0", "--max-num-seqs sets max_running_requests"),
@@ -131,7 +155,23 @@ def test_a_model_to_add_has_absolute_paths_and_the_name_that_was_typed(tmp_path,
     assert keys("models/tiny:Q8_0") == {"model": f"{folder}:Q8_0", "name": "models/tiny:Q8_0"}
     assert keys("./missing --name m") == {"model": f"{tmp_path}/missing", "name": "m"}
     assert keys("a/b --tokenizer models/tiny") == {"model": "a/b", "tokenizer": folder}
+    assert keys("a/b --adapters models/tiny,x=c/d")["adapters"] == [
+        {"model": folder, "name": "models/tiny"},
+        {"model": "c/d", "name": "x"},
+    ]
     assert keys("~/tiny --pinned") == {"model": "~/tiny", "pinned": True}
     for line, advice in [("a/b --gateways 2", "muntin apply"), ("a.yaml", "muntin apply"), ("a/b --port 1", "--url")]:
         with pytest.raises(ConfigError, match=advice):
             keys(line)
+
+
+def test_an_adapter_to_add_has_an_absolute_path_and_only_an_adapters_keys(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def keys(line):
+        return targets.adapter_to_add(flags.parse(line.split())).as_written()
+
+    assert keys("./sql") == {"model": f"{tmp_path}/sql", "name": "./sql"}
+    assert keys("--revision v2 c/d --name sql") == {"model": "c/d", "name": "sql", "model_revision": "v2"}
+    with pytest.raises(ConfigError, match="--pinned does not go with --base-model"):
+        keys("c/d --pinned")

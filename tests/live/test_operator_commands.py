@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from cluster import serve_file
 from cluster.cli.main import app
 from tests.support import dashboard
+from tests.support.adapters import write_adapter
 from tests.support.client import Client, wait_for
 from tests.support.launcher import launched, wait_until_ready
 from tests.support.ray_cluster import family_of, free_port
@@ -46,6 +47,28 @@ def test_a_model_is_added_printed_kept_by_a_file_and_removed(ray, tiny, tmp_path
         removed = muntin("remove", ODD_NAME, "--json", *url)
     assert json.loads(removed.stdout) == {"id": ODD_NAME, "object": "model", "deleted": True}
     assert muntin("remove", ODD_NAME, *url).exit_code == 2
+
+
+def test_an_adapter_is_added_used_printed_and_removed(ray, tiny, tmp_path, monkeypatch):
+    client = ray.deploy(dashboard.crowded(tiny))
+    url = "--url", client.url
+    folder = write_adapter(tiny("llama"), tmp_path / "sql")
+    monkeypatch.chdir(tmp_path)
+    added = muntin("add", "./sql", "--base-model", dashboard.CHAT, "--name", ODD_NAME, *url)
+    try:
+        assert added.stdout == f"Added {ODD_NAME} to chat. Clients send its name as the model.\n", added.stderr
+        again = "add", folder, "--base-model", dashboard.CHAT, "--name", ODD_NAME, *url
+        assert (muntin(*again).exit_code, muntin(*again, "--replace").exit_code) == (4, 0)
+        reply = muntin("chat", ODD_NAME, "-m", "Hi", "--max-tokens", 1, "--json", *url)
+        assert json.loads(reply.stdout)["model"] == ODD_NAME
+        assert f"  adapter     {ODD_NAME}: ready, added, rank 8, " in muntin("status", *url).stdout
+        assert "\nadapters  " in muntin("cache", dashboard.CHAT, *url).stdout
+        printed = yaml.safe_load(muntin("config", *url).stdout)
+        assert printed["models"][-1]["adapters"] == [{"model": str(folder), "name": ODD_NAME}]
+    finally:
+        removed = muntin("remove", ODD_NAME, *url)
+    assert removed.stdout == f"Removed {ODD_NAME}.\n"
+    assert client.model(dashboard.CHAT)["adapters"] == []
 
 
 def test_bye_ends_a_chat(ray, tiny):

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import typer
 
-from cluster.cli.commands.calling import DEFAULT_URL, AdminKey, AsJson, Model, Url, controlling
+from cluster.cli.commands.calling import DEFAULT_URL, AdminKey, AsJson, Url, controlling
 from cluster.cli.exits import reporting_errors, say
 from cluster.cli.views import show
 from cluster.local_ray import IMPORT_TIME
@@ -25,30 +25,57 @@ def add(
             help="A hub id, or a folder or GGUF file that the server can read, with any of the keys below.",
         ),
     ],
+    base_model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Add MODEL as a LoRA adapter of this model, with --name and --model-revision as its only keys. "
+            "By default it is a model of its own.",
+        ),
+    ] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="With --base-model, take the place of an adapter that has the same name.")
+    ] = False,
     ignore_room: IgnoreRoom = False,
     url: Url = DEFAULT_URL,
     admin_key: AdminKey = None,
     as_json: AsJson = False,
 ) -> None:
-    """Add a model to a running server.
+    """Add a model or an adapter to a running server.
 
-    The server checks its files first. It is loaded on first use, or at once with --pinned. To keep it beyond a
-    restart, save the output of `muntin config`.
+    The server checks its files first. A model is loaded on first use, or at once with --pinned. An adapter joins its
+    base model, which is not reloaded. To keep either beyond a restart, save the output of `muntin config`.
     """
     from cluster.cli import flags, targets
     from cluster.cli.views import changes
 
+    if replace and base_model is None:
+        raise typer.BadParameter("it goes with --base-model", param_hint="--replace")
+    if ignore_room and base_model is not None:
+        raise typer.BadParameter("it does not go with --base-model", param_hint="--ignore-room")
     with controlling(url, admin_key, as_json) as server:
-        model = targets.model_to_add(flags.parse(words))
-        _say_that_it_waits(f"Checking {model.name}", as_json)
-        report = server.call("/v1/models", body=model.as_written(), query=_room_query(ignore_room))
-        show(report, changes.added, as_json)
+        line = flags.parse(words)
+        if base_model is None:
+            model = targets.model_to_add(line)
+            _say_that_it_waits(f"Checking {model.name}", as_json)
+            report = server.call("/v1/models", body=model.as_written(), query=_room_query(ignore_room))
+            show(report, changes.added, as_json)
+        else:
+            adapter = targets.adapter_to_add(line)
+            _say_that_it_waits(f"Checking {adapter.name}", as_json)
+            body = adapter.as_written() | {"base_model": base_model, "replace": replace}
+            show(server.call("/v1/adapters", body=body), changes.added_adapter, as_json)
 
 
-def remove(name: Model, url: Url = DEFAULT_URL, admin_key: AdminKey = None, as_json: AsJson = False) -> None:
-    """Remove a model from a running server.
+def remove(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The name of a model or of an adapter.")],
+    url: Url = DEFAULT_URL,
+    admin_key: AdminKey = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove a model or an adapter from a running server.
 
-    Its running requests get drain_timeout to finish. Its files stay on disk.
+    Running requests get time to finish, and the files stay on disk. A model's adapters go with it.
     """
     from cluster.cli.views import changes
 
@@ -88,8 +115,8 @@ def apply(
 def config(url: Url = DEFAULT_URL, admin_key: AdminKey = None, as_json: AsJson = False) -> None:
     """Print a server's live configuration as a file.
 
-    The file has the models that were added and the sizes that were rebuilt. `muntin serve`, `check` and `apply` read
-    it.
+    The file has the models and adapters that were added, and the sizes that were rebuilt. `muntin serve`, `check` and
+    `apply` read it.
     """
     from cluster.cli.views import changes
 

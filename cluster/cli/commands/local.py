@@ -68,7 +68,7 @@ def check(
 ) -> None:
     """Check models, and show the memory that each would get.
 
-    It reads their settings, tokenizers and tensor headers, and downloads no weights.
+    It reads their settings, tokenizers and tensor headers, and downloads no weights but those of adapters.
     """
     os.environ.update(IMPORT_TIME)
     from cluster.cli import flags, preview, targets, views
@@ -78,15 +78,17 @@ def check(
         file = targets.config_for(flags.parse(words))
         reports = preview.cache_reports(file.config, gpus, gpu_memory)
         views.show({"models": reports}, cache.preview, as_json)
-        if failed := [repr(report["model"]) for report in reports if report["error"]]:
+        failed = [repr(report["model"]) for report in reports if report["error"]]
+        failed += [repr(adapter["name"]) for report in reports for adapter in report["adapters"] if adapter["error"]]
+        if failed:
             raise CommandError(ExitCode.FAILED, f"These could not be served: {', '.join(failed)}")
 
 
 def pull(words: Target, as_json: AsJson = False) -> None:
     """Download and check models, so that they load offline.
 
-    Given a file, it fetches all its models, pinned or not. It starts no Ray. The files go to the hub's cache on this
-    machine, which HF_HOME names.
+    Given a file, it fetches all its models, pinned or not, with their adapters. It starts no Ray. The files go to the
+    hub's cache on this machine, which HF_HOME names.
     """
     os.environ.update(IMPORT_TIME)
     from cluster.cli import flags, pulling, targets

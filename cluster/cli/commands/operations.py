@@ -107,7 +107,9 @@ def rebuild(
 
 
 def chat(
-    model: Annotated[str | None, typer.Argument(metavar="NAME", help="The model's name. By default the first.")] = None,
+    model: Annotated[
+        str | None, typer.Argument(metavar="NAME", help="The model's name. By default the first that generates.")
+    ] = None,
     message: Annotated[
         str | None,
         typer.Option("--message", "-m", help="Send only this. By default each line of input is a turn, until /bye."),

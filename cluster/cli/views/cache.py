@@ -1,6 +1,7 @@
 """Prints a model's KV cache: as a server has it, or as `muntin check` foresees it."""
 
-from cluster.cli.views import Json
+from cluster.cli.tasks import POOLING_TASKS
+from cluster.cli.views import Json, purpose
 from cluster.cli.views.tables import BLANK_ROW, Row, last_load, print_table, size
 
 _PREFILL_LIMIT_REASONS = {
@@ -16,8 +17,12 @@ def cache(report: Json) -> None:
         ("model", report["model"]),
         ("state", f"{report['state']}, at revision {report['revision']}"),
     ]
+    if task := purpose.pooling_task(report):
+        rows.append(("task", task))
     if report.get("weight_formats"):  # An older server gives no such field.
         rows.append(("weights", _weights(report)))
+    if adapter_bytes := report.get("adapter_bytes"):
+        rows.append(("adapters", size(adapter_bytes)))
     rows += _size_rows(report)
     for replica in report["replicas"]:
         rows += _replica_rows(replica)
@@ -43,10 +48,14 @@ def preview(checked: Json) -> None:
         if rows:
             rows.append(BLANK_ROW)
         rows.append(("model", report["model"]))
+        if task := purpose.pooling_task(report):
+            rows.append(("task", task))
         if report["geometry"]:
-            device_size = size(report["device_bytes"])
-            rows.append(("weights", f"{_weights(report)}; with the cache, {device_size} of each device"))
+            rest = "working memory" if task else "the cache"
+            rest = f"adapters and {rest}" if report["adapter_bytes"] else rest
+            rows.append(("weights", f"{_weights(report)}; with {rest}, {size(report['device_bytes'])} of each device"))
             rows += _size_rows(report)
+        rows += [("adapter", purpose.adapter(adapter)) for adapter in report["adapters"]]
         if report["error"]:
             rows.append(("error", report["error"]))
     print_table(rows)
@@ -61,6 +70,11 @@ def _size_rows(report: Json) -> list[Row]:
     geometry = report["geometry"]
     if not geometry:
         return [("geometry", "none: the model cannot be placed")]
+    if pooling := POOLING_TASKS.get(report.get("task") or ""):
+        return [
+            ("cache", f"none: {pooling.noun} has no KV cache"),
+            ("batch", "{max_running_requests:,} inputs, {requested_prefill_tokens:,} tokens".format(**report)),
+        ]
     window = "{swa_num_tokens:,} tokens, ratio {swa_full_tokens_ratio:.3g}".format(**geometry)
     reason = _PREFILL_LIMIT_REASONS[report["prefill_limiting_reason"]].format(**report)
     if report.get("prefill_may_grow") and report["prefill_limiting_reason"] == "requested_limit":

@@ -14,18 +14,27 @@ def added(report: Json) -> None:
     print(printable(f"Added {report['name']}. {outlook}"))
 
 
+def added_adapter(report: Json) -> None:
+    print(printable(f"Added {report['name']} to {report['base_model']}. Clients send its name as the model."))
+
+
 def removed(report: Json) -> None:
     print(printable(f"Removed {report['id']}."))
 
 
 def applied(report: Json) -> None:
-    """Print a row for each model and cluster key that a file has changed, and for each model that it has left alone."""
-    rows = [(verb, name) for verb in ("added", "changed", "removed") for name in report[verb]]
+    """Print a row for each model, adapter and cluster key that a file has changed, and for what it has left alone."""
+
+    def subjects(verb: str) -> list[str]:
+        adapters = report.get("adapters", {}).get(verb, ())  # An older server gives no such field.
+        return [*report[verb], *(f"adapter {name}" for name in adapters)]
+
+    rows = [(verb, name) for verb in ("added", "changed", "removed") for name in subjects(verb)]
     rows += [("set", key) for key in report["keys"]]
     if not rows:
         summary = report["summary"]  # The file may still have taken over a model that was added.
         print(printable(f"{summary[0].upper()}{summary[1:]}."))
-    rows += [("kept", f"{name}, which was added at run time") for name in report["kept"]]
+    rows += [("kept", f"{name}, which was added at run time") for name in subjects("kept")]
     if rows:
         print_table(rows)
 

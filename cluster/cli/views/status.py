@@ -1,7 +1,7 @@
 """Prints the state of a server and of its models. A field that is read with `get` is one that an older server lacks."""
 
 from cluster.cli.exits import printable
-from cluster.cli.views import Json
+from cluster.cli.views import Json, purpose
 from cluster.cli.views.tables import Row, ago, last_load, print_table, size
 
 RECENT_EVENTS = 8
@@ -37,6 +37,7 @@ def model(report: Json, name_width: int = 0) -> None:
     facts.append(f"used {ago(report['last_used'])}" if report["last_used"] else "never used")
     print(printable(f"{report['name']:{name_width}}  {', '.join(facts)}"))
     details = [
+        ("task", purpose.pooling_task(report)),
         ("error", report["error"]),
         ("why", report.get("why_unloaded")),
         ("progress", report.get("progress") and progress_text(report["progress"])),
@@ -44,6 +45,7 @@ def model(report: Json, name_width: int = 0) -> None:
         ("speed", _speed(report.get("traffic") or {})),
         ("replicas", _shortfall(report)),
         *((replica["id"], _replica(replica)) for replica in report["replicas"]),
+        *(("adapter", purpose.adapter(adapter)) for adapter in report.get("adapters", ())),
     ]
     if rows := [(f"  {label:10}", text) for label, text in details if text]:
         print_table(rows)

@@ -1,0 +1,28 @@
+"""Words a model's task and its adapters, for the views of a running server and for that of `muntin check`."""
+
+from cluster.cli.tasks import POOLING_TASKS
+from cluster.cli.views import Json
+from cluster.cli.views.tables import size
+
+
+def pooling_task(report: Json) -> str:
+    """Describe an embedder or a reranker, as in `embed, 384 dimensions, ...`. Any other model gets an empty text."""
+    if report.get("task") not in POOLING_TASKS:
+        return ""
+    parts = [report["task"]]
+    if dimensions := report.get("dimensions"):
+        parts.append(f"{dimensions:,} dimensions")
+    if longest := report.get("max_model_len"):
+        parts.append(f"inputs of up to {longest:,} tokens")
+    return ", ".join(parts)
+
+
+def adapter(report: Json) -> str:
+    """Describe an adapter, as in `sql: ready, rank 8, 2 MiB`. One that has only been checked has no state."""
+    facts = [
+        report.get("state"),
+        report.get("added") and "added",
+        report["rank"] and f"rank {report['rank']}",
+        report["bytes"] and size(report["bytes"]),
+    ]
+    return ": ".join(filter(None, [report["name"], ", ".join(filter(None, facts)), report["error"]]))
