@@ -1,4 +1,4 @@
-"""The script of `helm test`. It waits for the server at MUNTIN_URL, then has each pinned model generate a token."""
+"""The script of `helm test`. It waits for the server at MUNTIN_URL, then tries each pinned model and its adapters."""
 
 import json
 import os
@@ -50,15 +50,29 @@ def wait_until_healthy():
             time.sleep(2)
 
 
+def try_model(name, task, key):
+    """Send the model a small request of its kind, and say what came back."""
+    if task == "embed":
+        (result,) = call("/v1/embeddings", {"model": name, "input": "Hello"}, key)["data"]
+        return f"embedded a text in {len(result['embedding'])} dimensions"
+    if task == "rerank":
+        results = call("/v1/rerank", {"model": name, "query": "Hi", "documents": ["Hello"]}, key)["results"]
+        return f"ranked {len(results)} document"
+    reply = call("/v1/completions", {"model": name, "prompt": "Hello", "max_tokens": 1, "ignore_eos": True}, key)
+    return f"generated {reply['usage']['completion_tokens']} token"
+
+
 try:
     wait_until_healthy()
     key = find_key()
     if not key and "KEYS_FILE" in os.environ:
         print("The server is healthy. Nothing was generated, since this test can read no key that is without limits.")
         sys.exit()
-    print("models:", ", ".join(model["id"] for model in call("/v1/models", key=key)["data"]))
-    for name in sys.argv[1:]:
-        reply = call("/v1/completions", {"model": name, "prompt": "Hello", "max_tokens": 1, "ignore_eos": True}, key)
-        print(f"{name}: generated {reply['usage']['completion_tokens']} token")
+    cards = call("/v1/models", key=key)["data"]
+    print("models:", ", ".join(card["id"] for card in cards))
+    tasks = {card["id"]: card.get("task") for card in cards}
+    for pinned in sys.argv[1:]:
+        for name in [pinned, *(card["id"] for card in cards if card.get("parent") == pinned)]:
+            print(f"{name}: {try_model(name, tasks.get(pinned), key)}")
 except OSError as error:
     sys.exit(str(error))
