@@ -9,7 +9,7 @@ import { withUnits } from "./wording.js";
 const dialog = document.querySelector("#add");
 const form = dialog.querySelector("form");
 const { add, close, further, ignore_room, model, pinned } = form.elements;
-const fields = [...form.querySelectorAll(".fields input")];
+const fields = [...form.querySelectorAll(".fields :is(input, select)")];
 const whileClosed = document.querySelector("#adding");
 
 // `key: value` or `key=value`, as in a file: the value may be quoted, and a comment may follow.

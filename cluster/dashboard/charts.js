@@ -16,18 +16,36 @@ function duration(ms) {
 }
 
 export function charts(history, bucketSeconds, replicas) {
-  const whole = history.slice(0, -1); // a rate over the bucket that is still filling would read too low
   const recent = history.slice(-RECENT_BUCKETS);
-  const rates = whole.map((bucket) => (bucket.generated_tokens ?? 0) / bucketSeconds);
-  const queue = history.map((bucket) => bucket.waiting ?? 0);
   const ratios = (part, of) => [ratio(recent, part, of), history.map((bucket) => ratio([bucket], part, of))];
   return [
-    chart("Tokens/s", rates.at(-1), rates, number),
+    chart("Tokens/s", ...rates(history, "generated_tokens", bucketSeconds), number),
     chart("First token", ...ratios("first_token_ms", "requests"), duration),
     chart("Per token", ...ratios("decode_ms", "decode_tokens"), duration),
     chart("Prefix hits", ...ratios("cached_tokens", "prompt_tokens"), (share) => `${number(100 * share)}%`, { top: 1 }),
-    chart("Queue", sum(replicas, "waiting"), queue, number, { aside: `and ${sum(replicas, "running")} running` }),
+    queueChart(history, replicas),
   ];
+}
+
+// An embedder or a reranker generates nothing and caches nothing, so its work is what it reads.
+export function poolingCharts(history, bucketSeconds, replicas) {
+  const rate = (value) => (value > 0 && value < 10 ? value.toFixed(1) : number(value));
+  return [
+    chart("Requests/s", ...rates(history, "requests", bucketSeconds), rate),
+    chart("Input tokens/s", ...rates(history, "prompt_tokens", bucketSeconds), rate),
+    queueChart(history, replicas),
+  ];
+}
+
+// Returns the latest rate and all of them. One over the bucket that is still filling would read too low.
+function rates(history, field, bucketSeconds) {
+  const values = history.slice(0, -1).map((bucket) => (bucket[field] ?? 0) / bucketSeconds);
+  return [values.at(-1), values];
+}
+
+function queueChart(history, replicas) {
+  const queue = history.map((bucket) => bucket.waiting ?? 0);
+  return chart("Queue", sum(replicas, "waiting"), queue, number, { aside: `and ${sum(replicas, "running")} running` });
 }
 
 function chart(title, now, values, format, { top, aside = "" } = {}) {

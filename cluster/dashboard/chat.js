@@ -3,7 +3,7 @@
 
 import { events, request } from "./api.js";
 import { el, setShown, setText } from "./dom.js";
-import { count, number } from "./wording.js";
+import { count, number, poolingKind } from "./wording.js";
 
 const MAX_REPLY_TOKENS = 1024;
 const MAX_CONTINUATION_TOKENS = 256; // A model without a chat template seldom stops by itself.
@@ -25,15 +25,18 @@ export function askForApiKey(needed) {
   setShown(key, needed, message);
 }
 
+// Offers the models that generate, each followed by its adapters, which have its template and load with it.
 export function showChatModels(listed) {
-  models = new Map(listed.map((each) => [each.name, each]));
+  const withAdapters = (base) => [base, ...base.adapters.map(({ name }) => ({ ...base, name, base: base.name }))];
+  const offered = listed.filter((each) => !poolingKind(each)).flatMap(withAdapters);
+  models = new Map(offered.map((each) => [each.name, each]));
   drawModels();
 }
 
 // The chosen model stays chosen. If it is removed, it stays listed for as long as its conversation is on screen.
 function drawModels() {
   const chosen = model.value;
-  const options = [...models.keys()].map((name) => [name, name]);
+  const options = [...models.values()].map(({ name, base }) => [base ? `${name} (adapter of ${base})` : name, name]);
   const isRemoved = !models.has(chosen) && transcript.hasChildNodes();
   if (isRemoved) options.push([`${chosen} (removed)`, chosen]);
   if (JSON.stringify(options) !== JSON.stringify([...model.options].map((option) => [option.textContent, option.value]))) {
@@ -41,7 +44,8 @@ function drawModels() {
   }
   if (isRemoved) setText(notice, REMOVED);
   else withdraw(REMOVED);
-  message.placeholder = models.get(model.value)?.chats ? "Say something" : "Text to continue";
+  const hint = models.get(model.value)?.chats ? "Say something" : "Text to continue";
+  message.placeholder = options.length ? hint : "No model here generates text";
 }
 
 function withdraw(text) {

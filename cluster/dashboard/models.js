@@ -1,13 +1,14 @@
 // One card per model. A card is made once and then updated, so that its focus, messages and dialog stay.
 
+import { AdapterDialog, AdapterList } from "./adapters.js";
 import { call, NoAnswer } from "./api.js";
-import { charts } from "./charts.js";
-import { coloured, fromTemplate, onPress, setText } from "./dom.js";
+import { charts, poolingCharts } from "./charts.js";
+import { coloured, fromTemplate, onPress, setShown, setText } from "./dom.js";
 import { refresh } from "./poll.js";
 import { poolBars } from "./pools.js";
 import { RebuildDialog } from "./rebuild.js";
 import { RemovalDialog } from "./remove.js";
-import { ago, bytes, count, isRebuilding, number, period, prefillReason, rebuildNews, sentence, withUnits } from "./wording.js";
+import { ago, bytes, count, isRebuilding, number, period, poolingKind, prefillReason, rebuildNews, sentence, withUnits } from "./wording.js";
 
 // How long a card shows the outcome of an action.
 const NEWS_SECONDS = 60;
@@ -55,7 +56,12 @@ class Card {
     for (const action of Object.keys(ACTIONS)) onPress(this.button(action), () => this.ask(action));
     const complain = (problem) => this.complain(problem);
     onPress(this.button("rebuild"), () => (this.dialog = new RebuildDialog(this.model, complain)));
-    onPress(this.button("remove"), () => (this.dialog = new RemovalDialog(this.model, complain)));
+    onPress(this.button("remove"), () => (this.dialog = new RemovalDialog("model", this.model, complain)));
+    onPress(this.button("adapter"), () => (this.dialog = new AdapterDialog(name, complain)));
+    this.adapters = new AdapterList(this.part(".adapters"), {
+      heir: this.button("adapter"),
+      onRemove: (adapter) => this.askToRemove(adapter),
+    });
   }
 
   part(selector) {
@@ -81,6 +87,14 @@ class Card {
     this.showMessages();
   }
 
+  askToRemove(adapter) {
+    this.dialog = new RemovalDialog("adapter", adapter, (problem) => this.complain(problem));
+    // The button that opened the dialog goes with its row, so the browser cannot give it the focus again.
+    this.dialog.element.addEventListener("close", () => {
+      if (!this.adapters.rows.has(adapter.name)) this.button("adapter").focus({ preventScroll: true });
+    });
+  }
+
   // Shows a failure until it is old, or until the model is in the state `goal` after all.
   complain({ text, error, goal }) {
     this.problem = { text, error, goal, until: Date.now() + 1000 * NEWS_SECONDS };
@@ -104,6 +118,10 @@ class Card {
     const present = ["ready", "loading"].includes(model.state);
     setText(this.part(".state"), state);
     this.part(".state").dataset.kind = state;
+    const pooling = poolingKind(model);
+    setText(this.part(".task"), pooling ?? "");
+    this.part(".task").hidden = !pooling;
+    setShown(this.button("rebuild"), !pooling, this.element);
     this.button("load").ariaDisabled = present;
     this.button("unload").ariaDisabled = !present || model.pinned;
     this.button("rebuild").ariaDisabled = !cache.geometry;
@@ -116,10 +134,10 @@ class Card {
     this.showProgress(model.progress);
     const own = history[model.name] ?? [];
     const shown = cache.replicas.length > 0 || own.some((bucket) => bucket.requests);
-    this.part(".charts").replaceChildren(...(shown ? charts(own, bucket_seconds, cache.replicas) : []));
+    this.part(".charts").replaceChildren(...(shown ? (pooling ? poolingCharts : charts)(own, bucket_seconds, cache.replicas) : []));
     this.part(".pools").replaceChildren(...poolBars(cache));
-    const limit = cache.replicas.length > 0 && `Prefill limit ${number(cache.effective_prefill_tokens)} tokens: ${prefillReason(cache)}.`;
-    setText(this.part(".prefill"), limit || "");
+    setText(this.part(".prefill"), cache.replicas.length > 0 ? stepLimit(model) : "");
+    this.adapters.show(model.adapters);
     this.dialog?.follow?.(cache);
   }
 
@@ -149,14 +167,14 @@ class Card {
 }
 
 // Says why the model is not loaded, and why any of its buttons is greyed out.
-function standing({ state, pinned, why_unloaded, cache }) {
+function standing({ state, task, pinned, why_unloaded, cache }) {
   const why = why_unloaded ? `: ${why_unloaded}` : "";
   return [
     state === "draining" && `It is being unloaded${why}.`,
     state === "unloaded" && `It is not loaded${why}. A request will load it.`,
     state === "failed" && "It is not loaded.",
     pinned && "It is pinned, so it cannot be unloaded.",
-    !cache.geometry && "It cannot be rebuilt until its files are read and a device has room for it.",
+    !cache.geometry && !poolingKind({ task }) && "It cannot be rebuilt until its files are read and a device has room for it.",
   ];
 }
 
@@ -164,13 +182,22 @@ function shortfall({ shortfall, cache }) {
   return shortfall ? sentence(`It ${cache.replicas.length ? "is short of replicas" : "has no replica"}: ${withUnits(shortfall)}`) : "";
 }
 
-function facts({ last_used, idle_timeout, configured_replicas, cache }, time) {
+function stepLimit({ task, cache }) {
+  if (!poolingKind({ task })) return `Prefill limit ${number(cache.effective_prefill_tokens)} tokens: ${prefillReason(cache)}.`;
+  return `A step packs up to ${count(cache.max_running_requests, "input")} and ${count(cache.requested_prefill_tokens, "token")}.`;
+}
+
+function facts({ task, dimensions, max_model_len, last_used, idle_timeout, configured_replicas, cache }, time) {
+  const pooling = poolingKind({ task });
   return [
+    dimensions && count(dimensions, "dimension"),
+    pooling && `inputs of up to ${count(max_model_len, "token")}`,
     last_used ? `used ${ago(time - last_used)}` : "never used",
     idle_timeout && `unloads after ${period(idle_timeout)} idle`,
     configured_replicas > 1 && `${cache.replicas.length} of ${count(configured_replicas, "replica")}`,
     cache.weight_formats && `${bytes(cache.weight_bytes)} of weights in ${cache.weight_formats.join(", ")}`,
-    cache.geometry && `${bytes(cache.geometry.bytes)} of cache in ${cache.kv_cache_dtype}`,
+    cache.adapter_bytes > 0 && `${bytes(cache.adapter_bytes)} of adapters`,
+    pooling ? "no KV cache" : cache.geometry && `${bytes(cache.geometry.bytes)} of cache in ${cache.kv_cache_dtype}`,
     cache.replicas.length > 0 && lastLoad(cache.replicas),
     cache.revision > 0 && `revision ${cache.revision}`,
     Object.keys(cache.config_drift).length > 0 && "differs from the configuration",

@@ -1,4 +1,4 @@
-// Asks before a model is removed.
+// Asks before a model or an adapter is removed.
 
 import { call } from "./api.js";
 import { onPress, openDialog, setText } from "./dom.js";
@@ -8,19 +8,21 @@ import { refresh } from "./poll.js";
 export class RemovalDialog {
   isRemoving = false;
 
-  constructor({ name, added }, complain) {
+  constructor(kind, { name, added, adapters = [] }, complain) {
+    this.kind = kind; // "model" or "adapter"
     this.name = name;
     this.complain = complain;
     this.element = openDialog("#remove", `Remove ${name}?`);
     this.element.querySelector(added ? "[data-added]" : "[data-of-the-file]").hidden = false;
+    this.element.querySelector("[data-adapters]").hidden = adapters.length === 0;
     this.button = this.element.querySelector("[name=remove]");
     onPress(this.button, () => this.remove());
   }
 
-  // The reply waits for the model's last request, but the model leaves the list at once.
+  // The reply waits for the last request, but the model or adapter leaves its list at once.
   modelIsGone() {
     if (this.isRemoving) this.element.close();
-    else this.draw({ error: "This model has been removed already.", isOpenToRemove: false });
+    else this.draw({ error: `This ${this.kind} has been removed already.`, isOpenToRemove: false });
   }
 
   draw({ news = "", error = "", isOpenToRemove }) {
@@ -35,12 +37,12 @@ export class RemovalDialog {
     try {
       // A browser takes these for steps in the path, however they are escaped.
       if ([".", ".."].includes(this.name)) throw new Error("A browser cannot send this name. Use muntin remove.");
-      await call(`v1/models/${encodeURIComponent(this.name)}`, { method: "DELETE" });
+      await call(`v1/${this.kind}s/${encodeURIComponent(this.name)}`, { method: "DELETE" });
       this.element.close();
     } catch (error) {
       this.isRemoving = false;
       this.draw({ error: error.message, isOpenToRemove: true });
-      if (!this.element.open) this.complain({ text: `Could not remove it. ${error.message}`, error });
+      if (!this.element.open) this.complain({ text: `Could not remove ${this.kind === "model" ? "it" : this.name}. ${error.message}`, error });
     }
     refresh();
   }

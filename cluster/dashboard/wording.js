@@ -9,6 +9,9 @@ export function bytes(value) {
   return value > 0 && value < 2 ** 20 ? `${number(value / 2 ** 10)} KiB` : `${number(value / 2 ** 20)} MiB`;
 }
 
+// What the page calls the models that generate no text, by their task.
+export const poolingKind = ({ task }) => ({ embed: "embedder", rerank: "reranker" })[task];
+
 const TIME_UNITS = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1]];
 
 export function ago(seconds) {

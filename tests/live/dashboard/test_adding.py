@@ -37,7 +37,7 @@ def model_field(form):
 
 def test_a_model_is_added_with_its_keys_and_removed_again_by_keyboard(page, form, client, tiny):
     further = "# sizes\nnum_tokens: 512  # small\n\ndtype = 'float32'"
-    for value in (tiny("llama"), AWKWARD, 2, 1, 256, 600, further):
+    for value in (tiny("llama"), AWKWARD, "", 2, 1, 256, 600, further):
         page.keyboard.insert_text(str(value))
         page.keyboard.press("Tab")
     with holding_calls(page, "**/v1/models?*"):
