@@ -148,7 +148,7 @@ def everything():
     return Release(EVERYTHING)
 
 
-@pytest.mark.parametrize("name", ["serve.yaml", "gpu.yaml", "multi-node.yaml"])
+@pytest.mark.parametrize("name", ["serve.yaml", "gpu.yaml", "multi-node.yaml", "retrieval.yaml"])
 def test_an_example_config_suits_muntin_serve_and_the_chart(name):
     file = serve_file.read(ROOT / "deploy" / name)
     assert ServeDeploySchema.model_validate(file.document).applications[0].args == file.application["args"]
