@@ -6,10 +6,11 @@ The lines are written directly. With a hundred models, prometheus-client would b
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, groupby
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from cluster.http import tolerance
 from cluster.http.models import CallTarget
+from cluster.http.report_shapes import AdapterReport
 from cluster.http.traffic import HISTOGRAM_BOUNDS, OUTCOMES
 from cluster.http.traffic_reports import adapter_figure, key_refusals, key_usage
 from cluster.serving.messages import Json
@@ -29,7 +30,10 @@ COUNTED_EVENTS = (
     "idle",
     "added",
     "removed",
+    "adapter_failed",
 )
+
+ADAPTER_STATES = get_args(AdapterReport.__annotations__["state"])
 
 # For each metric: its help text, and the names of its labels.
 _GAUGES = {
@@ -46,6 +50,8 @@ _GAUGES = {
     "model_progress_done_bytes": ("What a model's download or load has done, while it is under way.", "model phase"),
     "model_progress_total_bytes": ("What it has to do in all.", "model phase"),
     "model_weight_bytes": ("What a model's weights take of each of its devices.", "model formats"),
+    "model_adapter_bytes": ("What its adapters take of each.", "model"),
+    "adapter_state": ("1 for the state that an adapter is in.", "model adapter state"),
     "cache_bytes": ("What its KV cache takes of each.", "model dtype"),
     "replica_load_seconds": ("How long a group took to load.", "model replica weight_cache"),
     "replicas_configured": ("Groups that a model should have while it is loaded.", "model"),
@@ -227,6 +233,11 @@ def _model_readings(model: Json) -> Iterator[_Reading]:
         yield _Reading("model_progress_total_bytes", [name, progress["phase"]], progress["total_bytes"])
     if cache["weight_formats"]:
         yield _Reading("model_weight_bytes", [name, ",".join(cache["weight_formats"])], cache["weight_bytes"])
+    if model["adapters"] and cache["adapter_bytes"] is not None:
+        yield _Reading("model_adapter_bytes", [name], cache["adapter_bytes"])
+    for adapter in model["adapters"]:
+        for adapter_state in ADAPTER_STATES:
+            yield _Reading("adapter_state", [name, adapter["name"], adapter_state], adapter_state == adapter["state"])
     if cache["weight_formats"] and cache["kv_cache_dtype"]:  # A pooling model has no KV cache.
         yield _Reading("cache_bytes", [name, cache["kv_cache_dtype"]], cache["geometry"]["bytes"])
     if cache["geometry"]:

@@ -17,6 +17,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 from cluster import __version__
 from cluster.config import ClusterConfig, ModelConfig
 from cluster.http import report_shapes, tolerance
+from cluster.http.changes import NewAdapter, VllmAdapterName, VllmNewAdapter
 from cluster.http.control import NamedModel
 from cluster.http.pooling import RERANK_PATHS
 from cluster.http.protocols import shapes
@@ -112,6 +113,22 @@ OPERATIONS = {
             parameters=(_NAME,),
             method="delete",
         ),
+        ApiOperation(
+            "/v1/adapters",
+            "Check a LoRA adapter and add it",
+            body=NewAdapter,
+            reply=report_shapes.AddedAdapter,
+            status=201,
+        ),
+        ApiOperation(
+            "/v1/adapters/{name}",
+            "Remove an adapter",
+            reply=report_shapes.ModelDeleted,
+            parameters=(_NAME,),
+            method="delete",
+        ),
+        ApiOperation("/v1/load_lora_adapter", "Add an adapter, as vLLM does", body=VllmNewAdapter, reply=None),
+        ApiOperation("/v1/unload_lora_adapter", "Remove an adapter, as vLLM does", body=VllmAdapterName, reply=None),
         ApiOperation(
             "/v1/config",
             "The live configuration",

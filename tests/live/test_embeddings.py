@@ -112,7 +112,7 @@ def test_both_cohere_clients_get_the_scores_of_sentence_transformers_alone_and_b
         assert [indices[result.index] for result in results] == sorted(indices, key=lambda index: -expected[index])
         assert_close(scores, sorted((expected[index] for index in indices), reverse=True))
         # Most scores are so near 0 that any would pass. Their logits tell.
-        np.testing.assert_allclose(np.log(scores), np.log(sorted((expected[i] for i in indices))[::-1]), atol=2e-4)
+        np.testing.assert_allclose(np.log(scores), np.log(sorted(expected[i] for i in indices)[::-1]), atol=2e-4)
 
     address = {"api_key": "none", "base_url": client.url}
     with cohere.Client(**address) as first, cohere.ClientV2(**address) as second:
@@ -152,6 +152,8 @@ def test_adapters_and_their_base_answer_together_as_peft_does_and_share_no_cache
         adapters.check(folders["chat"], adapter, prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])
         assert reply["model"] == name and reply["usage"]["prompt_tokens_details"]["cached_tokens"]
     assert client.metric('muntin_adapter_requests_total{adapter="sql",model="chat",outcome="length"}') == 2
+    assert client.metric('muntin_adapter_state{adapter="sql",model="chat",state="ready"}') == 1
+    assert client.metric('muntin_model_adapter_bytes{model="chat"}') > 0
 
 
 @pytest.mark.parametrize("victim", ["group", pytest.param("deployment", marks=pytest.mark.slow)])
