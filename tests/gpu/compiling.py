@@ -6,6 +6,7 @@ its own, since Triton decides at import whether it interprets.
 
 import json
 import sys
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -15,11 +16,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.gpu.cases import CASES
+from tests.gpu.lora_serving import write_random_adapter
+from tests.gpu.pooling_serving import pooled
 from tests.gpu.rig import Rig
-from tests.support.engines import generate, running
+from tests.support.engines import running
 from tests.support.models import tokens
+from workers.engine.pooling import PoolingEngine
 from workers.kernels.gpu.chip import Chip
 from workers.kernels.gpu.sampling import fill_placeholders
+from workers.messages import Request, Sampling
+from workers.model.folder import describe
 from workers.spec import DeviceKind
 
 
@@ -47,24 +53,31 @@ class Compiler:
         CASES[name](Rig(getattr(torch, self._dtype), device=torch.device("cpu"), chip=self._chip))
 
     def model(self, folder):
-        """Report what is compiled while a model loads, and then what is compiled while it serves."""
+        """Report what is compiled while a model and then an adapter load, and what is compiled while they serve."""
         self._occasion = "load"
         with (
             patch("workers.engine.model_runner.device_of", return_value=torch.device("cpu")),
             patch("workers.kernels.gpu.sampling.fill_placeholders", _zero_placeholders),
             patch.object(Chip, "of", return_value=self._chip),
             running(folder, dtype=self._dtype, kind=DeviceKind.GPU, max_prefill_length=256) as engine,
+            tempfile.TemporaryDirectory() as scratch,
         ):
             engine.runner.kernels.warm_up(engine.runner.run)
-            self._occasion = "request"
-            for lengths in ([1], [2], [16, 17, 1], [100], [700, 33, 5, 5, 5]):
-                generate(
-                    engine,
-                    [tokens(length, seed) for seed, length in enumerate(lengths)],
-                    3,
-                    temperature=1.0,
-                    presence_penalty=1,
-                )
+            self._serve(engine, adapter=None)
+            self._occasion = "adapter"
+            adapter = write_random_adapter(describe(folder), Path(scratch, "adapter"), rank=5)
+            engine.adapters.set([adapter])
+            self._serve(engine, adapter.key)
+
+    def _serve(self, engine, adapter):
+        self._occasion = "request"
+        sampling = Sampling(temperature=1.0, presence_penalty=1, logprobs=0)
+        for lengths in ([1], [2], [16, 17, 1], [100], [700, 33, 5, 5, 5]):
+            prompts = [tokens(length, seed) for seed, length in enumerate(lengths)]
+            if isinstance(engine, PoolingEngine):
+                pooled(engine, [prompt[:256] for prompt in prompts], adapter=adapter)
+            else:
+                engine.generate(Request(str(i), each, 3, sampling, adapter=adapter) for i, each in enumerate(prompts))
 
     def _report(self, kernel):
         if kernel.hash not in self._seen:

@@ -13,6 +13,7 @@ import pytest
 pytest.importorskip("triton")
 
 from tests.gpu.cases import CASES
+from tests.support.pooling_models import write_pooling
 from tests.support.quantised import write_quantised
 
 ROOT = Path(__file__).parents[2]
@@ -39,6 +40,12 @@ def compiled(capability, dtype, names, cache):
         if kernel["kernel"] in PRODUCTS and capability >= 80 and dtype != "float32":
             assert "mma" in instructions, kernel
     return kernels
+
+
+def check_that_only_loads_compile(folders, cache):
+    """No request compiles a kernel, and a model compiles none for LoRA until it gets an adapter."""
+    occasions = {(each["occasion"], "lora" in each["kernel"]) for each in compiled(90, "bfloat16", folders, cache)}
+    assert occasions == {("load", False), ("adapter", True)}
 
 
 def launched_kernels():
@@ -89,11 +96,18 @@ def test_float32_fits_the_oldest_chip_up_to_the_stated_head_dim(tmp_path):
 @pytest.mark.timeout(1800)
 def test_no_request_waits_for_the_compiler(tiny, tmp_path):
     folders = [tiny(family) for family in ("gpt2", "gemma4", "gpt_oss", "deepseek_v4")]
-    assert {kernel["occasion"] for kernel in compiled(90, "bfloat16", folders, tmp_path)} == {"load"}
+    check_that_only_loads_compile(folders, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_no_request_to_a_pooling_model_waits_for_the_compiler(tmp_path):
+    folders = [write_pooling(name, tmp_path / name) for name in ("bert", "xlm_roberta_reranker", "qwen3_embedder")]
+    check_that_only_loads_compile(folders, tmp_path / "cache")
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_no_request_to_a_quantised_model_waits_for_the_compiler(tiny, tmp_path):
     folders = [write_quantised(name, tiny, tmp_path / name)[0] for name in ("compressed_int4", "gptq_desc_act")]
-    assert {kernel["occasion"] for kernel in compiled(90, "bfloat16", folders, tmp_path / "cache")} == {"load"}
+    check_that_only_loads_compile(folders, tmp_path / "cache")
