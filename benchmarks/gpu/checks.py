@@ -16,9 +16,10 @@ import transformers
 
 from benchmarks.gpu import card
 from benchmarks.gpu.jobs import Job
-from tests.gpu import on_card, rig, serving
+from tests.gpu import lora_serving, on_card, pooling_serving, rig, serving
 from tests.gpu.cases import CASES
 from tests.support.models import TINY, write_tiny
+from tests.support.pooling_models import write_pooling
 from tests.support.quantised import QUANTISED, write_quantised
 from tests.support.turmoil import check_replies_in_turmoil
 from workers.kernels.gpu.graphs import StepGraphs
@@ -43,6 +44,13 @@ def jobs() -> Iterator[Job]:
         yield engine(f"{family} across a rebuild", _across_a_rebuild, family, tp_size=1)
     for family in ("llama", "gpt_oss", "deepseek_v4") if torch.cuda.device_count() > 1 else ():
         yield engine(f"{family} on two cards", _across_a_rebuild, family, tp_size=2)
+    for tp_size in (1, 2) if torch.cuda.device_count() > 1 else (1,):
+        where = " on two cards" if tp_size > 1 else ""
+        check_adapters = lora_serving.check_adapters_against_the_reference
+        for family in ("llama", "gpt_oss", "deepseek_v4"):
+            yield engine(f"{family} with LoRA adapters{where}", check_adapters, family, tp_size=tp_size)
+        for name in ("bert_dense", "xlm_roberta_reranker", "qwen3_embedder"):
+            yield Job(f"check engine pooling {name}{where}", partial(_pooling, name, tp_size))
     yield engine("FP8 KV cache", serving.check_the_fp8_cache, "gemma3")
     for name in QUANTISED:
         yield Job(f"check engine quantised {name}", partial(_against_its_twin, name))
@@ -50,8 +58,8 @@ def jobs() -> Iterator[Job]:
         for name, case in reversed(CASES.items()):
             yield Job(f"check kernel {name} {dtype}", partial(rig.check, case, getattr(torch, dtype)))
     if card.IS_REAL and shutil.which("compute-sanitizer"):
-        attention = ("attention-128", "attention-64-window-extras", "compressed-4-indexed-wide")
-        for name in (*attention, "moe-fp4", "dense-every-tiling", "dense-Q6_K"):
+        attention = ("attention-128", "attention-64-window-extras", "compressed-4-indexed-wide", "uncached-32")
+        for name in (*attention, "moe-fp4", "dense-every-tiling", "dense-Q6_K", "lora-odd-sizes"):
             yield Job(f"check sanitised {name} {dtypes[-1]}", partial(_under_compute_sanitizer, name, dtypes[-1]))
 
 
@@ -78,6 +86,11 @@ def _with_tiny_model(check: Callable[[Path], None], family: str) -> None:
 def _against_its_twin(name: str) -> None:
     with tempfile.TemporaryDirectory() as root:
         serving.check_against_its_twin(*write_quantised(name, partial(_tiny_model, Path(root)), Path(root)))
+
+
+def _pooling(name: str, tp_size: int) -> None:
+    with tempfile.TemporaryDirectory() as root:
+        pooling_serving.check_pooling_against_the_reference(write_pooling(name, Path(root)), tp_size)
 
 
 def _across_a_rebuild(folder: Path, tp_size: int) -> None:

@@ -1,12 +1,18 @@
-"""Times the matrix kernel on packed weights, beside the card's roofline and cuBLAS on the same weights unpacked."""
+"""Times the matrix kernel on packed weights, beside the card's roofline and cuBLAS on the same weights unpacked.
+
+It also times the LoRA kernels, beside the product that they add to.
+"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import torch
 
 from benchmarks.gpu.card import DEVICE, IS_REAL, Card, size
 from benchmarks.gpu.jobs import Job
+from tests.gpu.lora_cases import random_update
 from tests.gpu.matrix_cases import FORMATS
 from tests.gpu.rig import TOLERANCES, Rig
 from tests.support.random_weights import random_packed
@@ -27,6 +33,7 @@ def jobs() -> Iterator[Job]:
     for name in TIMED_FORMATS:
         yield Job(f"time kernel matrix in {name}", partial(_time_dense, name))
     yield Job("time kernel MoE", _time_moe)
+    yield Job("time kernel LoRA", _time_lora)
 
 
 def _time_dense(name: str) -> None:
@@ -51,6 +58,25 @@ def _time_dense(name: str) -> None:
             theirs = time_rows("  cuBLAS, unpacked", plain, plain.matrix.nbytes, rows)
             error = (ours - theirs).abs().max() / theirs.abs().max()
             assert error <= TOLERANCES[card.dtype], f"the results differ by {error:.2g}"
+
+
+def _time_lora() -> None:
+    """The rows are shared evenly among up to four adapters."""
+    card = Card()
+    rig = Rig(card.dtype)
+    kernels = rig.start_uncached()
+    for (outputs, inputs), rank in product(SHAPES, (16, 64)):
+        matrix = kernels.matrix([Weights(card.random(outputs, inputs))])
+        table = kernels.lora_table(matrix)
+        for slot in range(4):
+            kernels.set_adapter(slot, [random_update(rig, table, rank, inputs, outputs)])
+        for count in ROWS:
+            batch = rig.whole_inputs([count])
+            kernels.compile(lambda: torch.empty(0))(replace(batch, adapters=batch.positions * 4 // count))
+            plain = partial(kernels.linear, card.random(count, inputs), matrix)
+            base, adapted = card.seconds(plain), card.seconds(partial(plain, lora=table))
+            label = f"{outputs:,} x {inputs:,}, rank {rank}, {count:,} rows"
+            print(f"{label:52} {1e6 * (adapted - base):9,.1f} us on top of {1e6 * base:,.1f} us")
 
 
 def _time_moe() -> None:

@@ -3,9 +3,9 @@
 import gc
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import count
+from itertools import count, cycle, islice
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,6 +17,7 @@ from benchmarks.gpu.card import DEVICE, IS_REAL, Card, size
 from benchmarks.gpu.jobs import Job
 from benchmarks.roofline import DenseCosts, total
 from kvcache.dtype import DType
+from tests.gpu.lora_serving import add, write_random_adapter
 from tests.support.engines import generate, running
 from tests.support.models import TINY, tokens
 from workers.batch import Batch
@@ -82,6 +83,7 @@ def _time(folder: Path) -> None:
         outputs = generate(engine, prompts, size(64, 2), temperature=1.0)
         if IS_REAL:
             _report_memory(engine, folder, card)
+        load.time_adapters(streams=size(16, 2), rank=16)
     del engine, load
     _compare_with_transformers(card, folder, prompts, outputs)
 
@@ -101,19 +103,33 @@ class Load:
     def __init__(self, card: Card, engine: Engine, folder: Path) -> None:
         model = describe(folder)
         self._card = card
+        self._folder = folder
         self._engine = engine
         self._costs = DenseCosts.of(model, element_bytes=card.dtype.itemsize)
         self._ids = count()
         self._random = random.Random(0)
 
-    def time_decoding(self, streams: int) -> None:
+    def time_decoding(self, streams: int, adapters: Sequence[str] = ()) -> None:
+        """The streams take the `adapters` with these keys in turn."""
         if streams * (PROMPT + REPLY) > self._engine.cache.geometry.full_pages * self._engine.cache.page_size:
             return
-        for _ in range(streams):
-            self._add(prompt=PROMPT, reply=REPLY)
+        for adapter in islice(cycle(adapters or [None]), streams):
+            self._add(prompt=PROMPT, reply=REPLY, adapter=adapter)
         while len(self._engine.step()) < streams:
             pass
-        self._measure(f"Decoding, {streams} x {PROMPT:,} tokens", self._engine.step, steps=size(60, 1))
+        label = f"Decoding, {streams} x {PROMPT:,} tokens" + (f", {len(adapters)} adapters" if adapters else "")
+        self._measure(label, self._engine.step, steps=size(60, 1))
+
+    def time_adapters(self, streams: int, rank: int) -> None:
+        """Time decoding without adapters, and then over four that update every linear layer but the LM head."""
+        model = describe(self._folder)
+        files = [self._folder.with_name(f"{self._folder.name} adapter {seed}") for seed in range(4)]
+        adapters = [write_random_adapter(model, file, rank, seed, head=False) for seed, file in enumerate(files)]
+        self.time_decoding(streams)
+        started = time.perf_counter()
+        assert not self._engine.adapters.set(adapters)
+        print(f"Four LoRA adapters of rank {rank} took {time.perf_counter() - started:.1f} s to load, with compiling.")
+        self.time_decoding(streams, [adapter.key for adapter in adapters])
 
     def time_prefill(self) -> None:
         def prefill() -> list:
@@ -142,10 +158,10 @@ class Load:
             step()
         self._measure(f"Steady arrivals, {streams} at a time", step, steps=size(40_000 // (streams + 100), 3))
 
-    def _add(self, prompt: int, reply: int) -> None:
+    def _add(self, prompt: int, reply: int, adapter: str | None = None) -> None:
         number = next(self._ids)
         prompt_tokens = np.random.default_rng(number).integers(1, 300, prompt).tolist()
-        self._engine.scheduler.add(Request(f"load {number}", prompt_tokens, reply))
+        add(self._engine, Request(f"load {number}", prompt_tokens, reply, adapter=adapter))
 
     def _measure(self, label: str, step: Callable[[], list], steps: int) -> None:
         with patch.object(self._engine.runner, "run", wraps=self._engine.runner.run) as run:
