@@ -82,7 +82,9 @@ def main() -> None:
             rates["Muntin", size].append(len(texts) / seconds)
         for backend, python in peers.items():
             for case, seconds in zip(cases, time_peer(python, backend, options.model, texts, cases), strict=True):
-                rates[f"{backend}, batches of {case['batch_size']}", case["texts_per_call"]].append(len(texts) / seconds)
+                rates[f"{backend}, batches of {case['batch_size']}", case["texts_per_call"]].append(
+                    len(texts) / seconds
+                )
     for (name, size), rounds in sorted(rates.items(), key=lambda entry: entry[0][1]):
         ratio = median(rates["Muntin", size]) / median(rounds)
         each = " ".join(f"{rate:.0f}" for rate in rounds)

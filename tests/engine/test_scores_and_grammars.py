@@ -103,7 +103,7 @@ def test_others_are_served_while_a_grammar_compiles_and_a_request_cancelled_mean
         service, compiled, make = EngineService(engine, asyncio.get_running_loop(), 100), Event(), engine.grammars.make
         engine.grammars.make = lambda request: compiled.wait() and make(request)
         add, added = engine.scheduler.add, []
-        engine.scheduler.add = lambda request, matcher: added.append(request.id) or add(request, matcher)
+        engine.scheduler.add = lambda request, *rest: added.append(request.id) or add(request, *rest)
         Thread(target=service.run, daemon=True).start()
 
         async def first_output(request):

@@ -33,9 +33,10 @@ def engine_spec(
     budget=4 << 30,
     kv_cache_dtype=None,
     weight_cache_bytes=0,
+    task="auto",
     **keys,
 ):
-    model = describe(folder)
+    model = describe(folder, task)
     page_size = page_size or model.page_size
     sizing = Sizing(**{"max_model_len": min(model.max_length, 1024)} | keys)
     cost = page_cost(model, tp_size, page_size, DType(kv_cache_dtype or dtype))

@@ -14,7 +14,7 @@ from workers.engine.adapters import AdapterPlan
 from workers.engine.rebuild_participant import ResizePlan
 from workers.engine.tier_copier import TierCopier
 from workers.kernels.selection import choose_kernels, device_of
-from workers.layers.adapter_reader import read_adapter
+from workers.layers.adapter_reader import read_factors
 from workers.model.description import ModelError
 from workers.model.weights_identity import files_version
 from workers.spec import EngineSpec
@@ -107,7 +107,7 @@ class ModelRunner:
         """Load this rank's shard of an adapter into its slot, or free the slot. Return the reason if that failed."""
         self._adapter_changes += 1
         try:
-            factors = read_adapter(plan.adapter) if plan.adapter else {}
+            factors = read_factors(plan.adapter) if plan.adapter else {}
             updates = [update for layer in self.model.linear_layers for update in layer.shard_of(factors)]
             self.kernels.set_adapter(plan.slot, updates)
         except (MemoryError, ModelError, OSError, torch.OutOfMemoryError) as error:

@@ -9,7 +9,7 @@ from workers.model.description import ModelError
 from workers.model.lora import AdapterSpec
 
 
-def read_adapter(adapter: AdapterSpec) -> dict[str, LoRAFactors]:
+def read_factors(adapter: AdapterSpec) -> dict[str, LoRAFactors]:
     """Return the adapter's updates by their targets.
 
     The bytes that are used are those that are checked, so the adapter's key never stands for two sets of weights.

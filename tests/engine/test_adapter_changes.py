@@ -1,0 +1,104 @@
+"""Adapters that come and go while an engine runs, on two ranks."""
+
+import asyncio
+import hashlib
+from dataclasses import replace
+from threading import Thread
+
+import pytest
+import safetensors.torch
+import torch
+
+from tests.support import adapters
+from tests.support.engines import running
+from tests.support.models import tokens
+from workers.messages import FinishReason, Request, Sampling
+from workers.model.folder import describe
+from workers.model.peft import read_adapter
+from workers.server.service import EngineService
+
+
+@pytest.fixture(scope="module")
+def base(tiny):
+    return tiny("llama")
+
+
+@pytest.fixture(scope="module")
+def folders(base, tmp_path_factory):
+    return [
+        adapters.write_adapter(base, tmp_path_factory.mktemp("adapter"), seed=seed, r=4 + seed) for seed in range(2)
+    ]
+
+
+@pytest.fixture(scope="module")
+def specs(base, folders):
+    return [read_adapter(folder, describe(base)) for folder in folders]
+
+
+@pytest.fixture(scope="module")
+def engine(base):
+    with running(base, tp_size=2) as engine:
+        yield engine
+
+
+def request_for(spec, count=6):
+    return Request(spec.key, tokens(40, seed=1), count, Sampling(logprobs=0), adapter=spec.key)
+
+
+def check(base, folder, request, output):
+    assert len(output.tokens) == request.max_tokens
+    adapters.check(base, folder, request.prompt, output.tokens, [each.chosen for each in output.logprobs])
+
+
+def test_a_removed_adapter_finishes_its_requests_and_then_gives_its_slot_to_another(engine, base, folders, specs):
+    first, second = specs
+    assert engine.adapters.set([first]) == {}
+    slot = engine.adapters.slot_of(first.key)
+    engine.prepare(request_for(first, count=12), then=lambda add: add())
+    outputs = {}
+    for step in range(12):
+        assert first.key in engine.status().adapters
+        if step in (0, 3):  # while the request waits, and while it runs
+            engine.adapters.set([])
+        for output in engine.step():
+            output.merge_into(outputs)
+    check(base, folders[0], request_for(first, count=12), outputs[first.key])
+    assert engine.status().adapters == ()
+
+    engine.adapters.set([second])
+    assert engine.adapters.slot_of(second.key) == slot
+    output = engine.generate([request_for(second)])[second.key]
+    assert output.cached_tokens == 0
+    check(base, folders[1], request_for(second), output)
+
+
+def test_a_file_that_is_missing_changed_or_not_finite_fails_alone(engine, base, folders, specs, tmp_path):
+    good, other = specs
+    tensors = safetensors.torch.load_file(other.file)
+    tensors[other.updates[-1].b][0, 0] = torch.nan
+    safetensors.torch.save_file(tensors, damaged := tmp_path / "damaged.safetensors")
+    broken = {
+        "No such file": replace(other, file=tmp_path / "gone", digest="1"),
+        "has changed since it was checked": replace(other, file=damaged, digest="2"),
+        "holds NaN": replace(other, file=damaged, digest=hashlib.sha256(damaged.read_bytes()).hexdigest()),
+    }
+    errors = engine.adapters.set([*broken.values(), good])
+    assert [cause in errors[spec.key] for cause, spec in broken.items()] == [True] * 3
+    assert engine.status().adapters == (good.key,)
+    check(base, folders[0], request_for(good), engine.generate([request_for(good)])[good.key])
+
+
+def test_a_served_engine_turns_away_a_request_for_an_adapter_that_it_lacks(base, specs):
+    async def scenario(engine):
+        service = EngineService(engine, asyncio.get_running_loop(), 100)
+        Thread(target=service.run, daemon=True).start()
+
+        async def finish():
+            return [output.finish async for output in service.generate(request_for(specs[0], count=1))][-1]
+
+        assert await finish() is FinishReason.UNKNOWN_ADAPTER
+        assert await service.set_adapters(specs[:1]) == {}
+        assert await finish() is FinishReason.LENGTH
+
+    with running(base) as engine:
+        asyncio.run(scenario(engine))
