@@ -22,9 +22,16 @@ from workers.model.gguf.checkpoint import gguf_names_in, is_gguf_file, missing_s
 from workers.model.gguf.names import choose_model, models_among, split_names
 from workers.model.gguf.settings import chat_template
 from workers.model.gguf.vocabulary import check_tokenizer
+from workers.model.pooling import ModelTask
 from workers.model.tasks import AUTO
 from workers.model.tensor_matching import match_tensors, with_stored_formats
-from workers.model.tokenizer_files import SETTINGS_FILES, check_vocabulary, has_chat_template, vocabulary_files
+from workers.model.tokenizer_files import (
+    SETTINGS_FILES,
+    check_pairs,
+    check_vocabulary,
+    has_chat_template,
+    vocabulary_files,
+)
 
 _TEXT_FILE_PATTERNS = (
     "config.json",
@@ -97,7 +104,7 @@ class ModelSource:
         """Return a value that changes when any file at `local_paths` is replaced or written to."""
         versions = []
         for path in self.local_paths:
-            for file in sorted(path.iterdir()) if path.is_dir() else [path]:
+            for file in _files_at(path):
                 with suppress(OSError):
                     status = file.stat()
                     versions.append((file.name, status.st_ino, status.st_ctime_ns))
@@ -167,10 +174,23 @@ def resolve(location: str, revision: str, tokenizer: str | None = None, task: st
         snapshot = Snapshot.without_download(base, revision) if tag else Snapshot.at(base, revision)
         describe = partial(_hub_source, snapshot, tag=tag, task=task, needs_vocabulary=needs_vocabulary)
         source = from_listing(snapshot, describe)
-    if tokenizer is None:
-        return source
-    found = _resolve_tokenizer(tokenizer)
-    return replace(source, tokenizer=found, has_chat_template=_has_chat_template(found.path))
+    if tokenizer is not None:
+        found = _resolve_tokenizer(tokenizer)
+        source = replace(source, tokenizer=found, has_chat_template=_has_chat_template(found.path))
+    if source.description.task is ModelTask.RERANK and not source.description.layers[0].is_post_norm:
+        config = folder.read_json(source.path, folder.config_file(source.path))
+        check_pairs(source.tokenizer_path or source.path, padding_token=config.get("pad_token_id"))
+    return source
+
+
+def _files_at(path: Path) -> list[Path]:
+    """List the path itself, or a folder's files and those of the modules that sentence-transformers keeps in it."""
+    if not path.is_dir():
+        return [path]
+    subfolders = {""}
+    with suppress(ModelError):  # A file that cannot be read is left for the load to report.
+        subfolders |= {module.path for module in sentence_transformers.read_modules(path)}
+    return sorted(file for subfolder in subfolders for file in (path / subfolder).glob("*"))
 
 
 def _local_source(path: Path, tag: str | None, task: str, needs_vocabulary: bool) -> ModelSource:

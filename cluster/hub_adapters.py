@@ -10,6 +10,7 @@ from workers.model.json_files import read_json
 from workers.model.lora import AdapterSpec, LoRAUpdate
 from workers.model.peft import ADAPTER_WEIGHTS, check_adapter_files, read_adapter
 from workers.model.peft_config import ADAPTER_CONFIG, PeftLoRAConfig
+from workers.model.sentence_transformers import MODULES, read_modules
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,9 @@ def resolve_adapter(location: str, revision: str, base: ModelDescription) -> Ada
     def download(files: Listing) -> AdapterSpec:
         check_adapter_files(files.__contains__, where=snapshot.name)
         PeftLoRAConfig(read_json(snapshot.download([ADAPTER_CONFIG]), ADAPTER_CONFIG))  # This may spare the download.
-        return read_adapter(snapshot.download([ADAPTER_WEIGHTS]), base)
+        snapshot.download(files.keys() & {MODULES})  # An embedder's adapter may say how it pools.
+        settings = files.keys() & {module.file("config.json") for module in read_modules(snapshot.path)}
+        return read_adapter(snapshot.download([*settings, ADAPTER_WEIGHTS]), base)
 
     spec = from_listing(snapshot, download)
     return AdapterSource(location=snapshot.repo, commit=snapshot.commit, digest=spec.digest, updates=spec.updates)

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from workers.model import sentence_transformers
 from workers.model.description import Attention, ModelDescription, ModelError
 from workers.model.file_layouts import NAME_PREFIX, StoredAs
-from workers.model.gguf.names import is_gguf_name
 from workers.model.json_files import read_json
 from workers.model.lora import TIED_HEAD, AdapterSpec, LoRAUpdate, adaptable_layers
 from workers.model.peft_config import ADAPTER_CONFIG, PeftLoRAConfig, layer_of
@@ -28,10 +28,8 @@ _OTHER_MODALITY = re.compile(r"(vision_tower|audio_tower|multi_modal_projector|e
 def check_adapter_files(exists: Callable[[str], bool], where: str) -> None:
     """Raise unless both of an adapter's files are there."""
     if not exists(ADAPTER_CONFIG):
-        if exists("config.json") or exists("modules.json"):
+        if exists("config.json") or exists(sentence_transformers.MODULES):
             raise ModelError(f"{where} is a whole model, not an adapter. List it under `models`, as a model of its own")
-        if is_gguf_name(where):
-            raise ModelError(f"{where} is a GGUF file; an adapter is a folder or a hub id with PEFT's files")
         raise ModelError(f"{where} has no {ADAPTER_CONFIG}, so it is not an adapter that PEFT saved")
     if not exists(ADAPTER_WEIGHTS):
         raise ModelError(
@@ -44,11 +42,23 @@ def read_adapter(folder: Path, base: ModelDescription) -> AdapterSpec:
     """Describe the adapter in `folder`. Raise `ModelError` unless it computes on `base` just what PEFT would."""
     check_adapter_files(lambda name: (folder / name).is_file(), where=str(folder))
     config = PeftLoRAConfig(read_json(folder, ADAPTER_CONFIG, required=True))
+    _check_pooling(folder, base)
     file = folder / ADAPTER_WEIGHTS
     updates = _AdapterMatcher(config, base).updates(read_header(file))
     with file.open("rb") as opened:
         digest = hashlib.file_digest(opened, "sha256").hexdigest()
     return AdapterSpec(file=file, digest=digest, updates=updates)
+
+
+def _check_pooling(folder: Path, base: ModelDescription) -> None:
+    """Refuse an adapter that sentence-transformers saved with other pooling than that of its base."""
+    if not (base.pooler and sentence_transformers.read_modules(folder)):
+        return
+    if dense_files := sentence_transformers.dense_weight_files(folder):
+        raise ModelError(f"the adapter has a dense layer of its own, {dense_files[0]}, and that is not supported")
+    pooler = sentence_transformers.read_pooler(folder, base.task, base.hidden, exists=lambda _: False)
+    if pooler and pooler != base.pooler:
+        raise ModelError("the adapter's modules.json pools or normalises otherwise than its base model does")
 
 
 class _AdapterMatcher:

@@ -1,17 +1,19 @@
 """Reads a PEFT adapter's `adapter_config.json`: which modules it targets, and with what rank and scale."""
 
 from collections.abc import Mapping
+from functools import cache
 from math import isfinite, sqrt
+from time import monotonic
 from typing import Any
 
-import regex
+import regex  # type: ignore[import-untyped]
 
 from workers.model.description import ModelError
 
 ADAPTER_CONFIG = "adapter_config.json"
 
-PATTERN_SECONDS = 1.0
-"""How long one of the file's regular expressions may take over one module's name."""
+PATTERN_SECONDS = 10.0
+"""How long the file's regular expressions may take in all. Unlike `re`, the `regex` package can give up on one."""
 
 _UNSERVED = {
     "use_dora": "DoRA",
@@ -40,6 +42,8 @@ class PeftLoRAConfig:
     def __init__(self, values: Mapping[str, Any]) -> None:
         _refuse_unserved(values)
         self._values = values
+        self._compile = cache(regex.compile)  # There may be a pattern for each module.
+        self._deadline = monotonic() + PATTERN_SECONDS
 
     @property
     def base_name(self) -> str | None:
@@ -77,7 +81,7 @@ class PeftLoRAConfig:
         if not isinstance(patterns, dict):
             raise ModelError(f"{ADAPTER_CONFIG}: {overrides} must be a JSON object, not {patterns!r}")
         for pattern, value in patterns.items():
-            if _matches(overrides, rf"(.*\.)?({pattern})", module):
+            if self._matches(overrides, rf"(.*\.)?({pattern})", module):
                 return value
         return self._values.get(key, 8)
 
@@ -85,7 +89,7 @@ class PeftLoRAConfig:
         """Say whether an option names the module, by a regular expression or in a list of names' endings."""
         value = self._values.get(key) or []
         if isinstance(value, str):
-            return _matches(key, value, module)
+            return self._matches(key, value, module)
         if not isinstance(value, list):
             raise ModelError(f"{ADAPTER_CONFIG}: {key} must be a list or a regular expression, not {value!r}")
         return any(f".{module}".endswith(f".{ending}") for ending in value)
@@ -93,6 +97,14 @@ class PeftLoRAConfig:
     def _is_in_chosen_layer(self, module: str) -> bool:
         chosen = self._values.get("layers_to_transform")
         return chosen in (None, []) or layer_of(module) in (chosen if isinstance(chosen, list) else [chosen])
+
+    def _matches(self, key: str, pattern: str, module: str) -> bool:
+        try:
+            return bool(self._compile(pattern).fullmatch(module, timeout=max(0, self._deadline - monotonic())))
+        except regex.error as error:
+            raise ModelError(f"{ADAPTER_CONFIG}: {key} has an invalid regular expression: {error}") from error
+        except TimeoutError:
+            raise ModelError(f"{ADAPTER_CONFIG}: {key} has a regular expression that takes too long") from None
 
 
 def layer_of(module: str) -> int | None:
@@ -117,12 +129,3 @@ def _refuse_unserved(values: Mapping[str, Any]) -> None:
             "model's weights. PEFT can save most such adapters as plain LoRA: see its "
             "path_initial_model_for_weight_conversion"
         )
-
-
-def _matches(key: str, pattern: str, module: str) -> bool:
-    try:
-        return regex.fullmatch(pattern, module, timeout=PATTERN_SECONDS) is not None
-    except regex.error as error:
-        raise ModelError(f"{ADAPTER_CONFIG}: {key} has an invalid regular expression: {error}") from error
-    except TimeoutError:
-        raise ModelError(f"{ADAPTER_CONFIG}: {key} has a regular expression that takes too long to match") from None

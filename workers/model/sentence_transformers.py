@@ -39,6 +39,8 @@ _UNSERVED_TRANSFORMER_KEYS = (
     *("config_args", "config_kwargs", "processing_kwargs", "tokenizer_name_or_path"),
     *("query_length", "document_length", "query_expansion"),
 )
+_SERVED_TOKENIZER_OPTIONS = {"model_max_length", "padding_side", "trust_remote_code", "use_fast"}
+_SERVED_OUTPUTS = (None, "last_hidden_state", "logits")
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,13 @@ def check_settings(folder: Path) -> None:
     for key in _UNSERVED_TRANSFORMER_KEYS:
         if settings.get(key):
             raise ModelError(f"{name}: {key} is not supported (it is {settings[key]!r})")
-    if "message" in _mapping(name, settings, "modality_config"):
+    for key in ("tokenizer_args", "processor_kwargs"):
+        if options := _mapping(name, settings, key).keys() - _SERVED_TOKENIZER_OPTIONS:
+            raise ModelError(f"{name}: {min(options)} in {key} is not supported")
+    modalities = _mapping(name, settings, "modality_config")
+    if (output := _mapping(name, modalities, "text").get("method_output_name")) not in _SERVED_OUTPUTS:
+        raise ModelError(f"{name}: method_output_name {output!r} is not supported")
+    if "message" in modalities:
         raise ModelError(f"{name}: modality_config has `message`; inputs that need a chat template are not supported")
     if dimensions := read_json(folder, MODEL_SETTINGS).get("truncate_dim"):
         raise ModelError(

@@ -4,6 +4,7 @@ A `tokenizer.json` is taken as it stands, since the model was trained with it. F
 as `AutoTokenizer` would choose it. That class itself imports torch, which a model's deployment must not.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -77,6 +78,23 @@ def check_fit(ids: Mapping[str, int], model: Path, vocabulary: int) -> None:
         stored = Vocabulary.read(read_header(file)).tokens
         if sum(ids.get(text) == token for token, text in enumerate(stored)) < MIN_FIT * len(stored):
             raise ModelError(f"the key `tokenizer` gives other token ids than {file.name} has; {advice}")
+
+
+def check_pairs(folder: Path, padding_token: object) -> None:
+    """Raise `ModelError` unless a decoder that reranks can score the last token of a pair as its tokenizer joins it."""
+    folder = transformer_folder(folder)
+    tokenizer = load_backend(folder)
+    tokenizer.no_padding()
+    if tokenizer.encode("a", "b").ids[-1:] == [padding_token]:
+        raise ModelError(
+            "the tokenizer ends each input with the pad_token_id of config.json, so the model was trained to score "
+            "the token before that one; such a reranker is not supported"
+        )
+    file = folder / "chat_template.jinja"
+    settings = read_json(folder, "tokenizer_config.json")
+    template = file.read_text(errors="replace") if file.is_file() else str(settings.get("chat_template"))
+    if all(re.search(f"['\"]{role}['\"]", template) for role in ("query", "document")):
+        raise ModelError("the chat template joins a query and a document; a reranker that needs one is not supported")
 
 
 def has_chat_template(folder: Path) -> bool:

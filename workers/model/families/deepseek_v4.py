@@ -31,10 +31,19 @@ LAYER_TYPE_BY_RATIO = {0: SLIDING, 4: CSA, 128: HCA}
 SCORING_FUNCTIONS = (ScoringFunction.SIGMOID.value, ScoringFunction.SQRT_SOFTPLUS.value)
 RENAMES = (
     (r"\.scale$", ".weight_scale_inv"),
-    # The rest are the names that transformers writes.
+    # These are the names that transformers writes.
     (r"^embed_tokens\.", "embed."),
     (r"^hc_head\.hc_", "hc_head_"),
     (r"\.attn\.norm\.", ".attn.kv_norm."),
+    # And these are the names of its modules in memory, which an adapter's tensors have.
+    (r"\.self_attn\.", ".attn."),
+    (r"\.compressor\.indexer\.(kv_proj|gate_proj)\.", r".indexer.compressor.\1."),
+    (r"\.compressor\.indexer\.(scorer\.)?", ".indexer."),
+    (r"\.(q_a|q_b|o_b|kv)_proj\.", r".w\1."),
+    (r"\.compressor\.gate_proj\.", ".compressor.wgate."),
+    (r"\.mlp\.shared_experts\.gate_proj\.", ".ffn.shared_experts.w1."),
+    (r"\.mlp\.shared_experts\.down_proj\.", ".ffn.shared_experts.w2."),
+    (r"\.mlp\.shared_experts\.up_proj\.", ".ffn.shared_experts.w3."),
 )
 
 

@@ -252,7 +252,11 @@ ARCHITECTURES = {
 }
 """By the value of `general.architecture`."""
 
+_ENCODER = "Its vocabulary is stored in a form that Muntin does not rebuild; it is small, and served from safetensors."
+_ENCODER_ARCHITECTURE = "bert"
+
 FAMILIES_WITHOUT_ARCHITECTURE = {
+    **dict.fromkeys(("bert", "camembert", "roberta", "xlm-roberta"), _ENCODER),
     "deepseek_v4": "The gguf package has no table of its tensors' names.",
     "gemma4_unified_text": "Its files have the architecture gemma4.",
     "gpt2": "Its matrices are small, and stored fused and transposed; it is served from safetensors.",
@@ -268,6 +272,11 @@ def architecture_of(checkpoint: Checkpoint) -> Architecture:
     name = checkpoint.metadata.get("general.architecture")
     if (kind := checkpoint.metadata.get("general.type", "model")) != "model":
         raise ModelError(f"{checkpoint.path} holds no model: its general.type is {kind!r}")
+    if name == _ENCODER_ARCHITECTURE:
+        raise ModelError(
+            f"{checkpoint.path} is a BERT or RoBERTa encoder, and those are not served from GGUF. Give the "
+            "safetensors checkpoint that it was converted from"
+        )
     if not isinstance(name, str) or name not in ARCHITECTURES:
         supported = ", ".join(ARCHITECTURES)
         raise ModelError(

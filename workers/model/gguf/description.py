@@ -117,8 +117,8 @@ class _Renamer:
         model = map_pieces(model, Linear, self._linear)
         model = map_pieces(model, Norm, self._norm)
         model = map_pieces(model, Table, self._table)
-        model = map_pieces(model, MoE, self._moe)
-        return replace(model, renames=tuple(self._renames.items()))  # An adapter names matrices as transformers does.
+        renamed: ModelDescription = map_pieces(model, MoE, self._moe)
+        return replace(renamed, renames=tuple(self._renames.items()))  # Adapters use the names of transformers.
 
     def _linear(self, linear: Linear) -> Linear:
         name = self._stored_name(linear.name)
