@@ -35,7 +35,7 @@ def test_an_embedder_is_added_with_its_task_and_shows_its_traffic_but_no_cache(p
     assert client.get("/v1/config")["models"][-1]["task"] == "embed"
     expect(card.locator(".facts")).to_have_text(re.compile("^96 dimensions · inputs of up to 256 tokens .*no KV cache"))
 
-    client.post("/v1/embeddings", model="vectors", input=["the cat", "the dog"])
+    client.post("/v1/embeddings", model="vectors", input="the cat and the dog is")
     poll_now(page)
     expect(page.locator("#nodes .group.ready", has_text="vectors")).to_contain_text("MiB")
     expect(card.locator("figcaption")).to_have_text([re.compile("^Requests/s"), re.compile("^Input"), "Queue"])
