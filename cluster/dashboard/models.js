@@ -196,7 +196,7 @@ function facts({ task, dimensions, max_model_len, last_used, idle_timeout, confi
     idle_timeout && `unloads after ${period(idle_timeout)} idle`,
     configured_replicas > 1 && `${cache.replicas.length} of ${count(configured_replicas, "replica")}`,
     cache.weight_formats && `${bytes(cache.weight_bytes)} of weights in ${cache.weight_formats.join(", ")}`,
-    cache.adapter_bytes > 0 && `${bytes(cache.adapter_bytes)} of adapters`,
+    cache.adapter_bytes > 0 && `${bytes(cache.adapter_bytes)} for adapters`,
     pooling ? "no KV cache" : cache.geometry && `${bytes(cache.geometry.bytes)} of cache in ${cache.kv_cache_dtype}`,
     cache.replicas.length > 0 && lastLoad(cache.replicas),
     cache.revision > 0 && `revision ${cache.revision}`,

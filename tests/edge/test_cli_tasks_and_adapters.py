@@ -77,8 +77,8 @@ def test_check_names_the_adapter_that_has_no_room_and_sizes_the_model_without_it
 def test_each_adapter_that_cannot_be_served_is_named(tiny, adapter, command):
     result = muntin(command, tiny("gpt2"), "--adapters", f"foreign={adapter},lost=/nowhere")
     assert result.exit_code == 1
-    assert re.search("foreign'?: the adapter does not fit this base model", result.output)
-    assert re.search("lost'?: /nowhere is not a folder", result.output)
+    assert re.search("foreign(': |: failed: )the adapter does not fit this base model", result.output)
+    assert re.search("lost(': |: failed: )/nowhere is not a folder", result.output)
 
 
 def test_pull_says_where_an_adapter_is(tiny, adapter):

@@ -22,7 +22,7 @@ def cache(report: Json) -> None:
     if report.get("weight_formats"):  # An older server gives no such field.
         rows.append(("weights", _weights(report)))
     if adapter_bytes := report.get("adapter_bytes"):
-        rows.append(("adapters", size(adapter_bytes)))
+        rows.append(("adapters", f"{size(adapter_bytes)}, with their working memory"))
     rows += _size_rows(report)
     for replica in report["replicas"]:
         rows += _replica_rows(replica)

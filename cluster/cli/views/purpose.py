@@ -18,9 +18,9 @@ def pooling_task(report: Json) -> str:
 
 
 def adapter(report: Json) -> str:
-    """Describe an adapter, as in `sql: ready, rank 8, 2 MiB`. One that has only been checked has no state."""
+    """Describe an adapter, as in `sql: ready, rank 8, 2 MiB`. `muntin check` gives a state only to one that fails."""
     facts = [
-        report.get("state"),
+        report.get("state", report["error"] and "failed"),
         report.get("added") and "added",
         report["rank"] and f"rank {report['rank']}",
         report["bytes"] and size(report["bytes"]),
