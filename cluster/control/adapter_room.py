@@ -30,6 +30,8 @@ def pending_adapters(model: ModelRecord, groups: Sequence[Group]) -> dict[str, C
 
 def refused_adapters(fleet: Fleet, model: ModelRecord) -> dict[str, str]:
     """Name the adapters that would have no room even if the KV cache shrank, with the causes. Earlier ones go first."""
+    if not model.planned_adapters:
+        return {}
     if groups := fleet.groups(model, GroupState.LOADING, GroupState.READY):
         return _LoadedModel(fleet, model, groups).refused()
     names = [name for name, record in model.adapters.items() if record.planned]
@@ -43,11 +45,11 @@ def refused_adapters(fleet: Fleet, model: ModelRecord) -> dict[str, str]:
 
 def must_shrink(fleet: Fleet, model: ModelRecord) -> bool:
     """Say whether now is the time to rebuild the model's KV cache, so as to make room for its planned adapters."""
-    if not cache_may_shrink(model):
+    if not (model.planned_adapters and cache_may_shrink(model)):
         return False
     if groups := fleet.groups(model, GroupState.LOADING, GroupState.READY):
-        return _LoadedModel(fleet, model, groups).must_shrink()
-    return bool(model.planned_adapters) and not Ledger(fleet, model).place(Displace.ANY) and _could_load(fleet, model)
+        return bool(pending_adapters(model, groups)) and _LoadedModel(fleet, model, groups).must_shrink()
+    return not Ledger(fleet, model).place(Displace.ANY) and _could_load(fleet, model)
 
 
 def _with_only(model: ModelRecord, names: Collection[str]) -> ModelRecord:

@@ -14,8 +14,7 @@ from cluster.control.agent_link import CHECK_SECONDS
 from cluster.control.backoff import CrashStreak
 from cluster.control.editor import CatalogueEditor
 from cluster.control.followers import Followers
-from cluster.control.idle import unload_idle_models
-from cluster.control.ledger import Openings
+from cluster.control.idle import size_idle_models, unload_idle_models
 from cluster.control.model_record import ModelRecord
 from cluster.control.nodes import Nodes
 from cluster.control.ray_runtime import RayRuntime
@@ -109,10 +108,7 @@ class Controller:
         self, adapter: AdapterConfig, base: str | None, may_replace: bool, token: str
     ) -> reports.Json:
         await self._editor.add_adapter(adapter, base, may_replace, token)
-        if not (listed := self._catalogue.adapters.get(adapter.name)):
-            raise ApiError(409, "superseded", f"Adapter {adapter.name!r} was removed while it was being added.")
-        entries = routing.adapter_reports(self._fleet, self._model(listed.base))
-        return next(entry for entry in entries if entry["name"] == adapter.name) | {"base_model": listed.base}
+        return routing.added_adapter_report(self._fleet, adapter.name)
 
     async def remove_adapter(self, name: str, token: str) -> None:
         await self._editor.remove_adapter(name, token)
@@ -211,7 +207,7 @@ class Controller:
 
     async def overview(self) -> reports.Json:
         await self._waiters.until_known()
-        await self._size_idle_models()
+        await size_idle_models(self._fleet)
         await self._refresh()
         return reports.overview(self._fleet, self._runtime.now())
 
@@ -304,7 +300,7 @@ class Controller:
                 await self._nodes.survey()
                 await asyncio.sleep(SURVEY_SECONDS)
                 unlisted = 0 if await self._runtime.is_deployed() else unlisted + 1
-                await self._size_idle_models()
+                await size_idle_models(self._fleet)
                 self._settle_heap()
             except Exception:
                 logger.exception("Surveying the cluster failed, and will be tried again.")
@@ -314,19 +310,6 @@ class Controller:
         self._nodes.dismiss()
         self._store.erase()
         self._runtime.exit()
-
-    async def _size_idle_models(self) -> None:
-        """Work out what the overview shows of unloaded models. Each takes milliseconds, so calls run in between."""
-        fleet = self._fleet
-        capacity = fleet.capacity
-        openings: Openings = {}
-        for model in list(fleet.models.values()):
-            if reports.needs_sizing(fleet, model):
-                reports.shown_plan(fleet, model, openings)
-                await asyncio.sleep(0)
-                if fleet.capacity != capacity:
-                    capacity = fleet.capacity
-                    openings.clear()
 
     def _settle_heap(self) -> None:
         """Once for each deployment, when its models are described, take them out of garbage collection."""

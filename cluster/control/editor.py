@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -85,19 +86,22 @@ class CatalogueEditor:
             leaving &= {group.spec.id for group in self._fleet.nodes.groups_of(name)}
 
     async def add_adapter(self, adapter: AdapterConfig, base: str | None, may_replace: bool, token: str) -> None:
-        """Add or replace an adapter, and wait until the ready groups serve it. A new one that fails is withdrawn."""
+        """Add or replace an adapter, and wait until the ready groups serve it. If they cannot, the change is undone."""
         name = adapter.name
-        if token not in self.catalogue.tokens:
+        before = self.catalogue
+        if token in self.catalogue.tokens:  # What the name stood for until then is no longer known.
+            may_undo, former = not may_replace, None
+        else:
             base_name = base or await self._find_base(adapter)
-            change = await self._check(
-                lambda present: present.with_adapter(base_name, adapter, may_replace), again=[name]
-            )
+            edit = partial(Catalogue.with_adapter, base=base_name, adapter=adapter, may_replace=may_replace)
+            change = await self._check(edit, again=[name])
+            before = self.catalogue
+            may_undo, former = True, self._fleet.models[base_name].adapters.get(name)
             self._adopt(change, token)
-        if name not in self.catalogue.adapters:
-            raise unavailable(name, "it was removed, or could not be loaded, while it was being added")
-        failure = await self._waiters.until_adapter_tried(self.catalogue.adapters[name].base, name)
-        if failure and not may_replace:
-            self._adopt(_Change(self.catalogue.without_adapter(name)))
+        listed = self.catalogue.adapters.get(name)
+        failure = await self._waiters.until_adapter_tried(listed.base, name) if listed else None
+        if failure and may_undo and self.catalogue.adapters.get(name) == listed:
+            self._adopt(self._undoing(name, former, was_added=name in before.added_adapters))
         await self._followers.until_adopted()
         if failure:
             raise adapters_rejected({name: failure.cause}) if failure.permanent else unavailable(name, failure.cause)
@@ -121,6 +125,16 @@ class CatalogueEditor:
             self._adopt(change)
         await self._followers.until_adopted()
         return report
+
+    def _undoing(self, name: str, former: AdapterRecord | None, was_added: bool) -> _Change:
+        """Return the change that gives an adapter's name back to its former record, or to none."""
+        if former is None:
+            return _Change(self.catalogue.without_adapter(name))
+        base = self.catalogue.adapters[name].base
+        catalogue = self.catalogue.with_adapter(base, former.config, may_replace=True)
+        if not was_added:
+            catalogue = replace(catalogue, added_adapters=catalogue.added_adapters - {name})
+        return _Change(catalogue, adapters={base: self._fleet.models[base].adapters | {name: former}})
 
     async def _find_base(self, adapter: AdapterConfig) -> str:
         if listed := self.catalogue.adapters.get(adapter.name):

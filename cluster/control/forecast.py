@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from cluster.config import ClusterConfig, ModelConfig
+from cluster.config import ClusterConfig
 from cluster.control import planner
 from cluster.control.adapter_record import AdapterRecord
 from cluster.control.adapter_room import cache_may_shrink
@@ -49,8 +49,9 @@ def obstacles(
     """
     fleet = _fleet_under(present, config, sources, adapters)
     place_pins(fleet)
-    changed = {name for name, model in fleet.models.items() if _config_in(present, name) != model.config}
-    may_crowd_others = not ignore_room and any(fleet.models[name].config.pinned for name in changed)
+    changed = {name for name, model in fleet.models.items() if _has_new_keys(present, model)}
+    grown = {name for name, model in fleet.models.items() if _has_new_adapters(present, model)}
+    may_crowd_others = not ignore_room and any(fleet.models[name].config.pinned for name in changed | grown)
     openings: Openings = {}
     causes = {}
     for name, model in fleet.models.items():
@@ -66,8 +67,15 @@ def obstacles(
     return causes
 
 
-def _config_in(fleet: Fleet, name: str) -> ModelConfig | None:
-    return fleet.models[name].config if name in fleet.models else None
+def _has_new_keys(present: Fleet, model: ModelRecord) -> bool:
+    """Say whether a model is new, or has changed in more than its adapters, whose room is checked apart."""
+    former = present.models.get(model.name)
+    return former is None or former.config.with_adapters(()) != model.config.with_adapters(())
+
+
+def _has_new_adapters(present: Fleet, model: ModelRecord) -> bool:
+    former = present.models.get(model.name)
+    return not set(model.planned_adapters) <= set(former.planned_adapters if former else ())
 
 
 def _has_room(ledger: Ledger, model: ModelRecord) -> bool:

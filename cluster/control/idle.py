@@ -1,8 +1,11 @@
-"""Unloads the models that have gone without a request for their `idle_timeout`."""
+"""Unloads the models that have gone without a request for their `idle_timeout`, and sizes the unloaded ones."""
 
+import asyncio
 from collections.abc import Callable
 
+from cluster.control import reports
 from cluster.control.fleet import Fleet
+from cluster.control.ledger import Openings
 from cluster.control.model_record import ModelRecord
 from cluster.control.nodes import Nodes
 from cluster.state import GroupState
@@ -34,3 +37,16 @@ async def unload_idle_models(fleet: Fleet, nodes: Nodes, clock: Callable[[], flo
         fleet.record(now, "idle", model.name, why)
         fleet.shelve(model, why)
     return bool(idle)
+
+
+async def size_idle_models(fleet: Fleet) -> None:
+    """Work out what the overview shows of unloaded models. Each takes milliseconds, so calls run in between."""
+    capacity = fleet.capacity
+    openings: Openings = {}
+    for model in list(fleet.models.values()):
+        if reports.needs_sizing(fleet, model):
+            reports.shown_plan(fleet, model, openings)
+            await asyncio.sleep(0)
+            if fleet.capacity != capacity:
+                capacity = fleet.capacity
+                openings.clear()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from math import inf
 
 from cluster.adapter_state import AdapterLoad, CheckedAdapter, GroupAdapters
 from cluster.config import ModelConfig
@@ -115,6 +116,11 @@ class MemoryPlanner:
         lowest = self._ladder[-1]
         return self._fixed(lowest) + sizing.least_bytes(self._sizing, self._cost, lowest)
 
+    @property
+    def useful_bytes(self) -> float:
+        """The largest plan that the model could use. Only a model without a KV cache has such a bound."""
+        return inf if self._cost.pools else self._fixed(self._defaults)
+
     def plan(self, room: int) -> MemoryPlan:
         """Return the plan that fits in `room` bytes, and within `memory_ratio` of the device."""
         room = min(room, self.allowance)
@@ -139,12 +145,22 @@ class MemoryPlanner:
     def fair_share(self, pinned: Sequence["MemoryPlanner"], unpinned: Sequence["MemoryPlanner"]) -> int:
         """Return this pinned model's part of a device that the other `pinned` ones and one of `unpinned` also need.
 
-        Each gets the least that it can run in, and an even part of what is left.
+        Each gets the least that it can run in, and an even part of what is left. One that cannot use its whole part
+        leaves the rest to the others.
         """
         spare = self.allowance - sum(planner.least_bytes for planner in (self, *pinned))
-        guests = [planner.least_bytes for planner in unpinned if planner.least_bytes <= spare]
-        left_over = max(0, spare - max(guests, default=0))
-        sharers = 1 + len(pinned) + bool(guests)
+        guests = [planner for planner in unpinned if planner.least_bytes <= spare]
+        for_guests = max((guest.least_bytes for guest in guests), default=0)
+        appetites = [planner.useful_bytes - planner.least_bytes for planner in pinned]
+        if guests:  # Those without a KV cache are small, so they should not have to take turns.
+            small = sum(guest.useful_bytes for guest in guests if guest.useful_bytes < inf)
+            appetites.append(max(small, *(guest.useful_bytes for guest in guests)) - for_guests)
+        left_over = max(0, spare - for_guests)
+        sharers = 1 + len(appetites)
+        for appetite in sorted(appetites):
+            if appetite <= left_over // sharers:
+                left_over -= int(appetite)
+                sharers -= 1
         return self.least_bytes + left_over // sharers
 
     def _choose_plan(self, room: int) -> MemoryPlan:

@@ -5,6 +5,7 @@ from typing import Any
 from cluster.control.adapter_record import AdapterRecord
 from cluster.control.fleet import Fleet
 from cluster.control.model_record import ModelRecord
+from cluster.errors import ApiError
 from cluster.state import Group, GroupState, ModelState, Route, Routes
 
 
@@ -41,6 +42,15 @@ def adapter_reports(fleet: Fleet, model: ModelRecord) -> list[dict[str, Any]]:
         }
         for name, record in model.adapters.items()
     ]
+
+
+def added_adapter_report(fleet: Fleet, name: str) -> dict[str, Any]:
+    """Describe an adapter that a call has just added, with the name of its base."""
+    for model in fleet.models.values():
+        if name in model.adapters:
+            entry = next(entry for entry in adapter_reports(fleet, model) if entry["name"] == name)
+            return entry | {"base_model": model.name}
+    raise ApiError(409, "superseded", f"Adapter {name!r} was removed while it was being added.")
 
 
 def _route(model: ModelRecord, group: Group) -> Route:

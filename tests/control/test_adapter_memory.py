@@ -135,6 +135,13 @@ async def test_a_deployed_adapter_without_room_fails_alone(is_running):
     assert await used(world) <= ALLOWANCE
 
 
+async def test_a_model_that_is_short_of_a_replica_still_takes_adapters():
+    world = await gpu_world({"m": {"pinned": True, "replicas": 2}})
+    assert (await add(world, "a"))["state"] == "ready"
+    await sleep(100)
+    assert (await cache(world))["revision"] == 1
+
+
 async def test_a_replacement_waits_for_the_memory_that_running_requests_hold():
     world = await gpu_world({"m": {"pinned": True, "adapters": "a=/a"}})
     (replica,) = world.replicas()

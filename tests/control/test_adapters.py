@@ -120,6 +120,8 @@ async def test_a_removed_adapter_keeps_its_memory_until_its_requests_have_ended(
         ("missing", {"base": "m"}, 422, "adapter 'missing': /missing holds no adapter"),
         ("missing", {}, 422, "adapter 'missing': /missing holds no adapter"),
         ("nan", {"base": "m"}, 422, "adapter 'nan': it holds NaN"),
+        ("nan", {"base": "m", "replace": True}, 422, "it holds NaN"),
+        ("a", {"model": "/nan", "replace": True}, 422, "it holds NaN"),
         ("for n", {"base": "m"}, 422, "made for another model"),
         ("b", {}, 400, "Give base_model, since the adapter suits 'm', 'n'"),
         ("b", {"base": "a"}, 404, "There is no model 'a'"),
@@ -131,11 +133,11 @@ async def test_a_refused_adapter_changes_nothing(name, keys, status, cause):
     world = world_with({"m": PIN | {"adapters": "a=/a"}, "n": SMALL})
     world.adapters |= {"/nan": AdapterFiles("nan", fault="it holds NaN"), "/for n": AdapterFiles("n", base="n")}
     await sleep(20)
-    before = await world.call("live_config")
+    before = await world.call("live_config"), await entries(world), held(world)
     error = await refusal(add(world, name, **keys))
     assert error.status == status and cause in error.message
     await sleep(1)
-    assert (await world.call("live_config"), held(world)) == (before, [{"key a"}])
+    assert (await world.call("live_config"), await entries(world), held(world)) == before
 
 
 async def test_the_base_may_be_left_out_if_the_adapter_suits_only_one_model():

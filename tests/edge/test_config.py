@@ -155,6 +155,41 @@ def test_a_broken_file_is_refused_with_the_reason(tmp_path, text, message):
         serve_file.read(tmp_path / "serve.yaml")
 
 
+@pytest.mark.parametrize(
+    "adapters",
+    [
+        [{"name": "x", "model": "/a"}, {"model": "b/c"}],
+        "x=/a, b/c",
+        ["x=/a", "b/c"],
+        ['{"name": "x", "path": "/a", "base_model_name": "any"}', "b/c"],
+        '[{"name": "x", "path": "/a"}, {"model": "b/c", "name": null}]',
+    ],
+)
+def test_adapters_read_the_same_from_a_file_and_from_flags_and_leave_the_fingerprint_alone(adapters):
+    config = parse({"models": [{"model": "m", "adapters": adapters, "task": "embedding"}]})
+    written = {"model": "m", "task": "embed", "adapters": [{"name": "x", "model": "/a"}, {"model": "b/c"}]}
+    assert config.as_written() == {"models": [written]} and parse(config.as_written()) == config
+    assert config.models[0].fingerprint == parse({"models": [{"model": "m", "task": "embed"}]}).models[0].fingerprint
+
+
+@pytest.mark.parametrize(
+    ("adapters", "message"),
+    [
+        ([{"name": "x"}], "model 'm', adapter 'x': model is missing"),
+        ([{"model": "/a", "nme": "x"}], "model 'm', adapter '/a': unknown key 'nme' .did you mean name"),
+        (["x=/a", 3], "model 'm', adapter number 2: expected keys and values"),
+        ("x=", "model 'm', adapter 'x': model is ''"),
+        ("{broken", "model 'm': adapters is '{broken'; it must be a list"),
+        ("x=/a,x=/b", "model 'm': adapter 'x' has the name of an adapter of model 'm'"),
+        ("other=/a", "model 'm': adapter 'other' has the name of a model"),
+        ([f"a/{index}" for index in range(257)], "model 'm': it has 257 adapters, and a model may have at most 256"),
+    ],
+)
+def test_a_wrong_adapter_is_named_with_its_model_and_its_key(adapters, message):
+    with pytest.raises(ConfigError, match=message):
+        parse({"models": [{"model": "m", "adapters": adapters}, {"model": "other"}]})
+
+
 def test_keys_that_are_written_where_their_files_path_belongs_are_not_quoted():
     with pytest.raises(ConfigError, match=r"keys_file is no path; it must be the path of a YAML file$"):
         parse({"models": [{"model": "m"}], "keys_file": [{"name": "alice", "key": "secret"}]})

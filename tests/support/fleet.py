@@ -15,6 +15,8 @@ from workers.spec import DeviceKind
 GIB = 1 << 30
 SMALL = {"model_type": "gpt_neo", "hidden_size": 768, "num_heads": 12, "num_layers": 12, "vocab_size": 50_257}
 SOURCE = ModelSource("hub/model", "commit", describe(SMALL | {"attention_types": [[["global", "local"], 6]]}))
+MINILM = {"model_type": "bert", "hidden_size": 384, "num_attention_heads": 12, "num_hidden_layers": 6}
+EMBEDDER = ModelSource("hub/embedder", "commit", describe(MINILM | {"intermediate_size": 1536, "vocab_size": 30_522}))
 
 
 class Stage:

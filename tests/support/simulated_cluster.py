@@ -14,7 +14,7 @@ from cluster.errors import rejected
 from cluster.identity import ActorNames
 from cluster.state import Device, GroupState
 from kvcache.dtype import DType
-from tests.support.fleet import GIB, SOURCE
+from tests.support.fleet import EMBEDDER, GIB, SOURCE
 from tests.support.simulated_node import Machine, SimulatedAgent
 from workers.model.description import ModelError
 from workers.spec import DeviceKind
@@ -101,13 +101,13 @@ class SimulatedRuntime:
         await asyncio.sleep(self._world.describe_seconds)
         if model.model == "hub/broken":
             raise ModelError("its files are wrong")
-        return pickle.loads(pickle.dumps(self._world.source))
+        return self._source_of(model)
 
     async def check_files(self, models, keys_file, seconds):
         await asyncio.sleep(self._world.check_seconds)
         if faults := {model.name: "its files are wrong" for model in models if model.model == "hub/broken"}:
             raise rejected(faults)
-        return {model.name: pickle.loads(pickle.dumps(self._world.source)) for model in models}
+        return {model.name: self._source_of(model) for model in models}
 
     async def check_adapter(self, adapter, model, description, seconds):
         world = self._world
@@ -120,6 +120,9 @@ class SimulatedRuntime:
             raise ModelError("it was made for another model")
         sizes = dict.fromkeys(DType, files.bytes)
         return CheckedAdapter(location=adapter.location, source=None, key=files.key, rank=8, bytes=sizes)
+
+    def _source_of(self, model):
+        return pickle.loads(pickle.dumps(EMBEDDER if model.model == EMBEDDER.location else self._world.source))
 
     def read(self, key):
         return self._world.records.get(key)

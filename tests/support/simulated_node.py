@@ -62,6 +62,11 @@ class Replica:
         plan = replace(self.spec.memory_plan, geometry=self.geometry)
         return plan.bytes_with(matrices + self.view.adapters.working_bytes)
 
+    @property
+    def bytes_of_failed_adapters(self):
+        """The memory that stays reserved for their next try."""
+        return sum(self.view.adapters.reserved[key] for key in self.view.adapters.faults)
+
     async def set_adapters(self, adapters):
         world = self.agent.world
         await asyncio.sleep(world.adapter_seconds)
