@@ -95,7 +95,7 @@ def assert_mixed_batch_matches(base, folders, served=None, prompts=PROMPTS, **op
 @pytest.mark.parametrize(
     ("family", "back_end", "tp_size"),
     sampled(
-        list(product(TINY, BACK_ENDS, [1, 2])),
+        list(product([name for name in TINY if name != "long_gemma3"], BACK_ENDS, [1, 2])),  # That has one head.
         always=[
             *product(["llama"], BACK_ENDS, [1, 2]),
             *product(["qwen2", "gpt2", "gemma4", "gemma4_experts", "deepseek_v4"], ["cpu"], [1]),

@@ -7,6 +7,8 @@ from itertools import product
 
 import numpy as np
 import pytest
+import torch
+from transformers import AutoModel
 
 from tests.support.cases import sampled
 from tests.support.engines import running
@@ -212,9 +214,6 @@ DECODERS = ["llama", "qwen2", "granite", "gemma2", "gemma3", "gemma4_experts", "
     sampled(list(product(DECODERS, BACK_ENDS)), always=[("granite", "reference"), ("gemma3", "cpu"), ("gpt2", "cpu")]),
 )
 def test_a_language_model_with_a_pooling_module_embeds(tiny, tmp_path, name, back_end):
-    import torch
-    from transformers import AutoModel
-
     folder = shutil.copytree(tiny(name), tmp_path / name)
     model = AutoModel.from_pretrained(folder, attn_implementation="eager")
     (folder / "config.json").write_text(json.dumps(model.config.to_dict() | {"hidden_size": model.config.hidden_size}))
@@ -224,6 +223,24 @@ def test_a_language_model_with_a_pooling_module_embeds(tiny, tmp_path, name, bac
         means = [model(torch.tensor([ids])).last_hidden_state[0].mean(0) for ids in inputs]
     with running(folder, reference=back_end == "reference") as engine:
         np.testing.assert_allclose(pooled(engine, PoolingRequest("all", inputs)), means, atol=TOLERANCE, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_sentencepiece_vocabulary_alone_is_read_as_xlm_robertas(copy_of):
+    import sentencepiece
+
+    folder = copy_of("xlm_roberta")
+    (folder / "tokenizer.json").unlink()
+    with (folder / "sentencepiece.bpe.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(TEXTS), model_writer=file, vocab_size=60)
+    assert_matches(folder, TEXTS[:3])
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_the_exact_gelu_may_be_gated(copy_of, back_end):
+    folder = copy_of("qwen3_embedder")
+    edit_config(folder, hidden_act="gelu")
+    assert_matches(folder, TEXTS[:3], reference=back_end == "reference")
 
 
 def test_a_gguf_decoder_with_a_pooling_type_embeds(tmp_path):
