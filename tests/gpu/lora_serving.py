@@ -15,6 +15,9 @@ from workers.messages import Request, Sampling
 from workers.model.folder import describe
 from workers.model.lora import AdapterSpec, LoRAUpdate, adaptable_layers
 
+PREFILL = 28
+"""A prefill limit that holds the prompts of `serve_while_adapters_change`, and needs few graphs."""
+
 
 def write_random_adapter(model, file, rank, seed=0, head=True):
     """Write an adapter that updates every linear layer of a described model, and return its `AdapterSpec`."""
@@ -74,7 +77,7 @@ def serve_while_adapters_change(engine, first, second, third):
 def check_adapters_against_the_reference(folder, tp_size=1):
     with tempfile.TemporaryDirectory() as root:
         adapters = [write_random_adapter(describe(folder), Path(root, str(rank)), rank) for rank in (4, 16, 21)]
-        with on_triton(folder, tp_size=tp_size) as engine:
+        with on_triton(folder, tp_size=tp_size, max_prefill_length=PREFILL) as engine:
             ours = serve_while_adapters_change(engine, *adapters)
         with running(folder, reference=True) as engine:
             exact = serve_while_adapters_change(engine, *adapters)

@@ -14,6 +14,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from tests.gpu.lora_cases import random_update
 from tests.gpu.lora_serving import (
+    PREFILL,
     add,
     check_adapters_against_the_reference,
     serve_while_adapters_change,
@@ -42,16 +43,16 @@ needs_the_interpreter = pytest.mark.skipif(GPUS > 0, reason="the stand-in card n
 
 
 def graphs_for(tp_size):
-    if 0 < GPUS < tp_size:
-        pytest.skip("needs two GPUs, or none")
     return recorded_graphs() if not GPUS and tp_size == 1 else nullcontext()
 
 
 def check_against_peft(served, plain, root, tp_size):
+    if 0 < GPUS < tp_size:
+        pytest.skip("needs two GPUs, or none")
     options = [{}, {"r": 20, "use_rslora": True}, {"r": 3, "target_modules": ["v_proj", "up_proj", "lm_head"]}]
     folders = [adapters.write_adapter(plain, root / str(seed), seed, **each) for seed, each in enumerate(options)]
     specs = [read_adapter(folder, describe(served)) for folder in folders]
-    with graphs_for(tp_size), on_triton(served, tp_size=tp_size) as engine:
+    with on_triton(served, tp_size=tp_size, max_prefill_length=PREFILL) as engine:
         replies = serve_while_adapters_change(engine, *specs)
     by_key = {spec.key: folder for spec, folder in zip(specs, folders, strict=True)}
     for request, output in replies:
@@ -61,7 +62,8 @@ def check_against_peft(served, plain, root, tp_size):
 
 @pytest.mark.parametrize(("family", "tp_size"), sampled([("llama", 1), ("llama", 2), ("gemma3", 1)], [("llama", 1)]))
 def test_adapters_that_come_and_go_between_overlapped_steps_match_peft(tiny, tmp_path, family, tp_size):
-    check_against_peft(tiny(family), tiny(family), tmp_path, tp_size)
+    with graphs_for(tp_size):
+        check_against_peft(tiny(family), tiny(family), tmp_path, tp_size)
 
 
 @pytest.mark.slow
