@@ -133,6 +133,14 @@ def test_an_adapter_is_freed_only_once_the_card_has_finished_the_step_that_uses_
     assert was_finished == [True]
 
 
+@needs_the_interpreter
+def test_loading_an_adapter_shows_the_watchdog_each_layer_that_it_compiles_for(tiny, tmp_path):
+    with StandInCard(lambda rows: 0).installed(), on_triton(tiny("llama")) as engine:
+        before = engine.runner.progress
+        engine.adapters.set(random_adapters(tiny("llama"), tmp_path, count=1))
+        assert engine.runner.progress - before >= len(engine.runner.model.linear_layers)
+
+
 def test_an_adapter_takes_its_own_bytes_whatever_the_ranks_of_the_others():
     rig = Rig(torch.float16)
     kernels = rig.start_uncached()

@@ -1,6 +1,6 @@
 """Keeps LoRA adapters on the device: each in one allocation of its own size, and for each matrix a table of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from math import gcd
@@ -28,12 +28,16 @@ class TritonLoRATable:
 
 
 class DeviceAdapters:
-    """Owns the adapters' factors, and keeps the matrices' tables pointing at them."""
+    """Owns the adapters' factors, and keeps the matrices' tables pointing at them.
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, chip: Chip) -> None:
+    It calls `progressed` after each table, so that the watchdog does not take the compiler for a hang.
+    """
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, chip: Chip, progressed: Callable[[], None]) -> None:
         self._dtype = dtype
         self._device = device
         self._chip = chip
+        self._progressed = progressed
         self._tables: list[TritonLoRATable] = []
         self._factors: dict[int, torch.Tensor] = {}  # by slot
 
@@ -71,6 +75,7 @@ class DeviceAdapters:
             if table.by_slot:
                 table.on_device = _device_updates(table.by_slot, self._device)
                 self._launch_without_work(table.on_device, inputs=table.inputs, outputs=table.outputs)
+                self._progressed()
 
     def _launch_without_work(self, updates: DeviceUpdates, inputs: int, outputs: int) -> None:
         zeros = torch.zeros(1, 3, dtype=torch.int32, device=self._device)

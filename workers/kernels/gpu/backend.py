@@ -62,7 +62,7 @@ class TritonKernels:
         self._device = page_tables.device
         self._page_size = page_tables.page_size
         self._timeline = timeline.Timeline(self._device)
-        self._adapters = DeviceAdapters(dtype, self._device, chip)
+        self._adapters = DeviceAdapters(dtype, self._device, chip, progressed=self._timeline.note_work)
         self._last_sampled = torch.zeros(page_tables.slots, dtype=torch.int32, device=self._device)
 
     @property
