@@ -75,7 +75,7 @@ class AdapterChecker:
 
     def check_room(self, config: ClusterConfig, records: Mapping[str, dict[str, AdapterRecord]]) -> None:
         """Check the new adapters of the models that keep their groups. The forecast checks the other models whole."""
-        causes = {}
+        causes: dict[str, str] = {}
         for keys in config.models:
             model = self._fleet.models.get(keys.name)
             if model and model.source and model.fingerprint == keys.fingerprint:

@@ -173,7 +173,8 @@ class AdapterKeeper:
 
 def _fault(record: AdapterRecord, groups: Sequence[Group]) -> str | None:
     """Return why one of the groups could not load the adapter."""
-    return next((group.adapters.faults[key] for group in groups if (key := record.key) in group.adapters.faults), None)
+    key = record.key
+    return next((group.adapters.faults[key] for group in groups if key and key in group.adapters.faults), None)
 
 
 def _has(group: Group, load: AdapterLoad) -> bool:

@@ -108,7 +108,6 @@ def test_status_shows_a_task_and_each_adapter(capsys):
         ({"a": "generate"}, "completions", {"model", "prompt", "max_tokens"}),
         ({"a": None}, "models", set()),
     ],
-    ids=str,
 )
 def test_the_example_request_suits_the_models_task(tasks, route, fields):
     models = [{"name": name, "task": task, "pinned": False} for name, task in tasks.items()]

@@ -1,21 +1,21 @@
 """The tokens of an embedder's or a reranker's inputs. The judge is the tokenizer call of sentence-transformers."""
 
-import base64
-import hashlib
 import json
 import random
 from functools import cache
 
 import numpy as np
 import pytest
+import tiktoken
 import transformers
 
 from cluster.errors import ApiError
 from cluster.hub import resolve
-from cluster.serving import limits, tiktoken_ids
+from cluster.serving import limits
 from cluster.serving.pooling_messages import EmbeddingQuery, RerankQuery
 from cluster.serving.text_files import check_text_files, read_text_side
 from tests.support.pooling_models import text_of, write_pooling
+from tests.support.tiktoken_cache import fill_tiktoken_cache
 from workers.model.description import ModelError
 
 AWKWARD = [
@@ -203,19 +203,11 @@ def test_a_score_is_the_sigmoid_of_one_logit_or_the_softmax_of_two(folder_of):
 
 
 def test_the_ids_that_langchain_sends_are_decoded_or_refused_but_never_embedded(folder_of, tmp_path, monkeypatch):
-    """A small vocabulary stands in for OpenAI's: every byte, and then "ca" and "cat"."""
     model = served(folder_of("bert"))
-    monkeypatch.setenv("TIKTOKEN_CACHE_DIR", str(tmp_path))
-    pieces = [*(bytes([byte]) for byte in range(256)), b"ca", b"cat"]
-    content = b"\n".join(b"%b %d" % (base64.b64encode(piece), token) for token, piece in enumerate(pieces))
-
-    def is_refused(ids):
+    fill_tiktoken_cache(tmp_path, monkeypatch)
+    encode = tiktoken.get_encoding("cl100k_base").encode_ordinary
+    texts = [*filter(None, AWKWARD), "It's 12345.67, isn't it?\r\n\r\n  DON'T  ", text_of(40)]
+    assert ids_of(model, list(map(encode, texts)), may_be_tiktoken=True) == ids_of(model, texts)
+    for ids in [encode("c") + encode("at"), [200_000], [-1], [10**30]]:
         error = refusal(model, EmbeddingQuery([ids], may_be_tiktoken=True))
-        return "check_embedding_ctx_length=False" in error.message
-
-    assert is_refused([257])  # There is no file.
-    (tmp_path / tiktoken_ids.CACHED_NAME).write_bytes(content)
-    assert is_refused([257])  # It has the wrong digest.
-    monkeypatch.setattr(tiktoken_ids, "SHA256", hashlib.sha256(content).hexdigest())
-    assert ids_of(model, [[257], [*b"a dog"]], may_be_tiktoken=True) == ids_of(model, ["cat", "a dog"])
-    assert all(map(is_refused, [[*b"cat"], [258], [-1], [10**30]]))
+        assert "check_embedding_ctx_length=False" in error.message

@@ -75,6 +75,19 @@ def test_every_height_of_tile_multiplies_exactly(name, dtype):
         assert error(found, exactly(rows[: len(found)], weights)) < (4e-3 if rounds_weights else 1e-5)
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), [(77, 2304), (250, 96), (384, 1540)])
+def test_many_rows_in_float32_multiply_exactly(outputs, inputs):
+    gate, up = (weights_of("plain", outputs, inputs, seed) for seed in range(2))
+    rows = torch.randn(640, inputs, generator=torch.Generator().manual_seed(0))
+    counts = [47, 48, 97, 265, 640]
+    for found in run("float32", rows, lambda kernels, rows: kernels.linear(rows, kernels.matrix([up])), counts):
+        assert error(found, exactly(rows[: len(found)], up)) < 1e-5
+    for found in run(
+        "float32", rows, lambda kernels, rows: kernels.linear(rows, kernels.matrix([up], gate), SILU), counts
+    ):
+        assert error(found, (silu(exactly(rows, gate)) * exactly(rows, up))[: len(found)]) < 1e-5
+
+
 def test_a_row_gets_the_same_bits_in_any_batch_and_its_nan_stays_its_own():
     weights = weights_of("Q4_0", outputs=64)
     rows = torch.randn(40, INPUTS, generator=torch.Generator().manual_seed(0))

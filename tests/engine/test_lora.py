@@ -237,3 +237,11 @@ def test_adapters_of_a_pooling_model_in_one_step_match_peft(tmp_path, name, back
         results = outputs[str(adapter)].pooled
         np.testing.assert_allclose(results, [expected(adapter, ids) for ids in inputs], atol=1e-4, rtol=0)
         assert adapter is None or np.abs(results - outputs["None"].pooled).max() > 0.01
+
+
+def test_adapters_attach_to_weights_from_the_weight_cache(tiny, pair_for, tmp_path, monkeypatch):
+    monkeypatch.setenv("MUNTIN_WEIGHT_CACHE_DIR", str(tmp_path))
+    base = tiny("llama")
+    for _ in ("miss", "hit"):
+        assert_mixed_batch_matches(base, pair_for(base, "llama"), weight_cache_bytes=1 << 30)
+        assert list(tmp_path.glob("*.weights"))

@@ -17,6 +17,7 @@ from tests.support.models import download, tokens
 from tests.support.pooling_models import E5, MINILM, MS_MARCO, cross_encoder, embedder, text_of, write_pooling
 from tests.support.ray_cluster import ROOT
 from tests.support.signals import signalled
+from tests.support.tiktoken_cache import fill_tiktoken_cache
 
 TOLERANCE = 1e-4
 PROSE = (ROOT / "tests/support/prose.txt").read_text()
@@ -94,12 +95,12 @@ def test_embeddings_are_those_of_sentence_transformers_alone_and_batched(client,
     assert client.metric(f'muntin_prompt_tokens_total{{model="{model}"}}') > judge.max_seq_length
 
 
-def test_langchain_embeds_documents_and_queries(client):
-    langchain = OpenAIEmbeddings(
-        model=MINILM, base_url=f"{client.url}/v1", api_key="none", check_embedding_ctx_length=False
-    )
-    expected = embedder(download(MINILM)).encode(TEXTS[:3])
-    assert_close(langchain.embed_documents(TEXTS[:3]), expected)
+@pytest.mark.parametrize("options", [{}, {"check_embedding_ctx_length": False}], ids=["token ids", "text"])
+def test_langchain_embeds_documents_and_queries(client, options, tmp_path, monkeypatch):
+    fill_tiktoken_cache(tmp_path, monkeypatch)
+    langchain = OpenAIEmbeddings(model=MINILM, base_url=f"{client.url}/v1", api_key="none", **options)
+    expected = embedder(download(MINILM)).encode(TEXTS)
+    assert_close(langchain.embed_documents(TEXTS), expected)
     assert_close(langchain.embed_query(TEXTS[0]), expected[0])
 
 

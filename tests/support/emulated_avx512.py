@@ -29,3 +29,7 @@ def _emulating_call(builder, name, result, *arguments):
 
 
 simd.call = _emulating_call
+
+from workers.kernels.cpu import tile  # noqa: E402  It takes `call` as it is imported.
+
+tile._in_place = lambda builder, sums: sums  # It asks for a register of 512 bits.

@@ -1,11 +1,12 @@
 """The linear layer: a matrix in a back end's form, and the place where LoRA adapters attach to it."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
-from workers.kernels.interface import Kernels, LoRAWeights, Matrix, Rows
+from workers.kernels.interface import Kernels, LoRATable, LoRAWeights, Matrix, Rows
 from workers.model.description import Activation
 from workers.model.tensors import Linear
 
@@ -25,7 +26,11 @@ class LinearLayer:
         self._kernels = kernels
         self._matrix = matrix
         self._parts = parts  # in the order of their outputs, with a gate first
-        self._lora = kernels.lora_table(matrix)
+
+    @cached_property
+    def _lora(self) -> LoRATable:
+        """It is made at first use, since a model that is built only to fill the weight cache has no matrices."""
+        return self._kernels.lora_table(self._matrix)
 
     def __call__(self, rows: Rows, activation: Activation | None = None) -> Rows:
         return self._kernels.linear(rows, self._matrix, activation, self._lora)

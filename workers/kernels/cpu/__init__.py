@@ -12,7 +12,8 @@ The tape does for a CPU what a CUDA graph does for a GPU: it keeps Python out of
 
 The kernels are numba functions (`jit`), written over the pointers and vectors of `simd` and the register `tile`:
 
-- `linear`: matrix products, with bias and the activation of a gated MLP fused in.
+- `linear`: matrix products, with bias and the activation of a gated MLP fused in. `wide_linear` is a faster
+  form for many rows in float32.
 - `quantised`: the same over quantised weights. Its `format_kernels` are compiled for each format that a model has:
   `unpack` reads the format from the `quant_layout`, and `integer_tile` has the integer dot products.
 - `kv_write`: QK norm, RoPE and KV cache writes.

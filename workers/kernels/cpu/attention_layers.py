@@ -26,7 +26,8 @@ class AttentionRecorder:
     def record_paged(self, qkv: RowBuffer, layer: AttentionLayer) -> RowBuffer:
         """Record the KV cache write, if the layer has its own keys and values, and then paged attention."""
         slabs = self._storage.pools[layer.region.pool]
-        fields = _head_fields(layer) | {
+        fields: Fields = {
+            **_head_fields(layer),
             "pool": layer.region.pool,
             "slabs": slabs.addresses,
             "slab_pages": slabs.slab_pages,

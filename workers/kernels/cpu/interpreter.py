@@ -24,6 +24,7 @@ from workers.kernels.cpu import (
     quantised,
     rowwise,
     uncached_attention,
+    wide_linear,
 )
 from workers.kernels.cpu.jit import entry, kernel
 from workers.kernels.cpu.simd import Pointer, addresses, elements, floats, integers, operands, store
@@ -69,10 +70,12 @@ def counters_size(threads: int) -> int:
 
 
 @kernel
-def _count_tasks(op: Instruction, step: StepRecord) -> int:
+def _count_tasks(op: Instruction, step: StepRecord, example: Pointer) -> int:
     rows = step.sampled_rows if op.sampled else step.rows
     if op.opcode == Opcode.LINEAR and op.kernel:
         return quantised.count_tasks(op, rows, step.threads)
+    if op.opcode == Opcode.LINEAR and wide_linear.suits(op, rows, step.threads, example):
+        return wide_linear.count_tasks(op, rows, step.threads)
     if op.opcode == Opcode.LINEAR:
         return linear.count_tasks(op, rows, step.threads)
     if op.opcode == Opcode.WRITE_KV_CACHE:
@@ -96,6 +99,8 @@ def _run_task(op: Instruction, step: StepRecord, task: int, next_panel: int, scr
     rows = step.sampled_rows if op.sampled else step.rows
     if op.opcode == Opcode.LINEAR and op.kernel:
         quantised.run(op, rows, step.threads, task, scratch)
+    elif op.opcode == Opcode.LINEAR and wide_linear.suits(op, rows, step.threads, scratch):
+        wide_linear.run(op, rows, step.threads, task, scratch)
     elif op.opcode == Opcode.LINEAR:
         linear.run(op, rows, step.threads, task, next_panel, scratch)
     elif op.opcode == Opcode.WRITE_KV_CACHE:
@@ -164,7 +169,7 @@ def _claim(claimed: Pointer, number: int, count: int) -> int:
 @kernel
 def _first_panel(op: Instruction, step: StepRecord, thread: int, example: Pointer) -> int:
     """Return the address of the first weights that a thread will need for a linear layer."""
-    tasks = _count_tasks(op, step)
+    tasks = _count_tasks(op, step, example)
     return linear.panel_address(op, _range_start(tasks, thread, step.threads) % op.panels, example)
 
 
@@ -184,7 +189,7 @@ def _run_instruction(
     if not still_holds(counters + FINISHED, number):
         return
     op = tape[index]
-    real_tasks = _count_tasks(op, step)
+    real_tasks = _count_tasks(op, step, scratch)
     if not still_holds(counters + FINISHED, number):
         return
 

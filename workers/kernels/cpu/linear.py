@@ -152,7 +152,9 @@ def _gated(op: Instruction, gate: Vector, up: Vector) -> Vector:
 
 
 @kernel
-def epilogue(op: Instruction, sums: Pointer, first_row: int, rows: int, panel_index: int, example: Pointer) -> None:
+def epilogue(
+    op: Instruction, sums: Pointer, stride: int, first_row: int, rows: int, panel_index: int, example: Pointer
+) -> None:
     """Apply the bias, LoRA's updates, the activation and the gate to a tile's sums, and store them in the target.
 
     An activated result goes on into another matrix, so it is stored as `operands`. Any other is float32.
@@ -167,8 +169,8 @@ def epilogue(op: Instruction, sums: Pointer, first_row: int, rows: int, panel_in
         right_bias = splat(0.0)
     first_updated = first_updated_row(op, stop=first_row + rows)
     for row in range(rows):
-        left = load(sums + row * COLUMNS) + left_bias
-        right = load(sums + (row * COLUMNS + LANES)) + right_bias
+        left = load(sums + row * stride) + left_bias
+        right = load(sums + (row * stride + LANES)) + right_bias
         if first_row + row >= first_updated:
             delta = floats(op.delta) + ((first_row + row) * op.delta_stride + column)
             left = left + load(delta)
@@ -216,7 +218,9 @@ def multiply_panel(
             sums = floats(address_of(scratch)) + (row * COLUMNS if slices > 1 else 0)
             _multiply(count, inputs, op.source_stride, weights, prefetch_address, prefetch_step, sums)
             if stop == strand_words:
-                epilogue(op, sums, first_row=first_row + row, rows=count, panel_index=panel_index, example=scratch)
+                epilogue(
+                    op, sums, COLUMNS, first_row=first_row + row, rows=count, panel_index=panel_index, example=scratch
+                )
             prefetch_address += passes_per_tile * (stop - start) * prefetch_step
             row += count
 

@@ -16,7 +16,7 @@ from workers.kernels.cpu.tile import COLUMNS
 _CPU = torch.device("cpu")
 
 _SPARE_ROWS = COLUMNS
-"""`uncached_attention` reads whole spans of rows, and so may read this many beyond the last."""
+"""Kernels that read whole spans or tiles of rows may read up to this many beyond the last."""
 
 
 def round_up(count: int, unit: int) -> int:

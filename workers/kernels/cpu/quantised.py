@@ -92,7 +92,7 @@ def multiply_panel(op: Instruction, panel_index: int, first_row: int, rows: int,
         for column in range(0, COLUMNS, LANES):
             rounded = sums + (2 * row * COLUMNS + column)
             store(sums + (row * COLUMNS + column), load(rounded) + load(rounded + COLUMNS))
-    linear.epilogue(op, sums, first_row=first_row, rows=rows, panel_index=panel_index, example=scratch)
+    linear.epilogue(op, sums, COLUMNS, first_row=first_row, rows=rows, panel_index=panel_index, example=scratch)
 
 
 @kernel

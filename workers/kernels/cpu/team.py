@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from kvcache.dtype import DType
-from workers.kernels.cpu import attention, attention_plan, format_kernels, interpreter, uncached_attention
+from workers.kernels.cpu import attention, attention_plan, format_kernels, interpreter, uncached_attention, wide_linear
 from workers.kernels.cpu.tape import STEP, Opcode
 from workers.kernels.host_batch import HostBatch
 
@@ -73,6 +73,7 @@ class ThreadTeam:
             attention.scratch_bytes(head_dim, heads_per_kv_head),
             uncached_attention.scratch_bytes(int(uncached_layers["head_dim"].max(initial=0))),
             format_kernels.SCRATCH_BYTES,
+            wide_linear.SUMS_BYTES,
         )
         element = np.uint16 if dtype is DType.BFLOAT16 else np.float32
         self._scratch = [_aligned_zeros(scratch_bytes, element) for _ in range(threads)]

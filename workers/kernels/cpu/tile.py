@@ -47,17 +47,17 @@ Tile = Any
 
 
 class TileType(types.Type):
-    """The numba type of a tile: one or two vectors of sums for each row."""
+    """The numba type of a tile: one, two or four vectors of sums for each row."""
 
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int, vectors: int | None = None) -> None:
         self.rows = rows
-        self.vectors = 2 if rows <= WIDE_ROWS else 1
+        self.vectors = vectors or (2 if rows <= WIDE_ROWS else 1)
         self.sums = ir.ArrayType(FLOATS, self.vectors * rows)
-        super().__init__(f"Tile({rows})")
+        super().__init__(f"Tile({rows}, {self.vectors})")
 
     @property
-    def key(self) -> int:
-        return self.rows
+    def key(self) -> tuple[int, int]:
+        return self.rows, self.vectors
 
 
 register_model(TileType)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.sums))
@@ -92,6 +92,11 @@ def _hidden(builder: ir.IRBuilder, constant: ir.Value) -> ir.Value:
     return hidden
 
 
+def _in_place(builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
+    """Have an FMA done here. The compiler would first load the operands of several steps, and spill them."""
+    return builder.asm(ir.FunctionType(FLOATS, [FLOATS]), "", "=v,0", [sums], side_effect=True)
+
+
 def _vector_address(builder: ir.IRBuilder, tile: TileType, address: ir.Value, stride: ir.Value, index: int) -> ir.Value:
     """Return where one of a tile's vectors lies in float32 rows that are `stride` elements apart."""
     row, half = divmod(index, tile.vectors)
@@ -109,12 +114,16 @@ def accumulate(
 ) -> Lowering:
     """Add 16 words at `left` and at `right`, times the matching elements of each row at `inputs`.
 
-    The rows are `operands`, and lie `stride` elements apart. A tile of 16 columns does not read `right`.
+    The rows are `operands`, and lie `stride` elements apart. A tile of 16 columns does not read `right`, and
+    one of 64 reads 32 words at each.
     """
     assert HAS_BFLOAT or not inputs.is_bfloat16
     widening = left.is_bfloat16 and not inputs.is_bfloat16
+    is_pinned = HAS_AVX512 and not left.is_bfloat16
 
     def emit(builder: ir.IRBuilder, sums: ir.Value, address: ir.Value, stride: ir.Value, *halves: ir.Value) -> ir.Value:
+        if tile.vectors == 4:
+            halves = tuple(builder.add(half, I64(offset)) for half in halves for offset in (0, 4 * LANES))
         for part in range(1 + widening):
             columns = [
                 _read_widened(builder, half, part) if widening else read(builder, half, WORDS)
@@ -127,7 +136,7 @@ def accumulate(
                 word = broadcast(builder, read(builder, builder.add(start, I64(4 * part)), I32))
                 for index, column in enumerate(columns, tile.vectors * row):
                     added = _multiply_add(builder, inputs.is_bfloat16, builder.extract_value(sums, index), word, column)
-                    sums = builder.insert_value(sums, added, index)
+                    sums = builder.insert_value(sums, _in_place(builder, added) if is_pinned else added, index)
         return sums
 
     return tile, emit
@@ -205,9 +214,9 @@ def add_stored(tile: TileType, source: PointerType, stride: types.Type) -> Lower
     return tile, emit
 
 
-def _zeros(rows: int) -> Compiled:
+def zeros_of(rows: int, vectors: int | None = None) -> Compiled:
     """Make the primitive that returns a tile of zeros."""
-    kind = TileType(rows)
+    kind = TileType(rows, vectors)
     return primitive(lambda: (kind, lambda builder: ir.Constant(kind.sums, None)))
 
 
@@ -216,7 +225,7 @@ def by_heights(lowest: int, highest: int) -> Callable[[Compiled], Compiled]:
 
     The result takes positional arguments only, since numba cannot forward keywords.
     """
-    one, two, three, four, five, six, seven, eight = (_zeros(min(max(rows, lowest), highest)) for rows in range(1, 9))
+    one, two, three, four, five, six, seven, eight = (zeros_of(min(max(rows, lowest), highest)) for rows in range(1, 9))
 
     def decorate(function: Compiled) -> Compiled:
         sized = kernel(function)
