@@ -49,5 +49,5 @@ def test_a_head_that_a_fetch_finds_is_counted_before_the_model_is_placed(rebuilt
     stage.fleet.note_fetch(model, "node0", replace(SOURCE, description=untied))
     stage.load("m")
     (group,) = stage.groups("m")
-    assert group.spec.source.description.head
+    assert stage.last_order.source.description.head
     assert stage.fleet.bytes_of(group) - before.bytes == 50_257 * 768 * 2

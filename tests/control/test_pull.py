@@ -27,4 +27,4 @@ def test_pull_fetches_a_files_models_without_ray_so_that_they_load_offline(tiny,
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     path = resolve("maker/model", "main").fetch_weights()
-    assert found == {"model": "m", "path": str(path), "commit": repository.commit, "error": None}
+    assert found == {"model": "m", "path": str(path), "commit": repository.commit, "adapters": [], "error": None}

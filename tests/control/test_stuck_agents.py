@@ -163,7 +163,7 @@ async def test_heartbeats_and_traffic_cause_no_plan_no_write_and_no_wake(monkeyp
     monkeypatch.setattr("cluster.control.planner.plan", lambda *_: looks.append("plan") or ())
     watching = world.begin("watch", "a", world.fingerprints["a"], routes.summary)
     await sleep(0.1)
-    monkeypatch.setattr("cluster.control.fleet.Fleet.routes", lambda *_: looks.append("routes") or routes)
+    monkeypatch.setattr("cluster.control.routing.routes", lambda *_: looks.append("routes") or routes)
     before = world.calls.copy()
     for in_flight in range(25):
         world.replicas("a")[0].use(in_flight)

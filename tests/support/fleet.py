@@ -54,7 +54,7 @@ class Stage:
                 case planner.StopGroup(group):
                     self.end(group)
                 case planner.StartGroup(model, placement):
-                    spec = action.spec(f"g{next(self._ids)}")
+                    spec = self.last_order = action.spec(f"g{next(self._ids)}")
                     for group in list(self.fleet.all_groups()):
                         if group.spec.id in {victim.group for victim in placement.victims}:
                             self.end(group)

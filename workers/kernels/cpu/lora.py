@@ -55,7 +55,7 @@ TASKS_PER_THREAD = 2
 PREFETCH_BYTES = 4096
 
 
-class _Share(NamedTuple):
+class _RunPart(NamedTuple):
     """One task: a part of the ranks or of the outputs of one run."""
 
     first_row: int
@@ -90,11 +90,11 @@ def count_tasks(op: Instruction, threads: int) -> int:
 
 
 @kernel
-def _share_of(op: Instruction, threads: int, task: int, example: Pointer) -> _Share:
+def _share_of(op: Instruction, threads: int, task: int, example: Pointer) -> _RunPart:
     plan = addresses(op.lora_plan)
     parts = _count_parts(op, threads)
     run = plan + (RUNS + task // parts * RUN_SIZE)
-    return _Share(
+    return _RunPart(
         first_row=run[0],
         rows=run[1],
         entry=addresses(addresses(op.lora)[1 + run[2]]),
@@ -133,7 +133,7 @@ def shrink(op: Instruction, threads: int, task: int, scratch: Pointer) -> None:
 
 
 @by_rows
-def _expand_panels(zeros: Tile, op: Instruction, share: _Share, start: int, stop: int, example: Pointer) -> None:
+def _expand_panels(zeros: Tile, op: Instruction, share: _RunPart, start: int, stop: int, example: Pointer) -> None:
     """Write a run's updates to some panels of the outputs. Two updates may reach into one panel, or none."""
     pack = per_word(example)
     update_count = share.entry[UPDATE_COUNT] if address_of(share.entry) else 0
