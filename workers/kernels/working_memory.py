@@ -42,8 +42,6 @@ class CpuWorkingMemory:
         self._per_row = _row_bytes(model, tp_size, block_element_bytes=_FLOAT_BYTES)
         # Logits, and log-probabilities or counts for penalties.
         self._per_request = _pooled_bytes(model) if model.pooler else 2 * _FLOAT_BYTES * model.vocabulary
-        self._widest_layer = _widest_layer(model, tp_size)
-        self._head_outputs = 0 if model.pooler else -(-model.vocabulary // tp_size)
 
     def eager_bytes(self, running: int, prefill: int) -> int:
         return self._fixed + _most_rows(self._model, running, prefill) * self._per_row + running * self._per_request
@@ -53,9 +51,7 @@ class CpuWorkingMemory:
 
     def adapter_bytes(self, running: int, prefill: int, rank: int) -> int:
         """Count what a step takes more while the model has LoRA adapters, of which the highest rank is `rank`."""
-        rows = _most_rows(self._model, running, prefill)
-        updates = max(rows * self._widest_layer, running * self._head_outputs)
-        return _FLOAT_BYTES * (updates + rows * _MAX_FUSED_PARTS * rank)
+        return _FLOAT_BYTES * _most_rows(self._model, running, prefill) * _MAX_FUSED_PARTS * rank
 
 
 class GpuWorkingMemory:
@@ -126,17 +122,6 @@ def _pooled_bytes(model: ModelDescription) -> int:
     assert model.pooler
     widths = [step.weight.shape[0] for step in model.pooler.steps if isinstance(step, HeadDense)]
     return 3 * _FLOAT_BYTES * max([len(model.pooler.modes) * model.hidden, *widths])
-
-
-def _widest_layer(model: ModelDescription, tp_size: int) -> int:
-    """Bound one rank's outputs of any linear layer but the LM head, with its fused parts."""
-    attentions = [layer.attention for layer in model.layers]
-    return max(
-        model.hidden,
-        model.layer_embeddings.projection.outputs if model.layer_embeddings else 0,
-        *(3 * -(-each.heads // tp_size) * each.head_dim for each in attentions),
-        *((2 if block.gate else 1) * -(-len(block.up.rows) // tp_size) for block in find(model, DenseMLP)),
-    )
 
 
 def _logit_bytes(model: ModelDescription, tp_size: int, dtype: DType) -> int:

@@ -77,7 +77,7 @@ class CpuKernels:
         self._record = self._program.record
         self._products = Products(self._program, self._buffers, dtype, self._operand_dtype)
         self._attention = AttentionRecorder(self._program, self._buffers, storage, self._operand_dtype)
-        self._adapters = CpuAdapters(self._program, self._buffers, getattr(torch, dtype), self._operand_dtype)
+        self._adapters = CpuAdapters(self._program, max_rows, getattr(torch, dtype), self._operand_dtype)
         self._all_reduce_buffers = cache(self._make_all_reduce_buffers)
         self._sample_scratch = cache(lambda vocab_size: np.zeros(vocab_size + 2 * COLUMNS, np.float32))
         if self._shard.tp_size > 1:
@@ -198,9 +198,8 @@ class CpuKernels:
         lora: CpuLoRATable | None = None,
     ) -> RowBuffer:
         rows = self._as_operands(rows)
-        return self._products.record(
-            rows, matrix, activation, delta=self._adapters.record(rows, lora) if lora else None
-        )
+        lora_fields = self._adapters.record_shrink(rows, lora) if lora else None
+        return self._products.record(rows, matrix, activation, lora=lora_fields)
 
     def moe(self, rows: RowBuffer, routes: RowBuffer, experts: PackedExpertPanels, activation: Activation) -> RowBuffer:
         """Record a MoE layer: group the rows by expert, run each expert's MLP, and combine the outputs."""

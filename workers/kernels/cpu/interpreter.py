@@ -84,7 +84,7 @@ def _count_tasks(op: Instruction, step: StepRecord, example: Pointer) -> int:
         return step.item_count * op.kv_heads
     if op.opcode == Opcode.ATTEND_UNCACHED:
         return step.span_count * op.count
-    if op.opcode == Opcode.LORA_SHRINK or op.opcode == Opcode.LORA_EXPAND:
+    if op.opcode == Opcode.LORA_SHRINK:
         return lora.count_tasks(op, step.threads)
     if op.opcode == Opcode.MOE_LINEAR:
         return moe.count_tasks(op)
@@ -111,8 +111,6 @@ def _run_task(op: Instruction, step: StepRecord, task: int, next_panel: int, scr
         uncached_attention.attend(op, step, task, scratch)
     elif op.opcode == Opcode.LORA_SHRINK:
         lora.shrink(op, step.threads, task, scratch)
-    elif op.opcode == Opcode.LORA_EXPAND:
-        lora.expand(op, step.threads, task, scratch)
     elif op.opcode == Opcode.MOE_SORT:
         moe.sort(op, rows)
     elif op.opcode == Opcode.MOE_LINEAR:
@@ -174,9 +172,9 @@ def _first_panel(op: Instruction, step: StepRecord, thread: int, example: Pointe
 
 
 @kernel
-def _count_skipped(tape: NDArray[Any], step: StepRecord, index: int) -> int:
-    """Count the instructions to pass over from `index` on: an idle pair of LoRA's would only cost two barriers."""
-    return 2 if index < step.stop and tape[index].opcode == Opcode.LORA_SHRINK and lora.is_idle(tape[index]) else 0
+def _can_skip(tape: NDArray[Any], step: StepRecord, index: int) -> bool:
+    """Say whether an instruction is an idle one of LoRA's, which would only cost a barrier."""
+    return bool(index < step.stop and tape[index].opcode == Opcode.LORA_SHRINK and lora.is_idle(tape[index]))
 
 
 @kernel
@@ -216,7 +214,7 @@ def _run_instruction(
                 store(spent, spent[0] + ticks() - started)
                 if atomic_add(counters + DONE, done) + done == tasks:
                     store(counters + DONE, 0)
-                    atomic_add(counters + FINISHED, 1 + _count_skipped(tape, step, index + 1))
+                    atomic_add(counters + FINISHED, 2 if _can_skip(tape, step, index + 1) else 1)
             if spin_until(counters + FINISHED, number + 1):
                 return
             done = 0

@@ -8,8 +8,8 @@ gated MLP, a panel holds 16 outputs of the gate and the same 16 of the up projec
 import math
 from typing import NamedTuple
 
+from workers.kernels.cpu import lora
 from workers.kernels.cpu.jit import kernel
-from workers.kernels.cpu.lora import first_updated_row
 from workers.kernels.cpu.simd import (
     LANES,
     Pointer,
@@ -167,14 +167,11 @@ def epilogue(
     else:
         left_bias = splat(0.0)
         right_bias = splat(0.0)
-    first_updated = first_updated_row(op, stop=first_row + rows)
+    if op.lora and not lora.is_idle(op):
+        lora.expand(op, sums, stride, first_row=first_row, rows=rows, panel=panel_index, example=example)
     for row in range(rows):
         left = load(sums + row * stride) + left_bias
         right = load(sums + (row * stride + LANES)) + right_bias
-        if first_row + row >= first_updated:
-            delta = floats(op.delta) + ((first_row + row) * op.delta_stride + column)
-            left = left + load(delta)
-            right = right + load(delta + op.delta_right)
         offset = (first_row + row) * op.target_stride + column
         if op.gated:  # `left` is the gate, and `right` the up projection.
             store(operands(op.target, example) + offset, _gated(op, gate=left, up=right))

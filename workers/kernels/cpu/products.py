@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from typing import NamedTuple
+from itertools import accumulate, groupby
 
 import torch
 
@@ -14,7 +13,6 @@ from workers.kernels.cpu.memory import RowBuffer, RowBufferPool
 from workers.kernels.cpu.packer import Panels, WeightPacker
 from workers.kernels.cpu.program import Fields, TapeProgram
 from workers.kernels.cpu.quant_layout import scales_per_unit
-from workers.kernels.cpu.simd import LANES
 from workers.kernels.cpu.tape import ActivationCode, Opcode
 from workers.kernels.packing import AnyWeights, Weights, concatenate
 from workers.model.description import Activation
@@ -32,22 +30,10 @@ class PackedMatrix:
     def outputs(self) -> int:
         return sum(part.outputs for part in self.parts)
 
-
-class LoRADelta(NamedTuple):
-    """Where LoRA's instructions leave their updates to a matrix's outputs. A gate's come first."""
-
-    rows: RowBuffer
-    gate_columns: int
-    fields: Fields  # those by which an instruction learns which rows have any
-
-    def fields_at(self, column: int, panels: Panels) -> Fields:
-        """Return the fields for the product with `panels`, whose outputs begin at `column` of the updates."""
-        memory = self.rows.memory
-        if panels.gated:
-            place: Fields = {"delta": memory, "delta_right": column}
-        else:
-            place = {"delta": memory[:, column:], "delta_right": LANES}
-        return self.fields | place | {"delta_stride": memory.stride(0)}
+    @property
+    def in_order(self) -> tuple[Panels, ...]:
+        """All its panels, in the order of the outputs that LoRA counts: a gate's come first."""
+        return (self.gate, *self.parts) if self.gate else self.parts
 
 
 def pack_side_by_side(packer: WeightPacker, parts: Sequence[AnyWeights]) -> PackedMatrix:
@@ -82,29 +68,30 @@ class Products:
         matrix: PackedMatrix,
         activation: Activation | None,
         routing: Fields | None = None,
-        delta: LoRADelta | None = None,
+        lora: Fields | None = None,
     ) -> RowBuffer:
         """Record the product of `rows`, which are operands. With `routing` they are a MoE layer's, sorted by expert."""
         opcode = Opcode.MOE_LINEAR if routing else Opcode.LINEAR
         prepared: dict[object, RowBuffer] = {}
+        first_strips = accumulate((2 * panels.count for panels in matrix.in_order), initial=0)
 
-        def multiply(panels: Panels, target: RowBuffer, fields: Fields, delta_column: int) -> None:
+        def multiply(panels: Panels, target: RowBuffer, fields: Fields) -> None:
             source = self._prepare(rows, panels, routing or {}, prepared)
             fields = fields | self._matrix_fields(panels) | {"remainders": len(source.memory) > len(rows.memory)}
-            if delta:
-                fields |= delta.fields_at(delta_column, panels)
+            if lora:
+                fields |= lora | {"first_strip": next(first_strips)}
             self._record(opcode, source=source, target=target, **fields, **routing or {})
 
         fields = _activation_fields(activation)
         if matrix.gate:
             gate = self._take_like(rows, matrix.outputs, torch.float32)
-            multiply(matrix.gate, gate, {}, delta_column=0)
+            multiply(matrix.gate, gate, {})
             fields |= {"update": gate.memory, "update_stride": gate.memory.stride(0)}
         target = self._take_like(rows, matrix.outputs, self._operand_dtype if activation else torch.float32)
         column = 0
         for part in matrix.parts:  # A part's last panel may reach into the next part's columns, which come later.
             outputs = RowBuffer(target.memory[:, column:], width=part.outputs, sampled=rows.sampled)
-            multiply(part, outputs, fields, delta_column=column + (delta.gate_columns if delta else 0))
+            multiply(part, outputs, fields)
             column += part.outputs
         return target
 

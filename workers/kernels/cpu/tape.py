@@ -35,8 +35,7 @@ class Opcode(IntEnum):
     NORM_RESIDUAL = 17  # Do what NORM does, in place and in float32.
     PREPARE_HEADS = 18  # Apply a norm and RoPE to some heads, in place.
     ATTEND_UNCACHED = 19  # Attend within each of the step's inputs.
-    LORA_SHRINK = 20  # Multiply rows by their adapter's A.
-    LORA_EXPAND = 21  # Multiply that by its B. It always follows LORA_SHRINK, and comes before a LINEAR.
+    LORA_SHRINK = 20  # Multiply rows by their adapter's A. The next LINEAR multiplies that by its B.
 
 
 class ActivationCode(IntEnum):
@@ -77,9 +76,7 @@ INSTRUCTION = np.dtype(
         # LoRA.
         ("lora", np.int64),  # the layer's table of adapters
         ("lora_plan", np.int64),  # which rows have which adapter in this step
-        ("delta", np.int64),  # LINEAR: the adapters' updates to its outputs, or to those of a gate in the same panels
-        ("delta_stride", np.int64),
-        ("delta_right", np.int64),  # how far from a panel's left half the updates to its right half are
+        ("first_strip", np.int64),  # LINEAR: where its outputs begin among those of the table, in strips of 16
         # Fields whose meaning depends on the opcode.
         ("table", np.int64),  # EMBED: position embeddings; attention: RoPE's cos/sin; MoE: the sort order
         # `first` and `count` are, for EMBED, this rank's tokens; for attention, its query heads; and for ALL_REDUCE

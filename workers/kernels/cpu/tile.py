@@ -146,15 +146,18 @@ def accumulate(
 def accumulate_lanes(
     tile: TileType, inputs: PointerType, stride: types.Type, left: PointerType, right: PointerType
 ) -> Lowering:
-    """Add 16 elements at `left` and at `right`, times 16 of each row, lane by lane. These are parts of dot products."""
+    """Add 16 words of each row, times the elements at `left` and at `right`. These are parts of dot products."""
 
     def emit(builder: ir.IRBuilder, sums: ir.Value, address: ir.Value, stride: ir.Value, *halves: ir.Value) -> ir.Value:
-        columns = [read_floats(builder, left, half, FLOATS) for half in halves[: tile.vectors]]
+        columns = [
+            read(builder, half, WORDS) if inputs.is_bfloat16 else read_floats(builder, left, half, FLOATS)
+            for half in halves[: tile.vectors]
+        ]
         for row in range(tile.rows):
             start = builder.add(address, builder.mul(stride, I64(row * inputs.element.bitwidth // 8)))
-            vector = read_floats(builder, inputs, start, FLOATS)
+            words = read(builder, start, WORDS)
             for index, column in enumerate(columns, tile.vectors * row):
-                added = _multiply_add(builder, False, builder.extract_value(sums, index), vector, column)
+                added = _multiply_add(builder, inputs.is_bfloat16, builder.extract_value(sums, index), words, column)
                 sums = builder.insert_value(sums, added, index)
         return sums
 
@@ -220,12 +223,13 @@ def zeros_of(rows: int, vectors: int | None = None) -> Compiled:
     return primitive(lambda: (kind, lambda builder: ir.Constant(kind.sums, None)))
 
 
-def by_heights(lowest: int, highest: int) -> Callable[[Compiled], Compiled]:
+def by_heights(lowest: int, highest: int, vectors: int | None = None) -> Callable[[Compiled], Compiled]:
     """Return a decorator that turns `function(zeros, ...)` into `function(rows, ...)`, compiled for each height.
 
     The result takes positional arguments only, since numba cannot forward keywords.
     """
-    one, two, three, four, five, six, seven, eight = (zeros_of(min(max(rows, lowest), highest)) for rows in range(1, 9))
+    heights = (min(max(rows, lowest), highest) for rows in range(1, 9))
+    one, two, three, four, five, six, seven, eight = (zeros_of(rows, vectors) for rows in heights)
 
     def decorate(function: Compiled) -> Compiled:
         sized = kernel(function)
