@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.nn import functional
 
+from kvcache.slabs import allocate
 from workers.batch import NO_ADAPTER
 from workers.kernels.cpu import lora
 from workers.kernels.cpu.memory import RowBuffer, round_up
@@ -20,6 +20,9 @@ from workers.kernels.cpu.tile import COLUMNS, ROWS
 from workers.kernels.host_batch import HostBatch
 from workers.kernels.interface import LoRAWeights
 from workers.model.lora import ADAPTER_SLOTS
+
+_LINE_WORDS = 8
+"""An entry's fields take whole cache lines, so that its matrices are aligned."""
 
 
 class CpuLoRATable:
@@ -47,11 +50,11 @@ class CpuLoRATable:
         words[0] = np.count_nonzero(words[1:])
 
 
-class _PackedEntry(NamedTuple):
-    """One adapter's updates to one matrix."""
+class _PackedAdapter(NamedTuple):
+    """One adapter's entries. They lie in one piece in the order of the layers, for huge pages and for prefetching."""
 
-    words: NDArray[np.int64]
-    weights: torch.Tensor  # what the words point to
+    memory: torch.Tensor
+    tables: list[CpuLoRATable]  # those that point into it
 
 
 class CpuAdapters:
@@ -61,7 +64,7 @@ class CpuAdapters:
         self._program = program
         self._dtype = dtype
         self._vector = 4 * LANES // operand_dtype.itemsize  # the operands that one holds
-        self._entries: dict[int, dict[CpuLoRATable, _PackedEntry]] = {}  # by slot
+        self._adapters: dict[int, _PackedAdapter] = {}  # by slot
         self._latents = torch.zeros(max_rows, 0, dtype=operand_dtype)
         # The plans for all rows, and for the sampled ones.
         self._plans = torch.zeros(2, lora.RUNS + lora.RUN_SIZE * max_rows, dtype=torch.int64)
@@ -77,16 +80,20 @@ class CpuAdapters:
         return fields
 
     def set(self, slot: int, updates: Sequence[LoRAWeights]) -> None:
-        for table in self._entries.pop(slot, {}):
-            table.point(slot, address=0)
+        if former := self._adapters.pop(slot, None):
+            for table in former.tables:
+                table.point(slot, address=0)
         by_table = defaultdict(list)
         for update in updates:
             by_table[update.table].append(update)
-        entries = {table: _pack(table, own, self._dtype, self._vector) for table, own in by_table.items()}
-        self._widen_latents(max((entry.words[lora.RANK] for entry in entries.values()), default=0))
-        self._entries[slot] = entries
-        for table, entry in entries.items():
-            table.point(slot, entry.words.ctypes.data)
+        if not by_table:
+            return
+        entries = [_pack(table, own, self._dtype, self._vector) for table, own in by_table.items()]
+        self._widen_latents(max(int(entry[lora.RANK]) for entry in entries))
+        memory = torch.cat(entries, out=allocate(sum(map(len, entries)), torch.int64, torch.device("cpu")))
+        self._adapters[slot] = _PackedAdapter(memory, tables=list(by_table))
+        for table, entry in zip(by_table, memory.split(list(map(len, entries))), strict=True):
+            table.point(slot, entry.data_ptr())
 
     def plan(self, batch: HostBatch) -> None:
         """Tell the tape's instructions which rows of the next run have which adapter."""
@@ -111,29 +118,29 @@ class CpuAdapters:
             self._plan_words[:, lora.LATENT_STRIDE] = self._latents.stride(0)
 
 
-def _pack(table: CpuLoRATable, updates: Sequence[LoRAWeights], dtype: torch.dtype, vector: int) -> _PackedEntry:
-    """Lay out all A and then each B, in the order in which the kernels read them."""
+def _pack(table: CpuLoRATable, updates: Sequence[LoRAWeights], dtype: torch.dtype, vector: int) -> torch.Tensor:
+    """Return one adapter's entry for one matrix, in 64-bit words: its fields, all A, and then each B."""
     a = torch.cat(
         [functional.pad(each.a.to(dtype), (0, -each.a.shape[1] % vector, 0, len(each.a) % 2)) for each in updates]
     )
     pieces = [a.unflatten(0, (-1, 2)).unflatten(2, (-1, vector)).transpose(1, 2)]
     columns = [table.column_of(update.first_output) for update in updates]
     pieces += [_in_strips(update.b.to(dtype), column) for update, column in zip(updates, columns, strict=True)]
-    weights = torch.cat([piece.flatten() for piece in pieces])
 
-    words = np.zeros(lora.UPDATES + lora.UPDATE_SIZE * len(updates), np.int64)
-    words[[lora.A, lora.RANK, lora.UPDATE_COUNT]] = weights.data_ptr(), len(a), len(updates)
-    address = weights.data_ptr() + a.nbytes
+    words = np.zeros(round_up(lora.UPDATES + lora.UPDATE_SIZE * len(updates), _LINE_WORDS), np.int64)
+    words[[lora.A, lora.RANK, lora.UPDATE_COUNT]] = words.nbytes, len(a), len(updates)
+    offset = words.nbytes + a.nbytes
     first_latent = 0
-    for fields, b, column in zip(words[lora.UPDATES :].reshape(len(updates), -1), pieces[1:], columns, strict=True):
-        fields[lora.B] = address
+    for index, (b, column) in enumerate(zip(pieces[1:], columns, strict=True)):
+        fields = words[lora.UPDATES + index * lora.UPDATE_SIZE :]
+        fields[lora.B] = offset
         fields[lora.FIRST_STRIP] = column // LANES
         fields[lora.STOP_STRIP] = column // LANES + len(b)
         fields[lora.FIRST_LATENT] = first_latent
         fields[lora.UPDATE_RANK] = b[0].numel() // LANES
-        address += b.nbytes
+        offset += b.nbytes
         first_latent += fields[lora.UPDATE_RANK]
-    return _PackedEntry(words, weights)
+    return torch.cat([torch.from_numpy(words), *(piece.flatten().view(torch.int64) for piece in pieces)])
 
 
 def _in_strips(b: torch.Tensor, first_column: int) -> torch.Tensor:

@@ -50,14 +50,14 @@ RUN_OF_ROW = 4  # the address of each row's index among the runs
 RUNS = 5  # where they begin; each is a first row, the row after its last and a slot
 RUN_SIZE = 3
 
-# The fields of an entry.
-A = 0  # the address of the A of all its updates, as [pair of ranks, vector along the inputs, rank, operand]
+# The fields of an entry. Its matrices follow them, and `A` and `B` say how many bytes from its start.
+A = 0  # the A of all its updates, as [pair of ranks, vector along the inputs, rank, operand]
 RANK = 1  # the sum of theirs, each of which is padded to an even number
 UPDATE_COUNT = 2
 UPDATES = 3  # where they begin
 
 # The fields of an update. A strip is 16 outputs, which is half a panel.
-B = 0  # the address of [strip, word along the rank, column]
+B = 0  # [strip, word along the rank, column]
 FIRST_STRIP = 1  # of those that its outputs reach into
 STOP_STRIP = 2
 FIRST_LATENT = 3
@@ -131,7 +131,8 @@ def shrink(op: Instruction, threads: int, task: int, scratch: Pointer) -> None:
     source = operands(op.source, scratch) + run.first_row * op.source_stride
     sums = floats(address_of(scratch))
     for pair in range(pairs * part // parts, pairs * (part + 1) // parts):
-        _dot_pair(rows, source, op.source_stride, op.depth, elements(run.entry[A], scratch) + 2 * pair * op.depth, sums)
+        a = elements(address_of(run.entry) + run.entry[A], scratch) + 2 * pair * op.depth
+        _dot_pair(rows, source, op.source_stride, op.depth, a, sums)
         for row in range(rows):
             for side in range(2):
                 latent = reduce_sum(load(sums + (row * COLUMNS + side * LANES)))
@@ -157,7 +158,7 @@ def _expand_run(run: _Run, row: int, rows: int, strip: int, sums: Pointer, strid
         update = run.entry + (UPDATES + index * UPDATE_SIZE)
         if update[FIRST_STRIP] <= strip < update[STOP_STRIP]:
             rank = update[UPDATE_RANK]
-            b = elements(update[B], example) + (strip - update[FIRST_STRIP]) * rank * LANES
+            b = elements(address_of(run.entry) + update[B], example) + (strip - update[FIRST_STRIP]) * rank * LANES
             latents = run.latents + (row * run.latent_stride + update[FIRST_LATENT])
             _expand_strip(rows, latents, run.latent_stride, b, rank, sums, stride)
 
