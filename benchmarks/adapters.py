@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--model", default=SMOLLM)
     parser.add_argument("--weights", help="what to serve in the model's place, such as a quantised copy")
     parser.add_argument("--ranks", type=int, nargs="+", default=[8, 16, 64])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
     base = hub.resolve(options.model, "main").fetch_weights()
 

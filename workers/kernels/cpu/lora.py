@@ -140,27 +140,23 @@ def shrink(op: Instruction, threads: int, task: int, scratch: Pointer) -> None:
 
 
 @by_heights(lowest=1, highest=ROWS, vectors=1)
-def _expand_strip(
-    zeros: Tile, latents: Pointer, latent_stride: int, b: Pointer, rank: int, sums: Pointer, stride: int
+def _expand_tile(
+    zeros: Tile, run: _Run, row: int, strips: tuple[int, int], sums: Pointer, stride: int, example: Pointer
 ) -> None:
-    """Add a tile of latents times one strip of B to `sums`, and meanwhile fetch the strip two further on."""
-    tile = zeros
-    for i in range(0, rank, per_word(b)):
-        prefetch(address_of(b + (2 * rank + i) * LANES))
-        tile = accumulate(tile, latents + i, latent_stride, b + i * LANES, b)
-    store_tile(add_stored(tile, sums, stride), sums, stride)
-
-
-@kernel
-def _expand_run(run: _Run, row: int, rows: int, strip: int, sums: Pointer, stride: int, example: Pointer) -> None:
-    """Update one strip of some of a run's rows. Two updates may reach into it, or none."""
-    for index in range(run.entry[UPDATE_COUNT] if address_of(run.entry) else 0):
+    """Update two strips of some of a run's rows, and fetch those two further on. Two updates may reach into a strip."""
+    for index in range(run.entry[UPDATE_COUNT]):
         update = run.entry + (UPDATES + index * UPDATE_SIZE)
-        if update[FIRST_STRIP] <= strip < update[STOP_STRIP]:
-            rank = update[UPDATE_RANK]
-            b = elements(address_of(run.entry) + update[B], example) + (strip - update[FIRST_STRIP]) * rank * LANES
-            latents = run.latents + (row * run.latent_stride + update[FIRST_LATENT])
-            _expand_strip(rows, latents, run.latent_stride, b, rank, sums, stride)
+        rank = update[UPDATE_RANK]
+        latents = run.latents + (row * run.latent_stride + update[FIRST_LATENT])
+        first_b = elements(address_of(run.entry) + update[B], example)
+        for side in range(2):
+            if update[FIRST_STRIP] <= strips[side] < update[STOP_STRIP]:
+                b = first_b + (strips[side] - update[FIRST_STRIP]) * rank * LANES
+                tile = zeros
+                for i in range(0, rank, per_word(b)):
+                    prefetch(address_of(b + (2 * rank + i) * LANES))
+                    tile = accumulate(tile, latents + i, run.latent_stride, b + i * LANES, b)
+                store_tile(add_stored(tile, sums + side * LANES, stride), sums + side * LANES, stride)
 
 
 @kernel
@@ -175,6 +171,6 @@ def expand(
     while row < first_row + rows:
         run = _read_run(op, addresses(plan[RUN_OF_ROW])[row], example)
         count = min(run.stop_row, first_row + rows) - row
-        for side, strip in enumerate((left, right)):
-            _expand_run(run, row, count, strip, sums + ((row - first_row) * stride + side * LANES), stride, example)
+        if address_of(run.entry):
+            _expand_tile(count, run, row, (left, right), sums + (row - first_row) * stride, stride, example)
         row += count
