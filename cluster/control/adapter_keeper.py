@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from cluster.adapter_state import AdapterLoad
 from cluster.control.adapter_record import AdapterRecord
-from cluster.control.adapter_room import must_shrink, pending_adapters, refused_adapters
+from cluster.control.adapter_room import awaits_leavers, must_shrink, pending_adapters, refused_adapters
 from cluster.control.backoff import LoadFailure, backoff_after
 from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger
@@ -57,9 +57,11 @@ class AdapterKeeper:
                 self._review(model, record, groups, now)
             self._note_failed_shrink(model, groups)
             if groups and self._nodes.settled and fleet.knows(model):
+                may_grow = True
                 if pending_adapters(model, groups) and not model.is_rebuilding:
                     self.make_room(model)
-                self._supply(model)
+                    may_grow = model.is_rebuilding or not must_shrink(fleet, model)
+                self._supply(model, may_grow)
             for record in model.adapters.values():
                 times = (record.awaited_until, record.failure.retry_at if record.failure else 0.0)
                 due = min([due, *(time for time in times if time > now)])
@@ -69,7 +71,7 @@ class AdapterKeeper:
         """Set aside the adapters that cannot fit, and shrink the KV cache for the rest. Say if either was done."""
         refused = refused_adapters(self._fleet, model)
         self._set_aside(model, refused, permanent=True)
-        if not must_shrink(self._fleet, model):
+        if not must_shrink(self._fleet, model) or awaits_leavers(self._fleet, model):
             return bool(refused)
         if error := self._shrink(model):
             return self._give_up_shrinking(model, error) or bool(refused)
@@ -123,8 +125,8 @@ class AdapterKeeper:
             self._fleet.touch(model)
             self._changed()
 
-    def _supply(self, model: ModelRecord) -> None:
-        """Order each group's adapters. One whose device lacks the memory for now is only told what to drop."""
+    def _supply(self, model: ModelRecord, may_grow: bool) -> None:
+        """Order each group's adapters. One that may not grow, or lacks the memory for now, is only told what to drop."""
         ledger = Ledger(self._fleet, model)
         load = ledger.adapter_load()
         reloads = {record.key for record in model.adapters.values() if record.needs_reload}
@@ -134,7 +136,7 @@ class AdapterKeeper:
             must_reload = not reloads.isdisjoint(group.adapters.faults)
             if _has(group, load) and not must_reload:
                 continue
-            fits = ledger.has_room_for(group, replace(group, adapters=group.adapters.given(load)))
+            fits = may_grow and ledger.has_room_for(group, replace(group, adapters=group.adapters.given(load)))
             order = load if fits else load.narrowed_to(group.adapters.wanted)
             if must_reload or not _has(group, order):
                 self._nodes.order(AdapterOrder(spec=group.spec, load=order, number=self._nodes.next_number()))

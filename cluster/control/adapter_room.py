@@ -11,7 +11,8 @@ from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger, Room
 from cluster.control.model_record import ModelRecord
 from cluster.control.occupancy import Displace
-from cluster.control.rebuild.target import least_rebuilt_bytes, plan_rebuild
+from cluster.control.rebuild.target import plan_rebuild, shrink_planner
+from cluster.memory_plan import MemoryPlan
 from cluster.rebuild_request import RebuildRequest
 from cluster.state import Group, GroupState
 
@@ -44,12 +45,29 @@ def refused_adapters(fleet: Fleet, model: ModelRecord) -> dict[str, str]:
 
 
 def must_shrink(fleet: Fleet, model: ModelRecord) -> bool:
-    """Say whether now is the time to rebuild the model's KV cache, so as to make room for its planned adapters."""
+    """Say whether the model's KV cache must be rebuilt to make room for its planned adapters."""
     if not (model.planned_adapters and cache_may_shrink(model)):
         return False
     if groups := fleet.groups(model, GroupState.LOADING, GroupState.READY):
         return bool(pending_adapters(model, groups)) and _LoadedModel(fleet, model, groups).must_shrink()
     return not Ledger(fleet, model).place(Displace.ANY) and _could_load(fleet, model)
+
+
+def awaits_leavers(fleet: Fleet, model: ModelRecord) -> bool:
+    """Say whether a rebuild would shrink too far now, since it would count adapters or neighbours that are leaving."""
+    groups = fleet.groups(model, GroupState.LOADING, GroupState.READY)
+    planned = {adapter.key for adapter in model.planned_adapters}
+    if any(group.adapters.reserved.keys() - planned for group in groups):
+        return True
+    ledger = Ledger(fleet, model)
+    return bool(groups) and ledger.room() != ledger.room(ignore_draining=True)
+
+
+def shrunk_plan(fleet: Fleet, model: ModelRecord) -> MemoryPlan | None:
+    """Return the plan that a loaded model would have once it has made room for its adapters, if it must."""
+    if not must_shrink(fleet, model):
+        return None
+    return _LoadedModel(fleet, model, fleet.groups(model, GroupState.LOADING, GroupState.READY)).shrunk_plan()
 
 
 def _with_only(model: ModelRecord, names: Collection[str]) -> ModelRecord:
@@ -73,9 +91,9 @@ class _LoadedModel:
         self._fleet = fleet
         self._model = model
         self._groups = groups
-        self._ledger = Ledger(fleet, model)
-        room = self._ledger.room(ignore_draining=True)
-        plan = self._ledger.expected_plan()
+        ledger = Ledger(fleet, model)
+        room = ledger.room(ignore_draining=True)
+        plan = ledger.expected_plan()
         assert room and plan
         self._room: Room = room
         self._plan = plan
@@ -100,9 +118,11 @@ class _LoadedModel:
 
     def must_shrink(self) -> bool:
         need = self._need(self._model.planned_adapters)
-        if self._plan.bytes_with(need) <= self._share or self._ledger.room() != self._room:
-            return False  # A rebuild would count the neighbours that are draining, and so shrink too far.
-        return need <= self._most_after_shrinking()
+        return self._plan.bytes_with(need) > self._share and need <= self._most_after_shrinking()
+
+    def shrunk_plan(self) -> MemoryPlan:
+        model = self._model
+        return shrink_planner(model, self._plan, self._room.device, model.planned_adapters).plan(self._share)
 
     def _need(self, adapters: Sequence[CheckedAdapter]) -> int:
         load = self._planner.adapter_load(self._plan, adapters)
@@ -112,7 +132,7 @@ class _LoadedModel:
     def _most_after_shrinking(self) -> int:
         if not cache_may_shrink(self._model):
             return 0
-        return self._share - least_rebuilt_bytes(self._model, self._plan, self._room.device)
+        return self._share - shrink_planner(self._model, self._plan, self._room.device).least_bytes
 
     def _explain(self, need: int, most: int) -> str:
         model = self._model

@@ -7,12 +7,13 @@ from dataclasses import replace
 from cluster.config import ClusterConfig
 from cluster.control import planner
 from cluster.control.adapter_record import AdapterRecord
-from cluster.control.adapter_room import cache_may_shrink
+from cluster.control.adapter_room import cache_may_shrink, shrunk_plan
 from cluster.control.backoff import LoadFailure
 from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger, Openings
 from cluster.control.model_record import ModelRecord
 from cluster.control.occupancy import Displace
+from cluster.control.rebuild.transaction import ModelSize
 from cluster.hub import ModelSource
 from cluster.state import Group, GroupState
 
@@ -109,12 +110,14 @@ def _fleet_under(
         if former and former.fingerprint == model.fingerprint:
             model.source = former.source or model.source
             model.rebuilt = former.rebuilt
-            if model.rebuilt and cache_may_shrink(former):  # Its size would hardly change.
+            groups = present.groups(former, GroupState.LOADING, GroupState.READY) if model.config.pinned else []
+            if groups and model.planned_adapters != former.planned_adapters:
+                groups = _give_adapters(present, model, groups)
+            elif model.rebuilt and cache_may_shrink(former):  # Its size would hardly change.
                 model.adapters = former.adapters
+            staying |= {group.spec.id: group for group in groups[: model.config.replicas]}
             if former.source and model.planned_adapters == former.planned_adapters:
                 model.memo.planners = former.memo.planners
-            if model.config.pinned:
-                staying |= {group.spec.id: group for group in _pinned_groups(present, former, model)}
         if model.source is None:
             model.failure = LoadFailure("it is not described", retry_at=math.inf, streak=1)
     for node in present.nodes.values():
@@ -123,10 +126,9 @@ def _fleet_under(
     return fleet
 
 
-def _pinned_groups(present: Fleet, former: ModelRecord, model: ModelRecord) -> list[Group]:
-    """Return the groups that a pinned model would keep. They grow by new adapters, unless the KV cache gives way."""
-    groups = present.groups(former, GroupState.LOADING, GroupState.READY)[: model.config.replicas]
-    if not groups or cache_may_shrink(former) or model.planned_adapters == former.planned_adapters:
-        return groups
+def _give_adapters(present: Fleet, model: ModelRecord, groups: list[Group]) -> list[Group]:
+    """Return a model's groups with its new adapters. If its KV cache would make room for them, give it that size."""
+    if plan := shrunk_plan(present, model):
+        model.rebuilt = ModelSize(keys=model.config, memory_plan=plan)
     load = Ledger(present, model).adapter_load()
     return [replace(group, adapters=replace(group.adapters, reserved={}).given(load)) for group in groups]

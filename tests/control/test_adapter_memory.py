@@ -121,6 +121,16 @@ async def test_a_pinned_models_default_kv_cache_keeps_leaving_room_for_its_guest
     assert await used(world) <= 16 * GIB
 
 
+@pytest.mark.parametrize("has_shrunk", [False, True])
+async def test_an_adapter_that_would_leave_a_guest_no_room_is_refused(has_shrunk):
+    world = await gpu_world({"m": {"pinned": True}, "n": {"num_tokens": 65_536}})
+    if has_shrunk:
+        await add(world, "a", base="m")
+    world.adapters["/b"] = AdapterFiles("huge", 11 * GIB)
+    assert "model 'n': it could no longer be loaded" in (await refusal(add(world, "b", base="m"))).message
+    assert (await world.call("load", "n"))["state"] == "ready"
+
+
 @pytest.mark.parametrize("is_running", [True, False])
 async def test_a_deployed_adapter_without_room_fails_alone(is_running):
     models = {"m": {"pinned": True, "adapters": "a=/a,huge=/huge"}}
@@ -152,6 +162,24 @@ async def test_a_replacement_waits_for_the_memory_that_running_requests_hold():
     assert await used(world) <= ALLOWANCE
     replica.adapters_in_use.clear()
     assert (await replacing)["state"] == "ready"
+
+
+@pytest.mark.parametrize(("old", "new"), [(GIB, GIB + (100 << 20)), (7 * GIB, 8 * GIB)])
+async def test_larger_weights_for_a_name_take_only_the_difference_from_the_kv_cache(old, new):
+    world = await gpu_world({"m": {"pinned": True}})
+    world.adapters |= {"/a": AdapterFiles("old", old), "/b": AdapterFiles("new", new)}
+    await add(world, "a")
+    assert (await add(world, "a", model="/b", replace=True))["state"] == "ready"
+    assert 0.99 * ALLOWANCE < await used(world) <= ALLOWANCE
+
+
+async def test_an_adapter_that_comes_while_a_guest_drains_leaves_the_next_guest_its_room():
+    world = await gpu_world({"m": {"pinned": True}, "n": {}})
+    await world.call("load", "n")
+    share = next(replica.bytes for replica in world.replicas("m"))
+    world.drain_seconds = 10
+    await gather(world.begin("unload", "n"), add(world, "a", base="m"))
+    assert world.replicas("m")[0].bytes < share + GIB * 0.75
 
 
 async def test_a_rebuild_leaves_a_removed_adapter_its_memory_while_it_has_requests():

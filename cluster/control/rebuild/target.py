@@ -1,7 +1,9 @@
 """Works out the size that a rebuild request would give a model, or why it cannot."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
+from cluster.adapter_state import CheckedAdapter
 from cluster.config import ModelConfig
 from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger
@@ -58,18 +60,20 @@ def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> t
     return present, ModelSize(keys=keys, memory_plan=memory_plan, live_ratio=live_ratio)
 
 
-def least_rebuilt_bytes(model: ModelRecord, present: MemoryPlan, device: Device) -> int:
-    """Return the least, without its adapters, that a rebuild which sets no key could bring the model down to."""
+def shrink_planner(
+    model: ModelRecord, present: MemoryPlan, device: Device, adapters: Sequence[CheckedAdapter] = ()
+) -> MemoryPlanner:
+    """Return the planner of a rebuild that sets no key, for replicas that hold only `adapters`."""
     assert model.source
     size = model.rebuilt or ModelSize(keys=model.config, memory_plan=present)
-    planner = MemoryPlanner(
+    return MemoryPlanner(
         config=_with_fixed_limits(size.keys, present),
         model=model.source.description,
         device=device,
         down_to_floor=size.live_ratio or size.keys.swa_num_tokens is not None,
         graph_bytes=present.graph_bytes,
+        adapters=adapters,
     )
-    return planner.least_bytes
 
 
 def _with_fixed_limits(keys: ModelConfig, present: MemoryPlan) -> ModelConfig:
