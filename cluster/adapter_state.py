@@ -64,6 +64,11 @@ class GroupAdapters:
     def bytes(self) -> int:
         return sum(self.reserved.values()) + self.working_bytes
 
+    @property
+    def loading(self) -> frozenset[str]:
+        """The wanted ones that are neither ready nor have failed."""
+        return self.wanted - self.ready - self.faults.keys()
+
     def given(self, load: AdapterLoad) -> Self:
         """Return the state just after an order for `load`. What it leaves out has its memory until the node says."""
         return replace(

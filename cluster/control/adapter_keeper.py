@@ -109,8 +109,9 @@ class AdapterKeeper:
             self._fail(model, record, cause_of(error), permanent=is_permanent(error))
         else:
             fault = _fault(record, self._fleet.groups(model, GroupState.LOADING, GroupState.READY))
-            if checked.key != record.key:
+            if not record.checked or (checked.key, checked.source) != (record.key, record.checked.source):
                 record.checked = checked
+                record.needs_reload = True  # The same weights may have moved, to another commit or behind a link.
                 record.failure = None
             elif fault:
                 record.needs_reload = True
@@ -126,7 +127,7 @@ class AdapterKeeper:
             self._changed()
 
     def _supply(self, model: ModelRecord, may_grow: bool) -> None:
-        """Order each group's adapters. One that may not grow, or lacks the memory for now, is only told what to drop."""
+        """Order each group's adapters. One that may not grow yet, or lacks the memory, is only told what to drop."""
         ledger = Ledger(self._fleet, model)
         load = ledger.adapter_load()
         reloads = {record.key for record in model.adapters.values() if record.needs_reload}

@@ -18,6 +18,7 @@ class AdapterRecord:
     is_checking: bool = False
     awaited_until: float = 0.0  # how long a load of the base waits for its first check
     needs_reload: bool = False  # the groups that could not load it are to try again
+    is_on_trial: bool = False  # If it fails, the call that added it undoes that, so requests wait for the outcome.
 
     @property
     def key(self) -> str | None:

@@ -12,6 +12,7 @@ from cluster.config import AdapterConfig, ClusterConfig, DeployedConfig, ModelCo
 from cluster.control import config_reports, forecast
 from cluster.control.adapter_checks import AdapterChecker, adapters_rejected
 from cluster.control.adapter_record import AdapterRecord
+from cluster.control.backoff import LoadFailure
 from cluster.control.fleet import Fleet
 from cluster.control.followers import Followers
 from cluster.control.nodes import Nodes
@@ -99,7 +100,7 @@ class CatalogueEditor:
             may_undo, former = True, self._fleet.models[base_name].adapters.get(name)
             self._adopt(change, token)
         listed = self.catalogue.adapters.get(name)
-        failure = await self._waiters.until_adapter_tried(listed.base, name) if listed else None
+        failure = await self._await_trial(listed.base, name, may_undo) if listed else None
         if failure and may_undo and self.catalogue.adapters.get(name) == listed:
             self._adopt(self._undoing(name, former, was_added=name in before.added_adapters))
         await self._followers.until_adopted()
@@ -125,6 +126,15 @@ class CatalogueEditor:
             self._adopt(change)
         await self._followers.until_adopted()
         return report
+
+    async def _await_trial(self, base: str, name: str, may_undo: bool) -> LoadFailure | None:
+        """Wait until a new adapter has been tried, and return its failure if no ready group could load it."""
+        record = self._fleet.models[base].adapters[name]
+        record.is_on_trial = may_undo
+        try:
+            return await self._waiters.until_adapter_tried(base, name)
+        finally:
+            record.is_on_trial = False
 
     def _undoing(self, name: str, former: AdapterRecord | None, was_added: bool) -> _Change:
         """Return the change that gives an adapter's name back to its former record, or to none."""

@@ -18,7 +18,7 @@ def routes(fleet: Fleet, model: ModelRecord) -> Routes:
     faults = {
         name: record.failure.cause
         for name, record in model.adapters.items()
-        if record.failure and not any(name in route.adapters for route in ready)
+        if record.failure and not record.is_on_trial and not any(name in route.adapters for route in ready)
     }
     return Routes(ready=ready, cause=cause, adapter_faults=faults)
 

@@ -114,10 +114,13 @@ class Waiters:
         """Wait up to `load_timeout` until the base's ready groups have an adapter. Return its failure if none has."""
         deadline = self._runtime.now() + self._fleet.config.load_timeout
         while (model := self._fleet.models.get(base)) and (record := model.adapters.get(name)):
-            have_it = [record.key in group.adapters.ready for group in self._fleet.groups(model, GroupState.READY)]
-            if record.failure:
-                return None if any(have_it) else record.failure
-            if (all(have_it) and self._fleet.knows(model)) or self._runtime.now() > deadline:
+            views = [group.adapters for group in self._fleet.groups(model, GroupState.READY)]
+            have_it = [record.key in view.ready for view in views]
+            is_late = self._runtime.now() > deadline
+            if record.failure and not any(have_it):
+                if is_late or not any(record.key in view.loading for view in views):
+                    return record.failure
+            elif record.failure or is_late or (all(have_it) and self._fleet.knows(model)):
                 break
             await self.next_change(base, RECHECK_SECONDS)
         return None

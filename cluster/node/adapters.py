@@ -74,7 +74,7 @@ class AdapterSupply:
         """Wait until each adapter is ready or has failed, or for `FIRST_LOAD_SECONDS`."""
         with suppress(TimeoutError):
             async with asyncio.timeout(FIRST_LOAD_SECONDS):
-                while self.view.wanted - self.view.ready - self.view.faults.keys():
+                while self.view.loading:
                     await self._views.next()
 
     def close(self) -> None:

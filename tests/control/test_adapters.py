@@ -1,6 +1,6 @@
 """The real controller and the nodes' real `AdapterSupply`, while adapters come and go. All times here are virtual."""
 
-from asyncio import sleep
+from asyncio import create_task, sleep
 
 import pytest
 
@@ -140,6 +140,32 @@ async def test_a_refused_adapter_changes_nothing(name, keys, status, cause):
     assert (await world.call("live_config"), await entries(world), held(world)) == before
 
 
+async def test_requests_wait_out_a_refused_replacement_and_get_the_former_weights():
+    async def follow_routes():
+        while True:
+            seen.append(await world.call("watch", "m", world.fingerprints["m"], seen[-1].summary))
+
+    world = world_with({"m": PIN | {"adapters": "a=/a"}})
+    world.machines["node0"].lacks.add("/b")
+    world.stalls["/b"] = 2.5
+    await sleep(20)
+    seen = [await routes(world)]
+    following = create_task(follow_routes())
+    await refusal(add(world, "a", model="/b", replace=True))
+    await sleep(1)
+    following.cancel()
+    assert [(each.ready[0].adapters, each.adapter_faults) for each in seen[1:]] == [({}, {}), ({"a": "key a"}, {})]
+
+
+@pytest.mark.parametrize("lacking", ["node0", "node1"])
+async def test_an_adapter_that_one_replica_can_load_is_added_however_soon_another_fails(lacking):
+    world = world_with({"m": PIN | {"replicas": 2}}, nodes=(1, 1))
+    await sleep(20)
+    world.machines[lacking].lacks.add("/a")
+    world.machines["node0"].latency = 0.3
+    assert (await add(world, "a"))["state"] == "ready"
+
+
 async def test_the_base_may_be_left_out_if_the_adapter_suits_only_one_model():
     world = world_with({"m": SMALL, "n": SMALL})
     world.adapters["/a"] = AdapterFiles("key a", base="n")
@@ -189,13 +215,14 @@ async def test_a_stalled_adapter_holds_up_its_base_only_briefly():
     assert await states(world) == {"a": "ready", "b": "ready"}
 
 
-async def test_a_file_that_was_overwritten_since_its_check_is_read_again_without_a_failure():
+@pytest.mark.parametrize("files", [AdapterFiles("retrained"), AdapterFiles("key a", folder="v2")])
+async def test_a_file_that_was_overwritten_or_moved_since_its_check_is_read_again_without_a_failure(files):
     world = world_with({"m": SMALL | {"adapters": "a=/a"}})
     await sleep(20)
-    world.adapters["/a"] = AdapterFiles("retrained")
+    world.adapters["/a"] = files
     await world.acquire("m")
     await sleep(1)
-    assert (await routes(world)).ready[0].adapters == {"a": "retrained"}
+    assert (await routes(world)).ready[0].adapters == {"a": files.key}
     assert not await world.events("adapter_failed")
 
 

@@ -29,6 +29,7 @@ class AdapterFiles:
     bytes: int = 1 << 20
     base: str | None = None  # the only model that it suits
     fault: str | None = None  # that only an engine finds
+    folder: str = "v1"  # that its location is a link to
 
 
 class SimulatedRuntime:
@@ -119,7 +120,7 @@ class SimulatedRuntime:
         if files.base not in (None, model.name):
             raise ModelError("it was made for another model")
         sizes = dict.fromkeys(DType, files.bytes)
-        return CheckedAdapter(location=adapter.location, source=None, key=files.key, rank=8, bytes=sizes)
+        return CheckedAdapter(location=adapter.location, source=files.folder, key=files.key, rank=8, bytes=sizes)
 
     def _source_of(self, model):
         return pickle.loads(pickle.dumps(EMBEDDER if model.model == EMBEDDER.location else self._world.source))
@@ -214,7 +215,8 @@ class World:
     def fault_of(self, adapter):
         """Return why an engine could not load a checked adapter now."""
         files = self.adapters.get(adapter.location)
-        return files.fault if files and files.key == adapter.key else "its file has changed since it was checked"
+        is_same = files and (files.key, files.folder) == (adapter.key, adapter.source)
+        return files.fault if is_same else "its file has changed since it was checked"
 
     def crash_controller(self):
         self._runtime.crashed = True
