@@ -11,7 +11,7 @@ from ray.exceptions import RayError
 
 from cluster.config import ModelConfig
 from cluster.controller_link import ControllerLink
-from cluster.errors import ApiError, removed, unavailable
+from cluster.errors import ApiError, being_reconfigured, removed, unavailable
 from cluster.serving.connection import GroupConnection, GroupLost, NotTaken
 from cluster.serving.router import ReplicaCandidate, ReplicaRouter
 from cluster.serving.timing import BusyClock, ReplyTimer
@@ -237,6 +237,8 @@ class Replicas:
             usable = await self._await_usable()
             if holders := [connection for connection in usable if adapter in connection.route.adapters]:
                 return holders
+            if self._watching.done():  # It is closed, so no news can come.
+                raise being_reconfigured(self._name)
             if adapter not in self.adapters:
                 raise removed(adapter)
             if fault := self._adapter_faults.get(adapter):
@@ -275,6 +277,7 @@ class Replicas:
         }
         for route in routes.ready:
             self._connections[route.group].route = route  # Its adapters may have changed.
+        self._router.keep_only(self.groups)
         self._shunned_until = {group: until for group, until in self._shunned_until.items() if until > time.monotonic()}
         self._cause = routes.cause
         self._adapter_faults = routes.adapter_faults

@@ -3,8 +3,8 @@
 The router does not ask the replicas what they have cached. It remembers which prompts it sent to each of them.
 """
 
-from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 BLOCK_TOKENS = 32
@@ -40,7 +40,7 @@ class ReplicaRouter:
     """Chooses among the replicas of one model."""
 
     def __init__(self) -> None:
-        self._histories: dict[str, _PromptHistory] = {}
+        self._histories: defaultdict[str, _PromptHistory] = defaultdict(_PromptHistory)
         self._decisions = 0
 
     def choose(self, candidates: Sequence[ReplicaCandidate], prompt: Sequence[int], salt: Hashable) -> str:
@@ -51,7 +51,6 @@ class ReplicaRouter:
         if len(candidates) == 1:
             return candidates[0].group
         prefixes = list(_prefix_hashes(prompt, salt))
-        self._histories = {each.group: self._histories.get(each.group) or _PromptHistory() for each in candidates}
 
         def cost(candidate: ReplicaCandidate) -> tuple[int, ...]:
             """Rank by queueing, then by the conversation continued, then by work, then least recently chosen."""
@@ -70,6 +69,11 @@ class ReplicaRouter:
         self._decisions += 1
         first = self._decisions % len(candidates)
         return min([*candidates[first:], *candidates[:first]], key=lambda candidate: candidate.in_flight).group
+
+    def keep_only(self, groups: Collection[str]) -> None:
+        """Forget the prompts of all other replicas."""
+        for group in self._histories.keys() - set(groups):
+            del self._histories[group]
 
     def _remember(self, history: _PromptHistory, prompt: Sequence[int], prefixes: list[int]) -> None:
         self._decisions += 1

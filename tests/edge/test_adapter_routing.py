@@ -82,6 +82,24 @@ async def test_a_request_loads_the_base_and_waits_for_its_adapter(folder, outcom
         assert (await ask(server, "m")).status_code == 200
 
 
+async def test_an_adapter_that_one_replica_lacks_leaves_that_replica_its_conversations(folder):
+    groups = [StandInGroup(name, adapters={"sql": "key"} if name != "b" else {}) for name in "abc"]
+    async with stand_in_server(folder, *groups, adapters=["sql"]) as server:
+        turns = [("m", [9] * 20), ("m", [7] * 20), ("m", [6] * 20), ("sql", [8] * 20), ("m", [5] * 20), ("m", [7] * 30)]
+        replies = [await ask(server, model, prompt=prompt) for model, prompt in turns]
+        assert replies[1].headers["x-muntin-replica"] == replies[-1].headers["x-muntin-replica"] == "b"
+
+
+async def test_a_request_that_waits_for_its_adapter_follows_a_change_of_the_base(folder):
+    async with stand_in_server(folder, StandInGroup("old"), adapters=["sql"], load_timeout=5) as server:
+        await until(lambda: server.service.replicas.has_groups)
+        waiting = ask(server)
+        await until(lambda: server.service._queue.taken)
+        server.replace_service()
+        server.route(StandInGroup("new", adapters={"sql": "key"}))
+        assert (await waiting).headers.get("x-muntin-replica") == "new"
+
+
 async def test_the_wait_for_an_adapter_is_bounded(folder):
     async with stand_in_server(folder, StandInGroup("g"), adapters=["sql"], load_timeout=0.1) as server:
         response = await ask(server)

@@ -103,10 +103,14 @@ class StandInServer:
         self.app.configure(config)
         self.service.configure(config.models[0], config.load_timeout)
 
-    def lose_deployment(self):
-        lost, self._deployment_lost = self._deployment_lost, asyncio.Event()
+    def replace_service(self):
+        """Do as a deployment does when the model's keys change."""
         self.service.replicas.close()
         self.service = ModelService(self.service.config, self, Lanes(), load_timeout=600)
+
+    def lose_deployment(self):
+        lost, self._deployment_lost = self._deployment_lost, asyncio.Event()
+        self.replace_service()
         lost.set()
 
     def post(self, path, headers=None, **body):
