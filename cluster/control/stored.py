@@ -1,7 +1,7 @@
 """The format of the controller's record: JSON entries that every later version of Muntin must be able to read.
 
 A field may be added, with a default. Any other change needs a new `FORMAT`, and a migration from this one.
-`tests/control/record-1.json` holds a sample, and `docs/changes.md` describes it.
+`tests/control/record-1*.json` are samples, and `docs/changes.md` describes it.
 """
 
 from dataclasses import dataclass, fields

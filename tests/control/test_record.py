@@ -9,13 +9,14 @@ import pytest
 
 from cluster.config import parse_model
 from cluster.rebuild_request import RebuildRequest
+from tests.support.adapter_world import held, world_with
 from tests.support.fleet import GIB
 from tests.support.simulated_cluster import World
+from workers.spec import DeviceKind
 
 SMALL = {"num_tokens": 4096, "max_running_requests": 4}
 FILE = {"pinned": SMALL | {"pinned": True}, "unloaded": SMALL}
 ADDED = {"name": "added | 名", "model": "hub/model", "host_cache": "64MiB", "idle_timeout": 3600}
-SAMPLE = Path(__file__).with_name("record-1.json")
 SIZES = ("geometry", "revision", "config_drift", "swa_capacity_source", "max_running_requests", "prefill_may_grow")
 SIZES += ("requested_prefill_tokens", "effective_prefill_tokens")
 
@@ -42,6 +43,11 @@ def record_of(world):
     return {key: json.loads(data) for key, data in world.records.items() if key.startswith("app|record|")}
 
 
+def sample(name):
+    entries = json.loads(Path(__file__).with_name(name).read_bytes())
+    return {key: json.dumps(entry).encode() for key, entry in entries.items()}
+
+
 async def check_inherited(world):
     await sleep(30)
     assert {replica.spec.model for replica in world.replicas()} == {"pinned", ADDED["name"]}
@@ -65,9 +71,27 @@ async def test_the_record_of_format_1_opens_whole():
     """The sample is what a released version wrote, so it must never be edited."""
     world = World(FILE, nodes=(3,))
     await sleep(1000)
-    world.records = {key: json.dumps(entry).encode() for key, entry in json.loads(SAMPLE.read_bytes()).items()}
+    world.records = sample("record-1.json")
     world.upgrade("next", FILE)
     await check_inherited(world)
+
+
+async def test_the_record_of_format_1_with_adapters_and_a_task_opens_whole():
+    """This sample must never be edited either. When it was written, an adapter had shrunk a KV cache."""
+    file = {"shrunk": {"pinned": True, "adapters": "filed=/a"}, "sized": SMALL}
+    world = world_with(file, adapter_bytes=GIB, nodes=(3,), kind=DeviceKind.GPU, memory=16 * GIB)
+    await sleep(1000)
+    world.records = sample("record-1-adapters.json")
+    world.upgrade("next", file)
+    await sleep(30)
+    shrunk, sized, embedder = (await world.call("live_config"))["models"]
+    assert shrunk == {"model": "hub/model", "name": "shrunk", "pinned": True, "adapters": shrunk["adapters"]}
+    assert shrunk["adapters"][1] == {"model": "/c", "name": "added | 名", "model_revision": "v2"}
+    assert (sized["num_tokens"], sized["adapters"], embedder["task"]) == (6400, [{"model": "/d"}], "embed")
+    assert (held(world, "shrunk"), held(world, "embedder")) == ([{"key a", "key c"}], [{"key b"}])
+    models = (await world.call("cluster"))["models"]
+    assert [adapter["added"] for model in models for adapter in model["adapters"]] == [False, True, True, True]
+    assert [len(await world.events(kind)) for kind in ("adapter_added", "upgraded", "warning")] == [3, 1, 0]
 
 
 @pytest.mark.parametrize("seed", range(12))
