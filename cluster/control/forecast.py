@@ -121,8 +121,8 @@ def _fleet_under(
         if model.source is None:
             model.failure = LoadFailure("it is not described", retry_at=math.inf, streak=1)
     for node in present.nodes.values():
-        groups = tuple(staying[group.spec.id] for group in node.groups if group.spec.id in staying)
-        fleet.nodes[node.node] = replace(node, groups=groups)
+        kept = tuple(staying[group.spec.id] for group in node.groups if group.spec.id in staying)
+        fleet.nodes[node.node] = replace(node, groups=kept)
     return fleet
 
 

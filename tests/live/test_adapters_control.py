@@ -106,7 +106,8 @@ def test_a_broken_adapter_is_refused_with_its_cause_and_changes_nothing(client, 
     file = diverged / "adapter_model.safetensors"
     safetensors.torch.save_file({name: each / 0 for name, each in safetensors.torch.load_file(file).items()}, file)
     before = client.get("/v1/config"), pids(client)
-    for folder, cause in ((diverged, "NaN or infinity"), (tmp_path / "gone", "is not a folder"), (base, "adapter_")):
+    causes = {diverged: "NaN or infinity", tmp_path / "gone": "is not a folder", base: "is a whole model"}
+    for folder, cause in causes.items():
         reply = add(client, "broken", folder)
         assert reply.status_code == 422 and cause in reply.json()["error"]["message"], reply.text
     for fields in ({"name": "two\nlines"}, {"name": 3}, {"rank": 8}):
