@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.gpu.pooling_serving import pooled
 from tests.support import oracle
 from tests.support.cases import sampled
 from tests.support.engines import engine_spec, generate, generate_and_check, rebuild, running
@@ -141,6 +142,18 @@ def test_neither_the_kv_cache_nor_the_length_limit_is_part_of_the_key(folder, ca
     engine = Engine(replace(spec, model=spec.model.limited_to(128)))
     engine.close()
     assert engine.weight_cache is CacheOutcome.HIT
+
+
+def test_a_checkpoint_that_both_generates_and_embeds_has_an_entry_for_each(folder):
+    outcomes, vectors = [], []
+    for _ in range(2):
+        outcomes.append(load(folder))
+        with running(folder, task="embed", weight_cache_bytes=PLENTY) as engine:
+            outcomes.append(engine.weight_cache)
+            vectors.append(pooled(engine, [PROMPT]).tolist())
+    assert outcomes == [CacheOutcome.MISS] * 2 + [CacheOutcome.HIT] * 2
+    with running(folder, task="embed") as engine:
+        assert vectors == [pooled(engine, [PROMPT]).tolist()] * 2
 
 
 def test_new_weights_or_new_code_replace_the_entry(tiny, cache, tmp_path, monkeypatch):

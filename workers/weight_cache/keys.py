@@ -17,7 +17,7 @@ _PACKING_CODE = ("kernels", "layers", "model", "weight_cache")
 
 
 class EntryKey(NamedTuple):
-    name: str  # of the source, shard, dtype, back end and hardware, so that a stale entry is replaced by its successor
+    name: str  # of the source, task, shard, dtype, back end and hardware, so that its successor replaces a stale entry
     contents: bytes  # those, and the versions of the files and the code
 
 
@@ -25,6 +25,8 @@ def entry_key(spec: EngineSpec, shard: Shard, kernels: Kernels, device: torch.de
     """Return a shard's key. The KV cache's size and the model's length limit are no part of it."""
     hardware = torch.cuda.get_device_capability(device) if device.type == "cuda" else sorted(cpu_features())
     place = repr((spec.folder.absolute(), shard, spec.dtype, type(kernels), hardware))
+    if spec.model.pooler:  # One checkpoint may be served for several tasks at once, and their matrices differ.
+        place += spec.model.task
     versions = repr((files_version, replace(spec.model, max_length=0), _CODE_VERSION, torch.__version__))
     return EntryKey(
         name=hashlib.sha256(place.encode()).hexdigest()[:NAME_LENGTH],
