@@ -2,7 +2,9 @@
 
 import asyncio
 import hashlib
+import shutil
 from dataclasses import replace
+from itertools import cycle
 from threading import Thread
 
 import pytest
@@ -10,8 +12,9 @@ import safetensors.torch
 import torch
 
 from tests.support import adapters
-from tests.support.engines import running
+from tests.support.engines import rebuild, running
 from tests.support.models import tokens
+from tests.support.oracle import TOLERANCE
 from workers.messages import FinishReason, Request, Sampling
 from workers.model.folder import describe
 from workers.model.peft import read_adapter
@@ -86,6 +89,45 @@ def test_a_file_that_is_missing_changed_or_not_finite_fails_alone(engine, base, 
     assert [cause in errors[spec.key] for cause, spec in broken.items()] == [True] * 3
     assert engine.status().adapters == (good.key,)
     check(base, folders[0], request_for(good), engine.generate([request_for(good)])[good.key])
+
+
+def test_factors_of_any_float_type_load_beside_unused_tensors_of_any_type(engine, base, folders, tmp_path):
+    folder = shutil.copytree(folders[0], tmp_path / "adapter")
+    file = folder / "adapter_model.safetensors"
+    types = cycle([torch.bfloat16, torch.float16, torch.float64])
+    tensors = {name: tensor.to(next(types)) for name, tensor in sorted(safetensors.torch.load_file(file).items())}
+    safetensors.torch.save_file(tensors, file)
+    adapters.adapted(base, folder)  # PEFT reads the file now, and is spared the tensor that follows.
+    unused = {"base_model.model.vision_tower.q_proj.lora_A.weight": torch.ones(8).to(torch.float8_e8m0fnu)}
+    safetensors.torch.save_file(tensors | unused, tmp_path / "new")
+    (tmp_path / "new").replace(file)
+    spec = read_adapter(folder, describe(base))
+    assert engine.adapters.set([spec]) == {}
+    check(base, folder, request_for(spec), engine.generate([request_for(spec)])[spec.key])
+
+
+def test_adapters_outlast_preemptions_and_a_rebuild_and_score_their_prompts(engine, base, folders, specs):
+    assert engine.adapters.set(specs) == {}
+    cases = {
+        folder: Request(str(folder), tokens(70, seed=2), 4, Sampling(logprobs=0), adapter=key, score_from=1)
+        for folder, key in [(folders[1], specs[1].key), (None, None), (folders[0], specs[0].key)]
+    }
+    for request in cases.values():
+        engine.prepare(request, then=lambda add: add())
+    outputs = {}
+    for step in range(100):
+        for output in engine.step():
+            output.merge_into(outputs)
+        if step in (1, 4):
+            engine.scheduler.preempt_newest()
+        if step == 2:
+            rebuild(engine, full_pages=engine.cache.geometry.full_pages // 2)
+    for folder, request in cases.items():
+        check(base, folder, request, outputs[request.id])
+        first, *rest = request.prompt
+        exact = adapters.logprobs(base, folder, [first], rest)[range(len(rest)), rest]
+        scores = torch.tensor([each.chosen for each in outputs[request.id].prompt_logprobs])
+        torch.testing.assert_close(scores, exact, atol=TOLERANCE, rtol=0)
 
 
 def test_a_served_engine_turns_away_a_request_for_an_adapter_that_it_lacks(base, specs):

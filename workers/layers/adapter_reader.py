@@ -2,11 +2,14 @@
 
 import hashlib
 
-import safetensors.torch
+import safetensors
+import torch
 
 from workers.layers.linear import LoRAFactors
 from workers.model.description import ModelError
 from workers.model.lora import AdapterSpec
+
+_FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 
 
 def read_factors(adapter: AdapterSpec) -> dict[str, LoRAFactors]:
@@ -17,11 +20,15 @@ def read_factors(adapter: AdapterSpec) -> dict[str, LoRAFactors]:
     contents = adapter.file.read_bytes()
     if hashlib.sha256(contents).hexdigest() != adapter.digest:
         raise ModelError(f"{adapter.file} has changed since it was checked")
-    tensors = safetensors.torch.load(contents)
-    for name in (name for update in adapter.updates for name in (update.a, update.b)):
-        if not tensors[name].isfinite().all():
+    stored = dict(safetensors.deserialize(contents))  # A tensor that goes unused may have a type that torch lacks.
+
+    def factor(name: str) -> torch.Tensor:
+        tensor = torch.frombuffer(stored[name]["data"], dtype=_FLOAT_TYPES[stored[name]["dtype"]])
+        if not tensor.isfinite().all():
             raise ModelError(f"the tensor {name} in {adapter.file} holds NaN or infinity")
+        return tensor.view(stored[name]["shape"])
+
     return {
-        update.target: LoRAFactors(a=tensors[update.a], b=tensors[update.b], scale=update.scale)
+        update.target: LoRAFactors(a=factor(update.a), b=factor(update.b), scale=update.scale)
         for update in adapter.updates
     }
