@@ -57,12 +57,13 @@ def written(tmp_path):
         {"alora_invocation_tokens": [5]},
         {"layer_replication": [[0, 2], [1, 2]]},
         *({"init_lora_weights": each} for each in ("pissa_niter_4", "OLoRA", "loftq", "corda", "lora_ga")),
-        {"lora_alpha": "8"},
+        *({"lora_alpha": each} for each in ("8", float("nan"), 1e39, -(10**400))),
+        {"exclude_modules": "(" * 2000 + ")" * 2000},
         {"rank_pattern": ["q_proj"]},
         {"alpha_pattern": {"(": 1}},
         {"target_modules": 5},
     ],
-    ids=str,
+    ids=lambda option: str(option)[:60],
 )
 def test_an_option_that_is_not_served_is_refused_by_name(written, option):
     with pytest.raises(ModelError, match=f"{ADAPTER_CONFIG}: .*{next(iter(option))}"):

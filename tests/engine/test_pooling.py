@@ -142,6 +142,13 @@ def test_a_prompt_can_be_left_out_of_the_pooling(copy_of, modes, back_end):
         np.testing.assert_allclose(pooled(engine, request), expected(folder, *TEXTS), atol=TOLERANCE, rtol=0)
 
 
+def test_inputs_that_the_kernels_would_read_out_of_bounds_for_are_refused(checkpoint):
+    with running(checkpoint("xlm_roberta")) as engine:  # It has one token type, and 512 positions.
+        for inputs, types in [([[]], None), ([[5] * 513], None), ([[5, 5]], [[0]]), ([[5]], [[1]]), ([[5]], [[-1]])]:
+            with pytest.raises(ValueError, match="must have"):
+                pooled(engine, PoolingRequest("faulty", inputs, types))
+
+
 def test_each_activation_of_a_dense_layer_matches(copy_of):
     dense = [(40, "ReLU"), (40, "GELU"), (33, "Sigmoid"), (17, "Tanh"), (5, "Identity")]
     assert_matches(write_modules(copy_of("xlm_roberta"), dense=dense, normalise=False), TEXTS[:3])

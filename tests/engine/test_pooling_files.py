@@ -174,6 +174,7 @@ def test_other_modules_are_refused(folder, types, message):
         ("{}", "must list modules"),
         ('[{"type": "Pooling"}]', "must list modules"),
         ("[", "cannot be read"),
+        pytest.param("[" * 100_000, "cannot be read", id="nested too deeply"),
         ('[{"type": "Pooling", "path": ".."}]', "not directly within"),
         ('[{"type": "Pooling", "path": "/"}]', "not directly within"),
     ],

@@ -86,3 +86,7 @@ def _check_inputs(request: PoolingRequest, model: ModelDescription) -> None:
         raise ValueError(f"request {request.id!r} must have inputs, each of 1 to {model.max_length} tokens")
     if request.token_types and [len(types) for types in request.token_types] != lengths:
         raise ValueError(f"request {request.id!r} must have one token type for each token, or none")
+    if request.token_types and model.token_types:
+        known = range(model.token_types.shape[0])
+        if not all(each in known for types in request.token_types for each in types):
+            raise ValueError(f"request {request.id!r} must have token types from 0 to {known[-1]}")

@@ -23,5 +23,5 @@ def read_any_json(folder: Path, name: str, required: bool = False, default: Any 
         if required:
             raise ModelError(f"{folder} has no {name}") from None
         return default
-    except (OSError, ValueError) as error:
+    except (OSError, RecursionError, ValueError) as error:
         raise ModelError(f"{folder / name} cannot be read: {error}") from error

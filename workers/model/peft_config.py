@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
-from math import isfinite, sqrt
+from math import sqrt
 from time import monotonic
 from typing import Any
 
@@ -14,6 +14,9 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 PATTERN_SECONDS = 10.0
 """How long the file's regular expressions may take in all. Unlike `re`, the `regex` package can give up on one."""
+
+_MAX_ALPHA = 3e38
+"""Updates are scaled in float32."""
 
 _UNSERVED = {
     "use_dora": "DoRA",
@@ -59,8 +62,8 @@ class PeftLoRAConfig:
 
     def scale(self, module: str) -> float:
         alpha = self._for_module(module, "lora_alpha", overrides="alpha_pattern")
-        if not isinstance(alpha, int | float) or not isfinite(alpha):
-            raise ModelError(f"{ADAPTER_CONFIG}: the lora_alpha of {module} must be a number, not {alpha!r}")
+        if not isinstance(alpha, int | float) or not abs(alpha) <= _MAX_ALPHA:
+            raise ModelError(f"{ADAPTER_CONFIG}: the lora_alpha of {module} must be a finite number, not {alpha!r}")
         rank = self.rank(module)
         return alpha / (sqrt(rank) if self._values.get("use_rslora") else rank)
 
@@ -101,7 +104,7 @@ class PeftLoRAConfig:
     def _matches(self, key: str, pattern: str, module: str) -> bool:
         try:
             return bool(self._compile(pattern).fullmatch(module, timeout=max(0, self._deadline - monotonic())))
-        except regex.error as error:
+        except (regex.error, RecursionError) as error:
             raise ModelError(f"{ADAPTER_CONFIG}: {key} has an invalid regular expression: {error}") from error
         except TimeoutError:
             raise ModelError(f"{ADAPTER_CONFIG}: {key} has a regular expression that takes too long") from None

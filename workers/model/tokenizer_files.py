@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from workers.model.description import ModelError
-from workers.model.folder import gguf_file, read_json
+from workers.model.folder import gguf_file
 from workers.model.gguf.checkpoint import read_header
 from workers.model.gguf.settings import chat_template, tokenizer_config
 from workers.model.gguf.vocabulary import Vocabulary, build_tokenizer, check_tokenizer
+from workers.model.json_files import read_json
 from workers.model.sentence_transformers import transformer_folder
 
 TOKENIZER = "tokenizer.json"
