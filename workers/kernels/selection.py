@@ -15,6 +15,7 @@ from workers.kernels.cpu.tape import MAX_ROWS
 from workers.kernels.gpu import needs as gpu_needs
 from workers.kernels.interface import Kernels
 from workers.kernels.reference import ReferenceKernels
+from workers.kernels.working_memory import most_rows
 from workers.spec import DeviceKind, EngineSpec, Seat
 
 logger = logging.getLogger("muntin")
@@ -46,8 +47,8 @@ def choose_kernels(spec: EngineSpec, channel: PlanChannel, storage: KVStorage, d
 
             torch.set_num_threads(1)  # torch's idle threads would spin on the kernels' cores
             # Without a KV cache, a step cannot be run in parts.
-            max_rows = max(spec.geometry.requested_prefill, spec.model.max_length) if spec.model.pooler else MAX_ROWS
-            return CpuKernels(storage, channel, spec.dtype, threads, max_rows)
+            whole_step = most_rows(spec.model, spec.geometry.max_running_requests, spec.geometry.requested_prefill)
+            return CpuKernels(storage, channel, spec.dtype, threads, whole_step if spec.model.pooler else MAX_ROWS)
     return ReferenceKernels(storage, ProcessGroup(channel, device), getattr(torch, spec.dtype), device)
 
 

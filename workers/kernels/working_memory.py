@@ -44,14 +44,14 @@ class CpuWorkingMemory:
         self._per_request = _pooled_bytes(model) if model.pooler else 2 * _FLOAT_BYTES * model.vocabulary
 
     def eager_bytes(self, running: int, prefill: int) -> int:
-        return self._fixed + _most_rows(self._model, running, prefill) * self._per_row + running * self._per_request
+        return self._fixed + most_rows(self._model, running, prefill) * self._per_row + running * self._per_request
 
     def graph_bytes(self, running: int, prefill: int) -> int:
         return 0
 
     def adapter_bytes(self, running: int, prefill: int, rank: int) -> int:
         """Count what a step takes more while the model has LoRA adapters, of which the highest rank is `rank`."""
-        return _FLOAT_BYTES * _most_rows(self._model, running, prefill) * _MAX_FUSED_PARTS * rank
+        return _FLOAT_BYTES * most_rows(self._model, running, prefill) * _MAX_FUSED_PARTS * rank
 
 
 class GpuWorkingMemory:
@@ -74,7 +74,7 @@ class GpuWorkingMemory:
 
     def eager_bytes(self, running: int, prefill: int) -> int:
         """Count all but the CUDA graphs."""
-        rows = _most_rows(self._model, running, prefill)
+        rows = most_rows(self._model, running, prefill)
         if self._model.pooler:
             return self._fixed + self._pass_bytes(rows, sampled=rows) + running * _pooled_bytes(self._model)
         scored = min(prefill, MAX_PROMPT_LOGPROB_ROWS)
@@ -94,14 +94,14 @@ class GpuWorkingMemory:
 
         That is a second set of graphs, and the low-rank products of one layer, both in the graphs' pool and outside it.
         """
-        rows = max(_most_rows(self._model, running, prefill), gpu_needs.MAX_LORA_SPLIT_ROWS)
+        rows = max(most_rows(self._model, running, prefill), gpu_needs.MAX_LORA_SPLIT_ROWS)
         columns = _MAX_FUSED_PARTS * (rank + -rank % gpu_needs.LORA_RANK_BLOCK)
         graphs = len(self._graph_rows(running, prefill)) * len(self._model.layers) * _GRAPH_BYTES_PER_LAYER
         return graphs + _FLOAT_BYTES * (rows + gpu_needs.MAX_LORA_SPLIT_ROWS) * columns
 
     def _graph_rows(self, running: int, prefill: int) -> list[int]:
         if self._model.pooler:
-            return gpu_needs.pooling_graph_rows(_most_rows(self._model, running, prefill))
+            return gpu_needs.pooling_graph_rows(most_rows(self._model, running, prefill))
         return [*gpu_needs.decode_graph_rows(running), *gpu_needs.mixed_graph_rows(running, prefill)]
 
     def _pass_bytes(self, rows: int, sampled: int) -> int:
@@ -112,7 +112,7 @@ class GpuWorkingMemory:
         return activations + sampled * self._model.vocabulary * self._per_logit + scratch
 
 
-def _most_rows(model: ModelDescription, running: int, prefill: int) -> int:
+def most_rows(model: ModelDescription, running: int, prefill: int) -> int:
     """Return the rows of the largest step. A pooling model does not decode, and does not split a long input."""
     return max(prefill, model.max_length) if model.pooler else running + prefill
 

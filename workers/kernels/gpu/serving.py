@@ -17,6 +17,7 @@ from workers.kernels.gpu.graphs import StepGraphs, dummy_batch, graph_shapes, po
 from workers.kernels.gpu.matmul import TILING_ROWS
 from workers.kernels.gpu.pages import DevicePageTables
 from workers.kernels.interface import PenalisedRow
+from workers.kernels.working_memory import most_rows
 from workers.messages import Sampling
 from workers.model.description import find
 from workers.model.tensors import Linear
@@ -35,6 +36,7 @@ class ServingKernels(TritonKernels):
         super().__init__(page_tables, group, getattr(torch, spec.dtype), Chip.of(storage.device))
         self._storage = storage
         self._spec = spec
+        self._most_rows = most_rows(spec.model, spec.geometry.max_running_requests, spec.geometry.requested_prefill)
         triton_cache.install()
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns that its default will change
 
@@ -43,7 +45,7 @@ class ServingKernels(TritonKernels):
         model = self._spec.model
         running = self._spec.geometry.max_running_requests
         if model.pooler:
-            shapes = pooling_graph_shapes(running, self._most_pooling_rows, model.pooler.reads_one_token)
+            shapes = pooling_graph_shapes(running, self._most_rows, model.pooler.reads_one_token)
         else:
             shapes = graph_shapes(running, prefill=self._spec.geometry.requested_prefill)
         width = model.hidden if model.pooler else model.vocabulary
@@ -65,7 +67,7 @@ class ServingKernels(TritonKernels):
         if any(linear.packing for linear in find(self._spec.model, Linear)):
             self._compile_every_tiling(run)
         if self._spec.model.pooler:
-            run(self._dummy_batch(self._most_pooling_rows))
+            run(self._dummy_batch(self._most_rows))
             return
         geometry = self._spec.geometry
         running = geometry.max_running_requests
@@ -93,8 +95,3 @@ class ServingKernels(TritonKernels):
         elif not pooler.reads_one_token:
             most_sampled = rows
         return dummy_batch(self.page_tables, rows=rows, sampled=min(rows, most_sampled))
-
-    @property
-    def _most_pooling_rows(self) -> int:
-        """The rows of a pooling model's largest step. It does not split a long input."""
-        return max(self._spec.geometry.requested_prefill, self._spec.model.max_length)
