@@ -35,6 +35,7 @@ class CheckedInputs:
 
     inputs: list[BareInput]
     lengths: list[int]  # with the special tokens
+    tokens: int  # the sum of those
     frame: SpecialTokenFrame
     has_token_types: bool
     unpooled: int
@@ -47,6 +48,7 @@ class CheckedInputs:
             token_types=list(map(self.frame.token_types, inputs)) if self.has_token_types else None,
             unpooled=self.unpooled,
             tenant=tenant,
+            part_of=self.tokens,
         )
 
 
@@ -172,7 +174,9 @@ class ServedPoolingModel(TokenizingModel):
             kept.append(texts)
             lengths.append(length)
         has_token_types = self._has_token_types and frame is self._frame
-        return CheckedInputs(kept, lengths, frame=frame, has_token_types=has_token_types, unpooled=unpooled)
+        return CheckedInputs(
+            kept, lengths, tokens=total, frame=frame, has_token_types=has_token_types, unpooled=unpooled
+        )
 
     def _room(self, truncate_to: int | None, frame: SpecialTokenFrame) -> int:
         """Return how many tokens of text an input may have."""

@@ -1,10 +1,12 @@
-"""Runs the inputs of one request to an embedder or a reranker, a few parts at a time."""
+"""Runs the inputs of one request to an embedder or a reranker, in parts that are spread over its replicas.
+
+All parts are sent at once. So a group that drains, or an adapter that leaves, sees the whole request through.
+"""
 
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
-from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +19,6 @@ from workers.messages import FinishReason
 
 PART_TOKENS = 2048
 """A part ends with the input that brings it to this many tokens. It is what a lost group costs, and what is routed."""
-
-PARTS_PER_REPLICA = 8
-"""The parts of one request that a replica has at once: enough to fill its next step while it runs one."""
 
 
 class PoolingReply:
@@ -43,16 +42,13 @@ class PoolingReply:
         """Yield the parts from `first_input` on, in order. Closing the generator early cancels the rest."""
         lengths = self._inputs.lengths
         whereabouts = self._whereabouts
-        unsent = split_into_parts(lengths, first_input)
-        in_flight: deque[tuple[slice, asyncio.Task[NDArray[np.float32]]]] = deque()
+        in_flight = deque(
+            (part, asyncio.create_task(self._compute(part, replicas)))
+            for part in split_into_parts(lengths, first_input)
+        )
         tokens_done = 0
         try:
-            while True:
-                window = PARTS_PER_REPLICA * max(len(replicas.groups), 1)
-                for part in islice(unsent, max(window - len(in_flight), 0)):
-                    in_flight.append((part, asyncio.create_task(self._compute(part, replicas))))
-                if not in_flight:
-                    return
+            while in_flight:
                 part, computing = in_flight.popleft()
                 pooled = await computing
                 tokens = sum(lengths[part])

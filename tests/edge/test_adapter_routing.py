@@ -7,7 +7,7 @@ import yaml
 
 from cluster.http import metrics
 from cluster.http.model_cards import KnownFacts
-from cluster.serving.pooling_reply import PART_TOKENS, PARTS_PER_REPLICA
+from cluster.serving.pooling_reply import PART_TOKENS
 from tests.support.api import requests
 from tests.support.pooling_models import write_pooling
 from tests.support.stand_in_deployment import StandInGroup, stand_in_server, until
@@ -54,18 +54,18 @@ async def test_an_embedder_takes_an_adapter_too(tmp_path):
         assert group.requests[0].adapter == "key"
 
 
-async def test_a_large_embedding_request_never_mixes_an_adapters_old_and_new_weights(tmp_path):
+async def test_a_large_embedding_request_ends_on_the_adapters_weights_that_it_began_with(tmp_path):
     group = StandInGroup("g", adapters={"legal": "old"}, allowance=0)
     async with stand_in_server(write_pooling("bert", tmp_path), group, adapters=["legal"]) as server:
-        inputs = [[2, *[5] * 62, 3]] * (PART_TOKENS // 64 * (PARTS_PER_REPLICA + 1))
+        inputs = [[2, *[5] * 62, 3]] * (PART_TOKENS // 64 * 20)
         posted = server.post("/v1/embeddings", model="legal", input=inputs)
-        await until(lambda: group.open == PARTS_PER_REPLICA)
+        await until(lambda: group.open == 20)
         group.adapters = {"legal": "new"}
         server.route(group)
         await until(lambda: server.service.replicas._connections["g"].route.adapters == group.adapters)
         group.allowance = 10**9
         response = await posted
-        assert response.status_code == 503 and "retry-after" in response.headers
+        assert len(response.json()["data"]) == len(inputs)
         assert {request.adapter for request in group.requests} == {"old"}
 
 

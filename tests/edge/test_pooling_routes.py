@@ -15,7 +15,7 @@ from cluster.http.pooling import RERANK_PATHS
 from cluster.http.protocols import shapes
 from cluster.http.protocols.pooling_replies import write_embeddings
 from cluster.http.protocols.pooling_requests import EmbeddingsBody
-from cluster.serving.pooling_reply import PART_TOKENS, PARTS_PER_REPLICA
+from cluster.serving.pooling_reply import PART_TOKENS
 from tests.support.pooling_models import text_of, write_pooling
 from tests.support.stand_in_deployment import StandInGroup, stand_in_server, summary_of, until
 
@@ -124,12 +124,15 @@ async def test_a_model_on_the_wrong_route_is_told_the_right_one_and_is_not_loade
         assert not server.loads
 
 
-async def test_a_large_request_spreads_over_the_replicas_a_window_at_a_time(folder_of):
+async def test_a_large_request_spreads_over_the_replicas_which_finish_it_as_they_drain(folder_of):
     groups = [StandInGroup(name, allowance=0) for name in "ab"]
     async with stand_in_server(folder_of("bert"), *groups) as server:
         posted = server.post(EMBED, input=CORPUS)
-        await until(lambda: sum(group.open for group in groups) == 2 * PARTS_PER_REPLICA)
-        assert [len(group.requests) for group in groups] == [PARTS_PER_REPLICA] * 2
+        await until(lambda: sum(group.open for group in groups) == PARTS)
+        assert [len(group.requests) for group in groups] == [PARTS // 2] * 2
+        assert {request.part_of for request in groups[0].requests} == {PARTS * PART_TOKENS}
+        server.route()
+        await until(lambda: not server.service.replicas.has_groups)
         for group in groups:
             group.allowance = PARTS
         assert vectors(await posted) == list(map(summary_of, CORPUS))
@@ -140,10 +143,10 @@ async def test_a_client_that_leaves_cancels_its_parts_and_what_was_done_is_count
     group = StandInGroup("g", allowance=2)
     async with stand_in_server(folder_of("bert"), group) as server:
         posted = server.post(EMBED, input=CORPUS)
-        await until(lambda: len(group.requests) == 2 + PARTS_PER_REPLICA)
+        await until(lambda: len(group.requests) == PARTS and server.total("prompt_tokens") == 2 * PART_TOKENS)
         posted.cancel()
         await until(lambda: not group.open and server.total("requests:cancelled"))
-        assert (len(group.requests), server.total("prompt_tokens")) == (2 + PARTS_PER_REPLICA, 2 * PART_TOKENS)
+        assert (len(group.requests), server.total("prompt_tokens")) == (PARTS, 2 * PART_TOKENS)
         assert not server.service._queue.taken
 
 
@@ -153,7 +156,7 @@ async def test_after_a_loss_only_the_rest_is_computed_and_only_with_the_same_wei
     first, second = StandInGroup("a", allowance=3), StandInGroup("b", weights)
     async with stand_in_server(folder_of("bert"), first) as server:
         posted = server.post(EMBED, input=CORPUS)
-        await until(lambda: len(first.requests) == 3 + PARTS_PER_REPLICA)
+        await until(lambda: len(first.requests) == PARTS and server.total("prompt_tokens") == 3 * PART_TOKENS)
         server.route(second)
         first.die() if lost == "group" else server.lose_deployment()
         response = await posted

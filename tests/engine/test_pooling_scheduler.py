@@ -86,6 +86,14 @@ def test_a_query_does_not_wait_for_a_corpus(tenant):
         assert steps_until_answered(scheduler, "query") <= 2
 
 
+def test_a_request_of_a_few_parts_does_not_wait_for_one_of_many():
+    scheduler = scheduler_of()
+    for name, parts in [("corpus", 50), ("page", 2)]:
+        for part in range(parts):
+            scheduler.add(PoolingRequest(f"{name} {part}", [[1] * 50] * 2, part_of=100 * parts))
+    assert steps_until_answered(scheduler, "page 1") <= 4
+
+
 def test_a_flood_of_queries_does_not_starve_a_long_request():
     scheduler = scheduler_of()
     scheduler.add(PoolingRequest("long", [[1] * 100] * 5))

@@ -36,7 +36,7 @@ class _TenantJobs:
 
     def in_turn(self) -> list[PoolingJob]:
         jobs = list(self.jobs.values())
-        return sorted(jobs, key=lambda job: job.tokens_left) if self.serves_shortest else jobs
+        return sorted(jobs, key=lambda job: job.request.part_of or job.tokens_left) if self.serves_shortest else jobs
 
 
 class PoolingStep(NamedTuple):
