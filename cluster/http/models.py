@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cluster.config import ClusterConfig
@@ -69,6 +70,15 @@ class CallTarget(NamedTuple):
     @property
     def name(self) -> str:
         return self.adapter or self.model
+
+    def as_asked(self, error: ApiError) -> ApiError:
+        """Word a deployment's error for the name that the client sent. An adapter's key may not know of its base."""
+        if error.code == "model_not_found":
+            return removed(self.name)
+        subject = f"Model {self.model!r} "
+        if self.adapter and error.message.startswith(subject):
+            return replace(error, message=f"Model {self.adapter!r} {error.message.removeprefix(subject)}")
+        return error
 
 
 class ModelHandles:
@@ -254,7 +264,7 @@ class ModelHandles:
                 async with aclosing(link.stream(make_call(was_lost))) as items:
                     async for item in items:
                         if isinstance(item, ApiError):
-                            raise removed(name) if item.code == "model_not_found" else item
+                            raise target.as_asked(item)
                         yield item
                 raise PeerLost  # Every call ends with an answer or an error.
             except PeerLost:

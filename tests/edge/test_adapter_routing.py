@@ -69,6 +69,18 @@ async def test_a_large_embedding_request_ends_on_the_adapters_weights_that_it_be
         assert {request.adapter for request in group.requests} == {"old"}
 
 
+async def test_a_refusal_names_the_adapter_that_was_asked_for_and_not_its_base(tmp_path):
+    chat = {"messages": [{"role": "user", "content": "Hi"}]}
+    async with stand_in_server(write_pooling("bert", tmp_path), adapters=["legal"]) as server:
+        for path in "/tokenize", "/v1/messages/count_tokens", "/v1/chat/completions":
+            response = await server.post(path, model="legal", **chat)
+            assert response.json()["error"]["message"].startswith("Model 'legal' is an embedding model")
+        server.service._queue.limit = 0
+        response = await server.post("/v1/embeddings", model="legal", input="a")
+        assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+        assert response.json()["error"]["message"].startswith("Model 'legal' has no room in its queue")
+
+
 async def test_a_conversation_draws_only_the_same_adapter_to_its_replica(folder):
     groups = [StandInGroup(name, adapters={"sql": "key"}) for name in "ab"]
     async with stand_in_server(folder, *groups, adapters=["sql"]) as server:
