@@ -118,7 +118,7 @@ class Catalogue:
 
     def without_model(self, name: str) -> Self:
         if name not in self.models:
-            raise no_such_model(name, known=self.models)
+            raise no_such_model(name, known=[*self.models, *self.adapters])
         if len(self.models) == 1:
             message = f"Model {name!r} is the only one, and a server needs one; add another first."
             raise ApiError(409, "last_model", message, field="model")

@@ -84,7 +84,8 @@ def _read_adapter(entry: Any) -> Any:
             entry = json.loads(entry)
         else:
             name, has_name, location = entry.partition("=")
-            return {"name": name, "model": location} if has_name else {"model": entry}
+            is_path = entry.lstrip().startswith(("/", ".", "~"))  # such as /runs/lr=1e-4
+            return {"name": name, "model": location} if has_name and not is_path else {"model": entry}
     if isinstance(entry, Mapping) and "path" in entry and "model" not in entry:
         # vLLM's `base_model_name` only labels the adapter. Here its base is the model that lists it.
         return {"model" if key == "path" else key: value for key, value in entry.items() if key != "base_model_name"}

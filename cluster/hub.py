@@ -22,6 +22,7 @@ from workers.model.gguf.checkpoint import gguf_names_in, is_gguf_file, missing_s
 from workers.model.gguf.names import choose_model, models_among, split_names
 from workers.model.gguf.settings import chat_template
 from workers.model.gguf.vocabulary import check_tokenizer
+from workers.model.json_files import read_json
 from workers.model.pooling import ModelTask
 from workers.model.tasks import AUTO
 from workers.model.tensor_matching import match_tensors, with_stored_formats
@@ -178,7 +179,7 @@ def resolve(location: str, revision: str, tokenizer: str | None = None, task: st
         found = _resolve_tokenizer(tokenizer)
         source = replace(source, tokenizer=found, has_chat_template=_has_chat_template(found.path))
     if source.description.task is ModelTask.RERANK and not source.description.layers[0].is_post_norm:
-        config = folder.read_json(source.path, folder.config_file(source.path))
+        config = read_json(source.path, folder.config_file(source.path))
         check_pairs(source.tokenizer_path or source.path, padding_token=config.get("pad_token_id"))
     return source
 
@@ -298,5 +299,5 @@ def _settings_among(files: Listing, subfolders: Iterable[str] = ()) -> list[str]
 
 
 def _has_chat_template(path: Path) -> bool:
-    family = folder.read_json(path, "config.json").get("model_type")
+    family = read_json(path, "config.json").get("model_type")
     return has_chat_template(path) or family in _FAMILIES_WITH_BUILT_IN_TEMPLATE

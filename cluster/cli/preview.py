@@ -99,7 +99,7 @@ def _resolve_and_check(fleet: Fleet, model: ModelRecord) -> str | None:
         source = unless_stalled(location, timeout, partial(file_checks.resolve, model.config))
         model.source = source  # It stays if the check of the weights fails.
         model.source = unless_stalled(location, timeout, source.check_weights)
-        return check_text_files(source)
+        return check_text_files(source, model.config.max_model_len)
     except ModelError as error:
         if model.source is None:
             fleet.fail(model, str(error), now=0)

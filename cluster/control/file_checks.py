@@ -59,7 +59,7 @@ def check(
             source = bounded(partial(resolve, model))
             sources[model.name] = bounded(source.check_weights)
             bounded(source.fetch_text_files)
-            check_text_files(source)
+            check_text_files(source, model.max_model_len)
         except HubUnavailable as error:
             message = f"model {model.name!r}: {cause_of(error)}"
             return ApiError(503, "hub_unavailable", message, field="model", retry_after=5)

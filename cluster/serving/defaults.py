@@ -6,9 +6,9 @@ from typing import Any
 
 from workers.messages import Sampling
 from workers.model.description import ModelError
-from workers.model.folder import read_json
 from workers.model.gguf.checkpoint import is_gguf_file, read_header
 from workers.model.gguf.settings import generation_config
+from workers.model.json_files import read_json
 
 _FILE = "generation_config.json"
 

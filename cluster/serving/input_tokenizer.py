@@ -63,6 +63,11 @@ class SpecialTokenFrame:
         return sum(map(len, self.specials))
 
     @property
+    def shortest_input(self) -> int:
+        """The length of an input with one token of each text."""
+        return len(self) + len(self.text_types)
+
+    @property
     def highest_type(self) -> int:
         return max(self.token_types([[0]] * len(self.text_types)))
 

@@ -64,6 +64,8 @@ class ServedPoolingModel(TokenizingModel):
         self._settings = read_text_settings(folder)
         self._texts = InputTokenizer(self.tokenizer, lower_case=self._settings.lower_case)
         self._frame = SpecialTokenFrame.of(self.tokenizer, texts=2 if self.task is ModelTask.RERANK else 1)
+        if self.max_length < (least := self._frame.shortest_input):
+            raise ModelError(f"max_model_len must be at least {least}, since it counts the special tokens")
 
         # A model with one token type, such as XLM-RoBERTa, is given none, whatever its tokenizer's template says.
         known_types = description.token_types.shape[0] if description.token_types else 1
@@ -181,11 +183,11 @@ class ServedPoolingModel(TokenizingModel):
     def _room(self, truncate_to: int | None, frame: SpecialTokenFrame) -> int:
         """Return how many tokens of text an input may have."""
         if truncate_to is None or truncate_to == TO_THE_LIMIT:
-            return max(self.max_length - len(frame), 0)
-        if truncate_to < (least := len(frame) + len(frame.text_types)):
+            return self.max_length - len(frame)
+        if truncate_to < (least := frame.shortest_input):
             message = f"truncate_prompt_tokens must be at least {least}, since it counts the special tokens."
             raise invalid("truncate_prompt_tokens", message)
-        return max(min(truncate_to, self.max_length) - len(frame), 0)
+        return min(truncate_to, self.max_length) - len(frame)
 
     def _prompt(self, name: str | None, input_type: str | None) -> str:
         """Return the text that goes before each input."""

@@ -19,10 +19,10 @@ def read_text_side(source: ModelSource, folder: Path, max_model_len: int | None 
     )
 
 
-def check_text_files(source: ModelSource) -> str | None:
+def check_text_files(source: ModelSource, max_model_len: int | None = None) -> str | None:
     """Load the tokenizer, the settings and any chat template, and return the template's error, if any.
 
     A model with a broken template still serves completions. A fault in the other files raises `ModelError`.
     """
-    model = read_text_side(source, source.fetch_text_files())
+    model = read_text_side(source, source.fetch_text_files(), max_model_len)
     return model.template_error if isinstance(model, ServedModel) else None

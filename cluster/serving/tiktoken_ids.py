@@ -5,6 +5,7 @@ Their vocabulary ships with Muntin, since tiktoken would download it.
 
 import base64
 import lzma
+from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
@@ -22,8 +23,9 @@ _PATTERN = (
 )
 """How that encoding splits a text into words."""
 
-_CHUNK_TOKENS = 8191
-"""LangChain cuts a longer text into pieces of this many tokens, between any two, and averages their vectors."""
+_SHORTEST_PIECE = 32
+_TOKENS_NEAR_A_CUT = 8
+"""LangChain cuts a long text into pieces, even within a character. So many tokens at each end may be unusual."""
 
 _NOBODYS_IDS = (
     "These token ids lack the model's special tokens, and are not OpenAI's either. If they are this model's, set "
@@ -38,11 +40,15 @@ def decode(inputs: Sequence[list[int]]) -> list[str]:
     with suppress(KeyError, OverflowError):
         texts = list(map(encoding.decode, inputs))
         # Another tokenizer's ids decode too, but seldom to a text of which they are the encoding.
-        # Only whole texts tell, since a cut may fall within a word or a character.
-        was_cut = any(len(ids) == _CHUNK_TOKENS for ids in inputs)
-        if was_cut or all(encoding.encode_ordinary(text) == ids for ids, text in zip(inputs, texts, strict=True)):
+        margin = _TOKENS_NEAR_A_CUT if max(map(len, inputs)) >= _SHORTEST_PIECE else 0
+        if all(_agree(ids, encoding.encode_ordinary(text), margin) for ids, text in zip(inputs, texts, strict=True)):
             return texts
     raise invalid("input", _NOBODYS_IDS, "foreign_token_ids")
+
+
+def _agree(ids: list[int], encoded: list[int], margin: int) -> bool:
+    """Say whether `encoded` holds `ids`, apart from so many at each end of those."""
+    return array("i", ids[margin : max(len(ids) - margin, 0)]).tobytes() in array("i", encoded).tobytes()
 
 
 @cache

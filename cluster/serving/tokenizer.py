@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenizers import decoders
 
-from workers.model.folder import read_json
+from workers.model.json_files import read_json
 from workers.model.tokenizer_files import load_tokenizer
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]

@@ -155,6 +155,11 @@ def test_a_broken_file_is_refused_with_the_reason(tmp_path, text, message):
         serve_file.read(tmp_path / "serve.yaml")
 
 
+def test_an_adapters_path_may_hold_an_equals_sign():
+    (model,) = parse({"models": [{"model": "m", "adapters": "/runs/lr=1e-4/best,x=/runs/lr=1e-5"}]}).models
+    assert [(each.name, each.model) for each in model.adapters] == [("/runs/lr=1e-4/best",) * 2, ("x", "/runs/lr=1e-5")]
+
+
 @pytest.mark.parametrize(
     "adapters",
     [

@@ -208,6 +208,17 @@ def test_the_ids_that_langchain_sends_are_decoded_or_refused_but_never_embedded(
     encode = tiktoken.get_encoding("cl100k_base").encode_ordinary
     texts = [*filter(None, AWKWARD), "It's 12345.67, isn't it?\r\n\r\n  DON'T  ", text_of(40)]
     assert ids_of(model, list(map(encode, texts)), may_be_tiktoken=True) == ids_of(model, texts)
-    for ids in [encode("c") + encode("at"), [200_000], [-1], [10**30]]:
+    long = encode("東京は日本の首都であり、多くの人々が暮らしています。" * 20)
+    pieces = [long[start : start + 64] for start in range(0, len(long), 64)]
+    assert len(ids_of(model, pieces, may_be_tiktoken=True)) == len(pieces)
+    for ids in [encode("c") + encode("at"), (encode(" c") + encode("at")) * 20, [200_000], [-1], [10**30]]:
         error = refusal(model, EmbeddingQuery([ids], may_be_tiktoken=True))
         assert "check_embedding_ctx_length=False" in error.message
+
+
+@pytest.mark.parametrize(("name", "shortest"), [("bert", 3), ("bert_reranker", 5)])
+def test_a_limit_that_leaves_no_room_for_text_is_refused(folder_of, name, shortest):
+    source = resolve(str(folder_of(name)), "main")
+    assert check_text_files(source, max_model_len=shortest) is None
+    with pytest.raises(ModelError, match=f"max_model_len must be at least {shortest}"):
+        check_text_files(source, max_model_len=shortest - 1)

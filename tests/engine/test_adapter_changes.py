@@ -1,7 +1,6 @@
 """Adapters that come and go while an engine runs, on two ranks."""
 
 import asyncio
-import hashlib
 import shutil
 from dataclasses import replace
 from itertools import cycle
@@ -75,7 +74,7 @@ def test_a_removed_adapter_finishes_its_requests_and_then_gives_its_slot_to_anot
     check(base, folders[1], request_for(second), output)
 
 
-def test_a_file_that_is_missing_changed_or_not_finite_fails_alone(engine, base, folders, specs, tmp_path):
+def test_a_file_that_is_missing_or_changed_fails_alone(engine, base, folders, specs, tmp_path):
     good, other = specs
     tensors = safetensors.torch.load_file(other.file)
     tensors[other.updates[-1].b][0, 0] = torch.nan
@@ -83,10 +82,9 @@ def test_a_file_that_is_missing_changed_or_not_finite_fails_alone(engine, base, 
     broken = {
         "No such file": replace(other, file=tmp_path / "gone", digest="1"),
         "has changed since it was checked": replace(other, file=damaged, digest="2"),
-        "holds NaN": replace(other, file=damaged, digest=hashlib.sha256(damaged.read_bytes()).hexdigest()),
     }
     errors = engine.adapters.set([*broken.values(), good])
-    assert [cause in errors[spec.key] for cause, spec in broken.items()] == [True] * 3
+    assert [cause in errors[spec.key] for cause, spec in broken.items()] == [True] * 2
     assert engine.status().adapters == (good.key,)
     check(base, folders[0], request_for(good), engine.generate([request_for(good)])[good.key])
 

@@ -4,6 +4,8 @@ import json
 
 import numpy as np
 import pytest
+import safetensors.torch
+import torch
 from safetensors.numpy import save_file
 
 from tests.support.pooling_models import write_modules
@@ -183,3 +185,19 @@ def test_an_adapter_and_a_model_are_each_told_where_they_belong(written, tiny):
         describe(written())
     with pytest.raises(ModelError, match=r"is a whole model, not an adapter.*under `models`"):
         read_adapter(tiny("llama"), base())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_weights_that_are_not_finite_are_refused_and_the_largest_finite_ones_are_not(written, dtype):
+    folder = written()
+
+    def read_with(value):
+        tensors = {name: torch.from_numpy(each).to(dtype) for name, each in factors(*QUERIES).items()}
+        tensors[f"base_model.model.{QUERIES[1]}.lora_B.weight"][-1, -1] = value
+        safetensors.torch.save_file(tensors, folder / ADAPTER_WEIGHTS)
+        return read_adapter(folder, base())
+
+    assert len(read_with(-torch.finfo(dtype).max).updates) == 2
+    for value in (torch.nan, torch.inf, -torch.inf):
+        with pytest.raises(ModelError, match=r"1\.self_attn\.q_proj\.lora_B\.weight in .* holds NaN or infinity"):
+            read_with(value)

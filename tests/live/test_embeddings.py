@@ -20,7 +20,7 @@ from tests.support.signals import signalled
 from tests.support.tiktoken_cache import fill_tiktoken_cache
 
 TOLERANCE = 1e-4
-PROSE = (ROOT / "tests/support/prose.txt").read_text()
+PROSE = (ROOT / "tests/support/prose.txt").read_text() * 2  # It is too long for every model.
 TEXTS = ["Hello", "", "  Naïve CAFÉ, 猫 and 🐈 \n", "a [SEP] b", PROSE[:90], PROSE[200:700]]
 QUERY = "How many people live in Berlin?"
 DOCUMENTS = ["Berlin has many museums.", "About 3.7 million people live in Berlin.", "", PROSE[:400]]
@@ -168,9 +168,9 @@ def test_a_large_request_outlives_its_group_and_its_deployment(ray, client, sdk,
     before = client.metric(counter)
     with ThreadPoolExecutor(1) as pool:
         embedding = pool.submit(embed, sdk, "small", texts * 60)
-        wait_for(lambda: client.metric(counter) > before, pause=0.01)
+        wait_for(lambda: embedding.done() or client.metric(counter) > before, pause=0.01)
         with signalled("SIGSTOP", worker):
-            assert not embedding.done()
+            assert not embedding.done(), embedding.exception()
             os.kill(worker if victim == "group" else deployment, signal.SIGKILL)
         assert_close(embedding.result(), np.tile(embedder(folders["small"]).encode(texts), (60, 1)))
     assert client.metric(counter) - before == 60 * sum(map(len, tokens_of(folders["small"], texts)))

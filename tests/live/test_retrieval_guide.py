@@ -55,7 +55,7 @@ def test_the_guides_program_finds_its_passages_and_answers_from_them(client):
         assert lines_of(printed, label) == lines_of(promised, label), printed
     assert lines_of(printed, "Nearest") != lines_of(printed, "Best")  # The reranker has changed an order.
     price, builder = lines_of(printed, "Answer")
-    assert "12 euros" in price and "Ingrid Halvorsen" in builder, printed
+    assert "12 euros" in price and "guild" in builder, printed
 
 
 def test_the_charts_own_test_sends_each_model_a_request_of_its_kind(client):

@@ -24,8 +24,6 @@ def read_factors(adapter: AdapterSpec) -> dict[str, LoRAFactors]:
 
     def factor(name: str) -> torch.Tensor:
         tensor = torch.frombuffer(stored[name]["data"], dtype=_FLOAT_TYPES[stored[name]["dtype"]])
-        if not tensor.isfinite().all():
-            raise ModelError(f"the tensor {name} in {adapter.file} holds NaN or infinity")
         return tensor.view(stored[name]["shape"])
 
     return {

@@ -11,7 +11,7 @@ from workers.model.description import ModelDescription, ModelError
 from workers.model.gguf import description as gguf_description
 from workers.model.gguf.checkpoint import gguf_names_in, is_gguf_file, open_checkpoint, split_files
 from workers.model.gguf.names import choose_model, is_gguf_name, models_among
-from workers.model.json_files import read_json as read_json
+from workers.model.json_files import read_json
 from workers.model.peft_config import ADAPTER_CONFIG
 from workers.model.sentence_transformers import dense_weight_files, transformer_module
 from workers.model.tasks import AUTO, with_task

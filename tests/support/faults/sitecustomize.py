@@ -126,7 +126,7 @@ def add_killer_prompt(module):
         async with aclosing(generate(self, request)) as outputs:
             async for output in outputs:
                 yield output
-                if list(request.prompt) == KILLER_PROMPT:
+                if list(getattr(request, "prompt", ())) == KILLER_PROMPT:
                     await asyncio.sleep(0)  # The output leaves in this turn of the loop.
                     os._exit(1)
 
