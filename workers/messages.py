@@ -63,7 +63,7 @@ class PoolingRequest:
     unpooled: int = 0  # how many first tokens of each input are a prompt that pooling leaves out
     tenant: str = ""
     adapter: str | None = None
-    part_of: int = 0  # if it is a part of a client's request, the tokens of the whole, by which it takes its turn
+    total_tokens: int = 0  # of the client's whole request, if this is one part of it; shorter requests go first
 
 
 class FinishReason(Enum):

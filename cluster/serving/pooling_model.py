@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -35,10 +36,13 @@ class CheckedInputs:
 
     inputs: list[BareInput]
     lengths: list[int]  # with the special tokens
-    tokens: int  # the sum of those
     frame: SpecialTokenFrame
     has_token_types: bool
     unpooled: int
+
+    @cached_property
+    def tokens(self) -> int:
+        return sum(self.lengths)
 
     def request(self, part: slice, tenant: str) -> PoolingRequest:
         inputs = self.inputs[part]
@@ -48,7 +52,7 @@ class CheckedInputs:
             token_types=list(map(self.frame.token_types, inputs)) if self.has_token_types else None,
             unpooled=self.unpooled,
             tenant=tenant,
-            part_of=self.tokens,
+            total_tokens=self.tokens,
         )
 
 
@@ -176,9 +180,7 @@ class ServedPoolingModel(TokenizingModel):
             kept.append(texts)
             lengths.append(length)
         has_token_types = self._has_token_types and frame is self._frame
-        return CheckedInputs(
-            kept, lengths, tokens=total, frame=frame, has_token_types=has_token_types, unpooled=unpooled
-        )
+        return CheckedInputs(kept, lengths, frame=frame, has_token_types=has_token_types, unpooled=unpooled)
 
     def _room(self, truncate_to: int | None, frame: SpecialTokenFrame) -> int:
         """Return how many tokens of text an input may have."""

@@ -24,10 +24,12 @@ _PATTERN = (
 """How that encoding splits a text into words."""
 
 _SHORTEST_PIECE = 32
-_TOKENS_NEAR_A_CUT = 8
-"""LangChain cuts a long text into pieces, even within a character. So many tokens at each end may be unusual."""
+"""LangChain cuts a long text into pieces. A request whose inputs are all shorter than this is taken to have none."""
 
-_NOBODYS_IDS = (
+_TOKENS_NEAR_A_CUT = 8
+"""A cut may fall within a character, so this many tokens at each end of a piece need not encode back to themselves."""
+
+_UNKNOWN_IDS = (
     "These token ids lack the model's special tokens, and are not OpenAI's either. If they are this model's, set "
     "add_special_tokens to true or false. Otherwise send text: in LangChain, give OpenAIEmbeddings "
     "check_embedding_ctx_length=False."
@@ -43,11 +45,11 @@ def decode(inputs: Sequence[list[int]]) -> list[str]:
         margin = _TOKENS_NEAR_A_CUT if max(map(len, inputs)) >= _SHORTEST_PIECE else 0
         if all(_agree(ids, encoding.encode_ordinary(text), margin) for ids, text in zip(inputs, texts, strict=True)):
             return texts
-    raise invalid("input", _NOBODYS_IDS, "foreign_token_ids")
+    raise invalid("input", _UNKNOWN_IDS, "foreign_token_ids")
 
 
 def _agree(ids: list[int], encoded: list[int], margin: int) -> bool:
-    """Say whether `encoded` holds `ids`, apart from so many at each end of those."""
+    """Say whether `encoded` contains `ids` without their first and last `margin` tokens."""
     return array("i", ids[margin : max(len(ids) - margin, 0)]).tobytes() in array("i", encoded).tobytes()
 
 

@@ -130,7 +130,7 @@ async def test_a_large_request_spreads_over_the_replicas_which_finish_it_as_they
         posted = server.post(EMBED, input=CORPUS)
         await until(lambda: sum(group.open for group in groups) == PARTS)
         assert [len(group.requests) for group in groups] == [PARTS // 2] * 2
-        assert {request.part_of for request in groups[0].requests} == {PARTS * PART_TOKENS}
+        assert {request.total_tokens for request in groups[0].requests} == {PARTS * PART_TOKENS}
         server.route()
         await until(lambda: not server.service.replicas.has_groups)
         for group in groups:

@@ -90,7 +90,7 @@ def test_a_request_of_a_few_parts_does_not_wait_for_one_of_many():
     scheduler = scheduler_of()
     for name, parts in [("corpus", 50), ("page", 2)]:
         for part in range(parts):
-            scheduler.add(PoolingRequest(f"{name} {part}", [[1] * 50] * 2, part_of=100 * parts))
+            scheduler.add(PoolingRequest(f"{name} {part}", [[1] * 50] * 2, total_tokens=100 * parts))
     assert steps_until_answered(scheduler, "page 1") <= 4
 
 

@@ -32,4 +32,4 @@ simd.call = _emulating_call
 
 from workers.kernels.cpu import tile  # noqa: E402  It takes `call` as it is imported.
 
-tile._in_place = lambda builder, sums: sums  # It asks for a register of 512 bits.
+tile._pinned_avx512 = lambda builder, sums: sums  # It asks for a register of 512 bits.

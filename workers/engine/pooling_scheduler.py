@@ -36,7 +36,9 @@ class _TenantJobs:
 
     def in_turn(self) -> list[PoolingJob]:
         jobs = list(self.jobs.values())
-        return sorted(jobs, key=lambda job: job.request.part_of or job.tokens_left) if self.serves_shortest else jobs
+        if self.serves_shortest:
+            jobs.sort(key=lambda job: job.request.total_tokens or job.tokens_left)
+        return jobs
 
 
 class PoolingStep(NamedTuple):

@@ -5,8 +5,6 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 from workers.model import sentence_transformers
 from workers.model.description import Attention, ModelDescription, ModelError
 from workers.model.file_layouts import NAME_PREFIX, StoredAs
@@ -14,7 +12,7 @@ from workers.model.json_files import read_json
 from workers.model.lora import TIED_HEAD, AdapterSpec, LoRAUpdate, adaptable_layers
 from workers.model.peft_config import ADAPTER_CONFIG, PeftLoRAConfig, layer_of
 from workers.model.pooling import ModelTask
-from workers.model.tensor_files import StoredTensor, read_header
+from workers.model.tensor_files import StoredTensor, is_finite, read_header
 from workers.model.tensor_matching import described_name
 from workers.model.tensors import Linear
 
@@ -25,13 +23,6 @@ _TENSOR_NAME = re.compile(
 )
 _OTHER_MODALITY = re.compile(r"(vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
 """The parts of a multimodal model that are not served. Targets such as `q_proj` match their layers too."""
-
-_EXPONENT_BITS: dict[str, np.unsignedinteger] = {
-    "F16": np.uint16(0x7C00),
-    "BF16": np.uint16(0x7F80),
-    "F32": np.uint32(0x7F80 << 16),
-    "F64": np.uint64(0x7FF0 << 48),
-}
 
 
 def check_adapter_files(exists: Callable[[str], bool], where: str) -> None:
@@ -57,20 +48,11 @@ def read_adapter(folder: Path, base: ModelDescription) -> AdapterSpec:
     updates = _AdapterMatcher(config, base).updates(tensors)
     factors = {name for update in updates for name in (update.a, update.b)}
     for tensor in tensors:
-        if tensor.name in factors:
-            _check_finite(tensor)
+        if tensor.name in factors and not is_finite(tensor):
+            raise ModelError(f"the tensor {tensor.name} in {file} holds NaN or infinity")
     with file.open("rb") as opened:
         digest = hashlib.file_digest(opened, "sha256").hexdigest()
     return AdapterSpec(file=file, digest=digest, updates=updates)
-
-
-def _check_finite(tensor: StoredTensor) -> None:
-    """Refuse the weights of a training run that diverged. It goes by their bits, since numpy has no bfloat16."""
-    exponent = _EXPONENT_BITS[tensor.dtype]
-    count = len(tensor.span) // exponent.itemsize
-    values = np.fromfile(tensor.file, exponent.dtype, count=count, offset=tensor.span.start)
-    if (values & exponent == exponent).any():
-        raise ModelError(f"the tensor {tensor.name} in {tensor.file} holds NaN or infinity")
 
 
 def _check_pooling(folder: Path, base: ModelDescription) -> None:

@@ -70,6 +70,11 @@ def damaged(file: Path, cause: str) -> ModelError:
     return ModelError(f"{file} is truncated or is not a safetensors file: {cause}")
 
 
+def is_finite(tensor: StoredTensor) -> bool:
+    """Say whether a tensor of floats is free of NaN and infinity."""
+    return all(np.isfinite(_floats(chunk, tensor.dtype)).all() for chunk in _chunks(tensor))
+
+
 def have_same_values(first: StoredTensor, second: StoredTensor) -> bool:
     """Compare every element of two tensors, which may be of different float types. Quantised ones count as unequal."""
     if first.shape != second.shape or not {first.dtype, second.dtype} <= _NUMPY_DTYPES.keys():

@@ -63,7 +63,7 @@ class CpuAdapters:
     def __init__(self, program: TapeProgram, max_rows: int, dtype: torch.dtype, operand_dtype: torch.dtype) -> None:
         self._program = program
         self._dtype = dtype
-        self._vector = 4 * LANES // operand_dtype.itemsize  # the operands that one holds
+        self._vector_length = 4 * LANES // operand_dtype.itemsize  # in operands
         self._adapters: dict[int, _PackedAdapter] = {}  # by slot
         self._latents = torch.zeros(max_rows, 0, dtype=operand_dtype)
         # The plans for all rows, and for the sampled ones.
@@ -75,7 +75,7 @@ class CpuAdapters:
     def record_shrink(self, rows: RowBuffer, table: CpuLoRATable) -> Fields:
         """Record the first half of a layer's updates, and return the fields with which its products do the second."""
         fields: Fields = {"lora": table.words, "lora_plan": self._plans[int(rows.sampled)]}
-        depth = round_up(rows.width, self._vector)
+        depth = round_up(rows.width, self._vector_length)
         self._program.record(Opcode.LORA_SHRINK, source=rows, target=rows, depth=depth, **fields)  # It has no target.
         return fields
 
@@ -88,7 +88,7 @@ class CpuAdapters:
             by_table[update.table].append(update)
         if not by_table:
             return
-        entries = [_pack(table, own, self._dtype, self._vector) for table, own in by_table.items()]
+        entries = [_pack(table, own, self._dtype, self._vector_length) for table, own in by_table.items()]
         self._widen_latents(max(int(entry[lora.RANK]) for entry in entries))
         memory = torch.cat(entries, out=allocate(sum(map(len, entries)), torch.int64, torch.device("cpu")))
         self._adapters[slot] = _PackedAdapter(memory, tables=list(by_table))

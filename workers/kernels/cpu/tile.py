@@ -92,8 +92,8 @@ def _hidden(builder: ir.IRBuilder, constant: ir.Value) -> ir.Value:
     return hidden
 
 
-def _in_place(builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
-    """Have an FMA done here. The compiler would first load the operands of several steps, and spill them."""
+def _pinned_avx512(builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
+    """Do as `simd.pinned`, in one AVX-512 register. The compiler would load several steps' operands, and spill them."""
     return builder.asm(ir.FunctionType(FLOATS, [FLOATS]), "", "=v,0", [sums], side_effect=True)
 
 
@@ -136,7 +136,7 @@ def accumulate(
                 word = broadcast(builder, read(builder, builder.add(start, I64(4 * part)), I32))
                 for index, column in enumerate(columns, tile.vectors * row):
                     added = _multiply_add(builder, inputs.is_bfloat16, builder.extract_value(sums, index), word, column)
-                    sums = builder.insert_value(sums, _in_place(builder, added) if is_pinned else added, index)
+                    sums = builder.insert_value(sums, _pinned_avx512(builder, added) if is_pinned else added, index)
         return sums
 
     return tile, emit
