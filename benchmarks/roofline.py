@@ -33,7 +33,7 @@ class DenseCosts:
     @classmethod
     def of(cls, model: ModelDescription, element_bytes: int) -> "DenseCosts":
         head_weights = model.vocabulary * model.hidden
-        attentions = [layer.attention for layer in model.layers]
+        attentions = model.attentions
         return cls(
             element_bytes=element_bytes,
             layer_weights=sum(part.bytes(1) for part in model.parts()) - head_weights * (2 if model.head else 1),

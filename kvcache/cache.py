@@ -1,12 +1,12 @@
 """The hybrid paged KV cache as the scheduler sees it: match, admit, extend, advance and release.
 
 This is bookkeeping only; `kvcache.slabs` holds the tensors. A running request locks its whole prefix in the full pool,
-but only its current window in a sliding-window pool. A cached prefix can be resumed wherever all its full pages are
-present, together with the window that ends there.
+but only its current window in a sliding-window pool, and one slot in a state pool. A cached prefix can be resumed
+wherever all its full pages are present, together with the window and the snapshot that end there.
 """
 
 from array import array
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -18,15 +18,11 @@ from numpy.typing import NDArray
 from kvcache.geometry import Geometry, pages_for
 from kvcache.layout import FULL_POOL
 from kvcache.pools import Moves, PageAllocator
-from kvcache.retention import WindowRetention
+from kvcache.resume_points import MIN_INTERVAL, Place, before_an_edit, places_in_prompt
+from kvcache.retention import Retention
 from kvcache.sequence import PagedSequence
+from kvcache.states import Segment, StatePool
 from kvcache.tree import PrefixTree, TreeNode
-
-EDIT_MARGIN = 64
-"""A prompt stays resumable from this many tokens before its end, for resends and small edits."""
-
-MIN_RESUME_INTERVAL = 512
-"""The fewest tokens between the regular resume points of a long prompt."""
 
 
 @dataclass(frozen=True)
@@ -62,15 +58,27 @@ class HybridKVCache:
         self.geometry = geometry
         self.limits = geometry  # what running requests may lock; it is narrower than `geometry` only during a rebuild
         self.page_size = geometry.page_size
-        self.pools = PageAllocator(geometry.pages)
+        self.pools = PageAllocator(geometry.pages, has_state_pool=bool(geometry.state_slots))
         self.transfers_ended = 0  # Each ended copy of the host tier may let in a request that was turned away.
         self._tree = PrefixTree()
-        self._retentions = [
-            WindowRetention(spec, pool, self.page_size)
+        self.states = StatePool(geometry.cost, self.pools) if geometry.state_slots else None
+        self._windows = [
+            Retention(spec, pool, self.page_size)
             for spec, pool in zip(geometry.cost.pools[1:], self.pools.paired, strict=True)
+            if not spec.is_recurrent
         ]
-        interval_tokens = max(MIN_RESUME_INTERVAL, 4 * (geometry.cost.window or 0))
-        self._resume_interval = pages_for(interval_tokens, self.page_size)
+        self._retentions = [*self._windows, self.states.retention] if self.states else self._windows  # by paired pool
+        self._resume_interval = pages_for(max(MIN_INTERVAL, 2 * (geometry.cost.window or 0)), self.page_size)
+
+    @property
+    def lockable_slots(self) -> int:
+        """How many more state slots may be locked. It is 0 without a state pool."""
+        return self.limits.state_slots - self._locked()[-1] if self.states else 0
+
+    def plan_states(self, sequence: PagedSequence, count: int) -> list[Segment]:
+        """Say which state slots a sequence's next step reads and writes. Call it once, when its `count` is settled."""
+        assert self.states
+        return self.states.plan(sequence, count, limit=self.limits.state_slots)
 
     def usage(self) -> tuple[PoolUsage, ...]:
         """Return the usage of each pool."""
@@ -115,7 +123,8 @@ class HybridKVCache:
         # A cached page that nobody locks yet needs room just as a new page does.
         needed = [pages_for(remaining, self.page_size) + sum(not node.locks for node in path) + headroom]
         for retention in self._retentions:
-            needed.append(pages_for(count, self.page_size) + retention.count_unlocked(retention.window_of(path)))
+            new_pages = pages_for(count, self.page_size) if retention in self._windows else 1
+            needed.append(new_pages + retention.count_unlocked(retention.window_of(path)))
         if not self._has_room(needed, newcomer=True):
             return 0
 
@@ -127,8 +136,10 @@ class HybridKVCache:
         sequence.nodes = path
         sequence.computed = start
         sequence.pages.extend(node.page for node in path)
+        if self.states:
+            self.states.admit(sequence)
         if len(path) == len(match.path):
-            self._keep_resume_point(sequence, end=len(path))
+            self._keep_resume_point(sequence, is_resumed=True)
         else:  # Prompts part where the match ends, so that place gets a resume point once it has been recomputed.
             sequence.branches.add(len(match.path))
             for retention in self._retentions if path else ():
@@ -141,7 +152,7 @@ class HybridKVCache:
         missing = pages_for(sequence.computed + count, self.page_size) - len(sequence.pages)
         if missing <= 0:
             return True
-        needed = [missing] * len(self.pools.all)
+        needed = self.geometry.cost.pages_by_pool(full_pages=missing, window_pages=missing)
         if not self._has_room(needed, newcomer=False):
             return False
         self._make_free(needed)
@@ -157,19 +168,22 @@ class HybridKVCache:
         sequence.computed += count
         before = len(sequence.nodes)
         after = sequence.computed // self.page_size
-        if after == before:
-            return
-        self._share_pages(sequence, stop=after)
-        if self._retentions:
-            self._keep_passed_resume_points(sequence, before, after)
-        for retention in self._retentions:
-            retention.unlock(sequence.nodes[retention.window_start(before) : retention.window_start(after)])
+        if after > before:
+            self._share_pages(sequence, stop=after)
+            if self._windows:
+                self._keep_passed_windows(sequence, passed=range(before + 1, after + 1))
+            for retention in self._windows:
+                retention.unlock(sequence.nodes[retention.window_start(before) : retention.window_start(after)])
+        if self.states:
+            self._note_for_tier(self.states.retention, self.states.advance(sequence))
 
     def release(self, sequence: PagedSequence) -> None:
         """Unlock the pages of a finished, cancelled or preempted sequence. It can resume from its last whole page."""
-        self._keep_resume_point(sequence, end=len(sequence.nodes))
-        for retention in self._retentions:
+        self._keep_resume_point(sequence, is_resumed=False)
+        for retention in self._windows:
             retention.unlock(retention.window_of(sequence.nodes))
+        if self.states:
+            self.states.release(sequence)
         self._tree.unlock(sequence.nodes)
         self.pools.free(sequence.pages[len(sequence.nodes) :])
         sequence.nodes = []
@@ -201,6 +215,8 @@ class HybridKVCache:
             self.evict(index, pool.used - geometry.pages[index])
         moves = self.pools.resize(geometry.pages)
         self.geometry = geometry
+        if self.states:
+            self.states.renumber(moves[-1])
         for sequence in sequences:  # Even a page that keeps its id may get a new address, with the last slab.
             sequence.sent_pages = 0
         if full_moves := moves[FULL_POOL]:
@@ -215,6 +231,8 @@ class HybridKVCache:
 
     def _pages_held(self, sequences: Collection[PagedSequence], pool: int) -> set[int]:
         spec = self.geometry.cost.pools[pool]
+        if self.states and spec.is_recurrent:
+            return {slot for sequence in sequences for slot in self.states.slots_of(sequence)}
         held: set[int] = set()
         for sequence in sequences:
             first = spec.first_needed_page(len(sequence.nodes), self.page_size)
@@ -232,7 +250,7 @@ class HybridKVCache:
                 return f"{holders} lock {locked} {spec.name} pages, and the target is {limit}"
         return None
 
-    def _resumable(self, pages: int, has_page: Callable[[WindowRetention, int], bool]) -> int:
+    def _resumable(self, pages: int, has_page: Callable[[Retention, int], bool]) -> int:
         """Return the most of a prefix's `pages` that end in a whole window in every paired pool."""
         while True:
             ends = [retention.resumable(pages, partial(has_page, retention)) for retention in self._retentions]
@@ -267,7 +285,7 @@ class HybridKVCache:
         if later_pages := sequence.pages[first + 1 : stop]:  # Below a new page, nothing can be cached.
             tokens = sequence.tokens[(first + 1) * self.page_size : stop * self.page_size]
             added += self._tree.insert_below(added[0], tokens.tobytes(), later_pages)
-        for retention in self._retentions:
+        for retention in self._windows:
             retention.adopt(added)
         sequence.nodes += added
 
@@ -276,7 +294,7 @@ class HybridKVCache:
         index = len(sequence.nodes)
         own_page = sequence.pages[index]
         self._tree.lock([node])
-        for retention in self._retentions:
+        for retention in self._windows:
             if retention.pool.is_paired(node.page):
                 retention.lock([node])
             else:
@@ -287,35 +305,32 @@ class HybridKVCache:
         sequence.sent_pages = min(sequence.sent_pages, index)
         sequence.nodes.append(node)
 
-    def _keep_passed_resume_points(self, sequence: PagedSequence, before: int, after: int) -> None:
-        """Make the resume points that a step has passed on its way from `before` whole pages to `after`."""
-        interval = self._resume_interval
-        prompt_end = sequence.prompt_length // self.page_size
-        for number in range(before // interval + 1, min(after, prompt_end) // interval + 1):
-            # Worth follows the largest power of two that divides the number. Memory pressure then takes every second
-            # resume point, then every fourth, and so thins them evenly.
-            self._keep_resume_point(sequence, end=number * interval, worth=interval * (number & -number))
-        for branch in sequence.branches:
-            if before < branch <= after:
-                self._keep_resume_point(sequence, end=branch)
-        if before < prompt_end <= after:
-            before_an_edit = (sequence.prompt_length - EDIT_MARGIN) // self.page_size
-            self._keep_resume_point(sequence, end=prompt_end, resumable_from=before_an_edit)
+    def _keep_passed_windows(self, sequence: PagedSequence, passed: range) -> None:
+        """Keep the windows of the resume points among the page counts that a step has passed."""
+        for place in places_in_prompt(sequence, passed, self._resume_interval, self.page_size):
+            self._keep_windows(sequence, place, resumable_from=place.end)
+        if (end := sequence.prompt_length // self.page_size) in passed:
+            self._keep_windows(sequence, Place(end, worth=end), resumable_from=before_an_edit(sequence, self.page_size))
 
-    def _keep_resume_point(
-        self, sequence: PagedSequence, end: int, worth: int | None = None, resumable_from: int | None = None
-    ) -> list[range]:
-        """Make a resume point after `end` pages, and return the positions that it covers in each paired pool.
+    def _keep_resume_point(self, sequence: PagedSequence, is_resumed: bool) -> None:
+        """Make or renew the resume point after a sequence's last whole page, as it starts or stops running."""
+        end = len(sequence.nodes)
+        self._keep_windows(sequence, Place(end, worth=end), resumable_from=end)
+        if self.states and end and self.states.retention.pool.is_paired(sequence.nodes[-1].page):
+            self.states.retention.keep(sequence.nodes[-1:], worth=end if is_resumed else 0)  # The higher worth stands.
+            self._note_for_tier(self.states.retention, [end - 1])
 
-        By default it is worth its position, which is the work that it saves.
-        """
-        covered = []
-        for retention in self._retentions:
-            earliest = retention.window_start(end if resumable_from is None else min(end, resumable_from))
-            start = end
+    def _keep_windows(self, sequence: PagedSequence, place: Place, resumable_from: int) -> None:
+        """Keep what each window pool still has of the pages that resume a sequence from there up to `place`."""
+        for retention in self._windows:
+            earliest = retention.window_start(resumable_from)
+            start = place.end
             while start > earliest and retention.pool.is_paired(sequence.nodes[start - 1].page):
                 start -= 1
-            if start < end:
-                retention.keep(sequence.nodes[start:end], worth or end)
-            covered.append(range(start, end))
-        return covered
+            if start < place.end:
+                retention.keep(sequence.nodes[start : place.end], place.worth)
+            if place.is_saved:
+                self._note_for_tier(retention, range(start, place.end))
+
+    def _note_for_tier(self, retention: Retention, positions: Iterable[int]) -> None:
+        """Have a host tier save these pages of the present sequence. This class has no tier."""

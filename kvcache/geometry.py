@@ -32,8 +32,9 @@ def pages_for(tokens: int, page_size: int) -> int:
 class PageCost:
     """All that sizing needs to know of a model: its pools, and what a page of each takes on the most loaded rank.
 
-    Operators give two sizes. `num_tokens` sizes every pool that keeps whole prefixes, and `swa_num_tokens` every pool
-    that keeps a sliding window. The names with `full` and `window` in them refer to those two sets of pools.
+    Operators give three sizes. `num_tokens` sizes every pool that keeps whole prefixes, `swa_num_tokens` every pool
+    that keeps a sliding window, and `num_state_slots` the state pool. The names with `full`, `window` and `state` in
+    them refer to those.
     """
 
     page_size: int
@@ -53,9 +54,25 @@ class PageCost:
     def window_bytes(self) -> int:
         return self.bytes(self.pages_by_pool(full_pages=0, window_pages=1))
 
-    def pages_by_pool(self, full_pages: int, window_pages: int) -> tuple[int, ...]:
-        """Spread the two sizes that an operator can give over the list of pools."""
-        return tuple(window_pages if pool.window else full_pages for pool in self.pools)
+    @cached_property
+    def state_bytes(self) -> int:
+        """The size of a state slot, or 0 for a model without recurrent layers."""
+        return self.state_count(self.page_bytes)
+
+    @cached_property
+    def pages_per_state(self) -> int:
+        """How many full pages take as much memory as one state slot, and at least 1."""
+        return pages_for(self.state_bytes, self.full_bytes) if self.state_bytes and self.full_bytes else 1
+
+    def pages_by_pool(self, full_pages: int, window_pages: int, state_slots: int = 0) -> tuple[int, ...]:
+        """Spread the sizes that an operator can give over the list of pools."""
+        return tuple(
+            state_slots if pool.is_recurrent else window_pages if pool.window else full_pages for pool in self.pools
+        )
+
+    def state_count(self, by_pool: Sequence[int]) -> int:
+        """Pick the count of the state pool, or 0 if there is none."""
+        return by_pool[-1] if self.pools and self.pools[-1].is_recurrent else 0
 
     def window_count(self, by_pool: Sequence[int]) -> int:
         """Pick the count of the sliding-window pools: the least if there are several, and 0 if there is none."""
@@ -103,6 +120,10 @@ class Geometry:
     @cached_property
     def window_pages(self) -> int:
         return self.cost.window_count(self.pages)
+
+    @property
+    def state_slots(self) -> int:
+        return self.cost.state_count(self.pages)
 
     def narrowed_to(self, other: "Geometry") -> "Geometry":
         """Return the largest geometry that lies within both this one and `other`."""

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from kvcache.geometry import PageCost, pages_for
 from kvcache.layout import FULL_POOL
-from kvcache.sizing import SizingError
+from kvcache.sizing import MIN_TOKENS_PER_SNAPSHOT, SizingError
 
 PageHash = bytes
 """A page's SHA-256, over its own tokens, all tokens before it and the cache salt."""
@@ -33,6 +33,7 @@ class TierUsage:
     saved_bytes: int = 0
     loaded_bytes: int = 0
     failed_transfers: int = 0
+    snapshots: int = 0
 
     @classmethod
     def read(cls, header: bytes) -> Self:
@@ -60,6 +61,9 @@ class TierLayout:
         proportions = cost.pages_by_pool(full_pages=2 if cost.full_bytes else 16, window_pages=1)
         if cost.window is None:
             proportions = cost.pages_by_pool(full_pages=1, window_pages=0)
+        if cost.state_bytes:  # Snapshots get as many bytes as the full pages, as they do on the device.
+            pages = max(MIN_TOKENS_PER_SNAPSHOT // cost.page_size, cost.pages_per_state)
+            proportions = (*(pages * count for count in proportions[:-1]), 1)
         unit_bytes = tp_size * cost.bytes(proportions) + sum(proportions) * _RECORD.itemsize
         overhead = HEADER.itemsize + (1 + tp_size) * mmap.ALLOCATIONGRANULARITY
         least = overhead + unit_bytes * (pages_for(cost.window or 0, cost.page_size) + 1)
@@ -167,6 +171,7 @@ class HostTier:
         header["used_bytes"] = self._bytes(held)
         header["full_tokens"] = held[FULL_POOL] * self._cost.page_size
         header["window_tokens"] = self._cost.window_count(held) * self._cost.page_size
+        header["snapshots"] = self._cost.state_count(held)
         header["saved_bytes"] += self._bytes(saved)
         header["loaded_bytes"] += self._bytes(loaded)
         header["failed_transfers"] += failed

@@ -22,9 +22,13 @@ class PoolSpec:
     dtype: DType
     window: int | None = None
     """The retention rule: a request needs the pages of its last `window` tokens, or with None all of its pages."""
+    is_recurrent: bool = False
+    """If set, a page is a state slot, which sums up all tokens before some position. Such a pool comes last."""
 
     def first_needed_page(self, whole_pages: int, page_size: int) -> int:
-        """Return the first page that the token after `whole_pages` pages attends to."""
+        """Return the first page that the token after `whole_pages` pages needs."""
+        if self.is_recurrent:
+            return max(0, whole_pages - 1)
         if self.window is None:
             return 0
         return max(0, (whole_pages * page_size - self.window + 1) // page_size)

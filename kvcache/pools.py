@@ -77,7 +77,7 @@ class PagePool:
 
 
 class PairedPool(PagePool):
-    """A pool other than the full one. Unless it is being loaded, each of its pages is the partner of one full page."""
+    """A pool other than the full one. Each of its cached pages is the partner of one full page."""
 
     def __init__(self, size: int, full_pages: int) -> None:
         super().__init__(size)
@@ -111,22 +111,26 @@ class PairedPool(PagePool):
 
 
 class PageAllocator:
-    """All pools of one cache. A new page is taken in every pool at once, and its partners can be freed before it."""
+    """All pools of one cache. A new page is taken in every pool at once, and its partners can be freed before it.
 
-    def __init__(self, sizes: Sequence[int]) -> None:
+    The exception is a state pool, which comes last. Only the few pages that end in a snapshot have a partner there.
+    """
+
+    def __init__(self, sizes: Sequence[int], has_state_pool: bool = False) -> None:
         full_pages, *paired_sizes = sizes
         self.full = PagePool(full_pages)
         self.paired = [PairedPool(size, full_pages) for size in paired_sizes]
         self.all: list[PagePool] = [self.full, *self.paired]
+        self._with_every_page = self.paired[:-1] if has_state_pool else self.paired
         self._grouping = False
 
     def allocate(self, count: int) -> Sequence[int]:
-        """Take full pages, each with a partner in every other pool. If any pool is short, nothing is taken."""
-        for pool in self.all:
+        """Take full pages, each with its partners. If any pool is short, nothing is taken."""
+        for pool in self.full, *self._with_every_page:
             if pool.free < count:
                 raise OutOfPages(f"{count} pages wanted, {pool.free} free")
         pages = self.full.take(count)
-        for pool in self.paired:
+        for pool in self._with_every_page:
             for page, partner in zip(pages, pool.take(count), strict=True):
                 pool.partner_of[page] = partner
         return pages

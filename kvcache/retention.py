@@ -1,8 +1,8 @@
-"""Decides which pages of a sliding-window pool stay once they have slid out of every running window.
+"""Decides which pages of a sliding-window pool or a state pool stay once no running request needs them.
 
-A resume point is the window of pages from which a cached prefix can be continued. Each page is locked, or part of a
-resume point, or loose. Loose pages are evicted first, oldest first. After that, the resume point with the least worth
-for its age is dissolved into loose pages.
+A resume point is the window of pages, or the one snapshot, from which a cached prefix can be continued. Each page is
+locked, or part of a resume point, or loose. Loose pages are evicted first, oldest first. After that, the resume point
+with the least worth for its age is dissolved into loose pages.
 """
 
 from collections import Counter, OrderedDict
@@ -64,6 +64,11 @@ class ResumePoints:
             self._last_use[slot] = self._last_use[last_slot]
         return removed
 
+    def lowest_score(self, locked: Container[TreeNode]) -> float:
+        """Return the worth for its age of the resume point that would be given up next."""
+        slot = self._slots[self.least_valuable(locked)]
+        return float(self._worth[slot] / (1 + self._requests - self._last_use[slot]))
+
     def least_valuable(self, locked: Container[TreeNode]) -> TreeNode:
         """Return the end of the resume point to give up next. One that is wholly locked would free nothing."""
         count = len(self._windows)
@@ -76,7 +81,7 @@ class ResumePoints:
         raise LookupError("no resume point holds an unlocked page")
 
 
-class WindowRetention:
+class Retention:
     """Applies the retention rule of one paired pool. The nodes that it locks or keeps must have a page in that pool."""
 
     def __init__(self, spec: PoolSpec, pool: PairedPool, page_size: int) -> None:
@@ -88,6 +93,7 @@ class WindowRetention:
         self._locks: dict[TreeNode, int] = {}  # for each locked node, the requests whose window includes it
         self._memberships: Counter[TreeNode] = Counter()  # for each kept node, the resume points that include it
         self._loose: OrderedDict[TreeNode, None] = OrderedDict()
+        self._provisional: set[TreeNode] = set()  # the resume points that `withdraw` may take back
 
     def window_start(self, whole_pages: int) -> int:
         """Return the first page that is needed to continue after `whole_pages` pages."""
@@ -121,6 +127,15 @@ class WindowRetention:
                 self._loose.pop(node, None)
             self._locks[node] = locks + 1
 
+    def lock_or_pair(self, node: TreeNode, page: int) -> bool:
+        """Lock a node, and give it `page` if it has none in this pool. Say whether it took that page."""
+        if self.pool.is_paired(node.page):
+            self.lock([node])
+            return False
+        self.pool.pair(node.page, page)
+        self.adopt([node])
+        return True
+
     def unlock(self, nodes: Iterable[TreeNode]) -> None:
         for node in nodes:
             self._locks[node] -= 1
@@ -141,6 +156,17 @@ class WindowRetention:
         for node in window:
             self._loose.pop(node, None)
 
+    def mark_provisional(self, node: TreeNode) -> None:
+        """Let a new resume point of one node be withdrawn, until it is kept a second time."""
+        self._provisional.add(node)
+
+    def withdraw(self, node: TreeNode) -> bool:
+        """Stop tracking a node if it is provisional and unlocked, and say so. The caller then frees its page."""
+        if node not in self._provisional or node in self._locks:
+            return False
+        self.forget(node)
+        return True
+
     def reclaim(self, count: int) -> list[TreeNode]:
         """Choose `count` unlocked nodes to lose their pages in this pool."""
         while len(self._loose) < count:
@@ -148,8 +174,12 @@ class WindowRetention:
         self.reclaimable -= count
         return [self._loose.popitem(last=False)[0] for _ in range(count)]
 
+    def would_give_way(self, worth: float) -> bool:
+        """Say whether the page that `reclaim` would take next matters less than a new resume point of this worth."""
+        return bool(self._loose or (self.reclaimable and self.resume_points.lowest_score(self._locks) <= worth))
+
     def forget(self, leaf: TreeNode) -> None:
-        """Stop tracking a node that is leaving the tree, and takes its page with it."""
+        """Stop tracking a node that is about to lose its page. No resume point may reach beyond it."""
         if leaf in self.resume_points:
             self._dissolve(leaf)
         del self._loose[leaf]
@@ -157,6 +187,7 @@ class WindowRetention:
 
     def _dissolve(self, end: TreeNode) -> ResumePoint:
         point = self.resume_points.remove(end)
+        self._provisional.discard(end)
         for node in point.window:
             self._memberships[node] -= 1
             if not self._memberships[node]:

@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 from kvcache.geometry import CapacitySource, Geometry, PageCost, pages_for
 
 DEFAULT_RATIO = 0.2
+MIN_TOKENS_PER_SNAPSHOT = 128
+"""However small a recurrent state is, a defaulted state pool has no more than one snapshot for so many full tokens."""
+
 MAX_TOKENS = 2**31 - 1
 
 
@@ -26,6 +29,7 @@ class Sizing:
     swa_full_tokens_ratio: float | None = None
     down_to_floor: bool = False
     """If set, as in a rebuild, the window key stands even below the minimum, and lowers the prefill cap."""
+    num_state_slots: int | None = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,7 @@ def solve(sizing: Sizing, cost: PageCost, budget: int, defaults: Defaults) -> Ge
 def least_bytes(sizing: Sizing, cost: PageCost, defaults: Defaults) -> int:
     """Return the smallest budget in which `solve` succeeds, provided that the keys are valid."""
     *_, solver = _solvers(sizing, cost, defaults)
-    return solver.bytes(solver.least_full_pages())
+    return solver.needed_bytes(solver.least_full_pages())
 
 
 def halved_limits(sizing: Sizing, limits: Defaults, page_size: int) -> list[Defaults]:
@@ -67,7 +71,7 @@ def halved_limits(sizing: Sizing, limits: Defaults, page_size: int) -> list[Defa
 
 
 def _solvers(sizing: Sizing, cost: PageCost, defaults: Defaults) -> Iterator["_Solver"]:
-    """Yield solvers with ever lower batch limits. Each halves the defaulted limit that frees more window pages."""
+    """Yield solvers with ever lower batch limits. Each halves the defaulted limit that frees more of the cache."""
 
     def solver(limits: Defaults) -> _Solver:
         running = sizing.max_running_requests or limits.max_running_requests
@@ -76,8 +80,11 @@ def _solvers(sizing: Sizing, cost: PageCost, defaults: Defaults) -> Iterator["_S
 
     current = solver(defaults)
     yield current
-    while cost.window and (lower := halved_limits(sizing, current.defaults, cost.page_size)):
-        current = min(map(solver, lower), key=lambda each: cost.minimum(each.running, each.prefill))
+    while lower := halved_limits(sizing, current.defaults, cost.page_size):
+        leaner = min(map(solver, lower), key=lambda each: each.batch_bytes)
+        if not cost.window and leaner.batch_bytes == current.batch_bytes:
+            return
+        current = leaner
         yield current
 
 
@@ -94,34 +101,44 @@ class _Solver:
     def within(self, budget: int) -> Geometry:
         """Solve for `budget` bytes. Each check relies on the earlier ones, so that a refusal blames the right key."""
         self._check_window_keys()
+        self._check_state_slots(budget)
         if not self.cost.pools:
-            return self._geometry(full=0, window=0, source=CapacitySource.NONE)
+            return self._geometry(full=0, window=0, state=0, source=CapacitySource.NONE)
         if self._leanest_bytes(self._one_request) > budget:
             raise self._too_little(budget)
         given = self._given_full_pages(budget)
         self._check_window_count(given, budget)
         full = given or self._default_full_pages(budget)
         self._check_ratio(full, budget)
-        if self.bytes(full) > budget:
+        if self.needed_bytes(full) > budget:
             raise self._wrong_num_tokens(budget)
         window, source = self._window_pages(full)
         if not (self.cost.full_bytes or self.sizing.swa_num_tokens or self.sizing.swa_full_tokens_ratio):
             # Every layer has a sliding window, so the window pool gets the whole budget.
             window = max(window, min(full, self._default_budget(budget) // self.cost.window_bytes))
-        return self._geometry(full=full, window=window, source=source)
+        state = self._needed_slots
+        if spare := self._spare_slots(full):  # These give way where the other pools leave too little.
+            state += min(spare, max(0, budget - self._bytes_of(full, window)) // self.cost.state_bytes)
+        return self._geometry(full=full, window=window, state=state, source=source)
 
-    def bytes(self, full: int) -> int:
-        """Return what the cache takes with `full` full pages and the window pages that follow from them."""
+    def needed_bytes(self, full: int) -> int:
+        """Return the least that the cache takes with `full` full pages and the other sizes that follow from them."""
         return self._bytes_of(full, self._window_pages(full)[0])
+
+    @property
+    def batch_bytes(self) -> int:
+        """What the batch limits alone require of the window pool and the state pool."""
+        window_pages = self.cost.minimum(self.running, self.prefill)
+        return window_pages * self.cost.window_bytes + self.running * self.cost.state_bytes
 
     def least_full_pages(self) -> int:
         tokens = self.sizing.num_tokens or max(self.sizing.max_model_len, self.sizing.swa_num_tokens or 0)
         return pages_for(tokens, self.cost.page_size)
 
-    def _geometry(self, full: int, window: int, source: CapacitySource) -> Geometry:
+    def _geometry(self, full: int, window: int, state: int, source: CapacitySource) -> Geometry:
         return Geometry(
             cost=self.cost,
-            pages=self.cost.pages_by_pool(full_pages=full, window_pages=window),
+            pages=self.cost.pages_by_pool(full_pages=full, window_pages=window, state_slots=state),
             source=source,
             max_running_requests=self.running,
             requested_prefill=self.prefill,
@@ -129,7 +146,25 @@ class _Solver:
         )
 
     def _bytes_of(self, full: int, window: int) -> int:
-        return full * self.cost.full_bytes + window * self.cost.window_bytes
+        cost = self.cost
+        return full * cost.full_bytes + window * cost.window_bytes + self._needed_slots * cost.state_bytes
+
+    def _default_bytes(self, full: int) -> int:
+        return self.needed_bytes(full) + self._spare_slots(full) * self.cost.state_bytes
+
+    @property
+    def _needed_slots(self) -> int:
+        """The given state slots, or else one for each running request and one for a snapshot to resume from."""
+        return self.sizing.num_state_slots or self.running + 1
+
+    def _spare_slots(self, full: int) -> int:
+        """Count the further slots of a defaulted state pool. Its snapshots take no more bytes than the full pool."""
+        if self.sizing.num_state_slots or not self.cost.state_bytes:
+            return 0
+        snapshots = full * self.cost.page_size // MIN_TOKENS_PER_SNAPSHOT
+        if self.cost.full_bytes:
+            snapshots = min(snapshots, full * self.cost.full_bytes // self.cost.state_bytes)
+        return max(0, snapshots - 1)
 
     def _window_pages(self, full: int) -> tuple[int, CapacitySource]:
         if self.cost.window is None:
@@ -156,7 +191,9 @@ class _Solver:
         return self._bytes_of(full, self._minimum(full))
 
     def _default_budget(self, budget: int) -> int:
-        return min(budget, self.defaults.cache_bytes or budget)
+        """Return the budget of a defaulted pool. The state slots that must be there do not count against its limit."""
+        limit = self.defaults.cache_bytes
+        return min(budget, limit + self._bytes_of(full=0, window=0)) if limit else budget
 
     def _most_pages(self, budget: int, bytes_for: Callable[[int], int]) -> int:
         return bisect_right(range(1, MAX_TOKENS // self.cost.page_size + 1), budget, key=bytes_for)
@@ -165,7 +202,7 @@ class _Solver:
         least = self.least_full_pages()
         useful = pages_for(2 * self.running * self.sizing.max_model_len, self.cost.page_size)
         # The smallest pools may already pass the default's limit; full pages that add nothing to that are free.
-        fitting = self._most_pages(max(self._default_budget(budget), self.bytes(least)), self.bytes)
+        fitting = self._most_pages(max(self._default_budget(budget), self.needed_bytes(least)), self._default_bytes)
         return max(least, min(useful, fitting))
 
     def _given_full_pages(self, budget: int) -> int | None:
@@ -186,6 +223,23 @@ class _Solver:
             raise SizingError("give swa_num_tokens or swa_full_tokens_ratio, not both")
         if count is not None and self.cost.window is None:
             raise SizingError("swa_num_tokens is set, but this model has no window layers; remove it")
+
+    def _check_state_slots(self, budget: int) -> None:
+        """Check `num_state_slots`. A defaulted full pool makes way for it, down to one request."""
+        if (slots := self.sizing.num_state_slots) is None:
+            return
+        if not self.cost.state_bytes:
+            raise SizingError("num_state_slots is set, but this model has no recurrent layers; remove it")
+        least = self.running + 1
+        defaulted = replace(self, sizing=replace(self.sizing, num_state_slots=None))
+        most = least + (budget - defaulted.needed_bytes(self.least_full_pages())) // self.cost.state_bytes
+        if most < least:  # No number would do, so another key is to blame.
+            defaulted.within(budget)
+        if not least <= slots <= most:
+            raise SizingError(
+                f"num_state_slots is {slots}; it must be from {least} (one more than max_running_requests) "
+                f"to {most} (what fits in {budget:,} bytes)"
+            )
 
     def _check_window_count(self, given_full: int | None, budget: int) -> None:
         """Check `swa_num_tokens`. A defaulted full pool makes way for it, down to one request or to that count."""
@@ -211,7 +265,7 @@ class _Solver:
             return
         least = self._minimum(full)
         most = min(full, (budget - self._bytes_of(full, 0)) // self.cost.window_bytes)
-        if (self.sizing.down_to_floor and round(full * ratio) < least) or self.bytes(self._one_request) > budget:
+        if (self.sizing.down_to_floor and round(full * ratio) < least) or self.needed_bytes(self._one_request) > budget:
             raise SizingError(
                 f"swa_full_tokens_ratio is {ratio}; with {full * self.cost.page_size} full tokens it must be from "
                 f"{least / full:.6g} ({self._lowest()}) to {most / full:.6g} ({_highest(most, full, budget)})"
@@ -225,7 +279,7 @@ class _Solver:
     def _wrong_num_tokens(self, budget: int) -> SizingError:
         size = self.cost.page_size
         least = max(self._one_request, (self.sizing.swa_num_tokens or 0) // size)
-        if (most := self._most_pages(budget, self.bytes)) < least:  # the ratio is too high for any full pool
+        if (most := self._most_pages(budget, self.needed_bytes)) < least:  # the ratio is too high for any full pool
             return self._too_little(budget)
         lowest = "one request of max_model_len" if least == self._one_request else "swa_num_tokens"
         return SizingError(
@@ -235,11 +289,12 @@ class _Solver:
 
     def _too_little(self, budget: int) -> SizingError:
         least = max(self._one_request, (self.sizing.swa_num_tokens or 0) // self.cost.page_size)
-        needed = max(self.bytes(least), self._leanest_bytes(least))
+        needed = max(self.needed_bytes(least), self._leanest_bytes(least))
         window_keys = ", max_prefill_length, max_running_requests or the window pool" if self.cost.window else ""
+        batch_keys = window_keys or (" or max_running_requests" if self.cost.state_bytes and self.running > 1 else "")
         return SizingError(
             f"max_model_len is {self.sizing.max_model_len}, and the smallest cache for it takes {needed:,} bytes "
-            f"where {budget:,} are left; lower max_model_len{window_keys}, or raise memory_ratio"
+            f"where {budget:,} are left; lower max_model_len{batch_keys}, or raise memory_ratio"
         )
 
 

@@ -5,7 +5,7 @@ locks its pages just as a running request does.
 """
 
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from kvcache.cache import HybridKVCache, PrefixMatch, Relocation
 from kvcache.geometry import Geometry, pages_for
 from kvcache.host_tier import HostTier, PageHash, TierPool
 from kvcache.layout import FULL_POOL
-from kvcache.retention import WindowRetention
+from kvcache.retention import Retention
 from kvcache.sequence import PagedSequence
 from kvcache.tree import TreeNode
 
@@ -51,7 +51,7 @@ class _PendingTransfer:
 class _WindowSave:
     """One paired pool's part of a save."""
 
-    retention: WindowRetention
+    retention: Retention
     hashes: list[PageHash]  # of all pages in the new resume points
     slots: dict[int, int]  # the tier's slots for those that it lacks, by index into `hashes`
     nodes: list[TreeNode]  # the nodes that are read, in the order of `slots`
@@ -65,7 +65,7 @@ class _WindowSave:
 class _WindowLoad:
     """One paired pool's part of a load."""
 
-    retention: WindowRetention
+    retention: Retention
     present: list[TreeNode]  # the nodes of the window that still have their pages
     absent: list[int]  # the positions of the pages that must be loaded
 
@@ -78,11 +78,11 @@ class TieredKVCache(HybridKVCache):
         self._tier = tier
         self._start_transfer = start_transfer
         self._tier_full = tier.pools[FULL_POOL]
-        self._tier_paired: dict[WindowRetention, TierPool] = dict(zip(self._retentions, tier.pools[1:], strict=True))
+        self._tier_paired: dict[Retention, TierPool] = dict(zip(self._retentions, tier.pools[1:], strict=True))
         self._pending: deque[_PendingTransfer] = deque()
         self._running: set[PagedSequence] = set()
         # For each paired pool, the positions in new resume points that the present step has yet to save.
-        self._unsaved: list[set[int]] = [set() for _ in self._retentions]
+        self._unsaved: dict[Retention, set[int]] = {retention: set() for retention in self._retentions}
 
     def admit(self, sequence: PagedSequence, match: PrefixMatch, chunk: int, headroom: int = 0) -> int:
         """Admit a sequence, or return 0 while a longer prefix is being loaded. An idle cache waits for that load."""
@@ -114,7 +114,7 @@ class TieredKVCache(HybridKVCache):
 
     def advance(self, sequence: PagedSequence, count: int) -> None:
         super().advance(sequence, count)
-        if count > 1 or any(self._unsaved):  # A prompt is saved chunk by chunk, and a reply at its end.
+        if count > 1 or any(self._unsaved.values()):  # A prompt is saved chunk by chunk, and a reply at its end.
             self._save(sequence)
 
     def release(self, sequence: PagedSequence) -> None:
@@ -128,15 +128,12 @@ class TieredKVCache(HybridKVCache):
     def finish_transfers(self) -> None:
         self._end_transfers(wait=True)
 
-    def _keep_resume_point(
-        self, sequence: PagedSequence, end: int, worth: int | None = None, resumable_from: int | None = None
-    ) -> list[range]:
-        covered = super()._keep_resume_point(sequence, end, worth, resumable_from)
-        for unsaved, positions in zip(self._unsaved, covered, strict=True):
-            unsaved.update(positions)
-        if end == len(sequence.nodes):
-            self._save(sequence)
-        return covered
+    def _keep_resume_point(self, sequence: PagedSequence, is_resumed: bool) -> None:
+        super()._keep_resume_point(sequence, is_resumed)
+        self._save(sequence)
+
+    def _note_for_tier(self, retention: Retention, positions: Iterable[int]) -> None:
+        self._unsaved[retention].update(positions)
 
     def _save(self, sequence: PagedSequence) -> None:
         """Copy what the tier lacks of a sequence's pages and new resume points.
@@ -147,7 +144,7 @@ class TieredKVCache(HybridKVCache):
         hashes = sequence.page_hashes(len(path), self.page_size)
         full_slots = self._tier_full.reserve(hashes)
         windows = []
-        for retention, unsaved in zip(self._retentions, self._unsaved, strict=True):
+        for retention, unsaved in self._unsaved.items():
             positions = sorted(unsaved)
             unsaved.clear()
             window_hashes = [hashes[position] for position in positions]
@@ -179,7 +176,7 @@ class TieredKVCache(HybridKVCache):
         while held < len(hashes) and hashes[held] in self._tier_full.slots:
             held += 1
 
-        def has_page(retention: WindowRetention, index: int) -> bool:
+        def has_page(retention: Retention, index: int) -> bool:
             return _is_paired(retention, match.path, index) or hashes[index] in self._tier_paired[retention].slots
 
         end = self._resumable(held, has_page)
@@ -246,13 +243,8 @@ class TieredKVCache(HybridKVCache):
         """Pair loaded window pages with their full pages, and leave the window as an unlocked resume point."""
         retention = load.retention
         for position, page in zip(load.absent, pages, strict=True):
-            node = path[position]
-            if retention.pool.is_paired(node.page):  # It was computed meanwhile.
-                retention.lock([node])
+            if not retention.lock_or_pair(path[position], page):  # It was computed meanwhile.
                 self.pools.free_unpaired(retention.pool, [page])
-            else:
-                retention.pool.pair(node.page, page)
-                retention.adopt([node])
         if window := retention.window_of(path):
             retention.keep(window, worth=len(path))
         retention.unlock(window)
@@ -275,7 +267,7 @@ class TieredKVCache(HybridKVCache):
             self.transfers_ended += 1
 
 
-def _plan_window_load(retention: WindowRetention, path: list[TreeNode], end: int) -> _WindowLoad:
+def _plan_window_load(retention: Retention, path: list[TreeNode], end: int) -> _WindowLoad:
     positions = range(retention.window_start(end), end)
     return _WindowLoad(
         retention=retention,
@@ -284,5 +276,5 @@ def _plan_window_load(retention: WindowRetention, path: list[TreeNode], end: int
     )
 
 
-def _is_paired(retention: WindowRetention, path: list[TreeNode], index: int) -> bool:
+def _is_paired(retention: Retention, path: list[TreeNode], index: int) -> bool:
     return index < len(path) and retention.pool.is_paired(path[index].page)

@@ -5,9 +5,12 @@ entries that have changed, so its size does not grow with the length of its requ
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
+
+from kvcache.states import NO_STATE as NO_STATE
 
 MAX_PROMPT_LOGPROB_ROWS = 128
 """The most prompt tokens whose log-probabilities one step computes. Each takes a row of logits."""
@@ -39,6 +42,27 @@ NO_PAGE_CHANGES = PageChanges(
 
 
 @dataclass(frozen=True)
+class RowStates:
+    """The state slots of each row, in a model with recurrent layers.
+
+    A row updates the state that is in its source, and leaves the result in its target. A request's later rows each
+    read the target of the row before, so a change of target leaves a snapshot behind, and nothing is ever copied. Its
+    first row reads zeros if the source is `NO_STATE`. No request writes a slot that another reads or writes.
+    """
+
+    sources: NDArray[np.int32]  # [rows]
+    targets: NDArray[np.int32]  # [rows]
+
+    def __getitem__(self, rows: slice) -> "RowStates":
+        return RowStates(sources=self.sources[rows], targets=self.targets[rows])
+
+    def segments(self) -> list[slice]:
+        """List the runs of rows that have one target. A kernel need read and write a state only once for each."""
+        edges = [0, *(np.flatnonzero(np.diff(self.targets)) + 1).tolist(), len(self.targets)]
+        return [slice(start, stop) for start, stop in pairwise(edges)]
+
+
+@dataclass(frozen=True)
 class Batch:
     """One row for each token to compute, prefill and decode alike. A request's rows are adjacent and in order.
 
@@ -52,6 +76,7 @@ class Batch:
     page_changes: PageChanges
     token_types: NDArray[np.int32] | None = None  # [rows] for a pooling model
     adapters: NDArray[np.int32] | None = None  # [rows] LoRA slots in rising order; None if all would be `NO_ADAPTER`
+    states: RowStates | None = None  # for a model with recurrent layers
 
     def __len__(self) -> int:
         return len(self.tokens)

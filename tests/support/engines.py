@@ -79,7 +79,7 @@ def running(folder, **options):
 
 
 def rebuild(engine, **pages):
-    """Commit a rebuild to the given `full_pages` or `window_pages`, and return the last answer."""
+    """Commit a rebuild to the given `full_pages`, `window_pages` or `state_slots`, and return the last answer."""
     target = resized(engine.cache.geometry, **pages)
     for step in (RebuildStep.PREPARE, RebuildStep.APPLY, RebuildStep.COMMIT):
         answer = engine.rebuilds.obey(RebuildOrder(engine.rebuilds.revision + 1, step, target))

@@ -59,6 +59,15 @@ _DEEPSEEK = _ENDS | {
     "mlp_layer_types": ["hash_moe", "moe", "moe"],
     "max_position_embeddings": 131_072,
 }
+_QWEN3_5 = _LLAMA | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 3,  # so that two ranks share one
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
 TINY = {
     "llama": lambda: transformers.LlamaConfig(
         **_LLAMA | {"hidden_size": 96},
@@ -80,6 +89,7 @@ TINY = {
         **_LLAMA, use_sliding_window=True, sliding_window=40, max_window_layers=1, tie_word_embeddings=True
     ),
     "qwen3": lambda: transformers.Qwen3Config(**_LLAMA, sliding_window=40, rope_parameters=dict(_YARN)),
+    "qwen3_5": lambda: transformers.Qwen3_5TextConfig(**_QWEN3_5),
     "granite": lambda: transformers.GraniteConfig(
         **_LLAMA,
         embedding_multiplier=3.0,
@@ -155,6 +165,8 @@ def randomised(model):
             tensor.random_(model.config.n_routed_experts)
         elif name.endswith(("sinks", "position_bias")):
             tensor.normal_()
+        elif name.endswith("A_log"):  # Some heads remember for thousands of tokens, so that a wrong state shows.
+            tensor.copy_(torch.linspace(-8, 1, len(tensor))[torch.randperm(len(tensor))])
         elif tensor.ndim == 1 or name.endswith("bias"):
             tensor += 0.2 * torch.randn_like(tensor)
     return model

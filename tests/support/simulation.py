@@ -34,11 +34,12 @@ def geometry_of_pools(windows, full_pages, window_pages, page_size, running=4, p
     return Geometry(cost, cost.pages_by_pool(full_pages, window_pages), CapacitySource.DERIVED, running, prefill)
 
 
-def resized(geometry, full_pages=None, window_pages=None):
+def resized(geometry, full_pages=None, window_pages=None, state_slots=None):
     """The same geometry at other sizes. The window pool never outgrows the full pool."""
     full_pages = full_pages or geometry.full_pages
     window_pages = min(window_pages or geometry.window_pages, full_pages)
-    return replace(geometry, pages=geometry.cost.pages_by_pool(full_pages, window_pages))
+    state_slots = state_slots or geometry.state_slots
+    return replace(geometry, pages=geometry.cost.pages_by_pool(full_pages, window_pages, state_slots))
 
 
 class Simulation:

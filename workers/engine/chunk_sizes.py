@@ -28,7 +28,7 @@ class ChunkSizes:
         self._threads = threads
         self._linear_flops = 2 * weights
         self._flops_per_key = Counter[int]()  # by the most keys that a query sees
-        for attention in (layer.attention for layer in model.layers):
+        for attention in model.attentions:
             self._flops_per_key[attention.window or model.max_length] += 4 * attention.heads * attention.head_dim
 
     def wanted(self, *, position: int, alone: bool) -> int:

@@ -15,6 +15,7 @@ class CacheRoom(NamedTuple):
     releases: int
     limits: Geometry
     transfers_ended: int
+    state_slots: int  # that may be locked, counted up to the two that a newcomer needs
 
 
 class RequestState(PagedSequence):

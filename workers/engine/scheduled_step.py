@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 
 from kvcache.cache import HybridKVCache
-from workers.batch import NO_ADAPTER, NO_PAGE_CHANGES, Batch, PageChanges
+from workers.batch import NO_ADAPTER, NO_PAGE_CHANGES, Batch, PageChanges, RowStates
 from workers.engine.request_state import RequestState
 
 TokenCounts = dict[RequestState, int]
@@ -61,6 +61,7 @@ def build_step(token_counts: TokenCounts, cache: HybridKVCache) -> ScheduledStep
         sampled=np.asarray(logit_rows),
         page_changes=_take_page_changes(token_counts, cache),
         adapters=adapters,
+        states=_plan_states(token_counts, cache) if cache.states else None,
     )
     return ScheduledStep(token_counts=token_counts, sampled_requests=sampled, batch=batch, scored=scored)
 
@@ -79,6 +80,18 @@ def _take_page_changes(token_counts: TokenCounts, cache: HybridKVCache) -> PageC
     if not slots:
         return NO_PAGE_CHANGES
     return PageChanges(slots=np.asarray(slots), indices=np.asarray(indices), ids=cache.page_table(full_pages))
+
+
+def _plan_states(token_counts: TokenCounts, cache: HybridKVCache) -> RowStates:
+    """Choose the step's snapshots, and give each row the slots that its recurrent state comes from and goes to."""
+    sources = array("i")
+    targets = array("i")
+    for state, count in token_counts.items():
+        for source, target, tokens in cache.plan_states(state, count):
+            sources.append(source)
+            sources.extend([target] * (tokens - 1))
+            targets.extend([target] * tokens)
+    return RowStates(sources=np.asarray(sources), targets=np.asarray(targets))
 
 
 def _prompt_logprob_rows(token_counts: TokenCounts) -> dict[RequestState, range]:

@@ -247,7 +247,12 @@ class Scheduler:
 
     def _admit(self, draft: _Draft, state: RequestState, lane: Lane, max_uncached: int) -> bool:
         """Add a waiting request to the step, unless it is better off waiting or the KV cache has no room for it."""
-        room = CacheRoom(releases=self._releases, limits=self.cache.limits, transfers_ended=self.cache.transfers_ended)
+        room = CacheRoom(
+            releases=self._releases,
+            limits=self.cache.limits,
+            transfers_ended=self.cache.transfers_ended,
+            state_slots=min(2, self.cache.lockable_slots),
+        )
         if room == state.refused_at:  # Nothing has made room since, and matching a long prompt is slow.
             return False
         prefix = state.cacheable_prefix()

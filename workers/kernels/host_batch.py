@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.batch import Batch
+from workers.batch import Batch, RowStates
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,9 @@ class HostBatch:
     table_starts: NDArray[np.int32]  # [rows] the column of `pages` where the row's request begins
     pages: NDArray[np.int32]  # [pool, columns] the page tables of all slots, end to end
     sampled: NDArray[np.int32]  # the rows that need logits
-    token_types: NDArray[np.int32] | None = None  # this and the next are as in `Batch`
+    token_types: NDArray[np.int32] | None = None  # this and the rest are as in `Batch`
     adapters: NDArray[np.int32] | None = None
+    states: RowStates | None = None
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -41,6 +42,7 @@ class HostBatch:
                 table_starts=self.table_starts[rows],
                 sampled=self.sampled[(self.sampled >= rows.start) & (self.sampled < rows.stop)] - start,
                 adapters=None if self.adapters is None else self.adapters[rows],
+                states=self.states[rows] if self.states else None,
             )
 
 
@@ -64,6 +66,7 @@ class HostPageTables:
             sampled=batch.sampled,
             token_types=batch.token_types,
             adapters=batch.adapters,
+            states=batch.states,
         )
 
     def _make_room(self, slot: int, index: int) -> None:

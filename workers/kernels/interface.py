@@ -11,7 +11,10 @@ from workers.batch import Batch
 from workers.kernels.packing import AnyWeights
 from workers.messages import Sampling
 from workers.model.description import Activation
-from workers.model.sharding import HeadShard
+from workers.model.sharding import DeltaHeadShard, HeadShard
+
+L2_NORM_EPSILON = 1e-6
+"""The gated delta rule adds this to the sum of a query's or a key's squares."""
 
 Rows = Any
 """A back end's handle on one vector per row of the batch. Only that back end may look inside."""
@@ -59,7 +62,7 @@ class AttentionHeads:
     head_dim: int
     scale: float
     window: int | None
-    query_cos_sin: torch.Tensor | None = None  # [position, head_dim]: RoPE's cosines, then its sines
+    query_cos_sin: torch.Tensor | None = None  # [position, rotary_dim]: RoPE's cosines, then its sines
     key_cos_sin: torch.Tensor | None = None
     query_norm: NormWeights | None = None
     key_norm: NormWeights | None = None
@@ -115,6 +118,28 @@ class CompressedLayer:
     sinks: torch.Tensor  # [this rank's heads]
     compressor: CompressorLayer | None
     indexer: IndexerLayer | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaRuleLayer:
+    """This rank's part of a Gated DeltaNet layer, and its place in a state slot.
+
+    See `workers.model.linear_attention.GatedDeltaNet`. The order of elements within a region is the back end's choice.
+    """
+
+    heads: DeltaHeadShard
+    key_dim: int
+    value_dim: int
+    convolution: torch.Tensor  # [taps, channels]; the last tap is the token's own
+    decay_rates: torch.Tensor  # [this rank's value heads]: exp(A_log)
+    dt_bias: torch.Tensor  # [this rank's value heads]
+    norm: NormWeights
+    state: Region  # room for [value heads, key_dim, value_dim] of float32
+    history: Region  # room for [taps - 1, channels] of float32: the convolution's last inputs
+
+    @property
+    def channels(self) -> int:
+        return self.heads.channels(self.key_dim, self.value_dim)
 
 
 class PenalisedRow(NamedTuple):
@@ -226,6 +251,16 @@ class Kernels(Protocol):
         - `queries`: this rank's heads; the indexer's heads.
         - `sources`: the window entry; the compressor's values and gates; those of the indexer; its head weights.
         """
+
+    def gated_delta_rule(self, projected: Rows, layer: DeltaRuleLayer) -> Rows:
+        """Run a Gated DeltaNet layer from its convolution to its gated norm, on the states that `Batch.states` names.
+
+        `projected` holds this rank's queries, keys, values, output gates (z), b and a side by side, and may be
+        overwritten.
+        """
+
+    def sigmoid_gate(self, rows: Rows, gates: Rows) -> Rows:
+        """Multiply by the sigmoid of `gates`, which has as many columns or only one. `rows` may be overwritten."""
 
     def apply(self, function: Callable[..., torch.Tensor], inputs: Sequence[Rows], width: int) -> Rows:
         """Run a small operation that is written in PyTorch. `function` maps [rows, ...] to [rows, width].

@@ -127,6 +127,14 @@ def dequantise(weights: PackedWeights) -> torch.Tensor:
     return values if weights.input_order is None else values[:, weights.input_order.argsort()]
 
 
+def take_rows(weights: AnyWeights, rows: torch.Tensor) -> AnyWeights:
+    """Return a copy of the outputs that have these indices."""
+    bias = None if weights.bias is None else weights.bias[rows]
+    if isinstance(weights, Weights):
+        return Weights(weights.matrix[rows], bias=bias)
+    return replace(weights.with_terms(lambda term: term[rows]), bias=bias)
+
+
 def take_columns(weights: PackedWeights, columns: range, inputs: int) -> AnyWeights:
     """Return some columns of a matrix of `inputs` columns, packed if `QuantFormat.for_columns` allows."""
     stored = weights.packing

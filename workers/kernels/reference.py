@@ -15,13 +15,14 @@ from torch.nn import functional
 from kvcache.slabs import KVStorage
 from workers.batch import Batch
 from workers.distributed.collectives import ProcessGroup
-from workers.kernels import compressed
+from workers.kernels import compressed, delta_rule
 from workers.kernels.formulas import from_fp8_entries, normed, penalise, softmax_with_sinks, to_fp8_entries
 from workers.kernels.host_batch import HostBatch, HostPageTables
 from workers.kernels.interface import (
     AttentionHeads,
     AttentionLayer,
     CompressedLayer,
+    DeltaRuleLayer,
     Expert,
     LoRAWeights,
     NormWeights,
@@ -231,12 +232,13 @@ class ReferenceKernels:
         slabs.write(pages, layer.region, batch.positions % page_size, entries.to(slabs.dtype))
 
     def _apply_rope(self, heads: torch.Tensor, cos_sin: torch.Tensor | None) -> torch.Tensor:
-        """Apply RoPE, pairing each element of a head's first half with the same one of its second half."""
+        """Apply RoPE, pairing each element in the first half of a head's rotary part with one in its second half."""
         if cos_sin is None:
             return heads
         cos, sin = cos_sin[self._batch.positions][:, None].chunk(2, dim=-1)
-        first, second = heads.chunk(2, dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        pairs = cos.shape[-1]
+        first, second, rest = heads.tensor_split([pairs, 2 * pairs], dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
     def _attend_tile(self, queries: torch.Tensor, first_row: int, layer: AttentionLayer) -> torch.Tensor:
         """Compute causal attention over the KV cache for consecutive queries of one request."""
@@ -274,6 +276,15 @@ class ReferenceKernels:
         return compressed.attend(
             queries, sources, layer, batch=self._batch, storage=self._storage, progressed=self._timeline.note_work
         )
+
+    def gated_delta_rule(self, projected: torch.Tensor, layer: DeltaRuleLayer) -> torch.Tensor:
+        slabs = self._storage.pools[layer.state.pool]
+        return delta_rule.gated_delta_rule(
+            projected, layer, batch=self._batch, slabs=slabs, progressed=self._timeline.note_work
+        )
+
+    def sigmoid_gate(self, rows: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+        return rows * gates.sigmoid()
 
     def apply(self, function: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor], width: int) -> torch.Tensor:
         return function(*inputs)

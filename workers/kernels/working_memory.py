@@ -15,6 +15,7 @@ from workers.model.description import (
     RoPE,
     find,
 )
+from workers.model.linear_attention import GatedDeltaNet
 from workers.model.pooling import HeadDense
 from workers.model.tensors import Linear
 
@@ -64,8 +65,8 @@ class GpuWorkingMemory:
         self._per_row = _row_bytes(model, tp_size, block_element_bytes=dtype.bytes)
         self._per_logit = _logit_bytes(model, tp_size, dtype)
         self._page_table = _ADDRESS_BYTES * len(cost.pools) * pages_for(model.max_length, cost.page_size)
-        attentions = [layer.attention for layer in model.layers]
-        self._split_state = max(_FLOAT_BYTES * each.heads * (each.head_dim + 4) for each in attentions)
+        split_states = [_FLOAT_BYTES * each.heads * (each.head_dim + 4) for each in model.attentions]
+        self._split_state = max(split_states, default=0)
         self._indexer_scores = _FLOAT_BYTES * gpu_needs.MAX_INDEXER_FLOATS if any(find(model, Indexer)) else 0
         packed = [(linear.packing, linear.inputs) for linear in find(model, Linear) if linear.packing]
         self._split_k_sums = _FLOAT_BYTES * gpu_needs.MAX_SPLIT_K_FLOATS if packed else 0
@@ -142,7 +143,8 @@ def _row_bytes(model: ModelDescription, tp_size: int, block_element_bytes: int) 
     streams = model.merge.streams if model.merge else 1
     embeddings = model.layer_embeddings.table.inputs if model.layer_embeddings else 0
     widest_block = max(
-        *(4 * layer.attention.heads * layer.attention.head_dim // tp_size for layer in model.layers),
+        *(4 * attention.heads * attention.head_dim // tp_size for attention in model.attentions),
+        *(4 * net.value_heads * (net.key_dim + net.value_dim) // tp_size for net in find(model, GatedDeltaNet)),
         *(4 * block.up.outputs // tp_size for block in find(model, DenseMLP)),
         *(2 * block.router.top_k * (model.hidden + block.downs.inputs) for block in find(model, MoE)),
     )

@@ -35,13 +35,18 @@ class AttentionBlock:
         self._norm = loader.optional_norm(norm)
         self._qkv_proj = loader.linear(attention.query, attention.key, attention.value)
         self._attend = _load_attention(attention, layer_index, loader)
+        self._gate_proj = loader.linear(attention.output_gate) if attention.output_gate else None
         self._output_proj = loader.linear(attention.output)
 
     def __call__(self, hidden_states: Rows) -> Rows:
         kernels = self._kernels
-        # [tokens, hidden] -> [tokens, (heads + 2 * kv_heads) * head_dim]
-        qkv = self._qkv_proj(kernels.norm(hidden_states, self._norm) if self._norm else hidden_states)
+        normed = kernels.norm(hidden_states, self._norm) if self._norm else hidden_states
+        gates = self._gate_proj(normed) if self._gate_proj else None
+        qkv = self._qkv_proj(normed)  # [tokens, (heads + 2 * kv_heads) * head_dim]
+        del normed  # A back end may reuse its memory.
         attended = self._attend(qkv)  # [tokens, heads * head_dim]
+        if gates is not None:
+            attended = kernels.sigmoid_gate(attended, gates)
         partial_sum = self._output_proj(attended)  # [tokens, hidden]
         return kernels.all_reduce(partial_sum)
 

@@ -7,12 +7,14 @@ import torch
 
 from workers.kernels.interface import Rows
 from workers.layers.attention import AttentionBlock, CompressedAttentionBlock
+from workers.layers.linear_attention import GatedDeltaNetBlock
 from workers.layers.loader import WeightLoader
 from workers.layers.mlp import MLPBlock
 from workers.layers.moe import MoEBlock
 from workers.layers.per_layer_embeddings import PerLayerEmbedder, PerLayerInputBlock
 from workers.layers.residual import Block, HyperConnectionLayer, load_residuals
 from workers.model.description import Attention, DenseMLP, Layer, ModelDescription
+from workers.model.linear_attention import GatedDeltaNet
 from workers.model.lora import tied_head
 
 
@@ -72,6 +74,8 @@ class DecoderLayer:
         self._attention: Block
         if isinstance(layer.attention, Attention):
             self._attention = AttentionBlock(layer.attention, layer.attention_norm, index, loader)
+        elif isinstance(layer.attention, GatedDeltaNet):
+            self._attention = GatedDeltaNetBlock(layer.attention, layer.attention_norm, index, loader)
         else:
             self._attention = CompressedAttentionBlock(layer.attention, layer.attention_norm, index, loader)
 

@@ -43,10 +43,11 @@ class LinearLayer:
         first_output = 0
         for part in self._parts:
             if factors := adapter.get(part.name):
+                rows = list(part.stored_rows) if part.interleaving else _slice(part.rows)
                 yield LoRAWeights(
                     table=self._lora,
                     a=factors.a[:, _slice(part.columns)],
-                    b=factors.b[_slice(part.rows)].float() * factors.scale,
+                    b=factors.b[rows].float() * factors.scale,
                     first_output=first_output,
                 )
             first_output += len(part.rows)

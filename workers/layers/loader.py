@@ -8,6 +8,7 @@ import torch
 
 from kvcache.layout import CacheLayout
 from workers.kernels.interface import Expert, Kernels, Matrix, NormWeights
+from workers.kernels.packing import AnyWeights, take_rows
 from workers.layers.linear import LinearLayer
 from workers.layers.rope import cos_sin_table
 from workers.layers.weight_reader import WeightReader
@@ -56,8 +57,8 @@ class WeightLoader:
         """Load one matrix with the outputs of all those given, one after another, as for QKV. None is skipped."""
 
         def pack() -> Matrix:
-            parts = [self.reader.linear(linear) for linear in fused if linear]
-            return self.kernels.matrix(parts, self.reader.linear(gate) if gate else None)
+            parts = [self._read(linear) for linear in fused if linear]
+            return self.kernels.matrix(parts, self._read(gate) if gate else None)
 
         return self._matrices(pack, [linear for linear in (*fused, gate) if linear])
 
@@ -100,3 +101,11 @@ class WeightLoader:
     def key_cos_sin(self, rope: RoPE) -> torch.Tensor:
         """Return the RoPE table for keys. It is the queries' own table unless they have `query_growth`."""
         return self._cos_sin(replace(rope, query_growth=0.0))
+
+    def _read(self, linear: Linear) -> AnyWeights:
+        """Read a matrix. An interleaved one is picked out of the stretch of stored rows that it spans."""
+        if not linear.interleaving:
+            return self.reader.linear(linear)
+        rows = linear.stored_rows
+        stretch = replace(linear, interleaving=None, part=(range(rows[0], rows[-1] + 1), linear.columns))
+        return take_rows(self.reader.linear(stretch), torch.tensor(rows) - rows[0])

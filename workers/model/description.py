@@ -11,6 +11,7 @@ from enum import Enum
 from math import inf, lcm
 from typing import Any, TypeVar
 
+from workers.model.linear_attention import GatedDeltaNet
 from workers.model.pooling import ModelTask, Pooler
 from workers.model.tensors import ExpertMatrices, Linear, Norm, Parameter, Table, TensorSpec
 
@@ -76,7 +77,8 @@ class RoPE:
 class Attention:
     """Describes multi-head or grouped-query attention (GQA). It is data, not a module: `AttentionBlock` runs it.
 
-    RoPE is in the NeoX style: element i of a head's first half rotates with element i of its second half.
+    RoPE is in the NeoX style: it takes a head's first `rotary_dim` elements, and rotates element i of their first half
+    with element i of their second half.
     """
 
     heads: int
@@ -94,6 +96,7 @@ class Attention:
     value_norm: Norm | None = None
     soft_cap: float | None = None  # logit soft-capping: a score becomes soft_cap * tanh(score / soft_cap)
     sinks: Table | None = None  # attention sinks: for each head one more score in the softmax, which has no value
+    output_gate: Linear | None = None  # gated attention: its sigmoid multiplies the heads' outputs
     kv_source_layer: int | None = None  # KV sharing: the layer whose KV cache it reads, having no `key` or `value`
     is_causal: bool = True  # if not, a token sees its whole input. Only a pooling model may have that, and no `window`.
 
@@ -288,7 +291,7 @@ class Layer:
     """Describes a transformer layer. It is data, not a module: `DecoderLayer` or `EncoderLayer` runs it."""
 
     attention_norm: Norm
-    attention: Attention | CompressedAttention
+    attention: Attention | CompressedAttention | GatedDeltaNet
     feed_forward_norm: Norm
     feed_forward: DenseMLP | MoE
     attention_output_norm: Norm | None = None
@@ -336,9 +339,19 @@ class ModelDescription:
         return self.embedding.inputs
 
     @property
+    def attentions(self) -> list[Attention | CompressedAttention]:
+        """The attention of those layers that look at earlier tokens one by one, which a recurrent layer does not."""
+        return [layer.attention for layer in self.layers if not isinstance(layer.attention, GatedDeltaNet)]
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether any layer keeps a recurrent state."""
+        return any(isinstance(layer.attention, GatedDeltaNet) for layer in self.layers)
+
+    @property
     def window(self) -> int | None:
         """The longest sliding window of any layer."""
-        return max((layer.attention.window for layer in self.layers if layer.attention.window), default=None)
+        return max((attention.window for attention in self.attentions if attention.window), default=None)
 
     @property
     def compressed_tokens(self) -> int:

@@ -1,7 +1,8 @@
 """Tensor parallelism: which shard of a model's weights and KV cache each rank holds, and what that costs.
 
-Attention is split by heads, an MLP by its intermediate size, an MoE by experts, and the embeddings and the LM head by
-vocabulary. The rest is small, and is replicated. Sharding maps one description to another, so no family knows of it.
+Attention and Gated DeltaNet are split by heads, an MLP by its intermediate size, an MoE by experts, and the embeddings
+and the LM head by vocabulary. The rest is small, and is replicated. Sharding maps one description to another, so no
+family knows of it.
 """
 
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from workers.model.description import (
     ModelError,
     MoE,
 )
+from workers.model.linear_attention import GatedDeltaNet
 from workers.model.quantisation import UNIT
 from workers.model.tensors import Linear
 
@@ -48,6 +50,19 @@ class HeadShard:
 
 
 @dataclass(frozen=True)
+class DeltaHeadShard:
+    """One rank's value heads of a Gated DeltaNet layer, and the key heads that they read. Ranks may share one."""
+
+    value_heads: range
+    key_heads: range
+    key_head_of: tuple[int, ...]  # for each of this rank's value heads, the index of its key head on this rank
+
+    def channels(self, key_dim: int, value_dim: int) -> int:
+        """Count the elements of this rank's queries, keys and values."""
+        return 2 * len(self.key_heads) * key_dim + len(self.value_heads) * value_dim
+
+
+@dataclass(frozen=True)
 class Shard:
     """One rank's place in a tensor-parallel group, from which its share of a model follows."""
 
@@ -65,6 +80,13 @@ class Shard:
         group_size = attention.heads // total_kv_heads
         kv_heads = range(heads[0] // group_size, heads[-1] // group_size + 1)
         return HeadShard(heads=heads, kv_heads=kv_heads, heads_per_kv_head=group_size)
+
+    def delta_heads(self, net: GatedDeltaNet) -> DeltaHeadShard:
+        """Return this rank's heads of a recurrent layer. `tp_size` need not divide either number of heads."""
+        value_heads = self._at_least_one_of(net.value_heads, "linear attention heads")
+        read = [net.key_head_of(head) for head in value_heads]
+        key_heads = range(min(read), max(read) + 1)
+        return DeltaHeadShard(value_heads, key_heads=key_heads, key_head_of=tuple(map(key_heads.index, read)))
 
     def part_of(self, model: ModelDescription) -> ModelDescription:
         """Return the same description, with each matrix sliced to what this rank holds."""
@@ -98,8 +120,21 @@ class Shard:
             raise ModelError("kv_cache_dtype is fp8; it must be auto, since this model compresses its KV cache itself")
         if dtype is DType.FLOAT8 and page_size % 4:  # Pages must begin on 16 bytes.
             raise ModelError(f"page_size is {page_size}; it must be a multiple of 4, since kv_cache_dtype is fp8")
-        layers = tuple(self._layer_cache(layer.attention, page_size, dtype) for layer in model.layers)
-        return CacheLayout(pools=_cache_pools(model, dtype), layers=layers, page_size=page_size)
+        pools = _cache_pools(model, dtype)
+        layers = tuple(
+            self._layer_state(layer.attention, pool=len(pools) - 1, page_size=page_size)
+            if isinstance(layer.attention, GatedDeltaNet)
+            else self._layer_cache(layer.attention, page_size, dtype)
+            for layer in model.layers
+        )
+        return CacheLayout(pools=pools, layers=layers, page_size=page_size)
+
+    def _layer_state(self, net: GatedDeltaNet, pool: int, page_size: int) -> LayerCache:
+        """List what a state slot holds of a recurrent layer: the heads' states, and the convolution's last inputs."""
+        heads = self.delta_heads(net)
+        states = (len(heads.value_heads), net.key_dim, net.value_dim)
+        history = (net.taps - 1, heads.channels(net.key_dim, net.value_dim))
+        return LayerCache((Entry(pool, states, tokens=page_size), Entry(pool, history, tokens=page_size)))
 
     def _layer_cache(self, attention: Attention | CompressedAttention, page_size: int, dtype: DType) -> LayerCache:
         kv_heads = len(self.heads(attention).kv_heads)
@@ -111,13 +146,13 @@ class Shard:
         return LayerCache((kv_entry(pool, kv_heads=kv_heads, head_dim=attention.head_dim, dtype=dtype),))
 
     def _layer(self, layer: Layer) -> Layer:
-        attention = layer.attention
         block = layer.feed_forward
-        return replace(
-            layer,
-            attention=self._attention(attention) if isinstance(attention, Attention) else self._compressed(attention),
-            feed_forward=self._mlp(block) if isinstance(block, DenseMLP) else self._moe(block),
-        )
+        layer = replace(layer, feed_forward=self._mlp(block) if isinstance(block, DenseMLP) else self._moe(block))
+        if isinstance(layer.attention, Attention):
+            return replace(layer, attention=self._attention(layer.attention))
+        if isinstance(layer.attention, GatedDeltaNet):
+            return replace(layer, attention=self._delta_net(layer.attention))
+        return replace(layer, attention=self._compressed(layer.attention))
 
     def _attention(self, attention: Attention) -> Attention:
         heads = self.heads(attention)
@@ -128,7 +163,23 @@ class Shard:
             query=attention.query.with_rows(query_rows),
             key=attention.key.with_rows(kv_rows) if attention.key else None,
             value=attention.value.with_rows(kv_rows) if attention.value else None,
+            output_gate=attention.output_gate.with_rows(query_rows) if attention.output_gate else None,
             output=self._split_inputs(attention.output, query_rows),
+        )
+
+    def _delta_net(self, net: GatedDeltaNet) -> GatedDeltaNet:
+        heads = self.delta_heads(net)
+        key_rows = _elements_of(heads.key_heads, net.key_dim)
+        value_rows = _elements_of(heads.value_heads, net.value_dim)
+        return replace(
+            net,
+            query=net.query.with_rows(key_rows),
+            key=net.key.with_rows(key_rows),
+            value=net.value.with_rows(value_rows),
+            output_gate=net.output_gate.with_rows(value_rows),
+            beta=net.beta.with_rows(heads.value_heads),
+            decay=net.decay.with_rows(heads.value_heads),
+            output=self._split_inputs(net.output, value_rows),
         )
 
     def _compressed(self, attention: CompressedAttention) -> CompressedAttention:
@@ -201,6 +252,8 @@ def _cache_pools(model: ModelDescription, dtype: DType) -> tuple[PoolSpec, ...]:
     pools = [PoolSpec(name="full", dtype=dtype)]
     if model.window:
         pools.append(PoolSpec(name="window", dtype=dtype, window=model.window))
+    if model.is_recurrent:  # Rounding would build up in a state, so it is float32 whatever the model's type.
+        pools.append(PoolSpec(name="state", dtype=DType.FLOAT32, is_recurrent=True))
     return tuple(pools)
 
 

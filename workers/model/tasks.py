@@ -48,10 +48,12 @@ def with_task(
 
 def with_pooler(model: ModelDescription, pooler: Pooler) -> ModelDescription:
     """Put a pooler in the place of a model's LM head. Raise `ModelError` if its layers need a KV cache."""
-    for layer in model.layers:
-        if isinstance(layer.attention, CompressedAttention):
+    if model.is_recurrent:
+        raise ModelError(f"a model with recurrent layers cannot {pooler.task}; it can only generate")
+    for attention in model.attentions:
+        if isinstance(attention, CompressedAttention):
             raise ModelError(f"a model with compressed attention cannot {pooler.task}; it can only generate")
-        if layer.attention.kv_source_layer is not None:
+        if attention.kv_source_layer is not None:
             raise ModelError(f"a model with KV sharing between layers cannot {pooler.task}; it can only generate")
     if model.layer_embeddings:
         raise ModelError(f"a model with per-layer embeddings cannot {pooler.task}; it can only generate")

@@ -4,7 +4,7 @@
 tensors that it needs with `tensors`, and gives the memory that it takes once loaded with `bytes`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import TypeVar
@@ -59,6 +59,14 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class Interleaving:
+    """Picks one projection out of a stored matrix that holds several, head by head."""
+
+    period: int  # the stored rows of one head
+    own: range  # those among them that belong to this projection
+
+
+@dataclass(frozen=True)
 class Linear:
     """Describes a linear layer or an embedding: the tensors `name.weight` and `name.bias`, or a slice of them."""
 
@@ -70,6 +78,7 @@ class Linear:
     part: tuple[range, range] | None = None  # the wanted rows and columns; None for all
     packing: QuantFormat | None = None  # in the checkpoint
     layout: FileLayout | None = None  # of a quantised matrix in safetensors
+    interleaving: Interleaving | None = None  # if given, `part` and `rows` count only the rows that it picks
 
     @property
     def held_packing(self) -> QuantFormat | None:
@@ -79,7 +88,18 @@ class Linear:
     @property
     def rows(self) -> range:
         """The outputs that are wanted."""
-        return self.part[0] if self.part else range(self.outputs)
+        if self.part:
+            return self.part[0]
+        pattern = self.interleaving
+        return range(self.outputs // pattern.period * len(pattern.own) if pattern else self.outputs)
+
+    @property
+    def stored_rows(self) -> Sequence[int]:
+        """Where the wanted outputs lie in the stored matrix, in rising order."""
+        if not (pattern := self.interleaving):
+            return self.rows
+        places = (divmod(row, len(pattern.own)) for row in self.rows)
+        return [head * pattern.period + pattern.own[index] for head, index in places]
 
     @property
     def columns(self) -> range:

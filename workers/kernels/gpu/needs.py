@@ -35,7 +35,7 @@ def unmet_need(model: ModelDescription, dtype: DType, capability: tuple[int, int
 
     `capability` is the GPU's compute capability, or None in Triton's interpreter.
     """
-    head_dims = [layer.attention.head_dim for layer in model.layers]
+    head_dims = [attention.head_dim for attention in model.attentions]
     head_dims += [indexer.keys.width for indexer in find(model, Indexer)]
     if any(head_dim % 8 or head_dim > 512 for head_dim in head_dims):
         return "a head_dim that is a multiple of 8, up to 512"

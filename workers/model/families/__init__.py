@@ -16,6 +16,7 @@ from workers.model.families import (
     llama,
     mistral,
     qwen,
+    qwen3_5,
 )
 from workers.model.families.config import Config
 from workers.model.families.quantised import with_quantisation
@@ -38,6 +39,7 @@ FAMILIES: dict[str, Callable[[Config], ModelDescription]] = {
     "mistral": mistral.describe,
     "qwen2": qwen.describe_2,
     "qwen3": qwen.describe_3,
+    "qwen3_5_text": qwen3_5.describe,
     "roberta": bert.describe_roberta,
     "xlm-roberta": bert.describe_roberta,
 }
@@ -47,6 +49,7 @@ MULTIMODAL = {
     "gemma4": "gemma4_text",
     "gemma4_unified": "gemma4_unified_text",
     "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
 }
 """Multimodal checkpoints, of which only the text model is served, with the family of one that names none."""
 

@@ -47,7 +47,7 @@ def norm(config: Config, name: str | None, width: int | None = None) -> Norm:
     return Norm(name, width=width or config.count("hidden_size"), epsilon=config.positive("rms_norm_eps", 1e-6))
 
 
-def attention(config: Config, prefix: str, layer_type: str) -> Attention:
+def attention(config: Config, prefix: str, layer_type: str, may_rotate_part: bool = False) -> Attention:
     hidden = config.count("hidden_size")
     heads = config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
@@ -65,7 +65,7 @@ def attention(config: Config, prefix: str, layer_type: str) -> Attention:
         value=Linear(f"{prefix}.self_attn.v_proj", outputs=kv_heads * head_dim, inputs=hidden, bias=bias),
         output=Linear(f"{prefix}.self_attn.o_proj", outputs=hidden, inputs=heads * head_dim, bias=bias),
         window=config.count("sliding_window") if layer_type == SLIDING else None,
-        rope=rope.describe(rope.parameters(config, layer_type), head_dim),
+        rope=rope.describe(rope.parameters(config, layer_type), head_dim, may_rotate_part=may_rotate_part),
     )
 
 

@@ -20,16 +20,18 @@ def parameters(config: Config, layer_type: str = FULL) -> Config:
     return Config(given).with_defaults(**{key: config.get(key) for key in _TOP_LEVEL_KEYS})
 
 
-def describe(params: Config, head_dim: int) -> RoPE:
-    """Describe the RoPE that `params` gives a head of `head_dim` elements."""
+def describe(params: Config, head_dim: int, may_rotate_part: bool = False) -> RoPE:
+    """Describe the RoPE that `params` gives a head of `head_dim` elements. Only some families rotate a part of it."""
     params = params.with_values(rope_type=params.get("rope_type", params.get("type")))  # Older files say `type`.
     rope_type = params.choice("rope_type", ROPE_TYPES, "default")
     unscaled = RoPE(rotary_dim=head_dim, theta=params.positive("rope_theta", 10_000))
     rotary_share = params.number("partial_rotary_factor", 1)
     if rope_type == "proportional":
         return replace(unscaled, factor=params.positive("factor", 1), rotated_pairs=int(rotary_share * head_dim // 2))
-    if rotary_share != 1 or head_dim % 2:
+    rotary_dim = int(rotary_share * head_dim)
+    if (rotary_share != 1 and not may_rotate_part) or rotary_dim % 2 or not 0 < rotary_dim <= head_dim:
         raise ModelError(f"config.json: rotating {rotary_share} of a head of width {head_dim} is not supported")
+    unscaled = replace(unscaled, rotary_dim=rotary_dim)
     if rope_type == "default":
         return unscaled
     if rope_type == "linear":

@@ -1,0 +1,156 @@
+"""The state pool of a model with recurrent layers: a writable slot for each running request, and snapshots.
+
+A snapshot is the state at the end of one cached page, and so makes a resume point there. No state is ever copied. A
+step writes a snapshot on its way through a chunk, and a request that resumes reads one while it writes its own slot.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvcache.geometry import PageCost, pages_for
+from kvcache.pools import Moves, PageAllocator
+from kvcache.resume_points import MIN_INTERVAL, Place, before_an_edit, places_in_prompt
+from kvcache.retention import Retention
+from kvcache.sequence import PagedSequence
+from kvcache.tree import TreeNode
+
+NO_STATE = -1
+"""Stands in place of a slot, for the state before a sequence's first token. That state is all zeros."""
+
+
+class Segment(NamedTuple):
+    """Consecutive tokens of one step, which update the state from one slot and leave it in another or the same."""
+
+    source: int
+    target: int
+    tokens: int
+
+
+@dataclass(slots=True)
+class _Holding:
+    """What one running sequence has of the pool."""
+
+    slot: int  # its own, which holds its state unless it has `resumed`
+    resumed: TreeNode | None  # the node whose snapshot holds its state, and is locked until its next step is launched
+    planned: dict[Place, int] = field(default_factory=dict)  # the slots of the snapshots that the present step writes
+    trailing: TreeNode | None = None  # the snapshot that follows its reply, and is replaced at each new page
+
+
+class StatePool:
+    """Gives out state slots and chooses snapshots. `retention` ranks those just as it ranks windows."""
+
+    def __init__(self, cost: PageCost, pools: PageAllocator) -> None:
+        self._pools = pools
+        self._pool = pools.paired[-1]
+        self._page_size = cost.page_size
+        self._held: dict[PagedSequence, _Holding] = {}
+        self.retention = Retention(cost.pools[-1], self._pool, cost.page_size)
+        # Regular snapshots take at most four times the bytes of the pages between them. A power of two keeps them in
+        # step with the resume points of a window pool.
+        interval = max(pages_for(MIN_INTERVAL, cost.page_size), pages_for(cost.pages_per_state, 4))
+        self._interval = 1 << (interval - 1).bit_length()
+
+    def slots_of(self, sequence: PagedSequence) -> list[int]:
+        """List the slots that a running sequence locks between two steps."""
+        held = self._held[sequence]
+        return [held.slot, self._snapshot_of(held.resumed)] if held.resumed else [held.slot]
+
+    def admit(self, sequence: PagedSequence) -> None:
+        """Give a sequence its slot. The caller has locked the snapshot at the end of its nodes, if it has any."""
+        self._held[sequence] = _Holding(slot=self._take(), resumed=sequence.nodes[-1] if sequence.nodes else None)
+
+    def plan(self, sequence: PagedSequence, count: int, limit: int) -> list[Segment]:
+        """Take slots for the snapshots among a sequence's next `count` tokens, and return the segments between them.
+
+        This cannot fail. A snapshot is left out if it is worth less than the one that it would evict, or if more than
+        `limit` slots would be locked.
+        """
+        held = self._held[sequence]
+        position = sequence.computed
+        stop = position + count
+        source = self._snapshot_of(held.resumed) if held.resumed else held.slot if position else NO_STATE
+        segments = []
+        if passed := range(position // self._page_size + 1, stop // self._page_size + 1):
+            for place in sorted(self._places(sequence, passed), key=lambda place: -place.worth):
+                locked = self._pool.used - self.retention.reclaimable
+                if locked < limit and (self._pool.free or self.retention.would_give_way(place.worth)):
+                    held.planned[place] = self._take()
+            for place, slot in sorted(held.planned.items()):
+                segments.append(Segment(source, target=slot, tokens=place.end * self._page_size - position))
+                source = slot
+                position = place.end * self._page_size
+        if position < stop:
+            segments.append(Segment(source, target=held.slot, tokens=stop - position))
+        return segments
+
+    def advance(self, sequence: PagedSequence) -> list[int]:
+        """Share the snapshots of the step that a sequence has taken. Return the pages of those for a tier to save."""
+        held = self._held[sequence]
+        self._unlock_source(held)
+        to_save = []
+        for place, slot in sorted(held.planned.items()):
+            node = sequence.nodes[place.end - 1]
+            is_new = self.retention.lock_or_pair(node, slot)
+            if not is_new:  # Another request has made the same snapshot.
+                self._pools.free_unpaired(self._pool, [slot])
+            self.retention.keep([node], place.worth)
+            if place.is_saved:
+                to_save.append(place.end - 1)
+            if place.end > self._prompt_end(sequence) and place.end not in sequence.branches:
+                self._drop_trailing(held)
+                held.trailing = node
+                if is_new:
+                    self.retention.mark_provisional(node)
+            if place.end * self._page_size == sequence.computed:
+                held.resumed = node
+            else:
+                self.retention.unlock([node])
+        held.planned.clear()
+        return to_save
+
+    def release(self, sequence: PagedSequence) -> None:
+        held = self._held.pop(sequence)
+        self._unlock_source(held)
+        self._pools.free_unpaired(self._pool, [held.slot, *held.planned.values()])
+
+    def renumber(self, moves: Moves) -> None:
+        for held in self._held.values():
+            held.slot = moves.get(held.slot, held.slot)
+
+    def _places(self, sequence: PagedSequence, passed: range) -> list[Place]:
+        """List where the step could make snapshots, each place once.
+
+        A window can reach back over the end of a prompt, but a snapshot cannot. So the one before that end carries the
+        prompt's worth, and those at the prompt's end and in the reply are worth only what they save beyond it.
+        """
+        margin = before_an_edit(sequence, self._page_size)
+        prompt_end = self._prompt_end(sequence)
+        places = [Place(end=margin, worth=margin), Place(end=prompt_end, worth=prompt_end - margin)]
+        if passed[-1] > prompt_end:
+            places.append(Place(end=passed[-1], worth=passed[-1] - margin, is_saved=False))
+        places += places_in_prompt(sequence, passed, self._interval, self._page_size)
+        best = {place.end: place for place in sorted(places, key=lambda place: place.worth) if place.end in passed}
+        return list(best.values())
+
+    def _prompt_end(self, sequence: PagedSequence) -> int:
+        """Count the pages that could serve the same prompt again, whose last token is always computed afresh."""
+        return (sequence.prompt_length - 1) // self._page_size
+
+    def _drop_trailing(self, held: _Holding) -> None:
+        """Free the snapshot that a reply has left behind, unless it has been evicted or has found another use."""
+        if held.trailing and self.retention.withdraw(held.trailing):
+            self._pools.free_partners(self._pool, [held.trailing.page])
+
+    def _unlock_source(self, held: _Holding) -> None:
+        if held.resumed:
+            self.retention.unlock([held.resumed])
+            held.resumed = None
+
+    def _snapshot_of(self, node: TreeNode) -> int:
+        slot: int = self._pool.partner_of.item(node.page)
+        return slot
+
+    def _take(self) -> int:
+        if not self._pool.free:
+            self._pools.free_partners(self._pool, [node.page for node in self.retention.reclaim(1)])
+        return self._pool.take(1)[0]

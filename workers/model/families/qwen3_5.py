@@ -1,0 +1,91 @@
+"""Qwen3.5: three Gated DeltaNet layers to each layer of gated full attention, and norms whose weights centre on 0."""
+
+from dataclasses import replace
+
+from workers.model.description import Attention, Layer, ModelDescription, ModelError
+from workers.model.families import llama
+from workers.model.families.config import FULL, Config
+from workers.model.linear_attention import GatedDeltaNet
+from workers.model.tensors import Interleaving, Linear, Norm, Table
+
+LINEAR = "linear_attention"
+
+DEFAULTS = {
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "max_position_embeddings": 32_768,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+}
+
+
+def describe(config: Config) -> ModelDescription:
+    config = config.with_defaults(**DEFAULTS)
+    interval = config.count("full_attention_interval", 4)
+    layer_types = config.per_layer(
+        "layer_types", (FULL, LINEAR), lambda index: LINEAR if (index + 1) % interval else FULL
+    )
+    return replace(llama.model(config, layer_types, _layer), final_norm=_norm(config, "model.norm"))
+
+
+def _layer(config: Config, prefix: str, layer_type: str) -> Layer:
+    return Layer(
+        attention_norm=_norm(config, f"{prefix}.input_layernorm"),
+        attention=_gated_attention(config, prefix) if layer_type == FULL else _delta_net(config, prefix),
+        feed_forward_norm=_norm(config, f"{prefix}.post_attention_layernorm"),
+        feed_forward=llama.mlp(config, prefix),
+    )
+
+
+def _norm(config: Config, name: str, width: int | None = None) -> Norm:
+    return replace(llama.norm(config, name, width), weight_offset=1.0)
+
+
+def _gated_attention(config: Config, prefix: str) -> Attention:
+    """Describe full attention whose `q_proj` has, for each head, the query and then the output gate."""
+    attention = llama.attention(config, prefix, FULL, may_rotate_part=True)
+    head_dim = attention.head_dim
+    both = replace(attention.query, outputs=2 * attention.query.outputs)
+    return replace(
+        attention,
+        query=replace(both, interleaving=Interleaving(period=2 * head_dim, own=range(head_dim))),
+        output_gate=replace(both, interleaving=Interleaving(period=2 * head_dim, own=range(head_dim, 2 * head_dim))),
+        query_norm=_norm(config, f"{prefix}.self_attn.q_norm", head_dim),
+        key_norm=_norm(config, f"{prefix}.self_attn.k_norm", head_dim),
+    )
+
+
+def _delta_net(config: Config, prefix: str) -> GatedDeltaNet:
+    name = f"{prefix}.linear_attn"
+    hidden = config.count("hidden_size")
+    key_heads = config.count("linear_num_key_heads")
+    value_heads = config.count("linear_num_value_heads")
+    key_dim = config.count("linear_key_head_dim")
+    value_dim = config.count("linear_value_head_dim")
+    if value_heads % key_heads:
+        raise ModelError(f"config.json: {value_heads} linear value heads cannot share {key_heads} key heads evenly")
+    config.choice("hidden_act", ("silu", "swish"), "silu")
+    keys = key_heads * key_dim
+    values = value_heads * value_dim
+    channels = 2 * keys + values
+    qkv = Linear(f"{name}.in_proj_qkv", outputs=channels, inputs=hidden)
+    return GatedDeltaNet(
+        key_heads=key_heads,
+        value_heads=value_heads,
+        key_dim=key_dim,
+        value_dim=value_dim,
+        query=qkv.with_rows(range(keys)),
+        key=qkv.with_rows(range(keys, 2 * keys)),
+        value=qkv.with_rows(range(2 * keys, channels)),
+        output_gate=Linear(f"{name}.in_proj_z", outputs=values, inputs=hidden),
+        beta=Linear(f"{name}.in_proj_b", outputs=value_heads, inputs=hidden),
+        decay=Linear(f"{name}.in_proj_a", outputs=value_heads, inputs=hidden),
+        convolution=Table(f"{name}.conv1d.weight", shape=(channels, 1, config.count("linear_conv_kernel_dim"))),
+        a_log=Table(f"{name}.A_log", shape=(value_heads,)),
+        dt_bias=Table(f"{name}.dt_bias", shape=(value_heads,)),
+        norm=llama.norm(config, f"{name}.norm", value_dim),
+        output=Linear(f"{name}.out_proj", outputs=hidden, inputs=values),
+    )
