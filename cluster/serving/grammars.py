@@ -30,6 +30,13 @@ def grammar_field_of(chat: Chat, constraint: Constraint | None) -> str:
     return "tools" if chat.toolbox.tools else "reasoning_effort"
 
 
+def constrains_calls(chat: Chat, constraint: Constraint | None) -> bool:
+    """Return whether a grammar governs the whole reply to this chat, and so any tool calls in it."""
+    toolbox = chat.toolbox
+    has_strict_tool = any(tool.strict for tool in toolbox.tools)
+    return bool(toolbox.required or toolbox.only or has_strict_tool or _answer_constraint(chat, constraint))
+
+
 class GrammarBuilder:
     """Writes and checks the llguidance grammars of one model, in the format of its tool and reasoning parser."""
 
@@ -70,8 +77,7 @@ class GrammarBuilder:
         budget = chat.reasoning.budget
         lark = LarkWriter(self._control_tokens)
         constraint = _answer_constraint(chat, constraint)
-        constrains_calls = toolbox.required or toolbox.only or any(tool.strict for tool in toolbox.tools)
-        if not (constrains_calls or constraint):
+        if not constrains_calls(chat, constraint):
             if budget is None or start is ReplyStart.ANSWER:
                 return None
             return lark.finish(f"{self._parser.reasoning_rule(lark, start, budget)} {ANY_TOKENS}")
@@ -81,7 +87,10 @@ class GrammarBuilder:
             answer = lark.constraint(constraint) if constraint else self._parser.text_rule(lark)
         if toolbox.tools:
             schemas = _argument_schemas(toolbox) | (schemas or {})
-            arguments = {tool.name: lark.json(schemas[tool.name], lenient=not tool.strict) for tool in toolbox.allowed}
+            arguments = {
+                tool.name: self._parser.arguments_rule(lark, schemas[tool.name], tool.strict)
+                for tool in toolbox.allowed
+            }
             after_text = constraint is None and not toolbox.required
             calls = self._parser.calls_rule(lark, arguments, parallel=toolbox.parallel, after_text=after_text)
         return lark.finish(self._parser.reply_rule(lark, start, budget, answer=answer, calls=calls))

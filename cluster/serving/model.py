@@ -11,7 +11,7 @@ from cluster.lanes import RunInThread
 from cluster.serving import limits
 from cluster.serving.chat.template import ChatTemplate
 from cluster.serving.defaults import read_defaults
-from cluster.serving.grammars import GrammarBuilder, grammar_field_of
+from cluster.serving.grammars import GrammarBuilder, constrains_calls, grammar_field_of
 from cluster.serving.messages import Chat, ContextOverflow, Generation, Prompt, Reasoning
 from cluster.serving.parsers.base import ExpectedReply, ReplyStart
 from cluster.serving.tokenizer import TextTooLong, Tokenizer
@@ -190,9 +190,10 @@ class ServedModel(TokenizingModel):
             raise invalid(field, "A reply that continues the assistant's last message cannot be constrained.")
         expected = ExpectedReply(
             start=start,
-            tools=frozenset(tool.name for tool in chat.toolbox.tools),
+            tools={tool.name: tool.parameters for tool in chat.toolbox.tools},
             parallel=chat.toolbox.parallel,
             constrained_answer=chat.schema is not None or generation.constraint is not None,
+            constrained_calls=constrains_calls(chat, generation.constraint),
         )
         return ChoiceTask(
             request=replace(request, grammar=grammar),

@@ -2,13 +2,11 @@
 
 import asyncio
 import json
-import random
 from dataclasses import replace
 from functools import cache
 from itertools import product
 
 import jsonschema
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -30,13 +28,13 @@ from cluster.serving.messages import (
 from cluster.serving.model import ServedModel
 from cluster.serving.parsers.base import ReplyStart
 from tests.support.parsers import CALLS, FAMILIES, SHOW_EVERYTHING, write_family, write_tokenizer
+from tests.support.replies import VOCABULARY, calls_in, is_json, prompt_of, read, sample_reply, task_for
 from workers.engine.grammars import GrammarCompiler
 from workers.messages import FinishReason, RequestOutput
 
 CITY = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 9}}, "required": ["city"]}
 TOOLS = (Tool("weather", "The weather", CITY), Tool("clock", "The time", {"type": "object", "properties": {}}))
 CHAT = Chat([ConversationMessage("user", "Hi")], Toolbox(TOOLS), reasoning=Reasoning("high"))
-VOCABULARY = 300
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -49,29 +47,6 @@ def folder_of(tmp_path_factory):
 @pytest.fixture(scope="module")
 def model_of(folder_of):
     return cache(lambda family: ServedModel(folder_of(family), VOCABULARY, 10_000))
-
-
-def task_for(model, chat):
-    return model._build_tasks(Generation([chat]))[0]  # without the grammar's trial, which takes a process
-
-
-def read(model, chat, reply, finish=FinishReason.STOP, stops=(), step=10_000):
-    """Parse a reply in outputs of `step` tokens, and return the whole choice."""
-    tokens = model.tokenizer.encode(reply, 10_000) if isinstance(reply, str) else reply
-    builder, parts = ChoiceBuilder(0, model, task_for(model, chat), stops), []
-    for start in range(0, len(tokens) + 1, step):
-        builder.add(
-            RequestOutput("", tokens[start : start + step], [], 0, finish if start + step > len(tokens) else None)
-        )
-        choice = builder.take()
-        for part in choice.parts:
-            part.append_to(parts)
-        if builder.finished:
-            return replace(choice, parts=parts)
-
-
-def calls_in(choice):
-    return [(part.name, json.loads(part.text)) for part in choice.parts if part.kind is PartKind.CALL]
 
 
 @every_family
@@ -96,13 +71,6 @@ def test_a_reply_cut_anywhere_says_so_and_passes_no_shortened_call_for_whole(mod
         for part in choice.parts:
             if part.kind is PartKind.CALL and is_json(part.text):
                 assert (part.name, json.loads(part.text)) in CALLS
-
-
-def is_json(text):
-    try:
-        return json.loads(text) is not None
-    except ValueError:
-        return False
 
 
 @every_family
@@ -203,20 +171,6 @@ def test_plain_text_and_its_count_of_tokens_are_the_same_in_batches_of_any_size(
     assert (builder.completion_tokens, choice.ending) == (len(tokens), Ending.STOP if stopped else Ending.LENGTH)
 
 
-def sample_reply(model, folder, chat, seed):
-    """Sample a reply that the grammar allows. Markers and punctuation are favoured, or it would never end."""
-    request, generator = task_for(model, chat).request, random.Random(seed)
-    matcher, tokens = GrammarCompiler(folder).make(request), []
-    liked = {*model.tokenizer.added.values(), *(1 + byte for byte in b'"}]</think>')}
-    weights = np.array([(40.0 if token in liked else 1.0) * (token != 0 or 0.3) for token in range(VOCABULARY)])
-    while not tokens or tokens[-1] not in request.stop_tokens:
-        allowed = np.flatnonzero(~matcher.forbidden(VOCABULARY))
-        assert not matcher.failed and len(tokens) < 5000
-        tokens += generator.choices(allowed.tolist(), weights[allowed])
-        matcher.advance(tokens[-1])
-    return replace(read(model, chat, tokens), tokens=tokens)
-
-
 @every_family
 def test_whatever_a_grammar_allows_is_read_as_what_was_asked_for(model_of, folder_of, family):
     model, schemas = model_of(family), {tool.name: tool.parameters for tool in TOOLS}
@@ -251,14 +205,14 @@ def test_with_a_strict_tool_the_model_may_still_answer_but_cannot_call_wrongly(m
 
     forced = replace(chat, toolbox=replace(strict, required=True), reasoning=Reasoning("none", budget=1))
     call = model.tokenizer.decode(sample_reply(model, folder_of(family), forced, seed=0).tokens[:-1])
-    assert allows(call) and not allows(call.replace('"city"', '"town"'))
+    assert allows(call) and not allows(call.replace("city", "town"))
     assert allows("<|channel|>final<|message|>No." if family == "gpt-oss" else "No.")
     if parser.calls_follow_text:
         assert allows("Yes.\n" + call[call.index(parser.opening) :])
         assert not allows(f"Yes.\n{parser.opening} wrong")
 
 
-@pytest.mark.parametrize("family", ["qwen3", "granite3", "gemma4", "gpt-oss", "deepseek-v4"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5", "granite3", "gemma4", "gpt-oss", "deepseek-v4"])
 def test_a_budget_ends_the_reasoning_and_leaves_the_answer_free(model_of, folder_of, family):
     chat = replace(CHAT, toolbox=Toolbox(), reasoning=Reasoning("high", True, budget=3))
     choices = [sample_reply(model_of(family), folder_of(family), chat, seed) for seed in range(5)]
@@ -275,10 +229,6 @@ HISTORY = [
     ConversationMessage("tool", "12:00", call_id="call_2"),
     ConversationMessage("tool", "Sleet", call_id="call_1"),
 ]
-
-
-def prompt_of(model, chat):
-    return model.detokenize(model.tokenize(chat, False))
 
 
 @every_family

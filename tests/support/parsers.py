@@ -44,6 +44,14 @@ FAMILIES = {
         "<think> </think> <tool_call> </tool_call>",
         f"<think>\n{REASONING}\n</think>\n\n{_HERMES}",
     ),
+    "qwen3.5": Family(
+        "<think> <tool_call> <function= <parameter=",
+        "",
+        "<think> </think> <tool_call> </tool_call>",
+        f"<think>\n{REASONING}\n</think>\n\n{TEXT}\n\n<tool_call>\n<function=weather>\n"
+        f"<parameter=city>\n{CALLS[0][1]['city']}\n</parameter>\n<parameter=days>\n[1, 2]\n</parameter>\n"
+        "</function>\n</tool_call>\n<tool_call>\n<function=clock>\n</function>\n</tool_call>",
+    ),
     "no tools": Family("", "", "", _HERMES, reasoning=""),
     "smollm2": Family("SmolLM", "", "", f"{TEXT}<tool_call>{_LIST}</tool_call>", reasoning=""),
     "llama3": Family(

@@ -4,12 +4,13 @@ One class here does the work of both a tool parser and a reasoning parser in vLL
 forces its format, and adapts earlier calls to the chat template. No flag selects a parser: `detect_parser` does.
 
 `base.py` has the interface, `scanner.py` the streaming primitives, `lark.py` the grammar writer, and `history.py` the
-rewrites of earlier messages. The other modules hold the parsers.
+rewrites of earlier messages. `xml_values.py` and `xml_grammar.py` type and constrain the parameters of Qwen's XML
+calls. The other modules hold the parsers.
 """
 
 from collections.abc import Collection
 
-from cluster.serving.parsers import deepseek, gemma, granite, harmony, instructed, json_calls, mistral
+from cluster.serving.parsers import deepseek, gemma, granite, harmony, instructed, json_calls, mistral, qwen3_coder
 from cluster.serving.parsers.base import ReasoningMarkers, ReplyParser
 
 _REASONING_MARKERS = (
@@ -38,6 +39,8 @@ def detect_parser(template: str, added_tokens: Collection[str]) -> ReplyParser:
         return mistral.MistralParser(reasoning_markers, template)
     if granite.GraniteParser.opening in template:
         return granite.GraniteParser(reasoning_markers, template)
+    if all(tag in template for tag in qwen3_coder.TEMPLATE_TAGS):
+        return qwen3_coder.Qwen3CoderParser(reasoning_markers)
     if json_calls.HermesParser.opening in template and "tool_calls" in template and "<function=" not in template:
         return json_calls.HermesParser(reasoning_markers)
     if "ipython" in template and '"parameters"' in template:

@@ -1,8 +1,8 @@
 """The interface of a tool and reasoning parser, with the behaviour that most formats share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -24,9 +24,10 @@ class ExpectedReply:
     """What the parser should expect in one reply."""
 
     start: ReplyStart = ReplyStart.ANSWER
-    tools: frozenset[str] = frozenset()  # the names of the request's tools
+    tools: Mapping[str, Json] = field(default_factory=dict)  # the schema of each tool's parameters, by its name
     parallel: bool = True  # whether the reply may hold more than one call
     constrained_answer: bool = False  # if so, a marker within the answer is ordinary text
+    constrained_calls: bool = False  # if so, any call is written exactly as the parser's grammar has it
 
 
 class ReasoningMarkers(NamedTuple):
@@ -73,6 +74,10 @@ class ReplyParser(ABC):
     def openings(self) -> tuple[str, ...]:
         return self.opening, *self.other_openings
 
+    def openings_for(self, expected: ExpectedReply) -> Sequence[str]:
+        """Return the markers that begin the tool calls of one reply."""
+        return self.openings
+
     def amend_template(self, template: str) -> str:
         """Return the model's own chat template, with any changes that it needs before it is run."""
         return template
@@ -101,15 +106,20 @@ class ReplyParser(ABC):
         if self.reasoning_markers and expected.start is not ReplyStart.ANSWER:
             if expected.start is ReplyStart.REASONING or (yield from scanner.accept(self.reasoning_markers.opening)):
                 yield from scanner.skip_space()
-                yield from scanner.pass_on(PartKind.REASONING, [self.reasoning_markers.closing])
+                yield from self.read_reasoning(scanner, expected, self.reasoning_markers.closing)
                 yield from scanner.skip_space()
         yield from self.read_answer(scanner, expected)
+
+    def read_reasoning(self, scanner: ReplyScanner, expected: ExpectedReply, closing: str) -> Reading[None]:
+        """Parse reasoning that has been opened, and the marker that closes it."""
+        yield from scanner.pass_on(PartKind.REASONING, [closing])
 
     def read_answer(self, scanner: ReplyScanner, expected: ExpectedReply) -> Reading[None]:
         """Parse the text and the tool calls that follow any reasoning."""
         if not expected.tools or (expected.constrained_answer and not (yield from scanner.peek(*self.openings))):
             yield from scanner.pass_on(PartKind.TEXT)
-        while opening := (yield from scanner.pass_on(PartKind.TEXT, self.openings)):
+        openings = self.openings_for(expected)
+        while opening := (yield from scanner.pass_on(PartKind.TEXT, openings)):
             if (yield from self.read_calls(scanner, expected, opening)):
                 if not expected.parallel:
                     return
@@ -139,6 +149,10 @@ class ReplyParser(ABC):
     def text_rule(self, lark: LarkWriter) -> str:
         """Return the rule for an answer without tool calls."""
         return lark.text_without(self.openings)
+
+    def arguments_rule(self, lark: LarkWriter, schema: Json, strict: bool) -> str:
+        """Return the rule for a call's arguments. Unless `strict`, it may skip keywords that it cannot enforce."""
+        return lark.json(schema, lenient=not strict)
 
     def calls_rule(self, lark: LarkWriter, arguments: dict[str, str], parallel: bool, after_text: bool) -> str:
         """Return the rule for tool calls. `arguments` maps each tool's name to the rule for its arguments."""

@@ -1,7 +1,7 @@
 """Parsers for the formats in which a tool call is a JSON object with a name and arguments."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from pydantic_core import from_json
 
@@ -62,7 +62,7 @@ class JsonCallParser(ReplyParser):
             scanner.unread = passed[passed.index("[") :] + scanner.unread
         return False
 
-    def read_call(self, scanner: ReplyScanner, before: str, known: frozenset[str] | None = None) -> Reading[bool]:
+    def read_call(self, scanner: ReplyScanner, before: str, known: Container[str] | None = None) -> Reading[bool]:
         """Parse one call, and return whether it was one. With `known`, only a call of one of those tools counts.
 
         A call streams if its name comes first. If what comes is no call, it is emitted as text, after `before`.

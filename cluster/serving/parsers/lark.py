@@ -12,6 +12,9 @@ from cluster.serving.messages import Constraint, Json
 
 ANY_TEXT = "TEXT"
 ANY_TOKENS = "<[*]>*"
+MAX_UNORDERED = 64
+"""The most members of `in_any_order`, since llguidance gives a rule 64 bits of state."""
+
 _CHARACTERS_PER_TOKEN = 4
 
 # Working out forced text is the one part of a mask that llguidance does not limit; a schema can make it take seconds.
@@ -46,6 +49,25 @@ class LarkWriter:
     def either(self, options: Iterable[str | None]) -> str:
         """Match any one of the options. Empty ones are skipped."""
         return self._rule(" | ".join(option for option in options if option))
+
+    def in_any_order(self, required: Sequence[str], optional: Sequence[str], repeated: str | None = None) -> str:
+        """Match each of `required` once, each of `optional` at most once, and `repeated` any number of times."""
+        members = [*required, *optional]
+        if not members:
+            return f"({repeated})*" if repeated else ""
+        name = f"rule_{len(self._rules)}"  # Each bit of its parameter says that one member has been matched.
+        options = [f'"" %if is_ones([0:{len(required)}])' if required else '""']
+        options += [f"{member} {name}::set_bit({bit}) %if bit_clear({bit})" for bit, member in enumerate(members)]
+        if repeated:
+            options.append(f"{repeated} {name}::_")
+        self._rules.append(f"{name}::_: {' | '.join(options)}")
+        return f"{name}::0"
+
+    def terminal(self, expression: str) -> str:
+        """Match texts, regular expressions and terminals as one lexeme, in which `&` and `~` may combine them."""
+        name = f"TEXT_{len(self._rules)}"
+        self._rules.append(f"{name}: {expression}")
+        return name
 
     def json(self, schema: Json, lenient: bool = False) -> str:
         """Match JSON that fits the schema. If `lenient`, llguidance ignores the keywords that it does not support."""
@@ -83,20 +105,19 @@ class LarkWriter:
 
     def text_until_any(self, markers: Sequence[str]) -> str:
         """Match any text, and then the first of these markers to occur."""
-        plain = self._in_plain_text(markers)
-        options = [self.text_until(marker) for marker in plain]
-        for marker in markers:
-            if marker not in plain:
-                options.append(f"{self.text_without(plain)} {self._sequence(self._split(marker)[1:])}")
-        return self.either(options)
+        return self.either([self.text_until_one(marker, markers) for marker in markers])
+
+    def text_until_one(self, marker: str, markers: Sequence[str]) -> str:
+        """Match any text, and then this one of the markers. The grammar must offer the others beside it."""
+        if marker in self._in_plain_text(markers):
+            return self.text_until(marker)
+        return f"{self.text_without(markers)} {self._sequence(self._split(marker)[1:])}"
 
     def text_without(self, markers: Sequence[str]) -> str:
         """Match any text that holds none of these markers."""
         if not (plain := self._in_plain_text(markers)):
             return ANY_TEXT
-        name = f"TEXT_{len(self._rules)}"
-        self._rules.append(f"{name}: TEXT & ~(TEXT ({' | '.join(map(self.literal, plain))}) TEXT)")
-        return name
+        return self.terminal(f"TEXT & ~(TEXT ({' | '.join(map(self.literal, plain))}) TEXT)")
 
     def _in_plain_text(self, markers: Sequence[str]) -> list[str]:
         """Return the markers that text could match, since they hold no control token."""

@@ -40,6 +40,12 @@ class ReplyScanner:
 
         Consume and return that marker, or return None if the reply ends first.
         """
+        if marker := (yield from self.pass_up_to(kind, until)):
+            self.unread = self.unread.partition(marker)[2]
+        return marker
+
+    def pass_up_to(self, kind: PartKind, until: Sequence[str]) -> Reading[str | None]:
+        """Do as `pass_on` does, but leave the marker and the white space before it unread."""
         self.kind = kind
         self.rest_is_text = kind is PartKind.TEXT and not until
         while True:
@@ -47,7 +53,7 @@ class ReplyScanner:
             marker_may_follow = marker or (until and not self.ended)
             text = self.unread[:at].rstrip() if marker_may_follow else self.unread
             self.emit(kind, text)
-            self.unread = self.unread[at + len(marker) :] if marker else self.unread[len(text) :]
+            self.unread = self.unread[len(text) :]
             if marker or self.ended:
                 self.kind = None
                 return marker
@@ -57,10 +63,17 @@ class ReplyScanner:
         """Consume and return the text up to the first marker, and that marker, which is empty if the reply ends."""
         pieces = []
         while True:
+            piece, marker = yield from self.next_piece(*until)
+            pieces.append(piece)
+            if marker or not piece:
+                return "".join(pieces), marker
+
+    def next_piece(self, *until: str) -> Reading[tuple[str, str]]:
+        """Do as `gather` does, but return as soon as there is any text. Both are empty once the reply has ended."""
+        while True:
             at, marker = find_first(self.unread, until)
-            pieces.append(self._take(len(self.unread) if self.ended and not marker else at))
-            if marker or self.ended:
-                return "".join(pieces), self._take(len(marker or ""))
+            if at or marker or self.ended:
+                return self._take(len(self.unread) if self.ended and not marker else at), self._take(len(marker or ""))
             yield
 
     def peek(self, *markers: str) -> Reading[str | None]:
@@ -83,6 +96,12 @@ class ReplyScanner:
         while not self.unread.strip() and not self.ended:
             yield
         self.unread = self.unread.lstrip()
+
+    def skip_line_break(self) -> Reading[None]:
+        """Consume one line break, if that comes next."""
+        while not (self.unread or self.ended):
+            yield
+        self.unread = self.unread.removeprefix("\n")
 
     def advance(self, value: "JsonEndFinder") -> Reading[str]:
         """Consume and return the next characters of a JSON value, or none once it is closed or the reply has ended."""
