@@ -51,6 +51,8 @@ _COUNT = "a whole number from 1"
 _SECONDS = "a number of seconds above 0"
 _RATIO = "a number in (0, 1]"
 
+_LATER_KEYS = ("task", "num_state_slots")
+
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(refuse_bool)]
 TokenTotal = Annotated[Count, BeforeValidator(expand_multiplier)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(refuse_bool)]
@@ -129,6 +131,7 @@ class ModelConfig(_ConfigSection):
     swa_num_tokens: TokenTotal | None = Field(
         None, description="a positive multiple of page_size, from the window pool's minimum to num_tokens"
     )
+    num_state_slots: Count | None = Field(None, ge=2, description="a whole number above max_running_requests")
     host_cache: Annotated[Size | None, BeforeValidator(off_as_none)] = Field(
         None, description="off, or a size of at least 1MiB, such as 2GiB"
     )
@@ -137,6 +140,13 @@ class ModelConfig(_ConfigSection):
     def _check_one_window_size(self) -> Self:
         if self.swa_num_tokens and self.swa_full_tokens_ratio:
             raise ValueError("give swa_num_tokens or swa_full_tokens_ratio, not both")
+        return self
+
+    @model_validator(mode="after")
+    def _check_state_slots(self) -> Self:
+        slots, running = self.num_state_slots, self.max_running_requests
+        if slots and running and slots <= running:
+            raise ValueError(f"num_state_slots is {slots}; it must be above max_running_requests, which is {running}")
         return self
 
     @model_validator(mode="after")
@@ -169,8 +179,8 @@ class ModelConfig(_ConfigSection):
     def fingerprint(self) -> str:
         """A hash that is equal for two configurations that the same running group could serve."""
         left_out = {"pinned", "replicas", "idle_timeout", "adapters"}
-        if self.task == "auto":  # Stored records hold the fingerprints of releases that had no such key.
-            left_out.add("task")
+        # Stored records hold the fingerprints of releases that did not have these keys.
+        left_out |= {key for key in _LATER_KEYS if getattr(self, key) == ModelConfig.model_fields[key].default}
         keys = self.model_dump_json(exclude=left_out)
         return hashlib.sha256(keys.encode()).hexdigest()[:16]
 

@@ -62,6 +62,11 @@ KEYS = {
     "swa_num_tokens": KeyHelp(
         "TOKENS", "The size of the pool for sliding-window layers", default="set by --swa-full-tokens-ratio"
     ),
+    "num_state_slots": KeyHelp(
+        "N",
+        "The size of the pool for recurrent layers: a slot for each running request, and the rest for snapshots",
+        default="--max-running-requests, and snapshots of as many bytes as the full pool",
+    ),
     "host_cache": KeyHelp("SIZE", "Host memory in which each replica keeps evicted KV cache pages", default="off"),
     "cpu_devices": KeyHelp(
         "N", "The number of CPU devices that share each node's cores", default="none beside GPUs, otherwise 1"

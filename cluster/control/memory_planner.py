@@ -40,7 +40,7 @@ SMALL_BATCH_BYTES = 512 << 20
 MIN_PREFILL_RATIO = 8
 """A prefill limit is not halved to fewer tokens than this for each running request, while those can be halved."""
 
-_KV_CACHE_KEYS = ("num_tokens", "swa_num_tokens", "swa_full_tokens_ratio", "page_size", "host_cache")
+_KV_CACHE_KEYS = ("num_tokens", "swa_num_tokens", "swa_full_tokens_ratio", "num_state_slots", "page_size", "host_cache")
 
 
 def default_limits(model: ModelDescription, kind: DeviceKind) -> Defaults:
@@ -95,6 +95,7 @@ class MemoryPlanner:
             swa_num_tokens=config.swa_num_tokens,
             swa_full_tokens_ratio=config.swa_full_tokens_ratio,
             down_to_floor=down_to_floor,
+            num_state_slots=config.num_state_slots,
         )
         self._weights = weight_bytes(config, model, self._dtype)
         tp_size = config.tensor_parallel_size

@@ -133,16 +133,17 @@ def _cache_report(fleet: Fleet, model: ModelRecord, memory_plan: MemoryPlan | No
 
 
 def plan_report(target: Geometry, groups: list[Group]) -> Json:
-    """Describe a dry run. `evicted_tokens` counts, over all replicas, the cached tokens that would not fit."""
+    """Describe a dry run. It counts, over all replicas, the cached tokens and the snapshots that would not fit."""
     engines = [group.engine for group in groups if group.engine]
 
-    def evicted_tokens(pool: int) -> int:
+    def evicted_pages(pool: int) -> int:
         usages = [engine.usage[pool] for engine in engines]
-        size = target.pages[pool]
-        return target.page_size * sum(min(each.cached, max(0, each.cached + each.locked - size)) for each in usages)
+        return sum(min(each.cached, max(0, each.cached + each.locked - target.pages[pool])) for each in usages)
 
-    by_pool = [evicted_tokens(pool) for pool in range(len(target.pages))]
-    return _sizes(target) | {"evicted_tokens": _by_pool_name(target, by_pool, absent=0)}
+    evicted = _by_pool_name(target, [evicted_pages(pool) for pool in range(len(target.pages))], absent=0)
+    snapshots = evicted.pop("state")
+    tokens = {name: pages * target.page_size for name, pages in evicted.items()}
+    return _sizes(target) | {"evicted_tokens": tokens, "evicted_snapshots": snapshots}
 
 
 def cache_line(report: Json) -> str:
@@ -246,6 +247,8 @@ def _geometry(geometry: Geometry) -> Json:
         "num_swa_pages": geometry.window_pages,
         "swa_num_tokens": geometry.window_pages * geometry.page_size,
         "swa_full_tokens_ratio": geometry.window_pages / (geometry.full_pages or 1),
+        "num_state_slots": geometry.state_slots,
+        "state_slot_bytes": geometry.cost.state_bytes,
         "bytes": geometry.bytes,
     }
 
@@ -258,6 +261,7 @@ def _host_cache(fleet: Fleet, model: ModelRecord) -> Json:
             "used_bytes": tier.usage.used_bytes,
             "num_tokens": tier.usage.full_tokens,
             "swa_num_tokens": tier.usage.window_tokens,
+            "snapshots": tier.usage.snapshots,
             "saved_bytes": tier.usage.saved_bytes,
             "loaded_bytes": tier.usage.loaded_bytes,
             "failed_transfers": tier.usage.failed_transfers,
@@ -288,6 +292,6 @@ def _replica(group: Group, rebuild: RebuildTransaction | None) -> Json:
 
 
 def _by_pool_name(geometry: Geometry, values: Sequence[object], absent: object) -> Json:
-    """Key one value for each pool by that pool's public name. Clients rely on `full` and `swa` being there."""
+    """Key one value for each pool by that pool's public name. Clients rely on all three being there."""
     names = ["swa" if pool.name == "window" else pool.name for pool in geometry.cost.pools]
-    return {"full": absent, "swa": absent} | dict(zip(names, values, strict=True))
+    return {"full": absent, "swa": absent, "state": absent} | dict(zip(names, values, strict=True))

@@ -71,6 +71,7 @@ def rebuild(
     swa_num_tokens: Annotated[int | None, _new_size("The window pool's size in tokens.", parser=_read_tokens)] = None,
     num_swa_pages: Annotated[int | None, _new_size("The window pool's size in pages.")] = None,
     swa_full_tokens_ratio: Annotated[float | None, _new_size("The window pool's size over the full pool's.")] = None,
+    num_state_slots: Annotated[int | None, _new_size("The state pool's size in slots.")] = None,
     max_prefill_length: Annotated[
         int | None, _new_size("The most prompt tokens in one step.", parser=_read_tokens)
     ] = None,

@@ -222,11 +222,8 @@ def apply_verdict(fleet: Fleet, model: ModelRecord, now: float) -> None:
     if transaction.is_open:
         return
     fleet.resized()
-    geometry = transaction.target.memory_plan.geometry
-    sizes = (
-        f"{geometry.full_pages * geometry.page_size:,} full and {geometry.window_pages * geometry.page_size:,} "
-        f"window tokens, prefill limit {geometry.effective_prefill:,}"
-    )
+    size = transaction.target.portable
+    sizes = f"{size.describe()}, prefill limit {size.effective_prefill_tokens:,}"
     if transaction.verdict.error:
         fleet.record(now, "rolled_back", model.name, f"not to {sizes}: {transaction.verdict.error}")
     else:

@@ -105,6 +105,7 @@ def inherit_size(fleet: Fleet, model: ModelRecord, now: float) -> None:
         "num_tokens": size.num_tokens,
         "swa_num_tokens": size.swa_num_tokens or None,
         "swa_full_tokens_ratio": None,
+        "num_state_slots": size.num_state_slots or None,
         "max_running_requests": size.max_running_requests,
         "max_prefill_length": size.requested_prefill_tokens,
     }
@@ -130,8 +131,8 @@ def fall_back_to_configured_size(fleet: Fleet, model: ModelRecord, cause: str, n
 
 
 def _give_up_size(fleet: Fleet, model: ModelRecord, size: PortableSize, cause: str, now: float) -> None:
-    sizes = f"{size.num_tokens:,} full and {size.swa_num_tokens:,} window tokens"
-    fleet.record(now, "warning", model.name, f"its rebuilt size of {sizes} is given up in the upgrade: {cause}")
+    message = f"its rebuilt size of {size.describe()} is given up in the upgrade: {cause}"
+    fleet.record(now, "warning", model.name, message)
     model.inherited_size = model.rebuilt = None
     fleet.resized()
     fleet.touch(model)
@@ -161,6 +162,8 @@ def _changes(request: RebuildRequest, present: ModelSize) -> dict[str, float | N
             raise SizingError(f"give only one of {' and '.join(given)}")
     if window and not present.memory_plan.geometry.window_pages:
         raise SizingError(f"{window[0]} is set, but this model has no window layers")
+    if request.num_state_slots is not None and not present.memory_plan.geometry.state_slots:
+        raise SizingError("num_state_slots is set, but this model has no recurrent layers")
 
     def tokens(count: int | None, pages: int | None) -> int | None:
         return count if pages is None else pages * present.memory_plan.geometry.page_size
@@ -171,6 +174,8 @@ def _changes(request: RebuildRequest, present: ModelSize) -> dict[str, float | N
     if window:
         changes["swa_num_tokens"] = tokens(request.swa_num_tokens, request.num_swa_pages)
         changes["swa_full_tokens_ratio"] = request.swa_full_tokens_ratio
+    if request.num_state_slots is not None:
+        changes["num_state_slots"] = request.num_state_slots
     if request.max_prefill_length is not None:
         changes["max_prefill_length"] = request.max_prefill_length
     return changes

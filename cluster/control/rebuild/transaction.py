@@ -17,7 +17,7 @@ MIN_WORK_SECONDS = 3.0
 
 
 SIZE_KEYS = ("num_tokens", "swa_num_tokens", "swa_full_tokens_ratio", "max_prefill_length")
-"""The configuration keys that a rebuild can set."""
+"""The configuration keys that every stored size has. A rebuild can also set `num_state_slots`."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class PortableSize:
     It is part of the controller's record, so a field may be added, with a default, but not changed.
     """
 
-    keys: dict[str, int | float | None]  # the `SIZE_KEYS`
+    keys: dict[str, int | float | None]  # the `SIZE_KEYS`, and `num_state_slots` if it is set
     live_ratio: bool
     num_tokens: int
     swa_num_tokens: int
@@ -36,6 +36,14 @@ class PortableSize:
     requested_prefill_tokens: int
     effective_prefill_tokens: int
     prefill_may_grow: bool
+    num_state_slots: int = 0
+
+    def describe(self) -> str:
+        """Name the sizes of the pools, for the event log."""
+        if self.num_state_slots and not self.swa_num_tokens:
+            return f"{self.num_tokens:,} full tokens and {self.num_state_slots:,} state slots"
+        slots = f", {self.num_state_slots:,} state slots" if self.num_state_slots else ""
+        return f"{self.num_tokens:,} full and {self.swa_num_tokens:,} window tokens{slots}"
 
 
 @dataclass(frozen=True)
@@ -50,8 +58,11 @@ class ModelSize:
     @property
     def portable(self) -> PortableSize:
         geometry = self.memory_plan.geometry
+        keys = {key: getattr(self.keys, key) for key in SIZE_KEYS}
+        if self.keys.num_state_slots:  # A release without this key can then still read the sizes of other models.
+            keys["num_state_slots"] = self.keys.num_state_slots
         return PortableSize(
-            keys={key: getattr(self.keys, key) for key in SIZE_KEYS},
+            keys=keys,
             live_ratio=self.live_ratio,
             num_tokens=geometry.full_pages * geometry.page_size,
             swa_num_tokens=geometry.window_pages * geometry.page_size,
@@ -60,6 +71,7 @@ class ModelSize:
             requested_prefill_tokens=geometry.requested_prefill,
             effective_prefill_tokens=geometry.effective_prefill,
             prefill_may_grow=geometry.prefill_may_grow,
+            num_state_slots=geometry.state_slots,
         )
 
 

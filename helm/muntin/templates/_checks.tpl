@@ -30,7 +30,7 @@
   {{- end }}
   {{- $_ := set $seen $name true }}
   {{- if has $model.task (list "embed" "rerank") }}
-    {{- range list "num_tokens" "swa_num_tokens" "swa_full_tokens_ratio" "page_size" "host_cache" "kv_cache_dtype" }}
+    {{- range list "num_tokens" "swa_num_tokens" "swa_full_tokens_ratio" "num_state_slots" "page_size" "host_cache" "kv_cache_dtype" }}
       {{- $value := get $model . }}
       {{- if and $value (not (has (toString $value) (list "off" "auto"))) }}
         {{- fail (printf "%s: its task is %s, so it has no KV cache; remove %s" $where $model.task .) }}
@@ -39,6 +39,10 @@
   {{- end }}
   {{- if and $model.swa_num_tokens $model.swa_full_tokens_ratio }}
     {{- fail (printf "%s: give swa_num_tokens or swa_full_tokens_ratio, not both" $where) }}
+  {{- end }}
+  {{- $running := $model.max_running_requests | default 1 | int }}
+  {{- if and $model.num_state_slots (le (int $model.num_state_slots) $running) }}
+    {{- fail (printf "%s.num_state_slots is %d; it must be above max_running_requests, and so at least %d" $where (int $model.num_state_slots) (add1 $running)) }}
   {{- end }}
   {{- $device := $model.device | default "auto" }}
   {{- $tpSize := $model.tensor_parallel_size | default 1 | int }}
