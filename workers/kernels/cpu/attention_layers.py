@@ -1,12 +1,12 @@
-"""Records attention layers on the tape: over the paged KV cache, or over a step's own inputs."""
+"""Records attention layers on the tape: over the paged KV cache, a step's own inputs or a recurrent state."""
 
 import torch
 
 from kvcache.slabs import KVStorage
 from workers.kernels.cpu.memory import RowBuffer, RowBufferPool
-from workers.kernels.cpu.program import Fields, TapeProgram, norm_fields
+from workers.kernels.cpu.program import Fields, TapeProgram, norm_fields, region_fields
 from workers.kernels.cpu.tape import Opcode
-from workers.kernels.interface import AttentionHeads, AttentionLayer
+from workers.kernels.interface import L2_NORM_EPSILON, AttentionHeads, AttentionLayer, DeltaRuleLayer
 
 NO_WINDOW = 1 << 30
 
@@ -25,25 +25,15 @@ class AttentionRecorder:
 
     def record_paged(self, qkv: RowBuffer, layer: AttentionLayer) -> RowBuffer:
         """Record the KV cache write, if the layer has its own keys and values, and then paged attention."""
-        slabs = self._storage.pools[layer.region.pool]
-        fields: Fields = {
-            **_head_fields(layer),
-            "pool": layer.region.pool,
-            "slabs": slabs.addresses,
-            "slab_pages": slabs.slab_pages,
-            "page_bytes": slabs.page_elements * slabs.dtype.itemsize,
-            "element_bytes": slabs.dtype.itemsize,
-            "page_size": self._storage.layout.page_size,
-            "region": layer.region.start * slabs.dtype.itemsize,
-        }
+        fields = _head_fields(layer) | region_fields(self._storage, layer.region)
         target = self._take_target(layer)
         if layer.writes:
-            kv_fields: Fields = {"table": layer.key_cos_sin, **norm_fields(layer.key_norm)}
+            kv_fields = _rope_fields(layer.key_cos_sin) | norm_fields(layer.key_norm)
             if layer.value_norm:
                 kv_fields |= {"value_weights": layer.value_norm.weight, "value_epsilon": layer.value_norm.epsilon}
             self._record(Opcode.WRITE_KV_CACHE, source=qkv, target=target, **fields, **kv_fields)
             self._program.note_cache_write()
-        query_fields: Fields = {"table": layer.query_cos_sin, **norm_fields(layer.query_norm)}
+        query_fields = _rope_fields(layer.query_cos_sin) | norm_fields(layer.query_norm)
         return self._record(Opcode.ATTEND, source=qkv, target=target, **fields, **query_fields)
 
     def record_uncached(self, qkv: RowBuffer, layer: AttentionHeads) -> RowBuffer:
@@ -56,14 +46,53 @@ class AttentionRecorder:
             (kv_heads, layer.value_norm, None),
         ):
             if norm or cos_sin is not None:
-                heads: Fields = {"first": first, "count": count, "head_dim": layer.head_dim}
-                self._record(Opcode.PREPARE_HEADS, source=qkv, target=qkv, table=cos_sin, **heads, **norm_fields(norm))
+                heads: Fields = {"first": first, "count": count, "head_dim": layer.head_dim, **_rope_fields(cos_sin)}
+                self._record(Opcode.PREPARE_HEADS, source=qkv, target=qkv, **heads, **norm_fields(norm))
             first += count
         fields = _head_fields(layer) | {"bidirectional": not layer.is_causal}
         return self._record(Opcode.ATTEND_UNCACHED, source=qkv, target=self._take_target(layer), **fields)
 
+    def record_delta_rule(self, projected: RowBuffer, layer: DeltaRuleLayer) -> RowBuffer:
+        """Record a Gated DeltaNet layer's convolution, in place, and then its delta rule."""
+        value_heads = len(layer.heads.value_heads)
+        shape: Fields = {
+            "key_heads": len(layer.heads.key_heads),
+            "count": value_heads,
+            "key_dim": layer.key_dim,
+            "value_dim": layer.value_dim,
+        }
+        channels = RowBuffer(projected.memory, width=layer.channels, sampled=False)
+        self._record(
+            Opcode.CONVOLVE,
+            source=channels,
+            target=channels,
+            weights=layer.convolution,
+            taps=len(layer.convolution),
+            scale=layer.key_dim**-0.5,
+            epsilon=L2_NORM_EPSILON,
+            **shape,
+            **region_fields(self._storage, layer.history),
+        )
+        target = self._record(
+            Opcode.DELTA_RULE,
+            source=projected,
+            target=self._buffers.take(value_heads * layer.value_dim, self._operand_dtype, sampled=False),
+            table=torch.tensor(layer.heads.key_head_of, dtype=torch.int64),
+            decay_rates=layer.decay_rates,
+            dt_bias=layer.dt_bias,
+            **shape,
+            **norm_fields(layer.norm),
+            **region_fields(self._storage, layer.state),
+        )
+        self._program.note_cache_write()
+        return target
+
     def _take_target(self, layer: AttentionHeads) -> RowBuffer:
         return self._buffers.take(len(layer.heads.heads) * layer.head_dim, self._operand_dtype, sampled=False)
+
+
+def _rope_fields(cos_sin: torch.Tensor | None) -> Fields:
+    return {} if cos_sin is None else {"table": cos_sin, "rotary_dim": cos_sin.shape[1]}
 
 
 def _head_fields(layer: AttentionHeads) -> Fields:

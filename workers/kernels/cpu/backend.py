@@ -32,6 +32,7 @@ from workers.kernels.interface import (
     AttentionHeads,
     AttentionLayer,
     CompressedLayer,
+    DeltaRuleLayer,
     Expert,
     LoRAWeights,
     NormWeights,
@@ -244,6 +245,13 @@ class CpuKernels:
         self._program.record_call(attend, inputs=[queries, sources], target=target)
         self._program.note_cache_write()
         return target
+
+    def gated_delta_rule(self, projected: RowBuffer, layer: DeltaRuleLayer) -> RowBuffer:
+        return self._attention.record_delta_rule(projected, layer)
+
+    def sigmoid_gate(self, rows: RowBuffer, gates: RowBuffer) -> RowBuffer:
+        fields: Fields = {"count": gates.width, "element_bytes": rows.memory.element_size()}
+        return self._record(Opcode.SIGMOID_GATE, source=self._as_float32(gates), target=rows, **fields)
 
     def apply(self, function: Callable[..., torch.Tensor], inputs: Sequence[RowBuffer], width: int) -> RowBuffer:
         target = self._buffers.take(width, torch.float32, inputs[0].sampled)

@@ -54,20 +54,26 @@ def kv_block(op: Instruction, step: StepRecord, row: int, block: int, kv_head: i
 def norm_and_rope(op: Instruction, step: StepRecord, row: int, head: int, target: Pointer) -> None:
     """Apply the layer's norm and RoPE, if any, to one head. A source row holds query, then key, then value heads."""
     source = floats(op.source) + (row * op.source_stride + head * op.head_dim)
-    half = op.head_dim // 2
     if op.weights:
         normalise(op.weights, op.bias, op.epsilon, source=source, target=target, width=op.head_dim)
         source = target
-    cos_sin = floats(op.table) + integers(step.positions)[row] * op.head_dim
-    for i in range(0, half, LANES):
+    elif op.rotary_dim < op.head_dim:
+        for i in range(0, op.head_dim, LANES):
+            store(target + i, load(source + i))
+    half = op.rotary_dim // 2
+    whole = half - half % LANES
+    cos = floats(op.table) + integers(step.positions)[row] * op.rotary_dim
+    sin = cos + half
+    for i in range(0, whole, LANES):
         first = load(source + i)
         second = load(source + (half + i))
-        if op.table:
-            cos = load(cos_sin + i)
-            sin = load(cos_sin + (half + i))
-            first, second = first * cos - second * sin, second * cos + first * sin
-        store(target + i, first)
-        store(target + (half + i), second)
+        store(target + i, first * load(cos + i) - second * load(sin + i))
+        store(target + (half + i), second * load(cos + i) + first * load(sin + i))
+    for i in range(whole, half):
+        x = source[i]
+        y = source[half + i]
+        store(target + i, x * cos[i] - y * sin[i])
+        store(target + (half + i), y * cos[i] + x * sin[i])
 
 
 @kernel

@@ -3,6 +3,7 @@
 from kvcache.dtype import DType
 from workers import cpu_info
 from workers.model.description import Attention, find
+from workers.model.linear_attention import GatedDeltaNet
 from workers.model.tensors import Norm
 from workers.spec import EngineSpec
 
@@ -19,4 +20,6 @@ def unmet_need(spec: EngineSpec) -> str | None:
         return "a hidden size, and other normed widths, that are multiples of 16"
     if any(attention.head_dim % 32 for attention in find(spec.model, Attention)):
         return "a head_dim that is a multiple of 32"
+    if any(net.key_dim % 16 or net.value_dim % 32 for net in find(spec.model, GatedDeltaNet)):
+        return "a linear_key_head_dim that is a multiple of 16, and a linear_value_head_dim that is a multiple of 32"
     return None

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from kvcache.dtype import DType
+from kvcache.layout import Region
+from kvcache.slabs import KVStorage
 from workers.kernels.cpu.memory import RowBuffer
 from workers.kernels.cpu.tape import INSTRUCTION, Opcode
 from workers.kernels.cpu.team import ThreadTeam
@@ -20,6 +22,20 @@ Fields = dict[str, int | float | torch.Tensor | None]
 
 def norm_fields(norm: NormWeights | None) -> Fields:
     return {"weights": norm.weight, "bias": norm.bias, "epsilon": norm.epsilon} if norm else {}
+
+
+def region_fields(storage: KVStorage, region: Region) -> Fields:
+    """Return what a kernel needs to find a region in any page of its pool."""
+    slabs = storage.pools[region.pool]
+    return {
+        "pool": region.pool,
+        "slabs": slabs.addresses,
+        "slab_pages": slabs.slab_pages,
+        "page_bytes": slabs.page_elements * slabs.dtype.itemsize,
+        "element_bytes": slabs.dtype.itemsize,
+        "page_size": storage.layout.page_size,
+        "region": region.start * slabs.dtype.itemsize,
+    }
 
 
 @dataclass(frozen=True)
@@ -93,7 +109,7 @@ class TapeProgram:
         return target
 
     def note_cache_write(self) -> None:
-        """Note that the latest operation writes to the KV cache.
+        """Note that the latest operation writes to the KV cache, or to a recurrent state.
 
         What follows the last such write serves only the logits, so a step that samples nothing leaves it out.
         """

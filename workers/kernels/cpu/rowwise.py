@@ -1,4 +1,4 @@
-"""Kernels that treat each row by itself: embedding, RMS and layer norms, residual additions and copies."""
+"""Kernels that treat each row by itself: embedding, RMS and layer norms, residual additions, gates and copies."""
 
 import math
 
@@ -8,6 +8,7 @@ from workers.kernels.cpu.quantised import read_embedding
 from workers.kernels.cpu.simd import (
     LANES,
     Pointer,
+    exp,
     floats,
     integers,
     load,
@@ -93,6 +94,16 @@ def add(op: Instruction, row: int) -> None:
     target = floats(op.target) + row * op.target_stride
     for i in range(0, op.width, LANES):
         store(target + i, load(target + i) * op.scale + load(update + i) * op.update_scale)
+
+
+@kernel
+def sigmoid_gate(op: Instruction, row: int, target: Pointer) -> None:
+    """Multiply a row by the sigmoid of its gates, in place. The caller passes `op.target` as a pointer of its type."""
+    gates = floats(op.source) + row * op.source_stride
+    target = target + row * op.target_stride
+    for i in range(0, op.width, LANES):
+        gate = load(gates + i) if op.count > 1 else splat(gates[0])
+        store(target + i, load(target + i) / (exp(0.0 - gate) + 1.0))
 
 
 @kernel

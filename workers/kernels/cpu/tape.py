@@ -36,6 +36,9 @@ class Opcode(IntEnum):
     PREPARE_HEADS = 18  # Apply a norm and RoPE to some heads, in place.
     ATTEND_UNCACHED = 19  # Attend within each of the step's inputs.
     LORA_SHRINK = 20  # Multiply rows by their adapter's A. The next LINEAR multiplies that by its B.
+    SIGMOID_GATE = 21  # Multiply the target by the sigmoid of the source.
+    CONVOLVE = 22  # Convolve a recurrent layer's queries, keys and values in place, and update their history.
+    DELTA_RULE = 23  # Update each head's recurrent state, and norm and gate its output.
 
 
 class ActivationCode(IntEnum):
@@ -60,7 +63,7 @@ INSTRUCTION = np.dtype(
         ("update", np.int64),  # NORM: rows to add to the source first; LINEAR: the gate; MOE_COMBINE: the routes
         ("update_stride", np.int64),
         # Weights.
-        ("weights", np.int64),  # a packed matrix, a norm's weights, or REORDER's order
+        ("weights", np.int64),  # a packed matrix, the weights of a norm or a convolution, or REORDER's order
         ("bias", np.int64),  # for EMBED, the embeddings of token types
         ("value_weights", np.int64),  # the weights of the norm on attention's values
         ("depth", np.int64),  # a packed matrix's inputs
@@ -78,25 +81,36 @@ INSTRUCTION = np.dtype(
         ("lora_plan", np.int64),  # which rows have which adapter in this step
         ("first_strip", np.int64),  # LINEAR: where its outputs begin among those of the table, in strips of 16
         # Fields whose meaning depends on the opcode.
-        ("table", np.int64),  # EMBED: position embeddings; attention: RoPE's cos/sin; MoE: the sort order
+        # `table` is, for EMBED, the position embeddings; for attention, RoPE's cos/sin; for MoE, the sort order; and
+        # for DELTA_RULE, the key head of each value head.
+        ("table", np.int64),
         # `first` and `count` are, for EMBED, this rank's tokens; for attention, its query heads; and for ALL_REDUCE
-        # and BARRIER, this rank and the tensor-parallel size. For MoE, `count` is the number of experts per row.
+        # and BARRIER, this rank and the tensor-parallel size. For MoE, `count` is the number of experts per row; for a
+        # recurrent layer, that of its value heads; and for SIGMOID_GATE, that of the gates in a row.
         ("first", np.int64),
         ("count", np.int64),
         # Attention.
         ("kv_heads", np.int64),
         ("heads_per_kv_head", np.int64),  # the GQA group size
         ("head_dim", np.int64),
+        ("rotary_dim", np.int64),  # how many of a head's first elements RoPE rotates
         ("window", np.int64),
         ("sinks", np.int64),
         ("bidirectional", np.int64),
-        # Where the layer's KV cache lies.
+        # Recurrent layers. See `DeltaRuleLayer`.
+        ("key_heads", np.int64),
+        ("key_dim", np.int64),
+        ("value_dim", np.int64),
+        ("taps", np.int64),
+        ("decay_rates", np.int64),
+        ("dt_bias", np.int64),
+        # Where the layer's KV cache or recurrent state lies.
         ("pool", np.int64),
         ("slabs", np.int64),  # an array of each slab's address
         ("slab_pages", np.int64),
         ("page_bytes", np.int64),
         ("page_size", np.int64),
-        ("element_bytes", np.int64),  # 1 in an FP8 cache, and else those of the model's dtype
+        ("element_bytes", np.int64),  # 1 in an FP8 cache, and else those of the pool or SIGMOID_GATE's target
         ("region", np.int64),  # where the layer begins in a page, in bytes
         ("next_linear", np.int64),  # LINEAR: the index of the next unquantised one, whose weights it prefetches
         # Scalars.
@@ -125,6 +139,11 @@ STEP = np.dtype(
         ("page_columns", np.int64),
         ("sampled", np.int64),
         ("token_types", np.int64),
+        ("state_sources", np.int64),
+        ("state_targets", np.int64),
+        # The address of the array that the plan of recurrent layers fills, and its length.
+        ("requests", np.int64),
+        ("request_count", np.int64),
         # The addresses of the arrays that the plan of attention fills, and their lengths.
         ("spans", np.int64),
         ("span_count", np.int64),

@@ -10,7 +10,15 @@ import torch
 from numpy.typing import NDArray
 
 from kvcache.dtype import DType
-from workers.kernels.cpu import attention, attention_plan, format_kernels, interpreter, uncached_attention, wide_linear
+from workers.kernels.cpu import (
+    attention,
+    attention_plan,
+    delta_rule,
+    format_kernels,
+    interpreter,
+    uncached_attention,
+    wide_linear,
+)
 from workers.kernels.cpu.tape import STEP, Opcode
 from workers.kernels.host_batch import HostBatch
 
@@ -52,6 +60,7 @@ class ThreadTeam:
         partial_floats = attention.partial_floats(head_dim, heads_per_kv_head)
         split_items = attention_plan.max_split_items(threads, kv_heads=min(kv_heads))
         self._plan_arrays = {
+            "requests": np.zeros(max_rows + 1, np.int64),
             "spans": np.zeros(max_rows + 1, np.int64),
             "members": np.zeros(max_rows, np.int64),
             "items": np.zeros((max_rows + split_items, attention_plan.ITEM_SIZE), np.int64),
@@ -72,6 +81,7 @@ class ThreadTeam:
         scratch_bytes = max(
             attention.scratch_bytes(head_dim, heads_per_kv_head),
             uncached_attention.scratch_bytes(int(uncached_layers["head_dim"].max(initial=0))),
+            delta_rule.SCRATCH_BYTES,
             format_kernels.SCRATCH_BYTES,
             wide_linear.SUMS_BYTES,
         )
@@ -112,6 +122,9 @@ class ThreadTeam:
         step["sampled"] = batch.sampled.ctypes.data
         if batch.token_types is not None:
             step["token_types"] = batch.token_types.ctypes.data
+        if batch.states:
+            step["state_sources"] = batch.states.sources.ctypes.data
+            step["state_targets"] = batch.states.targets.ctypes.data
         step["start"] = instructions.start
         step["stop"] = instructions.stop
         self._work(thread=0)
