@@ -132,7 +132,7 @@ class HybridKVCache:
         self._tree.touch(match.path)
         for retention in self._retentions:
             retention.lock(retention.window_of(path))
-            retention.resume_points.count_request()
+            retention.resume_points.count_request(new_tokens=remaining)
         sequence.nodes = path
         sequence.computed = start
         sequence.pages.extend(node.page for node in path)
@@ -144,6 +144,8 @@ class HybridKVCache:
             sequence.branches.add(len(match.path))
             for retention in self._retentions if path else ():
                 retention.resume_points.touch(path[-1])
+        for retention in self._retentions:
+            retention.resume_points.demote_former_ends(sequence, self.page_size)
         self.extend(sequence, count)
         return count
 

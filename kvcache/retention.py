@@ -6,79 +6,12 @@ with the least worth for its age is dissolved into loose pages.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Container, Iterable, Sequence
-from typing import NamedTuple
-
-import numpy as np
+from collections.abc import Callable, Iterable, Sequence
 
 from kvcache.layout import PoolSpec
 from kvcache.pools import PairedPool
+from kvcache.resume_points import ResumePoint, ResumePoints
 from kvcache.tree import TreeNode
-
-
-class ResumePoint(NamedTuple):
-    window: Sequence[TreeNode]
-    worth: float
-
-
-class ResumePoints:
-    """The windows worth keeping, each known by its last node. Scores lie in arrays, so ranking them is one division."""
-
-    def __init__(self) -> None:
-        self._slots: dict[TreeNode, int] = {}
-        self._windows: list[Sequence[TreeNode]] = []
-        self._worth = np.zeros(64)
-        self._last_use = np.zeros(64)
-        self._requests = 0  # The clock: age is counted in admitted requests.
-
-    def __contains__(self, end: TreeNode) -> bool:
-        return end in self._slots
-
-    def count_request(self) -> None:
-        self._requests += 1
-
-    def add(self, window: Sequence[TreeNode], worth: float) -> None:
-        slot = len(self._windows)
-        if slot == len(self._worth):
-            self._worth = np.tile(self._worth, 2)
-            self._last_use = np.tile(self._last_use, 2)
-        self._slots[window[-1]] = slot
-        self._windows.append(window)
-        self._worth[slot] = worth
-        self._last_use[slot] = self._requests
-
-    def touch(self, end: TreeNode) -> None:
-        """Count the resume point that ends at `end`, if there is one, as just used."""
-        if end in self._slots:
-            self._last_use[self._slots[end]] = self._requests
-
-    def remove(self, end: TreeNode) -> ResumePoint:
-        slot = self._slots.pop(end)
-        removed = ResumePoint(window=self._windows[slot], worth=float(self._worth[slot]))
-        last_window = self._windows.pop()
-        last_slot = len(self._windows)
-        if slot < last_slot:  # The last one fills the gap.
-            self._windows[slot] = last_window
-            self._slots[last_window[-1]] = slot
-            self._worth[slot] = self._worth[last_slot]
-            self._last_use[slot] = self._last_use[last_slot]
-        return removed
-
-    def lowest_score(self, locked: Container[TreeNode]) -> float:
-        """Return the worth for its age of the resume point that would be given up next."""
-        slot = self._slots[self.least_valuable(locked)]
-        return float(self._worth[slot] / (1 + self._requests - self._last_use[slot]))
-
-    def least_valuable(self, locked: Container[TreeNode]) -> TreeNode:
-        """Return the end of the resume point to give up next. One that is wholly locked would free nothing."""
-        count = len(self._windows)
-        scores = self._worth[:count] / (1 + self._requests - self._last_use[:count])
-        for _ in range(count):
-            slot = scores.argmin()
-            if not all(node in locked for node in self._windows[slot]):
-                return self._windows[slot][-1]
-            scores[slot] = np.inf
-        raise LookupError("no resume point holds an unlocked page")
 
 
 class Retention:

@@ -18,6 +18,7 @@ class TreeNode:
     page: int
     locks: int = 1  # the running requests and transfers whose prefix includes this page
     child: "TreeNode | None" = None  # Any further children are the tree's branches.
+    branches: int = 0  # how many of those it has
 
 
 class PrefixTree:
@@ -54,6 +55,8 @@ class PrefixTree:
             parent.child = node
         else:
             self._branches[key] = node
+            if isinstance(parent, TreeNode):
+                parent.branches += 1
         return node
 
     def insert_below(self, parent: TreeNode, tokens: bytes, pages: Sequence[int]) -> list[TreeNode]:
@@ -93,5 +96,7 @@ class PrefixTree:
                 parent.child = None
             else:
                 del self._branches[parent, node.tokens]
+                if isinstance(parent, TreeNode):
+                    parent.branches -= 1
             nodes.append(node)
         return nodes

@@ -1,16 +1,27 @@
-"""The cache against a naive model that knows, token by token, what every slot of every page holds."""
+"""The cache against a naive model that knows, token by token, what every page and every state slot holds."""
+
+from collections import Counter
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from kvcache.cache import HybridKVCache
 from kvcache.layout import FULL_POOL
 from kvcache.sequence import PagedSequence
+from kvcache.states import NO_STATE
 from tests.support.simulation import geometry_of_pools
 
 texts = st.lists(st.integers(0, 1), min_size=1, max_size=30)
 picks = st.integers(0, 1000)
+seen = Counter()
 
 
 class CacheMachine(RuleBasedStateMachine):
@@ -19,14 +30,18 @@ class CacheMachine(RuleBasedStateMachine):
         windows=st.sampled_from([(), (1,), (3,), (8,), (9,), (3, 9), (8, None)]),
         full_tokens=st.integers(48, 160),
         share=st.floats(0.2, 1),
+        state_slots=st.sampled_from([0, 0, 3, 6, 20]),
     )
-    def start(self, page_size, windows, full_tokens, share):
-        self.size, self.windows = page_size, (None, *windows)  # by pool
+    def start(self, page_size, windows, full_tokens, share, state_slots):
+        self.size, self.windows = page_size, (None, *windows)  # by pool, leaving out the state pool
+        self.is_recurrent = bool(state_slots)
         self.pools = range(len(self.windows))
         full = full_tokens // page_size
-        self.cache = HybridKVCache(geometry_of_pools(windows, full, max(1, int(full * share)), page_size))
+        window = max(1, int(full * share))
+        self.cache = HybridKVCache(geometry_of_pools(windows, full, window, page_size, state_slots=state_slots))
         self.running, self.stopped, self.history = [], [], [[0]]
         self.slots = {}  # (pool, page, slot): the salt and the tokens up to and including that slot's
+        self.states = {}  # by state slot: the salt and the tokens that it sums up
         self.freed = [[] for _ in self.pools]
         for index, pool in enumerate(self.cache.pools.all):
             self.watch(index, pool)
@@ -36,6 +51,9 @@ class CacheMachine(RuleBasedStateMachine):
 
         def retire_and_wipe(pages):
             retire(pages)
+            if index not in self.pools:
+                self.states = {slot: state for slot, state in self.states.items() if slot not in pages}
+                return
             self.freed[index] += pages
             for page in pages:
                 for slot in range(self.size):
@@ -46,7 +64,7 @@ class CacheMachine(RuleBasedStateMachine):
     def places(self, sequence, position):
         """Where a token's entry lies in each pool."""
         page, slot = sequence.pages[position // self.size], position % self.size
-        pages = [page, *(int(pool.partner_of[page]) for pool in self.cache.pools.paired)]
+        pages = [page, *(int(pool.partner_of[page]) for pool in self.cache.pools.all[1 : len(self.pools)])]
         return [(pool, page, slot) for pool, page in enumerate(pages)]
 
     def first_seen(self, pool, position):
@@ -60,7 +78,30 @@ class CacheMachine(RuleBasedStateMachine):
                 if earlier >= self.first_seen(pool, position):
                     assert self.slots.get(place) == expected
 
+    def update_states(self, sequence, count):
+        """Each segment must find the state of all tokens before it, and may overwrite only a slot of its own."""
+        position, snapshots = sequence.computed, self.snapshots()
+        own = self.cache.states.slots_of(sequence)[0]
+        for source, target, tokens in self.cache.plan_states(sequence, count):
+            if position:
+                assert self.states[source] == (sequence.salt, *sequence.tokens[:position])
+            else:
+                assert source == NO_STATE
+            assert target == own or target not in self.states, "a state in use was overwritten"
+            position += tokens
+            assert tokens > 0 and (target == own or position % self.size == 0)
+            self.states[target] = sequence.salt, *sequence.tokens[:position]
+            seen["snapshot"] += target != own
+        assert position == sequence.computed + count
+        seen["evicted for a snapshot"] += not snapshots <= self.snapshots()
+
+    def snapshots(self):
+        """The states that a new request could find."""
+        return {self.states[slot] for slot in self.cache.pools.paired[-1].partner_of.tolist() if slot >= 0}
+
     def compute(self, sequence, count):
+        if self.is_recurrent:
+            self.update_states(sequence, count)
         for position in range(sequence.computed, sequence.computed + count):
             for place in self.places(sequence, position):
                 assert place not in self.slots, "a slot in use was overwritten"
@@ -76,6 +117,7 @@ class CacheMachine(RuleBasedStateMachine):
         assert match.resumable * self.size == self.longest_resumable(sequence)
         if count := self.cache.admit(sequence, match, chunk):
             self.running.append(sequence)
+            seen["resumed from a snapshot"] += self.is_recurrent and match.resumable > 0
             self.compute(sequence, count)
         else:
             assert self.cache.usage() == before
@@ -84,13 +126,17 @@ class CacheMachine(RuleBasedStateMachine):
                 -(-window // self.size) + -(-chunk // self.size) if window else -(-tokens // self.size)
                 for window in self.windows
             ]
-            assert not self.has_room(needed), "refused although it fits even if it shares nothing"
+            seen["refused for a slot"] += self.has_room(needed, state_slots=0)
+            assert not self.has_room(needed, state_slots=2), "refused although it fits even if it shares nothing"
 
-    def has_room(self, pages):
-        return all(usage.free + usage.cached >= count for usage, count in zip(self.cache.usage(), pages, strict=True))
+    def has_room(self, pages, state_slots):
+        needed = [*pages, state_slots] if self.is_recurrent else pages
+        return all(usage.free + usage.cached >= count for usage, count in zip(self.cache.usage(), needed, strict=True))
 
     def longest_resumable(self, sequence):
         held = {(pool, content) for (pool, _, _), content in self.slots.items()}
+        own_slots = {self.cache.states.slots_of(each)[0] for each in self.running} if self.is_recurrent else ()
+        snapshots = {state for slot, state in self.states.items() if slot not in own_slots}
 
         def present(pool, position):
             page_end = (position // self.size + 1) * self.size
@@ -100,6 +146,7 @@ class CacheMachine(RuleBasedStateMachine):
             end
             for end in range(0, len(sequence.tokens), self.size)
             if all(present(pool, at) for pool in self.pools for at in range(self.first_seen(pool, end), end))
+            and (not (self.is_recurrent and end) or (sequence.salt, *sequence.tokens[:end]) in snapshots)
         )
 
     def release(self, pick):
@@ -132,7 +179,7 @@ class CacheMachine(RuleBasedStateMachine):
                 sequence.tokens.append(token)
             count = min(chunk, len(sequence.tokens) - sequence.computed)
             missing = -(-(sequence.computed + count) // self.size) - len(sequence.pages)
-            fits = self.has_room([missing for _ in self.pools])
+            fits = self.has_room([missing for _ in self.pools], state_slots=0)  # A running request never lacks a slot.
             assert self.cache.extend(sequence, count) == fits
             if fits:
                 self.compute(sequence, count)
@@ -147,6 +194,17 @@ class CacheMachine(RuleBasedStateMachine):
     def preempt(self, pick):
         self.stopped.append(self.release(pick))
 
+    @precondition(lambda self: self.running and self.is_recurrent)
+    @rule(pick=picks)
+    def end_under_a_launched_step(self, pick):
+        """With overlapped scheduling, a request may end between the planning of a step and its record."""
+        sequence = self.running[pick % len(self.running)]
+        if sequence.computed == len(sequence.tokens):
+            sequence.tokens.append(0)
+        if self.cache.extend(sequence, count := len(sequence.tokens) - sequence.computed):
+            self.update_states(sequence, count)
+            self.cache.release(self.running.pop(pick % len(self.running)))
+
     @precondition(lambda self: self.stopped)
     @rule(chunk=st.integers(1, 20))
     def resume(self, chunk):
@@ -154,29 +212,33 @@ class CacheMachine(RuleBasedStateMachine):
 
     @rule(pick=picks, count=st.integers(1, 9))
     def evict(self, pick, count):
-        pool, before = pick % len(self.pools), self.cache.usage()
-        if pool != FULL_POOL and not self.windows[pool]:  # It is as large as the full pool, so it is never short.
+        pool, before = pick % len(self.cache.pools.all), self.cache.usage()
+        if pool in self.pools[1:] and not self.windows[pool]:  # It is as large as the full pool, so it is never short.
             return
         self.cache.evict(pool, count := min(count, before[pool].cached))
         after = self.cache.usage()
         assert after[pool].free == before[pool].free + count
-        assert pool == FULL_POOL or all(after[other] == before[other] for other in self.pools if other != pool)
+        assert pool == FULL_POOL or all(after[other] == before[other] for other in range(len(after)) if other != pool)
 
-    @rule(full_tokens=st.integers(16, 200), share=st.floats(0.05, 1))
-    def resize(self, full_tokens, share):
+    @rule(full_tokens=st.integers(16, 200), share=st.floats(0.05, 1), state_slots=st.integers(2, 12))
+    def resize(self, full_tokens, share, state_slots):
         before = self.cache.usage()
         full = max(full_tokens // self.size, before[FULL_POOL].locked)
         window = max(1, int(full * share), *(before[pool].locked for pool in self.pools if self.windows[pool]))
-        target = geometry_of_pools(self.windows[1:], full, window, self.size)
+        state_slots = max(state_slots, before[-1].locked) if self.is_recurrent else 0
+        target = geometry_of_pools(self.windows[1:], full, window, self.size, state_slots=state_slots)
         moves = self.cache.resize(target, self.running).moves
         self.cache.limits = target
         self.slots = {
             (pool, moves[pool].get(page, page), slot): held for (pool, page, slot), held in self.slots.items()
         }
         assert all(page < target.pages[pool] for pool, page, _ in self.slots)
+        self.states = {moves[-1].get(slot, slot): state for slot, state in self.states.items()}
+        assert all(slot < state_slots for slot in self.states)
+        seen["moved"] += self.is_recurrent and bool(moves[-1])
         after = self.cache.usage()
         lost_full_pages = after[FULL_POOL].cached < before[FULL_POOL].cached  # which took their partners with them
-        for pool in [FULL_POOL] if lost_full_pages else self.pools:
+        for pool in [FULL_POOL] if lost_full_pages else range(len(after)):
             assert after[pool].cached == min(before[pool].cached, target.pages[pool] - before[pool].locked)
 
     @invariant()
@@ -186,7 +248,7 @@ class CacheMachine(RuleBasedStateMachine):
 
     @invariant()
     def every_page_is_accounted_for(self):
-        for pool, usage in enumerate(self.cache.usage()):
+        for pool, usage in zip(self.pools, self.cache.usage(), strict=False):
             assert usage.cached + usage.locked == len({page for owner, page, _ in self.slots if owner == pool})
             locked = set()
             for sequence in self.running:
@@ -195,6 +257,25 @@ class CacheMachine(RuleBasedStateMachine):
                 locked |= {self.places(sequence, position)[pool][1] for position in range(first, sequence.computed)}
             assert usage.locked == len(locked)
 
+    @invariant()
+    def every_state_slot_is_accounted_for(self):
+        if not self.is_recurrent:
+            return
+        held = [self.cache.states.slots_of(sequence) for sequence in self.running]
+        for sequence, slots in zip(self.running, held, strict=True):
+            assert self.states[slots[-1]] == (sequence.salt, *sequence.tokens[: sequence.computed])
+        own_slots = {slots[0] for slots in held}
+        assert len(own_slots) == len(held)
+        usage = self.cache.usage()[-1]
+        assert usage.locked == len({slot for slots in held for slot in slots})
+        assert (
+            usage.cached + usage.locked == len(own_slots) + len(self.snapshots()) == len(own_slots | set(self.states))
+        )
 
-TestCacheMachine = CacheMachine.TestCase
-TestCacheMachine.settings = settings(max_examples=200, stateful_step_count=50)
+
+def test_every_request_reads_what_it_would_have_computed_and_nothing_leaks(monkeypatch):
+    monkeypatch.setattr("kvcache.resume_points.EDIT_MARGIN", 5)  # so that short texts have every kind of resume point
+    for module in "cache", "states":
+        monkeypatch.setattr(f"kvcache.{module}.MIN_INTERVAL", 8)
+    run_state_machine_as_test(CacheMachine, settings=settings(max_examples=250, stateful_step_count=50))
+    assert all(seen.values()) and len(seen) == 5, seen

@@ -33,12 +33,13 @@ class TransferMachine(RuleBasedStateMachine):
         windows=st.sampled_from([(), (1,), (5,), (8,), (3, 8), (None, 5)]),
         size=sizes,
         host_tokens=st.sampled_from([24, 80, 400]),
+        is_recurrent=st.booleans(),
     )
-    def start(self, page_size, windows, size, host_tokens):
-        self.page_size, self.windows = page_size, windows
+    def start(self, page_size, windows, size, host_tokens, is_recurrent):
+        self.page_size, self.windows, self.is_recurrent = page_size, windows, is_recurrent
         self.committed = self.sized(*size)
         slots = host_tokens // page_size
-        self.host = Host(self.committed.cost, slots, slots // 2)
+        self.host = Host(self.committed.cost, slots, slots // 2, state_slots=host_tokens // 12)
         self.start_group()
         for story in STORIES:
             self.group.cached(story)
@@ -46,7 +47,8 @@ class TransferMachine(RuleBasedStateMachine):
 
     def sized(self, tokens, share):
         full = tokens // self.page_size
-        bare = geometry_of_pools(self.windows, full, 0, self.page_size, running=2, prefill=16)
+        slots = 3 + tokens % 7 if self.is_recurrent else 0
+        bare = geometry_of_pools(self.windows, full, 0, self.page_size, running=2, prefill=16, state_slots=slots)
         floor = min(full, bare.cost.minimum(2, 1))
         return resized(bare, window_pages=floor + int(share * (full - floor)))
 
@@ -70,6 +72,9 @@ class TransferMachine(RuleBasedStateMachine):
 
     def note(self, event):
         seen.update((event, direction) for direction in {copy.direction for copy in self.group.copies})
+        if self.is_recurrent:
+            state_pool = len(self.committed.pages) - 1
+            seen.update(("snapshot", copy.direction) for copy in self.group.copies if state_pool in dict(copy.pages))
 
     @rule(story=st.sampled_from(STORIES), length=st.integers(1, 40), reply=st.integers(1, 8), salt=st.booleans())
     def arrive(self, story, length, reply, salt):
@@ -166,6 +171,7 @@ class TransferMachine(RuleBasedStateMachine):
         layout = self.host.layout
         assert usage.full_tokens <= layout.slots[FULL_POOL] * self.page_size
         assert usage.window_tokens <= layout.cost.window_count(layout.slots) * self.page_size
+        assert usage.snapshots <= layout.cost.state_count(layout.slots)
 
     def teardown(self):
         self.group.run()
@@ -174,13 +180,15 @@ class TransferMachine(RuleBasedStateMachine):
             self.go_on_with_rebuild(roll_back=False)
             assert self.phase > before
         assert {request: len(self.group.outputs[request].tokens) for request in self.expected} == self.expected
-        assert [usage.locked for usage in self.group.cache.usage()] == [0] * (1 + len(self.windows))
+        assert [usage.locked for usage in self.group.cache.usage()] == [0] * len(self.committed.pages)
         self.start_group()
         for story in STORIES:  # reads, and so checks, what the tier has been left with
             self.group.cached(story)
 
 
 def test_no_race_with_a_transfer_loses_a_page_or_gives_a_wrong_one():
-    run_state_machine_as_test(TransferMachine, settings=settings(max_examples=120, stateful_step_count=40))
-    races = [(event, way) for event in ("cancel", "shrink", "rollback", "failure", "kill") for way in Direction]
+    run_state_machine_as_test(TransferMachine, settings=settings(max_examples=160, stateful_step_count=40))
+    races = [
+        (event, way) for event in ("cancel", "shrink", "rollback", "failure", "kill", "snapshot") for way in Direction
+    ]
     assert all(seen[race] for race in [*races, "deferred"]), seen

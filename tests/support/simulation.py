@@ -10,6 +10,8 @@ from kvcache.layout import PoolSpec
 from workers.engine.scheduler import Scheduler
 from workers.messages import Request
 
+STATE = PoolSpec("state", DType.FLOAT32, is_recurrent=True)
+
 
 def pools_of(windows):
     """A full pool, and a paired pool for each of `windows`. One whose window is None keeps whole prefixes."""
@@ -22,16 +24,21 @@ def cost_of(page_size, window, full_bytes, window_bytes):
     return PageCost(page_size, pools, (full_bytes, window_bytes)[: len(pools)])
 
 
+def recurrent_cost(full_bytes, state_bytes):
+    return PageCost(16, (*pools_of([]), STATE), (full_bytes, state_bytes))
+
+
 def geometry(full_pages, window_pages=0, window=None, page_size=16, running=4, prefill=512):
     source = CapacitySource.EXPLICIT if window else CapacitySource.NONE
     cost = cost_of(page_size, window, 1, 1)
     return Geometry(cost, cost.pages_by_pool(full_pages, window_pages), source, running, prefill)
 
 
-def geometry_of_pools(windows, full_pages, window_pages, page_size, running=4, prefill=512):
-    pools = pools_of(windows)
+def geometry_of_pools(windows, full_pages, window_pages, page_size, running=4, prefill=512, state_slots=0):
+    pools = (*pools_of(windows), STATE) if state_slots else pools_of(windows)
     cost = PageCost(page_size, pools, (1,) * len(pools))
-    return Geometry(cost, cost.pages_by_pool(full_pages, window_pages), CapacitySource.DERIVED, running, prefill)
+    pages = cost.pages_by_pool(full_pages, window_pages, state_slots)
+    return Geometry(cost, pages, CapacitySource.DERIVED, running, prefill)
 
 
 def resized(geometry, full_pages=None, window_pages=None, state_slots=None):

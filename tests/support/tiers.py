@@ -5,6 +5,7 @@ from concurrent.futures import Future
 
 from kvcache.host_tier import HEADER, HostTier, TierLayout, TierUsage
 from kvcache.layout import FULL_POOL
+from kvcache.states import NO_STATE
 from kvcache.transfers import Direction, TieredKVCache
 from tests.support.simulation import Simulation
 from workers.engine.scheduler import Scheduler
@@ -13,8 +14,8 @@ from workers.engine.scheduler import Scheduler
 class Host:
     """What outlives a group."""
 
-    def __init__(self, cost, full_slots, window_slots=0):
-        self.layout = TierLayout(cost, cost.pages_by_pool(full_slots, window_slots))
+    def __init__(self, cost, full_slots, window_slots=0, state_slots=0):
+        self.layout = TierLayout(cost, cost.pages_by_pool(full_slots, window_slots, state_slots))
         self.index = bytearray(self.layout.index_bytes)
         self.pages = {}  # by (pool, slot)
 
@@ -73,6 +74,8 @@ class TieredSimulation(Simulation):
         if step := self.scheduler.schedule():
             for job, count in step.token_counts.items():
                 self.compute(job, count)
+            if step.batch.states:
+                self.update_states(step)
             self.scheduler.advance(step)
             for output in self.scheduler.commit(step, [(7, None)] * len(step.sampled_requests)):
                 output.merge_into(self.outputs)
@@ -86,6 +89,8 @@ class TieredSimulation(Simulation):
             page, held = job.pages[position // size], hash((held, token))
             places = [(FULL_POOL, page)]
             for pool, paired in enumerate(self.cache.pools.paired, start=1):
+                if specs[pool].is_recurrent:
+                    continue
                 if not specs[pool].window or job.computed - position < specs[pool].window:
                     places.append((pool, paired.partner_of.item(page)))
             for place in places:
@@ -93,6 +98,22 @@ class TieredSimulation(Simulation):
                     assert place not in busy, "a page was written under a transfer"
                     self.pages.setdefault(place, {})[position % size] = held
                 assert self.pages[place].get(position % size) == held
+
+    def update_states(self, step):
+        """Follow the batch's rows as a kernel would. A state is the salt and the tokens that it sums up."""
+        pool, states = len(self.cache.pools.paired), step.batch.states
+        busy = set().union(*(copy.pages for copy in self.copies))
+        rows = [(job, job.computed + index) for job, count in step.token_counts.items() for index in range(count)]
+        sources, targets = states.sources.tolist(), states.targets.tolist()
+        writers = {target: job for (job, _), target in zip(rows, targets, strict=True)}
+        for (job, position), source, target in zip(rows, sources, targets, strict=True):
+            assert writers[target] is job and writers.get(source, job) is job, "two requests share a written slot"
+            assert (pool, target) not in busy, "a state was written under a transfer"
+            if position:
+                assert self.pages[pool, source] == {"state": (job.salt, *job.tokens[:position])}
+            else:
+                assert source == NO_STATE
+            self.pages[pool, target] = {"state": (job.salt, *job.tokens[: position + 1])}
 
     def run(self):
         while self.busy:
