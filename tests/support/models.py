@@ -68,6 +68,8 @@ _QWEN3_5 = _LLAMA | {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 32,
 }
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+_QWEN3_5_MOE = _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 72}
 TINY = {
     "llama": lambda: transformers.LlamaConfig(
         **_LLAMA | {"hidden_size": 96},
@@ -90,6 +92,12 @@ TINY = {
     ),
     "qwen3": lambda: transformers.Qwen3Config(**_LLAMA, sliding_window=40, rope_parameters=dict(_YARN)),
     "qwen3_5": lambda: transformers.Qwen3_5TextConfig(**_QWEN3_5),
+    "qwen3_5_moe": lambda: transformers.Qwen3_5MoeTextConfig(**_QWEN3_5_MOE),
+    "qwen3_next": lambda: transformers.Qwen3NextConfig(**_QWEN3_5_MOE, mlp_only_layers=[1]),
+    "qwen3_moe": lambda: transformers.Qwen3MoeConfig(**_LLAMA | _EXPERTS, decoder_sparse_step=2, norm_topk_prob=False),
+    "mixtral": lambda: transformers.MixtralConfig(
+        **_LLAMA | {"intermediate_size": 72}, num_local_experts=5, sliding_window=40
+    ),
     "granite": lambda: transformers.GraniteConfig(
         **_LLAMA,
         embedding_multiplier=3.0,

@@ -25,6 +25,7 @@ class ChooseExperts:
     correction_bias: torch.Tensor | None
     expert_scales: torch.Tensor | None
     first_expert: int  # of this rank
+    renormalises: bool = True
 
     def __call__(self, logits: torch.Tensor, hashed_ids: torch.Tensor | None = None) -> torch.Tensor:
         scores = _SCORING_FUNCTIONS[self.scoring_function](logits)
@@ -34,7 +35,9 @@ class ChooseExperts:
         else:
             expert_ids = hashed_ids.long()
         weights = scores.gather(1, expert_ids)  # [tokens, top_k]
-        weights = weights / (weights.sum(1, keepdim=True) + 1e-20) * self.routed_scaling_factor
+        if self.renormalises:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        weights = weights * self.routed_scaling_factor
         if self.expert_scales is not None:
             weights = weights * self.expert_scales[expert_ids]
         local_ids = expert_ids - self.first_expert  # Another rank's experts fall out of range.

@@ -32,6 +32,7 @@ class MoEBlock:
         self._activation = moe.activation
         self._router = TopKRouter(moe.router, first_expert=moe.ups.experts.start, loader=loader)
         self._shared_expert = MLP(moe.shared, loader) if moe.shared else None
+        self._shared_gate_proj = loader.linear(moe.shared_gate) if moe.shared_gate else None
         self._experts = loader.experts(moe)
         self._extra_norms = _load_norms(moe.norms, loader) if moe.norms else None
 
@@ -52,7 +53,10 @@ class MoEBlock:
 
         output = self._run_experts(expert_input=normed, router_input=normed)
         if self._shared_expert:
-            output = kernels.add(output, self._shared_expert(normed))
+            shared = self._shared_expert(normed)
+            if self._shared_gate_proj:  # Every rank has the whole gate, so it may scale its partial sum.
+                shared = kernels.sigmoid_gate(shared, self._shared_gate_proj(normed))
+            output = kernels.add(output, shared)
         return kernels.all_reduce(output)
 
     def _run_experts(self, expert_input: Rows, router_input: Rows) -> Rows:
@@ -73,6 +77,7 @@ class TopKRouter:
             correction_bias=loader.optional_table(router.correction_bias),
             expert_scales=loader.optional_table(router.expert_scales),
             first_expert=first_expert,
+            renormalises=router.renormalises,
         )
         self._experts_by_token = loader.optional_table(router.experts_by_token)
         if router.experts_by_token and self._experts_by_token is not None:

@@ -197,7 +197,7 @@ class ScoringFunction(Enum):
 class MoERouter:
     """Describes top-k routing: a token takes the `top_k` experts that score best, weighted by their scores.
 
-    The weights are renormalised to add up to `routed_scaling_factor`.
+    The weights are multiplied by `routed_scaling_factor`.
     """
 
     linear: Linear
@@ -207,6 +207,7 @@ class MoERouter:
     correction_bias: Table | None = None  # added to the scores for the choice, but not for the weights
     experts_by_token: Table | None = None  # hash routing, a fixed choice: [vocabulary, chosen]
     expert_scales: Table | None = None  # multipliers of the weights: [experts]
+    renormalises: bool = True  # whether the chosen experts' scores are first scaled to add up to 1
 
 
 @dataclass(frozen=True)
@@ -236,6 +237,7 @@ class MoE:
     ups: ExpertMatrices
     downs: ExpertMatrices
     shared: DenseMLP | None = None
+    shared_gate: Linear | None = None  # it has one output, whose sigmoid multiplies the shared expert's
     norms: MoENorms | None = None
 
     def __post_init__(self) -> None:

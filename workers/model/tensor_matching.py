@@ -72,10 +72,11 @@ def _with_stored_schemes(stored: _Stored, model: ModelDescription) -> ModelDescr
     matrices = [part for part in model.parts() if isinstance(part, Linear | ExpertMatrices)]
     schemes = [*dict.fromkeys(filter(None, map(scheme_of, matrices)))]
     has_fp8 = any(tensor.dtype in StoredAs.FP8.value for tensor in stored.values())
-    if not (schemes or has_fp8):
+    if schemes or has_fp8:
+        schemes += [fp8_scheme(*model.fp8_block)] if model.fp8_block else []
+        schemes += [fp8_scheme(WHOLE_ROW, WHOLE_ROW), fp8_scheme(1, WHOLE_ROW)]
+    elif not any(each.unstacked_name for each in find(model, ExpertMatrices)):
         return model
-    schemes += [fp8_scheme(*model.fp8_block)] if model.fp8_block else []
-    schemes += [fp8_scheme(WHOLE_ROW, WHOLE_ROW), fp8_scheme(1, WHOLE_ROW)]
 
     def linear(matrix: Linear) -> Linear:
         return _best_fit(stored, list(_candidates(stored, matrix, schemes)))

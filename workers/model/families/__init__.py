@@ -15,8 +15,11 @@ from workers.model.families import (
     granite,
     llama,
     mistral,
+    mixtral,
     qwen,
     qwen3_5,
+    qwen3_moe,
+    qwen3_next,
 )
 from workers.model.families.config import Config
 from workers.model.families.quantised import with_quantisation
@@ -37,9 +40,13 @@ FAMILIES: dict[str, Callable[[Config], ModelDescription]] = {
     "ministral": mistral.describe,
     "ministral3": mistral.describe_3,
     "mistral": mistral.describe,
+    "mixtral": mixtral.describe,
     "qwen2": qwen.describe_2,
     "qwen3": qwen.describe_3,
+    "qwen3_5_moe_text": qwen3_5.describe_moe,
     "qwen3_5_text": qwen3_5.describe,
+    "qwen3_moe": qwen3_moe.describe,
+    "qwen3_next": qwen3_next.describe,
     "roberta": bert.describe_roberta,
     "xlm-roberta": bert.describe_roberta,
 }
@@ -50,6 +57,7 @@ MULTIMODAL = {
     "gemma4_unified": "gemma4_unified_text",
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
 }
 """Multimodal checkpoints, of which only the text model is served, with the family of one that names none."""
 

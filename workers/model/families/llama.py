@@ -69,13 +69,13 @@ def attention(config: Config, prefix: str, layer_type: str, may_rotate_part: boo
     )
 
 
-def mlp(config: Config, prefix: str) -> DenseMLP:
+def mlp(config: Config, prefix: str, name: str = "mlp", size_key: str = "intermediate_size") -> DenseMLP:
     hidden = config.count("hidden_size")
-    intermediate = config.count("intermediate_size")
+    intermediate = config.count(size_key)
     bias = bool(config.get("mlp_bias"))
     return DenseMLP(
         activation=config.activation("hidden_act", "silu"),
-        gate=Linear(f"{prefix}.mlp.gate_proj", outputs=intermediate, inputs=hidden, bias=bias),
-        up=Linear(f"{prefix}.mlp.up_proj", outputs=intermediate, inputs=hidden, bias=bias),
-        down=Linear(f"{prefix}.mlp.down_proj", outputs=hidden, inputs=intermediate, bias=bias),
+        gate=Linear(f"{prefix}.{name}.gate_proj", outputs=intermediate, inputs=hidden, bias=bias),
+        up=Linear(f"{prefix}.{name}.up_proj", outputs=intermediate, inputs=hidden, bias=bias),
+        down=Linear(f"{prefix}.{name}.down_proj", outputs=hidden, inputs=intermediate, bias=bias),
     )

@@ -9,6 +9,7 @@ from workers.model.description import (
     Compressor,
     Indexer,
     ModelDescription,
+    MoE,
     MoERouter,
     PerLayerEmbeddings,
     find,
@@ -55,6 +56,7 @@ def with_quantisation(model: ModelDescription, config: Config) -> ModelDescripti
 def _seldom_quantised(model: ModelDescription) -> set[str]:
     """Name the matrices that quantisers leave alone without listing them."""
     matrices = [router.linear for router in find(model, MoERouter)]
+    matrices += [moe.shared_gate for moe in find(model, MoE) if moe.shared_gate]
     matrices += [indexer.head_weights for indexer in find(model, Indexer)]
     matrices += [each for compressor in find(model, Compressor) for each in (compressor.values, compressor.gates)]
     return {matrix.name for matrix in matrices}

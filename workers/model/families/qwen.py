@@ -12,7 +12,7 @@ def describe_2(config: Config) -> ModelDescription:
 
 
 def describe_3(config: Config) -> ModelDescription:
-    return _model(config.with_defaults(head_dim=128), _layer_3)
+    return _model(config.with_defaults(head_dim=128), layer_3)
 
 
 def _model(config: Config, describe_layer: llama.DescribeLayer) -> ModelDescription:
@@ -29,7 +29,7 @@ def _layer_2(config: Config, prefix: str, layer_type: str) -> Layer:
     return replace(llama.layer(config, prefix, layer_type), attention=attention)
 
 
-def _layer_3(config: Config, prefix: str, layer_type: str) -> Layer:
+def layer_3(config: Config, prefix: str, layer_type: str) -> Layer:
     attention = llama.attention(config, prefix, layer_type)
     attention = replace(
         attention,

@@ -1,9 +1,10 @@
 """Qwen3.5: three Gated DeltaNet layers to each layer of gated full attention, and norms whose weights centre on 0."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from workers.model.description import Attention, Layer, ModelDescription, ModelError
-from workers.model.families import llama
+from workers.model.description import Attention, DenseMLP, Layer, ModelDescription, ModelError, MoE
+from workers.model.families import llama, qwen3_moe
 from workers.model.families.config import FULL, Config
 from workers.model.linear_attention import GatedDeltaNet
 from workers.model.tensors import Interleaving, Linear, Norm, Table
@@ -11,6 +12,7 @@ from workers.model.tensors import Interleaving, Linear, Norm, Table
 LINEAR = "linear_attention"
 
 DEFAULTS = {
+    "num_key_value_heads": 4,
     "head_dim": 256,
     "partial_rotary_factor": 0.25,
     "max_position_embeddings": 32_768,
@@ -20,24 +22,45 @@ DEFAULTS = {
     "linear_value_head_dim": 128,
     "linear_conv_kernel_dim": 4,
 }
+MOE_DEFAULTS = DEFAULTS | {
+    "num_key_value_heads": 2,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+}
 
 
 def describe(config: Config) -> ModelDescription:
-    config = config.with_defaults(**DEFAULTS)
+    return model(config.with_defaults(**DEFAULTS), delta_net, llama.mlp)
+
+
+def describe_moe(config: Config) -> ModelDescription:
+    """Describe Qwen3.5-MoE. Every layer has experts, and their weights are renormalised whatever the config says."""
+    config = config.with_defaults(**MOE_DEFAULTS).with_values(norm_topk_prob=True)
+    return model(config, delta_net, qwen3_moe.routed_and_shared_experts)
+
+
+def model(
+    config: Config,
+    describe_delta_net: Callable[[Config, str], GatedDeltaNet],
+    describe_feed_forward: Callable[[Config, str], DenseMLP | MoE],
+) -> ModelDescription:
+    """Describe the hybrid model around a family's own blocks, which each take the config and a layer's prefix."""
+
+    def layer(config: Config, prefix: str, layer_type: str) -> Layer:
+        return Layer(
+            attention_norm=_norm(config, f"{prefix}.input_layernorm"),
+            attention=_gated_attention(config, prefix) if layer_type == FULL else describe_delta_net(config, prefix),
+            feed_forward_norm=_norm(config, f"{prefix}.post_attention_layernorm"),
+            feed_forward=describe_feed_forward(config, prefix),
+        )
+
     interval = config.count("full_attention_interval", 4)
     layer_types = config.per_layer(
         "layer_types", (FULL, LINEAR), lambda index: LINEAR if (index + 1) % interval else FULL
     )
-    return replace(llama.model(config, layer_types, _layer), final_norm=_norm(config, "model.norm"))
-
-
-def _layer(config: Config, prefix: str, layer_type: str) -> Layer:
-    return Layer(
-        attention_norm=_norm(config, f"{prefix}.input_layernorm"),
-        attention=_gated_attention(config, prefix) if layer_type == FULL else _delta_net(config, prefix),
-        feed_forward_norm=_norm(config, f"{prefix}.post_attention_layernorm"),
-        feed_forward=llama.mlp(config, prefix),
-    )
+    return replace(llama.model(config, layer_types, layer), final_norm=_norm(config, "model.norm"))
 
 
 def _norm(config: Config, name: str, width: int | None = None) -> Norm:
@@ -58,7 +81,7 @@ def _gated_attention(config: Config, prefix: str) -> Attention:
     )
 
 
-def _delta_net(config: Config, prefix: str) -> GatedDeltaNet:
+def delta_net(config: Config, prefix: str) -> GatedDeltaNet:
     name = f"{prefix}.linear_attn"
     hidden = config.count("hidden_size")
     key_heads = config.count("linear_num_key_heads")
