@@ -113,9 +113,10 @@ class _Solver:
         if self.needed_bytes(full) > budget:
             raise self._wrong_num_tokens(budget)
         window, source = self._window_pages(full)
-        if not (self.cost.full_bytes or self.sizing.swa_num_tokens or self.sizing.swa_full_tokens_ratio):
-            # Every layer has a sliding window, so the window pool gets the whole budget.
-            window = max(window, min(full, self._default_budget(budget) // self.cost.window_bytes))
+        if window and not (self.cost.full_bytes or self.sizing.swa_num_tokens or self.sizing.swa_full_tokens_ratio):
+            # Every attention layer has a sliding window, so the window pool gets the whole budget.
+            room = self._default_budget(budget) - self._bytes_of(full, window=0)
+            window = max(window, min(full, room // self.cost.window_bytes))
         state = self._needed_slots
         if spare := self._spare_slots(full):  # These give way where the other pools leave too little.
             state += min(spare, max(0, budget - self._bytes_of(full, window)) // self.cost.state_bytes)
@@ -158,13 +159,16 @@ class _Solver:
         return self.sizing.num_state_slots or self.running + 1
 
     def _spare_slots(self, full: int) -> int:
-        """Count the further slots of a defaulted state pool. Its snapshots take no more bytes than the full pool."""
+        """Count the further slots of a defaulted state pool.
+
+        The whole pool takes as many bytes as the full pool, but even a full batch leaves a third of it to snapshots.
+        """
         if self.sizing.num_state_slots or not self.cost.state_bytes:
             return 0
-        snapshots = full * self.cost.page_size // MIN_TOKENS_PER_SNAPSHOT
+        slots = self.running + full * self.cost.page_size // MIN_TOKENS_PER_SNAPSHOT
         if self.cost.full_bytes:
-            snapshots = min(snapshots, full * self.cost.full_bytes // self.cost.state_bytes)
-        return max(0, snapshots - 1)
+            slots = min(slots, full * self.cost.full_bytes // self.cost.state_bytes)
+        return max(0, max(slots, self.running * 3 // 2) - self._needed_slots)
 
     def _window_pages(self, full: int) -> tuple[int, CapacitySource]:
         if self.cost.window is None:

@@ -39,18 +39,25 @@ def test_a_resend_and_the_next_turn_reuse_all(server, fresh):
     assert server.cached(prompt + [7] * 400 + fresh(50)) >= LENGTH + 400 - 16
 
 
-@pytest.mark.parametrize(("kept", "share"), [(LENGTH - 40, 0.99), (10_200, 0.85), (6000, 0.85)])
+@pytest.mark.parametrize(("kept", "share"), [(LENGTH - 40, 0.99), (10_200, 0.96), (6000, 0.96)])
 def test_an_edit_reuses_most_of_what_precedes_it(server, fresh, kept, share):
     prompt = fresh(LENGTH)
     server.cached(prompt)
     assert share * kept <= server.cached(prompt[:kept] + fresh(LENGTH - kept)) <= kept
 
 
+def test_edits_anywhere_in_the_second_half_of_a_prompt_recompute_little_in_a_cache_that_stays_full(server, fresh):
+    for kept in range(6143, LENGTH, 512):  # each just before a resume point, which is the worst case
+        prompt = fresh(LENGTH)
+        server.cached(prompt)
+        assert kept - server.cached(prompt[:kept] + fresh(LENGTH - kept)) < 256
+
+
 def test_a_shared_system_prompt_serves_the_second_user_mostly_and_the_third_wholly(server, fresh):
     system = fresh(6000)
     first, second, third = (server.cached(system + fresh(6000)) for _ in range(3))
     assert (first, third) == (0, 6000)
-    assert second >= 0.85 * 6000
+    assert second >= 0.96 * 6000
 
 
 def test_six_chats_in_turn_all_stay_resumable(server, fresh):
