@@ -37,6 +37,7 @@ class LarkWriter:
         any_control_token = "|".join(map(re.escape, longest_first)) or "(?!)"
         self._split = re.compile(f"({any_control_token})").split  # The control tokens are kept as pieces.
         self._rules: list[str] = []
+        self._terminals: dict[str, str] = {}  # the name of each, by its expression
 
     def finish(self, start: str) -> str:
         """Return the whole grammar, with this expression as its start rule."""
@@ -65,9 +66,10 @@ class LarkWriter:
 
     def terminal(self, expression: str) -> str:
         """Match texts, regular expressions and terminals as one lexeme, in which `&` and `~` may combine them."""
-        name = f"TEXT_{len(self._rules)}"
-        self._rules.append(f"{name}: {expression}")
-        return name
+        if expression not in self._terminals:
+            name = self._terminals[expression] = f"TEXT_{len(self._rules)}"
+            self._rules.append(f"{name}: {expression}")
+        return self._terminals[expression]
 
     def json(self, schema: Json, lenient: bool = False) -> str:
         """Match JSON that fits the schema. If `lenient`, llguidance ignores the keywords that it does not support."""

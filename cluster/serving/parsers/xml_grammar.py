@@ -23,6 +23,9 @@ END_VALUE = f"\n{END_PARAMETER}\n"
 MAX_COPIED_DEFINITIONS = 64 << 10
 """Each parameter with a `$ref` needs its own copy of the tool's definitions. This bounds their total length."""
 
+MAX_COUNTED_LENGTH = 16 << 10
+"""The largest bound on the length of a string in tags. Counting costs lexer states, of which llguidance has few."""
+
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "nullable"}
 _ANNOTATIONS |= {"$schema", "$comment"}
 _DEFINITIONS = ("$defs", "definitions")
@@ -32,6 +35,17 @@ _CONDITIONS = {"$ref", "allOf", "anyOf", "oneOf", "not", "if"}
 _KEY = r"[^<>\n]+"
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 _PATTERN = re.compile(r"(?P<start>\^?)(?P<body>(?:\\[^AzZbB]|\[\^|[^\\^$])*)(?P<end>\$?)")  # with no anchor inside
+
+
+def _line_not_starting_with(text: str) -> str:
+    """Return the regular expression for a line that does not begin with this text."""
+    first = text[0].replace("/", r"\/")
+    goes_on = f"|{first}{_line_not_starting_with(text[1:])}" if text[1:] else ""
+    return rf"([^{first}\n].*{goes_on})?"
+
+
+# Written with `~`, this would exhaust llguidance's limits at the closing tag of a string that has a `maxLength`.
+_OPEN_VALUE = rf"/.*(\n{_line_not_starting_with(END_PARAMETER)})*/"
 
 
 class _NeedsJson(Exception):
@@ -68,7 +82,7 @@ class _ParametersWriter:
         copies = sum(map(_has_reference, [*properties.values(), others]))
         _require(copies * len(json.dumps(self._definitions)) <= MAX_COPIED_DEFINITIONS)
 
-        heads = {name: as_json(f"{PARAMETER}{name}>\n") for name in properties}
+        heads = {name: _quoted(f"{PARAMETER}{name}>\n") for name in properties}
         rules = {name: f"{heads[name]} {self._value(schema)}" for name, schema in properties.items()}
         other_rule = None
         if others is not False:
@@ -99,14 +113,13 @@ class _ParametersWriter:
         standalone = schema | self._definitions if _has_reference(schema) else schema
         options = [self._lark.json(standalone, lenient=not self._strict)]
         if is_union:
-            options += [as_json(str(constant)) for constant in (True, False, None) if _allows(branches, constant)]
-        return f"{self._lark.either(options)} {as_json(END_VALUE)}"
+            options += [_quoted(str(constant)) for constant in (True, False, None) if _allows(branches, constant)]
+        return f"{self._lark.either(options)} {_quoted(END_VALUE)}"
 
     def _text(self, options: list[str]) -> str:
         """Return the rule for text that matches one of the options, and its closing tag."""
-        closing = as_json(END_VALUE.rstrip())
-        text = f"({' | '.join(options)}) & ~({ANY_TEXT} {closing} {ANY_TEXT})"
-        return self._lark.terminal(f"({text}) {as_json(END_VALUE)}")
+        open_value = self._lark.terminal(_OPEN_VALUE)
+        return self._lark.terminal(f"(({' | '.join(options)}) & {open_value}) {_quoted(END_VALUE)}")
 
     def _string(self, branch: Json) -> str:
         """Return the expression for the strings that a schema allows."""
@@ -115,15 +128,20 @@ class _ParametersWriter:
         if branch.keys() & {"enum", "const"}:
             strings = [value for value in listed_values(branch) or () if isinstance(value, str)]
             _require(bool(strings) and not any(END_PARAMETER in string for string in strings))
-            conditions.append(f"({' | '.join(map(as_json, strings))})")
+            conditions.append(f"({' | '.join(map(_quoted, strings))})")
         if branch.keys() & {"minLength", "maxLength"}:
             least = branch.get("minLength", 0)
             most = branch.get("maxLength", least)
-            _require(type(least) is type(most) is int and 0 <= least <= most < 1 << 31)
+            _require(type(least) is type(most) is int and 0 <= least <= most <= MAX_COUNTED_LENGTH)
             conditions.append(f"/(?s:.{{{least},{branch.get('maxLength', '')}}})/")
         if "pattern" in branch:
             conditions.append(_search_for(branch["pattern"]))
         return f"({' & '.join(conditions) or ANY_TEXT})"
+
+
+def _quoted(text: str) -> str:
+    """Return a text as a Lark string, which is a JSON string in which DEL is escaped too."""
+    return as_json(text).replace("\x7f", r"\u007f")
 
 
 def _has_reference(schema: Any) -> bool:
