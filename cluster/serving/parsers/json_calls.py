@@ -112,7 +112,7 @@ class HermesParser(JsonCallParser):
 
     opening = "<tool_call>"
     closing = "</tool_call>"
-    markers = (closing,)
+    markers: tuple[str, ...] = (closing,)
     punctuation = CallPunctuation(before="\n", between=f"\n{closing}\n{opening}\n", after=f"\n{closing}")
 
 
