@@ -21,7 +21,7 @@ from kvcache.pools import Moves, PageAllocator
 from kvcache.resume_points import MIN_INTERVAL, Place, before_an_edit, places_in_prompt
 from kvcache.retention import Retention
 from kvcache.sequence import PagedSequence
-from kvcache.states import Segment, StatePool
+from kvcache.states import StateSegment, StatePool
 from kvcache.tree import PrefixTree, TreeNode
 
 
@@ -75,7 +75,7 @@ class HybridKVCache:
         """How many more state slots may be locked. It is 0 without a state pool."""
         return self.limits.state_slots - self._locked()[-1] if self.states else 0
 
-    def plan_states(self, sequence: PagedSequence, count: int) -> list[Segment]:
+    def plan_states(self, sequence: PagedSequence, count: int) -> list[StateSegment]:
         """Say which state slots a sequence's next step reads and writes. Call it once, when its `count` is settled."""
         assert self.states
         return self.states.plan(sequence, count, limit=self.limits.state_slots)

@@ -18,7 +18,7 @@ NO_STATE = -1
 """Stands in place of a slot, for the state before a sequence's first token. That state is all zeros."""
 
 
-class Segment(NamedTuple):
+class StateSegment(NamedTuple):
     """Consecutive tokens of one step, which update the state from one slot and leave it in another or the same."""
 
     source: int
@@ -59,7 +59,7 @@ class StatePool:
         """Give a sequence its slot. The caller has locked the snapshot at the end of its nodes, if it has any."""
         self._held[sequence] = _Holding(slot=self._take(), resumed=sequence.nodes[-1] if sequence.nodes else None)
 
-    def plan(self, sequence: PagedSequence, count: int, limit: int) -> list[Segment]:
+    def plan(self, sequence: PagedSequence, count: int, limit: int) -> list[StateSegment]:
         """Take slots for the snapshots among a sequence's next `count` tokens, and return the segments between them.
 
         This cannot fail. A snapshot is left out if it is worth less than the one that it would evict, or if more than
@@ -76,11 +76,11 @@ class StatePool:
                 if locked < limit and (self._pool.free or self.retention.would_give_way(place.worth)):
                     held.planned[place] = self._take()
             for place, slot in sorted(held.planned.items()):
-                segments.append(Segment(source, target=slot, tokens=place.end * self._page_size - position))
+                segments.append(StateSegment(source, target=slot, tokens=place.end * self._page_size - position))
                 source = slot
                 position = place.end * self._page_size
         if position < stop:
-            segments.append(Segment(source, target=held.slot, tokens=stop - position))
+            segments.append(StateSegment(source, target=held.slot, tokens=stop - position))
         return segments
 
     def advance(self, sequence: PagedSequence) -> list[int]:
