@@ -121,3 +121,13 @@ groups:
         annotations:
           summary: The window pool of {{ $labels.model }} limits its prefill to {{ $value }} tokens a step.
           description: Rebuild with a larger window pool, or lower max_prefill_length.
+
+      - alert: MuntinSnapshotsCrowdedOut
+        expr: >-
+          sum without (replica, state) (muntin_cache_pages{pool="state", state="locked"})
+          / sum without (replica, state) (muntin_cache_pages{pool="state"}) > 0.8
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: Running requests lock {{ $value | humanizePercentage }} of the state pool of {{ $labels.model }}.
+          description: Few slots are left for snapshots, so few prefixes are reused. Rebuild with more num_state_slots.

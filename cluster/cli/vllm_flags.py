@@ -22,6 +22,7 @@ ALWAYS_ON = (
     "--enable-auto-tool-choice",
     "--enable-prompt-tokens-details",
     "--enable-lora",
+    "--language-model-only",
 )
 """These ask for what Muntin always does, so they are accepted."""
 
@@ -40,6 +41,10 @@ _ADVICE = {
     ("--pipeline-parallel-size", "-pp"): "there is no pipeline parallelism; use --tensor-parallel-size",
     ("--enable-expert-parallel", "-ep"): "there is no expert parallelism; use --tensor-parallel-size",
     ("--kv-cache-memory-bytes", "--num-gpu-blocks-override"): "give the KV cache's size in tokens, with --num-tokens",
+    ("--mamba-cache-mode", "--mamba-block-size"): (
+        "Muntin chooses where to snapshot a recurrent state, so leave it out; --num-state-slots sizes their pool"
+    ),
+    ("--mamba-cache-dtype", "--mamba-ssm-cache-dtype"): "a recurrent state is always float32, so leave it out",
     ("--swap-space", "--kv-offloading-size"): "use --host-cache with a unit, as in --host-cache 4GiB",
     ("--cpu-offload-gb",): "a replica cannot be split between GPUs and the CPU",
     ("--chat-template",): "put a chat_template.jinja in the model's folder, or in the one that --tokenizer names",

@@ -76,9 +76,10 @@ class MemoryPlanner:
         self._config = config
         self._device = device
         defaults = default_limits(model, device.kind)
+        running = _halved_below(defaults.max_running_requests, state_slots=config.num_state_slots)
         self._defaults = replace(
             defaults,
-            max_running_requests=config.max_running_requests or defaults.max_running_requests,
+            max_running_requests=config.max_running_requests or running,
             max_prefill_length=config.max_prefill_length or defaults.max_prefill_length,
         )
         model = model.limited_to(config.max_model_len)
@@ -97,6 +98,8 @@ class MemoryPlanner:
             down_to_floor=down_to_floor,
             num_state_slots=config.num_state_slots,
         )
+        # Unless the state pool's size is given, each running request adds a slot to it.
+        self._bytes_per_request = 0 if config.num_state_slots else self._cost.state_bytes
         self._weights = weight_bytes(config, model, self._dtype)
         tp_size = config.tensor_parallel_size
         self._working_memory = (
@@ -167,10 +170,11 @@ class MemoryPlanner:
     def _choose_plan(self, room: int) -> MemoryPlan:
         """Take the highest batch limits that fit, and that leave most of the free memory to a defaulted KV cache."""
         *generous, lowest = self._ladder
-        least_working = self._working(lowest)
+        least_cost = self._batch_cost(lowest)
         affordable = max(SMALL_BATCH_BYTES, BATCH_SHARE * (room - self._fixed(lowest)))
+        is_cache_given = self._sizing.num_tokens and not self._bytes_per_request
         for limits in generous:
-            if self._sizing.num_tokens or self._working(limits) - least_working <= affordable:
+            if is_cache_given or self._batch_cost(limits) - least_cost <= affordable:
                 with suppress(SizingError):
                     return self._plan_with(limits, room)
         return self._plan_with(lowest, room)
@@ -184,7 +188,10 @@ class MemoryPlanner:
                 f"{max(room, 0):,}; raise tensor_parallel_size or memory_ratio"
                 + (f", or lower {' or '.join(given)}" if given else "")
             )
-        geometry = sizing.solve(self._sizing, self._cost, room - fixed, limits)
+        keys = self._sizing
+        if self._bytes_per_request:  # Only the ladder weighs slots against working memory, so it alone lowers this.
+            keys = replace(keys, max_running_requests=limits.max_running_requests)
+        geometry = sizing.solve(keys, self._cost, room - fixed, limits)
         settled = replace(
             limits, max_running_requests=geometry.max_running_requests, max_prefill_length=geometry.requested_prefill
         )
@@ -201,12 +208,16 @@ class MemoryPlanner:
 
     @cached_property
     def _ladder(self) -> list[Defaults]:
-        """Ever lower batch limits. Each step halves the defaulted limit that frees more working memory."""
+        """Ever lower batch limits. Each step halves the defaulted limit that frees more memory."""
         ladder = [self._defaults]
         while lower := sizing.halved_limits(self._sizing, ladder[-1], self._cost.page_size):
             sound = [each for each in lower if each.max_prefill_length >= MIN_PREFILL_RATIO * each.max_running_requests]
-            ladder.append(min(sound or lower[:1], key=self._working))
+            ladder.append(min(sound or lower[:1], key=self._batch_cost))
         return ladder
+
+    def _batch_cost(self, limits: Defaults) -> int:
+        """Count what batch limits cost: working memory, and the state slots of running requests."""
+        return self._working(limits) + limits.max_running_requests * self._bytes_per_request
 
     def _fixed(self, limits: Defaults) -> int:
         """Count all but the KV cache."""
@@ -234,6 +245,13 @@ class MemoryPlanner:
     def _graphs(self, limits: Defaults) -> int:
         new = self._working_memory.graph_bytes(running=limits.max_running_requests, prefill=limits.max_prefill_length)
         return max(new, self._held_by_graphs)
+
+
+def _halved_below(running: int, state_slots: int | None) -> int:
+    """Lower a defaulted `max_running_requests` until a state pool of a given size has a slot to spare."""
+    while state_slots and running >= max(2, state_slots):
+        running //= 2
+    return running
 
 
 def _refuse_kv_cache_keys(config: ModelConfig, model: ModelDescription) -> None:

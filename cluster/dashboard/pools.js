@@ -1,7 +1,7 @@
 // The bars that show how full a model's KV cache pools and host tiers are.
 
 import { el, styled } from "./dom.js";
-import { bytes, number } from "./wording.js";
+import { bytes, count, number } from "./wording.js";
 
 export function poolBars({ replicas, host_cache }) {
   const onDevices = replicas.flatMap((replica) => pools(replica, replicas.length > 1));
@@ -11,12 +11,14 @@ export function poolBars({ replicas, host_cache }) {
 
 const meter = (parts) => el("div", "meter", ...parts.map(([state, amount]) => styled(el("i", state), { "flex-grow": amount })));
 
+// The state pool is counted in slots, and the others in tokens.
 function pools(replica, named) {
-  const rows = Object.entries({ full: "Full pool", swa: "Window pool" }).map(([key, title]) => {
-    const tokens = ["locked", "cached", "free"].map((state) => [state, replica[key][state] * replica.geometry.page_size]);
-    if (tokens.every(([, amount]) => !amount)) return null;
-    const legend = tokens.map(([state, amount]) => el("span", "", el("i", state), `${number(amount)} ${state}`));
-    return el("div", "pool", el("span", "", title), meter(tokens), el("span", "legend", ...legend));
+  const rows = Object.entries({ full: "Full pool", swa: "Window pool", state: "State slots" }).map(([key, title]) => {
+    const unit = key === "state" ? 1 : replica.geometry.page_size;
+    const parts = ["locked", "cached", "free"].map((state) => [state, replica[key][state] * unit]);
+    if (parts.every(([, amount]) => !amount)) return null;
+    const legend = parts.map(([state, amount]) => el("span", "", el("i", state), `${number(amount)} ${state}`));
+    return el("div", "pool", el("span", "", title), meter(parts), el("span", "legend", ...legend));
   });
   const heading = replica.id + (replica.waits_for ? " · the rebuild waits for it" : "");
   return [named && el("p", "hint", heading), ...rows].filter(Boolean);
@@ -24,7 +26,8 @@ function pools(replica, named) {
 
 function hostTier(tier, size) {
   const bar = meter(Object.entries({ cached: tier.used_bytes, free: size - tier.used_bytes }));
-  const held = el("span", "", el("i", "cached"), `${number(tier.num_tokens)} cached`);
+  const snapshots = tier.snapshots ? `, ${count(tier.snapshots, "snapshot")}` : "";
+  const held = el("span", "", el("i", "cached"), `${number(tier.num_tokens)} cached${snapshots}`);
   const legend = el("span", "legend", held, el("span", "", `${bytes(tier.used_bytes)} of ${bytes(size)}`));
   bar.title = `On node ${tier.node.slice(0, 8)}`;
   return el("div", "pool", el("span", "", "Host tier"), bar, legend);

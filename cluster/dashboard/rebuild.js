@@ -3,7 +3,7 @@
 import { call } from "./api.js";
 import { el, isGreyedOut, onPress, openDialog, setShown, setText } from "./dom.js";
 import { refresh } from "./poll.js";
-import { aboutRebuild, bytes, number, prefillReason, rebuildNews, sentence } from "./wording.js";
+import { aboutRebuild, bytes, count, number, prefillReason, rebuildNews, sentence } from "./wording.js";
 
 const STALE = "The model has been rebuilt since this preview. Preview again.";
 
@@ -25,6 +25,7 @@ export class RebuildDialog {
     this.controls = form.elements;
     this.sizes = [...form.querySelectorAll("input")];
     for (const label of form.querySelectorAll("[data-window]")) label.hidden = !cache.geometry.num_swa_pages;
+    form.querySelector("[data-state]").hidden = !cache.geometry.num_state_slots;
     this.pageSize = cache.geometry.page_size;
     this.lastEnded = cache.last_rebuild?.status ? cache.last_rebuild.started_at : 0;
     form.oninput = () => this.startOver();
@@ -150,9 +151,11 @@ export class RebuildDialog {
 
 function plan(reply) {
   const hasWindow = reply.plan.geometry.num_swa_pages > 0;
+  const hasState = reply.plan.geometry.num_state_slots > 0;
   const rows = [
     ["Full pool", (report) => number(report.geometry.num_tokens)],
     hasWindow && ["Window pool", (report) => number(report.geometry.swa_num_tokens)],
+    hasState && ["State pool", (report) => count(report.geometry.num_state_slots, "slot")],
     ["Memory", (report) => bytes(report.geometry.bytes)],
     ["Prefill limit", (report) => number(report.effective_prefill_tokens)],
   ];
@@ -162,7 +165,9 @@ function plan(reply) {
   });
   const { full, swa } = reply.plan.evicted_tokens;
   const evicted = hasWindow ? `${number(full)} full and ${number(swa)} window` : `${number(full)} cached`;
-  const loss = full + swa ? `Evicts ${evicted} tokens.` : "Everything cached is kept.";
+  const snapshots = reply.plan.evicted_snapshots;
+  const losses = [full + swa && `${evicted} tokens`, snapshots && count(snapshots, "snapshot")].filter(Boolean);
+  const loss = losses.length ? `Evicts ${losses.join(" and ")}.` : "Everything cached is kept.";
   return [
     el("table", "", el("tr", "", el("td"), el("th", "", "Now"), el("th", "", "After")), ...cells),
     el("p", "hint", `${loss} Prefill limit: ${prefillReason(reply.plan)}.`),

@@ -50,6 +50,7 @@ const KEY_NAMES = {
   num_tokens: "the full pool",
   swa_num_tokens: "the window pool",
   swa_full_tokens_ratio: "the window pool's ratio",
+  num_state_slots: "the number of state slots",
   max_prefill_length: "the prefill limit",
   max_model_len: "the context length",
   max_running_requests: "the limit on running requests",
@@ -65,6 +66,7 @@ export function aboutRebuild(message, pageSize) {
   const inTokens = (_, held, pool, most) => `hold ${tokens(held)} tokens of the ${pool} pool, and only ${tokens(most)} fit`;
   return outsideQuotes(withUnits(message), (text) =>
     text
+      .replace(/lock (\d+) state \w+, and the target is (\d+)/g, "hold $1 state slots, and only $2 fit")
       .replace(/lock (\d+) (\w+) pages, and the target is (\d+)/g, inTokens)
       .replace("mode is if_idle, and", "the model is not idle:")
       .replace(KEY, (key) => KEY_NAMES[key])

@@ -53,18 +53,20 @@ _GAUGES = {
     "model_adapter_bytes": ("What its adapters take of each.", "model"),
     "adapter_state": ("1 for the state that an adapter is in.", "model adapter state"),
     "cache_bytes": ("What its KV cache takes of each.", "model dtype"),
+    "state_slot_bytes": ("What one slot of its state pool takes of each.", "model"),
     "replica_load_seconds": ("How long a group took to load.", "model replica weight_cache"),
     "replicas_configured": ("Groups that a model should have while it is loaded.", "model"),
     "replicas_ready": ("Groups that take requests.", "model"),
     "prefill_limit_tokens": ("Most prompt tokens in one step.", "model limit"),
     "requests_running": ("Requests in a group's batch.", "model replica"),
     "requests_waiting": ("Requests queued in a group.", "model replica"),
-    "cache_pages": ("Pages of a pool.", "model replica pool state"),
+    "cache_pages": ("Pages of a pool, or slots of a state pool.", "model replica pool state"),
     "node_state": ("1 for the state that a node's agent is in.", "node state"),
     "node_memory_bytes": ("A node's host memory.", "node"),
     "node_host_cache_bytes": ("What the ledger sets aside of it for host tiers.", "node"),
     "host_cache_bytes": ("The size of a model's host tiers.", "model node"),
     "host_cache_used_bytes": ("What they hold.", "model node"),
+    "host_cache_snapshots": ("The snapshots of recurrent state among that.", "model node"),
 }
 _TRAFFIC_COUNTERS = {
     "prompt_tokens": ("Prompt tokens of requests that began a reply.", "model"),
@@ -98,6 +100,8 @@ _HISTOGRAMS = {
     "request_time_per_output_token_seconds": ("A finished reply's mean time between two tokens.", "model"),
 }
 _METRICS = _GAUGES | _COUNTERS | _HISTOGRAMS
+
+_POOL_SIZES = {"full": "num_pages", "swa": "num_swa_pages", "state": "num_state_slots"}
 
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
@@ -240,13 +244,16 @@ def _model_readings(model: Json) -> Iterator[_Reading]:
             yield _Reading("adapter_state", [name, adapter["name"], adapter_state], adapter_state == adapter["state"])
     if cache["weight_formats"] and cache["kv_cache_dtype"]:  # A pooling model has no KV cache.
         yield _Reading("cache_bytes", [name, cache["kv_cache_dtype"]], cache["geometry"]["bytes"])
+    slot_bytes = cache["geometry"]["state_slot_bytes"] if cache["geometry"] else 0
+    if slot_bytes:
+        yield _Reading("state_slot_bytes", [name], slot_bytes)
     if cache["geometry"]:
         yield _Reading("prefill_limit_tokens", [name, "requested"], cache["requested_prefill_tokens"])
         yield _Reading("prefill_limit_tokens", [name, "effective"], cache["effective_prefill_tokens"])
     for replica in cache["replicas"]:
         yield from _replica_readings(name, replica, cache["geometry"])
     if cache["host_cache"]:
-        yield from _host_cache_readings(name, cache["host_cache"])
+        yield from _host_cache_readings(name, cache["host_cache"], has_state_pool=bool(slot_bytes))
 
 
 def _replica_readings(model: str, replica: Json, geometry: Json) -> Iterator[_Reading]:
@@ -254,16 +261,17 @@ def _replica_readings(model: str, replica: Json, geometry: Json) -> Iterator[_Re
     yield _Reading("requests_running", labels, replica["running"])
     yield _Reading("requests_waiting", labels, replica["waiting"])
     yield _Reading("replica_load_seconds", [*labels, replica["weight_cache"]], replica["load_seconds"])
-    for pool, size in ("full", geometry["num_pages"]), ("swa", geometry["num_swa_pages"]):
-        if size:
+    for pool, size_field in _POOL_SIZES.items():
+        if geometry[size_field]:
             for state, pages in replica[pool].items():
                 yield _Reading("cache_pages", [*labels, pool, state], pages)
 
 
-def _host_cache_readings(model: str, host_cache: Json) -> Iterator[_Reading]:
+def _host_cache_readings(model: str, host_cache: Json, has_state_pool: bool) -> Iterator[_Reading]:
     """Sum a model's host tiers on each node."""
+    fields = ["used_bytes", "saved_bytes", "loaded_bytes", "failed_transfers"] + ["snapshots"] * has_state_pool
     for node, on_node in groupby(host_cache["tiers"], key=lambda tier: tier["node"][:8]):
         tiers = list(on_node)
         yield _Reading("host_cache_bytes", [model, node], host_cache["bytes"] * len(tiers))
-        for field in ("used_bytes", "saved_bytes", "loaded_bytes", "failed_transfers"):
+        for field in fields:
             yield _Reading(f"host_cache_{field}", [model, node], sum(tier[field] for tier in tiers))

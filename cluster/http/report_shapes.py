@@ -123,8 +123,54 @@ class ClusterReport(TypedDict):
     models: list[ClusterModelReport]
 
 
+class CacheGeometry(TypedDict):
+    """The sizes of the pools, on each device. Those of a pool that the model does not have are 0."""
+
+    page_size: int
+    num_pages: int
+    num_tokens: int
+    num_swa_pages: int
+    swa_num_tokens: int
+    swa_full_tokens_ratio: float
+    num_state_slots: int
+    state_slot_bytes: int
+    bytes: int
+
+
+class PoolUsage(TypedDict):
+    """The pages of a pool, or the slots of a state pool."""
+
+    free: int
+    cached: int
+    locked: int
+
+
+class CacheReplica(LoadedReplica):
+    geometry: CacheGeometry
+    full: PoolUsage
+    swa: PoolUsage
+    state: PoolUsage
+
+
+class HostTierReport(TypedDict):
+    node: str
+    replica: str | None
+    used_bytes: int
+    num_tokens: int
+    swa_num_tokens: int
+    snapshots: int
+    saved_bytes: int
+    loaded_bytes: int
+    failed_transfers: int
+
+
+class HostCacheReport(TypedDict):
+    bytes: int  # of each tier
+    tiers: list[HostTierReport]
+
+
 class CacheReport(TypedDict):
-    """It also has the KV cache's geometry, limits and usage. Its sizes are null if the model cannot be placed."""
+    """It also has the KV cache's limits and its last rebuild. Its sizes are null if the model cannot be placed."""
 
     model: str
     task: ModelTask | None
@@ -132,4 +178,6 @@ class CacheReport(TypedDict):
     adapter_bytes: int | None
     weight_formats: list[str] | None
     kv_cache_dtype: str | None
-    replicas: list[LoadedReplica]
+    geometry: CacheGeometry | None
+    host_cache: HostCacheReport | None
+    replicas: list[CacheReplica]

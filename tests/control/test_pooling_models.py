@@ -45,6 +45,7 @@ def test_the_defaults_follow_the_task_and_the_device(source, kind, widens_bfloat
         {"num_tokens": 4096},
         {"swa_num_tokens": 4096},
         {"swa_full_tokens_ratio": 0.5},
+        {"num_state_slots": 64},
         {"page_size": 16},
         {"host_cache": "1GiB"},
         {"kv_cache_dtype": "fp8"},

@@ -11,6 +11,7 @@ from cluster.config import parse_model
 from cluster.rebuild_request import RebuildRequest
 from tests.support.adapter_world import held, world_with
 from tests.support.fleet import GIB
+from tests.support.recurrent import recurrent_world
 from tests.support.simulated_cluster import World
 from workers.spec import DeviceKind
 
@@ -92,6 +93,21 @@ async def test_the_record_of_format_1_with_adapters_and_a_task_opens_whole():
     models = (await world.call("cluster"))["models"]
     assert [adapter["added"] for model in models for adapter in model["adapters"]] == [False, True, True, True]
     assert [len(await world.events(kind)) for kind in ("adapter_added", "upgraded", "warning")] == [3, 1, 0]
+
+
+async def test_the_record_of_format_1_with_state_pools_opens_whole():
+    """This sample must never be edited either. One rebuild had set the slots, and the other had left them derived."""
+    keys = {"max_model_len": 8192, "max_running_requests": 4}
+    file = {"set": keys | {"pinned": True, "num_state_slots": 6}, "derived": keys}
+    world = recurrent_world(file)
+    await sleep(1000)
+    world.records = sample("record-1-states.json")
+    world.upgrade("next", file)
+    await sleep(30)
+    reports = [await world.call("cache", name) for name in file]
+    assert [report["geometry"]["num_state_slots"] for report in reports] == [9, 13]
+    assert [report["config_drift"] for report in reports] == [{"num_state_slots": 9}, {"num_tokens": 16_384}]
+    assert world.replicas("set") and not await world.events("warning")
 
 
 @pytest.mark.parametrize("seed", range(12))

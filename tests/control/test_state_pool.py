@@ -5,9 +5,13 @@ from asyncio import sleep
 
 import pytest
 
+from cluster.config import parse_model
 from cluster.rebuild_request import RebuildRequest
+from tests.support.adapter_world import add, groups, held
+from tests.support.fleet import GIB
 from tests.support.recurrent import recurrent_world
-from tests.support.simulated_cluster import World
+from tests.support.simulated_cluster import AdapterFiles, World
+from workers.spec import DeviceKind
 
 KEYS = {"pinned": True, "max_model_len": 8192, "max_running_requests": 4}
 SLOT_BYTES = 18 * (16 * 128 * 128 + 3 * (3 * 16 * 128)) * 4  # 18 layers' matrices, and 3 inputs of each convolution
@@ -76,3 +80,58 @@ async def test_a_rebuilt_state_pool_outlives_a_restart_and_an_upgrade(sizes):
         await sleep(30)
         report = await world.call("cache", "m")
         assert (report["replicas"][0]["geometry"], report["config_drift"]) == (rebuilt["geometry"], sizes)
+
+
+@pytest.mark.parametrize(("size", "gibibytes"), [("0.8B", 8), ("0.8B", 24), ("4B", 24), ("4B", 80), ("27B", 80)])
+@pytest.mark.parametrize("keys", [{}, {"num_tokens": 32_768}], ids=str)
+async def test_defaulted_running_requests_take_at_most_a_third_of_a_gpus_spare_memory(size, gibibytes, keys):
+    keys = keys | {"pinned": True, "max_model_len": 32_768}
+    world = await serving(keys, size=size, memory=gibibytes * GIB, kind=DeviceKind.GPU)
+    report = await world.call("cache", "m")
+    running, geometry = report["max_running_requests"], report["replicas"][0]["geometry"]
+    assert 16 <= running < geometry["num_state_slots"]
+    assert running * geometry["state_slot_bytes"] <= (0.9 * gibibytes * GIB - report["weight_bytes"]) / 3
+
+
+async def test_given_slots_lower_only_a_defaulted_limit_on_running_requests():
+    world = await serving({"pinned": True, "num_state_slots": 20}, memory=8 * GIB, kind=DeviceKind.GPU)
+    (placed,) = await world.events("placed")
+    assert re.findall(r"(\w+) is lowered to (\d+)", placed["message"]) == [("max_running_requests", "16")]
+
+
+async def test_a_model_takes_the_card_on_which_its_state_pool_is_not_cramped():
+    world = recurrent_world({"m": {"max_model_len": 32_768}}, size="4B", memory=16 * GIB, kind=DeviceKind.GPU)
+    world.add_node(1, memory=80 * GIB)
+    await sleep(10)
+    await world.call("load", "m")
+    assert [replica.spec.node for replica in world.replicas()] == ["node1"]
+
+
+async def test_two_pinned_models_share_a_gpu_and_leave_room_for_a_third():
+    keys = {"max_model_len": 32_768}
+    pins = dict.fromkeys("ab", keys | {"pinned": True})
+    world = recurrent_world(pins | {"guest": keys}, memory=24 * GIB, kind=DeviceKind.GPU)
+    await sleep(10)
+    await world.call("load", "guest")
+    reports = [await world.call("cache", name) for name in ("a", "b", "guest")]
+    assert len(world.replicas()) == 3 and not world.violations
+    assert reports[0]["geometry"] == reports[1]["geometry"]
+    assert all(16 <= each["max_running_requests"] < each["geometry"]["num_state_slots"] / 2 for each in reports)
+
+
+@pytest.mark.parametrize("keys", [{}, {"num_state_slots": 200}], ids=str)
+async def test_an_adapter_takes_its_room_from_the_pools_that_nobody_sized(keys):
+    world = await serving(keys | {"pinned": True}, memory=24 * GIB, kind=DeviceKind.GPU)
+    world.adapters["/a"] = AdapterFiles("key a", GIB)
+    replicas, before = groups(world), await world.call("cache", "m")
+    await add(world, "a")
+    after = await world.call("cache", "m")
+    shrunk = [size for size in ("num_tokens", "num_state_slots") if after["geometry"][size] < before["geometry"][size]]
+    assert shrunk == (["num_tokens"] if keys else ["num_tokens", "num_state_slots"])
+    assert (held(world), groups(world), world.violations) == ([{"key a"}], replicas, [])
+    assert after["max_running_requests"] == before["max_running_requests"]
+
+
+def test_a_model_without_the_key_keeps_its_released_fingerprint():
+    assert parse_model({"model": "m"}).fingerprint == "3e4fd515ecaa6f4c"
+    assert parse_model({"model": "m", "num_state_slots": 9}).fingerprint != "3e4fd515ecaa6f4c"

@@ -21,6 +21,8 @@ SHIPPED = (ROOT / "deploy/serve.yaml").read_text()
         ({"swa_full_tokens_ratio": True}, "is True"),
         ({"swa_num_tokens": -16}, "swa_num_tokens is -16; it must be a positive multiple of page_size"),
         ({"swa_num_tokens": 16, "swa_full_tokens_ratio": 0.5}, "not both"),
+        ({"num_state_slots": 1}, "num_state_slots is 1; it must be a whole number above max_running_requests"),
+        ({"num_state_slots": 8, "max_running_requests": 8}, "it must be above max_running_requests, which is 8"),
         ({"replicas": 1.5}, "replicas is 1.5; it must be a whole number from 1"),
         ({"max_model_len": "0.1K"}, "max_model_len is '0.1K'; it must be a whole number from 1"),
         ({"num_tokens": "4kB"}, "num_tokens is '4kB'"),

@@ -93,6 +93,7 @@ def test_flags_may_come_before_the_model_which_is_pinned_unless_it_is_to_idle(se
         ("a/b --allowed-origins [x", "allowed_origins is '[x'"),
         ("a/b --task classify", "task is 'classify'; it must be auto, generate, embed or rerank"),
         ("a/b --runner pooling", "give --task embed or rerank"),
+        ("a/b --language-model-only --mamba-cache-mode align", "leave it out; --num-state-slots sizes their pool"),
         ("a/b --enable-lora --max-lora-rank 64 --max-loras 4", "any rank, so leave it out\nvLLM's --max-loras has no"),
         ("a/b --lora-modules", "--lora-modules needs an adapter"),
         ("a/b --lora-modules sql=", "adapter 'sql': model is ''"),

@@ -10,6 +10,8 @@ _PREFILL_LIMIT_REASONS = {
     "requested_limit": "max_prefill_length",
 }
 
+_POOL_LABELS = {"full": "  full pages", "swa": "  window pages", "state": "  state slots"}
+
 
 def cache(report: Json) -> None:
     """Print a model's KV cache report, with the plan or the outcome of a rebuild if it has one."""
@@ -27,14 +29,16 @@ def cache(report: Json) -> None:
     for replica in report["replicas"]:
         rows += _replica_rows(replica)
     if report["host_cache"]:
-        rows += [_host_tier_row(tier) for tier in report["host_cache"]["tiers"]]
+        rows += [_host_tier_row(report, tier) for tier in report["host_cache"]["tiers"]]
     if drift := report["config_drift"]:
         edits = [f"remove {key}" if value is None else f"{key}: {value}" for key, value in drift.items()]
         rows.append(("to keep it", ", ".join(edits)))
     if plan := report.get("plan"):
         rows += [BLANK_ROW, ("dry run", "nothing has changed; it would become")]
         rows += _size_rows(plan)
-        rows.append(("evicting", "{full:,} full and {swa:,} window tokens".format(**plan["evicted_tokens"])))
+        evicted = plan["evicted_tokens"]
+        snapshots = plan.get("evicted_snapshots")
+        rows.append(("evicting", _contents(plan, full=evicted["full"], window=evicted["swa"], snapshots=snapshots)))
     elif "status" in report:
         outcome = f"{report['status']}: {report['error']}" if report["error"] else report["status"]
         rows.append(("rebuild", outcome))
@@ -84,6 +88,10 @@ def _size_rows(report: Json) -> list[Row]:
         ("cache", f"{size(geometry['bytes'])}{of_dtype}, in pages of {geometry['page_size']} tokens"),
         ("full pool", f"{geometry['num_tokens']:,} tokens"),
         ("window pool", f"{window} ({report['swa_capacity_source']})" if geometry["num_swa_pages"] else "none"),
+    ]
+    if slots := geometry.get("num_state_slots"):
+        rows.append(("state pool", f"{slots:,} slots of {size(geometry['state_slot_bytes'])}"))
+    rows += [
         ("batch", f"{report['max_running_requests']} requests"),
         ("prefill limit", f"{report['effective_prefill_tokens']:,} tokens: {reason}"),
     ]
@@ -96,7 +104,8 @@ def _replica_rows(replica: Json) -> list[Row]:
     rows: list[Row] = [
         (replica["id"], f"{replica['running']} running, {replica['waiting']} waiting{last_load(replica)}")
     ]
-    for label, pages in (("  full pages", replica["full"]), ("  window pages", replica["swa"])):
+    for pool, label in _POOL_LABELS.items():
+        pages = replica.get(pool, {})
         if any(pages.values()):
             rows.append((label, "{locked:,} locked, {cached:,} cached, {free:,} free".format(**pages)))
     if replica["waits_for"]:
@@ -104,6 +113,13 @@ def _replica_rows(replica: Json) -> list[Row]:
     return rows
 
 
-def _host_tier_row(tier: Json) -> Row:
-    held = "{num_tokens:,} full and {swa_num_tokens:,} window tokens".format(**tier)
+def _contents(report: Json, full: int, window: int, snapshots: int | None) -> str:
+    """Put an amount of each pool into words. The report's geometry says whether the model has a state pool."""
+    if snapshots or (report["geometry"] or {}).get("num_state_slots"):
+        return f"{full:,} full tokens and {snapshots:,} snapshot{'s' * (snapshots != 1)}"
+    return f"{full:,} full and {window:,} window tokens"
+
+
+def _host_tier_row(report: Json, tier: Json) -> Row:
+    held = _contents(report, full=tier["num_tokens"], window=tier["swa_num_tokens"], snapshots=tier.get("snapshots"))
     return f"host tier on {tier['node'][:8]}", f"{size(tier['used_bytes'])}: {held}"

@@ -40,10 +40,9 @@ class PortableSize:
 
     def describe(self) -> str:
         """Name the sizes of the pools, for the event log."""
-        if self.num_state_slots and not self.swa_num_tokens:
+        if self.num_state_slots:
             return f"{self.num_tokens:,} full tokens and {self.num_state_slots:,} state slots"
-        slots = f", {self.num_state_slots:,} state slots" if self.num_state_slots else ""
-        return f"{self.num_tokens:,} full and {self.swa_num_tokens:,} window tokens{slots}"
+        return f"{self.num_tokens:,} full and {self.swa_num_tokens:,} window tokens"
 
 
 @dataclass(frozen=True)
