@@ -26,9 +26,9 @@ function pools(replica, named) {
 
 function hostTier(tier, size) {
   const bar = meter(Object.entries({ cached: tier.used_bytes, free: size - tier.used_bytes }));
-  const snapshots = tier.snapshots ? `, ${count(tier.snapshots, "snapshot")}` : "";
-  const held = el("span", "", el("i", "cached"), `${number(tier.num_tokens)} cached${snapshots}`);
-  const legend = el("span", "legend", held, el("span", "", `${bytes(tier.used_bytes)} of ${bytes(size)}`));
+  const held = el("span", "", el("i", "cached"), `${number(tier.num_tokens)} cached`);
+  const snapshots = tier.snapshots ? [el("span", "", count(tier.snapshots, "snapshot"))] : [];
+  const legend = el("span", "legend", held, ...snapshots, el("span", "", `${bytes(tier.used_bytes)} of ${bytes(size)}`));
   bar.title = `On node ${tier.node.slice(0, 8)}`;
   return el("div", "pool", el("span", "", "Host tier"), bar, legend);
 }

@@ -82,7 +82,7 @@ async def test_a_rebuilt_state_pool_outlives_a_restart_and_an_upgrade(sizes):
         assert (report["replicas"][0]["geometry"], report["config_drift"]) == (rebuilt["geometry"], sizes)
 
 
-@pytest.mark.parametrize(("size", "gibibytes"), [("0.8B", 8), ("0.8B", 24), ("4B", 24), ("4B", 80), ("27B", 80)])
+@pytest.mark.parametrize(("size", "gibibytes"), [("0.8B", 8), ("4B", 24), ("4B", 80), ("27B", 80), ("35B-A3B", 80)])
 @pytest.mark.parametrize("keys", [{}, {"num_tokens": 32_768}], ids=str)
 async def test_defaulted_running_requests_take_at_most_a_third_of_a_gpus_spare_memory(size, gibibytes, keys):
     keys = keys | {"pinned": True, "max_model_len": 32_768}
