@@ -91,8 +91,9 @@ def _size_rows(report: Json) -> list[Row]:
     ]
     if slots := geometry.get("num_state_slots"):
         rows.append(("state pool", f"{slots:,} slots of {size(geometry['state_slot_bytes'])}"))
+    running = report["max_running_requests"]
     rows += [
-        ("batch", f"{report['max_running_requests']} requests"),
+        ("batch", f"{running} request{'s' * (running != 1)}"),
         ("prefill limit", f"{report['effective_prefill_tokens']:,} tokens: {reason}"),
     ]
     if host_cache := report.get("host_cache"):

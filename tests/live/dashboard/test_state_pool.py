@@ -15,7 +15,7 @@ from tests.support.dashboard import button, card_of, poll_now, remove
 from tests.support.models import tokens
 
 NAME = "recurrent"
-KEYS = {"max_model_len": 512, "num_tokens": 4096, "max_running_requests": 2, "num_state_slots": 12, "page_size": 8}
+KEYS = {"max_model_len": 512, "num_tokens": 4096, "max_running_requests": 2, "num_state_slots": 12}
 
 
 @pytest.fixture
