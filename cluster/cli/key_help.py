@@ -65,7 +65,7 @@ KEYS = {
     "num_state_slots": KeyHelp(
         "N",
         "The size of the pool for recurrent layers: a slot for each running request, and the rest for snapshots",
-        default="--max-running-requests, and snapshots of as many bytes as the full pool",
+        default="as many bytes as the full pool, and at least 1.5 slots for each running request",
     ),
     "host_cache": KeyHelp("SIZE", "Host memory in which each replica keeps evicted KV cache pages", default="off"),
     "cpu_devices": KeyHelp(

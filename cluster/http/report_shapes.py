@@ -137,7 +137,7 @@ class CacheGeometry(TypedDict):
     bytes: int
 
 
-class PoolUsage(TypedDict):
+class PoolReport(TypedDict):
     """The pages of a pool, or the slots of a state pool."""
 
     free: int
@@ -147,9 +147,9 @@ class PoolUsage(TypedDict):
 
 class CacheReplica(LoadedReplica):
     geometry: CacheGeometry
-    full: PoolUsage
-    swa: PoolUsage
-    state: PoolUsage
+    full: PoolReport
+    swa: PoolReport
+    state: PoolReport
 
 
 class HostTierReport(TypedDict):

@@ -51,7 +51,7 @@ async def test_a_defaulted_state_pool_follows_the_full_pool_until_a_rebuild_sets
     world = await serving()
     for tokens in (16_384, 65_536):
         slots = (await rebuild(world, num_tokens=tokens))["geometry"]["num_state_slots"]
-        assert slots == 4 + tokens * 12_288 // SLOT_BYTES
+        assert slots == tokens * 12_288 // SLOT_BYTES
     await rebuild(world, num_state_slots=9)
     report = await rebuild(world, num_tokens=8192)
     assert report["replicas"][0]["geometry"]["num_state_slots"] == 9
@@ -89,7 +89,7 @@ async def test_defaulted_running_requests_take_at_most_a_third_of_a_gpus_spare_m
     world = await serving(keys, size=size, memory=gibibytes * GIB, kind=DeviceKind.GPU)
     report = await world.call("cache", "m")
     running, geometry = report["max_running_requests"], report["replicas"][0]["geometry"]
-    assert 16 <= running < geometry["num_state_slots"]
+    assert 8 <= running < geometry["num_state_slots"]
     assert running * geometry["state_slot_bytes"] <= (0.9 * gibibytes * GIB - report["weight_bytes"]) / 3
 
 

@@ -42,7 +42,7 @@
   {{- end }}
   {{- $running := $model.max_running_requests | default 1 | int }}
   {{- if and $model.num_state_slots (le (int $model.num_state_slots) $running) }}
-    {{- fail (printf "%s.num_state_slots is %d; it must be above max_running_requests, and so at least %d" $where (int $model.num_state_slots) (add1 $running)) }}
+    {{- fail (printf "%s.num_state_slots is %d; it must be above max_running_requests, which is %d" $where (int $model.num_state_slots) $running) }}
   {{- end }}
   {{- $device := $model.device | default "auto" }}
   {{- $tpSize := $model.tensor_parallel_size | default 1 | int }}

@@ -52,7 +52,6 @@ def test_the_state_pool_is_shown_everywhere_and_rebuilt_from_its_dialog(page, cl
     card = card_of(page, NAME)
     expect(card.locator(".pool", has_text="State slots")).to_contain_text(f"0 locked{cached} cached{12 - cached} free")
     expect(card.locator(".pool", has_text="Host tier")).to_contain_text(f"{saved} snapshots")
-    page.screenshot(path="/tmp/ctl_a.png", full_page=True)
     button(card, "Rebuild…").click()
     dialog = page.get_by_role("dialog")
     expect(dialog.get_by_label("Window pool")).to_be_hidden()
@@ -64,7 +63,6 @@ def test_the_state_pool_is_shown_everywhere_and_rebuilt_from_its_dialog(page, cl
     field.press("Enter")
     expect(dialog.get_by_role("row", name="State pool")).to_have_text("State pool12 slots4 slots")
     expect(dialog).to_contain_text(f"Evicts {cached - 4} snapshot")
-    page.screenshot(path="/tmp/ctl_b.png")
     button(dialog, "Apply").click()
     expect(card.locator(".pool", has_text="State slots")).to_contain_text("0 locked4 cached0 free")
     assert client.get("/v1/config")["models"][-1]["num_state_slots"] == 4
