@@ -21,7 +21,7 @@ from kvcache.pools import Moves, PageAllocator
 from kvcache.resume_points import MIN_INTERVAL, Place, before_an_edit, places_in_prompt
 from kvcache.retention import Retention
 from kvcache.sequence import PagedSequence
-from kvcache.states import StateSegment, StatePool
+from kvcache.states import StatePool, StateSegment
 from kvcache.tree import PrefixTree, TreeNode
 
 
