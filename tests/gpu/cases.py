@@ -8,6 +8,7 @@ import torch
 
 from kvcache.dtype import DType
 from kvcache.layout import FULL_POOL, Entry
+from tests.gpu.delta_cases import DELTA_CASES
 from tests.gpu.lora_cases import LORA_CASES
 from tests.gpu.matrix_cases import CLAMPED, MATRIX_CASES
 from tests.gpu.pooling_cases import POOLING_CASES
@@ -56,7 +57,29 @@ def activations(rig, width):
     return torch.cat([kernels.linear(rows, matrix, activation) for matrix, activation in uses])
 
 
-def attention(rig, head_dim, heads=range(4), group_size=2, window=None, page_size=16, extras=False, overflow=False):
+def sigmoid_gates(rig, width):
+    kernels = rig.start()
+    gates = rig.random(37, width + 16, scale=4).to(rig.dtype)
+    gates[3, 16] = torch.nan
+    gates[4:6, 16] = gates.new_tensor([torch.inf, -torch.inf])
+    results = [
+        kernels.sigmoid_gate(rig.random(37, width).to(dtype), kernels.columns(gates, range(16, 16 + columns))).float()
+        for columns, dtype in ((width, rig.dtype), (1, torch.float32))
+    ]
+    return torch.cat(results, dim=1)
+
+
+def attention(
+    rig,
+    head_dim,
+    heads=range(4),
+    group_size=2,
+    window=None,
+    page_size=16,
+    extras=False,
+    overflow=False,
+    rotary_dim=None,
+):
     """With `extras`: norms, sinks, a soft cap, and a second layer that writes nothing."""
     kv_heads = range(heads[0] // group_size, heads[-1] // group_size + 1)
     entry = Entry(WINDOW_POOL if window else FULL_POOL, (2, len(kv_heads), head_dim))
@@ -68,8 +91,8 @@ def attention(rig, head_dim, heads=range(4), group_size=2, window=None, page_siz
         scale=head_dim**-0.5,
         window=window,
         region=rig.layout.region(1),
-        query_cos_sin=rig.cos_sin(head_dim),
-        key_cos_sin=rig.cos_sin(head_dim),
+        query_cos_sin=rig.cos_sin(rotary_dim or head_dim),
+        key_cos_sin=rig.cos_sin(rotary_dim or head_dim),
     )
     if extras:
         norms = {"query_norm": rig.norm(head_dim), "key_norm": rig.norm(head_dim), "value_norm": rig.norm(head_dim)}
@@ -260,6 +283,8 @@ CASES = {
     "norms-7168": partial(norms, width=7168),
     "activations-77": partial(activations, width=77),
     "activations-2880": partial(activations, width=2880),
+    "sigmoid-gates-77": partial(sigmoid_gates, width=77),
+    "sigmoid-gates-4096": partial(sigmoid_gates, width=4096),
     "attention-32-uneven-shard": partial(attention, head_dim=32, heads=range(2, 7), group_size=3, page_size=24),
     "attention-32-overflow": partial(attention, head_dim=32, heads=range(2), window=40, overflow=True),
     "attention-64-window-extras": partial(attention, head_dim=64, heads=range(2), window=135, extras=True),
@@ -267,6 +292,7 @@ CASES = {
     "attention-128": partial(attention, head_dim=128),
     "attention-128-wide-group": partial(attention, head_dim=128, heads=range(18), group_size=18),
     "attention-256-window": partial(attention, head_dim=256, heads=range(2), window=40),
+    "attention-256-partial-rope": partial(attention, head_dim=256, heads=range(2), rotary_dim=64, extras=True),
     "attention-512-extras": partial(attention, head_dim=512, heads=range(2), extras=True),
     "attention-fp8-128": partial(attention_in_fp8, head_dim=128),
     "attention-fp8-80": partial(attention_in_fp8, head_dim=80, page_size=24),
@@ -286,6 +312,7 @@ CASES = {
         page_size=128,
         steps=_SHORT,
     ),
+    **DELTA_CASES,
     **POOLING_CASES,
     **MATRIX_CASES,
     **LORA_CASES,

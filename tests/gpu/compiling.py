@@ -5,6 +5,8 @@ its own, since Triton decides at import whether it interprets.
 """
 
 import json
+import re
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -33,6 +35,15 @@ def _zero_placeholders(token_ids, sampled):
     """The kernel only compiles, but the look-ups after it are torch's own, and they refuse a placeholder."""
     fill_placeholders(token_ids, sampled)
     token_ids.clamp_(min=0)
+
+
+def _registers(kernel):
+    """Return a thread's registers, and the bytes of its stack, to which it spills."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()
+    return {"registers": int(registers), "stack": int(stack)}
 
 
 class Compiler:
@@ -89,6 +100,7 @@ class Compiler:
                 "occasion": self._occasion,
                 "kernel": kernel.name,
                 "shared": kernel.metadata.shared,
+                **_registers(kernel),
                 "instructions": sorted(word for word in words if word.startswith(prefixes)),
             }
             print(json.dumps(report), flush=True)

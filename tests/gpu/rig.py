@@ -28,6 +28,7 @@ MAX_LENGTH = 320
 REQUESTS = 3
 SLOTS = np.array([38, 0, 7], np.int32)
 POOLS = FULL_POOL, WINDOW_POOL
+STATE_POOL = 1
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 """The allowed error, relative to the largest value of a row."""
 
@@ -83,6 +84,18 @@ class Rig:
         self.storage = storage_of(CacheLayout(pools=(), layers=(), page_size=16), pages=0, device=self.device)
         return self._start_kernels()
 
+    def start_recurrent(self, *shapes, slots):
+        """Start a back end for a layer that keeps states of these shapes. Slots lie in many slabs, and hold NaN."""
+        pools = PoolSpec("full", DType.FLOAT32), PoolSpec("state", DType.FLOAT32, is_recurrent=True)
+        before = LayerCache((Entry(FULL_POOL, (16,)), Entry(STATE_POOL, (16,), tokens=16)))
+        layer = LayerCache(tuple(Entry(STATE_POOL, shape, tokens=16) for shape in shapes))
+        self.layout = CacheLayout(pools, (before, layer), page_size=16)
+        with patch("kvcache.slabs.slab_pages", return_value=3):
+            self.storage = storage_of(self.layout, slots, self.device)
+        for slot in range(slots):
+            self.storage.pools[STATE_POOL].page(slot).fill_(torch.nan)
+        return self._start_kernels()
+
     def _start_kernels(self):
         if self._reference:
             self.kernels = ReferenceKernels(self.storage, one_rank(self.device), self.dtype, self.device)
@@ -113,8 +126,11 @@ class Rig:
     def run(self, forward, width, steps):
         """Run `steps`, which give each request's row count, and return all the rows. Short steps are padded."""
         computed = np.cumsum(steps, axis=0) - steps
+        return self.run_cached(forward, width, map(self._batch, computed, steps))
+
+    def run_cached(self, forward, width, batches):
         shapes = [shape._replace(sampled=shape.rows) for shape in graph_shapes(running=REQUESTS + 1, prefill=28)]
-        return self._run_batches(forward, width, map(self._batch, computed, steps), shapes)
+        return self._run_batches(forward, width, batches, shapes)
 
     def run_inputs(self, forward, width, steps):
         """Do the same without a KV cache. Each step gives the lengths of its inputs."""

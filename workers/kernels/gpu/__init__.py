@@ -2,9 +2,11 @@
 
 - `attention`, `heads` and `softmax`: attention with GQA, paged or without a cache, RoPE and the KV cache writes.
 - `compressed`, `compressor`, `indexer` and `rope`: compressed attention (DeepSeek-V4).
+- `delta_rule`, `delta_chunks`, `delta_heads` and `convolution`: Gated DeltaNet, in decode and in prefill.
 - `matmul`, `embedding`, `unpack` and `weights`: matrix products and look-ups on weights that stay packed.
 - `lora` and `adapters`: the batched LoRA kernels, and the adapters' memory.
-- `router`, `moe`, `rowwise` and `hyper_connections`: the fused MoE, norms, activations and residual connections.
+- `router` and `moe`: the fused MoE.
+- `rowwise`, `gates` and `hyper_connections`: norms, activations, output gates and residual connections.
 - `penalties` and `sampling`: the way from logits to tokens.
 - `device_batch`, `pages`, `graphs` and `serving`: attention metadata, page tables, CUDA graphs and the warm-up.
 - `assembler` and `triton_cache`: what compiles the kernels, and where they are kept.

@@ -9,12 +9,23 @@ from torch.nn import functional
 from workers.batch import Batch
 from workers.distributed.collectives import ProcessGroup
 from workers.kernels import timeline
-from workers.kernels.gpu import attention, compressed, heads, hyper_connections, penalties, router, rowwise, sampling
+from workers.kernels.gpu import (
+    attention,
+    compressed,
+    delta_rule,
+    heads,
+    hyper_connections,
+    penalties,
+    router,
+    rowwise,
+    sampling,
+)
 from workers.kernels.gpu.adapters import DeviceAdapters, TritonLoRATable
 from workers.kernels.gpu.assembler import prefer_newer_ptxas
 from workers.kernels.gpu.chip import Chip
 from workers.kernels.gpu.device_batch import AdapterTiles, BatchArrays, DeviceBatch
 from workers.kernels.gpu.embedding import embedding_rows
+from workers.kernels.gpu.gates import sigmoid_gate
 from workers.kernels.gpu.graphs import StepGraphs
 from workers.kernels.gpu.lora import add_updates
 from workers.kernels.gpu.matmul import multiply
@@ -22,7 +33,15 @@ from workers.kernels.gpu.moe import StackedExperts, fused_moe
 from workers.kernels.gpu.pages import DevicePageTables
 from workers.kernels.gpu.weights import Segment, segments_of
 from workers.kernels.hyper_connections import ReadStreams, WeighStreams, WriteStreams
-from workers.kernels.interface import AttentionHeads, CompressedLayer, Expert, LoRAWeights, NormWeights, PenalisedRow
+from workers.kernels.interface import (
+    AttentionHeads,
+    CompressedLayer,
+    DeltaRuleLayer,
+    Expert,
+    LoRAWeights,
+    NormWeights,
+    PenalisedRow,
+)
 from workers.kernels.packing import AnyWeights
 from workers.kernels.router import ChooseExperts
 from workers.messages import Sampling
@@ -50,6 +69,7 @@ class TritonKernels:
 
     is_asynchronous = True
     _device_batch: DeviceBatch
+    _state_addresses: torch.Tensor  # [rows, 2]: of each row's source and target
     _adapter_tiles: AdapterTiles | None = None  # of the rows that are being computed: all, and later the sampled ones
 
     def __init__(self, page_tables: DevicePageTables, group: ProcessGroup, dtype: torch.dtype, chip: Chip) -> None:
@@ -117,6 +137,8 @@ class TritonKernels:
         if self.page_tables.pool_count:  # A pooling model samples nothing.
             self._group.broadcast(self._last_sampled)  # Only rank 0 samples.
             sampling.fill_placeholders(device_batch.tokens, self._last_sampled)
+        if self.page_tables.has_states:
+            self._state_addresses = self.page_tables.state_addresses(device_batch.state_slots)
         return forward()
 
     def embed(
@@ -189,6 +211,13 @@ class TritonKernels:
         queries = queries.to(self._dtype)
         sources = sources.to(self._dtype)
         return compressed.attend(queries, sources, layer, self._device_batch, self._page_size, self._chip)
+
+    def gated_delta_rule(self, projected: torch.Tensor, layer: DeltaRuleLayer) -> torch.Tensor:
+        projected = projected.to(self._dtype)
+        return delta_rule.gated_delta_rule(projected, layer, self._device_batch, self._state_addresses, self._chip)
+
+    def sigmoid_gate(self, rows: torch.Tensor, gates: torch.Tensor) -> torch.Tensor:
+        return sigmoid_gate(rows, gates)
 
     def apply(self, function: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor], width: int) -> torch.Tensor:
         match function:

@@ -1,4 +1,4 @@
-"""A batch, with its metadata for attention and for LoRA, on the device."""
+"""A batch, with its metadata for attention, recurrent layers and LoRA, on the device."""
 
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from workers.batch import NO_ADAPTER, Batch
+from workers.batch import NO_ADAPTER, Batch, RowStates
+from workers.kernels.gpu.needs import STATE_CHUNK_ROWS
 from workers.kernels.gpu.pages import DevicePageTables
 from workers.kernels.transfer import upload_into
 
@@ -32,6 +33,7 @@ class BatchShape(NamedTuple):
     decode_tiles: int
     prefill_tiles: int
     adapter_tiles: int = 0  # of all rows, or of the sampled ones if those are more
+    state_chunks: int = 0
 
     def holds(self, other: "BatchShape") -> bool:
         return all(ours >= theirs for ours, theirs in zip(self, other, strict=True))
@@ -58,6 +60,10 @@ class BatchArrays(NamedTuple):
     prefill_tiles: NDArray[np.integer]  # the same for the other requests, in pieces of at most TILE_ROWS
     adapter_tiles: NDArray[np.integer]  # as in `AdapterTiles`
     sampled_adapter_tiles: NDArray[np.integer]  # the same, counting among the sampled rows
+    state_slots: NDArray[np.integer] = _NO_WORDS  # [rows, 2]: each row's source and target, as in `RowStates`
+    segment_stops: NDArray[np.integer] = _NO_WORDS  # [rows]: the row after the last that has the same target
+    prompts: NDArray[np.integer] = _NO_WORDS  # [prompts, 2]: the first row and the row count of those that prefill
+    state_chunks: NDArray[np.integer] = _NO_WORDS  # the same for their segments, in pieces of at most STATE_CHUNK_ROWS
 
     @classmethod
     def of(cls, batch: Batch, page_tables: DevicePageTables) -> "BatchArrays":
@@ -69,7 +75,7 @@ class BatchArrays(NamedTuple):
         for first, count in spans[is_prefill].tolist():
             for row in reversed(range(first, first + count, TILE_ROWS)):  # the longest work starts first
                 prefill_tiles.append((row, min(TILE_ROWS, first + count - row)))
-        return cls(
+        arrays = cls(
             tokens=batch.tokens,
             token_types=_NO_WORDS if batch.token_types is None else batch.token_types,
             positions=batch.positions,
@@ -84,6 +90,24 @@ class BatchArrays(NamedTuple):
             if batch.adapters is None
             else _tile_adapters(batch.adapters[batch.sampled]),
         )
+        return arrays._with_states(batch.states, spans, is_prefill) if batch.states else arrays
+
+    def _with_states(
+        self, states: RowStates, spans: NDArray[np.integer], is_prefill: NDArray[np.bool_]
+    ) -> "BatchArrays":
+        edges = np.flatnonzero(_run_edges(states.targets))
+        segments = np.stack([edges[:-1], edges[1:]], axis=1)
+        chunks = [
+            (row, min(STATE_CHUNK_ROWS, stop - row))
+            for first, stop in segments[is_prefill[self.requests[edges[:-1]]]].tolist()
+            for row in range(first, stop, STATE_CHUNK_ROWS)
+        ]
+        return self._replace(
+            state_slots=np.stack([states.sources, states.targets], axis=1),
+            segment_stops=edges[1:].repeat(np.diff(edges)),
+            prompts=spans[is_prefill],
+            state_chunks=np.array(chunks, np.int32),
+        )
 
     @property
     def shape(self) -> BatchShape:
@@ -94,6 +118,7 @@ class BatchArrays(NamedTuple):
             decode_tiles=len(self.decode_tiles),
             prefill_tiles=len(self.prefill_tiles),
             adapter_tiles=max(len(self.adapter_tiles), len(self.sampled_adapter_tiles)),
+            state_chunks=len(self.state_chunks),
         )
 
 
@@ -118,6 +143,7 @@ class DeviceBatch:
     """Room for any batch that `shape` holds, as views of one int32 tensor, which is filled by one copy.
 
     What a batch leaves over is padding. It belongs to no request and touches no page, and its results may be anything.
+    A tile, a prompt or a chunk that is padding has a row count of 0.
     """
 
     def __init__(self, shape: BatchShape, page_tables: DevicePageTables, max_length: int) -> None:
@@ -140,6 +166,10 @@ class DeviceBatch:
             "prefill_tiles": 2 * shape.prefill_tiles,
             "adapter_tiles": 3 * shape.adapter_tiles,
             "sampled_adapter_tiles": 3 * shape.adapter_tiles,
+            "state_slots": 2 * shape.rows * page_tables.has_states,
+            "segment_stops": shape.rows * page_tables.has_states,
+            "prompts": 2 * min(shape.requests, shape.prefill_tiles) * page_tables.has_states,
+            "state_chunks": 2 * shape.state_chunks * page_tables.has_states,
         }
         *offsets, total = accumulate((size + -size % _ALIGNMENT for size in sizes.values()), initial=0)
         self._places = {name: slice(at, at + size) for at, (name, size) in zip(offsets, sizes.items(), strict=True)}
@@ -157,6 +187,10 @@ class DeviceBatch:
         self.starts = views["starts"]
         self.decode_tiles = views["decode_tiles"].view(-1, 2)
         self.prefill_tiles = views["prefill_tiles"].view(-1, 2)
+        self.state_slots = views["state_slots"].view(-1, 2)
+        self.segment_stops = views["segment_stops"]
+        self.prompts = views["prompts"].view(-1, 2)
+        self.state_chunks = views["state_chunks"].view(-1, 2)
         self.adapter_tiles, self.sampled_adapter_tiles = (
             AdapterTiles(tiles=views[name].view(-1, 3), live=views[f"live_{name}"]) if shape.adapter_tiles else None
             for name in ("adapter_tiles", "sampled_adapter_tiles")

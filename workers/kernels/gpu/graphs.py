@@ -9,13 +9,16 @@ from collections.abc import Callable, Iterable
 import numpy as np
 import torch
 
-from workers.batch import Batch, PageChanges
+from workers.batch import NO_STATE, Batch, PageChanges, RowStates
 from workers.kernels.gpu.device_batch import TILE_ROWS, BatchArrays, BatchShape, DeviceBatch
-from workers.kernels.gpu.needs import decode_graph_rows, mixed_graph_rows, pooling_graph_rows
+from workers.kernels.gpu.needs import STATE_CHUNK_ROWS, decode_graph_rows, mixed_graph_rows, pooling_graph_rows
 from workers.kernels.gpu.pages import DevicePageTables
 
 PROMPTS_PER_GRAPH = 8
 """A graph is sure to have room for this many prompts. Room for more would mean more programs that find no work."""
+
+SEGMENTS_PER_PROMPT = 4
+"""With recurrent layers, those prompts may have this many segments on average. Each snapshot ends one."""
 
 MAX_GRAPH_ATTENTION = 1 << 23
 """The most pairs of a prompt's token and an earlier one in a graph, where the watchdog sees no progress until the end.
@@ -32,9 +35,16 @@ def graph_shapes(running: int, prefill: int) -> list[BatchShape]:
     ]
     for rows in mixed_graph_rows(running, prefill):
         requests = min(rows, running)
-        tiles = rows // TILE_ROWS + min(requests, PROMPTS_PER_GRAPH)
+        prompts = min(requests, PROMPTS_PER_GRAPH)
         shapes.append(
-            BatchShape(rows=rows, sampled=requests, requests=requests, decode_tiles=requests, prefill_tiles=tiles)
+            BatchShape(
+                rows=rows,
+                sampled=requests,
+                requests=requests,
+                decode_tiles=requests,
+                prefill_tiles=rows // TILE_ROWS + prompts,
+                state_chunks=rows // STATE_CHUNK_ROWS + SEGMENTS_PER_PROMPT * prompts,
+            )
         )
     return shapes
 
@@ -140,7 +150,10 @@ def _prefill_attention(arrays: BatchArrays) -> int:
 
 
 def dummy_batch(page_tables: DevicePageTables, rows: int, sampled: int) -> Batch:
-    """Return a batch for a KV cache that holds nothing yet. Its requests are as long as any, and all use page 0."""
+    """Return a batch for a KV cache that holds nothing yet.
+
+    Its requests are as long as any. All use page 0, and each the state slot that has the number of its own slot.
+    """
     rows = min(rows, page_tables.slots * page_tables.max_length)
     slots, positions = np.divmod(np.arange(rows, dtype=np.int32), page_tables.max_length)
     begins_page = positions % page_tables.page_size == 0
@@ -154,4 +167,7 @@ def dummy_batch(page_tables: DevicePageTables, rows: int, sampled: int) -> Batch
             indices=positions[begins_page] // page_tables.page_size,
             ids=np.zeros((page_tables.pool_count, begins_page.sum()), np.int32),
         ),
+        states=RowStates(sources=np.where(positions, slots, NO_STATE), targets=slots)
+        if page_tables.has_states
+        else None,
     )

@@ -23,25 +23,27 @@ def _load_heads(
     weight: tl.tensor,
     bias: tl.tensor,
     epsilon: tl.tensor,
+    ROTARY_DIM: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
     """Load the heads that `source` points to, normalise them and apply RoPE. Return [heads, BLOCK] in float32.
 
-    This is NeoX-style RoPE: each element of a head's first half rotates with its partner in the second half.
+    This is NeoX-style RoPE on a head's first ROTARY_DIM elements: each of their first half has a partner in the second.
     """
     columns = tl.arange(0, BLOCK)[None, :]
     inside = present[:, None] & (columns < HEAD_DIM)
     heads = tl.load(source[:, None] + columns, inside, 0.0).to(tl.float32)
     heads = normed(heads, columns, weight, bias, epsilon, HEAD_DIM)
     if cos_sin is not None:
-        first_half = columns < HEAD_DIM // 2
-        partner_columns = tl.where(columns < HEAD_DIM, (columns + HEAD_DIM // 2) % HEAD_DIM, columns)
+        first_half = columns < ROTARY_DIM // 2
+        rotates = columns < ROTARY_DIM
+        partner_columns = tl.where(rotates, (columns + ROTARY_DIM // 2) % ROTARY_DIM, columns)
         partners = tl.load(source[:, None] + partner_columns, inside, 0.0).to(tl.float32)
         partners = normed(partners, partner_columns, weight, bias, epsilon, HEAD_DIM)
-        cosines = cos_sin + position[:, None].to(tl.int64) * HEAD_DIM + columns % (HEAD_DIM // 2)
-        sines = tl.load(cosines + HEAD_DIM // 2, inside, 0.0)
-        heads = heads * tl.load(cosines, inside, 0.0) + partners * tl.where(first_half, -sines, sines)
+        cosines = cos_sin + position[:, None].to(tl.int64) * ROTARY_DIM + columns % (ROTARY_DIM // 2)
+        sines = tl.load(cosines + ROTARY_DIM // 2, inside & rotates, 0.0)
+        heads = heads * tl.load(cosines, inside & rotates, 1.0) + partners * tl.where(first_half, -sines, sines)
     return heads
 
 
@@ -72,6 +74,7 @@ def _norm_rope_cache_kernel(
     KV_HEADS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     FP8: tl.constexpr,  # whether the KV cache is in FP8
+    ROTARY_DIM: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
@@ -84,7 +87,16 @@ def _norm_rope_cache_kernel(
         position = tl.load(positions + item // HEADS, present, 0)
         source = qkv + item // HEADS * stride + item % HEADS * HEAD_DIM
         query = _load_heads(
-            source, present, position, query_cos_sin, query_weight, query_bias, query_epsilon, HEAD_DIM, BLOCK
+            source,
+            present,
+            position,
+            query_cos_sin,
+            query_weight,
+            query_bias,
+            query_epsilon,
+            ROTARY_DIM,
+            HEAD_DIM,
+            BLOCK,
         )
         query_heads = queries + item // HEADS * QUERY_STRIDE + item % HEADS * HEAD_DIM
         tl.store(query_heads[:, None] + columns, query, present[:, None] & (columns < HEAD_DIM))
@@ -95,9 +107,13 @@ def _norm_rope_cache_kernel(
         present = row < tl.load(live_rows)
         position = tl.load(positions + row, present, 0)
         source = qkv + row * stride + (HEADS + head) * HEAD_DIM
-        key = _load_heads(source, present, position, key_cos_sin, key_weight, key_bias, key_epsilon, HEAD_DIM, BLOCK)
+        key = _load_heads(
+            source, present, position, key_cos_sin, key_weight, key_bias, key_epsilon, ROTARY_DIM, HEAD_DIM, BLOCK
+        )
         source += KV_HEADS * HEAD_DIM
-        value = _load_heads(source, present, position, None, value_weight, value_bias, value_epsilon, HEAD_DIM, BLOCK)
+        value = _load_heads(
+            source, present, position, None, value_weight, value_bias, value_epsilon, 0, HEAD_DIM, BLOCK
+        )
         if not FP8:
             key = key.to(queries.dtype.element_ty).to(tl.float32)
             value = value.to(queries.dtype.element_ty).to(tl.float32)
@@ -168,6 +184,7 @@ def prepare_heads(qkv: torch.Tensor, layer: AttentionHeads, device_batch: Device
         QUERY_STRIDE=queries.shape[1] * layer.head_dim,
         HEADS=heads,
         KV_HEADS=kv_heads,
+        ROTARY_DIM=0 if layer.query_cos_sin is None else layer.query_cos_sin.shape[1],
         HEAD_DIM=layer.head_dim,
         BLOCK=tiling.block,
         ROWS=tiling.rows,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kvcache.dtype import DType
 from workers.model.description import Indexer, ModelDescription, find
+from workers.model.linear_attention import GatedDeltaNet
 
 MAX_SPLITS = 32
 """The most programs among which split-KV decode divides one request's entries."""
@@ -29,6 +30,12 @@ LORA_RANK_BLOCK = 16
 MAX_LORA_SPLIT_ROWS = 2048
 """The most rows of partial sums that a short step makes by splitting a LoRA update's inputs among programs."""
 
+STATE_CHUNK_ROWS = 64
+"""The most tokens that the gated delta rule takes at a time."""
+
+MAX_TAPS = 16
+"""The most tokens that Gated DeltaNet's convolution may span."""
+
 
 def unmet_need(model: ModelDescription, dtype: DType, capability: tuple[int, int] | None) -> str | None:
     """Describe the first requirement of the Triton back end that is not met, or return None if all are.
@@ -39,13 +46,18 @@ def unmet_need(model: ModelDescription, dtype: DType, capability: tuple[int, int
     head_dims += [indexer.keys.width for indexer in find(model, Indexer)]
     if any(head_dim % 8 or head_dim > 512 for head_dim in head_dims):
         return "a head_dim that is a multiple of 8, up to 512"
+    for net in find(model, GatedDeltaNet):
+        if any(size % 8 or size > 128 for size in (net.key_dim, net.value_dim)):
+            return "a linear_key_head_dim and a linear_value_head_dim that are multiples of 8, up to 128"
+        if net.taps > MAX_TAPS:
+            return f"a linear_conv_kernel_dim of at most {MAX_TAPS}"
     if not find_spec("triton"):
         return "the triton package"
     if capability is None:
         return None
     if capability < (7, 5):
         return "compute capability 7.5"
-    if capability < (8, 0) and (dtype is DType.BFLOAT16 or max(head_dims) * dtype.bytes > 1024):
+    if capability < (8, 0) and (dtype is DType.BFLOAT16 or max(head_dims, default=0) * dtype.bytes > 1024):
         return "compute capability 8.0 for bfloat16, and for float32 with a head_dim above 256"
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     if not (compiler and Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists()):

@@ -1,7 +1,8 @@
 """Page tables and page moves for the paged KV cache.
 
 The page tables stay on the device, and hold addresses. The other kernels know only those addresses, and nothing of
-slabs, so a rebuild changes nothing that a CUDA graph holds.
+slabs, so a rebuild changes nothing that a CUDA graph holds. The state pool has no page table: each step looks up the
+addresses of its rows' slots.
 """
 
 import numpy as np
@@ -33,11 +34,34 @@ def entry_pointers(
     return tl.multiple_of(page, 16) + number % PER_PAGE * SIZE  # without the hint, no vector loads
 
 
-@triton.jit(do_not_specialize=["first", "count"])
+@triton.jit
+def _state_pointer(address: tl.tensor, region: tl.tensor) -> tl.tensor:
+    """Return a pointer to a region of a state slot. `address` points to the slot's address."""
+    return tl.multiple_of(tl.load(address).to(tl.pointer_type(tl.float32)), 16) + region
+
+
+@triton.jit
+def load_state(
+    slots: tl.tensor, row: tl.tensor, region: tl.tensor, elements: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    """Load elements of a region of a row's source, or zeros if it has none. `slots` is from `state_addresses`."""
+    source = slots + 2 * row
+    return tl.load(_state_pointer(source, region) + elements, tl.where(tl.load(source) != 0, inside, False), 0.0)
+
+
+@triton.jit
+def store_state(
+    slots: tl.tensor, row: tl.tensor, region: tl.tensor, elements: tl.tensor, inside: tl.tensor, values: tl.tensor
+) -> None:
+    """Store elements of a region of a row's target."""
+    tl.store(_state_pointer(slots + 2 * row + 1, region) + elements, values, inside)
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["ids"])
 def _page_addresses_kernel(
     target: tl.tensor,
-    words: tl.tensor,
-    first: tl.tensor,
+    places: tl.tensor,
+    ids: tl.tensor,
     count: tl.tensor,
     slabs: tl.tensor,
     SLABS: tl.constexpr,
@@ -46,19 +70,26 @@ def _page_addresses_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    page = tl.load(words + first + index, index < count, 0).to(tl.int64)
+    page = tl.load(ids + index, index < count, 0).to(tl.int64)
     valid = (page >= 0) & (page // SLAB_PAGES < SLABS)  # behind a request's window, an id may be anything
-    slab = tl.load(slabs + page // SLAB_PAGES, valid, 0)
-    tl.store(target + tl.load(words + index, index < count, 0), slab + page % SLAB_PAGES * PAGE_BYTES, index < count)
+    address = tl.load(slabs + page // SLAB_PAGES, valid, 0) + page % SLAB_PAGES * PAGE_BYTES
+    place = index if places is None else tl.load(places + index, index < count, 0)
+    tl.store(target + place, tl.where(valid, address, 0), index < count)
 
 
-def _write_addresses(target: torch.Tensor, words: torch.Tensor, slabs: Slabs, *, row: int) -> None:
-    """Write the addresses of the pages `words[row]` to the places `words[0]` of `target`."""
-    count = words.shape[1]
+def _addresses_of(ids: torch.Tensor, slabs: Slabs) -> torch.Tensor:
+    target = slabs.addresses.new_empty(ids.shape)
+    _write_addresses(target, ids, slabs, places=None)
+    return target
+
+
+def _write_addresses(target: torch.Tensor, ids: torch.Tensor, slabs: Slabs, *, places: torch.Tensor | None) -> None:
+    """Write the addresses of the pages `ids` to `places` of `target`, or else in order. A negative id gives 0."""
+    count = ids.numel()
     _page_addresses_kernel[(cdiv(count, _BLOCK),)](
         target=target,
-        words=words,
-        first=row * count,
+        places=places,
+        ids=ids,
         count=count,
         slabs=slabs.addresses,
         SLABS=MAX_SLABS,
@@ -78,7 +109,12 @@ class DevicePageTables:
         self.page_size = storage.layout.page_size
         self.pool_count = len(storage.layout.pools)
         self.width = pages_for(max_length, self.page_size)
-        self.addresses = {pool: slabs.addresses.new_zeros(slots * self.width) for pool, slabs in storage.pools.items()}
+        self.addresses = {
+            pool: slabs.addresses.new_zeros(slots * self.width)
+            for pool, slabs in storage.pools.items()
+            if not storage.layout.pools[pool].is_recurrent
+        }
+        self.has_states = any(pool.is_recurrent for pool in storage.layout.pools)
         self._storage = storage
         storage.move_pages = _move
 
@@ -87,8 +123,12 @@ class DevicePageTables:
         if changes:
             places = changes.slots * self.width + changes.indices
             words = upload(np.vstack([places, changes.ids], dtype=np.int32), self.device)
-            for pool, slabs in self._storage.pools.items():
-                _write_addresses(self.addresses[pool], words, slabs, row=1 + pool)
+            for pool, addresses in self.addresses.items():
+                _write_addresses(addresses, words[1 + pool], self._storage.pools[pool], places=words[0])
+
+    def state_addresses(self, state_slots: torch.Tensor) -> torch.Tensor:
+        """Return where each row's source and target lie when the device comes to this launch. `NO_STATE` gives 0."""
+        return _addresses_of(state_slots, self._storage.pools[self.pool_count - 1])
 
 
 @triton.jit
@@ -104,9 +144,7 @@ def _move(slabs: Slabs, moves: Moves) -> None:
     """Copy pages within a pool. All are copied at once, so no move's target may be another's source."""
     if not moves:
         return
-    ids = np.array(list(moves.items())).ravel()
-    pairs = slabs.addresses.new_empty(len(ids))
-    _write_addresses(pairs, upload(np.vstack([np.arange(len(ids)), ids], dtype=np.int32), pairs.device), slabs, row=1)
+    pairs = _addresses_of(upload(np.array(list(moves.items()), np.int32), slabs.addresses.device), slabs)
     words = slabs.page_elements * slabs.dtype.itemsize // 4
     grid = (len(moves), cdiv(words, _MOVE_BLOCK))
     _move_pages_kernel[grid](pairs=pairs, WORDS=words, BLOCK=_MOVE_BLOCK, num_warps=8)

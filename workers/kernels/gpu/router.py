@@ -7,6 +7,7 @@ import triton.language as tl
 from workers.kernels.gpu.chip import block_size
 from workers.kernels.gpu.device_batch import DeviceBatch
 from workers.kernels.gpu.ranking import LOWEST, ordinals
+from workers.kernels.gpu.rowwise import softplus
 from workers.kernels.router import ChooseExperts
 
 
@@ -19,9 +20,7 @@ def _scores(logits: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
         scores = 1 / (1 + tl.exp(-logits))
     else:
         tl.static_assert(SCORING == "SQRT_SOFTPLUS")
-        small = tl.exp(-tl.abs(logits))
-        series = small * (1 - small * (1 / 2 - small * (1 / 3 - small * (1 / 4))))  # 1 + small would round it away
-        scores = tl.sqrt(tl.where(logits > 0, logits, 0.0) + tl.where(small < 1 / 32, series, tl.log(1 + small)))
+        scores = tl.sqrt(softplus(logits))
     return scores
 
 

@@ -46,6 +46,13 @@ def normed(
     return rows
 
 
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(x))
+    series = small * (1 - small * (1 / 2 - small * (1 / 3 - small * (1 / 4))))  # 1 + small would round it away
+    return tl.where(x > 0, x, 0.0) + tl.where(small < 1 / 32, series, tl.log(1 + small))
+
+
 @triton.jit(do_not_specialize=["count"])
 def _add_norm_kernel(
     target: tl.tensor,
