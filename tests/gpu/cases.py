@@ -189,7 +189,7 @@ def compressed_attention(rig, rate=None, heads=3, head_dim=32, rotary_dim=8, ind
     return rig.run(forward, heads * head_dim, steps)
 
 
-def router(rig, scoring_function, experts, top_k, extras=False, hashed=False):
+def router(rig, scoring_function, experts, top_k, extras=False, hashed=False, renormalises=True):
     """With `extras`: a correction bias, expert scales, and a rank whose experts are not the first."""
     kernels = rig.start()
     choose = ChooseExperts(
@@ -199,6 +199,7 @@ def router(rig, scoring_function, experts, top_k, extras=False, hashed=False):
         correction_bias=rig.random(experts, scale=0.1) if extras else None,
         expert_scales=1 + rig.random(experts, scale=0.2) if extras else None,
         first_expert=3 * extras,
+        renormalises=renormalises,
     )
     logits = rig.inputs(experts)
     logits += torch.arange(experts, device=rig.device) / 2**16  # Back ends need not break ties alike.
@@ -317,6 +318,11 @@ CASES = {
     **MATRIX_CASES,
     **LORA_CASES,
     "router-softmax": partial(router, scoring_function=ScoringFunction.SOFTMAX, experts=128, top_k=8),
+    "router-256-top-8": partial(router, scoring_function=ScoringFunction.SOFTMAX, experts=256, top_k=8),
+    "router-512-top-10": partial(router, scoring_function=ScoringFunction.SOFTMAX, experts=512, top_k=10),
+    "router-512-top-10-as-scored": partial(
+        router, scoring_function=ScoringFunction.SOFTMAX, experts=512, top_k=10, renormalises=False
+    ),
     "router-sigmoid": partial(router, scoring_function=ScoringFunction.SIGMOID, experts=5, top_k=1, extras=True),
     "router-softplus": partial(
         router, scoring_function=ScoringFunction.SQRT_SOFTPLUS, experts=384, top_k=6, extras=True

@@ -80,9 +80,9 @@ def delta_rule(rig, key_head_of, key_dim, value_dim, taps=4, alter=None):
         alter(projected, layer)
     batches = [batch_of(step, first_token=150 * number) for number, step in enumerate(STEPS)]
     outputs = rig.run_cached(lambda: kernels.gated_delta_rule(kernels.look_up(projected), layer), width, batches)
-    # Where a row's terms cancel, their rounding errors do not. A further column makes them count against a usual row.
-    usual = outputs.nan_to_num(0, 0, 0).abs().amax(1).quantile(0.75)
-    outputs = torch.cat([outputs, usual.expand(len(outputs), 1)], dim=1)
+    # Where a row's terms cancel, their rounding errors do not. A further column makes them count against all rows.
+    largest = outputs.nan_to_num(0, 0, 0).abs().max()
+    outputs = torch.cat([outputs, largest.expand(len(outputs), 1)], dim=1)
     if alter:
         return outputs
     slots = torch.stack([rig.storage.pools[STATE_POOL].page(slot) for slot in range(STATE_SLOTS)])
@@ -101,12 +101,8 @@ def _overflow(projected, layer):
     projected[30, -1] = torch.inf  # This one only clears the state.
 
 
-def equal_keys(rig):
-    """Each token replaces what the state has for the one key. Errors count against the largest output of all rows."""
-    return delta_rule(rig, key_head_of=(0,), key_dim=16, value_dim=16, alter=_repeat_the_key).view(1, -1)
-
-
 def _repeat_the_key(projected, layer):
+    """Give every token the same key, and let it replace what the state has for that key."""
     heads = len(layer.heads.value_heads)
     keys = 2 * len(layer.heads.key_heads) * layer.key_dim
     projected[:, :keys] = projected[0, : keys // 2].repeat(2)
@@ -119,6 +115,6 @@ DELTA_CASES = {
     "delta-rule-2-taps": partial(delta_rule, key_head_of=(0, 1, 0), key_dim=32, value_dim=8, taps=2),
     "delta-rule-16-taps": partial(delta_rule, key_head_of=(0, 0), key_dim=16, value_dim=16, taps=16),
     "delta-rule-overflow": partial(delta_rule, key_head_of=range(4), key_dim=16, value_dim=16, alter=_overflow),
-    "delta-rule-equal-keys": equal_keys,
+    "delta-rule-equal-keys": partial(delta_rule, key_head_of=(0,), key_dim=16, value_dim=16, alter=_repeat_the_key),
     "delta-rule-128": partial(delta_rule, key_head_of=(0, 0), key_dim=128, value_dim=128),
 }

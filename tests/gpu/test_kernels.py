@@ -39,6 +39,7 @@ ALWAYS = [
     ("moe-fp8", "float16"),
     ("moe-fp4", "bfloat16"),
     ("router-softplus", "float32"),
+    ("router-512-top-10-as-scored", "float32"),
     ("hyper-connections-3", "float32"),
     ("penalties", "float32"),
     ("sampling-301", "float32"),

@@ -35,6 +35,7 @@ def _router_kernel(
     scaling_factor: tl.tensor,
     FIRST_EXPERT: tl.constexpr,
     SCORING: tl.constexpr,
+    RENORMALISES: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERTS_BLOCK: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -58,7 +59,9 @@ def _router_kernel(
             chosen = tl.where(choice == place, best, chosen)
             ranks = tl.where(expert == best, LOWEST - 1, ranks)
     weights = tl.sum(tl.where(chosen[:, None] == expert[None, :], scores[None, :], 0.0), 1)
-    weights = weights / (tl.sum(weights, 0) + 1e-20) * scaling_factor
+    if RENORMALISES:
+        weights /= tl.sum(weights, 0) + 1e-20
+    weights *= scaling_factor
     if expert_scales is not None:
         weights *= tl.load(expert_scales + chosen, choice < TOP_K, 0.0)
     routes += row * 2 * TOP_K + choice
@@ -81,6 +84,7 @@ def choose_experts(
         scaling_factor=float(router.routed_scaling_factor),
         FIRST_EXPERT=router.first_expert,
         SCORING=router.scoring_function.name,
+        RENORMALISES=router.renormalises,
         EXPERTS=experts,
         EXPERTS_BLOCK=block_size(experts),
         TOP_K=router.top_k,
