@@ -309,7 +309,11 @@ class HybridKVCache:
 
     def _keep_passed_windows(self, sequence: PagedSequence, passed: range) -> None:
         """Keep the windows of the resume points among the page counts that a step has passed."""
-        for place in places_in_prompt(sequence, passed, self._resume_interval, self.page_size):
+        interval = self._resume_interval
+        places = places_in_prompt(
+            sequence, passed, interval=interval, page_size=self.page_size, saved_spacing=2 * interval
+        )
+        for place in places:
             self._keep_windows(sequence, place, resumable_from=place.end)
         if (end := sequence.prompt_length // self.page_size) in passed:
             self._keep_windows(sequence, Place(end, worth=end), resumable_from=before_an_edit(sequence, self.page_size))

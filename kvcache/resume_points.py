@@ -31,15 +31,20 @@ class Place(NamedTuple):
     is_saved: bool = True  # whether a host tier should get a copy
 
 
-def places_in_prompt(sequence: PagedSequence, passed: range, interval: int, page_size: int) -> Iterator[Place]:
-    """Yield the regular resume points and the branches among the page counts that a step has `passed`."""
+def places_in_prompt(
+    sequence: PagedSequence, passed: range, *, interval: int, page_size: int, saved_spacing: int
+) -> Iterator[Place]:
+    """Yield the regular resume points and the branches among the page counts that a step has `passed`.
+
+    A host tier cannot thin regular points later, so it gets only those that are at least `saved_spacing` apart.
+    """
     prompt_pages = sequence.prompt_length // page_size
     for number in range(-(-passed.start // interval), min(passed[-1], prompt_pages) // interval + 1):
         # Spacing follows the largest power of two that divides the number. Memory pressure then takes every second
         # resume point, then every fourth, and so thins them evenly. Among equals, the earliest goes first.
         spacing = interval * (number & -number)
         worth = _worth_inside(sequence, spacing, page_size) * (1 - _TIE_BREAK / number)
-        yield Place(end=number * interval, worth=worth, is_saved=spacing > interval)
+        yield Place(end=number * interval, worth=worth, is_saved=spacing >= saved_spacing)
     for branch in sequence.branches:
         if branch in passed:
             yield Place(end=branch, worth=branch)

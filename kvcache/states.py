@@ -49,6 +49,7 @@ class StatePool:
         # step with the resume points of a window pool.
         interval = max(pages_for(MIN_INTERVAL, cost.page_size), pages_for(cost.pages_per_state, 4))
         self._interval = 1 << (interval - 1).bit_length()
+        self._saved_spacing = max(2 * self._interval, cost.pages_per_state)
 
     def slots_of(self, sequence: PagedSequence) -> list[int]:
         """List the slots that a running sequence locks between two steps."""
@@ -128,7 +129,9 @@ class StatePool:
         places = [Place(end=margin, worth=margin), Place(end=prompt_end, worth=prompt_end - margin)]
         if passed[-1] > prompt_end:
             places.append(Place(end=passed[-1], worth=passed[-1] - margin, is_saved=False))
-        places += places_in_prompt(sequence, passed, self._interval, self._page_size)
+        places += places_in_prompt(
+            sequence, passed, interval=self._interval, page_size=self._page_size, saved_spacing=self._saved_spacing
+        )
         best = {place.end: place for place in sorted(places, key=lambda place: place.worth) if place.end in passed}
         return list(best.values())
 

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvcache.cache import PoolUsage
+from kvcache.cache import HybridKVCache, PoolUsage
 from kvcache.host_tier import TierLayout
+from kvcache.sequence import PagedSequence
 from kvcache.sizing import Defaults, Sizing, SizingError, least_bytes, solve
 from tests.support.simulation import Simulation, cost_of, geometry_of_pools, recurrent_cost
 from tests.support.tiers import Host, TieredSimulation
@@ -91,6 +92,27 @@ def test_a_long_reply_keeps_one_snapshot_and_locks_one_slot(fresh):
     for _ in range(900):
         server.step()
     assert server.cache.usage()[-1] == PoolUsage(free=38, cached=1, locked=1)
+
+
+def test_the_snapshot_of_a_reply_stays_while_another_request_has_yet_to_read_it(fresh):
+    cache, writer = HybridKVCache(with_slots(8)), PagedSequence(fresh(10))
+    writer.tokens.extend(fresh(90))
+    cache.admit(writer, cache.match(writer), chunk=1)
+
+    def compute(count):
+        cache.extend(writer, count)
+        cache.plan_states(writer, count)
+        cache.advance(writer, count)
+
+    compute(40)
+    cache.limits = with_slots(1)  # so that the third page ends in no snapshot
+    compute(16)
+    cache.limits = cache.geometry
+    reader = PagedSequence(writer.tokens[:60])
+    cache.admit(reader, cache.match(reader), chunk=1)
+    held = cache.states.slots_of(reader)
+    compute(16)
+    assert reader.computed == 32 and cache.plan_states(reader, 1)[0].source == held[-1] >= 0
 
 
 def test_the_smallest_pool_runs_a_full_batch_of_requests_that_each_resume(fresh):
