@@ -249,7 +249,8 @@ class HybridKVCache:
     def _excess(self, holders: str) -> str | None:
         for spec, locked, limit in zip(self.limits.cost.pools, self._locked(), self.limits.pages, strict=True):
             if locked > limit:
-                return f"{holders} lock {locked} {spec.name} pages, and the target is {limit}"
+                unit = "slots" if spec.is_recurrent else "pages"
+                return f"{holders} lock {locked} {spec.name} {unit}, and the target is {limit}"
         return None
 
     def _resumable(self, pages: int, has_page: Callable[[Retention, int], bool]) -> int:

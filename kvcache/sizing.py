@@ -168,6 +168,8 @@ class _Solver:
         slots = self.running + full * self.cost.page_size // MIN_TOKENS_PER_SNAPSHOT
         if self.cost.full_bytes:
             slots = min(slots, full * self.cost.full_bytes // self.cost.state_bytes)
+        if self.defaults.cache_bytes and not self.sizing.num_tokens:  # One long request may need a larger full pool.
+            slots = min(slots, self.running + self.defaults.cache_bytes // self.cost.state_bytes)
         return max(0, max(slots, self.running * 3 // 2) - self._needed_slots)
 
     def _window_pages(self, full: int) -> tuple[int, CapacitySource]:

@@ -66,7 +66,7 @@ export function aboutRebuild(message, pageSize) {
   const inTokens = (_, held, pool, most) => `hold ${tokens(held)} tokens of the ${pool} pool, and only ${tokens(most)} fit`;
   return outsideQuotes(withUnits(message), (text) =>
     text
-      .replace(/lock (\d+) state \w+, and the target is (\d+)/g, "hold $1 state slots, and only $2 fit")
+      .replace(/lock (\d+) state slots, and the target is (\d+)/g, "hold $1 state slots, and only $2 fit")
       .replace(/lock (\d+) (\w+) pages, and the target is (\d+)/g, inTokens)
       .replace("mode is if_idle, and", "the model is not idle:")
       .replace(KEY, (key) => KEY_NAMES[key])

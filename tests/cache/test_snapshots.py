@@ -157,6 +157,7 @@ def test_a_defaulted_state_pool_matches_the_full_pool_in_bytes_and_gives_way_whe
     sizing = Sizing(16_384, max_running_requests=4, num_tokens=32_768)
     assert solve(sizing, SMALLEST_QWEN, PLENTY, CPU).state_slots == 32_768 // 1644
     assert solve(replace(sizing, max_running_requests=32), SMALLEST_QWEN, PLENTY, CPU).state_slots == 48
+    assert solve(Sizing(262_144), SMALLEST_QWEN, PLENTY, CPU).state_slots == 32 + (1 << 30) // SMALLEST_QWEN.state_bytes
     least = least_bytes(sizing, SMALLEST_QWEN, CPU)
     assert solve(sizing, SMALLEST_QWEN, least + 2 * SMALLEST_QWEN.state_bytes, CPU).state_slots == 4 + 1 + 2
 
