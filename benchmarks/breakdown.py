@@ -7,6 +7,7 @@ workloads through `muntin serve`, and says how much CPU each kind of process too
 import argparse
 import time
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -40,8 +41,8 @@ def run_on_engine(engine: Engine, workload: Workload) -> None:
                 send_next(output.request_id)
 
 
-def seconds_by_part(engine: Engine, workload: Workload) -> Counter[str]:
-    """Run a workload. A kernel's time is the mean over the threads, so what a thread waits counts under barriers."""
+def seconds_by_part(engine: Engine, work: Callable[[], object]) -> Counter[str]:
+    """Time `work`. A kernel's time is the mean over the threads, so what a thread waits counts under barriers."""
     team = engine.runner.kernels.team
     run_tape = team.run
     seconds = Counter[str]()
@@ -54,7 +55,7 @@ def seconds_by_part(engine: Engine, workload: Workload) -> Counter[str]:
     team.time_shares()
     began = time.perf_counter()
     with patch.object(team, "run", timed):
-        run_on_engine(engine, workload)
+        work()
     on_tape = seconds["barriers"]
     seconds["Python"] = time.perf_counter() - began - on_tape
     for (opcode, sampled), share in team.time_shares().items():
@@ -66,6 +67,8 @@ def seconds_by_part(engine: Engine, workload: Workload) -> Counter[str]:
 def _part_of(opcode: Opcode, sampled: bool) -> str:
     if opcode in (Opcode.LINEAR, Opcode.MOE_LINEAR):
         return "logits" if sampled else "linear"
+    if opcode in (Opcode.CONVOLVE, Opcode.DELTA_RULE):
+        return "recurrent"
     return "attention" if opcode in (Opcode.ATTEND, Opcode.ATTEND_UNCACHED) else "other kernels"
 
 
@@ -76,7 +79,8 @@ def _report_engine(name: str, workloads: dict[str, Workload], rounds: int) -> No
     print(f"{'':10}{''.join(f'{part:>16}' for part in (*PARTS, 'tokens/s'))}")
     engine = start(name)
     for label, workload in workloads.items():
-        seconds = min((seconds_by_part(engine, workload) for _ in range(rounds)), key=Counter.total)
+        work = partial(run_on_engine, engine, workload)
+        seconds = min((seconds_by_part(engine, work) for _ in range(rounds)), key=Counter.total)
         cells = {part: f"{1000 * seconds[part]:,.0f}" for part in PARTS}
         for part, works in zip(IdealStep._fields, zip(*ideal_steps(model, workload), strict=True), strict=True):
             cells[part] += f" ({1000 * sum(map(machine.seconds, works)):,.0f})"

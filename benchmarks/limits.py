@@ -1,7 +1,8 @@
 """The fastest that this machine could run each standard workload, from its measured bandwidth and matrix rate.
 
 A limit takes each step at the larger of its memory time and its arithmetic time. It assumes that all prompts of a turn
-are one step, and that a shared prefix is computed and read only once. It is for dense models with full attention.
+are one step, and that a shared prefix is computed and read only once. It is for dense models, whose layers have
+full attention or are recurrent.
 """
 
 import argparse

@@ -1,10 +1,13 @@
-"""The least that a step of a dense model with full attention must read and compute, on any device."""
+"""The least that a step of a dense model with full attention or recurrent layers must read and compute, on any device."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from workers.model.description import ModelDescription
+from workers.model.description import ModelDescription, find
+from workers.model.linear_attention import GatedDeltaNet
+
+_STATE_ELEMENT_BYTES = 4
 
 
 class Work(NamedTuple):
@@ -19,6 +22,7 @@ def total(parts: Iterable[Work]) -> Work:
 class IdealStep(NamedTuple):
     linear: Work
     attention: Work
+    recurrent: Work
     logits: Work
 
 
@@ -29,6 +33,7 @@ class DenseCosts:
     head_weights: int
     token_elements: int  # in the KV cache
     pair_flops: int  # for one query position and one key position, in all layers
+    state_elements: int  # of one request, in all recurrent layers
 
     @classmethod
     def of(cls, model: ModelDescription, element_bytes: int) -> "DenseCosts":
@@ -40,15 +45,19 @@ class DenseCosts:
             head_weights=head_weights,
             token_elements=sum(2 * each.kv_heads * each.head_dim for each in attentions),
             pair_flops=sum(4 * each.heads * each.head_dim for each in attentions),
+            state_elements=sum(net.value_heads * net.key_dim * net.value_dim for net in find(model, GatedDeltaNet)),
         )
 
     def step(self, *, rows: int, sampled: int, pairs: float, cached_tokens: int) -> IdealStep:
         """Return the work of a step that reads each weight and each cached token once.
 
-        `pairs` counts each row once for every key that it sees.
+        `pairs` counts each row once for every key that it sees. Each sampled row stands for a request, whose
+        recurrent state is read and written once. A row multiplies that state by a key and a query, and updates it.
         """
+        state_bytes = self.state_elements * _STATE_ELEMENT_BYTES
         return IdealStep(
             linear=Work(self.layer_weights * self.element_bytes, flops=2 * rows * self.layer_weights),
             attention=Work(cached_tokens * self.token_elements * self.element_bytes, flops=pairs * self.pair_flops),
+            recurrent=Work(2 * sampled * state_bytes, flops=6 * rows * self.state_elements),
             logits=Work(self.head_weights * self.element_bytes, flops=2 * sampled * self.head_weights),
         )
