@@ -1,4 +1,4 @@
-"""The least that a step of a dense model with full attention or recurrent layers must read and compute, on any device."""
+"""The least that a dense model's step must read and compute, on any device. Its layers may be recurrent."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -4,8 +4,8 @@ The tape does for a CPU what a CUDA graph does for a GPU: it keeps Python out of
 
 1. Record. When the model loads, its forward pass is called once, without a batch. Each `Kernels` operation in
    `backend` computes nothing: it reserves a buffer for its result (`memory`) and appends instructions to the tape
-   (`program`, `products`, `attention_layers`, `adapters`). An instruction is a flat record of an opcode, addresses
-   and sizes (`tape`). The weights have been put in the kernels' order by then (`packer`).
+   (`program`, `products`, `attention_layers`, `moe_layers`, `adapters`). An instruction is a flat record of an opcode,
+   addresses and sizes (`tape`). The weights have been put in the kernels' order by then (`packer`).
 2. Replay. For each step, a thread team (`team`) runs the tape in one compiled call, without the GIL. The `interpreter`
    gives each thread a range of each instruction's tasks, and a thread that has finished steals from the others. The
    few operations that have no kernel run in PyTorch, between two stretches of tape.
@@ -20,9 +20,11 @@ The kernels are numba functions (`jit`), written over the pointers and vectors o
 - `attention`: paged attention with GQA, sliding windows and sinks. `attention_plan` finds shared prefixes and splits
   long ones among threads, and `attention_loop` is the online softmax. `fp8` converts the entries of an FP8 KV cache.
 - `uncached_attention`: attention over the packed inputs of an embedder or a reranker, which has no KV cache.
+- `convolution` and `delta_rule`: the two halves of a Gated DeltaNet layer. `state_slots` finds their recurrent states,
+  and `denormals` keeps a decaying one from slowing them down.
 - `lora`: the low-rank updates of LoRA adapters.
-- `moe`: mixture-of-experts (MoE) layers.
-- `rowwise`: embedding, RMS and layer norms, residual additions and copies.
+- `moe`: mixture-of-experts (MoE) layers, and their softmax router.
+- `rowwise`: embedding, RMS and layer norms, residual additions, sigmoid gates and copies.
 - `all_reduce`: the shared-memory all-reduce and barrier between tensor-parallel ranks.
 - `sampling`: temperature, top-k, top-p and min-p. Python calls it directly, outside the tape.
 """

@@ -67,7 +67,6 @@ class AttentionRecorder:
             source=channels,
             target=channels,
             weights=layer.convolution,
-            taps=len(layer.convolution),
             scale=layer.key_dim**-0.5,
             epsilon=L2_NORM_EPSILON,
             **shape,

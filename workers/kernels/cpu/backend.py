@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from itertools import cycle
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +12,10 @@ from kvcache.slabs import KVStorage
 from workers.batch import Batch
 from workers.distributed.channel import PlanChannel
 from workers.kernels import compressed
-from workers.kernels.cpu import moe
 from workers.kernels.cpu.adapters import CpuAdapters, CpuLoRATable
 from workers.kernels.cpu.attention_layers import AttentionRecorder
 from workers.kernels.cpu.memory import RowBuffer, RowBufferPool, shared_memory
+from workers.kernels.cpu.moe_layers import MoERecorder, PackedExpertPanels, has_kernel
 from workers.kernels.cpu.packer import WeightPacker
 from workers.kernels.cpu.products import PackedMatrix, Products, pack_gated, pack_side_by_side
 from workers.kernels.cpu.program import Fields, TapeProgram, norm_fields
@@ -40,17 +39,11 @@ from workers.kernels.interface import (
 )
 from workers.kernels.noise import sample_key
 from workers.kernels.packing import AnyWeights
+from workers.kernels.router import ChooseExperts
 from workers.messages import Sampling
 from workers.model.description import Activation
 
 MIN_ROWS_FOR_TORCH_THREADS = 64
-
-
-class PackedExpertPanels(NamedTuple):
-    """The matrices of all this rank's experts in one MoE layer."""
-
-    gate_up: PackedMatrix
-    down: PackedMatrix
 
 
 class CpuKernels:
@@ -78,6 +71,7 @@ class CpuKernels:
         self._record = self._program.record
         self._products = Products(self._program, self._buffers, dtype, self._operand_dtype)
         self._attention = AttentionRecorder(self._program, self._buffers, storage, self._operand_dtype)
+        self._moe = MoERecorder(self._program, self._buffers, self._products)
         self._adapters = CpuAdapters(self._program, max_rows, getattr(torch, dtype), self._operand_dtype)
         self._all_reduce_buffers = cache(self._make_all_reduce_buffers)
         self._sample_scratch = cache(lambda vocab_size: np.zeros(vocab_size + 2 * COLUMNS, np.float32))
@@ -203,28 +197,7 @@ class CpuKernels:
         return self._products.record(rows, matrix, activation, lora=lora_fields)
 
     def moe(self, rows: RowBuffer, routes: RowBuffer, experts: PackedExpertPanels, activation: Activation) -> RowBuffer:
-        """Record a MoE layer: group the rows by expert, run each expert's MLP, and combine the outputs."""
-        rows = self._as_operands(rows)
-        top_k = routes.width // 2
-        expert_count = len(experts.down.parts[0].words)
-        routed_rows = self._max_rows * top_k
-        order = self._buffers.take(moe.order_size(expert_count, routed_rows), torch.int64, rows.sampled, rows=1)
-        dispatched = self._buffers.take(rows.width, self._operand_dtype, rows.sampled, rows=routed_rows)
-
-        routing: Fields = {"table": order.memory, "experts": expert_count, "count": top_k}
-        self._record(Opcode.MOE_SORT, source=routes, target=order, **routing)
-        self._record(Opcode.MOE_DISPATCH, source=rows, target=dispatched, **routing)
-        activated = self._products.record(dispatched, experts.gate_up, activation, routing)
-        outputs = self._products.record(activated, experts.down, activation=None, routing=routing)
-        target = self._buffers.take(rows.width, torch.float32, rows.sampled)
-        return self._record(
-            Opcode.MOE_COMBINE,
-            source=outputs,
-            target=target,
-            update=routes.memory,
-            update_stride=routes.memory.stride(0),
-            **routing,
-        )
+        return self._moe.record_experts(self._as_operands(rows), routes, experts, activation)
 
     def attend(self, qkv: RowBuffer, layer: AttentionLayer) -> RowBuffer:
         return self._attention.record_paged(qkv, layer)
@@ -254,6 +227,8 @@ class CpuKernels:
         return self._record(Opcode.SIGMOID_GATE, source=self._as_float32(gates), target=rows, **fields)
 
     def apply(self, function: Callable[..., torch.Tensor], inputs: Sequence[RowBuffer], width: int) -> RowBuffer:
+        if isinstance(function, ChooseExperts) and has_kernel(function) and len(inputs) == 1:
+            return self._moe.record_choice(self._as_float32(inputs[0]), function)
         target = self._buffers.take(width, torch.float32, inputs[0].sampled)
         return self._program.record_call(lambda _batch, *rows: function(*rows), inputs=list(inputs), target=target)
 

@@ -1,13 +1,14 @@
 """The work before the gated delta rule, in place: the short causal convolution, SiLU and the L2 norms.
 
 It is an instruction of its own because several value heads, on different threads, read one key head. In a state slot,
-each head's history lies together, as [taps - 1, the head's channels] with the oldest input first.
+each head's history lies together, as [TAPS - 1, the head's channels] with the oldest input first.
 """
 
 import math
 
 from workers.kernels.cpu import state_slots
 from workers.kernels.cpu.jit import kernel
+from workers.kernels.cpu.needs import TAPS
 from workers.kernels.cpu.simd import (
     LANES,
     Pointer,
@@ -40,8 +41,8 @@ def _convolve_row(op: Instruction, head: Pointer, width: int, weights: Pointer, 
     for i in range(0, width, LANES):
         prefetch(address_of(head + (ROWS_AHEAD * op.source_stride + i)))
         newer = load(head + i)
-        total = newer * load(weights + ((op.taps - 1) * op.width + i))
-        for tap in range(op.taps - 2, -1, -1):
+        total = newer * load(weights + ((TAPS - 1) * op.width + i))
+        for tap in range(TAPS - 2, -1, -1):
             older = load(history + (tap * width + i))
             store(history + (tap * width + i), newer)
             total = total + older * load(weights + (tap * op.width + i))
@@ -61,7 +62,7 @@ def run(op: Instruction, step: StepRecord, task: int) -> None:
     width = op.value_dim if is_value else op.key_dim
     channel = head * op.key_dim + max(0, head - 2 * op.key_heads) * (op.value_dim - op.key_dim)
     for row in range(rows[0], rows[1]):
-        history = state_slots.take_over(op, step, row, offset=(op.taps - 1) * channel, count=(op.taps - 1) * width)
+        history = state_slots.take_over(op, step, row, offset=(TAPS - 1) * channel, count=(TAPS - 1) * width)
         inputs = floats(op.source) + (row * op.source_stride + channel)
         squares = _convolve_row(op, inputs, width, weights=floats(op.weights) + channel, history=history)
         if not is_value:

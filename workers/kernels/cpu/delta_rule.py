@@ -2,12 +2,15 @@
 
 The columns of a head's state do not depend on each other, so the state lies in strips, as [strip, key_dim, 32]. A strip
 stays in the first-level cache while a chunk of tokens passes over it. So a step reads and writes a state once.
+
+The tokens are scanned one by one. The chunked WY form, which suits a GPU's tensor cores, needs about as many
+multiply-adds here and is barely faster. A scan gives the same bits however a prompt is cut, and never looks ahead.
 """
 
 import math
 from typing import NamedTuple
 
-from workers.kernels.cpu import state_slots
+from workers.kernels.cpu import denormals, state_slots
 from workers.kernels.cpu.jit import kernel
 from workers.kernels.cpu.rowwise import normalise
 from workers.kernels.cpu.simd import (
@@ -28,6 +31,7 @@ from workers.kernels.cpu.tape import Instruction, StepRecord
 STRIP = 2 * LANES
 CHUNK_TOKENS = 64
 SCRATCH_BYTES = 4 * 2 * CHUNK_TOKENS
+TOKENS_AHEAD = 3
 
 
 class _Chunk(NamedTuple):
@@ -73,21 +77,32 @@ def _start_chunk(op: Instruction, head: int, first_row: int, tokens: int, scratc
 
 
 @kernel
+def _prefetch_token(op: Instruction, chunk: _Chunk, token: int, column: int) -> None:
+    """Fetch what one strip needs of a token. Rows lie too far apart for the processor to foresee."""
+    row = token * op.source_stride
+    for i in range(row, row + (0 if column else op.key_dim), LANES):
+        prefetch(address_of(chunk.queries + i))
+        prefetch(address_of(chunk.keys + i))
+    for i in range(row + column, row + column + STRIP, LANES):
+        prefetch(address_of(chunk.values + i))
+        prefetch(address_of(chunk.gates + i))
+
+
+@kernel
 def _scan(op: Instruction, chunk: _Chunk, strip: Pointer, column: int) -> None:
     """Pass a chunk over one strip. The pass that updates it for a token also multiplies it by the next token's key."""
     stride = op.source_stride
-    left_recalled = splat(0.0)
-    right_recalled = splat(0.0)
+    next_strip = strip + op.key_dim * STRIP
+    left_recalled = right_recalled = splat(0.0)  # key @ state, for the two halves of the strip
     for i in range(op.key_dim):
-        prefetch(address_of(strip + (i + op.key_dim) * STRIP))
-        prefetch(address_of(strip + ((i + op.key_dim) * STRIP + LANES)))
         left_recalled = left_recalled + load(strip + i * STRIP) * chunk.keys[i]
         right_recalled = right_recalled + load(strip + (i * STRIP + LANES)) * chunk.keys[i]
     for token in range(chunk.tokens):
         query = chunk.queries + token * stride
         key = chunk.keys + token * stride
-        next_key = key + stride
+        next_key = key + stride  # After the last token it is whatever lies there, and its product is dropped.
         value = chunk.values + (token * stride + column)
+        _prefetch_token(op, chunk, token + TOKENS_AHEAD, column)
         decay = chunk.decays[token]
         left_correction = (load(value) - left_recalled * decay) * chunk.betas[token]
         right_correction = (load(value + LANES) - right_recalled * decay) * chunk.betas[token]
@@ -101,6 +116,8 @@ def _scan(op: Instruction, chunk: _Chunk, strip: Pointer, column: int) -> None:
             right_recalled = right_recalled + right * next_key[i]
             store(strip + i * STRIP, left)
             store(strip + (i * STRIP + LANES), right)
+            prefetch(address_of(next_strip + i * STRIP))
+            prefetch(address_of(next_strip + (i * STRIP + LANES)))
         store(value, left_output)
         store(value + LANES, right_output)
 
@@ -121,6 +138,7 @@ def run(op: Instruction, step: StepRecord, task: int, scratch: Pointer) -> None:
     """Run one task: one value head over all rows of one request."""
     head = task // step.request_count
     rows = addresses(step.requests) + task % step.request_count
+    mode = denormals.start_flushing()  # What no key renews of a state decays towards zero.
     start = rows[0]
     while start < rows[1]:
         stop = state_slots.segment_stop(step, start, limit=min(rows[1], start + CHUNK_TOKENS))
@@ -131,3 +149,4 @@ def run(op: Instruction, step: StepRecord, task: int, scratch: Pointer) -> None:
             _scan(op, chunk, strip, column)
         _store_outputs(op, chunk, operands(op.target, scratch) + (start * op.target_stride + head * op.value_dim))
         start = stop
+    denormals.restore(mode)

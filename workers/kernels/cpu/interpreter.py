@@ -146,6 +146,8 @@ def _run_task(op: Instruction, step: StepRecord, task: int, next_panel: int, scr
                 all_reduce.sum_parts(op, row)
             elif op.opcode == Opcode.EMBED:
                 rowwise.embed(op, step, row, scratch)
+            elif op.opcode == Opcode.MOE_CHOOSE:
+                moe.choose(op, row)
             elif op.opcode == Opcode.MOE_DISPATCH:
                 moe.dispatch(op, row, scratch)
             elif op.opcode == Opcode.MOE_COMBINE:

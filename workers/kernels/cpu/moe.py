@@ -1,7 +1,7 @@
 """Mixture-of-experts (MoE) layers. Rows are sorted by expert, so each expert's weights are read once for all its rows.
 
-A layer runs `sort`, `dispatch`, `multiply` twice (gate and up, then down) and `combine`. `op.count` is the number of
-experts that each row chooses.
+A layer runs `choose`, `sort`, `dispatch`, `multiply` twice (gate and up, then down) and `combine`. `op.count` is the
+number of experts that each row chooses.
 
 `op.table` points to the sort order, which has three parts:
 
@@ -9,6 +9,8 @@ experts that each row chooses.
 2. How many experts have any rows, and then which they are.
 3. For each choice of each row, its place among the sorted rows, or -1 if its expert is on another rank.
 """
+
+import math
 
 from workers.kernels.cpu import linear, quantised
 from workers.kernels.cpu.jit import kernel
@@ -18,9 +20,12 @@ from workers.kernels.cpu.simd import (
     Pointer,
     addresses,
     elements,
+    exp,
     floats,
+    keep_lanes,
     load,
     operands,
+    reduce_sum,
     splat,
     store,
 )
@@ -30,6 +35,43 @@ from workers.kernels.cpu.tape import Instruction, Opcode
 def order_size(experts: int, choices: int) -> int:
     """Return the length of the sort order."""
     return 2 * (experts + 1) + choices
+
+
+@kernel
+def _find_best(logits: Pointer, experts: int, count: int, chosen: Pointer, best: Pointer) -> None:
+    """List the `count` largest logits in `best`, in falling order, and their experts in `chosen`."""
+    for expert in range(experts):
+        place = min(expert, count)
+        while place > 0 and logits[expert] > best[place - 1]:
+            if place < count:
+                store(best + place, best[place - 1])
+                store(chosen + place, chosen[place - 1])
+            place -= 1
+        if place < count:
+            store(best + place, logits[expert])
+            store(chosen + place, float(expert))
+
+
+@kernel
+def choose(op: Instruction, row: int) -> None:
+    """Turn a row of logits into routes, as `ChooseExperts` does with a softmax. One NaN makes every weight NaN."""
+    logits = floats(op.source) + row * op.source_stride
+    chosen = floats(op.target) + row * op.target_stride
+    weights = chosen + op.count
+    _find_best(logits, op.experts, op.count, chosen, best=weights)
+    largest = weights[0]
+    sums = splat(0.0)
+    for i in range(0, op.experts, LANES):
+        sums = sums + exp(keep_lanes(load(logits + i) - largest, 0, op.experts - i))
+    chosen_share = 0.0
+    for choice in range(op.count):
+        store(weights + choice, math.exp(weights[choice] - largest) / reduce_sum(sums))
+        chosen_share += weights[choice]
+    scale = op.scale / chosen_share if op.renormalises else op.scale
+    for choice in range(op.count):
+        expert_scale = floats(op.weights)[int(chosen[choice])] if op.weights else 1.0
+        store(weights + choice, weights[choice] * scale * expert_scale)
+        store(chosen + choice, chosen[choice] - op.first)
 
 
 @kernel

@@ -7,6 +7,9 @@ from workers.model.linear_attention import GatedDeltaNet
 from workers.model.tensors import Norm
 from workers.spec import EngineSpec
 
+TAPS = 4
+"""The tokens that a recurrent layer's convolution spans. As a constant, it makes that kernel a third faster."""
+
 
 def unmet_need(spec: EngineSpec) -> str | None:
     """Return the first requirement that is not met, in words for a log message, or None if all are."""
@@ -22,4 +25,6 @@ def unmet_need(spec: EngineSpec) -> str | None:
         return "a head_dim that is a multiple of 32"
     if any(net.key_dim % 16 or net.value_dim % 32 for net in find(spec.model, GatedDeltaNet)):
         return "a linear_key_head_dim that is a multiple of 16, and a linear_value_head_dim that is a multiple of 32"
+    if any(net.taps != TAPS for net in find(spec.model, GatedDeltaNet)):
+        return f"a linear_conv_kernel_dim of {TAPS}"
     return None

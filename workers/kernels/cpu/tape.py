@@ -39,6 +39,7 @@ class Opcode(IntEnum):
     SIGMOID_GATE = 21  # Multiply the target by the sigmoid of the source.
     CONVOLVE = 22  # Convolve a recurrent layer's queries, keys and values in place, and update their history.
     DELTA_RULE = 23  # Update each head's recurrent state, and norm and gate its output.
+    MOE_CHOOSE = 24  # Choose each row's experts from the router's logits, and weigh them.
 
 
 class ActivationCode(IntEnum):
@@ -62,15 +63,16 @@ INSTRUCTION = np.dtype(
         ("width", np.int64),  # elements in a row of the target
         ("update", np.int64),  # NORM: rows to add to the source first; LINEAR: the gate; MOE_COMBINE: the routes
         ("update_stride", np.int64),
-        # Weights.
-        ("weights", np.int64),  # a packed matrix, the weights of a norm or a convolution, or REORDER's order
+        # Weights: a packed matrix, those of a norm or a convolution, MOE_CHOOSE's scales, or REORDER's order.
+        ("weights", np.int64),
         ("bias", np.int64),  # for EMBED, the embeddings of token types
         ("value_weights", np.int64),  # the weights of the norm on attention's values
         ("depth", np.int64),  # a packed matrix's inputs
         ("panels", np.int64),  # its number of panels
         ("gated", np.int64),
         ("activation", np.int64),  # an `ActivationCode`
-        ("experts", np.int64),  # how many experts this rank holds
+        ("experts", np.int64),  # how many experts this rank holds; for MOE_CHOOSE, all ranks
+        ("renormalises", np.int64),  # MOE_CHOOSE: whether the chosen experts' weights are scaled to add up to 1
         ("kernel", np.int64),  # if the matrix is quantised, the address of the kernel for its format
         ("terms", np.int64),  # its scales and the like
         ("raised", np.int64),  # QUANTISE: this and the next are what `quantise_unit` needs to know of the weights
@@ -84,9 +86,9 @@ INSTRUCTION = np.dtype(
         # `table` is, for EMBED, the position embeddings; for attention, RoPE's cos/sin; for MoE, the sort order; and
         # for DELTA_RULE, the key head of each value head.
         ("table", np.int64),
-        # `first` and `count` are, for EMBED, this rank's tokens; for attention, its query heads; and for ALL_REDUCE
-        # and BARRIER, this rank and the tensor-parallel size. For MoE, `count` is the number of experts per row; for a
-        # recurrent layer, that of its value heads; and for SIGMOID_GATE, that of the gates in a row.
+        # `first` and `count` are, for EMBED, this rank's tokens; for attention, its query heads; for ALL_REDUCE and
+        # BARRIER, this rank and the tensor-parallel size; and for MoE, its first expert and the experts per row.
+        # `count` is also the number of a recurrent layer's value heads, and of SIGMOID_GATE's gates in a row.
         ("first", np.int64),
         ("count", np.int64),
         # Attention.
@@ -101,7 +103,6 @@ INSTRUCTION = np.dtype(
         ("key_heads", np.int64),
         ("key_dim", np.int64),
         ("value_dim", np.int64),
-        ("taps", np.int64),
         ("decay_rates", np.int64),
         ("dt_bias", np.int64),
         # Where the layer's KV cache or recurrent state lies.
