@@ -70,13 +70,15 @@ def test_byte_level_ids_equal_the_original_tokenizers(tmp_path, name):
     assert [ours.decode(original.encode(text).ids) for text in texts] == texts
 
 
-def test_qwens_rule_equals_that_of_transformers(tmp_path):
-    metadata = byte_level_metadata(GPT2) | {"tokenizer.ggml.pre": "qwen2"}
-    original = transformers.Qwen2Tokenizer(
+@pytest.mark.parametrize(("rule", "class_name"), [("qwen2", "Qwen2Tokenizer"), ("qwen35", "Qwen3_5Tokenizer")])
+def test_qwens_rules_equal_those_of_transformers(tmp_path, rule, class_name):
+    metadata = byte_level_metadata(GPT2) | {"tokenizer.ggml.pre": rule}
+    original = getattr(transformers, class_name)(
         vocab={text: token for token, text in enumerate(metadata["tokenizer.ggml.tokens"])},
         merges=[tuple(merge.split(" ")) for merge in metadata["tokenizer.ggml.merges"]],
     )
-    assert_same_ids(write_metadata(tmp_path / "model.gguf", metadata), original.encode)
+    marks = "q\u0301's x\u0302.y \u0939\u093f\u0928\u094d\u0926\u0940"  # The rules differ on combining marks.
+    assert_same_ids(write_metadata(tmp_path / "model.gguf", metadata), original.encode, [*TEXTS, marks])
 
 
 def test_sentencepiece_ids_equal_those_of_sentencepiece(pieces, tmp_path):

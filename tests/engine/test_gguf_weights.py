@@ -1,5 +1,6 @@
 """GGUF files in an engine, against transformers on the weights as the `gguf` package dequantises them."""
 
+import re
 import shutil
 from functools import cache
 
@@ -78,7 +79,7 @@ def test_each_type_matches_transformers(wide, tmp_path, name, back_end, tp_size)
     sampled(
         [(family, back_end, size) for family in TINY_CHANGES for back_end in BACK_ENDS for size in (1, 2)],
         always=[(family, "reference", 1) for family in TINY_CHANGES]
-        + [("gpt_oss", "cpu", 2), ("gemma4_experts", "cpu", 1)],
+        + [("gpt_oss", "cpu", 2), ("gemma4_experts", "cpu", 1), ("qwen3_5_moe", "cpu", 2), ("qwen3_next", "cpu", 2)],
     ),
 )
 def test_each_architecture_matches_transformers(checkpoint, tmp_path, family, back_end, tp_size):
@@ -87,7 +88,8 @@ def test_each_architecture_matches_transformers(checkpoint, tmp_path, family, ba
     def types(name):
         """Mix the types, as llama.cpp's recipes do."""
         by_part = {"_exps": "MXFP4" if family == "gpt_oss" else "Q4_1", "attn_v": "Q8_0", "attn_k.": "Q5_0"}
-        if not name.endswith(".weight") or any(part in name for part in ("norm", "rope", "sinks", "scale", "gate_inp")):
+        by_part |= {"attn_gate": "Q5_0", "ssm_alpha": "Q8_0", "ssm_ba": "Q8_0", "ssm_beta": "F32"}
+        if not name.endswith(".weight") or re.search("norm|rope|sinks|scale|gate_inp|conv1d", name):
             return "F32"
         return next((chosen for part, chosen in by_part.items() if part in name), "Q4_0")
 

@@ -19,6 +19,7 @@ from tests.support.oracle import TOLERANCE
 from tests.support.pooling_models import write_pooling
 from tests.support.quantised import QUANTISED, write_quantised
 from workers.messages import PoolingRequest, Request, Sampling
+from workers.model.description import ModelError
 from workers.model.folder import describe
 from workers.model.peft import read_adapter
 
@@ -27,6 +28,7 @@ PROMPTS = [tokens(length, seed=length) for length in (3, 90)]
 
 _MLP = ["gate_proj", "up_proj", "down_proj"]
 _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+_QWEN = r".*\.((q|k|v|o|out|gate|up|down)_proj|in_proj_\w+|shared_expert_gate)"
 _TARGETS = {
     "gpt2": ["c_attn", "c_proj", "c_fc"],
     "gpt_neo": ["q_proj", "k_proj", "v_proj", "out_proj", "c_fc", "c_proj"],
@@ -34,6 +36,7 @@ _TARGETS = {
     "deepseek_v4": r".*\.(q_a_proj|q_b_proj|kv_proj|o_b_proj|weights_proj|gate_proj|up_proj|down_proj)",
     "gemma4": [*_ATTENTION, *_MLP, "per_layer_input_gate", "per_layer_projection", "per_layer_model_projection"],
     "gemma4_experts": r".*\.((q|k|v|o|mlp\.gate|mlp\.up|mlp\.down)_proj|router\.proj)",
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen3_moe", "mixtral"], _QWEN),
 }
 
 
@@ -99,7 +102,7 @@ def assert_mixed_batch_matches(base, folders, served=None, prompts=PROMPTS, **op
         always=[
             *product(["llama"], BACK_ENDS, [1, 2]),
             *product(["qwen2", "gpt2", "gemma4", "gemma4_experts", "deepseek_v4"], ["cpu"], [1]),
-            ("gpt2", "cpu", 2),
+            *product(["gpt2", "qwen3_5_moe", "qwen3_next"], ["cpu"], [2]),
         ],
     ),
 )
@@ -141,7 +144,11 @@ def test_adapters_on_a_quantised_base_match_peft_on_its_twin(tiny, pair_for, tmp
 @pytest.mark.parametrize(
     ("family", "back_end", "tp_size"),
     sampled(
-        list(product(["llama", "qwen2", "gemma4", "gemma4_experts", "gpt_oss"], BACK_ENDS, [1, 2])),
+        list(
+            product(
+                ["llama", "qwen2", "gemma4", "gemma4_experts", "gpt_oss", "qwen3_moe", "mixtral"], BACK_ENDS, [1, 2]
+            )
+        ),
         always=[("llama", "cpu", 1)],  # Its query and key rows are stored in another order.
     ),
 )
@@ -151,6 +158,15 @@ def test_adapters_on_a_gguf_base_match_peft_on_its_twin(pair_for, tmp_path, fami
     plain = write_dequantised(folder, file, tmp_path / "plain")
     folders = pair_for(plain, family)
     assert_mixed_batch_matches(plain, folders, served=file, reference=back_end == "reference", tp_size=tp_size)
+
+
+def test_on_a_hybrid_from_gguf_an_adapter_may_update_all_but_gated_delta_net(tmp_path):
+    folder = write_tiny_checkpoint("qwen3_5", tmp_path / "model")
+    file = write_gguf(folder, tmp_path / "model.gguf")
+    with pytest.raises(ModelError, match=r"linear_attn\.in_proj_a; LoRA on a Gated DeltaNet layer .* GGUF base"):
+        read_adapter(write_adapter(folder, tmp_path / "all"), describe(file))
+    usual = write_adapter(folder, tmp_path / "usual", target_modules=_ATTENTION + _MLP)
+    assert_mixed_batch_matches(folder, [usual], served=file, reference=True)
 
 
 @pytest.mark.slow

@@ -29,6 +29,7 @@ from workers.model.tensors import ExpertMatrices, Linear
 PROMPTS = [tokens(length, seed=length) for length in (3, 200)]
 CASES = list(product(QUANTISED, ["tuned", "reference"], [1, 2]))
 ON_TWO_RANKS = ["gpt_oss_mxfp4", "deepseek_v4_fp4", "gemma4_fp8", "compressed_mixed", "awq", "gptq_desc_act"]
+ON_TWO_RANKS += ["qwen3_5_moe_fp8", "qwen3_5_awq", "qwen3_next_int4"]  # Their rows are interleaved.
 ALWAYS = [*product(QUANTISED, ["reference"], [1]), *product(ON_TWO_RANKS, ["tuned"], [2])]
 
 
@@ -149,7 +150,13 @@ def test_what_compressed_tensors_writes_is_read_as_it_reads_it(quantised, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("name", "gigabytes"), [("Qwen--Qwen3-32B-FP8", (34, 36)), ("Qwen--Qwen3-32B-FP8-Static-PerTensor", (34, 35))]
+    ("name", "gigabytes"),
+    [
+        ("Qwen--Qwen3-30B-A3B-FP8", (31, 33)),
+        ("Qwen--Qwen3-235B-A22B-FP8", (236, 245)),
+        ("Qwen--Qwen3-32B-FP8", (34, 36)),
+        ("Qwen--Qwen3-32B-FP8-Static-PerTensor", (34, 35)),
+    ],
 )
 def test_a_published_fp8_model_is_sized_at_about_a_byte_for_each_weight(name, gigabytes):
     model = families.describe(json.loads((published() / "configs" / f"{name}_config.json").read_text()))

@@ -5,9 +5,9 @@ It uses the `gguf` package, and nothing of Muntin's.
 
 import json
 import math
+import re
 import shutil
 import subprocess
-from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -16,6 +16,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from tests.support.gguf_layouts import stored_tensors
 from tests.support.gguf_metadata import ARCHITECTURES, model_metadata, tokenizer_metadata
 from tests.support.models import TINY, randomised
 from tests.support.tokenizer_forms import write_byte_level_json
@@ -26,15 +27,19 @@ BLOCK_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "
 _SCALE_BYTES = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "IQ4_NL": (0,), "IQ4_XS": (0,)}
 """The types to which the `gguf` package cannot quantise, and where in a block their float16 scales lie."""
 
-_ODD_NAMES = {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"}
-
 _GEMMA = {"query_pre_attn_scalar": 32}
+_EXPERTS = {"moe_intermediate_size": 96, "shared_expert_intermediate_size": 64, "norm_topk_prob": True}
 TINY_CHANGES = {
     "llama": {},
     "mistral": {"sliding_window": None},
     "ministral3": {},
     "qwen2": {"use_sliding_window": False, "layer_types": ["full_attention"] * 2},
     "qwen3": {},
+    "qwen3_5": {},
+    "qwen3_5_moe": _EXPERTS,
+    "qwen3_next": _EXPERTS | {"mlp_only_layers": []},
+    "qwen3_moe": {"moe_intermediate_size": 96, "norm_topk_prob": True, "decoder_sparse_step": 1},
+    "mixtral": {"sliding_window": None},
     "granite": {"hidden_size": 192},
     "gemma2": _GEMMA,
     "gemma3": _GEMMA | {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]},
@@ -66,7 +71,7 @@ def write_gguf(folder, file, types="F32", splits=1, metadata=None, edit=None):
     see `llama_quantize`. `metadata` overrides keys, and None removes one. `edit` may change the float32 arrays by name.
     """
     config = json.loads((folder / "config.json").read_text())
-    tensors = {each.name: each.values() for each in _stored_tensors(config, _load(folder))} | _rope_divisors(config)
+    tensors = {each.name: each.values() for each in stored_tensors(config, _load(folder))} | _rope_divisors(config)
     if edit:
         edit(tensors)
     architecture = ARCHITECTURES[config["model_type"]]
@@ -74,7 +79,7 @@ def write_gguf(folder, file, types="F32", splits=1, metadata=None, edit=None):
     writer = gguf.GGUFWriter(file, architecture, split_max_tensors=per_split)
     _add_metadata(writer, model_metadata(config) | tokenizer_metadata(folder, config) | (metadata or {}))
     for name, values in tensors.items():
-        is_matrix = values.ndim > 1 and name.endswith(".weight") and "ffn_gate_inp" not in name
+        is_matrix = values.ndim > 1 and name.endswith(".weight") and not re.search("ffn_gate_inp|ssm_conv1d", name)
         chosen = types(name) if callable(types) else types if is_matrix else "F32"
         if values.shape[-1] % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[chosen]][0]:
             chosen = "F16"
@@ -94,9 +99,8 @@ def write_dequantised(folder, file, target):
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
     shutil.copytree(folder, target, ignore=shutil.ignore_patterns("*.safetensors*"))
     tensors = _load(folder)
-    for each in _stored_tensors(json.loads((folder / "config.json").read_text()), tensors):
-        values = gguf.quants.dequantize(stored[each.name].data, stored[each.name].tensor_type)
-        each.view.copy_(torch.tensor(values).reshape(each.view.shape) - each.offset)
+    for each in stored_tensors(json.loads((folder / "config.json").read_text()), tensors):
+        each.assign(gguf.quants.dequantize(stored[each.name].data, stored[each.name].tensor_type))
     save_file(tensors, target / "model.safetensors", metadata={"format": "pt"})
     return target
 
@@ -109,48 +113,9 @@ def llama_quantize(source, target, recipe):
     return target
 
 
-class _Stored(NamedTuple):
-    """A tensor of the GGUF file, as a view of the checkpoint's tensor."""
-
-    name: str
-    view: torch.Tensor
-    shape: tuple
-    offset: float = 0.0
-
-    def values(self):
-        return (self.view + self.offset).reshape(self.shape).contiguous().numpy()
-
-
 def _load(folder):
     files = sorted(folder.glob("*.safetensors"))
     return {name: tensor.float() for file in files for name, tensor in load_file(file).items()}
-
-
-def _stored_tensors(config, tensors):
-    architecture = ARCHITECTURES[config["model_type"]]
-    (key,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.TensorNameMap(key, config["num_hidden_layers"])
-    for name, tensor in tensors.items():
-        layer, _, within = name.removeprefix("model.layers.").partition(".")
-        if architecture == "gpt-oss" and ".experts." in name:
-            yield from _gpt_oss_experts(layer, within, tensor)
-        elif within in _ODD_NAMES:
-            yield _Stored(f"blk.{layer}.{_ODD_NAMES[within]}", tensor, tensor.shape)
-        else:
-            suffixed = name if name.endswith((".weight", ".bias")) else f"{name}.weight"
-            view = tensor
-            if architecture in ("llama", "mistral3", "granite") and ("q_proj" in name or "k_proj" in name):
-                heads = config["num_attention_heads" if "q_proj" in name else "num_key_value_heads"]
-                view = tensor.unflatten(0, (heads, 2, -1)).transpose(1, 2)
-            offset = float(architecture in ("gemma2", "gemma3") and name.endswith("norm.weight"))
-            yield _Stored(names.get_name(suffixed, (".weight", ".bias")), view, tensor.shape, offset)
-
-
-def _gpt_oss_experts(layer, within, tensor):
-    suffix = "bias" if within.endswith("_bias") else "weight"
-    by_output = tensor if suffix == "bias" else tensor.transpose(1, 2)
-    parts = {"down": by_output} if "down" in within else {"gate": by_output[:, ::2], "up": by_output[:, 1::2]}
-    return [_Stored(f"blk.{layer}.ffn_{part}_exps.{suffix}", view, view.shape) for part, view in parts.items()]
 
 
 def _rope_divisors(config):

@@ -11,6 +11,11 @@ ARCHITECTURES = {
     "ministral3": "mistral3",
     "qwen2": "qwen2",
     "qwen3": "qwen3",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "qwen3_next": "qwen3next",
+    "qwen3_moe": "qwen3moe",
+    "mixtral": "llama",
     "granite": "granite",
     "gemma2": "gemma2",
     "gemma3_text": "gemma3",
@@ -19,6 +24,8 @@ ARCHITECTURES = {
     "gpt_oss": "gpt-oss",
 }
 """By `model_type`."""
+
+HYBRIDS = ("qwen35", "qwen35moe", "qwen3next")
 
 _COUNTS = {
     "block_count": "num_hidden_layers",
@@ -54,6 +61,15 @@ def model_metadata(config):
         values["expert_count"] = config["num_local_experts"]
         values["expert_used_count"] = config["num_experts_per_tok"]
         values["expert_feed_forward_length"] = config["intermediate_size"]
+    if config["model_type"] in ("mixtral", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text"):
+        values["expert_count"] = config.get("num_local_experts") or config["num_experts"]
+        values["expert_used_count"] = config["num_experts_per_tok"]
+        values["expert_feed_forward_length"] = config.get("moe_intermediate_size")
+        values["expert_shared_feed_forward_length"] = config.get("shared_expert_intermediate_size")
+    if architecture in HYBRIDS:
+        values |= _hybrid(config)
+    if architecture == "qwen35moe":  # Its published configs have no dense size.
+        del values["feed_forward_length"]
     return {f"{architecture}.{key}": value for key, value in values.items() if value is not None}
 
 
@@ -71,6 +87,20 @@ def _rope(config):
         values["rope.scaling.factor"] = full["factor"]
         values["rope.scaling.original_context_length"] = full.get("original_max_position_embeddings")
     return values
+
+
+def _hybrid(config):
+    return {
+        "ssm.conv_kernel": config["linear_conv_kernel_dim"],
+        "ssm.state_size": config["linear_key_head_dim"],
+        "ssm.group_count": config["linear_num_key_heads"],
+        "ssm.time_step_rank": config["linear_num_value_heads"],
+        "ssm.inner_size": config["linear_num_value_heads"] * config["linear_value_head_dim"],
+        "attention.recurrent_layers": [kind == "linear_attention" for kind in config["layer_types"]],
+        "full_attention_interval": 4,
+        "rope.dimension_count": int(config["head_dim"] * config["rope_parameters"]["partial_rotary_factor"]),
+        "rope.dimension_sections": None if config["model_type"] == "qwen3_next" else [11, 11, 10, 0],
+    }
 
 
 def _gemma_4(config):

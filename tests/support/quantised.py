@@ -71,7 +71,7 @@ def _deepseek(name, weight, fp4_experts):
 
 
 def _blockwise(name, weight, block=BLOCK):
-    if name.endswith(("_proj.weight", "_proj")):
+    if re.search(r"_proj(_qkvz?|_z)?(\.weight)?$", name):
         codes, scales, values = fp8(weight, block)
         return {name: codes, f"{name}_scale_inv": scales}, values
 
@@ -125,6 +125,10 @@ def _expert_by_expert(quantise):
     return quantise_each
 
 
+def _only(pattern, quantise):
+    return lambda name, weight: re.search(pattern, name) and quantise(name, weight)
+
+
 def compressed(stored_format, *groups, ignore=("lm_head",)):
     """Return the `quantization_config` of compressed-tensors. A group is the keys of its weights, and its targets."""
     config_groups = {
@@ -146,6 +150,8 @@ INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 64, "sy
 FP8_CHANNELS = {"type": "float", "num_bits": 8, "strategy": "channel", "symmetric": True}
 _AWQ = {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True, "version": "gemm"}
 _WIDE_EXPERTS = WIDE | {"moe_intermediate_size": 96}
+_WIDE_QWEN = _WIDE_EXPERTS | {"shared_expert_intermediate_size": 128}
+_QWEN_GPTQ_SCOPE = {"lm_head": {}, "model.language_model.embed_tokens": {}, "-:.*attn.*": {}, "-:.*shared_expert.*": {}}
 _int4 = partial(_integers, as_pack_quantized, scale_dtype=torch.bfloat16)
 
 QUANTISED = {
@@ -213,6 +219,39 @@ QUANTISED = {
         | {"sym": False, "checkpoint_format": "gptq_v2"}
         | {"dynamic": {"-:.*o_proj": {}, "+:.*down_proj": {"bits": 8, "group_size": -1}}},
         WIDE,
+    ),
+    "qwen3_5_moe_fp8": Recipe(
+        "qwen3_5_moe",
+        _blockwise,
+        FP8
+        | {
+            "modules_to_not_convert": [
+                f"model.language_model.layers.{i}.linear_attn.in_proj_{x}" for i in (0, 2) for x in "ab"
+            ]
+        },
+        _WIDE_QWEN,
+    ),
+    "qwen3_5_moe_gptq": Recipe(
+        "qwen3_5_moe",
+        _only(r"\.experts\.", _integers(as_gptq, symmetric=True)),
+        GPTQ | {"dynamic": _QWEN_GPTQ_SCOPE},
+        _WIDE_QWEN,
+    ),
+    "qwen3_5_awq": Recipe(
+        "qwen3_5",
+        _only(r"layers\.[12]\.", _integers(as_awq, "_proj|_qkv|_z")),
+        _AWQ | {"modules_to_not_convert": ["visual", "in_proj_a", "in_proj_b", "model.layers.0.", "mtp"]},
+        WIDE,
+    ),
+    "qwen3_next_fp8": Recipe("qwen3_next", _blockwise, FP8 | {"modules_to_not_convert": ["in_proj_ba"]}, _WIDE_QWEN),
+    "qwen3_next_int4": Recipe(
+        "qwen3_next",
+        _int4("_proj|_qkvz|_ba", reordered=True),
+        compressed("pack-quantized", INT4 | {"symmetric": False, "actorder": "group"}),
+        _WIDE_QWEN,
+    ),
+    "mixtral_awq": Recipe(
+        "mixtral", _integers(as_awq, r"_proj|\.w\d"), _AWQ | {"modules_to_not_convert": ["gate"]}, WIDE
     ),
     "gptq_gpt2": Recipe("gpt2", _integers(as_gptq, r"\.c_\w+", group=-1, symmetric=True), GPTQ | {"group_size": -1}),
 }

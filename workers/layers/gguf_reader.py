@@ -10,10 +10,11 @@ import torch
 from workers.kernels.interface import NormWeights
 from workers.kernels.packing import TERMS, AnyWeights, PackedWeights, Weights, dequantise, take_columns
 from workers.layers.gguf_blocks import from_blocks
-from workers.model.description import Attention, ModelDescription, find
+from workers.model.description import Attention, ModelDescription, ModelError, find
 from workers.model.gguf.architectures import architecture_of
 from workers.model.gguf.checkpoint import open_checkpoint, read_into
 from workers.model.gguf.description import locate_tensors
+from workers.model.gguf.qwen import NEGATED_DECAY_RATES
 from workers.model.quantisation import GGUF_FORMATS
 from workers.model.tensor_files import StoredTensor
 from workers.model.tensors import ExpertMatrices, Linear, Norm, Table
@@ -37,7 +38,12 @@ class GGUFWeightReader:
                 self._interleaved |= {linear.name: attention.head_dim for linear in rotated}
 
     def table(self, table: Table) -> torch.Tensor:
-        return self._floats(table.name)
+        values = self._floats(table.name)
+        if not table.name.endswith(f".{NEGATED_DECAY_RATES}"):
+            return values
+        if not (values <= 0).all():
+            raise ModelError(f"the tensor {table.name} must hold -exp(A_log), but has values above 0")
+        return values.neg().log()
 
     def norm(self, norm: Norm) -> NormWeights:
         weight = self._floats(f"{norm.name}.{norm.weight}") if norm.name else torch.ones(norm.width)

@@ -32,6 +32,8 @@ class GatedDeltaNet:
     dt_bias: Table  # [value heads]
     norm: Norm  # over one value head
     output: Linear
+    has_tiled_heads: bool = False  # the value heads take the key heads in turn, and do not lie in a group for each
+    is_rearranged: bool = False  # its file does not lay out the projections as transformers does, nor as adapters do
 
     @property
     def taps(self) -> int:
@@ -39,4 +41,6 @@ class GatedDeltaNet:
         return self.convolution.shape[-1]
 
     def key_head_of(self, value_head: int) -> int:
+        if self.has_tiled_heads:
+            return value_head % self.key_heads
         return value_head // (self.value_heads // self.key_heads)

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from workers.model import sentence_transformers
-from workers.model.description import Attention, ModelDescription, ModelError
+from workers.model.description import Attention, ModelDescription, ModelError, find
 from workers.model.file_layouts import NAME_PREFIX, StoredAs
 from workers.model.json_files import read_json
+from workers.model.linear_attention import GatedDeltaNet
 from workers.model.lora import TIED_HEAD, AdapterSpec, LoRAUpdate, adaptable_layers
 from workers.model.peft_config import ADAPTER_CONFIG, PeftLoRAConfig, layer_of
 from workers.model.pooling import ModelTask
@@ -21,7 +22,8 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _TENSOR_NAME = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+)\.(?P<part>lora_A|lora_B|base_layer)\.(?:weight|bias)"
 )
-_OTHER_MODALITY = re.compile(r"(vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
+_EXPERT = re.compile(r"\.experts(\.|$)")
+_OTHER_MODALITY = re.compile(r"(vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio|visual)\.")
 """The parts of a multimodal model that are not served. Targets such as `q_proj` match their layers too."""
 
 
@@ -86,6 +88,7 @@ class _AdapterMatcher:
         return updates
 
     def _update(self, module: str, parts: dict[str, StoredTensor]) -> LoRAUpdate:
+        self._refuse_unserved_target(module)
         layer = self._layer(module)
         if layer is None:
             raise self._other_base(f"it updates {module}, and this model has no such linear layer that can be adapted")
@@ -109,6 +112,15 @@ class _AdapterMatcher:
                 f"and {list(b.shape)}"
             )
         return LoRAUpdate(target=layer.name, a=a.name, b=b.name, rank=rank, scale=self._config.scale(module))
+
+    def _refuse_unserved_target(self, module: str) -> None:
+        if _EXPERT.search(module):
+            raise ModelError(f"{ADAPTER_WEIGHTS} updates {module}; LoRA on an MoE's experts is not supported")
+        if ".linear_attn." in module and any(net.is_rearranged for net in find(self._base, GatedDeltaNet)):
+            raise ModelError(
+                f"{ADAPTER_WEIGHTS} updates {module}; LoRA on a Gated DeltaNet layer is not supported on a GGUF base, "
+                "which orders its weights otherwise. Use the base's safetensors checkpoint"
+            )
 
     def _layer(self, module: str) -> Linear | None:
         if self._base.head and NAME_PREFIX.sub("", module) == TIED_HEAD:

@@ -82,7 +82,10 @@ def _with_stored_schemes(stored: _Stored, model: ModelDescription) -> ModelDescr
         return _best_fit(stored, list(_candidates(stored, matrix, schemes)))
 
     def experts(matrices: ExpertMatrices) -> ExpertMatrices:
-        forms = dict.fromkeys([matrices, matrices.unstacked()])
+        apart = matrices.unstacked()
+        modules = (_key(apart.name.format(expert)).removesuffix(".weight") for expert in range(apart.count))
+        is_apart = apart is not matrices and any(_matrix_of(stored, module) for module in modules)
+        forms = [apart, matrices] if is_apart else [matrices, apart]  # A fault is reported in the form that is there.
         return _best_fit(stored, [each for form in forms for each in _candidates(stored, form, schemes)])
 
     corrected: ModelDescription = map_pieces(map_pieces(model, Linear, linear), ExpertMatrices, experts)

@@ -8,6 +8,7 @@ from workers.model.families.config import FULL, SLIDING, Config
 
 DEFAULTS = {
     "num_key_value_heads": 8,
+    "intermediate_size": 14_336,
     "max_position_embeddings": 131_072,
     "rms_norm_eps": 1e-5,
     "rope_theta": 1_000_000,

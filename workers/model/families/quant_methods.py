@@ -97,15 +97,22 @@ def _gptq(quantisation: Config) -> list[Rule]:
         )
         return Scheme(packing, FileLayout(kind, has_block_indices=True))
 
+    is_head = _matcher(["lm_head", "head"] if quantisation.get("lm_head") else [])
+
+    def among_quantised(matches: Matcher) -> Matcher:
+        """Keep an override from adding a module. Qwen's releases name their unquantised head and embedding in one."""
+        return lambda name: matches(name) and (_in_a_layer(name) or is_head(name))
+
     rules = []
     for pattern, overrides in quantisation.get("dynamic", {}).items():
         matches = _matcher([f"re:{pattern.removeprefix('+:').removeprefix('-:')}"])
-        rules.append(Rule(matches, None if pattern.startswith("-:") else scheme(quantisation.with_values(**overrides))))
+        if pattern.startswith("-:"):
+            rules.append(Rule(matches, scheme=None))
+        else:
+            rules.append(Rule(among_quantised(matches), scheme(quantisation.with_values(**overrides))))
     listed = [name for names in quantisation.get("modules_in_block_to_quantize", ()) for name in names]
     rules.append(Rule(_matcher(listed) if listed else _in_a_layer, scheme(quantisation)))
-    if quantisation.get("lm_head"):
-        rules.append(Rule(_matcher(["lm_head", "head"]), scheme(quantisation)))
-    return rules
+    return [*rules, Rule(is_head, scheme(quantisation))]
 
 
 def _compressed_tensors(quantisation: Config) -> list[Rule]:
@@ -220,7 +227,7 @@ def _matcher(patterns: Iterable[str]) -> Matcher:
     globs = []
     for pattern in patterns:
         if not pattern.startswith("re:"):
-            globs.append(re.escape(NAME_PREFIX.sub("", pattern)).replace(r"\*", ".*"))
+            globs.append(re.escape(NAME_PREFIX.sub("", pattern).removesuffix(".")).replace(r"\*", ".*"))
             continue
         try:
             expressions.append(re.compile(pattern.removeprefix("re:")))

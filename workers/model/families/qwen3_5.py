@@ -14,6 +14,7 @@ LINEAR = "linear_attention"
 DEFAULTS = {
     "num_key_value_heads": 4,
     "head_dim": 256,
+    "intermediate_size": 12_288,
     "partial_rotary_factor": 0.25,
     "max_position_embeddings": 32_768,
     "linear_num_key_heads": 16,
@@ -69,6 +70,8 @@ def _norm(config: Config, name: str, width: int | None = None) -> Norm:
 
 def _gated_attention(config: Config, prefix: str) -> Attention:
     """Describe full attention whose `q_proj` has, for each head, the query and then the output gate."""
+    if not config.get("attn_output_gate", True):
+        raise ModelError("config.json: attn_output_gate false is not supported")
     attention = llama.attention(config, prefix, FULL, may_rotate_part=True)
     head_dim = attention.head_dim
     both = replace(attention.query, outputs=2 * attention.query.outputs)
@@ -90,7 +93,8 @@ def delta_net(config: Config, prefix: str) -> GatedDeltaNet:
     value_dim = config.count("linear_value_head_dim")
     if value_heads % key_heads:
         raise ModelError(f"config.json: {value_heads} linear value heads cannot share {key_heads} key heads evenly")
-    config.choice("hidden_act", ("silu", "swish"), "silu")
+    for activation in ("hidden_act", "output_gate_type"):
+        config.choice(activation, ("silu", "swish"), "silu")
     keys = key_heads * key_dim
     values = value_heads * value_dim
     channels = 2 * keys + values

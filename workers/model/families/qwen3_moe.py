@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from workers.model.description import Layer, ModelDescription, MoE
+from workers.model.description import Layer, ModelDescription, ModelError, MoE
 from workers.model.families import llama, moe, qwen
 from workers.model.families.config import FULL, SLIDING, Config
 from workers.model.tensors import Linear
@@ -33,7 +33,9 @@ def _layer(config: Config, prefix: str, layer_type: str) -> Layer:
 def is_sparse(config: Config, prefix: str) -> bool:
     """Say whether the layer with this prefix has an MoE, and not a dense MLP."""
     index = int(prefix.rpartition(".")[2])
-    if index in config.get("mlp_only_layers", ()) or config.get("num_local_experts", config.get("num_experts")) == 0:
+    if not isinstance(dense_layers := config.get("mlp_only_layers", []), list):
+        raise ModelError(f"config.json: mlp_only_layers must be a list, not {dense_layers!r}")
+    if index in dense_layers or config.get("num_local_experts", config.get("num_experts")) == 0:
         return False
     return (index + 1) % config.count("decoder_sparse_step", 1) == 0
 

@@ -5,63 +5,15 @@ A GGUF file leaves out whatever llama.cpp has built in for an architecture, so t
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from workers.model.description import ModelError
 from workers.model.families.config import FULL, SLIDING
+from workers.model.gguf import qwen
 from workers.model.gguf.checkpoint import Checkpoint
-
-ConfigValues = dict[str, Any]
+from workers.model.gguf.metadata import ConfigValues, Metadata
 
 _GEMMA_3_ROPE_FACTORS = {18: 1, 26: 1, 34: 8, 48: 8, 62: 8}
 """By the number of layers of each size, from 270M to 27B."""
-
-
-class Metadata:
-    """The keys of a checkpoint's own architecture, without their prefix, and which tensors it has."""
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self.architecture = checkpoint.metadata.get("general.architecture")
-        self._prefix = f"{self.architecture}."
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self._checkpoint.metadata.get(self._prefix + key, default)
-
-    def for_all_layers(self, key: str, default: Any = None) -> Any:
-        """Return one value, which some converters repeat for each layer. A list of different ones stays a list."""
-        value = self[key] if default is None else self.get(key, default)
-        return value[0] if isinstance(value, list) and len(set(value)) == 1 else value
-
-    def __getitem__(self, key: str) -> Any:
-        if (value := self.get(key)) is None:
-            raise ModelError(f"{self._prefix}{key} is missing")
-        return value
-
-    def renamed(self, **keys: str) -> ConfigValues:
-        """Return those of the given keys that are there, each by the name of its keyword."""
-        return {name: value for name, key in keys.items() if (value := self.get(key)) is not None}
-
-    @property
-    def layers(self) -> int:
-        layers: int = self["block_count"]
-        if layers > len(self._checkpoint.tensors):
-            raise ModelError(f"{self._prefix}block_count is {layers:,}, which is more than there are tensors")
-        return layers
-
-    def by_layer(self, key: str) -> list[Any]:
-        """Return a value for each layer, whether the file has one for each or one for all."""
-        value = self[key]
-        return value if isinstance(value, list) else [value] * self.layers
-
-    def has_tensor(self, name: str) -> bool:
-        return name in self._checkpoint.tensors
-
-    @property
-    def vocabulary(self) -> int:
-        if (embedding := self._checkpoint.tensors.get("token_embd.weight")) is None:
-            raise ModelError("the tensor token_embd.weight is missing")
-        return embedding.shape[0]
 
 
 @dataclass(frozen=True)
@@ -84,7 +36,7 @@ def _common_keys(metadata: Metadata) -> ConfigValues:
         "num_hidden_layers": metadata.layers,
         "max_position_embeddings": metadata["context_length"],
         "hidden_size": metadata["embedding_length"],
-        "intermediate_size": metadata.for_all_layers("feed_forward_length"),
+        "intermediate_size": _intermediate_size(metadata),
         "num_attention_heads": heads,
         "num_key_value_heads": metadata.for_all_layers("attention.head_count_kv", heads),
         "head_dim": head_dim,
@@ -94,6 +46,13 @@ def _common_keys(metadata: Metadata) -> ConfigValues:
         "tie_word_embeddings": not metadata.has_tensor("output.weight"),
         **metadata.renamed(rope_theta="rope.freq_base", is_causal="attention.causal"),
     }
+
+
+def _intermediate_size(metadata: Metadata) -> int | list[int]:
+    """Return the size of the dense MLPs. A model that has only experts may give theirs alone."""
+    has_only_experts = metadata.get("expert_feed_forward_length") and not metadata.get("feed_forward_length")
+    size: int | list[int] = metadata.for_all_layers(f"{'expert_' if has_only_experts else ''}feed_forward_length")
+    return size
 
 
 def _norm_epsilon(metadata: Metadata) -> float:
@@ -132,22 +91,37 @@ def _layer_types(metadata: Metadata, default_period: int) -> list[str]:
 
 
 def _llama(metadata: Metadata) -> ConfigValues:
+    """Map the keys of Mixtral, which is a `llama` with experts."""
+    if not metadata.get("expert_count"):
+        return {}
+    if metadata.has_tensor("blk.0.ffn_up.0.weight"):
+        raise ModelError("each expert has tensors of its own, as before April 2024; use a newer conversion")
+    return {
+        "model_type": "mixtral",
+        "num_local_experts": metadata["expert_count"],
+        "num_experts_per_tok": metadata["expert_used_count"],
+        "rope_theta": metadata.get("rope.freq_base", 1e4),
+    }
+
+
+def _refuse_experts(metadata: Metadata) -> None:
     if experts := metadata.get("expert_count"):
         raise ModelError(f"expert_count is {experts}, and a mixture of experts is not supported in this architecture")
-    return {}
 
 
 def _mistral_3(metadata: Metadata) -> ConfigValues:
+    _refuse_experts(metadata)
     own = metadata.renamed(
         mscale_all_dim="rope.scaling.yarn_log_multiplier", llama_4_scaling_beta="attention.temperature_scale"
     )
-    return _llama(metadata) | {"rope_scaling": _rope_scaling(metadata) | own | {"mscale": 1.0}}
+    return {"rope_scaling": _rope_scaling(metadata) | own | {"mscale": 1.0}}
 
 
 def _granite(metadata: Metadata) -> ConfigValues:
     if metadata.get("rope.scaling.finetuned") is False:
         raise ModelError("rope.scaling.finetuned is false, and Granite without RoPE is not supported")
-    return _llama(metadata) | {
+    _refuse_experts(metadata)
+    return {
         "attention_multiplier": metadata.get("attention.scale") or _head_dim(metadata) ** -0.5,
         "embedding_multiplier": metadata.get("embedding_scale") or 1,
         "residual_multiplier": metadata.get("residual_scale") or 1,
@@ -249,6 +223,10 @@ ARCHITECTURES = {
     "mistral3": Architecture("ministral3", _mistral_3, interleaves_rope=True),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
+    "qwen35": Architecture("qwen3_5_text", qwen.hybrid_keys),
+    "qwen35moe": Architecture("qwen3_5_moe_text", qwen.hybrid_moe_keys),
+    "qwen3moe": Architecture("qwen3_moe", qwen.moe_keys),
+    "qwen3next": Architecture("qwen3_next", qwen.hybrid_moe_keys),
 }
 """By the value of `general.architecture`."""
 
@@ -263,6 +241,7 @@ FAMILIES_WITHOUT_ARCHITECTURE = {
     "gpt_neo": "llama.cpp does not convert it.",
     "ministral": "Its files have the architecture llama.",
     "mistral": "Its files have the architecture llama.",
+    "mixtral": "Its files have the architecture llama.",
 }
 """The families that no entry of `ARCHITECTURES` names, each with the reason."""
 
@@ -272,6 +251,8 @@ def architecture_of(checkpoint: Checkpoint) -> Architecture:
     name = checkpoint.metadata.get("general.architecture")
     if (kind := checkpoint.metadata.get("general.type", "model")) != "model":
         raise ModelError(f"{checkpoint.path} holds no model: its general.type is {kind!r}")
+    if checkpoint.metadata.scalars("prism.hadamard."):
+        raise ModelError(f"{checkpoint.path} has weights in a rotated basis (prism.hadamard), which is not supported")
     if name == _ENCODER_ARCHITECTURE:
         raise ModelError(
             f"{checkpoint.path} is a BERT or RoBERTa encoder, and those are not served from GGUF. Give the "

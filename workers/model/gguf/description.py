@@ -12,8 +12,11 @@ from dataclasses import replace
 from workers.model import families
 from workers.model.description import Attention, ModelDescription, ModelError, MoE, map_pieces
 from workers.model.file_layouts import NAME_PREFIX
-from workers.model.gguf.architectures import Metadata, architecture_of
+from workers.model.gguf.architectures import architecture_of
 from workers.model.gguf.checkpoint import Checkpoint
+from workers.model.gguf.metadata import Metadata
+from workers.model.gguf.qwen import stored_delta_net
+from workers.model.linear_attention import GatedDeltaNet
 from workers.model.pooling import HeadNormalise, ModelTask, Pooler, PoolingMode
 from workers.model.quantisation import GGUF_FORMATS, QuantFormat
 from workers.model.tasks import AUTO, requested_task, with_pooler
@@ -30,8 +33,8 @@ _POOLING_MODES = {1: PoolingMode.MEAN, 2: PoolingMode.FIRST_TOKEN, 3: PoolingMod
 """By the value of `pooling_type`. A model that generates has 0 or none, and a reranker has 4."""
 
 _LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
-_OTHER_MODALITY = re.compile(r"(v|a|mm)\.")
-"""Ollama keeps a model's vision and audio tensors in the same file."""
+_NOT_SERVED = re.compile(r"(v|a|mm|mtp)\.")
+"""Ollama keeps a model's tensors for vision, audio and multi-token prediction in the same file."""
 
 
 def describe(checkpoint: Checkpoint, task: str = AUTO) -> ModelDescription:
@@ -53,14 +56,15 @@ def describe(checkpoint: Checkpoint, task: str = AUTO) -> ModelDescription:
 
 def locate_tensors(checkpoint: Checkpoint, model: ModelDescription) -> dict[str, StoredTensor]:
     """Find every tensor that `model` needs, and check its shape and format."""
-    if "blk.0.attn_qkv.weight" in checkpoint.tensors:
-        raise ModelError(f"{checkpoint.path} has fused attn_qkv tensors; convert the model without --fuse-qkv")
+    for index, layer in enumerate(model.layers):
+        if isinstance(layer.attention, Attention) and f"blk.{index}.attn_qkv.weight" in checkpoint.tensors:
+            raise ModelError(f"{checkpoint.path} has fused attn_qkv tensors; convert the model without --fuse-qkv")
     found = {}
     for part in model.parts():
         for name, shape in _tensors_of(part):
             if (tensor := checkpoint.tensors.get(name)) is None:
                 raise ModelError(f"the weights in {checkpoint.path} lack the tensor {name}")
-            if tensor.shape != shape:
+            if shape not in (tensor.shape, (1, *tensor.shape)):  # llama-quantize makes a vector of a single row.
                 raise ModelError(
                     f"the tensor {name} in {checkpoint.path} has shape {list(tensor.shape)}, "
                     f"but the metadata implies {list(shape)}"
@@ -110,6 +114,7 @@ class _Renamer:
         name = checkpoint.metadata.get("general.architecture")
         (architecture,) = (key for key, value in gguf.MODEL_ARCH_NAMES.items() if value == name)
         self._names = gguf.TensorNameMap(architecture, layers)
+        self._metadata = Metadata(checkpoint)
         self._tensors = checkpoint.tensors
         self._renames: dict[str, str] = {}
 
@@ -117,8 +122,9 @@ class _Renamer:
         model = map_pieces(model, Linear, self._linear)
         model = map_pieces(model, Norm, self._norm)
         model = map_pieces(model, Table, self._table)
-        renamed: ModelDescription = map_pieces(model, MoE, self._moe)
-        return replace(renamed, renames=tuple(self._renames.items()))  # Adapters use the names of transformers.
+        model = map_pieces(model, MoE, self._moe)
+        model = map_pieces(model, GatedDeltaNet, lambda net: stored_delta_net(net, self._metadata, self._packed))
+        return replace(model, renames=(*model.renames, *self._renames.items()))  # Adapters use transformers' names.
 
     def _linear(self, linear: Linear) -> Linear:
         name = self._stored_name(linear.name)
@@ -127,7 +133,10 @@ class _Renamer:
         else:
             self._renames[rf"^{re.escape(NAME_PREFIX.sub('', linear.name))}\."] = f"{name}."
         has_bias = linear.bias or f"{name}.bias" in self._tensors  # The metadata says nothing of biases.
-        return replace(linear, name=name, bias=has_bias, packing=self._packing(name))
+        return self._packed(replace(linear, name=name, bias=has_bias))
+
+    def _packed(self, linear: Linear) -> Linear:
+        return replace(linear, packing=self._packing(linear.name))
 
     def _norm(self, norm: Norm) -> Norm:
         """Rename a norm. Its `weight_offset`, such as Gemma 3's 1, is already added to the stored weight."""
@@ -198,6 +207,8 @@ def _refuse_unused(checkpoint: Checkpoint, model: ModelDescription, used: dict[s
     for index, layer in enumerate(model.layers):
         if isinstance(layer.attention, Attention) and layer.attention.kv_source_layer is not None:
             ignored |= {f"blk.{index}.{name}.weight" for name in ("attn_k", "attn_v", "attn_k_norm")}
+    blocks = Metadata(checkpoint)["block_count"]
+    mtp_layers = tuple(f"blk.{index}." for index in range(len(model.layers), blocks))
     for name in checkpoint.tensors:
-        if name not in used and name not in ignored and not _OTHER_MODALITY.match(name):
+        if not (name in used or name in ignored or name.startswith(mtp_layers) or _NOT_SERVED.match(name)):
             raise ModelError(f"{checkpoint.path} has the tensor {name}, which is not supported in its architecture")

@@ -26,8 +26,8 @@ _THREE_DIGITS = r"\p{N}{1,3}"
 _GPT_2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
-def _like_gpt_4(digits: str) -> str:
-    return rf"{_CONTRACTION}|{_BEFORE_WORD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _like_gpt_4(digits: str, letters: str = r"\p{L}") -> str:
+    return rf"{_CONTRACTION}|{_BEFORE_WORD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 def _like_gpt_4o(digits: str, after_word: str = "") -> str:
@@ -46,6 +46,7 @@ _NAMES = {
         "llama3",
     ),
     PreTokenizer((_like_gpt_4(_ONE_DIGIT),), normalises_to_nfc=True): ("deepseek-r1-qwen", "qwen2"),
+    PreTokenizer((_like_gpt_4(_ONE_DIGIT, letters=r"\p{L}\p{M}"),), normalises_to_nfc=True): ("qwen35",),
     PreTokenizer((_like_gpt_4o(_ONE_DIGIT),), ignores_merges=True, adds_bos=True): ("pixtral", "tekken"),
     PreTokenizer((_like_gpt_4o(_THREE_DIGITS, after_word=f"{_CONTRACTION}?"),), ignores_merges=True): ("gpt-4o",),
 }
