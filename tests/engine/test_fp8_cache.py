@@ -22,6 +22,7 @@ from workers.model.sharding import page_cost
 
 CASES = list(product([name for name in TINY if name != "deepseek_v4"], [False, True], [1, 2]))
 ALWAYS = [("llama", False, 2), ("gemma3", True, 1), ("gemma4", False, 1), ("gpt_oss", False, 1)]
+ALWAYS += [("qwen3_5", False, 1)]
 
 
 @pytest.mark.parametrize(("name", "reference", "tp_size"), sampled(CASES, ALWAYS))

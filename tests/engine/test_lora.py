@@ -36,7 +36,7 @@ _TARGETS = {
     "deepseek_v4": r".*\.(q_a_proj|q_b_proj|kv_proj|o_b_proj|weights_proj|gate_proj|up_proj|down_proj)",
     "gemma4": [*_ATTENTION, *_MLP, "per_layer_input_gate", "per_layer_projection", "per_layer_model_projection"],
     "gemma4_experts": r".*\.((q|k|v|o|mlp\.gate|mlp\.up|mlp\.down)_proj|router\.proj)",
-    **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen3_moe", "mixtral"], _QWEN),
+    **dict.fromkeys(["qwen3_5", "qwen3_5_moe", "mixtral"], _QWEN),
 }
 
 
@@ -48,6 +48,9 @@ def pair_for(tmp_path_factory):
     def write(base, family="llama"):
         targets = _TARGETS.get(family, _ATTENTION + _MLP)
         some = r".*\.(1\..*\.(kv_proj|v_proj|c_attn)|0\..*(mlp|experts)\.(up_proj|c_fc)|o_proj)|lm_head"
+        if family in ("qwen3_next", "qwen3_moe"):  # There PEFT takes the MLPs' names to mean the experts too.
+            targets = r".*\.((q|k|v|o|out)_proj|in_proj_\w+|shared_expert_gate)"
+            some = r".*\.(v_proj|in_proj_qkvz)|lm_head"
         return [
             write_adapter(base, tmp_path_factory.mktemp("all"), seed=1, target_modules=targets),
             write_adapter(base, tmp_path_factory.mktemp("some"), seed=2, target_modules=some, r=5, use_rslora=True),

@@ -9,9 +9,12 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from cluster.hub import resolve
 from tests.support.adapters import write_adapter
 from tests.support.engines import generate_and_check, running
 from tests.support.folders import edit_config, edit_weights, published
+from tests.support.gguf_files import write_gguf, write_tiny_checkpoint
+from tests.support.mock_hub import mock_hub_in_use
 from tests.support.models import TINY, randomised, tokens
 from workers.model import families
 from workers.model.description import ModelError
@@ -98,6 +101,18 @@ def test_experts_may_be_stored_one_by_one_or_stacked(tiny, tmp_path, family, apa
         assert len(found) == len(headers)
     with running(tmp_path, reference=True) as engine:
         generate_and_check(engine, tiny(family), PROMPTS, 3)
+
+
+@pytest.mark.parametrize("form", ["safetensors", "gguf"])
+def test_on_the_hub_the_headers_alone_give_the_description_that_the_weights_do(tmp_path, monkeypatch, form):
+    folder = write_tiny_checkpoint("qwen3_5_moe", tmp_path / "model")
+    if form == "gguf":
+        (tmp_path / form).mkdir()
+        folder = write_gguf(folder, tmp_path / form / "model-Q8_0.gguf", "Q8_0").parent
+    with mock_hub_in_use(tmp_path, monkeypatch) as hub:
+        hub.add("maker/model", folder)
+        source = resolve("maker/model", "main")
+        assert source.check_weights().description == describe(folder) == source.fetch().description
 
 
 @pytest.mark.parametrize("expert", [0, 4])

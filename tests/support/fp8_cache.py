@@ -36,7 +36,8 @@ def check(folder, prompt, reply, reported):
     """The scores are far nearer to those with rounding than to those without. A tie may round either way."""
     with torch.no_grad(), warnings.catch_warnings(action="ignore", category=FutureWarning):  # The new name is recent.
         ids = torch.tensor([prompt + reply[:-1]])
-        logits = _model(folder)(ids, past_key_values=_RoundingCache(), logits_to_keep=len(reply)).logits[0]
+        model = _model(folder)
+        logits = model(ids, past_key_values=_RoundingCache(config=model.config), logits_to_keep=len(reply)).logits[0]
     rounded, plain = (
         each[range(len(reply)), reply] for each in (logits.log_softmax(-1), oracle.logprobs(folder, prompt, reply))
     )

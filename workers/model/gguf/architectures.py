@@ -95,7 +95,7 @@ def _llama(metadata: Metadata) -> ConfigValues:
     if not metadata.get("expert_count"):
         return {}
     if metadata.has_tensor("blk.0.ffn_up.0.weight"):
-        raise ModelError("each expert has tensors of its own, as before April 2024; use a newer conversion")
+        raise ModelError("each expert has tensors of its own, which is no longer read; use a newer conversion")
     return {
         "model_type": "mixtral",
         "num_local_experts": metadata["expert_count"],
