@@ -123,8 +123,8 @@ class _Renamer:
         model = map_pieces(model, Norm, self._norm)
         model = map_pieces(model, Table, self._table)
         model = map_pieces(model, MoE, self._moe)
-        model = map_pieces(model, GatedDeltaNet, lambda net: stored_delta_net(net, self._metadata, self._packed))
-        return replace(model, renames=(*model.renames, *self._renames.items()))  # Adapters use transformers' names.
+        renamed: ModelDescription = map_pieces(model, GatedDeltaNet, self._delta_net)
+        return replace(renamed, renames=(*model.renames, *self._renames.items()))  # Adapters use transformers' names.
 
     def _linear(self, linear: Linear) -> Linear:
         name = self._stored_name(linear.name)
@@ -168,6 +168,9 @@ class _Renamer:
             ups = stacked(moe.ups, "ffn_up_exps", outputs=size, rows=range(size))
         downs = stacked(moe.downs, "ffn_down_exps", outputs=moe.downs.outputs, rows=moe.downs.rows)
         return replace(moe, gates=gates, ups=ups, downs=downs)
+
+    def _delta_net(self, net: GatedDeltaNet) -> GatedDeltaNet:
+        return stored_delta_net(net, self._metadata, packed=self._packed)
 
     def _stored_name(self, name: str) -> str:
         return self._names.get_name(name) or name
