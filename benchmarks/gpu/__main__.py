@@ -12,7 +12,7 @@ import torch
 import transformers
 import triton
 
-from benchmarks.gpu import card, checks, embedders, kernels, matrices, models
+from benchmarks.gpu import card, checks, delta_rule, embedders, kernels, matrices, models
 from benchmarks.gpu.jobs import Job, Outcome, run_jobs
 from workers import cpu_info
 
@@ -49,7 +49,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model_jobs = [*models.jobs(Path(folder)), *embedders.model_jobs(Path(folder))]
         model_jobs = [(write, time) for write, time in model_jobs if is_wanted(time)]
-        kernel_timings = list(filter(is_wanted, [*kernels.jobs(), *matrices.jobs(), *embedders.kernel_jobs()]))
+        kernel_timings = [*kernels.jobs(), *delta_rule.jobs(), *matrices.jobs(), *embedders.kernel_jobs()]
+        kernel_timings = list(filter(is_wanted, kernel_timings))
         # The kernels' timings run twice. The first run, beside the checks, only compiles them.
         shared = [*(write for write, _ in model_jobs), *filter(is_wanted, checks.jobs()), *kernel_timings]
         outcomes = run_jobs(shared, at_once=arguments.processes, timeout=arguments.timeout)

@@ -16,7 +16,7 @@ import transformers
 
 from benchmarks.gpu import card
 from benchmarks.gpu.jobs import Job
-from tests.gpu import lora_serving, on_card, pooling_serving, rig, serving
+from tests.gpu import lora_serving, on_card, pooling_serving, recurrent_serving, rig, serving
 from tests.gpu.cases import CASES
 from tests.support.models import TINY, write_tiny
 from tests.support.pooling_models import write_pooling
@@ -33,19 +33,26 @@ def jobs() -> Iterator[Job]:
         return Job(f"check engine {name}", partial(_with_tiny_model, partial(check, **options), family))
 
     yield engine(f"accuracy in {dtypes[-1]}", serving.check_accuracy, "qwen3", dtype=dtypes[-1])
-    for family in ("llama", "gemma3", "gpt_oss"):
+    yield engine(f"qwen3_5 accuracy in {dtypes[-1]}", serving.check_accuracy, "qwen3_5", dtype=dtypes[-1])
+    for family in ("llama", "gemma3", "gpt_oss", "qwen3_5"):
         yield engine(f"{family} with overlap in turmoil", _in_turmoil, family)
-    for family in ("gemma3", "gpt_oss", "deepseek_v4"):
+    for family in ("gemma3", "gpt_oss", "deepseek_v4", "qwen3_5"):
         yield engine(f"{family} waits only for tokens", serving.check_that_only_the_fetch_waits, family)
     if card.IS_REAL:
         yield engine("shrink returns memory", on_card.check_that_a_shrink_returns_memory, "llama")
         yield engine("pinned host tier", on_card.check_the_pinned_host_tier, "gemma3")
+        yield engine("qwen3_5 pinned host tier", on_card.check_the_pinned_host_tier, "qwen3_5")
     for family in reversed(TINY):
         yield engine(f"{family} across a rebuild", _across_a_rebuild, family, tp_size=1)
-    for family in ("llama", "gpt_oss", "deepseek_v4") if torch.cuda.device_count() > 1 else ():
+    for family in ("llama", "gpt_oss", "deepseek_v4", "qwen3_5_moe") if torch.cuda.device_count() > 1 else ():
         yield engine(f"{family} on two cards", _across_a_rebuild, family, tp_size=2)
     for tp_size in (1, 2) if torch.cuda.device_count() > 1 else (1,):
         where = " on two cards" if tp_size > 1 else ""
+        for name, check in (
+            ("states across a rebuild", recurrent_serving.check_states_across_a_rebuild),
+            ("snapshots after a stop token", recurrent_serving.check_that_a_discarded_row_spoils_no_snapshot),
+        ):
+            yield engine(f"qwen3_5 {name}{where}", check, "qwen3_5", tp_size=tp_size)
         check_adapters = lora_serving.check_adapters_against_the_reference
         for family in ("llama", "gpt_oss", "deepseek_v4"):
             yield engine(f"{family} with LoRA adapters{where}", check_adapters, family, tp_size=tp_size)
@@ -59,7 +66,7 @@ def jobs() -> Iterator[Job]:
             yield Job(f"check kernel {name} {dtype}", partial(rig.check, case, getattr(torch, dtype)))
     if card.IS_REAL and shutil.which("compute-sanitizer"):
         attention = ("attention-128", "attention-64-window-extras", "compressed-4-indexed-wide", "uncached-32")
-        for name in (*attention, "moe-fp4", "dense-every-tiling", "dense-Q6_K", "lora-odd-sizes"):
+        for name in (*attention, "moe-fp4", "dense-every-tiling", "dense-Q6_K", "lora-odd-sizes", "delta-rule-128"):
             yield Job(f"check sanitised {name} {dtypes[-1]}", partial(_under_compute_sanitizer, name, dtypes[-1]))
 
 

@@ -85,12 +85,25 @@ def moe(rig, gate=None, up=None, down=None, hidden=160, inner=96):
     return torch.cat(results)
 
 
+def many_experts(rig, experts, top_k):
+    """Most experts have no row, and the last one has all."""
+    kernels = rig.start()
+    weights = partial(random_weights, rig, None, outputs=16, inputs=16, bias=False)
+    held = kernels.experts([Expert(gate=weights(), up=weights(), down=weights()) for _ in range(experts)])
+    scores = torch.rand(3, experts, generator=rig.generator).to(rig.device)
+    scores[:, -1] = 1
+    routing_weights, chosen = scores.topk(top_k)
+    return kernels.moe(rig.random(3, 16), torch.cat([chosen, routing_weights], dim=1), held, CLAMPED)
+
+
 MATRIX_CASES = {
     **{f"dense-{name}": partial(dense, packing=packing) for name, packing in FORMATS.items()},
     "dense-every-tiling": partial(dense, packing=FORMATS["Q4_K"], inputs=4096, counts=(1, 16, 17, 64, 65, 257)),
     "dense-mixed-parts": mixed_parts,
     **{f"embedding-{name}": partial(embedding, packing=FORMATS[name]) for name in ("Q6_K", "Q8_0", "gptq-act-order")},
     "moe-float": moe,
+    "moe-256-top-8": partial(many_experts, experts=256, top_k=8),
+    "moe-512-top-10": partial(many_experts, experts=512, top_k=10),
     "moe-fp8": partial(moe, **dict.fromkeys(("gate", "up", "down"), fp8_format(128))),
     "moe-fp4": partial(moe, gate=MXFP4, up=MXFP4, down=MXFP4),
     "moe-mixed": partial(moe, gate=FORMATS["Q5_K"], up=FORMATS["IQ4_XS"], down=FORMATS["gptq-act-order"]),

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 
 
 def test_no_step_and_no_free_waits_for_the_card_but_to_fetch_tokens(tiny):
-    for family in ("gemma3", "gpt_oss"):
+    for family in ("gemma3", "gpt_oss", "qwen3_5"):
         check_that_only_the_fetch_waits(tiny(family))
 
 

@@ -20,9 +20,13 @@ ROOT = Path(__file__).parents[2]
 SHARED_KIB = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 """The most that a block may have, from the table of compute capabilities in NVIDIA's CUDA Programming Guide."""
 
+MAX_SPILLED_BYTES = 64
+
 ATTENTION = ("_attention_kernel", "_compressed_attention_kernel")
 KV_READERS = (*ATTENTION, "_indexer_scores_kernel")
-PRODUCTS = (*KV_READERS, "_matmul_kernel", "_lora_shrink_kernel", "_lora_expand_kernel")
+DELTA_PRODUCTS = ("_delta_solve_kernel", "_delta_scan_kernel")
+DELTA_RULE = ("_convolution_kernel", "_delta_decode_kernel", *DELTA_PRODUCTS)
+PRODUCTS = (*KV_READERS, "_matmul_kernel", "_lora_shrink_kernel", "_lora_expand_kernel", *DELTA_PRODUCTS)
 
 
 def compiled(capability, dtype, names, cache):
@@ -39,6 +43,8 @@ def compiled(capability, dtype, names, cache):
             assert "ld.global.b16" not in instructions, kernel
         if kernel["kernel"] in PRODUCTS and capability >= 80 and dtype != "float32":
             assert "mma" in instructions, kernel
+        if kernel["kernel"] in DELTA_RULE and kernel["occasion"] == "delta-rule-128":  # the published shape
+            assert "ld.global.v4" in instructions and kernel["stack"] <= MAX_SPILLED_BYTES, kernel
     return kernels
 
 
@@ -89,13 +95,13 @@ def test_every_case_compiles_within_the_chips_limits(capability, dtype, tmp_path
 
 @pytest.mark.slow
 def test_float32_fits_the_oldest_chip_up_to_the_stated_head_dim(tmp_path):
-    assert compiled(75, "float32", ["attention-128", "attention-256-window"], tmp_path)
+    assert compiled(75, "float32", ["attention-128", "attention-256-window", "delta-rule-128"], tmp_path)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_no_request_waits_for_the_compiler(tiny, tmp_path):
-    folders = [tiny(family) for family in ("gpt2", "gemma4", "gpt_oss", "deepseek_v4")]
+    folders = [tiny(family) for family in ("gpt2", "gemma4", "gpt_oss", "deepseek_v4", "qwen3_5_moe")]
     check_that_only_loads_compile(folders, tmp_path)
 
 

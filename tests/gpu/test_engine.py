@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import nullcontext
+from itertools import product
 
 import pytest
 import torch
@@ -10,7 +11,9 @@ from safetensors.torch import load_file, save_file
 
 pytest.importorskip("triton")
 
+from tests.gpu.on_card import check_the_pinned_host_tier
 from tests.gpu.recording import RecordedGraph, recorded_graphs
+from tests.gpu.recurrent_serving import check_states_across_a_rebuild, check_that_a_discarded_row_spoils_no_snapshot
 from tests.gpu.rig import dtypes
 from tests.gpu.serving import (
     check_accuracy,
@@ -36,6 +39,26 @@ def test_a_family_matches_transformers_across_a_rebuild(tiny, family):
         check_across_a_rebuild(engine, tiny(family))
 
 
+@pytest.mark.parametrize(
+    ("check", "tp_size"),
+    sampled(
+        product([check_states_across_a_rebuild, check_that_a_discarded_row_spoils_no_snapshot], [1, 2]),
+        [(check_states_across_a_rebuild, 1)],
+    ),
+)
+def test_recurrent_states_match_transformers(tiny, check, tp_size):
+    if 0 < GPUS < tp_size:
+        pytest.skip("needs two GPUs, or none")
+    with with_graphs() if tp_size == 1 else nullcontext():
+        check(tiny("qwen3_5"), tp_size)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_a_snapshot_returns_from_the_host_tier(tiny):
+    check_the_pinned_host_tier(tiny("qwen3_5"))  # Without a card, nothing is pinned.
+
+
 @pytest.mark.slow
 def test_an_fp8_cache_matches_transformers_through_hits_a_rebuild_and_the_host_tier(tiny):
     with with_graphs():
@@ -43,7 +66,10 @@ def test_an_fp8_cache_matches_transformers_through_hits_a_rebuild_and_the_host_t
 
 
 @pytest.mark.parametrize(
-    ("family", "tp_size"), sampled([("llama", 1), ("gemma3", 1), ("gpt_oss", 1), ("llama", 2)], [("llama", 1)])
+    ("family", "tp_size"),
+    sampled(
+        [("llama", 1), ("gemma3", 1), ("gpt_oss", 1), ("qwen3_5", 1), ("llama", 2), ("qwen3_5", 2)], [("llama", 1)]
+    ),
 )
 def test_overlapped_replies_match_transformers_through_stops_cancellation_preemption_and_rebuilds(
     tiny, family, tp_size
@@ -85,13 +111,17 @@ def test_a_short_chunk_deep_in_a_prompt_shows_the_watchdog_each_layer(tiny, tmp_
 
 
 @pytest.mark.skipif(GPUS == 1, reason="needs two GPUs, or none")
-@pytest.mark.parametrize("family", sampled(["llama", "gemma4", "gemma4_experts", "gpt_oss", "deepseek_v4"], []))
+@pytest.mark.parametrize(
+    "family", sampled(["llama", "gemma4", "gemma4_experts", "gpt_oss", "deepseek_v4", "qwen3_5_moe"], [])
+)
 def test_two_ranks_match_transformers_across_a_rebuild(tiny, family):
     with on_triton(tiny(family), tp_size=2) as engine:
         check_across_a_rebuild(engine, tiny(family))
 
 
-@pytest.mark.parametrize("family", sampled(["gemma4", "gemma4_experts", "gpt_oss", "deepseek_v4"], ["deepseek_v4"]))
+@pytest.mark.parametrize(
+    "family", sampled(["gemma4", "gemma4_experts", "gpt_oss", "deepseek_v4", "qwen3_5"], ["deepseek_v4"])
+)
 def test_the_warm_up_leaves_no_trace(tiny, family):
     with with_graphs(), on_triton(tiny(family), max_running_requests=1, max_prefill_length=16) as engine:
         engine.runner.kernels.warm_up(engine.runner.run)
@@ -113,14 +143,16 @@ def test_a_request_whose_scores_overflow_ends_alone_and_spoils_no_page(tiny, tmp
 
 
 @pytest.mark.slow
-def test_half_precision_is_as_accurate_as_that_of_transformers(tiny):
-    check_accuracy(tiny("qwen3"), dtypes()[-1])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+def test_half_precision_is_as_accurate_as_that_of_transformers(tiny, family):
+    check_accuracy(tiny(family), dtypes()[-1])
 
 
 @pytest.mark.slow
-def test_a_step_fetches_at_most_once(tiny):
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_a_step_fetches_at_most_once(tiny, family):
     with with_graphs():
-        check_that_only_the_fetch_waits(tiny("gemma3"))
+        check_that_only_the_fetch_waits(tiny(family))
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import pytest
 
 from kvcache.dtype import DType
+from tests.support.models import TINY
 from workers.kernels.gpu.needs import unmet_need
 from workers.model.folder import describe
 
@@ -34,6 +35,15 @@ def test_the_first_unmet_need_is_named(tmp_path, monkeypatch, head_dim, dtype, c
     monkeypatch.setattr(shutil, "which", lambda name: None)
     found = unmet_need(describe(tmp_path), DType(dtype), capability)
     assert need in found if need else found is None
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("linear_key_head_dim", 256), ("linear_value_head_dim", 36), ("linear_conv_kernel_dim", 17)]
+)
+def test_a_recurrent_layer_of_an_unsupported_shape_is_named_by_its_key(tmp_path, key, value):
+    config = TINY["qwen3_5"]().to_dict() | {"architectures": ["Qwen3_5ForCausalLM"], key: value}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert key in unmet_need(describe(tmp_path), DType.BFLOAT16, (9, 0))
 
 
 @pytest.mark.parametrize(

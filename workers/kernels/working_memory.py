@@ -64,7 +64,8 @@ class GpuWorkingMemory:
         self._fixed += _NCCL_BYTES if tp_size > 1 else 0
         self._per_row = _row_bytes(model, tp_size, block_element_bytes=dtype.bytes)
         self._per_logit = _logit_bytes(model, tp_size, dtype)
-        self._page_table = _ADDRESS_BYTES * len(cost.pools) * pages_for(model.max_length, cost.page_size)
+        paged_pools = sum(not pool.is_recurrent for pool in cost.pools)
+        self._page_table = _ADDRESS_BYTES * paged_pools * pages_for(model.max_length, cost.page_size)
         split_states = [_FLOAT_BYTES * each.heads * (each.head_dim + 4) for each in model.attentions]
         self._split_state = max(split_states, default=0)
         self._indexer_scores = _FLOAT_BYTES * gpu_needs.MAX_INDEXER_FLOATS if any(find(model, Indexer)) else 0
@@ -72,6 +73,9 @@ class GpuWorkingMemory:
         self._split_k_sums = _FLOAT_BYTES * gpu_needs.MAX_SPLIT_K_FLOATS if packed else 0
         # An act-order matrix takes a reordered copy of its inputs.
         self._per_row += dtype.bytes * max((inputs for packing, inputs in packed if packing.is_reordered), default=0)
+        # For each head, the chunked delta rule keeps a row of two matrices, and a few single numbers.
+        delta_heads = max((-(-net.value_heads // tp_size) for net in find(model, GatedDeltaNet)), default=0)
+        self._per_row += delta_heads * (2 * gpu_needs.STATE_CHUNK_ROWS * dtype.bytes + 4 * _FLOAT_BYTES)
 
     def eager_bytes(self, running: int, prefill: int) -> int:
         """Count all but the CUDA graphs."""

@@ -50,11 +50,12 @@ def _invert(lower: tl.tensor, DTYPE: tl.constexpr, CHUNK: tl.constexpr) -> tl.te
     """
     rows = tl.arange(0, CHUNK)[:, None]
     columns = tl.arange(0, CHUNK)[None, :]
-    inverse = tl.where(rows == columns, 1.0, tl.where(rows // 2 == columns // 2, -lower, 0.0)).to(DTYPE)
+    apart = rows ^ columns  # An element lies in the diagonal blocks of every size above this.
+    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0)).to(DTYPE)
     lower = lower.to(DTYPE)
     size = 2
     while size < CHUNK:
-        corners = tl.where((rows ^ columns) // size == 1, lower, 0.0).to(DTYPE)
+        corners = tl.where((size <= apart) & (apart < 2 * size), lower, 0.0).to(DTYPE)
         product = tl.dot(corners, inverse, input_precision="ieee").to(DTYPE)
         inverse = (inverse - tl.dot(inverse, product, input_precision="ieee")).to(DTYPE)
         size *= 2
@@ -88,14 +89,15 @@ def _delta_solve_kernel(
     head = tl.program_id(1)
     token = tl.arange(0, CHUNK)
     present = token < count
-    rows = (tl.load(chunks + 2 * tl.program_id(0)) + tl.program_id(2) * CHUNK + token).to(tl.int64)
+    first_row = tl.load(chunks + 2 * tl.program_id(0)) + tl.program_id(2) * CHUNK
+    rows = (first_row + tl.minimum(token, count - 1)).to(tl.int64)  # Those that are not present get keys of 0.
     dims = tl.arange(0, BLOCK)[None, :]
     convolved += rows[:, None] * CHANNELS + dims
     in_queries = convolved + tl.load(key_head_of + head) * KEY_DIM
     queries = tl.load(in_queries, present[:, None] & (dims < KEY_DIM), 0.0)
     keys = tl.load(in_queries + KEYS, present[:, None] & (dims < KEY_DIM), 0.0)
     values = tl.load(convolved + 2 * KEYS + head * VALUE_DIM, present[:, None] & (dims < VALUE_DIM), 0.0)
-    beta, log_decay = load_rates(rates + rows * RATES_STRIDE, head, present, decay_rates, dt_bias, HEADS)
+    beta, log_decay = load_rates(rates + rows * RATES_STRIDE, head, decay_rates, dt_bias, HEADS)
 
     poison = tl.sum(keys.to(tl.float32) * 0 + values.to(tl.float32) * 0, 1) + beta * 0  # NaN or 0
     sums = tl.cumsum(log_decay + poison, 0)

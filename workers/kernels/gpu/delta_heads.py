@@ -40,14 +40,12 @@ def _table(values: tuple[int, ...], device: torch.device) -> torch.Tensor:
 def load_rates(
     rates: tl.tensor,  # points to the rows
     head: tl.tensor,
-    present: tl.tensor,
     decay_rates: tl.tensor,
     dt_bias: tl.tensor,
     HEADS: tl.constexpr,
 ) -> tl.tensor:
-    """Return beta and the logarithm of the decay. Both are 0 where a row is not `present`, and so change nothing."""
-    beta = 1 / (1 + tl.exp(-tl.load(rates + head, present, 0.0).to(tl.float32)))
-    step = softplus(tl.load(rates + HEADS + head, present, 0.0).to(tl.float32) + tl.load(dt_bias + head))
+    """Return beta and the logarithm of the decay."""
+    beta = 1 / (1 + tl.exp(-tl.load(rates + head).to(tl.float32)))
+    step = softplus(tl.load(rates + HEADS + head).to(tl.float32) + tl.load(dt_bias + head))
     log_decay = -tl.load(decay_rates + head) * step
-    log_decay = tl.where(log_decay < _LEAST_LOG_DECAY, _LEAST_LOG_DECAY, log_decay)  # unlike a maximum, keeps a NaN
-    return tl.where(present, beta, 0.0), tl.where(present, log_decay, 0.0)
+    return beta, tl.where(log_decay < _LEAST_LOG_DECAY, _LEAST_LOG_DECAY, log_decay)  # unlike a maximum, keeps a NaN

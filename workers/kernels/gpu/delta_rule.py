@@ -29,6 +29,7 @@ def _delta_decode_kernel(
     decay_rates: tl.tensor,
     dt_bias: tl.tensor,
     tiles: tl.tensor,
+    live_tiles: tl.tensor,
     slots: tl.tensor,
     region: tl.tensor,
     key_head_of: tl.tensor,
@@ -41,30 +42,31 @@ def _delta_decode_kernel(
     KEY_BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Take one token, reading and writing its state once. The grid is (blocks of columns, value heads, tiles)."""
-    present = tl.load(tiles + 2 * tl.program_id(2) + 1) > 0
-    if not present:
-        return
-    row = tl.load(tiles + 2 * tl.program_id(2)).to(tl.int64)
+    """Take one token of each request, reading and writing its state once.
+
+    The grid is (blocks of columns, value heads, shares of the requests). A graph has room for many more requests than
+    most of its steps have, and a program for each would cost even where it found no work.
+    """
     head = tl.program_id(1)
     dims = tl.arange(0, KEY_BLOCK)[:, None]
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     elements = (head * KEY_DIM + dims) * VALUE_DIM + columns
     inside = (dims < KEY_DIM) & (columns < VALUE_DIM)
-    state = load_state(slots, row, region, elements, inside)
+    queries = convolved + tl.load(key_head_of + head) * KEY_DIM + dims
+    values = convolved + 2 * KEYS + head * VALUE_DIM + columns
+    for tile in range(tl.program_id(2), tl.load(live_tiles), tl.num_programs(2)):
+        row = tl.load(tiles + 2 * tile).to(tl.int64)
+        state = load_state(slots, row, region, elements, inside)
+        query = tl.load(queries + row * CHANNELS, dims < KEY_DIM, 0.0).to(tl.float32)
+        key = tl.load(queries + row * CHANNELS + KEYS, dims < KEY_DIM, 0.0).to(tl.float32)
+        value = tl.load(values + row * CHANNELS, columns < VALUE_DIM, 0.0).to(tl.float32)
+        beta, log_decay = load_rates(rates + row * RATES_STRIDE, head, decay_rates, dt_bias, HEADS)
 
-    convolved += row * CHANNELS
-    in_query = convolved + tl.load(key_head_of + head) * KEY_DIM + dims
-    query = tl.load(in_query, dims < KEY_DIM, 0.0).to(tl.float32)
-    key = tl.load(in_query + KEYS, dims < KEY_DIM, 0.0).to(tl.float32)
-    value = tl.load(convolved + 2 * KEYS + head * VALUE_DIM + columns, columns < VALUE_DIM, 0.0).to(tl.float32)
-    beta, log_decay = load_rates(rates + row * RATES_STRIDE, head, present, decay_rates, dt_bias, HEADS)
-
-    state *= tl.exp(log_decay)
-    state += key * (beta * (value - tl.sum(key * state, 0)[None, :]))
-    store_state(slots, row, region, elements, inside, state)
-    output = tl.sum(query * state, 0)[None, :]
-    tl.store(outputs + (row * HEADS + head) * VALUE_DIM + columns, output, columns < VALUE_DIM)
+        state *= tl.exp(log_decay)
+        state += key * (beta * (value - tl.sum(key * state, 0)[None, :]))
+        store_state(slots, row, region, elements, inside, state)
+        output = tl.sum(query * state, 0)[None, :]
+        tl.store(outputs + (row * HEADS + head) * VALUE_DIM + columns, output, columns < VALUE_DIM)
 
 
 def gated_delta_rule(
@@ -76,13 +78,14 @@ def gated_delta_rule(
     convolved = convolve(projected, layer, device_batch, slots)
     outputs = projected.new_empty(len(projected), heads, layer.value_dim)
     if tiles := len(device_batch.decode_tiles):
-        _delta_decode_kernel[cdiv(layer.value_dim, _COLUMNS), heads, tiles](
+        _delta_decode_kernel[cdiv(layer.value_dim, _COLUMNS), heads, chip.splits(heads, limit=tiles)](
             outputs=outputs,
             convolved=convolved,
             rates=rates,
             decay_rates=layer.decay_rates,
             dt_bias=layer.dt_bias,
             tiles=device_batch.decode_tiles,
+            live_tiles=device_batch.live_decode_tiles,
             slots=slots,
             region=layer.state.start,
             **head_arguments(layer, projected.device),
