@@ -112,7 +112,7 @@ def _repeat_the_key(projected, layer):
 
 DELTA_CASES = {
     "delta-rule-uneven-shard": partial(delta_rule, key_head_of=(0, 1, 1), key_dim=24, value_dim=40),
-    "delta-rule-2-taps": partial(delta_rule, key_head_of=(0, 1, 0), key_dim=32, value_dim=8, taps=2),
+    "delta-rule-2-taps": partial(delta_rule, key_head_of=(0, 1, 0), key_dim=32, value_dim=24, taps=2),
     "delta-rule-16-taps": partial(delta_rule, key_head_of=(0, 0), key_dim=16, value_dim=16, taps=16),
     "delta-rule-overflow": partial(delta_rule, key_head_of=range(4), key_dim=16, value_dim=16, alter=_overflow),
     "delta-rule-equal-keys": partial(delta_rule, key_head_of=(0,), key_dim=16, value_dim=16, alter=_repeat_the_key),

@@ -84,7 +84,8 @@ def _convolution_kernel(
     for tap in tl.static_range(TAPS):
         offsets = rows - start - (TAPS - 1 - tap)
         inputs = _load_inputs(projected, slots, region, start, offsets, channels, inside, STRIDE, CHANNELS, TAPS)
-        total += inputs * tl.load(weights + tap * CHANNELS + channels, in_head, 0.0)
+        # With a shape of their own, the weights would draw the inputs through shared memory into another layout.
+        total += inputs * tl.load(weights + tap * CHANNELS + tl.broadcast_to(channels, inside.shape), inside, 0.0)
     total /= 1 + tl.exp(-total)
     unit = tl.rsqrt(tl.sum(total * total, 2)[:, :, None] + EPSILON)
     total *= tl.where(is_value, 1.0, tl.where(head < KEY_HEADS, unit * QUERY_SCALE, unit))

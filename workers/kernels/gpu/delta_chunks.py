@@ -36,9 +36,12 @@ class _ChunkTiling(NamedTuple):
     warps: int
     stages: int
 
-
-_ON_TENSOR_CORES = _ChunkTiling(rows=STATE_CHUNK_ROWS, columns=32, warps=8, stages=2)
-_WITHOUT_TENSOR_CORES = _ChunkTiling(rows=MIN_DOT_SIZE, columns=MIN_DOT_SIZE, warps=8, stages=1)
+    @classmethod
+    def of(cls, chip: Chip, dtype: torch.dtype) -> "_ChunkTiling":
+        if not chip.uses_tensor_cores(dtype):
+            return cls(rows=MIN_DOT_SIZE, columns=MIN_DOT_SIZE, warps=8, stages=1)
+        # On Hopper, four warps multiply a whole chunk, and more would repeat their work. Elsewhere four would spill.
+        return cls(rows=STATE_CHUNK_ROWS, columns=32, warps=4 if chip.capability == (9, 0) else 8, stages=2)
 
 
 @triton.jit
@@ -193,7 +196,7 @@ def run_chunks(
     """Fill the prompts' rows of `outputs`, which is [rows, heads, value_dim], and store each segment's state."""
     rows, heads, value_dim = outputs.shape
     on_tensor_cores = chip.uses_tensor_cores(outputs.dtype)
-    tiling = _ON_TENSOR_CORES if on_tensor_cores else _WITHOUT_TENSOR_CORES
+    tiling = _ChunkTiling.of(chip, outputs.dtype)
     # Where keys are alike, a solver's rounding errors add up along the chunk. Its elements need none of bfloat16's
     # range, so it has the three further bits of float16 and TF32.
     solver_dtype = torch.float16 if on_tensor_cores else torch.float32

@@ -48,10 +48,11 @@ def _delta_decode_kernel(
     most of its steps have, and a program for each would cost even where it found no work.
     """
     head = tl.program_id(1)
-    dims = tl.arange(0, KEY_BLOCK)[:, None]
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    elements = (head * KEY_DIM + dims) * VALUE_DIM + columns
-    inside = (dims < KEY_DIM) & (columns < VALUE_DIM)
+    # The vectors are loaded in one dimension. With two, Triton would move the whole state into their layout and back.
+    dims = tl.arange(0, KEY_BLOCK)
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    elements = (head * KEY_DIM + dims[:, None]) * VALUE_DIM + columns[None, :]
+    inside = (dims < KEY_DIM)[:, None] & (columns < VALUE_DIM)[None, :]
     queries = convolved + tl.load(key_head_of + head) * KEY_DIM + dims
     values = convolved + 2 * KEYS + head * VALUE_DIM + columns
     for tile in range(tl.program_id(2), tl.load(live_tiles), tl.num_programs(2)):
@@ -63,9 +64,9 @@ def _delta_decode_kernel(
         beta, log_decay = load_rates(rates + row * RATES_STRIDE, head, decay_rates, dt_bias, HEADS)
 
         state *= tl.exp(log_decay)
-        state += key * (beta * (value - tl.sum(key * state, 0)[None, :]))
+        state += key[:, None] * (beta * (value - tl.sum(key[:, None] * state, 0)))[None, :]
         store_state(slots, row, region, elements, inside, state)
-        output = tl.sum(query * state, 0)[None, :]
+        output = tl.sum(query[:, None] * state, 0)
         tl.store(outputs + (row * HEADS + head) * VALUE_DIM + columns, output, columns < VALUE_DIM)
 
 
