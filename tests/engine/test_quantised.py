@@ -29,8 +29,12 @@ from workers.model.tensors import ExpertMatrices, Linear
 PROMPTS = [tokens(length, seed=length) for length in (3, 200)]
 CASES = list(product(QUANTISED, ["tuned", "reference"], [1, 2]))
 ON_TWO_RANKS = ["gpt_oss_mxfp4", "deepseek_v4_fp4", "gemma4_fp8", "compressed_mixed", "awq", "gptq_desc_act"]
-ON_TWO_RANKS += ["qwen3_5_moe_fp8", "qwen3_5_awq", "qwen3_next_int4"]  # Their rows are interleaved.
-ALWAYS = [*product(QUANTISED, ["reference"], [1]), *product(ON_TWO_RANKS, ["tuned"], [2])]
+ON_TWO_RANKS += ["qwen3_5_moe_fp8", "qwen3_5_awq"]  # Their rows are interleaved.
+ALWAYS = [
+    *product(QUANTISED, ["reference"], [1]),
+    *product(ON_TWO_RANKS, ["tuned"], [2]),
+    ("qwen3_next_int4", "reference", 2),
+]
 
 
 @pytest.fixture(scope="module")
