@@ -20,8 +20,8 @@ The kernels are numba functions (`jit`), written over the pointers and vectors o
 - `attention`: paged attention with GQA, sliding windows and sinks. `attention_plan` finds shared prefixes and splits
   long ones among threads, and `attention_loop` is the online softmax. `fp8` converts the entries of an FP8 KV cache.
 - `uncached_attention`: attention over the packed inputs of an embedder or a reranker, which has no KV cache.
-- `convolution` and `delta_rule`: the two halves of a Gated DeltaNet layer. `state_slots` finds their recurrent states,
-  and `denormals` keeps a decaying one from slowing them down.
+- `recurrent`: Gated DeltaNet layers, whose two halves are `convolution` and `delta_rule`. `state_slots` finds their
+  states, and `denormals` keeps a decaying one from slowing them down.
 - `lora`: the low-rank updates of LoRA adapters.
 - `moe`: mixture-of-experts (MoE) layers, and their softmax router.
 - `rowwise`: embedding, RMS and layer norms, residual additions, sigmoid gates and copies.

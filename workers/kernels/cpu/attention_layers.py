@@ -3,6 +3,7 @@
 import torch
 
 from kvcache.slabs import KVStorage
+from workers.kernels.cpu import recurrent
 from workers.kernels.cpu.memory import RowBuffer, RowBufferPool
 from workers.kernels.cpu.program import Fields, TapeProgram, norm_fields, region_fields
 from workers.kernels.cpu.tape import Opcode
@@ -55,7 +56,8 @@ class AttentionRecorder:
     def record_delta_rule(self, projected: RowBuffer, layer: DeltaRuleLayer) -> RowBuffer:
         """Record a Gated DeltaNet layer's convolution, in place, and then its delta rule."""
         value_heads = len(layer.heads.value_heads)
-        shape: Fields = {
+        fields: Fields = {
+            "kernel": recurrent.kernel_address(has_bfloat16_outputs=self._operand_dtype is torch.bfloat16),
             "key_heads": len(layer.heads.key_heads),
             "count": value_heads,
             "key_dim": layer.key_dim,
@@ -69,7 +71,7 @@ class AttentionRecorder:
             weights=layer.convolution,
             scale=layer.key_dim**-0.5,
             epsilon=L2_NORM_EPSILON,
-            **shape,
+            **fields,
             **region_fields(self._storage, layer.history),
         )
         target = self._record(
@@ -79,7 +81,7 @@ class AttentionRecorder:
             table=torch.tensor(layer.heads.key_head_of, dtype=torch.int64),
             decay_rates=layer.decay_rates,
             dt_bias=layer.dt_bias,
-            **shape,
+            **fields,
             **norm_fields(layer.norm),
             **region_fields(self._storage, layer.state),
         )

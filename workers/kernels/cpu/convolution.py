@@ -13,7 +13,6 @@ from workers.kernels.cpu.simd import (
     LANES,
     Pointer,
     address_of,
-    addresses,
     exp,
     floats,
     load,
@@ -26,12 +25,6 @@ from workers.kernels.cpu.tape import Instruction, StepRecord
 
 ROWS_AHEAD = 4
 """How far ahead a head's inputs are fetched. Its rows lie too far apart for the processor to foresee."""
-
-
-@kernel
-def count_tasks(op: Instruction, step: StepRecord) -> int:
-    """Count a task for each query head, key head and value head of each request."""
-    return (2 * op.key_heads + op.count) * step.request_count
 
 
 @kernel
@@ -54,14 +47,12 @@ def _convolve_row(op: Instruction, head: Pointer, width: int, weights: Pointer, 
 
 
 @kernel
-def run(op: Instruction, step: StepRecord, task: int) -> None:
-    """Run one task: one head over all rows of one request."""
-    head = task // step.request_count
-    rows = addresses(step.requests) + task % step.request_count
+def run(op: Instruction, step: StepRecord, head: int, start: int, stop: int) -> None:
+    """Convolve one request's rows of one head, counting the query heads, then the key heads, then the value heads."""
     is_value = head >= 2 * op.key_heads
     width = op.value_dim if is_value else op.key_dim
     channel = head * op.key_dim + max(0, head - 2 * op.key_heads) * (op.value_dim - op.key_dim)
-    for row in range(rows[0], rows[1]):
+    for row in range(start, stop):
         history = state_slots.take_over(op, step, row, offset=(TAPS - 1) * channel, count=(TAPS - 1) * width)
         inputs = floats(op.source) + (row * op.source_stride + channel)
         squares = _convolve_row(op, inputs, width, weights=floats(op.weights) + channel, history=history)

@@ -47,11 +47,6 @@ class _Chunk(NamedTuple):
 
 
 @kernel
-def count_tasks(op: Instruction, step: StepRecord) -> int:
-    return op.count * step.request_count
-
-
-@kernel
 def _start_chunk(op: Instruction, head: int, first_row: int, tokens: int, scratch: Pointer) -> _Chunk:
     """Find a head's inputs, and work out each token's decay and beta."""
     row = floats(op.source) + first_row * op.source_stride
@@ -134,19 +129,16 @@ def _store_outputs(op: Instruction, chunk: _Chunk, target: Pointer) -> None:
 
 
 @kernel
-def run(op: Instruction, step: StepRecord, task: int, scratch: Pointer) -> None:
-    """Run one task: one value head over all rows of one request."""
-    head = task // step.request_count
-    rows = addresses(step.requests) + task % step.request_count
+def run(op: Instruction, step: StepRecord, head: int, start: int, stop: int, scratch: Pointer) -> None:
+    """Run one request's rows of one value head."""
     mode = denormals.start_flushing()  # What no key renews of a state decays towards zero.
-    start = rows[0]
-    while start < rows[1]:
-        stop = state_slots.segment_stop(step, start, limit=min(rows[1], start + CHUNK_TOKENS))
-        chunk = _start_chunk(op, head, first_row=start, tokens=stop - start, scratch=scratch)
+    while start < stop:
+        tokens = state_slots.segment_stop(step, start, limit=min(stop, start + CHUNK_TOKENS)) - start
+        chunk = _start_chunk(op, head, first_row=start, tokens=tokens, scratch=scratch)
         for column in range(0, op.value_dim, STRIP):
             offset = (head * op.value_dim + column) * op.key_dim
             strip = state_slots.take_over(op, step, start, offset=offset, count=op.key_dim * STRIP)
             _scan(op, chunk, strip, column)
         _store_outputs(op, chunk, operands(op.target, scratch) + (start * op.target_stride + head * op.value_dim))
-        start = stop
+        start += tokens
     denormals.restore(mode)

@@ -17,15 +17,13 @@ from workers.kernels.cpu import (
     all_reduce,
     attention,
     attention_plan,
-    convolution,
-    delta_rule,
     kv_write,
     linear,
     lora,
     moe,
     quantised,
+    recurrent,
     rowwise,
-    state_slots,
     uncached_attention,
     wide_linear,
 )
@@ -87,10 +85,8 @@ def _count_tasks(op: Instruction, step: StepRecord, example: Pointer) -> int:
         return step.item_count * op.kv_heads
     if op.opcode == Opcode.ATTEND_UNCACHED:
         return step.span_count * op.count
-    if op.opcode == Opcode.CONVOLVE:
-        return convolution.count_tasks(op, step)
-    if op.opcode == Opcode.DELTA_RULE:
-        return delta_rule.count_tasks(op, step)
+    if op.opcode == Opcode.CONVOLVE or op.opcode == Opcode.DELTA_RULE:
+        return recurrent.count_tasks(op, step)
     if op.opcode == Opcode.LORA_SHRINK:
         return lora.count_tasks(op, step.threads)
     if op.opcode == Opcode.MOE_LINEAR:
@@ -116,10 +112,8 @@ def _run_task(op: Instruction, step: StepRecord, task: int, next_panel: int, scr
         attention.attend(op, step, task, scratch)
     elif op.opcode == Opcode.ATTEND_UNCACHED:
         uncached_attention.attend(op, step, task, scratch)
-    elif op.opcode == Opcode.CONVOLVE:
-        convolution.run(op, step, task)
-    elif op.opcode == Opcode.DELTA_RULE:
-        delta_rule.run(op, step, task, scratch)
+    elif op.opcode == Opcode.CONVOLVE or op.opcode == Opcode.DELTA_RULE:
+        recurrent.call_kernel(op.kernel, op, step, task, scratch)
     elif op.opcode == Opcode.LORA_SHRINK:
         lora.shrink(op, step.threads, task, scratch)
     elif op.opcode == Opcode.MOE_SORT:
@@ -254,7 +248,7 @@ def work(tape: NDArray[Any], steps: NDArray[Any], counters_address: int, scratch
         if step.start == 0 and step.uncached:
             uncached_attention.plan(step)
         if step.start == 0 and step.state_targets:
-            state_slots.plan(step)
+            recurrent.plan(step)
         step.numbered_from = counters[PUBLISHED] - step.start
         atomic_add(counters + PUBLISHED, step.stop - step.start)
         if step.threads > 1:

@@ -1,25 +1,8 @@
-"""Finds a step's requests and their segments, and a recurrent layer's place in a state slot. See `RowStates`.
-
-A task of a recurrent layer is one head of one request, since a request's segments must run in order. The tasks of one
-head are adjacent, so that every thread gets a share of a long prompt.
-"""
+"""Finds a request's segments, and a recurrent layer's place in their state slots. See `RowStates`."""
 
 from workers.kernels.cpu.jit import kernel
 from workers.kernels.cpu.simd import LANES, Pointer, addresses, floats, integers, load, splat, store
 from workers.kernels.cpu.tape import Instruction, StepRecord
-
-
-@kernel
-def plan(step: StepRecord) -> None:
-    """List the first row of each request in `step.requests`, and then the end of the last."""
-    table_starts = integers(step.table_starts)
-    count = 0
-    for row in range(step.rows):
-        if row == 0 or table_starts[row] != table_starts[row - 1]:
-            store(addresses(step.requests) + count, row)
-            count += 1
-    store(addresses(step.requests) + count, step.rows)
-    step.request_count = count
 
 
 @kernel
@@ -33,7 +16,7 @@ def segment_stop(step: StepRecord, start: int, limit: int) -> int:
 
 
 @kernel
-def region(op: Instruction, slot: int) -> Pointer:
+def _region(op: Instruction, slot: int) -> Pointer:
     """Return the instruction's region of a state slot."""
     return floats(addresses(op.slabs)[slot // op.slab_pages] + slot % op.slab_pages * op.page_bytes + op.region)
 
@@ -46,12 +29,12 @@ def take_over(op: Instruction, step: StepRecord, row: int, offset: int, count: i
     """
     source_slot = integers(step.state_sources)[row]
     target_slot = integers(step.state_targets)[row]
-    target = region(op, target_slot) + offset
+    target = _region(op, target_slot) + offset
     if source_slot < 0:  # NO_STATE
         for i in range(0, count, LANES):
             store(target + i, splat(0.0))
     elif source_slot != target_slot:
-        source = region(op, source_slot) + offset
+        source = _region(op, source_slot) + offset
         for i in range(0, count, LANES):
             store(target + i, load(source + i))
     return target

@@ -73,7 +73,7 @@ INSTRUCTION = np.dtype(
         ("activation", np.int64),  # an `ActivationCode`
         ("experts", np.int64),  # how many experts this rank holds; for MOE_CHOOSE, all ranks
         ("renormalises", np.int64),  # MOE_CHOOSE: whether the chosen experts' weights are scaled to add up to 1
-        ("kernel", np.int64),  # if the matrix is quantised, the address of the kernel for its format
+        ("kernel", np.int64),  # the address of the kernel for a quantised matrix's format, or for a recurrent layer
         ("terms", np.int64),  # its scales and the like
         ("raised", np.int64),  # QUANTISE: this and the next are what `quantise_unit` needs to know of the weights
         ("groups", np.int64),
