@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import transformers
 
+from benchmarks import random_qwen3_5
 from benchmarks.gpu.card import DEVICE, IS_REAL, Card, size
 from benchmarks.gpu.jobs import Job
 from benchmarks.roofline import DenseCosts, total
@@ -41,9 +42,10 @@ SHAPES = {
         num_hidden_layers=16,
         tie_word_embeddings=True,
     ),
+    "Qwen3.5-0.8B": partial(transformers.Qwen3_5TextConfig, **random_qwen3_5.SHAPE),
 }
 if not IS_REAL:
-    SHAPES = {"a tiny Llama": TINY["llama"]}
+    SHAPES = {"a tiny Llama": TINY["llama"], "a tiny Qwen3.5": TINY["qwen3_5"]}
 
 PROMPT = size(1024, 8)
 REPLY = size(256, 4)

@@ -14,6 +14,7 @@ from workers.kernels.interface import DeltaRuleLayer
 from workers.model.sharding import DeltaHeadShard
 
 STATE_SLOTS = 11
+_TOKENS_PER_STEP = 150
 
 
 class Work(NamedTuple):
@@ -24,8 +25,9 @@ class Work(NamedTuple):
 
 
 STEPS = [
-    # More than a tile and than a chunk, a prompt that is shorter than the history, and a first token alone.
-    [Work(NO_STATE, {0: 70, 8: 1, 4: 66}), Work(NO_STATE, {7: 2}), Work(NO_STATE, {1: 1})],
+    [Work(NO_STATE, {4: 2})],  # shorter than the history
+    # More than a tile and than a chunk, which ends in the slot where it began. Beside it, a first token alone.
+    [Work(4, {0: 70, 8: 1, 4: 66}), Work(NO_STATE, {7: 2}), Work(NO_STATE, {1: 1})],
     # These are padded, and padding names slot 0. It holds a snapshot, which two requests read.
     [Work(4, {5: 2, 9: 1, 4: 17}), Work(0, {7: 1}), Work(0, {1: 1, 2: 2})],
     [Work(4, {4: 1, 10: 1}), Work(7, {7: 1}), Work(8, {1: 3})],
@@ -77,8 +79,8 @@ def delta_rule(rig, key_head_of, key_dim, value_dim, taps=4, alter=None):
     width = len(key_head_of) * value_dim
     projected = rig.inputs(layer.channels + width + 2 * len(key_head_of))
     if alter:
-        alter(projected, layer)
-    batches = [batch_of(step, first_token=150 * number) for number, step in enumerate(STEPS)]
+        alter(projected[_TOKENS_PER_STEP:], layer)  # from the long step on
+    batches = [batch_of(step, first_token=_TOKENS_PER_STEP * number) for number, step in enumerate(STEPS)]
     outputs = rig.run_cached(lambda: kernels.gated_delta_rule(kernels.look_up(projected), layer), width, batches)
     # Where a row's terms cancel, their rounding errors do not. A further column makes them count against all rows.
     largest = outputs.nan_to_num(0, 0, 0).abs().max()
