@@ -12,6 +12,7 @@ from tests.gpu.delta_cases import DELTA_CASES
 from tests.gpu.lora_cases import LORA_CASES
 from tests.gpu.matrix_cases import CLAMPED, MATRIX_CASES
 from tests.gpu.pooling_cases import POOLING_CASES
+from tests.gpu.router_cases import ROUTER_CASES
 from workers.kernels.hyper_connections import ReadStreams, WeighStreams, WriteStreams
 from workers.kernels.interface import (
     AttentionLayer,
@@ -21,9 +22,8 @@ from workers.kernels.interface import (
     PenalisedRow,
 )
 from workers.kernels.packing import Weights
-from workers.kernels.router import ChooseExperts
 from workers.messages import Sampling
-from workers.model.description import Activation, ActivationKind, ScoringFunction
+from workers.model.description import Activation, ActivationKind
 from workers.model.sharding import WINDOW_POOL, HeadShard, kv_entry
 
 STEPS = [(141, 3, 0), (21, 1, 1), (1, 1, 1), (1, 0, 0)]
@@ -189,30 +189,6 @@ def compressed_attention(rig, rate=None, heads=3, head_dim=32, rotary_dim=8, ind
     return rig.run(forward, heads * head_dim, steps)
 
 
-def router(rig, scoring_function, experts, top_k, extras=False, hashed=False, renormalises=True):
-    """With `extras`: a correction bias, expert scales, and a rank whose experts are not the first."""
-    kernels = rig.start()
-    choose = ChooseExperts(
-        top_k=top_k,
-        scoring_function=scoring_function,
-        routed_scaling_factor=1.5,
-        correction_bias=rig.random(experts, scale=0.1) if extras else None,
-        expert_scales=1 + rig.random(experts, scale=0.2) if extras else None,
-        first_expert=3 * extras,
-        renormalises=renormalises,
-    )
-    logits = rig.inputs(experts)
-    logits += torch.arange(experts, device=rig.device) / 2**16  # Back ends need not break ties alike.
-    logits[1::2] -= 12  # where a softplus is tiny
-    tables = [logits, rig.inputs(experts).topk(top_k).indices.float()] if hashed else [logits]
-
-    def forward():
-        routes = kernels.apply(choose, [kernels.look_up(table) for table in tables], 2 * top_k)
-        return torch.cat([routes[:, :top_k] / experts, routes[:, top_k:]], dim=1)  # Large ids would hide the weights.
-
-    return rig.run(forward, 2 * top_k, _SHORT)
-
-
 def hyper_connections(rig, streams, hidden):
     def weigh(weights):
         connection = WeighStreams(
@@ -317,17 +293,7 @@ CASES = {
     **POOLING_CASES,
     **MATRIX_CASES,
     **LORA_CASES,
-    "router-softmax": partial(router, scoring_function=ScoringFunction.SOFTMAX, experts=128, top_k=8),
-    "router-256-top-8": partial(router, scoring_function=ScoringFunction.SOFTMAX, experts=256, top_k=8),
-    "router-512-top-10": partial(router, scoring_function=ScoringFunction.SOFTMAX, experts=512, top_k=10),
-    "router-512-top-10-as-scored": partial(
-        router, scoring_function=ScoringFunction.SOFTMAX, experts=512, top_k=10, renormalises=False
-    ),
-    "router-sigmoid": partial(router, scoring_function=ScoringFunction.SIGMOID, experts=5, top_k=1, extras=True),
-    "router-softplus": partial(
-        router, scoring_function=ScoringFunction.SQRT_SOFTPLUS, experts=384, top_k=6, extras=True
-    ),
-    "router-hashed": partial(router, scoring_function=ScoringFunction.SQRT_SOFTPLUS, experts=24, top_k=6, hashed=True),
+    **ROUTER_CASES,
     "hyper-connections-3": partial(hyper_connections, streams=3, hidden=72),
     "hyper-connections-4-wide": partial(hyper_connections, streams=4, hidden=7168),
     "penalties": partial(penalties, vocabulary=5001),
