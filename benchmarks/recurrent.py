@@ -7,9 +7,11 @@ through `muntin serve`. It also gives a layer's time early and late in a request
 import argparse
 import tempfile
 from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from uuid import uuid4
 
 from benchmarks.breakdown import run_on_engine, seconds_by_part
@@ -41,11 +43,19 @@ def _decode_seconds(engine: Engine, prompt: list[int], steps: int) -> Counter[st
     return Counter({part: spent / steps for part, spent in seconds.items()})
 
 
-def _report_decode(label: str, step_seconds: list[float], limit: float) -> None:
-    rates = sorted(1 / seconds for seconds in step_seconds)
+def _report_decode(where: str, step_seconds: Callable[[], float], step_bytes: float, rounds: int) -> None:
+    """Set each round against the bandwidth just before and after it, since a shared host's can halve within seconds."""
+    bandwidths = [Machine.measure().bandwidth]
+    rates = []
+    shares = []
+    for _ in range(rounds):
+        rates.append(1 / step_seconds())
+        bandwidths.append(Machine.measure().bandwidth)
+        shares.append(rates[-1] * step_bytes / mean(bandwidths[-2:]))
     print(
-        f"One stream decodes {median(rates):.1f} tokens/s {label}, which is {median(rates) / limit:.0%} of the limit "
-        f"(from {rates[0] / limit:.0%} to {rates[-1] / limit:.0%}).",
+        f"One stream decodes {median(rates):.1f} tokens/s {where}. That is {median(shares):.0%} of the limit "
+        f"({min(shares):.0%} to {max(shares):.0%}), "
+        f"with a bandwidth of {min(bandwidths) / 1e9:.0f} to {max(bandwidths) / 1e9:.0f} GB/s.",
         flush=True,
     )
 
@@ -74,31 +84,39 @@ def _report_prefill(engine: Engine, rounds: int) -> None:
     )
 
 
-def _served_step_seconds(folder: Path, rounds: int) -> list[float]:
-    """Return each reply's mean time from one token to the next, as a client sees it."""
-    args = {"models": [{"name": "m", "model": str(folder), "pinned": True}]}
-    with launched(Path(__file__).parents[1], args) as server:
-        ask = partial(complete, f"http://127.0.0.1:{server.port}", "m")
-        _warm_up, *replies = (ask(tokens(SOLO.prompt), SOLO.reply) for _ in range(1 + rounds))
-    return [sum(reply.gaps) / (reply.reply_tokens - 1) for reply in replies]
+def _served_step_seconds(port: int) -> float:
+    """Return a reply's mean time from one token to the next, as a client sees it."""
+    reply = complete(f"http://127.0.0.1:{port}", "m", tokens(SOLO.prompt), SOLO.reply)
+    return sum(reply.gaps) / (reply.reply_tokens - 1)
+
+
+def _touch_states(engine: Engine) -> None:
+    """Make the system provide the state pool's memory now. Else whichever step first writes a slot would pay."""
+    *_, states = engine.runner.storage.pools.values()
+    for slot in range(states.pages):
+        states.page(slot).zero_()
 
 
 def _report(folder: Path, rounds: int, serves: bool) -> None:
     model = describe(folder)
     _prefill, *steps = ideal_steps(model, SOLO)
     step_bytes = total(work for step in steps for work in step).moved_bytes / len(steps)
-    bandwidth = Machine.measure().bandwidth
-    limit = bandwidth / step_bytes
-    print(f"A step moves {step_bytes / 1e9:.2f} GB, so {bandwidth / 1e9:.1f} GB/s allow {limit:.1f} tokens/s.")
+    print(f"A decode step must move {step_bytes / 1e9:.2f} GB.", flush=True)
 
-    engine = start(str(folder))
-    timings = [_decode_seconds(engine, tokens(SOLO.prompt), SOLO.reply - 1) for _ in range(rounds)]
-    _report_decode("in a bare engine", [seconds.total() for seconds in timings], limit)
-    _report_positions(engine, model, rounds)
-    _report_prefill(engine, rounds)
-    engine.close()
+    with closing(start(str(folder))) as engine:
+        _touch_states(engine)
+        _report_decode(
+            "in a bare engine",
+            lambda: _decode_seconds(engine, tokens(SOLO.prompt), SOLO.reply - 1).total(),
+            step_bytes,
+            rounds,
+        )
+        _report_positions(engine, model, rounds)
+        _report_prefill(engine, rounds)
     if serves:
-        _report_decode("through `muntin serve`", _served_step_seconds(folder, rounds), limit)
+        args = {"models": [{"name": "m", "model": str(folder), "pinned": True}]}
+        with launched(Path(__file__).parents[1], args) as server:
+            _report_decode("through `muntin serve`", partial(_served_step_seconds, server.port), step_bytes, rounds)
 
 
 def main() -> None:
