@@ -109,9 +109,12 @@ def test_layers_that_read_other_layers_entries_cost_no_bytes_and_neither_do_miss
     assert page_bytes("qwen3") == (2 * layer(3, 32), 0)  # it has a sliding_window, and no use_sliding_window
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma4", "gemma4_experts", "gpt_oss", "deepseek_v4"])
-def test_in_bfloat16_the_tuned_kernels_stay_as_close_as_transformers(tiny, family):
-    with running(tiny(family), dtype="bfloat16") as engine:
+@pytest.mark.parametrize(
+    ("family", "tp_size"),
+    [*product(["gpt2", "gemma4", "gemma4_experts", "gpt_oss", "deepseek_v4", "qwen3_next"], [1]), ("qwen3_5", 2)],
+)
+def test_in_bfloat16_the_tuned_kernels_stay_as_close_as_transformers(tiny, family, tp_size):
+    with running(tiny(family), dtype="bfloat16", tp_size=tp_size) as engine:
         (output,) = generate(engine, [PROMPTS[3]], 60, temperature=1.0, seed=0)
     assert_as_accurate_as_transformers(tiny(family), PROMPTS[3], output)
 
