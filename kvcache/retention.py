@@ -26,7 +26,7 @@ class Retention:
         self._locks: dict[TreeNode, int] = {}  # for each locked node, the requests whose window includes it
         self._memberships: Counter[TreeNode] = Counter()  # for each kept node, the resume points that include it
         self._loose: OrderedDict[TreeNode, None] = OrderedDict()
-        self._provisional: set[TreeNode] = set()  # the resume points that `withdraw` may take back
+        self._provisional: dict[TreeNode, int] = {}  # the resume points that may be withdrawn, and by how many
 
     def window_start(self, whole_pages: int) -> int:
         """Return the first page that is needed to continue after `whole_pages` pages."""
@@ -89,13 +89,20 @@ class Retention:
         for node in window:
             self._loose.pop(node, None)
 
-    def mark_provisional(self, node: TreeNode) -> None:
-        """Let a new resume point of one node be withdrawn, until it is kept a second time."""
-        self._provisional.add(node)
+    def keep_provisionally(self, node: TreeNode, worth: float) -> None:
+        """Make a resume point of one node, which goes once all who made it so have withdrawn it, unless it is kept."""
+        is_permanent = node in self.resume_points and node not in self._provisional
+        makers = self._provisional.get(node, 0) + 1
+        self.keep([node], worth)
+        if not is_permanent:
+            self._provisional[node] = makers
 
     def withdraw(self, node: TreeNode) -> bool:
-        """Stop tracking a node if it is provisional and unlocked, and say so. The caller then frees its page."""
-        if node not in self._provisional or node in self._locks:
+        """Undo one `keep_provisionally`. True means that the node is no longer tracked, so its page must be freed."""
+        if node not in self._provisional:
+            return False
+        self._provisional[node] -= 1
+        if self._provisional[node] > 0 or node in self._locks:
             return False
         self.forget(node)
         return True
@@ -120,7 +127,7 @@ class Retention:
 
     def _dissolve(self, end: TreeNode) -> ResumePoint:
         point = self.resume_points.remove(end)
-        self._provisional.discard(end)
+        self._provisional.pop(end, None)
         for node in point.window:
             self._memberships[node] -= 1
             if not self._memberships[node]:

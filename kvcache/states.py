@@ -91,17 +91,16 @@ class StatePool:
         to_save = []
         for place, slot in sorted(held.planned.items()):
             node = sequence.nodes[place.end - 1]
-            is_new = self.retention.lock_or_pair(node, slot)
-            if not is_new:  # Another request has made the same snapshot.
+            if not self.retention.lock_or_pair(node, slot):  # Another request has made the same snapshot.
                 self._pools.free_unpaired(self._pool, [slot])
-            self.retention.keep([node], place.worth)
-            if place.is_saved:
-                to_save.append(place.end - 1)
-            if place.end > self._prompt_end(sequence) and place.end not in sequence.branches:
+            if place.is_saved or place.end <= self._prompt_end(sequence):
+                self.retention.keep([node], place.worth)
+            else:
+                self.retention.keep_provisionally(node, place.worth)
                 self._drop_trailing(held)
                 held.trailing = node
-                if is_new:
-                    self.retention.mark_provisional(node)
+            if place.is_saved:
+                to_save.append(place.end - 1)
             if place.end * self._page_size == sequence.computed:
                 held.resumed = node
             else:

@@ -184,6 +184,8 @@ class TieredKVCache(HybridKVCache):
             loading = any(pending.transfer.direction is Direction.LOAD for pending in self._pending)
             if loading or self._load(sequence, match.path[:end], end, headroom) or self._pending:
                 return 0
+            if self.states and self.lockable_slots < 2:  # Running requests soon unlock the snapshots that they read.
+                return 0
         if end < held:
             sequence.branches.add(held)
         return super().admit(sequence, match, chunk, headroom)

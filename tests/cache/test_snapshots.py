@@ -86,12 +86,16 @@ def test_snapshots_cost_no_extra_step(fresh):
     assert server.cache.usage()[-1].cached == 5  # every 256 tokens, of which the last precedes an edit, and at the end
 
 
-def test_a_long_reply_keeps_one_snapshot_and_locks_one_slot(fresh):
-    server = Simulation(with_slots(40))
-    server.add(fresh(10), reply=1000)
-    for _ in range(900):
+@pytest.mark.parametrize(("copies", "lag"), [(1, 0), (3, 0), (3, 2)])
+def test_a_long_reply_keeps_one_snapshot_however_many_requests_write_the_same(fresh, copies, lag):
+    server, prompt = Simulation(with_slots(40)), fresh(10)
+    for _ in range(copies):
+        server.add(prompt, reply=1000)
+        for _ in range(lag):
+            server.step()
+    for _ in range(900 - copies * lag):
         server.step()
-    assert server.cache.usage()[-1] == PoolUsage(free=38, cached=1, locked=1)
+    assert server.cache.usage()[-1] == PoolUsage(free=39 - copies, cached=1, locked=copies)
 
 
 def test_the_snapshot_of_a_reply_stays_while_another_request_has_yet_to_read_it(fresh):
@@ -145,6 +149,28 @@ def test_a_tier_gets_the_ends_of_a_prompt_and_of_its_reply_but_not_every_page_of
     assert host.usage.snapshots == 3
     hits = [TieredSimulation(geometry, host).cached(each) for each in (prompt[:150], prompt, prompt + [7] * 300)]
     assert hits == [128, 192, 496]
+
+
+@pytest.mark.parametrize("length", [511, 512, 513])
+def test_a_tier_gets_sound_snapshots_of_a_prompt_that_is_recomputed_together_with_its_reply(fresh, length):
+    geometry, prompt = replace(with_slots(8), requested_prefill=2048), fresh(length)
+    host = Host(geometry.cost, full_slots=100, state_slots=50)
+    server = TieredSimulation(geometry, host)
+    server.add(prompt, reply=50, generated=[7] * 40)
+    server.run()
+    assert TieredSimulation(geometry, host).cached(prompt + [7] * 5) >= 496
+
+
+def test_a_request_waits_for_a_slot_to_load_a_snapshot_into_and_does_not_recompute_its_prefix(fresh):
+    geometry, prompt = with_slots(3, running=2), fresh(1000)
+    host = Host(geometry.cost, full_slots=100, state_slots=50)
+    TieredSimulation(with_slots(8), host).cached(prompt)
+    server = TieredSimulation(geometry, host)
+    server.add(fresh(10), reply=20)
+    for _ in range(7):  # The last ends a page, so that request locks the snapshot there for one step.
+        server.step()
+    assert server.cache.lockable_slots == 1
+    assert server.cached(prompt) == 992
 
 
 def test_a_tier_divides_its_bytes_evenly_between_pages_and_snapshots():
