@@ -128,9 +128,11 @@ class StatePool:
         places = [Place(end=margin, worth=margin), Place(end=prompt_end, worth=prompt_end - margin)]
         if passed[-1] > prompt_end:
             places.append(Place(end=passed[-1], worth=passed[-1] - margin, is_saved=False))
-        places += places_in_prompt(
+        inside = places_in_prompt(
             sequence, passed, interval=self._interval, page_size=self._page_size, saved_spacing=self._saved_spacing
         )
+        # A regular snapshot beyond the margin would add nothing to those two, and could outrank both.
+        places += [place for place in inside if place.end <= margin or place.end in sequence.branches]
         best = {place.end: place for place in sorted(places, key=lambda place: place.worth) if place.end in passed}
         return list(best.values())
 

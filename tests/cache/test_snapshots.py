@@ -131,6 +131,13 @@ def test_the_smallest_pool_runs_a_full_batch_of_requests_that_each_resume(fresh)
     assert any(server.outputs[request].cached_tokens for request in requests)
 
 
+@pytest.mark.parametrize("length", [500, 512, 530])
+def test_the_only_snapshot_that_there_is_room_for_serves_an_edit_at_the_end(fresh, length):
+    server, prompt = Simulation(replace(with_slots(2, running=1), requested_prefill=1024)), fresh(length)
+    server.cached(prompt)
+    assert server.cached(prompt[:-40] + fresh(40)) == (length - 64) // 16 * 16
+
+
 def test_the_turns_of_a_long_conversation_do_not_crowd_out_a_system_prompt_or_another_chat(fresh):
     server, system, other = Simulation(with_slots(12, running=1)), fresh(1000), fresh(3000)
     server.cached(system + fresh(300))
