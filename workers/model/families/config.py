@@ -44,7 +44,7 @@ class Config:
     def count(self, key: str, default: int | None = None) -> int:
         """Return a positive integer."""
         value = self.get(key, default)
-        if not isinstance(value, int) or value < 1:
+        if not isinstance(value, int) or isinstance(value, bool) or value < 1:
             raise ModelError(f"config.json: {key} must be a positive integer, not {value!r}")
         return value
 
@@ -60,6 +60,12 @@ class Config:
         if (value := self.number(key, default)) <= 0:
             raise ModelError(f"config.json: {key} must be above 0, not {value!r}")
         return value
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        """Return a boolean, which may be written as 0 or 1. A string is refused, since even "false" would be true."""
+        if (value := self.get(key, default)) not in (False, True):
+            raise ModelError(f"config.json: {key} must be true or false, not {value!r}")
+        return bool(value)
 
     def choice(self, key: str, supported: Collection[str], default: str | None = None) -> str:
         """Return a string that is one of `supported`."""
@@ -80,6 +86,8 @@ class Config:
         given = self.get(key)
         if given is None:
             return [default(index) for index in range(layers)]
+        if not isinstance(given, list | tuple):
+            raise ModelError(f"config.json: {key} must be a list, not {given!r}")
         if len(given) < layers:
             raise ModelError(f"config.json: {key} has {len(given)} entries, for {layers} layers")
         return [_one_of(key, entry, supported) for entry in given[:layers]]

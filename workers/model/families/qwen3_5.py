@@ -70,7 +70,7 @@ def _norm(config: Config, name: str, width: int | None = None) -> Norm:
 
 def _gated_attention(config: Config, prefix: str) -> Attention:
     """Describe full attention whose `q_proj` has, for each head, the query and then the output gate."""
-    if not config.get("attn_output_gate", True):
+    if not config.flag("attn_output_gate", True):
         raise ModelError("config.json: attn_output_gate false is not supported")
     attention = llama.attention(config, prefix, FULL, may_rotate_part=True)
     head_dim = attention.head_dim

@@ -21,7 +21,7 @@ DEFAULTS = {
 
 def describe(config: Config) -> ModelDescription:
     config = config.with_defaults(**DEFAULTS)
-    is_sliding = config.get("use_sliding_window") and config.get("sliding_window")
+    is_sliding = config.flag("use_sliding_window") and config.get("sliding_window")
     return llama.model(config, [SLIDING if is_sliding else FULL] * config.count("num_hidden_layers"), _layer)
 
 
@@ -33,8 +33,9 @@ def _layer(config: Config, prefix: str, layer_type: str) -> Layer:
 def is_sparse(config: Config, prefix: str) -> bool:
     """Say whether the layer with this prefix has an MoE, and not a dense MLP."""
     index = int(prefix.rpartition(".")[2])
-    if not isinstance(dense_layers := config.get("mlp_only_layers", []), list):
-        raise ModelError(f"config.json: mlp_only_layers must be a list, not {dense_layers!r}")
+    dense_layers = config.get("mlp_only_layers", [])
+    if not isinstance(dense_layers, list) or not all(isinstance(each, int) for each in dense_layers):
+        raise ModelError(f"config.json: mlp_only_layers must be a list of integers, not {dense_layers!r}")
     if index in dense_layers or config.get("num_local_experts", config.get("num_experts")) == 0:
         return False
     return (index + 1) % config.count("decoder_sparse_step", 1) == 0
@@ -45,7 +46,7 @@ def routed_experts(config: Config, prefix: str) -> MoE:
         config,
         f"{prefix}.mlp",
         intermediate=config.count("moe_intermediate_size"),
-        renormalises=bool(config.get("norm_topk_prob")),
+        renormalises=config.flag("norm_topk_prob"),
     )
 
 
