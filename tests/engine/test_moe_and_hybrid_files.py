@@ -140,6 +140,7 @@ def test_a_missing_expert_is_named(tiny, tmp_path, expert):
         ("mixtral", {"num_experts_per_tok": True}, "num_experts_per_tok must be a positive integer"),
         ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step must be a positive integer"),
         ("qwen3_moe", {"moe_intermediate_size": 48}, r"experts\.0\.gate_proj.weight has shape \[40, 64\]"),
+        ("mixtral", {"num_local_experts": 10**9}, "a layer has 1,000,000,000 experts"),
         ("mixtral", {"num_experts_per_tok": 6}, "cannot choose 6 of 5 experts"),
     ],
 )

@@ -241,6 +241,8 @@ class MoE:
     norms: MoENorms | None = None
 
     def __post_init__(self) -> None:
+        if self.ups.count > MAX_EXPERTS:
+            raise ModelError(f"config.json: a layer has {self.ups.count:,} experts, and the most is {MAX_EXPERTS:,}")
         if self.router.top_k > self.ups.count:
             raise ModelError(f"config.json: a token cannot choose {self.router.top_k} of {self.ups.count} experts")
 
@@ -383,6 +385,9 @@ class ModelDescription:
         """List the tensors that the checkpoint must hold, each once."""
         return list(dict.fromkeys(tensor for part in self.parts() for tensor in part.tensors()))
 
+
+MAX_EXPERTS = 8192
+"""Far more than any model has in a layer. Each expert's tensors are listed, so an absurd count would stall a check."""
 
 T = TypeVar("T")
 
