@@ -75,6 +75,20 @@ class LaunchedServer:
             if self.rss_bytes() - before < 2 << 20:
                 return
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stop every process for a moment, so that something else can be measured alone."""
+        processes = self.processes()
+        try:
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.suspend()
+            yield
+        finally:
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.resume()
+
     def kill(self) -> None:
         for process in self.processes():
             with suppress(psutil.NoSuchProcess):

@@ -11,7 +11,9 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from threading import Barrier
+from typing import NamedTuple
 
 import numba
 import numpy as np
@@ -44,19 +46,14 @@ class Machine:
     @classmethod
     def measure(cls) -> "Machine":
         threads = len(usable_cores())
-        memory = allocate(_READ_BYTES, torch.uint8, torch.device("cpu")).fill_(1)
-        share = _READ_BYTES // threads // 4096 * 4096
         operands = torch.rand(threads, 1 << 14).to(torch.bfloat16 if HAS_BFLOAT else torch.float32)
         arrays = (operands.view(torch.uint16) if HAS_BFLOAT else operands).numpy()
         repeats = 50_000
         flops = 2 * repeats * ROWS * COLUMNS * _TILE_WORDS * (4 // operands.element_size())
 
-        def bandwidth(distance: int) -> float:
-            return _best_rate(share, lambda thread: _read(memory.data_ptr() + thread * share, share, distance))
-
         return cls(
-            bandwidth=max(map(bandwidth, _PREFETCH_DISTANCES)),
-            matrix_rate=_best_rate(flops, lambda thread: _multiply(arrays[thread], repeats)),
+            bandwidth=MemoryProbe().measure(_TRIES).best,
+            matrix_rate=_rates(flops, lambda thread: _multiply(arrays[thread], repeats), _TRIES).best,
         )
 
     def seconds(self, *parts: Work) -> float:
@@ -68,8 +65,28 @@ class Machine:
         return f"{self.bandwidth / 1e9:.1f} GB/s and {self.matrix_rate / 1e9:.0f} GFLOP/s"
 
 
-def _best_rate(amount: int, work: Callable[[int], object]) -> float:
-    """Run `work(thread)`, which does `amount`, on a thread for each core. Return the best rate of all together."""
+class Rates(NamedTuple):
+    best: float  # of the fastest try
+    sustained: float  # of all tries together
+
+
+class MemoryProbe:
+    """Measures the bytes per second of a bare read on all cores, at the prefetch distance that suits the processor."""
+
+    def __init__(self) -> None:
+        self._memory = allocate(_READ_BYTES, torch.uint8, torch.device("cpu")).fill_(1)
+        self._share = _READ_BYTES // len(usable_cores()) // 4096 * 4096
+
+    def measure(self, tries: int) -> Rates:
+        by_distance = [_rates(self._share, partial(self._read, distance), tries) for distance in _PREFETCH_DISTANCES]
+        return Rates(*map(max, zip(*by_distance, strict=True)))
+
+    def _read(self, distance: int, thread: int) -> None:
+        _read(self._memory.data_ptr() + thread * self._share, self._share, distance)
+
+
+def _rates(amount: int, work: Callable[[int], object], count: int) -> Rates:
+    """Run `work(thread)`, which does `amount`, `count` times on a thread for each core. Return their joint rates."""
     cores = usable_cores()
     together = Barrier(len(cores))
     work(0)  # This compiles it.
@@ -77,7 +94,7 @@ def _best_rate(amount: int, work: Callable[[int], object]) -> float:
     def tries(thread: int) -> list[float]:
         os.sched_setaffinity(0, [cores[thread]])  # or two short bursts may be left on one core
         times = []
-        for _ in range(_TRIES):
+        for _ in range(count):
             together.wait()
             times.append(time.perf_counter())
             work(thread)
@@ -86,7 +103,8 @@ def _best_rate(amount: int, work: Callable[[int], object]) -> float:
 
     with ThreadPoolExecutor(len(cores)) as pool:
         starts = np.min(list(pool.map(tries, range(len(cores)))), axis=0)
-    return len(cores) * amount / np.diff(starts).min()
+    seconds = np.diff(starts)
+    return Rates(best=len(cores) * amount / seconds.min(), sustained=len(cores) * amount / seconds.mean())
 
 
 @numba.njit(nogil=True)

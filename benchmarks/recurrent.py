@@ -8,8 +8,9 @@ import argparse
 import tempfile
 from collections import Counter
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from statistics import mean, median
 from uuid import uuid4
@@ -18,7 +19,7 @@ from benchmarks.breakdown import run_on_engine, seconds_by_part
 from benchmarks.client import complete, tokens
 from benchmarks.engine import start
 from benchmarks.launched import launched
-from benchmarks.limits import Machine, ideal_steps
+from benchmarks.limits import MemoryProbe, Rates, ideal_steps
 from benchmarks.random_qwen3_5 import write_random_qwen3_5
 from benchmarks.roofline import total
 from benchmarks.workloads import STANDARD
@@ -32,6 +33,9 @@ PREFILL = STANDARD["prefill"]
 POSITIONS = (100, 8000)
 STEPS = 32
 """Decode steps that are timed around each position. They pass two ends of pages, where a reply leaves a snapshot."""
+READS = 8
+"""Reads of 1 GiB between two replies, at each prefetch distance."""
+TURNS_PER_ROUND = 8
 
 
 def _decode_seconds(engine: Engine, prompt: list[int], steps: int) -> Counter[str]:
@@ -43,19 +47,34 @@ def _decode_seconds(engine: Engine, prompt: list[int], steps: int) -> Counter[st
     return Counter({part: spent / steps for part, spent in seconds.items()})
 
 
-def _report_decode(where: str, step_seconds: Callable[[], float], step_bytes: float, rounds: int) -> None:
-    """Set each round against the bandwidth just before and after it, since a shared host's can halve within seconds."""
-    bandwidths = [Machine.measure().bandwidth]
+def _report_decode(
+    where: str,
+    step_seconds: Callable[[], float],
+    step_bytes: float,
+    turns: int,
+    alone: Callable[[], AbstractContextManager[None]] = nullcontext,
+) -> None:
+    """Let short replies and bare reads take turns, since a shared host's bandwidth can halve within seconds."""
+    probe = MemoryProbe()
+
+    def bandwidth() -> Rates:
+        with alone():
+            return probe.measure(READS)
+
+    bandwidths = [bandwidth()]
     rates = []
-    shares = []
-    for _ in range(rounds):
+    for _ in range(turns):
         rates.append(1 / step_seconds())
-        bandwidths.append(Machine.measure().bandwidth)
-        shares.append(rates[-1] * step_bytes / mean(bandwidths[-2:]))
+        bandwidths.append(bandwidth())
+    around = list(zip(rates, pairwise(bandwidths), strict=True))
+    shares = [rate * step_bytes / mean(each.sustained for each in reads) for rate, reads in around]
+    of_best = [rate * step_bytes / max(each.best for each in reads) for rate, reads in around]
+    sustained = [each.sustained / 1e9 for each in bandwidths]
     print(
-        f"One stream decodes {median(rates):.1f} tokens/s {where}. That is {median(shares):.0%} of the limit "
-        f"({min(shares):.0%} to {max(shares):.0%}), "
-        f"with a bandwidth of {min(bandwidths) / 1e9:.0f} to {max(bandwidths) / 1e9:.0f} GB/s.",
+        f"One stream decodes {median(rates):.1f} tokens/s {where}, "
+        f"at {min(sustained):.0f} to {max(sustained):.0f} GB/s. "
+        f"That is {median(shares):.0%} of the limit ({min(shares):.0%} to {max(shares):.0%}), "
+        f"or {median(of_best):.0%} by the fastest single read before or after each reply.",
         flush=True,
     )
 
@@ -86,7 +105,7 @@ def _report_prefill(engine: Engine, rounds: int) -> None:
 
 def _served_step_seconds(port: int) -> float:
     """Return a reply's mean time from one token to the next, as a client sees it."""
-    reply = complete(f"http://127.0.0.1:{port}", "m", tokens(SOLO.prompt), SOLO.reply)
+    reply = complete(f"http://127.0.0.1:{port}", "m", tokens(SOLO.prompt), 1 + STEPS)
     return sum(reply.gaps) / (reply.reply_tokens - 1)
 
 
@@ -100,29 +119,32 @@ def _touch_states(engine: Engine) -> None:
 def _report(folder: Path, rounds: int, serves: bool) -> None:
     model = describe(folder)
     _prefill, *steps = ideal_steps(model, SOLO)
+    steps = steps[:STEPS]
     step_bytes = total(work for step in steps for work in step).moved_bytes / len(steps)
+    turns = TURNS_PER_ROUND * rounds
     print(f"A decode step must move {step_bytes / 1e9:.2f} GB.", flush=True)
 
     with closing(start(str(folder))) as engine:
         _touch_states(engine)
         _report_decode(
             "in a bare engine",
-            lambda: _decode_seconds(engine, tokens(SOLO.prompt), SOLO.reply - 1).total(),
+            lambda: _decode_seconds(engine, tokens(SOLO.prompt), STEPS).total(),
             step_bytes,
-            rounds,
+            turns,
         )
         _report_positions(engine, model, rounds)
         _report_prefill(engine, rounds)
     if serves:
         args = {"models": [{"name": "m", "model": str(folder), "pinned": True}]}
         with launched(Path(__file__).parents[1], args) as server:
-            _report_decode("through `muntin serve`", partial(_served_step_seconds, server.port), step_bytes, rounds)
+            served = partial(_served_step_seconds, server.port)
+            _report_decode("through `muntin serve`", served, step_bytes, turns, alone=server.paused)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, help="where to keep the model; one that is already there is used")
-    parser.add_argument("--rounds", type=int, default=5, help="each figure is the median of this many")
+    parser.add_argument("--rounds", type=int, default=5, help="figures are medians of this many, or of 8 replies each")
     parser.add_argument("--no-http", action="store_true", help="leave out `muntin serve`")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:

@@ -66,7 +66,8 @@ class Inspector:
         """With no traffic, every page is free or cached."""
 
         def is_idle(replica: dict) -> bool:
-            sizes = {"full": replica["geometry"]["num_pages"], "swa": replica["geometry"]["num_swa_pages"]}
+            fields = {"full": "num_pages", "swa": "num_swa_pages", "state": "num_state_slots"}
+            sizes = {pool: replica["geometry"][field] for pool, field in fields.items()}
             whole = all(replica[pool]["free"] + replica[pool]["cached"] == size for pool, size in sizes.items())
             return whole and not replica["running"] and not replica["waiting"]
 
