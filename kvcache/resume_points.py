@@ -21,6 +21,7 @@ TOKENS_PER_AGE = 256
 """Computing this many prompt tokens ages the other resume points as much as a short request does."""
 
 _TIE_BREAK = 1e-3
+"""The most by which an early resume point is worth less than a later one of the same spacing, as a share."""
 
 
 class Place(NamedTuple):
