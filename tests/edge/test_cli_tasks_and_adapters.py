@@ -23,8 +23,9 @@ def adapter(tiny, tmp_path_factory):
 
 
 def rows(result):
-    """Return the table that a command has printed, by its labels."""
-    return {label: text.strip() for label, _, text in (line.partition("  ") for line in result.stdout.splitlines())}
+    """Return the table that a command has printed, by its labels. A long path may wrap onto a line without one."""
+    lines = (line.partition("  ") for line in result.stdout.splitlines())
+    return {label: text.strip() for label, _, text in lines if label}
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,8 @@ def test_a_refusal_or_a_wrong_url_is_one_message(server, monkeypatch):
 
 
 STAND_IN = """
-import sys
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it as ignored.
 from http.server import ThreadingHTTPServer
 from tests.edge.test_load_generator import StopsAtFive
 name, port, log = sys.argv[1:]

@@ -64,8 +64,8 @@ def test_each_form_tokenises_as_in_transformers(tmp_path, form):
 
 @pytest.mark.parametrize("family", FAMILIES | MULTIMODAL)
 def test_each_familys_sentencepiece_file_tokenises_as_in_transformers_whatever_class_is_named(tmp_path, family):
-    if family == "qwen2":
-        class_names = ["Qwen2Tokenizer"]
+    if family.startswith(("qwen2", "qwen3_5")):  # Their own classes may be forced, and read no SentencePiece file.
+        class_names = ["Qwen2Tokenizer", "GPT2Tokenizer"]
         write_vocabulary = forms.write_vocab_and_merges
     else:
         class_names = ["LlamaTokenizer", "LlamaTokenizerFast", "GemmaTokenizer"]

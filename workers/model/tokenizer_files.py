@@ -45,12 +45,20 @@ _FAMILY_CLASSES = {
     "gpt_neo": "GPT2Tokenizer",
     "qwen2": "Qwen2Tokenizer",
     "qwen3": "Qwen2Tokenizer",
+    "qwen3_moe": "Qwen2Tokenizer",
+    "qwen3_next": "Qwen2Tokenizer",
+    "qwen3_5": "Qwen3_5Tokenizer",
+    "qwen3_5_text": "Qwen3_5Tokenizer",
+    "qwen3_5_moe": "Qwen3_5Tokenizer",
+    "qwen3_5_moe_text": "Qwen3_5Tokenizer",
     "gemma2": "GemmaTokenizer",
     "gemma3": "GemmaTokenizer",
     "gemma3_text": "GemmaTokenizer",
 }
-_GENERIC_FAMILIES = {"granite", "mistral", "mistral3", "ministral", "ministral3"}
+_GENERIC_FAMILIES = {"granite", "mistral", "mistral3", "ministral", "ministral3", "mixtral"}
 """For these families, transformers ignores the class that the files name."""
+_MISNAMED_FAMILIES = {"qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"}
+"""Their published files often name a wrong class, so transformers takes the family's own."""
 
 
 def vocabulary_files(exists: Callable[[str], bool], where: str) -> list[str]:
@@ -191,7 +199,7 @@ def _class_name(folder: Path, files: list[str]) -> str:
     config = read_json(folder, "config.json")
     family = config.get("model_type", "")
     named = read_json(folder, "tokenizer_config.json").get("tokenizer_class") or config.get("tokenizer_class")
-    if family == "qwen2":  # Its published files often name a wrong class.
+    if family in _MISNAMED_FAMILIES:
         return _FAMILY_CLASSES[family]
     generic_can_read = files != ["vocab.json", "merges.txt"]
     if family in _GENERIC_FAMILIES and generic_can_read:
