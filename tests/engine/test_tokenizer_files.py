@@ -62,10 +62,21 @@ def test_each_form_tokenises_as_in_transformers(tmp_path, form):
     assert_tokenises_as_transformers(write(tmp_path, *FORMS[form]))
 
 
-@pytest.mark.parametrize("family", FAMILIES | MULTIMODAL)
+NEED_TOKENIZER_JSON = ["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"]
+
+
+@pytest.mark.parametrize("family", NEED_TOKENIZER_JSON)
+def test_older_files_in_which_transformers_finds_no_vocabulary_are_refused(tmp_path, family):
+    folder = write(tmp_path, family, forms.write_vocab_and_merges, {"tokenizer_class": "Qwen2Tokenizer"})
+    assert AutoTokenizer.from_pretrained(folder).encode("the end") == []
+    with pytest.raises(ModelError, match="Qwen3_5Tokenizer finds no vocabulary"):
+        Tokenizer(folder)
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES | MULTIMODAL if family not in NEED_TOKENIZER_JSON])
 def test_each_familys_sentencepiece_file_tokenises_as_in_transformers_whatever_class_is_named(tmp_path, family):
-    if family.startswith(("qwen2", "qwen3_5")):  # Their own classes may be forced, and read no SentencePiece file.
-        class_names = ["Qwen2Tokenizer", "GPT2Tokenizer"]
+    if family == "qwen2":
+        class_names = ["Qwen2Tokenizer"]
         write_vocabulary = forms.write_vocab_and_merges
     else:
         class_names = ["LlamaTokenizer", "LlamaTokenizerFast", "GemmaTokenizer"]
