@@ -73,7 +73,7 @@ class HybridKVCache:
     @property
     def lockable_slots(self) -> int:
         """How many more state slots may be locked. It is 0 without a state pool."""
-        return self.limits.state_slots - self._locked()[-1] if self.states else 0
+        return self.limits.state_slots - self.states.retention.locked if self.states else 0
 
     def plan_states(self, sequence: PagedSequence, count: int) -> list[StateSegment]:
         """Say which state slots a sequence's next step reads and writes. Call it once, when its `count` is settled."""
@@ -243,8 +243,7 @@ class HybridKVCache:
 
     def _locked(self) -> list[int]:
         """Count the locked pages of each pool."""
-        paired = [retention.pool.used - retention.reclaimable for retention in self._retentions]
-        return [self.pools.full.used - self._tree.evictable, *paired]
+        return [self.pools.full.used - self._tree.evictable, *(retention.locked for retention in self._retentions)]
 
     def _excess(self, holders: str) -> str | None:
         for spec, locked, limit in zip(self.limits.cost.pools, self._locked(), self.limits.pages, strict=True):
@@ -298,11 +297,9 @@ class HybridKVCache:
         own_page = sequence.pages[index]
         self._tree.lock([node])
         for retention in self._windows:
-            if retention.pool.is_paired(node.page):
-                retention.lock([node])
-            else:
-                retention.pool.pair(node.page, retention.pool.unpair(own_page))
-                retention.adopt([node])
+            partner = retention.pool.unpair(own_page)
+            if not retention.lock_or_pair(node, partner):
+                self.pools.free_unpaired(retention.pool, [partner])
         self.pools.free([own_page])
         sequence.pages[index] = node.page
         sequence.sent_pages = min(sequence.sent_pages, index)

@@ -28,6 +28,11 @@ class Retention:
         self._loose: OrderedDict[TreeNode, None] = OrderedDict()
         self._provisional: dict[TreeNode, int] = {}  # the resume points that may be withdrawn, and by how many
 
+    @property
+    def locked(self) -> int:
+        """The pages that running requests and transfers hold."""
+        return self.pool.used - self.reclaimable
+
     def window_start(self, whole_pages: int) -> int:
         """Return the first page that is needed to continue after `whole_pages` pages."""
         return self._spec.first_needed_page(whole_pages, self._page_size)

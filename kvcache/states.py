@@ -17,6 +17,9 @@ from kvcache.tree import TreeNode
 NO_STATE = -1
 """Stands in place of a slot, for the state before a sequence's first token. That state is all zeros."""
 
+SLOTS_TO_RESUME = 2
+"""A request that resumes locks its own slot and, for its first step, the snapshot that it reads."""
+
 
 class StateSegment(NamedTuple):
     """Consecutive tokens of one step, which update the state from one slot and leave it in another or the same."""
@@ -73,8 +76,7 @@ class StatePool:
         segments = []
         if passed := range(position // self._page_size + 1, stop // self._page_size + 1):
             for place in sorted(self._places(sequence, passed), key=lambda place: -place.worth):
-                locked = self._pool.used - self.retention.reclaimable
-                if locked < limit and (self._pool.free or self.retention.would_give_way(place.worth)):
+                if self.retention.locked < limit and (self._pool.free or self.retention.would_give_way(place.worth)):
                     held.planned[place] = self._take()
             for place, slot in sorted(held.planned.items()):
                 segments.append(StateSegment(source, target=slot, tokens=place.end * self._page_size - position))

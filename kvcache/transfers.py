@@ -17,6 +17,7 @@ from kvcache.host_tier import HostTier, PageHash, TierPool
 from kvcache.layout import FULL_POOL
 from kvcache.retention import Retention
 from kvcache.sequence import PagedSequence
+from kvcache.states import SLOTS_TO_RESUME
 from kvcache.tree import TreeNode
 
 
@@ -184,8 +185,8 @@ class TieredKVCache(HybridKVCache):
             loading = any(pending.transfer.direction is Direction.LOAD for pending in self._pending)
             if loading or self._load(sequence, match.path[:end], end, headroom) or self._pending:
                 return 0
-            if self.states and self.lockable_slots < 2:  # Running requests soon unlock the snapshots that they read.
-                return 0
+            if self.states and self.lockable_slots < SLOTS_TO_RESUME:
+                return 0  # Running requests soon unlock the snapshots that they read.
         if end < held:
             sequence.branches.add(held)
         return super().admit(sequence, match, chunk, headroom)

@@ -24,6 +24,12 @@ def placeholder(sampled_row: int) -> int:
     return ~sampled_row
 
 
+def equal_runs(by_row: NDArray[np.int32]) -> list[slice]:
+    """List the runs of adjacent rows that have the same value."""
+    edges = [0, *(np.flatnonzero(np.diff(by_row)) + 1).tolist(), len(by_row)]
+    return [slice(start, stop) for start, stop in pairwise(edges)]
+
+
 @dataclass(frozen=True)
 class PageChanges:
     """New entries for the ranks' page tables. An id behind a request's sliding window is meaningless."""
@@ -58,8 +64,7 @@ class RowStates:
 
     def segments(self) -> list[slice]:
         """List the runs of rows that have one target. A kernel need read and write a state only once for each."""
-        edges = [0, *(np.flatnonzero(np.diff(self.targets)) + 1).tolist(), len(self.targets)]
-        return [slice(start, stop) for start, stop in pairwise(edges)]
+        return equal_runs(self.targets)
 
 
 @dataclass(frozen=True)

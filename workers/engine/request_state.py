@@ -15,7 +15,7 @@ class CacheRoom(NamedTuple):
     releases: int
     limits: Geometry
     transfers_ended: int
-    state_slots: int  # that may be locked, counted up to the two that a newcomer needs
+    state_slots: int  # that may be locked, counted up to `SLOTS_TO_RESUME`
 
 
 class RequestState(PagedSequence):

@@ -18,6 +18,7 @@ from itertools import chain
 from kvcache.cache import HybridKVCache, PrefixMatch
 from kvcache.geometry import pages_for
 from kvcache.sequence import PagedSequence
+from kvcache.states import SLOTS_TO_RESUME
 from workers.batch import NO_ADAPTER, placeholder
 from workers.engine.chunk_sizes import ChunkSizes
 from workers.engine.grammars import GrammarMatcher
@@ -251,7 +252,7 @@ class Scheduler:
             releases=self._releases,
             limits=self.cache.limits,
             transfers_ended=self.cache.transfers_ended,
-            state_slots=min(2, self.cache.lockable_slots),
+            state_slots=min(SLOTS_TO_RESUME, self.cache.lockable_slots),
         )
         if room == state.refused_at:  # Nothing has made room since, and matching a long prompt is slow.
             return False

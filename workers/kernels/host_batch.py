@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.batch import Batch, RowStates
+from workers.batch import Batch, RowStates, equal_runs
 
 
 @dataclass(frozen=True)
@@ -26,10 +25,9 @@ class HostBatch:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def requests(self) -> Iterator[slice]:
-        """Yield the rows of each request."""
-        edges = [0, *(np.flatnonzero(np.diff(self.table_starts)) + 1).tolist(), len(self)]
-        return (slice(start, stop) for start, stop in pairwise(edges))
+    def requests(self) -> list[slice]:
+        """List the rows of each request."""
+        return equal_runs(self.table_starts)
 
     def split(self, max_rows: int) -> Iterator["HostBatch"]:
         """Yield smaller batches that do the same work when they are run in order. That needs a KV cache."""
