@@ -75,10 +75,10 @@ class HybridKVCache:
         """How many more state slots may be locked. It is 0 without a state pool."""
         return self.limits.state_slots - self.states.retention.locked if self.states else 0
 
-    def plan_states(self, sequence: PagedSequence, count: int) -> list[StateSegment]:
-        """Say which state slots a sequence's next step reads and writes. Call it once, when its `count` is settled."""
+    def plan_states(self, sequence: PagedSequence, count: int, drafts: int = 0) -> list[StateSegment]:
+        """Say which state slots a sequence's next step reads and writes. Call it once, when its tokens are settled."""
         assert self.states
-        return self.states.plan(sequence, count, limit=self.limits.state_slots)
+        return self.states.plan(sequence, count, limit=self.limits.state_slots, drafts=drafts)
 
     def usage(self) -> tuple[PoolUsage, ...]:
         """Return the usage of each pool."""
@@ -160,6 +160,34 @@ class HybridKVCache:
         self._make_free(needed)
         sequence.pages.extend(self.pools.allocate(missing))
         return True
+
+    def reserve_draft(self, sequence: PagedSequence, count: int) -> bool:
+        """Do what `extend` does, for tokens of which the last are a draft. `settle_draft` or `release` must follow."""
+        if self.states and not self.states.reserve_spare(sequence, limit=self.limits.state_slots):
+            return False
+        if self.extend(sequence, count):
+            return True
+        if self.states:
+            self.states.free_spare(sequence)
+        return False
+
+    def settle_draft(self, sequence: PagedSequence, count: int) -> None:
+        """Advance by the `count` tokens that have proved right, and give back all that the rejected ones took.
+
+        Their KV entries lie in the sequence's own pages, beyond what any token sees, until they are overwritten. A
+        recurrent state cannot be taken back, so such a sequence may advance by less, and compute the rest again.
+        """
+        if kept := self.states.settle_draft(sequence, count) if self.states else count:
+            self.advance(sequence, kept)
+        self.trim(sequence, 0)
+
+    def trim(self, sequence: PagedSequence, count: int) -> None:
+        """Free a sequence's pages beyond those that `count` more tokens need."""
+        needed = pages_for(sequence.computed + count, self.page_size)
+        if needed < len(sequence.pages):
+            self.pools.free(sequence.pages[needed:])
+            del sequence.pages[needed:]
+            sequence.sent_pages = min(sequence.sent_pages, needed)
 
     def committing(self) -> AbstractContextManager[None]:
         """Wrap one batch's calls of `advance` and `release`, so that the pages they free are flushed once."""

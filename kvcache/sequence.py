@@ -10,9 +10,20 @@ from kvcache.tree import Key, Salt, TreeNode
 
 
 class PagedSequence:
-    """A sequence with its page table. Its owner adds `tokens` and raises `sent_pages`, and the cache does the rest."""
+    """A sequence with its page table. Its owner sets `tokens`, `slot` and `sent_pages`, and the cache the rest."""
 
-    __slots__ = ("_hashes", "branches", "computed", "nodes", "pages", "prompt_length", "salt", "sent_pages", "tokens")
+    __slots__ = (
+        "_hashes",
+        "branches",
+        "computed",
+        "nodes",
+        "pages",
+        "prompt_length",
+        "salt",
+        "sent_pages",
+        "slot",
+        "tokens",
+    )
 
     def __init__(self, tokens: Iterable[int], salt: Salt = "") -> None:
         self.tokens = array("i", tokens)
@@ -20,6 +31,7 @@ class PagedSequence:
         self.salt = salt
         self.computed = 0  # how many tokens have their entries in `pages`
         self.pages = array("i")  # ids in the full pool, in order of position
+        self.slot = -1  # while it runs, where the ranks keep its page table
         self.sent_pages = 0  # how many of `pages` the ranks know; the cache lowers it when it replaces one
         self.nodes: list[TreeNode] = []  # the pages that are complete, and so are shared through the prefix tree
         self.branches: set[int] = set()  # the page counts after which another prompt parts from this one

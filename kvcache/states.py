@@ -2,9 +2,13 @@
 
 A snapshot is the state at the end of one cached page, and so makes a resume point there. No state is ever copied. A
 step writes a snapshot on its way through a chunk, and a request that resumes reads one while it writes its own slot.
+
+A draft's tokens go into a spare slot, which becomes the request's own if all are accepted. Otherwise the request
+goes back to its last state among the accepted tokens. So a draft of any length takes one slot.
 """
 
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 from kvcache.geometry import PageCost, pages_for
@@ -19,6 +23,9 @@ NO_STATE = -1
 
 SLOTS_TO_RESUME = 2
 """A request that resumes locks its own slot and, for its first step, the snapshot that it reads."""
+
+SPARE_WORTH = 1
+"""A draft's spare slot evicts only a snapshot that is worth no more, for its age, than a new one that saves a page."""
 
 
 class StateSegment(NamedTuple):
@@ -37,6 +44,8 @@ class _Holding:
     resumed: TreeNode | None  # the node whose snapshot holds its state, and is locked until its next step is launched
     planned: dict[Place, int] = field(default_factory=dict)  # the slots of the snapshots that the present step writes
     trailing: TreeNode | None = None  # the snapshot that follows its reply, and is replaced at each new page
+    spare: int | None = None  # the slot for the state after its draft
+    draft_segments: list[StateSegment] = field(default_factory=list)  # all of the present step's, if it has a draft
 
 
 class StatePool:
@@ -63,28 +72,54 @@ class StatePool:
         """Give a sequence its slot. The caller has locked the snapshot at the end of its nodes, if it has any."""
         self._held[sequence] = _Holding(slot=self._take(), resumed=sequence.nodes[-1] if sequence.nodes else None)
 
-    def plan(self, sequence: PagedSequence, count: int, limit: int) -> list[StateSegment]:
+    def plan(self, sequence: PagedSequence, count: int, limit: int, drafts: int = 0) -> list[StateSegment]:
         """Take slots for the snapshots among a sequence's next `count` tokens, and return the segments between them.
 
         This cannot fail. A snapshot is left out if it is worth less than the one that it would evict, or if more than
-        `limit` slots would be locked.
+        `limit` slots would be locked. Any `drafts` follow those tokens, and need a spare slot.
         """
         held = self._held[sequence]
-        position = sequence.computed
-        stop = position + count
-        source = self._snapshot_of(held.resumed) if held.resumed else held.slot if position else NO_STATE
-        segments = []
-        if passed := range(position // self._page_size + 1, stop // self._page_size + 1):
-            for place in sorted(self._places(sequence, passed), key=lambda place: -place.worth):
-                if self.retention.locked < limit and (self._pool.free or self.retention.would_give_way(place.worth)):
-                    held.planned[place] = self._take()
-            for place, slot in sorted(held.planned.items()):
-                segments.append(StateSegment(source, target=slot, tokens=place.end * self._page_size - position))
-                source = slot
-                position = place.end * self._page_size
-        if position < stop:
-            segments.append(StateSegment(source, target=held.slot, tokens=stop - position))
+        known = range(sequence.computed, sequence.computed + count)
+        segments = self._segments(sequence, known, source=self._source(sequence), target=held.slot, limit=limit)
+        if drafts:
+            assert held.spare is not None
+            drafted = range(known.stop, known.stop + drafts)
+            segments += self._segments(sequence, drafted, source=segments[-1].target, target=held.spare, limit=limit)
+            held.draft_segments = segments
         return segments
+
+    def plan_guess(self, sequence: PagedSequence, is_first: bool) -> StateSegment:
+        """Return the segment for one of the tokens that a draft model guesses in a row. None of them can be kept."""
+        spare = self._held[sequence].spare
+        assert spare is not None
+        return StateSegment(source=self._source(sequence) if is_first else spare, target=spare, tokens=1)
+
+    def reserve_spare(self, sequence: PagedSequence, limit: int) -> bool:
+        """Give a sequence a slot for a draft, if it has none. False means that the pool has a better use for each."""
+        held = self._held[sequence]
+        if held.spare is None and self._can_take(SPARE_WORTH, limit):
+            held.spare = self._take()
+        return held.spare is not None
+
+    def free_spare(self, sequence: PagedSequence) -> None:
+        held = self._held[sequence]
+        if held.spare is not None:
+            self._pools.free_unpaired(self._pool, [held.spare])
+            held.spare = None
+
+    def settle_draft(self, sequence: PagedSequence, count: int) -> int:
+        """Keep the last state that the step wrote within its first `count` tokens, and return how many that covers."""
+        held = self._held[sequence]
+        ends = accumulate(segment.tokens for segment in held.draft_segments)
+        kept = {end: segment.target for end, segment in zip(ends, held.draft_segments, strict=True) if end <= count}
+        count = max(kept, default=0)
+        if held.spare is not None and kept.get(count) == held.spare:
+            held.slot, held.spare = held.spare, held.slot
+        for place in [place for place in held.planned if place.end * self._page_size > sequence.computed + count]:
+            self._pools.free_unpaired(self._pool, [held.planned.pop(place)])
+        self.free_spare(sequence)
+        held.draft_segments = []
+        return count
 
     def advance(self, sequence: PagedSequence) -> list[int]:
         """Share the snapshots of the step that a sequence has taken. Return the pages of those for a tier to save."""
@@ -111,6 +146,7 @@ class StatePool:
         return to_save
 
     def release(self, sequence: PagedSequence) -> None:
+        self.free_spare(sequence)
         held = self._held.pop(sequence)
         self._unlock_source(held)
         self._pools.free_unpaired(self._pool, [held.slot, *held.planned.values()])
@@ -118,6 +154,32 @@ class StatePool:
     def renumber(self, moves: Moves) -> None:
         for held in self._held.values():
             held.slot = moves.get(held.slot, held.slot)
+
+    def _source(self, sequence: PagedSequence) -> int:
+        """Return the slot that holds the state after a sequence's computed tokens."""
+        held = self._held[sequence]
+        return self._snapshot_of(held.resumed) if held.resumed else held.slot if sequence.computed else NO_STATE
+
+    def _segments(
+        self, sequence: PagedSequence, positions: range, *, source: int, target: int, limit: int
+    ) -> list[StateSegment]:
+        """Plan the snapshots among some positions. The last segment ends in `target`, unless it ends in a snapshot."""
+        position = positions.start
+        segments = []
+        if passed := range(position // self._page_size + 1, positions.stop // self._page_size + 1):
+            places = sorted(self._places(sequence, passed), key=lambda place: -place.worth)
+            planned = {place: self._take() for place in places if self._can_take(place.worth, limit)}
+            self._held[sequence].planned |= planned
+            for place, slot in sorted(planned.items()):
+                segments.append(StateSegment(source, target=slot, tokens=place.end * self._page_size - position))
+                source = slot
+                position = place.end * self._page_size
+        if position < positions.stop:
+            segments.append(StateSegment(source, target=target, tokens=positions.stop - position))
+        return segments
+
+    def _can_take(self, worth: float, limit: int) -> bool:
+        return self.retention.locked < limit and bool(self._pool.free or self.retention.would_give_way(worth))
 
     def _places(self, sequence: PagedSequence, passed: range) -> list[Place]:
         """List where the step could make snapshots, each place once.

@@ -115,7 +115,8 @@ class TieredKVCache(HybridKVCache):
 
     def advance(self, sequence: PagedSequence, count: int) -> None:
         super().advance(sequence, count)
-        if count > 1 or any(self._unsaved.values()):  # A prompt is saved chunk by chunk, and a reply at its end.
+        was_prompt = count > 1 and sequence.computed - count < sequence.prompt_length
+        if was_prompt or any(self._unsaved.values()):  # A prompt is saved chunk by chunk, and a reply at its end.
             self._save(sequence)
 
     def release(self, sequence: PagedSequence) -> None:

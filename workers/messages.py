@@ -51,6 +51,7 @@ class Request:
     min_tokens: int = 0  # no stop token is sampled before the reply is this long, unless its grammar allows no other
     tenant: str = ""  # who sent it; tenants take turns in the queue
     adapter: str | None = None  # the `key` of a LoRA adapter that the engine holds
+    prediction: Sequence[int] = ()  # what the client expects the reply to be; it serves only as a source of drafts
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +98,10 @@ class Logprobs:
     top: tuple[tuple[int, float], ...]  # the likeliest tokens, each with its log-probability
 
 
+SampledToken = tuple[int | None, Logprobs | None]
+"""A plain tuple, since each step makes hundreds. The token is None if the logits were not finite or all forbidden."""
+
+
 @dataclass(slots=True)
 class RequestOutput:
     """A request's new tokens or, before the first of them, the log-probabilities of more of its prompt.
@@ -112,6 +117,8 @@ class RequestOutput:
     prompt_logprobs: tuple[Logprobs, ...] = ()
     events: tuple[PastEvent, ...] = ()
     pooled: NDArray[np.float32] | None = None  # a pooling request's whole result: [inputs, dimensions]
+    accepted_drafts: int = 0  # how many of `tokens` were drafted
+    rejected_drafts: int = 0  # the draft tokens that were computed in vain
 
     @classmethod
     def ending(
@@ -127,7 +134,7 @@ class RequestOutput:
     def __reduce__(self) -> tuple[type["RequestOutput"], tuple[object, ...]]:
         """Pickle in half the time of the default. Streaming does so under the same GIL as the engine."""
         fields = self.request_id, self.tokens, self.logprobs, self.cached_tokens, self.finish, self.prompt_logprobs
-        return RequestOutput, (*fields, self.events, self.pooled)
+        return RequestOutput, (*fields, self.events, self.pooled, self.accepted_drafts, self.rejected_drafts)
 
     def merge_into(self, outputs: dict[str, "RequestOutput"]) -> None:
         """Append this to the same request's output in `outputs`, or enter it there if it is the first."""
@@ -136,3 +143,5 @@ class RequestOutput:
             earlier.logprobs += self.logprobs
             earlier.prompt_logprobs += self.prompt_logprobs
             earlier.finish = self.finish
+            earlier.accepted_drafts += self.accepted_drafts
+            earlier.rejected_drafts += self.rejected_drafts

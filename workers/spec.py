@@ -8,6 +8,7 @@ from kvcache.dtype import DType
 from kvcache.geometry import Geometry
 from kvcache.layout import FULL_POOL
 from workers.model.description import ModelDescription
+from workers.speculation import NO_SPECULATION, Speculation
 
 
 class DeviceKind(StrEnum):
@@ -39,6 +40,7 @@ class EngineSpec:
     host_tier: Path | None = None  # a file of the tier's size, which no other group is using
     tokenizer: Path | None = None  # where the tokenizer is, if not with the weights
     weight_cache_bytes: int = 0  # the most disk that this node's packed weights may take; 0 keeps none
+    speculation: Speculation = NO_SPECULATION
 
     @property
     def kv_cache_dtype(self) -> DType:

@@ -16,6 +16,7 @@ from workers.model.folder import describe
 from workers.model.sharding import Shard, page_cost
 from workers.rebuild import RebuildOrder, RebuildPhase, RebuildStep
 from workers.spec import DeviceKind, EngineSpec, Seat
+from workers.speculation import NO_SPECULATION
 
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload([__name__])
@@ -34,6 +35,7 @@ def engine_spec(
     kv_cache_dtype=None,
     weight_cache_bytes=0,
     task="auto",
+    speculation=NO_SPECULATION,
     **keys,
 ):
     model = describe(folder, task)
@@ -51,6 +53,7 @@ def engine_spec(
         reference_kernels=reference,
         host_tier=host_tier,
         weight_cache_bytes=weight_cache_bytes,
+        speculation=speculation,
     )
 
 

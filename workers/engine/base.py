@@ -37,6 +37,11 @@ class BaseEngine(ABC, Generic[RequestT]):
     def busy(self) -> bool:
         """Whether another step has anything to do."""
 
+    @property
+    def progress(self) -> int:
+        """A counter that rises while rank 0 is at work. Any thread may read it."""
+        return self.runner.progress
+
     @abstractmethod
     def status(self) -> EngineStatus: ...
 

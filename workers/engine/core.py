@@ -6,6 +6,8 @@ from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
+import torch
+
 from kvcache.cache import HybridKVCache
 from kvcache.transfers import TieredKVCache, Transfer
 from workers.cpu_info import usable_cores
@@ -15,18 +17,21 @@ from workers.engine.chunk_sizes import ChunkSizes
 from workers.engine.grammars import GrammarCompiler, GrammarMatcher
 from workers.engine.prompt_logprobs import score_prompts
 from workers.engine.rebuild_participant import AllocationFailed, RebuildParticipant, ResizePlan
-from workers.engine.sampler import PendingSamples, Sampler
+from workers.engine.sampler import Sampler
 from workers.engine.scheduled_step import ScheduledStep
 from workers.engine.scheduler import Scheduler
+from workers.engine.speculation.proposer import Proposer
+from workers.engine.speculation.selection import choose_speculator
+from workers.engine.speculation.verification import verify
 from workers.kernels.reference import ReferenceKernels
-from workers.messages import Request, RequestOutput, SchedulerEvent
+from workers.messages import Request, RequestOutput, SampledToken, SchedulerEvent
 from workers.spec import EngineSpec
 from workers.status import EngineStatus, LoadMeter
 
 
 class _LaunchedStep(NamedTuple):
     step: ScheduledStep
-    samples: PendingSamples
+    samples: Callable[[], list[SampledToken]]  # waits for them
 
 
 class Engine(BaseEngine[Request]):
@@ -44,7 +49,7 @@ class Engine(BaseEngine[Request]):
             self.cache: HybridKVCache = TieredKVCache(spec.geometry, tier, self._start_transfer)
         else:
             self.cache = HybridKVCache(spec.geometry)
-        self.scheduler = Scheduler(self.cache, self._chunk_sizes())
+        self.scheduler = Scheduler(self.cache, self._chunk_sizes(), choose_speculator(spec, self.cache))
         self._sampler = Sampler(
             self.runner.kernels,
             slots=spec.geometry.max_running_requests,
@@ -59,6 +64,10 @@ class Engine(BaseEngine[Request]):
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting or self._launched)
+
+    @property
+    def progress(self) -> int:
+        return super().progress + (self._proposer.progress if self._proposer else 0)
 
     def status(self) -> EngineStatus:
         return EngineStatus(
@@ -82,11 +91,17 @@ class Engine(BaseEngine[Request]):
     def settle(self) -> None:
         self.cache.finish_transfers()
 
+    def close(self) -> None:
+        if self._proposer:
+            self._proposer.close()
+        super().close()
+
     def step(self) -> list[RequestOutput]:
         """Run one forward pass for all scheduled requests, and return what is new for each.
 
         An engine that `overlaps` does not wait for this pass, and returns the tokens of the one before. The device then
-        always has a pass queued while the host schedules, commits and prepares to sample.
+        always has a pass queued while the host schedules, commits and prepares to sample. A step with drafts is always
+        waited for, since the next one depends on how many are accepted.
         """
         step = self.scheduler.schedule()
         outputs = self._launch(step) if step else self._commit()
@@ -105,19 +120,34 @@ class Engine(BaseEngine[Request]):
         self.settle()
         return outputs
 
+    @property
+    def _proposer(self) -> Proposer | None:
+        return self.scheduler.speculator.proposer if self.scheduler.speculator else None
+
     def _launch(self, step: ScheduledStep) -> list[RequestOutput]:
         self._channel.send(step.batch)
         logits = self.runner.run(step.batch)
         outputs = self._commit()  # The forward pass can do without the last tokens, but grammars and penalties cannot.
         prompt_outputs, logits = score_prompts(step, logits)
-        self._launched = _LaunchedStep(step, self._sampler.start(logits, step.sampled_requests))
+        self._launched = _LaunchedStep(step, self._sample(step, logits))
+        proposer = self._proposer
+        if proposer:
+            proposer.follow(step, self._launched.samples)
         self.scheduler.advance(step)
-        return outputs + prompt_outputs + ([] if self.overlaps else self._commit())
+        must_wait = step.drafts or not self.overlaps or (proposer and proposer.needs_last_tokens)
+        return outputs + prompt_outputs + (self._commit() if must_wait else [])
+
+    def _sample(self, step: ScheduledStep, logits: torch.Tensor) -> Callable[[], list[SampledToken]]:
+        if step.drafts:
+            samples = verify(step, logits, self._sampler)
+            return lambda: samples
+        states = step.sampled_requests
+        return self._sampler.start(logits, states, positions=[len(state.tokens) for state in states]).wait
 
     def _commit(self) -> list[RequestOutput]:
         """Wait for the step that was launched last, if it is still open, and commit its tokens."""
         launched, self._launched = self._launched, None
-        return self.scheduler.commit(launched.step, launched.samples.wait()) if launched else []
+        return self.scheduler.commit(launched.step, launched.samples()) if launched else []
 
     def _chunk_sizes(self) -> ChunkSizes | None:
         """Return how a defaulted chunk grows, or None if it does not. The reference kernels are too slow for that."""
@@ -141,6 +171,8 @@ class Engine(BaseEngine[Request]):
         """Resize the KV cache's storage on every rank, and wait for all of them."""
         self._channel.send(resize)
         results = [self.runner.resize(resize), *self._channel.receive()]
+        if self._proposer:
+            results.append(self._proposer.resize(resize.geometry))
         if errors := [error for error in results if error]:
             raise AllocationFailed("; ".join(errors))
 

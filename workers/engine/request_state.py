@@ -29,13 +29,13 @@ class RequestState(PagedSequence):
         "cached_tokens",
         "counted_tokens",
         "ended",
+        "is_decoding",
         "matcher",
         "max_length",
         "overtakers",
         "plain",
         "refused_at",
         "request",
-        "slot",
         "stop_tokens",
         "uncached",
         "unscored",
@@ -53,8 +53,8 @@ class RequestState(PagedSequence):
         self.plain = matcher is None and request.sampling.plain and not request.min_tokens
         self.stop_tokens = request.stop_tokens | request.extra_stop_tokens
         self.max_length = self.prompt_length + request.max_tokens
-        self.slot = -1  # while it runs, where the ranks keep its page table and its counts for penalties
-        self.counted_tokens = 0  # how many of its tokens those counts cover
+        self.is_decoding = False  # whether it has been sampled for since it was last admitted
+        self.counted_tokens = 0  # how many of its tokens the counts for penalties cover, which are kept under its slot
         self.ended = False  # A step that was launched before it finished or was cancelled may still hold it.
         self.cached_tokens: int | None = None  # the prefix cache hit, which is settled at its first admission
         self.uncached = len(self.tokens)  # while it waits, an estimate of the tokens that it has to compute

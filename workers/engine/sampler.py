@@ -6,6 +6,7 @@ where a step waits for it.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from math import inf
 
@@ -16,12 +17,11 @@ from numpy.typing import NDArray
 from workers.engine.grammars import GrammarMatcher
 from workers.engine.penalties import Penalties
 from workers.engine.request_state import RequestState
-from workers.engine.scheduler import SampledToken
 from workers.kernels import timeline
 from workers.kernels.interface import Kernels
 from workers.kernels.noise import NOT_FINITE
 from workers.kernels.transfer import download, upload
-from workers.messages import Logprobs
+from workers.messages import Logprobs, SampledToken
 
 StatesByRow = dict[int, RequestState]
 """Some of a step's requests, by their rows of the logits."""
@@ -54,7 +54,11 @@ class PendingSamples:
     arrival: timeline.Mark
 
     def wait(self) -> list[SampledToken]:
-        """Wait for the device to finish the step, and move each grammar past its new token."""
+        """Wait for the device to finish the step, and move each grammar past its new token. A second call is free."""
+        return self._arrived
+
+    @cached_property
+    def _arrived(self) -> list[SampledToken]:
         self.arrival.synchronize()
         tokens = self.tokens.tolist()
         for row, matcher in self.matchers.items():
@@ -71,10 +75,10 @@ class Sampler:
         self._kernels = kernels
         self._penalties = Penalties(kernels, slots=slots, vocabulary=vocabulary, device=device)
 
-    def start(self, logits: torch.Tensor, states: Sequence[RequestState]) -> PendingSamples:
-        """Start to sample the next token of each request. All their earlier tokens must have reached the host.
+    def start(self, logits: torch.Tensor, states: Sequence[RequestState], positions: Sequence[int]) -> PendingSamples:
+        """Start to sample a token for each row, at its position. `logits` is float32, and is overwritten.
 
-        `logits` is [requests, vocabulary] in float32, and is overwritten.
+        A request with penalties or a grammar has one row, and all its earlier tokens must have reached the host.
         """
         processed = {row: state for row, state in enumerate(states) if not (state.plain or state.ended)}
         top_counts = {
@@ -85,11 +89,11 @@ class Sampler:
             logprobs = logits.index_select(0, reporting_rows).log_softmax(-1)
         if processed:
             self._penalties.apply(logits, processed)
-            _add_biases(logits, processed)
-            _apply_grammars(logits, processed)
+            _add_biases(logits, processed, positions)
+            _apply_grammars(logits, processed, positions)
 
         samplings = [state.request.sampling for state in states]
-        tokens = self._kernels.sample(logits, samplings, positions=[len(state.tokens) for state in states])
+        tokens = self._kernels.sample(logits, samplings, positions)
         return PendingSamples(
             tokens=download(tokens),
             logprobs=_download_logprobs(logprobs, tokens[reporting_rows], top_counts) if top_counts else None,
@@ -109,13 +113,13 @@ def _download_logprobs(logprobs: torch.Tensor, tokens: torch.Tensor, top_counts:
     )
 
 
-def _add_biases(logits: torch.Tensor, states: StatesByRow) -> None:
+def _add_biases(logits: torch.Tensor, states: StatesByRow, positions: Sequence[int]) -> None:
     """Add each request's logit bias. A reply short of `min_tokens` gets a bias of minus infinity on its stop tokens."""
     vocabulary = logits.shape[1]
     biases = {}
     for row, state in states.items():
         bias = state.request.sampling.logit_bias
-        if not state.matcher and 0 < len(stops := _early_stops(state, vocabulary)) < vocabulary:
+        if not state.matcher and 0 < len(stops := _early_stops(state, positions[row], vocabulary)) < vocabulary:
             bias = {**bias, **dict.fromkeys(stops, -inf)}
         if bias:
             biases[row] = bias
@@ -126,24 +130,24 @@ def _add_biases(logits: torch.Tensor, states: StatesByRow) -> None:
         logits[upload(rows, logits.device), upload(tokens, logits.device)] += upload(values, logits.device)
 
 
-def _apply_grammars(logits: torch.Tensor, states: StatesByRow) -> None:
+def _apply_grammars(logits: torch.Tensor, states: StatesByRow, positions: Sequence[int]) -> None:
     for row, state in states.items():
         if state.matcher:
-            forbidden = _forbid_early_stops(state.matcher.forbidden(logits.shape[1]), state)
+            forbidden = _forbid_early_stops(state.matcher.forbidden(logits.shape[1]), state, positions[row])
             logits[row].masked_fill_(upload(forbidden, logits.device), -inf)
 
 
-def _forbid_early_stops(by_grammar: NDArray[np.bool_], state: RequestState) -> NDArray[np.bool_]:
+def _forbid_early_stops(by_grammar: NDArray[np.bool_], state: RequestState, position: int) -> NDArray[np.bool_]:
     """Add to a grammar's mask the stop tokens that `min_tokens` rules out. A grammar that can only end does so."""
-    if not (stops := _early_stops(state, vocabulary=len(by_grammar))):
+    if not (stops := _early_stops(state, position, vocabulary=len(by_grammar))):
         return by_grammar
     forbidden = by_grammar.copy()
     forbidden[stops] = True
     return by_grammar if forbidden.all() else forbidden
 
 
-def _early_stops(state: RequestState, vocabulary: int) -> list[int]:
+def _early_stops(state: RequestState, position: int, vocabulary: int) -> list[int]:
     """Return the request's stop tokens while its reply is shorter than `min_tokens`, and then none."""
-    if len(state.tokens) - state.prompt_length >= state.request.min_tokens:
+    if position - state.prompt_length >= state.request.min_tokens:
         return []
     return [token for token in state.stop_tokens if 0 <= token < vocabulary]

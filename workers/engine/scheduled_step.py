@@ -1,17 +1,36 @@
 """One step as the scheduler has chosen it, and its flattening into a batch."""
 
 from array import array
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import chain
 
 import numpy as np
 
 from kvcache.cache import HybridKVCache
+from kvcache.sequence import PagedSequence
+from kvcache.states import StateSegment
 from workers.batch import NO_ADAPTER, NO_PAGE_CHANGES, Batch, PageChanges, RowStates
 from workers.engine.request_state import RequestState
+from workers.messages import RequestOutput, SampledToken
 
 TokenCounts = dict[RequestState, int]
-"""The requests of one step, in order, with the number of tokens that each computes."""
+"""The requests of one step, in order, with the number of its known tokens that each computes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """Guessed tokens that a step computes after a request's known ones. Verification fills in `accepted`."""
+
+    tokens: list[int]
+    accepted: list[SampledToken] = field(default_factory=list)
+
+    def report_in(self, output: RequestOutput) -> None:
+        """Put the accepted tokens before the step's last sample, and count them."""
+        output.tokens[:0] = self.tokens[: len(self.accepted)]
+        output.logprobs[:0] = [logprobs for _, logprobs in self.accepted if logprobs]
+        output.accepted_drafts = len(self.accepted)
+        output.rejected_drafts = len(self.tokens) - len(self.accepted)
 
 
 @dataclass(frozen=True)
@@ -22,15 +41,20 @@ class ScheduledStep:
     sampled_requests: list[RequestState]  # those that reach their last known token, and so get a new one
     batch: Batch
     scored: dict[RequestState, range]  # the rows of the batch that give each request's prompt log-probabilities
+    drafts: dict[RequestState, Draft]
+    has_prompts: bool
 
 
-def build_step(token_counts: TokenCounts, cache: HybridKVCache) -> ScheduledStep:
+def build_step(
+    token_counts: TokenCounts, cache: HybridKVCache, drafts: dict[RequestState, Draft], has_prompts: bool
+) -> ScheduledStep:
     """Flatten the chosen requests into one batch, with a row for each token to compute."""
     adapters = None
     if any(state.adapter != NO_ADAPTER for state in token_counts):
         # The rows of one adapter are made adjacent, so that its weights are read once for all of them.
         token_counts = dict(sorted(token_counts.items(), key=lambda entry: entry[0].adapter))
-        adapters = np.array([state.adapter for state in token_counts], np.int32).repeat(list(token_counts.values()))
+        rows = [count + _draft_length(drafts, state) for state, count in token_counts.items()]
+        adapters = np.array([state.adapter for state in token_counts], np.int32).repeat(rows)
     tokens = array("i")
     positions = array("i")
     slots = array("i")
@@ -50,8 +74,12 @@ def build_step(token_counts: TokenCounts, cache: HybridKVCache) -> ScheduledStep
         if stop == len(state.tokens):
             sampled.append(state)
             logit_rows.append(len(tokens) - 1)
-    has_prefill = len(logit_rows) < len(tokens)
-    scored = _prompt_logprob_rows(token_counts) if has_prefill else {}
+        if drafts and (draft := drafts.get(state)):
+            logit_rows.extend(range(len(tokens), len(tokens) + len(draft.tokens)))
+            tokens.extend(draft.tokens)
+            positions.extend(range(stop, stop + len(draft.tokens)))
+            slots.extend([state.slot] * len(draft.tokens))
+    scored = _prompt_logprob_rows(token_counts) if has_prompts else {}
     if scored:
         logit_rows = array("i", sorted(chain(logit_rows, *scored.values())))
     batch = Batch(
@@ -59,39 +87,55 @@ def build_step(token_counts: TokenCounts, cache: HybridKVCache) -> ScheduledStep
         positions=np.asarray(positions),
         slots=np.asarray(slots),
         sampled=np.asarray(logit_rows),
-        page_changes=_take_page_changes(token_counts, cache),
+        page_changes=take_page_changes(token_counts, cache),
         adapters=adapters,
-        states=_plan_states(token_counts, cache) if cache.states else None,
+        states=_plan_states(token_counts, drafts, cache) if cache.states else None,
     )
-    return ScheduledStep(token_counts=token_counts, sampled_requests=sampled, batch=batch, scored=scored)
+    return ScheduledStep(
+        token_counts=token_counts,
+        sampled_requests=sampled,
+        batch=batch,
+        scored=scored,
+        drafts=drafts,
+        has_prompts=has_prompts,
+    )
 
 
-def _take_page_changes(token_counts: TokenCounts, cache: HybridKVCache) -> PageChanges:
+def take_page_changes(sequences: Iterable[PagedSequence], cache: HybridKVCache) -> PageChanges:
     """Collect the pages that the ranks do not know yet, and count them as sent."""
     slots = array("i")
     indices = array("i")
     full_pages = array("i")
-    for state in token_counts:
-        if (first := state.sent_pages) < (stop := len(state.pages)):
-            slots += array("i", [state.slot]) * (stop - first)
+    for sequence in sequences:
+        if (first := sequence.sent_pages) < (stop := len(sequence.pages)):
+            slots += array("i", [sequence.slot]) * (stop - first)
             indices.extend(range(first, stop))
-            full_pages += state.pages[first:]
-            state.sent_pages = stop
+            full_pages += sequence.pages[first:]
+            sequence.sent_pages = stop
     if not slots:
         return NO_PAGE_CHANGES
     return PageChanges(slots=np.asarray(slots), indices=np.asarray(indices), ids=cache.page_table(full_pages))
 
 
-def _plan_states(token_counts: TokenCounts, cache: HybridKVCache) -> RowStates:
-    """Choose the step's snapshots, and give each row the slots that its recurrent state comes from and goes to."""
+def row_states(segments: Iterable[StateSegment]) -> RowStates:
+    """Give each row the slots that its recurrent state comes from and goes to."""
     sources = array("i")
     targets = array("i")
-    for state, count in token_counts.items():
-        for source, target, tokens in cache.plan_states(state, count):
-            sources.append(source)
-            sources.extend([target] * (tokens - 1))
-            targets.extend([target] * tokens)
+    for source, target, tokens in segments:
+        sources.append(source)
+        sources.extend([target] * (tokens - 1))
+        targets.extend([target] * tokens)
     return RowStates(sources=np.asarray(sources), targets=np.asarray(targets))
+
+
+def _plan_states(token_counts: TokenCounts, drafts: dict[RequestState, Draft], cache: HybridKVCache) -> RowStates:
+    """Choose the step's snapshots."""
+    plans = (cache.plan_states(state, count, _draft_length(drafts, state)) for state, count in token_counts.items())
+    return row_states(chain.from_iterable(plans))
+
+
+def _draft_length(drafts: dict[RequestState, Draft], state: RequestState) -> int:
+    return len(drafts[state].tokens) if state in drafts else 0
 
 
 def _prompt_logprob_rows(token_counts: TokenCounts) -> dict[RequestState, range]:

@@ -8,7 +8,8 @@ prompts, which so overtake a long one, and what they leave goes in order too. Pr
 one after another, which gives them the lowest mean time to first token.
 
 A step is recorded in two parts: `advance` when it has been launched, and `commit` when its tokens have arrived. The
-next step may be scheduled between the two, while the device is still at work.
+next step may be scheduled between the two, while the device is still at work. A step with drafts is verified first,
+since only the accepted tokens advance the KV cache.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,8 +25,9 @@ from workers.engine.chunk_sizes import ChunkSizes
 from workers.engine.grammars import GrammarMatcher
 from workers.engine.request_state import CacheRoom, RequestState
 from workers.engine.scheduled_step import ScheduledStep, TokenCounts, build_step
+from workers.engine.speculation.speculator import Speculator
 from workers.engine.waiting_queue import Lane, WaitingQueue
-from workers.messages import Logprobs, Request, RequestOutput, SchedulerEvent
+from workers.messages import Request, RequestOutput, SampledToken, SchedulerEvent
 
 PREFIX_NEIGHBOURS = 32
 """How many waiting requests a new one is compared with, to find a common prefix."""
@@ -33,12 +35,9 @@ PREFIX_NEIGHBOURS = 32
 OVERTAKING_RATIO = 2
 """A prompt may overtake one that has this many times as many tokens left. From here on, it gains more than it costs."""
 
-SampledToken = tuple[int | None, Logprobs | None]
-"""A plain tuple, since each step makes hundreds. The token is None if the logits were not finite or all forbidden."""
-
 
 @dataclass(slots=True)
-class _Draft:
+class _StepPlan:
     """A step while it is being chosen."""
 
     budget: int  # the prompt tokens that may still be added
@@ -58,8 +57,11 @@ class _Draft:
 class Scheduler:
     """Chooses each step's requests. When pages run out, the newest request is preempted and later recomputed."""
 
-    def __init__(self, cache: HybridKVCache, chunk_sizes: ChunkSizes | None = None) -> None:
+    def __init__(
+        self, cache: HybridKVCache, chunk_sizes: ChunkSizes | None = None, speculator: Speculator | None = None
+    ) -> None:
         self.cache = cache
+        self.speculator = speculator
         self._chunk_sizes = chunk_sizes
         self.running: dict[str, RequestState] = {}
         self.waiting = WaitingQueue()
@@ -84,14 +86,18 @@ class Scheduler:
         """Choose the next step: the running requests first, and then as many waiting ones as fit."""
         budget = self._prefill_budget()
         shared_half = budget // 2
-        draft = _Draft(budget=budget - shared_half)
-        self._continue_running(draft)
-        if draft.prompts or self.waiting:
-            self._admit_in_order(draft)
-            draft.budget += shared_half
-            self._serve_shortest_first(draft)
-            self._serve_in_order(draft)
-        return build_step(draft.token_counts, self.cache) if draft.token_counts else None
+        plan = _StepPlan(budget=budget - shared_half)
+        self._continue_running(plan)
+        if plan.prompts or self.waiting:
+            self._admit_in_order(plan)
+            plan.budget += shared_half
+            self._serve_shortest_first(plan)
+            self._serve_in_order(plan)
+        if not plan.token_counts:
+            return None
+        # A step with a prompt is bound by arithmetic, so a draft would cost it all that it could gain.
+        drafts = self.speculator.draft(plan.token_counts) if self.speculator and not plan.prompts else {}
+        return build_step(plan.token_counts, self.cache, drafts, has_prompts=bool(plan.prompts))
 
     def advance(self, step: ScheduledStep) -> None:
         """Record a step that has been launched: advance the KV cache, and append a placeholder for each sample.
@@ -101,9 +107,14 @@ class Scheduler:
         """
         with self.cache.committing():
             for state, count in step.token_counts.items():
-                if not state.ended:
+                if state.ended:
+                    continue
+                if state in step.drafts:
+                    self.cache.settle_draft(state, count + len(step.drafts[state].accepted))
+                else:
                     self.cache.advance(state, count)
         for row, state in enumerate(step.sampled_requests):
+            state.is_decoding = True
             state.tokens.append(placeholder(row))
 
     def commit(self, step: ScheduledStep, samples: Sequence[SampledToken]) -> list[RequestOutput]:
@@ -121,10 +132,14 @@ class Scheduler:
             scores = [logprobs] if logprobs else []
             # Keyword arguments would make this line twice as slow, and it runs for every token.
             outputs.append(RequestOutput(state.request.id, tokens, scores, state.cached_tokens or 0, finish))
+            if state in step.drafts:
+                step.drafts[state].report_in(outputs[-1])
         if finished:
             with self.cache.committing():
                 for state in finished:
                     self._end(state)
+        if self.speculator:
+            self.speculator.note_committed(step)
         return outputs
 
     def preempt_newest(self) -> RequestState:
@@ -162,6 +177,9 @@ class Scheduler:
         self.cache.release(state)
         self.waiting.note_released(state)
         self._releases += 1
+        state.is_decoding = False
+        if self.speculator:
+            self.speculator.proposer.release(state)
 
     def _mark_branches(self, state: RequestState) -> None:
         """Have prompts with a common prefix leave a resume point where they part, whichever of them runs first."""
@@ -171,7 +189,7 @@ class Scheduler:
                     other.branches.add(shared)
                     state.branches.add(shared)
 
-    def _continue_running(self, draft: _Draft) -> None:
+    def _continue_running(self, plan: _StepPlan) -> None:
         """Give each decoding request its token, and the running prompts their chunks in order. Only this preempts."""
         page_size = self.cache.page_size
         running_before = len(self.running)
@@ -179,18 +197,18 @@ class Scheduler:
             if not state.pages:  # An older request has just preempted it, and all those after it.
                 break
             count = len(state.tokens) - state.computed
-            if count == 1:
+            if count == 1 or state.is_decoding:  # A recurrent model may have accepted draft tokens to compute again.
                 if state.tokens[-1] < 0 and len(state.tokens) >= state.max_length:
                     continue  # The placeholder is for the reply's last token, which nothing follows.
-                has_page = state.computed < len(state.pages) * page_size  # Most steps need no new page.
+                has_page = state.computed + count <= len(state.pages) * page_size  # Most steps need no new page.
                 if has_page or self._extend_or_preempt(state, count):
-                    draft.token_counts[state] = count
-            elif not draft.budget:
-                draft.prompts.append(state)
-            elif self._extend_or_preempt(state, count := min(count, state.limit_budget(draft.budget))):
-                draft.prompts.append(state)
-                draft.add_chunk(state, count)
-        draft.may_admit = len(self.running) == running_before
+                    plan.token_counts[state] = count
+            elif not plan.budget:
+                plan.prompts.append(state)
+            elif self._extend_or_preempt(state, count := min(count, state.limit_budget(plan.budget))):
+                plan.prompts.append(state)
+                plan.add_chunk(state, count)
+        plan.may_admit = len(self.running) == running_before
 
     def _extend_or_preempt(self, state: RequestState, count: int) -> bool:
         """Get pages for `count` more tokens, preempting newer requests as needed. False means it had to go itself."""
@@ -199,54 +217,54 @@ class Scheduler:
                 return False
         return True
 
-    def _serve_shortest_first(self, draft: _Draft) -> None:
+    def _serve_shortest_first(self, plan: _StepPlan) -> None:
         """Spend the budget on the prompts, running or waiting, that overtake the one whose turn it is."""
-        unfinished = [state for state in draft.prompts if draft.tokens_left(state)]
-        for state in sorted(unfinished, key=draft.tokens_left):
-            while self._admit_overtaking(draft, overtaken_tokens=draft.tokens_left(state)):
+        unfinished = [state for state in plan.prompts if plan.tokens_left(state)]
+        for state in sorted(unfinished, key=plan.tokens_left):
+            while self._admit_overtaking(plan, overtaken_tokens=plan.tokens_left(state)):
                 pass
-            if state is unfinished[0] or not self._lengthen_chunk(draft, state):
+            if state is unfinished[0] or not self._lengthen_chunk(plan, state):
                 return
         # No running prompt is in the way, but the first waiting one may lack pages. Those that pass it take pages too,
         # so only so many may.
-        if self._can_admit(draft) and (first := self.waiting.first()):
+        if self._can_admit(plan) and (first := self.waiting.first()):
             most = self.cache.geometry.max_running_requests
-            while first.overtakers < most and self._admit_overtaking(draft, overtaken_tokens=first.uncached):
+            while first.overtakers < most and self._admit_overtaking(plan, overtaken_tokens=first.uncached):
                 first.overtakers += 1
 
-    def _serve_in_order(self, draft: _Draft) -> None:
-        if all(self._lengthen_chunk(draft, state) for state in draft.prompts):
-            self._admit_in_order(draft)
+    def _serve_in_order(self, plan: _StepPlan) -> None:
+        if all(self._lengthen_chunk(plan, state) for state in plan.prompts):
+            self._admit_in_order(plan)
 
-    def _lengthen_chunk(self, draft: _Draft, state: RequestState) -> bool:
+    def _lengthen_chunk(self, plan: _StepPlan, state: RequestState) -> bool:
         """Give a running prompt as much of the budget as it can use. Say whether the step now reaches its end."""
-        count = min(draft.tokens_left(state), state.limit_budget(draft.budget))
-        if count and self.cache.extend(state, draft.token_counts.get(state, 0) + count):
-            draft.add_chunk(state, count)
-        return not draft.tokens_left(state)
+        count = min(plan.tokens_left(state), state.limit_budget(plan.budget))
+        if count and self.cache.extend(state, plan.token_counts.get(state, 0) + count):
+            plan.add_chunk(state, count)
+        return not plan.tokens_left(state)
 
-    def _can_admit(self, draft: _Draft) -> bool:
-        return draft.may_admit and draft.budget > 0 and len(self.running) < self.cache.geometry.max_running_requests
+    def _can_admit(self, plan: _StepPlan) -> bool:
+        return plan.may_admit and plan.budget > 0 and len(self.running) < self.cache.geometry.max_running_requests
 
-    def _admit_in_order(self, draft: _Draft) -> None:
+    def _admit_in_order(self, plan: _StepPlan) -> None:
         """Add waiting requests to the step until the budget, the batch or the KV cache is full."""
-        while self._can_admit(draft) and (state := self.waiting.first()):
-            if not self._admit(draft, state, Lane.IN_ORDER, max_uncached=len(state.tokens)):
+        while self._can_admit(plan) and (state := self.waiting.first()):
+            if not self._admit(plan, state, Lane.IN_ORDER, max_uncached=len(state.tokens)):
                 return
 
-    def _admit_overtaking(self, draft: _Draft, overtaken_tokens: int) -> bool:
+    def _admit_overtaking(self, plan: _StepPlan, overtaken_tokens: int) -> bool:
         """Admit one request that is short enough to overtake a prompt with that many tokens left, if there is one.
 
         A request that must go on waiting can be overtaken in its turn.
         """
         max_uncached = overtaken_tokens // OVERTAKING_RATIO
-        while self._can_admit(draft) and (state := self.waiting.first_within(max_uncached)):
-            if self._admit(draft, state, Lane.OVERTAKING, max_uncached):
+        while self._can_admit(plan) and (state := self.waiting.first_within(max_uncached)):
+            if self._admit(plan, state, Lane.OVERTAKING, max_uncached):
                 return True
             max_uncached = min(max_uncached, state.uncached // OVERTAKING_RATIO)
         return False
 
-    def _admit(self, draft: _Draft, state: RequestState, lane: Lane, max_uncached: int) -> bool:
+    def _admit(self, plan: _StepPlan, state: RequestState, lane: Lane, max_uncached: int) -> bool:
         """Add a waiting request to the step, unless it is better off waiting or the KV cache has no room for it."""
         room = CacheRoom(
             releases=self._releases,
@@ -261,9 +279,9 @@ class Scheduler:
         if (uncached := self._count_uncached(state, match)) > max_uncached:  # Its prefix was evicted while it waited.
             self.waiting.set_uncached(state, uncached)
             return False
-        if self._is_being_computed(prefix, match, draft.prompts):
+        if self._is_being_computed(prefix, match, plan.prompts):
             return False
-        count = self.cache.admit(state, match, chunk=state.limit_budget(draft.budget), headroom=self._headroom(draft))
+        count = self.cache.admit(state, match, chunk=state.limit_budget(plan.budget), headroom=self._headroom(plan))
         if not count:
             state.refused_at = room
             return False
@@ -275,17 +293,17 @@ class Scheduler:
         state.slot = self._free_slots.pop()
         state.counted_tokens = 0
         if len(state.tokens) - state.computed > 1:
-            draft.prompts.append(state)
-        draft.add_chunk(state, count)
+            plan.prompts.append(state)
+        plan.add_chunk(state, count)
         return True
 
-    def _headroom(self, draft: _Draft) -> int:
+    def _headroom(self, plan: _StepPlan) -> int:
         """Count the full pages that a newcomer must leave free, so that it is not preempted at once.
 
         They are those that the running prompts have yet to take, and a spare one for each running request.
         """
         page_size = self.cache.page_size
-        promised = sum(pages_for(len(state.tokens), page_size) - len(state.pages) for state in draft.prompts)
+        promised = sum(pages_for(len(state.tokens), page_size) - len(state.pages) for state in plan.prompts)
         return promised + len(self.running)
 
     def _count_uncached(self, state: RequestState, match: PrefixMatch) -> int:

@@ -102,7 +102,7 @@ class EngineService:
 
     def status(self) -> RankStatus:
         return RankStatus(
-            progress=self._engine.runner.progress,
+            progress=self._engine.progress,
             weight_cache=self._engine.weight_cache,
             engine=self._status,
             busy=self._engine.busy or not self._commands.empty(),

@@ -77,15 +77,17 @@ def add_gate(module):
     schedule = module.Scheduler.schedule
     build_step = module.build_step
 
-    def build_step_without_held(token_counts, cache):
+    def build_step_without_held(token_counts, *arguments, **keys):
         token_counts = {state: count for state, count in token_counts.items() if count}
-        return build_step(token_counts, cache) if token_counts else None
+        return build_step(token_counts, *arguments, **keys) if token_counts else None
 
     def gated_schedule(self):
         if not is_gate_closed():
             return schedule(self)
         hidden = [(state, state.tokens.pop()) for state in self.running.values() if is_at_gate(state)]
+        speculator, self.speculator = self.speculator, None  # A draft would jump the gate.
         step = schedule(self)
+        self.speculator = speculator
         for state, token in hidden:
             state.tokens.append(token)
         if step is None:
