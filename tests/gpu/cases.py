@@ -156,6 +156,7 @@ def compressed_attention(rig, rate=None, heads=3, head_dim=32, rotary_dim=8, ind
             norm=rig.norm(dim),
             entries=rig.layout.region(1, entry),
             state=rig.layout.region(1, entry + 1),
+            state_ring=torch.full((40, 4, 2, parts, dim), torch.nan, device=rig.device),
         )
 
     # The reference does not round the indexer's queries, and any rounding would change some row's choice.

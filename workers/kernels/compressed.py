@@ -5,13 +5,15 @@ tokens. If the layer has an indexer, that chooses the top-k compressed entries f
 
 A compressor's state is what its unfinished entries have received so far. Any number of tokens under a softmax act as
 one token whose gate is their log-sum-exp and whose value is their weighted mean, so the state is one such token for
-each unfinished entry. It lies in the window page of the latest token. While that page is incomplete it is the running
-request's own, and the state in it is rewritten at each step. Once the page is complete the state stays as it is, and
-so is kept, shared, moved and freed with the page. The next page starts from it.
+each unfinished entry.
+
+The state after a page's last token lies in the window page, and so is kept, shared, moved and freed with it. A request
+always starts at a page boundary, and needs no more. The states inside a page lie in a ring that belongs to the
+request's slot, by position. The ring is one longer than a draft, so a request can go on from wherever its draft was
+rejected, and nothing has to be rolled back.
 """
 
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -101,13 +103,13 @@ def attend(
 def _compress(
     sources: torch.Tensor, compressor: CompressorLayer, cos_sin: torch.Tensor, cache: "_BatchCacheView"
 ) -> None:
-    """Write the entries that this step completes, and the state in each window page that it touches."""
+    """Write the entries that this step completes, and the states from which a later step may go on."""
     batch = cache.batch
     rate, parts, width = compressor.position_gates.shape
     values, gates = sources.unflatten(1, (2, parts, width)).unbind(1)
     tokens = torch.stack([values, gates + compressor.position_gates[batch.positions % rate]])  # [2, rows, parts, width]
     no_token = torch.stack([sources.new_zeros(1, 1, 1), sources.new_full((1, 1, 1), NO_GATE)])
-    for rows in cache.page_runs():
+    for rows, later_rows in cache.page_runs():
         table = batch.table_starts[rows.start]
         start = int(batch.positions[rows.start])
         offsets = start % rate + np.arange(rows.stop - rows.start)
@@ -115,18 +117,37 @@ def _compress(
         # For each entry from the first unfinished one on: a place for each of its tokens, and one for the state.
         received = no_token.repeat(1, finished + parts, parts * rate + 1, width)
         if start:
-            received[:, :parts, -1] = cache.state(compressor.state, table, position=start - 1).view(2, parts, width)
+            received[:, :parts, -1] = cache.state(compressor, rows.start, position=start - 1)
         for part in range(parts):
             received[:, offsets // rate + parts - 1 - part, part * rate + offsets % rate] = tokens[:, rows, part]
-        received_values, received_gates = received.unbind()
-        means = (received_values * received_gates.softmax(1)).sum(1)
-        total_gates = received_gates.logsumexp(1)
-        state = torch.cat([means[finished:], total_gates[finished:]]).flatten()
-        cache.state(compressor.state, table, position=start).copy_(state)
+        pooled = _pooled(received)
+        last = start + len(offsets) - 1
+        cache.state(compressor, rows.start, position=last).copy_(pooled[:, finished:])
+        if (earlier := min(len(offsets), compressor.state_ring.shape[1] - later_rows) - 1) > 0:
+            states = _states_after(offsets[-1 - earlier : -1], received, no_token, rate)
+            for position, state in enumerate(states, last - earlier):
+                cache.state(compressor, rows.start, position).copy_(state)
         if finished:
             numbers = start // rate + np.arange(finished, dtype=np.int32)
-            entries = _apply_rope(normed(means[:finished], compressor.norm), cos_sin[numbers * rate])
+            entries = _apply_rope(normed(pooled[0, :finished], compressor.norm), cos_sin[numbers * rate])
             cache.write(compressor.entries, rate=rate, table_starts=table, numbers=numbers, entries=entries)
+
+
+def _pooled(tokens: torch.Tensor) -> torch.Tensor:
+    """Return the one token that acts as many do, from [2, ..., tokens, width] to [2, ..., width]."""
+    values, gates = tokens.unbind()
+    return torch.stack([(values * gates.softmax(-2)).sum(-2), gates.logsumexp(-2)])
+
+
+def _states_after(offsets: Indices, received: torch.Tensor, no_token: torch.Tensor, rate: int) -> torch.Tensor:
+    """Return the state after each of these tokens, as [tokens, 2, parts, width], by leaving out what came later."""
+    places = np.arange(received.shape[2])
+    parts = (len(places) - 1) // rate
+    unfinished = (offsets[:, None] + 1) // rate + np.arange(parts)  # [tokens, parts]
+    came_later = (unfinished[..., None] + 1 - parts) * rate + places > offsets[:, None, None]
+    came_later[..., -1] = False  # the state with which the run began
+    is_left_out = torch.from_numpy(came_later[..., None]).to(received.device)
+    return _pooled(torch.where(is_left_out, no_token[:, None], received[:, unfinished])).transpose(0, 1)
 
 
 def _choose_top_k(
@@ -184,17 +205,24 @@ class _BatchCacheView:
             yield slice(start, min(start + size, rows.stop))
             self._progressed()
 
-    def page_runs(self) -> Iterator[slice]:
-        """Return each run of rows that share a request and a page."""
-        columns = self.batch.table_starts + self.batch.positions // self._page_size
-        changes = np.flatnonzero(np.diff(columns)) + 1
-        edges = [0, *changes.tolist(), len(columns)]
-        return (slice(start, stop) for start, stop in pairwise(edges))
+    def page_runs(self) -> Iterator[tuple[slice, int]]:
+        """Yield each run of rows that share a request and a page, and how many rows of that request follow it."""
+        for request in self.batch.requests():
+            page_start = request.start - int(self.batch.positions[request.start]) % self._page_size
+            for row in range(page_start, request.stop, self._page_size):
+                stop = min(row + self._page_size, request.stop)
+                yield slice(max(row, request.start), stop), request.stop - stop
 
-    def state(self, region: Region, table: int, position: int) -> torch.Tensor:
-        """Return a float32 view of the compressor state in the page that holds `position`."""
+    def state(self, compressor: CompressorLayer, row: int, position: int) -> torch.Tensor:
+        """Return a view of the state after `position` in the request of `row`, as [2, parts, width]."""
+        table = int(self.batch.table_starts[row])
+        ring = compressor.state_ring
+        if (position + 1) % self._page_size:
+            return ring[table // self.batch.table_width, position % ring.shape[1]]
+        region = compressor.state
         page = self.batch.pages[region.pool, table + position // self._page_size]
-        return self._pools[region.pool].page(int(page))[region.start : region.stop].view(torch.float32)
+        in_page = self._pools[region.pool].page(int(page))[region.start : region.stop]
+        return in_page.view(torch.float32).view(ring.shape[2:])
 
     def write(
         self, region: Region, rate: int, table_starts: Indices | int, numbers: Indices, entries: torch.Tensor

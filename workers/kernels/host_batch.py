@@ -18,6 +18,7 @@ class HostBatch:
     table_starts: NDArray[np.int32]  # [rows] the column of `pages` where the row's request begins
     pages: NDArray[np.int32]  # [pool, columns] the page tables of all slots, end to end
     sampled: NDArray[np.int32]  # the rows that need logits
+    table_width: int = 1  # the columns of one slot
     token_types: NDArray[np.int32] | None = None  # this and the rest are as in `Batch`
     adapters: NDArray[np.int32] | None = None
     states: RowStates | None = None
@@ -62,6 +63,7 @@ class HostPageTables:
             table_starts=batch.slots * width,
             pages=self._ids.reshape(pools, slots * width),
             sampled=batch.sampled,
+            table_width=width,
             token_types=batch.token_types,
             adapters=batch.adapters,
             states=batch.states,

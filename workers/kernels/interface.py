@@ -92,6 +92,7 @@ class CompressorLayer:
     norm: NormWeights
     entries: Region  # in the full pool
     state: Region  # in the window pool: room for [2, parts, width] of float32
+    state_ring: torch.Tensor  # [request slots, longest draft + 1, 2, parts, width], which the kernels overwrite
 
 
 @dataclass(frozen=True)

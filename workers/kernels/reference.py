@@ -96,7 +96,7 @@ class ReferenceKernels:
         return replace(weights.with_terms(copy), bias=bias, input_order=order)
 
     def table(self, values: torch.Tensor) -> torch.Tensor:
-        return values.to(self._device, torch.float32, copy=True)
+        return values.to(self._device, torch.float32, copy=True, memory_format=torch.contiguous_format)
 
     def lora_table(self, matrix: _ReferenceMatrix) -> _ReferenceLoRA:
         self._lora_tables.append({})

@@ -18,6 +18,7 @@ from workers.model.description import (
 from workers.model.linear_attention import GatedDeltaNet
 from workers.model.pooling import HeadDense
 from workers.model.tensors import Linear
+from workers.speculation import max_verified_rows
 
 _FLOAT_BYTES = 4
 _ADDRESS_BYTES = 8
@@ -34,10 +35,15 @@ _MAX_FUSED_PARTS = 8
 
 
 class CpuWorkingMemory:
-    """One step's activations and results, and the RoPE tables, all in float32."""
+    """One step's activations and results, and the RoPE tables, all in float32.
 
-    def __init__(self, model: ModelDescription, tp_size: int) -> None:
+    `draft_tokens` is the length of the longest draft, or 0 if the model does not speculate.
+    """
+
+    def __init__(self, model: ModelDescription, tp_size: int, *, draft_tokens: int = 0) -> None:
         self._model = model
+        self._draft_tokens = draft_tokens
+        self._state_rings = _state_ring_bytes(model, draft_tokens)
         tiles = _FLOAT_BYTES * 8 * MAX_TILE_FLOATS if any(find(model, CompressedAttention)) else 0
         self._fixed = _rope_bytes(model) + tiles
         self._per_row = _row_bytes(model, tp_size, block_element_bytes=_FLOAT_BYTES)
@@ -45,7 +51,12 @@ class CpuWorkingMemory:
         self._per_request = _pooled_bytes(model) if model.pooler else 2 * _FLOAT_BYTES * model.vocabulary
 
     def eager_bytes(self, running: int, prefill: int) -> int:
-        return self._fixed + most_rows(self._model, running, prefill) * self._per_row + running * self._per_request
+        rows = most_rows(self._model, running, prefill)
+        step = rows * self._per_row + running * self._per_request
+        if self._draft_tokens:
+            verified = max_verified_rows(running)
+            step = max(step, verified * (self._per_row + self._per_request))
+        return self._fixed + running * self._state_rings + step
 
     def graph_bytes(self, running: int, prefill: int) -> int:
         return 0
@@ -58,8 +69,12 @@ class CpuWorkingMemory:
 class GpuWorkingMemory:
     """All that the Triton back end takes of a GPU with `card` bytes. `docs/gpu.md` lists the parts."""
 
-    def __init__(self, model: ModelDescription, *, tp_size: int, dtype: DType, cost: PageCost, card: int) -> None:
+    def __init__(
+        self, model: ModelDescription, *, tp_size: int, dtype: DType, cost: PageCost, card: int, draft_tokens: int = 0
+    ) -> None:
         self._model = model
+        self._draft_tokens = draft_tokens
+        self._state_rings = _state_ring_bytes(model, draft_tokens)
         self._fixed = _rope_bytes(model) + _CONTEXT_BYTES + (gpu_slab_overhead(cost, card) if cost.pools else 0)
         self._fixed += _NCCL_BYTES if tp_size > 1 else 0
         self._per_row = _row_bytes(model, tp_size, block_element_bytes=dtype.bytes)
@@ -86,7 +101,7 @@ class GpuWorkingMemory:
         eager = self._pass_bytes(rows, sampled=running + scored)
         # The sampler keeps counts for penalties, and log-probabilities take two more copies of their rows.
         sampler = _FLOAT_BYTES * self._model.vocabulary * (running + 2 * max(running, scored))
-        return self._fixed + running * self._page_table + eager + sampler
+        return self._fixed + running * (self._page_table + self._state_rings) + eager + sampler
 
     def graph_bytes(self, running: int, prefill: int) -> int:
         """Count the graphs themselves, and the memory pool that they share, which holds the largest one's pass."""
@@ -134,6 +149,13 @@ def _logit_bytes(model: ModelDescription, tp_size: int, dtype: DType) -> int:
     in_shard = dtype.bytes + (2 * _FLOAT_BYTES if model.logit_cap else 0)
     gathered = 2 * (_FLOAT_BYTES if model.logit_cap else dtype.bytes) if tp_size > 1 else 0
     return -(-in_shard // tp_size) + gathered + _FLOAT_BYTES
+
+
+def _state_ring_bytes(model: ModelDescription, draft_tokens: int) -> int:
+    """Count the compressors' states that one running request has outside the KV cache."""
+    layers = [attention for attention in model.attentions if isinstance(attention, CompressedAttention)]
+    floats = sum(2 * compressor.parts * compressor.width for layer in layers for compressor in layer.compressors)
+    return _FLOAT_BYTES * (draft_tokens + 1) * floats
 
 
 def _rope_bytes(model: ModelDescription) -> int:

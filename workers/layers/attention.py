@@ -139,6 +139,7 @@ def _load_compressed_layer(attention: CompressedAttention, layer_index: int, loa
             norm=loader.norm(compressor.norm),
             entries=loader.layout.region(layer_index, first_region),
             state=loader.layout.region(layer_index, first_region + 1),
+            state_ring=loader.state_ring(2, compressor.parts, compressor.width),
         )
 
     def load_indexer(indexer: Indexer) -> IndexerLayer:

@@ -34,6 +34,8 @@ class WeightLoader:
         kernels: Kernels,
         max_length: int,
         matrices: MatrixSource,
+        request_slots: int,
+        draft_tokens: int,
     ) -> None:
         self.shard = shard
         self.reader = reader
@@ -41,6 +43,7 @@ class WeightLoader:
         self.kernels = kernels
         self.linear_layers: list[LinearLayer] = []  # all that it has made, for adapters to attach to
         self._matrices = matrices
+        self._ring_shape = (request_slots, draft_tokens + 1)
         # Layers with the same RoPE share one table.
         self._cos_sin = cache(lambda rope: kernels.table(cos_sin_table(rope, max_length)))
 
@@ -82,6 +85,10 @@ class WeightLoader:
 
     def optional_table(self, table: Table | None) -> torch.Tensor | None:
         return self.table(table) if table else None
+
+    def state_ring(self, *shape: int) -> torch.Tensor:
+        """Make room for a state of this shape after each of every running request's latest tokens."""
+        return self.kernels.table(torch.zeros(()).expand(*self._ring_shape, *shape))
 
     def norm(self, norm: Norm) -> NormWeights:
         stored = self.reader.norm(norm)

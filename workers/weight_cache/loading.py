@@ -168,6 +168,8 @@ class ModelLoader:
             kernels=self._kernels,
             max_length=model.max_length,
             matrices=counted,
+            request_slots=self._spec.geometry.max_running_requests,
+            draft_tokens=self._spec.speculation.max_tokens,
         )
         return PoolingModel(model, loader) if model.pooler else Decoder(model, loader)
 

@@ -78,6 +78,25 @@ def write_window(sources: torch.Tensor, layer: CompressedLayer, device_batch: De
 
 
 @triton.jit
+def _state_after(
+    position: tl.tensor,
+    table: tl.tensor,
+    pages: tl.tensor,
+    region: tl.tensor,
+    ring: tl.tensor,
+    table_width: tl.tensor,
+    RING: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Return a pointer to a request's state after `position`: in the page if that ends there, else in the ring."""
+    ends_page = (position + 1) % PAGE_SIZE == 0
+    in_page = entry_pointers(pages + table, position, ends_page, ring, PAGE_SIZE, 0) + region
+    in_ring = ring + (table // table_width * RING + position % RING).to(tl.int64) * SIZE
+    return tl.where(ends_page, in_page, in_ring)
+
+
+@triton.jit
 def _copy_states_kernel(
     target: tl.tensor,
     live_rows: tl.tensor,
@@ -86,19 +105,21 @@ def _copy_states_kernel(
     table_starts: tl.tensor,
     pages: tl.tensor,
     region: tl.tensor,
+    ring: tl.tensor,
+    table_width: tl.tensor,
+    RING: tl.constexpr,  # states for each request slot
     PAGE_SIZE: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Copy one request's compressor state out of the KV cache. A request at position 0 gets an empty state."""
+    """Copy one request's compressor state out of its ring or its page. A request at position 0 gets an empty one."""
     row = tl.load(starts + tl.program_id(0))
     if row >= tl.load(live_rows):
         return
     position = tl.load(positions + row)
     index = tl.arange(0, BLOCK)
-    state = (
-        entry_pointers(pages + tl.load(table_starts + row), position - 1, position > 0, target, PAGE_SIZE, 0) + region
-    )
+    table = tl.load(table_starts + row)
+    state = _state_after(tl.maximum(position - 1, 0), table, pages, region, ring, table_width, RING, PAGE_SIZE, SIZE)
     empty_state = tl.where(index < SIZE // 2, 0.0, NO_SCORE)
     old_state = tl.load(state + index, index < tl.where(position > 0, SIZE, 0), empty_state)
     tl.store(target + tl.program_id(0) * SIZE + index, old_state, index < SIZE)
@@ -158,6 +179,8 @@ def _compress_kernel(
     entry_region: tl.tensor,
     state_pages: tl.tensor,
     state_region: tl.tensor,
+    ring: tl.tensor,
+    table_width: tl.tensor,
     position_gates: tl.tensor,
     cos_sin: tl.tensor,
     weight: tl.tensor,
@@ -165,12 +188,13 @@ def _compress_kernel(
     epsilon: tl.tensor,
     ROTARY_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    RING: tl.constexpr,  # states for each request slot
     RATE: tl.constexpr,  # tokens per compressed entry
     PARTS: tl.constexpr,  # entries that each token contributes to
     HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Write the entry that one row completes, and the state if the row is its request's last in its page."""
+    """Write the entry that one row completes, and its state if it ends a page or is among its request's last RING."""
     row = tl.program_id(0)
     columns = tl.arange(0, BLOCK)[None, :]
     if row >= tl.load(live_rows):
@@ -192,8 +216,10 @@ def _compress_kernel(
         entry = rope_rotated(entry, number * RATE, cos_sin, 1, ROTARY_DIM, HEAD_DIM, BLOCK, 1)
         target = entry_pointers(entry_pages + table, number, True, sources, PAGE_SIZE // RATE, HEAD_DIM) + entry_region
         tl.store(target + columns, entry, columns < HEAD_DIM)
-    if (stop % PAGE_SIZE == 0) | (row + 1 == tl.load(starts + request + 1)):
-        state = entry_pointers(state_pages + table, position, True, old_states, PAGE_SIZE, 0) + state_region
+    if (stop % PAGE_SIZE == 0) | (row + RING >= tl.load(starts + request + 1)):
+        state = _state_after(
+            position, table, state_pages, state_region, ring, table_width, RING, PAGE_SIZE, 2 * PARTS * HEAD_DIM
+        )
         for slot in tl.static_range(PARTS):
             value, gate = _pooled(
                 stop // RATE + slot,
@@ -215,7 +241,7 @@ def _compress_kernel(
 def compress(
     sources: torch.Tensor, layer: CompressorLayer, cos_sin: torch.Tensor, device_batch: DeviceBatch, page_size: int
 ) -> None:
-    """Write the compressed entries that the batch completes, and the compressor's new state, to the KV cache.
+    """Write the compressed entries that the batch completes, and the compressor's new states.
 
     The columns of `sources` begin with the compressor's values and gates.
     """
@@ -225,6 +251,8 @@ def compress(
     old_states = sources.new_empty(requests, state_size, dtype=torch.float32)
     state_pages = device_batch.pages[layer.state.pool]
     state_region = layer.state.start * sources.dtype.itemsize // old_states.dtype.itemsize  # in float32 elements
+    ring = layer.state_ring
+    ring_arguments = {"ring": ring, "table_width": device_batch.table_width, "RING": ring.shape[1]}
     _copy_states_kernel[(requests,)](
         target=old_states,
         live_rows=device_batch.live_rows,
@@ -233,6 +261,7 @@ def compress(
         table_starts=device_batch.table_starts,
         pages=state_pages,
         region=state_region,
+        **ring_arguments,
         PAGE_SIZE=page_size,
         SIZE=state_size,
         BLOCK=block_size(state_size),
@@ -251,6 +280,7 @@ def compress(
         entry_region=layer.entries.start,
         state_pages=state_pages,
         state_region=state_region,
+        **ring_arguments,
         position_gates=layer.position_gates,
         cos_sin=cos_sin,
         weight=norm.weight,

@@ -148,6 +148,7 @@ class DeviceBatch:
 
     def __init__(self, shape: BatchShape, page_tables: DevicePageTables, max_length: int) -> None:
         self.pages = page_tables.addresses
+        self.table_width = page_tables.width
         self.max_length = max_length  # greater than every position
         sizes = {
             "live_rows": 1,  # This and the next four are the counts without the padding.
