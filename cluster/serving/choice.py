@@ -26,6 +26,8 @@ class ChoiceBuilder:
         self.cached_tokens: int | None = None  # as the first output reports them
         self.completion_tokens = 0
         self.reasoning_tokens = 0
+        self.accepted_drafts = 0
+        self.rejected_drafts = 0
 
         self._token_bytes = model.tokenizer.token_bytes
         self._detokenizer = Detokenizer(model.tokenizer.backend, request.prompt, task.hidden_tokens)
@@ -63,12 +65,15 @@ class ChoiceBuilder:
             self.cached_tokens = self._choice.cached_tokens = output.cached_tokens
         self._score_prompt(output.prompt_logprobs)
         tokens = output.tokens[: self.task.request.max_tokens]  # An engine samples one even if `max_tokens` is 0.
+        tokens_before = self.completion_tokens
         if output.logprobs or not self._is_plain_text(tokens):
             self._add_one_by_one(tokens, output.logprobs)
         else:  # This is most of a long reply, and takes a fraction of the time.
             self._choice.tokens += tokens
             self.completion_tokens += len(tokens)
             self._parse("".join(map(self._detokenizer.push, tokens)))
+        if output.accepted_drafts or output.rejected_drafts:
+            self._count_drafts(output, kept_tokens=self.completion_tokens - tokens_before)
         if output.finish and not self.finished:
             self._scanner.ended = True
             self._parse(self._detokenizer.flush())
@@ -81,6 +86,8 @@ class ChoiceBuilder:
         self.take()
         self.finished = progress.finished
         self.cached_tokens = progress.cached_tokens
+        self.accepted_drafts = progress.accepted_drafts
+        self.rejected_drafts = progress.rejected_drafts
         self._next_scored_position += progress.scored_prompt_tokens
         score_from = self._next_scored_position if request.score_from else None
         return replace(request, generated=tuple(progress.tokens), score_from=score_from)
@@ -90,6 +97,20 @@ class ChoiceBuilder:
         choice = self._choice
         self._choice = Choice(choice.index)
         return choice
+
+    def _count_drafts(self, output: RequestOutput, kept_tokens: int) -> None:
+        """Count an output's draft tokens. One that lies past the end of the choice is rejected, even if it was right.
+
+        An output ends with a token that was not drafted. If it holds several steps, it does not say where their other
+        such tokens lie, so they are taken to be among those that are kept.
+        """
+        dropped_drafts = max(0, len(output.tokens) - kept_tokens - 1)
+        accepted = max(0, output.accepted_drafts - dropped_drafts)
+        rejected = output.accepted_drafts + output.rejected_drafts - accepted
+        self.accepted_drafts += accepted
+        self.rejected_drafts += rejected
+        self._choice.accepted_drafts += accepted
+        self._choice.rejected_drafts += rejected
 
     def _is_plain_text(self, tokens: list[int]) -> bool:
         """Say whether none of these tokens can end the reply or begin another part of it."""

@@ -199,6 +199,8 @@ class Choice:
     stop_token: int | None = None  # the token of `stop_token_ids` that ended it
     scored_prompt_tokens: int = 0  # of `scores`, those that the engine gave for the prompt
     cached_tokens: int | None = None  # of the prompt; in the choice's first delta only
+    accepted_drafts: int = 0  # of `tokens`, those that speculation guessed
+    rejected_drafts: int = 0  # the draft tokens that are no part of the choice
 
     def text(self, kind: PartKind = PartKind.TEXT) -> str:
         """Return the joined text of the parts of one kind."""
@@ -211,6 +213,8 @@ class Choice:
         self.tokens += later.tokens
         self.scores += later.scores
         self.scored_prompt_tokens += later.scored_prompt_tokens
+        self.accepted_drafts += later.accepted_drafts
+        self.rejected_drafts += later.rejected_drafts
         self.ending = later.ending
         self.stop = later.stop
         self.stop_token = later.stop_token
@@ -224,6 +228,8 @@ class Usage:
     cached_tokens: int = 0
     completion_tokens: int = 0
     reasoning_tokens: int = 0  # included in `completion_tokens`
+    accepted_drafts: int = 0  # included too
+    rejected_drafts: int = 0  # not included
 
 
 @dataclass(frozen=True)
@@ -258,6 +264,8 @@ class ChoiceProgress:
     tokens: list[int] = field(default_factory=list)
     scored_prompt_tokens: int = 0
     cached_tokens: int | None = None
+    accepted_drafts: int = 0
+    rejected_drafts: int = 0
     finished: bool = False
 
 
@@ -277,6 +285,8 @@ class ReplyProgress:
                 progress = self.choices[choice.index] = ChoiceProgress(cached_tokens=choice.cached_tokens)
             progress.tokens += choice.tokens
             progress.scored_prompt_tokens += choice.scored_prompt_tokens
+            progress.accepted_drafts += choice.accepted_drafts
+            progress.rejected_drafts += choice.rejected_drafts
             progress.finished = choice.ending is not None
 
 

@@ -140,6 +140,8 @@ class Reply:
             cached_tokens=sum(builder.cached_tokens or 0 for builder in one_per_prompt),
             completion_tokens=sum(builder.completion_tokens for builder in self._builders),
             reasoning_tokens=sum(builder.reasoning_tokens for builder in self._builders),
+            accepted_drafts=sum(builder.accepted_drafts for builder in self._builders),
+            rejected_drafts=sum(builder.rejected_drafts for builder in self._builders),
         )
         weights = None if self._has_named_weights else self._whereabouts.weights
         self._has_named_weights = True

@@ -30,9 +30,13 @@ BODIES = {
 
 
 class Deployments:
-    """Stands in for a model's deployments, with the real `Reply`. Each is lost after the next of `lives` deltas."""
+    """Stands in for a model's deployments, with the real `Reply`. Each is lost after the next of `lives` deltas.
 
-    def __init__(self, model, lives, seed=0):
+    A step drafts `drafts` tokens, and its position decides how many of them are right.
+    """
+
+    def __init__(self, model, lives, seed=0, drafts=4):
+        self.drafts = drafts
         self.model, self.lives, self.luck = model, list(lives), Random(seed)
         self.script = model.tokenizer.backend.encode(TEXT, add_special_tokens=False).ids
 
@@ -57,10 +61,14 @@ class Deployments:
         for position in range(request.score_from or len(request.prompt), len(request.prompt)):
             yield RequestOutput("", [], [], 0, None, (score(position),))
             await asyncio.sleep(0)
-        for position in range(len(request.generated), len(self.script)):
-            scores = [] if request.sampling.logprobs is None else [score(position)]
-            finish = FinishReason.LENGTH if position == len(self.script) - 1 else None
-            yield RequestOutput("", [self.script[position]], scores, 0, finish)
+        stop = len(request.generated)
+        while (start := stop) < len(self.script):
+            stop = min(start + 1 + Random(start).randint(0, self.drafts), len(self.script))
+            scores = [] if request.sampling.logprobs is None else [*map(score, range(start, stop))]
+            finish = FinishReason.LENGTH if stop == len(self.script) else None
+            output = RequestOutput("", self.script[start:stop], scores, 0, finish, accepted_drafts=stop - start - 1)
+            output.rejected_drafts = self.drafts - output.accepted_drafts
+            yield output
             for _ in range(self.luck.randrange(3)):
                 await asyncio.sleep(0)
 
@@ -93,6 +101,16 @@ def streamed(deployments, path, body):
             join(choice, str(choice["index"]))
         join({key: chunk.get(key) for key in ("usage", "error")}, "")
     return joined, float(resumes.split()[-1])
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_a_stream_is_the_same_however_many_tokens_a_step_makes(model, name):
+    plain, _ = streamed(Deployments(model, lives=[], drafts=0), *BODIES[name])
+    for drafts in (1, 4, 31):
+        drafted, _ = streamed(Deployments(model, lives=[], drafts=drafts), *BODIES[name])
+        accepted = drafted.pop(".usage.completion_tokens_details.accepted_prediction_tokens")
+        assert drafted.pop(".usage.completion_tokens_details.rejected_prediction_tokens")
+        assert drafted == plain and accepted < plain[".usage.completion_tokens"]
 
 
 @pytest.mark.parametrize("name", BODIES)

@@ -48,12 +48,19 @@ class ReasoningTokens(TypedDict):
     reasoning_tokens: int
 
 
+class CompletionTokens(ReasoningTokens):
+    """The prediction tokens are draft tokens, from any proposer. Rejected ones are not among `completion_tokens`."""
+
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
+
+
 class CompletionUsage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: CachedTokens
-    completion_tokens_details: ReasoningTokens
+    completion_tokens_details: CompletionTokens
 
 
 class _Choice(TypedDict):

@@ -38,6 +38,12 @@ def chat(sdk, stream, model=SMOLLM, messages=QUESTION, **options):
     return state.current_completion_snapshot
 
 
+def without_drafts(usage):
+    """How much is drafted depends on the machine's speed."""
+    drafts = {"accepted_prediction_tokens", "rejected_prediction_tokens"}
+    return usage.model_dump(exclude={"completion_tokens_details": drafts})
+
+
 def calls_in(choice):
     return [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or ()]
 
@@ -62,7 +68,7 @@ def test_a_streamed_chat_equals_the_whole_one_with_usage_last(sdk):
     assert chunks[0].choices[0].delta.role == "assistant"
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.choices[0].message.content
     assert [chunk.usage for chunk in chunks] == [None] * len(chunks)
-    assert (last.choices, last.usage) == ([], whole.usage)
+    assert (last.choices, without_drafts(last.usage)) == ([], without_drafts(whole.usage))
     scores = [score for chunk in chunks for score in chunk.choices[0].logprobs.content]
     assert scores == whole.choices[0].logprobs.content
     assert b"".join(bytes(score.bytes) for score in scores).decode().startswith(whole.choices[0].message.content)
@@ -104,7 +110,8 @@ def test_each_prompt_gets_n_choices_that_a_seed_repeats_streamed_or_alone(lax):
     choices = [choice for chunk in chunks for choice in chunk.choices]
     assert ["".join(choice.text for choice in choices if choice.index == index) for index in range(4)] == texts
     assert sorted(choice.index for choice in choices if choice.finish_reason) == [0, 1, 2, 3]
-    assert (last.choices, last.usage) == ([], whole.usage) and not any(chunk.usage for chunk in chunks)
+    assert (last.choices, without_drafts(last.usage)) == ([], without_drafts(whole.usage))
+    assert not any(chunk.usage for chunk in chunks)
 
     unseeded = lax.completions.create(model=GPT_NEO, prompt=["I"] * 3, max_tokens=12)
     assert len({choice.text for choice in unseeded.choices}) > 1
