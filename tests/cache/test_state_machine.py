@@ -78,21 +78,22 @@ class CacheMachine(RuleBasedStateMachine):
                 if earlier >= self.first_seen(pool, position):
                     assert self.slots.get(place) == expected
 
-    def update_states(self, sequence, count):
+    def update_states(self, sequence, count, drafts=0):
         """Each segment must find the state of all tokens before it, and may overwrite only a slot of its own."""
         position, snapshots = sequence.computed, self.snapshots()
         own = self.cache.states.slots_of(sequence)[0]
-        for source, target, tokens in self.cache.plan_states(sequence, count):
+        for source, target, tokens in self.cache.plan_states(sequence, count, drafts):
             if position:
                 assert self.states[source] == (sequence.salt, *sequence.tokens[:position])
             else:
                 assert source == NO_STATE
             assert target == own or target not in self.states, "a state in use was overwritten"
             position += tokens
-            assert tokens > 0 and (target == own or position % self.size == 0)
+            is_spare = drafts and position == sequence.computed + count + drafts
+            assert tokens > 0 and (target == own or is_spare or position % self.size == 0)
             self.states[target] = sequence.salt, *sequence.tokens[:position]
-            seen["snapshot"] += target != own
-        assert position == sequence.computed + count
+            seen["snapshot"] += target != own and not is_spare
+        assert position == sequence.computed + count + drafts
         seen["evicted for a snapshot"] += not snapshots <= self.snapshots()
 
     def snapshots(self):
@@ -100,16 +101,19 @@ class CacheMachine(RuleBasedStateMachine):
         return {self.states[slot] for slot in self.cache.pools.paired[-1].partner_of.tolist() if slot >= 0}
 
     def compute(self, sequence, count):
+        self.run_rows(sequence, count)
+        with self.cache.committing():
+            self.cache.advance(sequence, count)
+
+    def run_rows(self, sequence, count, drafts=0):
         if self.is_recurrent:
-            self.update_states(sequence, count)
-        for position in range(sequence.computed, sequence.computed + count):
+            self.update_states(sequence, count, drafts)
+        for position in range(sequence.computed, sequence.computed + count + drafts):
             for place in self.places(sequence, position):
                 assert place not in self.slots, "a slot in use was overwritten"
                 assert place[1] >= 0
                 self.slots[place] = sequence.salt, *sequence.tokens[: position + 1]
             self.check_reads(sequence, position)
-        with self.cache.committing():
-            self.cache.advance(sequence, count)
 
     def try_admit(self, sequence, chunk):
         before = self.cache.usage()
@@ -183,6 +187,31 @@ class CacheMachine(RuleBasedStateMachine):
             assert self.cache.extend(sequence, count) == fits
             if fits:
                 self.compute(sequence, count)
+
+    @precondition(lambda self: self.running)
+    @rule(pick=picks, right=st.lists(st.integers(0, 1), max_size=9), wrong=st.integers(0, 9))
+    def verify_a_draft(self, pick, right, wrong):
+        """The wrong tokens are 2, which no text has, so that any trace of them fails a later check."""
+        sequence = self.running[pick % len(self.running)]
+        sequence.tokens.append(0)
+        start, known, drafts = sequence.computed, len(sequence.tokens) - sequence.computed, len(right) + wrong
+        if not drafts or not self.cache.reserve_draft(sequence, known + drafts):
+            return
+        sequence.tokens.extend([*right, *[2] * wrong])
+        self.run_rows(sequence, known, drafts)
+        rows = [self.places(sequence, position) for position in range(start, len(sequence.tokens))]
+        del sequence.tokens[len(sequence.tokens) - wrong :]
+        with self.cache.committing():
+            self.cache.settle_draft(sequence, known + len(right))
+        for places in rows[sequence.computed - start :]:  # These are the sequence's own to overwrite.
+            for place in places:
+                self.slots.pop(place, None)
+        if self.is_recurrent and wrong:
+            assert start + known <= sequence.computed <= len(sequence.tokens)
+            seen["went back to a snapshot in a draft"] += start + known < sequence.computed
+        else:
+            assert sequence.computed == len(sequence.tokens)
+        assert len(sequence.pages) == -(-sequence.computed // self.size)
 
     @precondition(lambda self: self.running)
     @rule(pick=picks)
@@ -278,4 +307,4 @@ def test_every_request_reads_what_it_would_have_computed_and_nothing_leaks(monke
     for module in "cache", "states":
         monkeypatch.setattr(f"kvcache.{module}.MIN_INTERVAL", 8)
     run_state_machine_as_test(CacheMachine, settings=settings(max_examples=250, stateful_step_count=50))
-    assert all(seen.values()) and len(seen) == 5, seen
+    assert all(seen.values()) and len(seen) == 6, seen

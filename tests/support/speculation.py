@@ -1,8 +1,10 @@
 """Speculation whose drafts a test decides: a proposer that knows the replies, and rows that cost nothing."""
 
+import json
 from collections import Counter, defaultdict
 from dataclasses import replace
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 
@@ -56,6 +58,22 @@ def always_drafting(engine, proposer=None):
     speculator.costs = FreeRows(max_rows=64, free_rows=8)
     speculator.proposer = proposer or speculator.proposer
     return engine
+
+
+def reply_file(folder, prompt):
+    return Path(folder, str(hash(tuple(prompt))))
+
+
+def draft_from_folder(speculator, spec, folder):
+    """Make a served engine verify every guess. `KnowingProposer` takes the place of `ngram`, and reads `reply_file`."""
+
+    def reply_of(request):
+        file = reply_file(folder, request.prompt)
+        return file.exists() and json.loads(file.read_text())
+
+    speculator.costs = FreeRows(max_rows=64, free_rows=8)
+    if spec.speculation.method is SpeculationMethod.NGRAM:
+        speculator.proposer = KnowingProposer(reply_of, spec.model.vocabulary)
 
 
 def without_drafts(engine, requests):

@@ -10,6 +10,9 @@ engine goes on admitting requests and obeying rebuilds.
 
 While the file `joining` exists in `TEST_FAULTS`, a node agent that is starting gets no further.
 
+An engine that starts while `TEST_FAULTS` has a folder `replies` verifies every guess. In place of `ngram`, it drafts
+from the replies in that folder, and is right for each number of tokens in turn.
+
 With `TEST_SECONDS_PER_ROW`, every GPU is a stand-in card that takes that long for each row of a step, and that sticks
 for ever at a step of `STICKING_ROWS`.
 
@@ -85,9 +88,7 @@ def add_gate(module):
         if not is_gate_closed():
             return schedule(self)
         hidden = [(state, state.tokens.pop()) for state in self.running.values() if is_at_gate(state)]
-        speculator, self.speculator = self.speculator, None  # A draft would jump the gate.
         step = schedule(self)
-        self.speculator = speculator
         for state, token in hidden:
             state.tokens.append(token)
         if step is None:
@@ -96,6 +97,34 @@ def add_gate(module):
 
     module.Scheduler.schedule = gated_schedule
     module.build_step = build_step_without_held
+
+
+def keep_drafts_behind_gate(module):
+    draft = module.Speculator.draft
+
+    def gated_draft(self, token_counts):
+        if is_gate_closed():
+            last = TOKENS_BEFORE_GATE - 1 - self._max_tokens
+            token_counts = {
+                state: count for state, count in token_counts.items() if len(state.tokens) - state.prompt_length <= last
+            }
+        return draft(self, token_counts) if token_counts else {}
+
+    module.Speculator.draft = gated_draft
+
+
+def add_knowing_proposer(module):
+    choose = module.choose_speculator
+
+    def choose_for_tests(spec, *arguments):
+        speculator = choose(spec, *arguments)
+        if os.path.isdir(replies := os.path.join(os.environ["TEST_FAULTS"], "replies")):
+            from tests.support.speculation import draft_from_folder
+
+            draft_from_folder(speculator, spec, replies)
+        return speculator
+
+    module.choose_speculator = choose_for_tests
 
 
 def excuse_held_engines(module):
@@ -153,6 +182,8 @@ PATCHES = {
         module.RebuildParticipant, "obey", lambda order: order.step.value
     ),
     "workers.engine.scheduler": add_gate,
+    "workers.engine.speculation.selection": add_knowing_proposer,
+    "workers.engine.speculation.speculator": keep_drafts_behind_gate,
     "workers.kernels.gpu.serving": add_stand_in_card,
     "workers.server.service": lambda module: (excuse_held_engines(module), add_killer_prompt(module)),
 }

@@ -3,7 +3,6 @@
 _MEMORY = 0.97
 """So much of a request's record outlasts each further token."""
 
-_PRIOR_MISSES = 3.0
 _MIN_CHANCE = 0.01  # of a hit, and of a miss
 
 _BANDS = 10
@@ -13,15 +12,19 @@ _FADING = 0.998
 
 
 class MissRecord:
-    """Corrects a proposer's usual chances for one request, whose text may be easier or harder to guess than most."""
+    """Corrects a proposer's usual chances for one request, whose text may be easier or harder to guess than most.
 
-    __slots__ = ("_expected", "_misses")
+    The usual chances weigh as much as a record of `prior_misses` misses.
+    """
 
-    def __init__(self) -> None:
+    __slots__ = ("_expected", "_misses", "_prior_misses")
+
+    def __init__(self, prior_misses: float) -> None:
+        self._prior_misses = prior_misses
         self._misses = self._expected = 0.0
 
     def chance(self, usual: float) -> float:
-        ratio = (self._misses + _PRIOR_MISSES) / (self._expected + _PRIOR_MISSES)
+        ratio = (self._misses + self._prior_misses) / (self._expected + self._prior_misses)
         return 1 - min(1 - _MIN_CHANCE, max(_MIN_CHANCE, ratio * (1 - usual)))
 
     def note(self, usual: float, was_right: bool) -> None:

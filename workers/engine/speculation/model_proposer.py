@@ -40,7 +40,7 @@ class DrafterLogits(NamedTuple):
 class _History:
     """One request's record, and its latest guess until the true tokens are known."""
 
-    misses: MissRecord = field(default_factory=MissRecord)
+    misses: MissRecord = field(default_factory=lambda: MissRecord(prior_misses=4))
     position: int = 0
     tokens: list[int] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)

@@ -23,6 +23,9 @@ SEARCHES_PER_STEP = 4
 
 MIN_CHANCE = 0.03
 
+_BANDS = 4
+"""A request keeps separate records for matches of 1, 2 to 3, 4 to 7, and more tokens."""
+
 _PREDICTION_MATCH = 8
 """The start of a prediction is trusted as much as a match of this many tokens."""
 
@@ -57,7 +60,7 @@ class _Cursor:
         self.searched_at = 0
         self._tokens = state.tokens
         self._prediction = array("i", state.request.prediction)
-        self._record = MissRecord()
+        self._records = [MissRecord(prior_misses=1) for _ in range(_BANDS)]
         self._seen = state.prompt_length  # how many of the request's tokens it has followed
         self._source = self._prediction
         self._next = 0  # the index in `_source` of the token that should follow those
@@ -70,7 +73,7 @@ class _Cursor:
             if not self.matched:
                 break
             was_right = self._tokens[position] == self._source[self._next]
-            self._record.note(_usual_chance(self.matched), was_right)
+            self._record_of(self.matched).note(_usual_chance(self.matched), was_right)
             self._next += was_right
             self.matched = self.matched + 1 if was_right and self._next < len(self._source) else 0
         self._seen = known
@@ -101,11 +104,14 @@ class _Cursor:
         chances = []
         chance = 1.0
         for matched in range(self.matched, self.matched + len(tokens)):
-            chance *= self._record.chance(_usual_chance(matched))
+            chance *= self._record_of(matched).chance(_usual_chance(matched))
             if chance < MIN_CHANCE:
                 break
             chances.append(chance)
         return Guess(tokens=tokens[pending : len(chances)], chances=chances[pending:])
+
+    def _record_of(self, matched: int) -> MissRecord:
+        return self._records[min(matched.bit_length(), _BANDS) - 1]
 
 
 def _usual_chance(matched: int) -> float:

@@ -21,7 +21,8 @@ MARGIN = 1.1
 
 _MIN_SLOPE = 0.02
 _SLOPE_DEVIATION = 0.3
-_OVERHEAD_DEVIATION = 0.05
+_OVERHEAD_DEVIATION = 0.2
+_NEIGHBOUR_CORRELATION = 0.7  # What holds for one doubling is likely to hold for the next.
 _NOISE = 0.1  # of the logarithm of the ratio between two steps' times
 _OUTLIER_DEVIATIONS = 2.5
 _STEPS_PER_FADING = 64
@@ -91,7 +92,8 @@ class StepCosts:
         # The first guess is hopeful, since a cost is learnt only by trying.
         slopes = np.interp(self._octaves - np.log2(free_rows), [-1, 0, 1], [0.05, 0.4, 0.7])
         self._prior = np.concatenate([slopes, np.zeros_like(slopes)])
-        self._prior_covariance = np.diag(np.repeat([_SLOPE_DEVIATION, _OVERHEAD_DEVIATION], len(slopes)) ** 2)
+        likeness = _NEIGHBOUR_CORRELATION ** np.abs(self._octaves[:, None] - self._octaves)
+        self._prior_covariance = np.kron(np.diag([_SLOPE_DEVIATION**2, _OVERHEAD_DEVIATION**2]), likeness)
         self._estimate = self._prior.copy()
         self._covariance = self._prior_covariance.copy()
         self._curves: dict[tuple[int, int], tuple[NDArray[np.float64], float]] = {}  # for the present estimate
