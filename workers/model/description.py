@@ -12,6 +12,7 @@ from math import inf, lcm
 from typing import Any, TypeVar
 
 from workers.model.linear_attention import GatedDeltaNet
+from workers.model.mtp import Assistant, MTPLayer
 from workers.model.pooling import ModelTask, Pooler
 from workers.model.tensors import ExpertMatrices, Linear, Norm, Parameter, Table, TensorSpec
 
@@ -324,6 +325,8 @@ class ModelDescription:
     overflows_float16: bool = False
     fp8_block: tuple[int, int] | None = None  # the outputs and inputs that share a scale, in block-quantised FP8
     renames: tuple[tuple[str, str], ...] = ()  # (pattern, replacement) for other spellings within tensors' names
+    mtp: MTPLayer | None = None  # only if it is to draft
+    assistant: Assistant | None = None  # if so, it is no whole model, and its `embedding` is only its tied LM head
     # Only a pooling model has these. It has no compressed attention, KV sharing or per-layer embeddings.
     pooler: Pooler | None = None
     embedding_norm: Norm | None = None

@@ -101,6 +101,7 @@ class Shard:
             token_types=model.token_types if self.rank == 0 else None,
             layer_embeddings=layer_embeddings,
             layers=tuple(self._layer(layer) for layer in model.layers),
+            mtp=replace(model.mtp, layer=self._layer(model.mtp.layer)) if model.mtp else None,
         )
 
     def weight_bytes(self, model: ModelDescription, dtype: DType) -> int:
@@ -125,7 +126,7 @@ class Shard:
             self._layer_state(layer.attention, pool=len(pools) - 1, page_size=page_size)
             if isinstance(layer.attention, GatedDeltaNet)
             else self._layer_cache(layer.attention, page_size, dtype)
-            for layer in model.layers
+            for layer in model.layers + ((model.mtp.layer,) if model.mtp else ())
         )
         return CacheLayout(pools=pools, layers=layers, page_size=page_size)
 

@@ -9,6 +9,7 @@ from workers.model.families import (
     deepseek_v4,
     gemma,
     gemma4,
+    gemma4_assistant,
     gpt2,
     gpt_neo,
     gpt_oss,
@@ -68,6 +69,11 @@ def describe(values: Mapping[str, Any]) -> ModelDescription:
     try:
         if family in MULTIMODAL:
             return describe(_text_config(values, default_family=MULTIMODAL[family]))
+        if family in gemma4_assistant.TARGET_SIZES:
+            raise ModelError(
+                f"a {family} cannot generate by itself. Serve the Gemma 4 model that it was made for, and give the "
+                "assistant as the `model` of its speculative_config, with method mtp"
+            )
         if family not in FAMILIES:
             supported = ", ".join(sorted(FAMILIES | MULTIMODAL))
             raise ModelError(f"model_type {family!r} is not supported; these are: {supported}")

@@ -23,6 +23,7 @@ from workers.model.description import (
 )
 from workers.model.families import llama, rope
 from workers.model.families.config import SLIDING, Config
+from workers.model.mtp import MTPLayer
 from workers.model.tensors import ExpertMatrices, Linear, StoredAs, Table
 
 CSA = "compressed_sparse_attention"
@@ -58,29 +59,47 @@ def describe(config: Config) -> ModelDescription:
     )
     hidden = config.count("hidden_size")
     vocabulary = config.count("vocab_size")
-
-    def layer(index: int) -> Layer:
-        prefix = f"layers.{index}"
-        return Layer(
-            attention_norm=llama.norm(config, f"{prefix}.attn_norm"),
-            attention=_attention(config, f"{prefix}.attn", layer_types[index]),
-            feed_forward_norm=llama.norm(config, f"{prefix}.ffn_norm"),
-            feed_forward=_moe(config, f"{prefix}.ffn", hash_routed=mlp_types[index] == "hash_moe"),
-            hyper_connections=(
-                _hyper_connection(config, f"{prefix}.hc_attn"),
-                _hyper_connection(config, f"{prefix}.hc_ffn"),
-            ),
-        )
-
     return ModelDescription(
         max_length=config.count("max_position_embeddings", 1 << 20),
         embedding=Linear("embed", outputs=vocabulary, inputs=hidden),
-        layers=tuple(layer(index) for index in range(len(layer_types))),
+        layers=tuple(
+            _layer(config, f"layers.{index}", layer_type, hash_routed=mlp_types[index] == "hash_moe")
+            for index, layer_type in enumerate(layer_types)
+        ),
         final_norm=llama.norm(config, "norm"),
         head=None if config.get("tie_word_embeddings") else Linear("head", outputs=vocabulary, inputs=hidden),
         merge=_hyper_connection(config, "hc_head", only_reads=True),
         overflows_float16=True,
         renames=RENAMES,
+    )
+
+
+def describe_mtp(config: Config) -> MTPLayer:
+    """Describe the first MTP layer, which makes every token of a draft."""
+    hidden = config.count("hidden_size")
+    if any(config.get("compress_ratios", [])[config.count("num_hidden_layers") :][:1]):
+        raise ModelError("config.json: compress_ratios gives the MTP layer a compressor, which is not supported")
+    return MTPLayer(
+        embedding_norm=llama.norm(config, "mtp.0.enorm"),
+        embedding_projection=Linear("mtp.0.e_proj", outputs=hidden, inputs=hidden),
+        stream_norm=llama.norm(config, "mtp.0.hnorm"),
+        stream_projection=Linear("mtp.0.h_proj", outputs=hidden, inputs=hidden),
+        layer=_layer(config, "mtp.0", SLIDING, hash_routed=False),
+        merge=_hyper_connection(config, "mtp.0.hc_head", only_reads=True),
+        final_norm=llama.norm(config, "mtp.0.norm"),
+    )
+
+
+def _layer(config: Config, prefix: str, layer_type: str, hash_routed: bool) -> Layer:
+    return Layer(
+        attention_norm=llama.norm(config, f"{prefix}.attn_norm"),
+        attention=_attention(config, f"{prefix}.attn", layer_type),
+        feed_forward_norm=llama.norm(config, f"{prefix}.ffn_norm"),
+        feed_forward=_moe(config, f"{prefix}.ffn", hash_routed),
+        hyper_connections=(
+            _hyper_connection(config, f"{prefix}.hc_attn"),
+            _hyper_connection(config, f"{prefix}.hc_ffn"),
+        ),
     )
 
 

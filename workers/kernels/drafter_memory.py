@@ -1,0 +1,36 @@
+"""Estimates the working memory that `method: mtp` adds to every rank's. It imports no torch."""
+
+from workers.kernels.gpu import needs as gpu_needs
+from workers.model.description import ModelDescription, RoPE, find
+from workers.speculation import max_verified_rows
+
+_FLOAT_BYTES = 4
+
+_LOGIT_COPIES = 5
+"""From the LM head to the proposer's softmax, by way of the mask of the assistant's clusters or a gather."""
+
+_GRAPH_BYTES_PER_LAYER = 128 << 10
+
+
+def passed_width(target: ModelDescription) -> int:
+    """Return the elements of the hidden state that one token passes from the target to its MTP drafter."""
+    return target.hidden * (target.mtp.merge.streams if target.mtp else 1)
+
+
+def mtp_working_bytes(
+    target: ModelDescription, assistant: ModelDescription | None, *, running: int, prefill: int, has_graphs: bool
+) -> int:
+    """Count the hidden states on their way to the drafter, its logits, its own RoPE tables and its CUDA graphs.
+
+    `assistant` is None for a target with an MTP layer. The drafter's other activations take the place of the target's.
+    """
+    verified = max_verified_rows(running)
+    rows = verified if assistant else verified + prefill
+    total = _FLOAT_BYTES * (2 * rows * passed_width(target) + _LOGIT_COPIES * running * target.vocabulary)
+    own_ropes = set(find(assistant or (), RoPE)) - set(find(target, RoPE))
+    total += _FLOAT_BYTES * target.max_length * sum(rope.rotary_dim for rope in own_ropes)
+    if has_graphs:
+        graphs = len(gpu_needs.decode_graph_rows(running))
+        graphs += 0 if assistant else len(gpu_needs.mixed_graph_rows(running, prefill))
+        total += graphs * (1 + (len(assistant.layers) if assistant else 1)) * _GRAPH_BYTES_PER_LAYER
+    return total
