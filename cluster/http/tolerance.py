@@ -35,6 +35,9 @@ class TolerantObject(StrictObject):
     unsupported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     """Fields that would change the reply, each with the values at which it does not."""
 
+    hints: ClassVar[tuple[str, ...]] = ()
+    """Fields that cannot change the reply. A near miss of one is ignored like any unknown field."""
+
     mixed_lists: ClassVar[tuple[str, ...]] = ()
     """The fields whose lists may hold both texts and objects. Any other list is judged by its first member."""
 
@@ -146,7 +149,7 @@ def _field_meant_by(name: str, object_class: type[TolerantObject]) -> str | None
 @cache
 def _fields_by_letters(object_class: type[TolerantObject]) -> dict[str, str]:
     names = (field.alias or name for name, field in object_class.model_fields.items())
-    return {_letters(name): name for name in names}
+    return {_letters(name): name for name in names if name not in object_class.hints}
 
 
 def _letters(name: str) -> str:

@@ -61,6 +61,9 @@ CHARACTERS_PER_TOKEN = 64
 COUNTED_OVERFLOW = 1 << 18
 """How far past the context a prompt is counted, for a client that shortens it by the number in the refusal."""
 
+PREDICTION_CHARACTERS = 1 << 20
+"""How much of a `prediction` is read at most."""
+
 STOP_TOKENS = 1024
 ANSWER_CHOICES = 4096
 IGNORED_NAMES = 256

@@ -120,6 +120,7 @@ class Generation:
     skip_special_tokens: bool = True
     add_special_tokens: bool | None = None  # by default a text gets them, and a chat's template writes its own
     constraint: Constraint | None = None
+    prediction: str = ""  # what every choice is expected to say; it serves only as a source of drafts
     # Choices without a `seed` derive theirs from this, so that they sample the same tokens wherever they resume.
     entropy: int = field(default_factory=lambda: secrets.randbits(63), compare=False)
 

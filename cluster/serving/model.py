@@ -1,7 +1,8 @@
 """Turns a `Generation` into checked engine requests, using the model's tokenizer, chat template and defaults."""
 
 import asyncio
-from collections.abc import Collection
+from array import array
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -142,6 +143,7 @@ class ServedModel(TokenizingModel):
         if first.request.grammar and not self.stop_tokens:
             raise invalid(first.grammar_field, "A constrained reply needs an end token; this model has none.")
 
+        prediction = self._prediction(generation, first)
         tasks: list[ChoiceTask] = []
         for task in prompt_tasks:
             for index in range(generation.n):
@@ -150,9 +152,20 @@ class ServedModel(TokenizingModel):
                     seed = sampling.seed + (index << 65)
                 else:
                     seed = generation.entropy + (len(tasks) << 65)
-                request = replace(task.request, sampling=replace(sampling, seed=seed))
+                request = replace(task.request, sampling=replace(sampling, seed=seed), prediction=prediction)
                 tasks.append(replace(task, request=request))
         return tasks
+
+    def _prediction(self, generation: Generation, task: ChoiceTask) -> Sequence[int]:
+        """Tokenise the prediction as a reply to this task. It is cut to the context, and to a choice's share."""
+        if not generation.prediction:
+            return ()
+        tokens = self.tokenizer.encode_reply(
+            generation.prediction,
+            token_limit=min(self.max_length, limits.REPLY_ENTRIES // generation.choices),
+            continues_text=task.request.prompt[-1] not in task.hidden_tokens,
+        )
+        return array("i", tokens)  # It is pickled for each choice, and an array is copied in one piece.
 
     def _sampling(self, generation: Generation) -> Sampling:
         """Return the model's default sampling parameters, overridden by those that the request gives."""

@@ -17,7 +17,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 """Byte-level vocabularies write a printable byte as itself, and the others in order from U+0100."""
 
 _CHARACTERS_PER_TOKEN = 8
-"""A generous estimate. It affects only how long it takes to refuse a text that is too long."""
+"""A generous estimate. It decides how soon a text that is too long is refused, and where a prediction is cut."""
 
 _MAX_UNCOUNTED_CHARACTERS = 1 << 20
 """A longer text is always counted in slices first, since encoding it whole takes 50 to 200 bytes a character."""
@@ -60,6 +60,20 @@ class Tokenizer:
             if added and tokens[:2] == added * 2:
                 return tokens[1:]
         return tokens
+
+    def encode_reply(self, text: str, token_limit: int, continues_text: bool) -> list[int]:
+        """Return the first tokens that a model would generate to say `text`. Only so much of it is read as they need.
+
+        SentencePiece puts a space before a text. A reply has that space only where the decoder drops it again, which it
+        does not if the reply `continues_text` of the prompt. Such a reply is encoded after a line break instead.
+        """
+        text = text[: _CHARACTERS_PER_TOKEN * token_limit]
+        if continues_text:
+            line_break = self._encode("\n", False)
+            tokens = self._encode(f"\n{text}", False)
+            if tokens[: len(line_break)] == line_break:  # Otherwise the two have merged.
+                return tokens[len(line_break) :][:token_limit]
+        return self._encode(text, False)[:token_limit]
 
     def decode(self, tokens: list[int]) -> str:
         (text,) = self.backend.decode_batch([tokens], skip_special_tokens=False)

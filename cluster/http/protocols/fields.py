@@ -142,6 +142,13 @@ class GenerationBody(ModelBody):
 _SAMPLING_FIELDS = GenerationBody.model_fields.keys() & {field.name for field in fields(Sampling)}
 
 
+class TextPart(TolerantObject):
+    """Text in a chat message or a prediction whose content comes in parts."""
+
+    type: Literal["text"]
+    text: str
+
+
 class Function(TolerantObject):
     """A function that the model may call."""
 

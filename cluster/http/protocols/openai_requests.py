@@ -17,9 +17,11 @@ from cluster.http.protocols.fields import (
     Object,
     Stop,
     Stops,
+    TextPart,
     Tokens,
     TopCount,
 )
+from cluster.http.protocols.prediction import Prediction
 from cluster.http.protocols.unsupported import unless_empty
 from cluster.http.tolerance import TolerantObject
 from cluster.serving import limits
@@ -89,6 +91,9 @@ class ChoicesBody(OpenAIBody):
     response_format: PlainFormat | SchemaFormat = PlainFormat(type="text")
     return_token_ids: bool = False
     add_special_tokens: bool | None = None
+    prediction: Prediction | None = None
+
+    hints = ("prediction",)
 
     def _generation(self, tenant: str, prompts: Sequence[Prompt], max_tokens: int | None) -> Generation:
         if len(prompts) * self.n > limits.CHOICES:
@@ -97,6 +102,7 @@ class ChoicesBody(OpenAIBody):
             super()._generation(tenant, prompts, max_tokens),
             n=self.n,
             add_special_tokens=self.add_special_tokens,
+            prediction=self.prediction.text() if self.prediction else "",
             constraint=self.constraint("response_format", has_format=self.response_format.type != "text"),
         )
 
@@ -128,13 +134,6 @@ class CompletionBody(ChoicesBody):
 
     def _sampling(self) -> Json:
         return super()._sampling() | {"logprobs": self.logprobs}
-
-
-class TextPart(TolerantObject):
-    """Text in a message whose content comes in parts."""
-
-    type: Literal["text"]
-    text: str
 
 
 class ThinkingPart(TolerantObject):
