@@ -15,14 +15,19 @@ function duration(ms) {
   return `${ms < 10 ? ms.toFixed(1) : number(ms)} ms`;
 }
 
-export function charts(history, bucketSeconds, replicas) {
+const percent = (share) => `${number(100 * share)}%`;
+
+export function charts(history, bucketSeconds, replicas, speculates) {
   const recent = history.slice(-RECENT_BUCKETS);
   const ratios = (part, of) => [ratio(recent, part, of), history.map((bucket) => ratio([bucket], part, of))];
+  const drafted = ratio(recent, "accepted_draft_tokens", "generated_tokens");
+  const drafts = { top: 1, aside: drafted ? `${percent(drafted)} of output` : "" };
   return [
     chart("Tokens/s", ...rates(history, "generated_tokens", bucketSeconds), number),
     chart("First token", ...ratios("first_token_ms", "requests"), duration),
     chart("Per token", ...ratios("decode_ms", "decode_tokens"), duration),
-    chart("Prefix hits", ...ratios("cached_tokens", "prompt_tokens"), (share) => `${number(100 * share)}%`, { top: 1 }),
+    chart("Prefix hits", ...ratios("cached_tokens", "prompt_tokens"), percent, { top: 1 }),
+    ...(speculates ? [chart("Drafts accepted", ...ratios("accepted_draft_tokens", "draft_tokens"), percent, drafts)] : []),
     queueChart(history, replicas),
   ];
 }

@@ -134,7 +134,8 @@ class Card {
     this.showProgress(model.progress);
     const own = history[model.name] ?? [];
     const shown = cache.replicas.length > 0 || own.some((bucket) => bucket.requests);
-    this.part(".charts").replaceChildren(...(shown ? (pooling ? poolingCharts : charts)(own, bucket_seconds, cache.replicas) : []));
+    const chartsOf = pooling ? poolingCharts : charts;
+    this.part(".charts").replaceChildren(...(shown ? chartsOf(own, bucket_seconds, cache.replicas, speculates(model)) : []));
     this.part(".pools").replaceChildren(...poolBars(cache));
     setText(this.part(".prefill"), cache.replicas.length > 0 ? stepLimit(model) : "");
     this.adapters.show(model.adapters);
@@ -187,7 +188,7 @@ function stepLimit({ task, cache }) {
   return `A step packs up to ${count(cache.max_running_requests, "input")} and ${count(cache.requested_prefill_tokens, "token")}.`;
 }
 
-function facts({ task, dimensions, max_model_len, last_used, idle_timeout, configured_replicas, cache }, time) {
+function facts({ task, dimensions, max_model_len, last_used, idle_timeout, configured_replicas, speculation, cache }, time) {
   const pooling = poolingKind({ task });
   return [
     dimensions && count(dimensions, "dimension"),
@@ -198,10 +199,18 @@ function facts({ task, dimensions, max_model_len, last_used, idle_timeout, confi
     cache.weight_formats && `${bytes(cache.weight_bytes)} of weights in ${cache.weight_formats.join(", ")}`,
     cache.adapter_bytes > 0 && `${bytes(cache.adapter_bytes)} for adapters`,
     pooling ? "no KV cache" : cache.geometry && `${bytes(cache.geometry.bytes)} of cache in ${cache.kv_cache_dtype}`,
+    speculates({ speculation }) && drafting(speculation),
     cache.replicas.length > 0 && lastLoad(cache.replicas),
     cache.revision > 0 && `revision ${cache.revision}`,
     Object.keys(cache.config_drift).length > 0 && "differs from the configuration",
   ];
+}
+
+const speculates = ({ speculation }) => Boolean(speculation) && speculation.method !== "off";
+
+function drafting({ method, model, num_speculative_tokens }) {
+  const source = { ngram: "by n-gram lookup", draft_model: `with ${model}`, mtp: model ? `by MTP with ${model}` : "by MTP" }[method];
+  return `drafts ${num_speculative_tokens ? `up to ${count(num_speculative_tokens, "token")} ` : ""}${source}`;
 }
 
 // Of several replicas, the slowest is shown.

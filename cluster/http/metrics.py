@@ -72,6 +72,8 @@ _TRAFFIC_COUNTERS = {
     "prompt_tokens": ("Prompt tokens of requests that began a reply.", "model"),
     "cached_tokens": ("Of those, the ones served from cache.", "model"),
     "generated_tokens": ("Tokens of replies.", "model"),
+    "draft_tokens": ("Tokens that speculation guessed, and the model checked.", "model"),
+    "accepted_draft_tokens": ("Of those, the ones that became part of a reply.", "model"),
     "requests_with_ignored_fields": (f"Requests whose reply had the header {tolerance.HEADER}.", "model"),
     "resumed_streams": ("Requests that continued on another deployment after theirs was lost.", "model"),
     "preemptions": ("Times that a running request gave up its KV cache pages, to be computed again.", "model"),

@@ -101,6 +101,8 @@ class ModelTraffic(TypedDict):
     tokens_per_second: float | None  # of all requests together, while the model was at work
     time_to_first_token_seconds: float | None
     time_per_output_token_seconds: float | None
+    draft_acceptance_rate: float | None  # the share of the draft tokens that were accepted
+    drafted_output_share: float | None  # the share of the generated tokens that were accepted drafts
 
 
 class ClusterModelReport(ModelReport):

@@ -186,15 +186,21 @@ class TrafficMonitor:
                 self.tallies.totals[model, metric] += count
                 self.tallies.sums_at(since)[model, metric] += count
                 self._record_for_key(request, metric, count)
-        self.tallies.totals[model, "generated_tokens"] += generated_tokens
-        self._record_for_key(request, "generated_tokens", generated_tokens)
-
-        # In the history they are spread over the time they took, since an unstreamed reply reports them all at its end.
         now = request.counted_until = time.time()
+        self._record_output(model, "generated_tokens", generated_tokens, since=since, now=now)
+        self._record_for_key(request, "generated_tokens", generated_tokens)
+        accepted_drafts = after.accepted_drafts - before.accepted_drafts
+        if drafts := accepted_drafts + after.rejected_drafts - before.rejected_drafts:
+            self._record_output(model, "draft_tokens", drafts, since=since, now=now)
+            self._record_output(model, "accepted_draft_tokens", accepted_drafts, since=since, now=now)
+
+    def _record_output(self, model: str, metric: str, count: int, since: float, now: float) -> None:
+        """Count tokens. The history spreads them over their time, since an unstreamed reply reports all at its end."""
+        self.tallies.totals[model, metric] += count
         num_buckets = max(int(now // BUCKET_SECONDS) - int(since // BUCKET_SECONDS), 0) + 1
-        share, remainder = divmod(generated_tokens, num_buckets)
+        share, remainder = divmod(count, num_buckets)
         for age in range(min(num_buckets, HISTORY_BUCKETS)):
-            self.tallies.sums_at(now - age * BUCKET_SECONDS)[model, "generated_tokens"] += share + (age < remainder)
+            self.tallies.sums_at(now - age * BUCKET_SECONDS)[model, metric] += share + (age < remainder)
 
     def _record_end(self, request: _OpenRequest, outcome: str) -> None:
         """Count the outcome, and write the request's log line. Only a finished reply enters the histograms."""

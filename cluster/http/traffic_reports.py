@@ -74,7 +74,7 @@ def model_traffic(traffic: ClusterTraffic, models: list[str], now: float) -> dic
             for model_and_figure, value in figures.items():
                 recent[model_and_figure] += value
 
-    def ratio(model: str, amount: str, per: str, scale: float) -> float | None:
+    def ratio(model: str, amount: str, per: str, scale: float = 1) -> float | None:
         divisor = recent.get((model, per))
         return round(scale * recent[model, amount] / divisor, 6) if divisor and (model, amount) in recent else None
 
@@ -85,6 +85,8 @@ def model_traffic(traffic: ClusterTraffic, models: list[str], now: float) -> dic
             tokens_per_second=ratio(model, "busy_tokens", per="busy_ms", scale=1000),
             time_to_first_token_seconds=ratio(model, "first_token_ms", per="requests", scale=0.001),
             time_per_output_token_seconds=ratio(model, "decode_ms", per="decode_tokens", scale=0.001),
+            draft_acceptance_rate=ratio(model, "accepted_draft_tokens", per="draft_tokens"),
+            drafted_output_share=ratio(model, "accepted_draft_tokens", per="generated_tokens"),
         )
         for model in models
     }

@@ -31,6 +31,7 @@ def test_status_shows_queue_speed_and_shortfall_in_80_columns(capsys, monkeypatc
     monkeypatch.setenv("COLUMNS", "80")
     traffic = {"requests_in_flight": 15, "tokens_per_second": 1234.5}
     traffic |= {"time_to_first_token_seconds": 1.26, "time_per_output_token_seconds": 0.0243}
+    traffic |= {"draft_acceptance_rate": 0.816, "drafted_output_share": 0.45}
     report = first_release_report(
         added=True,
         traffic=traffic,
@@ -49,6 +50,7 @@ def test_status_shows_queue_speed_and_shortfall_in_80_columns(capsys, monkeypatc
         "HuggingFaceTB/SmolLM2-1.7B-Instruct  ready, added, never used",
         "  requests    3 running, 12 waiting, 15 in flight",
         "  speed       1,234 tokens/s, first token in 1.3 s, 24 ms per output token",
+        "  drafts      82% accepted, which made 45% of the output",
         "  replicas    1 of 2: another replica would have to evict 'small'; pin the",
         "              model, or add devices",
         "  g-01c43d6f  ready on 1b251da5/cpu0",

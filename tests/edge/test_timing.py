@@ -260,6 +260,19 @@ def test_news_of_the_timing_does_not_put_off_a_streams_keep_alive(server):
 
 
 @streamed_or_not
+def test_the_time_per_output_token_counts_every_token_of_a_step(server, stream):
+    async def five_tokens_a_second(request):
+        yield output([5], events=(PastEvent(SchedulerEvent.SCHEDULED, 0),))
+        for finish in (None, FinishReason.LENGTH):
+            await asyncio.sleep(1)
+            yield output([5] * 5, finish)
+
+    server.stays = [five_tokens_a_second]
+    line = server.run(stream=stream)
+    assert (line.completion_tokens, line.decode, line.per_token) == (11, 2, 0.2)
+
+
+@streamed_or_not
 def test_the_speed_is_that_of_the_busy_seconds_whichever_gateways_the_requests_take(server, stream):
     async def scenario():
         assert set(server.speed(one).values()) == {0, None}
@@ -275,7 +288,9 @@ def test_the_speed_is_that_of_the_busy_seconds_whichever_gateways_the_requests_t
     one, two = TrafficMonitor(), TrafficMonitor()
     expected = {"requests_in_flight": 0, "tokens_per_second": 3 * 11 / 1.2}
     expected |= {"time_to_first_token_seconds": 0.2, "time_per_output_token_seconds": 0.1}
-    assert virtual_time.run(scenario()) == pytest.approx(expected, rel=0.01)
+    speed = virtual_time.run(scenario())
+    assert speed.pop("draft_acceptance_rate") is speed.pop("drafted_output_share") is None
+    assert speed == pytest.approx(expected, rel=0.01)
 
 
 @streamed_or_not

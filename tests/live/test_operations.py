@@ -95,7 +95,7 @@ def test_metrics_count_what_clients_saw(client):
     assert [rise(f"{name}_count") for name in (*phases, "request_time_per_output_token_seconds")] == [2] * 5
     assert all(rise(f"{name}_sum") > 0 for name in phases)
     assert sum(rise(f"{name}_sum") for name in phases) <= rise("request_duration_seconds_sum") + 1e-6
-    in_flight, *speeds = client.model(HYBRID)["traffic"].values()
+    in_flight, *speeds, _, _ = client.model(HYBRID)["traffic"].values()
     assert in_flight == 0 and len(speeds) == 3 and min(speeds) > 0
     history = client.get("/dashboard/data")["history"][HYBRID]
     assert sum(bucket.get("decode_tokens", 0) for bucket in history) >= 6 + 10

@@ -43,6 +43,7 @@ def model(report: Json, name_width: int = 0) -> None:
         ("progress", report.get("progress") and progress_text(report["progress"])),
         ("requests", _requests(report)),
         ("speed", _speed(report.get("traffic") or {})),
+        ("drafts", _drafts(report.get("traffic") or {})),
         ("replicas", _shortfall(report)),
         *((replica["id"], _replica(replica)) for replica in report["replicas"]),
         *(("adapter", purpose.adapter(adapter)) for adapter in report.get("adapters", ())),
@@ -78,6 +79,11 @@ def _speed(traffic: Json) -> str:
     if seconds := traffic.get("time_per_output_token_seconds"):
         parts.append(f"{_duration(seconds)} per output token")
     return ", ".join(parts)
+
+
+def _drafts(traffic: Json) -> str:
+    rate, share = traffic.get("draft_acceptance_rate"), traffic.get("drafted_output_share")
+    return "" if rate is None or share is None else f"{rate:.0%} accepted, which made {share:.0%} of the output"
 
 
 def _duration(seconds: float) -> str:
