@@ -24,6 +24,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
+from cluster.config_section import ConfigSection, Count, Origin, Ratio, Seconds, Size, Text, TokenTotal
 from cluster.config_values import (
     DEFAULT_WEIGHT_CACHE,
     normalise_origin,
@@ -37,6 +38,7 @@ from cluster.config_values import (
     write_size,
 )
 from cluster.config_values import expand_multiplier as expand_multiplier
+from cluster.speculative_config import DEFAULT_SPECULATION, SpeculativeConfig, read_speculative_config
 from cluster.user_home import expand_home
 from workers.model.lora import MAX_ADAPTERS
 
@@ -53,34 +55,7 @@ _RATIO = "a number in (0, 1]"
 
 _LATER_KEYS = ("task", "num_state_slots")
 
-Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(refuse_bool)]
-TokenTotal = Annotated[Count, BeforeValidator(expand_multiplier)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(refuse_bool)]
-Ratio = Annotated[float, Field(gt=0, le=1), BeforeValidator(refuse_bool)]
-Size = Annotated[ByteSize, Field(ge=1 << 20), BeforeValidator(normalise_size), PlainSerializer(write_size)]
-Text = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
-Origin = Annotated[
-    str, Field(pattern=r"^(\*|[a-z][a-z0-9+.-]*://[a-z0-9_.:\[\]-]+)$"), BeforeValidator(normalise_origin)
-]
-
-
-class _ConfigSection(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_takes_the_default(cls, values: Any) -> Any:
-        if not isinstance(values, Mapping):
-            return values
-        return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
-
-    def as_written(self) -> dict[str, Any]:
-        """Return the keys that were given, as a file would have them. They parse to an equal configuration."""
-        given = self.model_dump(mode="json", exclude_unset=True)
-        return {key: "off" if value is None else value for key, value in given.items()}
-
-
-class AdapterConfig(_ConfigSection):
+class AdapterConfig(ConfigSection):
     """One entry of a model's `adapters`."""
 
     model: Text = Field(description="a hub id or a folder, with a PEFT LoRA adapter")
@@ -93,7 +68,7 @@ class AdapterConfig(_ConfigSection):
         return expand_home(self.model)
 
 
-class ModelConfig(_ConfigSection):
+class ModelConfig(ConfigSection):
     """One entry of `models`."""
 
     model: Text = Field(description="a hub id, a folder, a GGUF file, or a hub id with a GGUF tag such as :Q4_K_M")
@@ -120,6 +95,10 @@ class ModelConfig(_ConfigSection):
     )
     kv_cache_dtype: Annotated[Literal["auto", "fp8"], synonyms(fp8_e4m3="fp8")] = Field(
         "auto", description="auto or fp8"
+    )
+    speculative_config: Annotated[SpeculativeConfig | None, BeforeValidator(read_speculative_config)] = Field(
+        None,
+        description='off, a method, or keys and values, as in {"method": "draft_model", "model": "org/small-model"}',
     )
     max_model_len: TokenTotal | None = Field(None, description=_COUNT)
     max_running_requests: Count | None = Field(None, description=_COUNT)
@@ -176,16 +155,22 @@ class ModelConfig(_ConfigSection):
         return expand_home(self.tokenizer) if self.tokenizer else None
 
     @property
+    def speculation(self) -> SpeculativeConfig:
+        """`speculative_config`, or its default."""
+        return self.speculative_config or DEFAULT_SPECULATION
+
+    @property
     def fingerprint(self) -> str:
         """A hash that is equal for two configurations that the same running group could serve."""
         left_out = {"pinned", "replicas", "idle_timeout", "adapters"}
         # Stored records hold the fingerprints of releases that did not have these keys.
         left_out |= {key for key in _LATER_KEYS if getattr(self, key) == ModelConfig.model_fields[key].default}
+        left_out |= {"speculative_config"} if self.speculation == DEFAULT_SPECULATION else set()
         keys = self.model_dump_json(exclude=left_out)
         return hashlib.sha256(keys.encode()).hexdigest()[:16]
 
 
-class ClusterConfig(_ConfigSection):
+class ClusterConfig(ConfigSection):
     """The whole of `args`: the models, and the keys that apply to all of them."""
 
     models: tuple[ModelConfig, ...] = Field(min_length=1, description="a list of one or more models")
@@ -232,7 +217,7 @@ class ClusterConfig(_ConfigSection):
 
 CLUSTER_KEYS = tuple(key for key in ClusterConfig.model_fields if key != "models")
 
-Section = TypeVar("Section", bound=_ConfigSection)
+Section = TypeVar("Section", bound=ConfigSection)
 
 
 @dataclass(frozen=True)
@@ -287,7 +272,12 @@ def _label(kind: str, entry: Any, index: int) -> str:
     return f"{kind} number {index + 1}"
 
 
-def _explain(args: Any, error: ErrorDetails, section: type[_ConfigSection], where: str) -> str:
+def _is_rule(error: ErrorDetails) -> bool:
+    """Say whether one of a section's own rules has refused its keys, rather than the parser of a text."""
+    return error["type"] == "value_error" and type(error["ctx"]["error"]) is ValueError
+
+
+def _explain(args: Any, error: ErrorDetails, section: type[ConfigSection], where: str) -> str:
     """Turn one of pydantic's errors into a line that says where it is and what is allowed."""
     path = error["loc"]
     if len(path) > 1 and path[0] == "models" and isinstance(path[1], int):
@@ -300,6 +290,10 @@ def _explain(args: Any, error: ErrorDetails, section: type[_ConfigSection], wher
         entry = list(read_adapter_list(args["adapters"]))[path[1]]
         where = f"{where}, {_label('adapter', entry, index=path[1])}"
         path = path[2:]
+    if path[:1] == ("speculative_config",) and (len(path) > 1 or _is_rule(error)):
+        section = SpeculativeConfig
+        where = f"{where}, speculative_config"
+        path = path[1:]
     if not path:
         if error["type"] == "value_error":
             return f"{where}: {error['ctx']['error']}"

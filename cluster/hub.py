@@ -82,6 +82,7 @@ class ModelSource:
     weight_blobs: tuple[Blob, ...] = field(default=(), compare=False)  # for each of `weight_files`, if the hub told
     gguf_header_bytes: int = 0  # of the first of `weight_files`, if those are GGUF
     tokenizer: TokenizerSource | None = None  # if it is not the model's own
+    drafter: "ModelSource | None" = None  # the second checkpoint that `speculative_config` names
 
     @property
     def path(self) -> Path:
@@ -95,6 +96,10 @@ class ModelSource:
     def tokenizer_path(self) -> Path | None:
         """Where this node has the tokenizer that the `tokenizer` key names, or None if the model's own applies."""
         return self.tokenizer.path if self.tokenizer else None
+
+    @property
+    def drafter_description(self) -> ModelDescription | None:
+        return self.drafter.description if self.drafter else None
 
     @property
     def local_paths(self) -> list[Path]:
@@ -138,7 +143,7 @@ class ModelSource:
         path = self._download(self.text_files + self.weight_files)
         description = folder.with_stored_weights(path, self.description)
         folder.locate_tensors(path, description)
-        return replace(self, description=description)
+        return replace(self, description=description, drafter=self.drafter and self.drafter.fetch())
 
     def check_weights(self) -> "ModelSource":
         """Check the tensors as `fetch` does, but read only the headers of weights that are not here yet."""

@@ -16,7 +16,8 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from cluster.config import ConfigError, Count, Text
+from cluster.config import ConfigError
+from cluster.config_section import Count, Text
 from cluster.yaml_files import UniqueKeyLoader
 
 MAX_FILE_BYTES = 128 << 10

@@ -1,9 +1,29 @@
 """The memory plan: all that one model takes of each device of its block."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
+from kvcache.drafter import size_drafter_for
 from kvcache.dtype import DType
-from kvcache.geometry import Geometry
+from kvcache.geometry import Geometry, PageCost
+from workers.speculation import SpeculationMethod
+
+
+@dataclass(frozen=True)
+class SpeculationPlan:
+    """How a model speculates, and what its drafter takes if that is a second checkpoint.
+
+    A draft model lies on rank 0 alone. It is still counted on every device, since a block's devices share one plan.
+    """
+
+    method: SpeculationMethod = SpeculationMethod.OFF
+    max_tokens: int = 0  # of one request's draft
+    weight_bytes: int = 0
+    working_bytes: int = 0
+    cache_cost: PageCost | None = None  # of a draft model's KV cache
+
+    def cache_bytes(self, target: Geometry) -> int:
+        return size_drafter_for(self.cache_cost, target).bytes if self.cache_cost else 0
 
 
 @dataclass(frozen=True)
@@ -20,11 +40,12 @@ class MemoryPlan:
     geometry: Geometry  # of the KV cache
     graph_bytes: int = 0  # the part of `working_bytes` that CUDA graphs keep for as long as a replica lives
     adapter_bytes: int = 0  # its LoRA adapters' matrices, and the working memory that they add
+    speculation: SpeculationPlan = SpeculationPlan()
 
-    @property
+    @cached_property
     def resizable_bytes(self) -> int:
-        """What a rebuild can change without reloading the model: every pool of the KV cache."""
-        return self.geometry.bytes
+        """What a rebuild can change without reloading the model: every pool of its KV cache, and of its drafter's."""
+        return self.geometry.bytes + self.speculation.cache_bytes(self.geometry)
 
     @property
     def bytes(self) -> int:
@@ -32,4 +53,5 @@ class MemoryPlan:
 
     def bytes_with(self, adapter_bytes: int) -> int:
         """Return what a replica takes with other adapters than the plan's, since those change while it runs."""
-        return self.weight_bytes + adapter_bytes + self.working_bytes + self.resizable_bytes
+        drafter = self.speculation.weight_bytes + self.speculation.working_bytes
+        return self.weight_bytes + adapter_bytes + self.working_bytes + drafter + self.resizable_bytes

@@ -7,7 +7,8 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, Field, ValidationError
 
-from cluster.config import ClusterConfig, ConfigError, Count, Text, parse, parse_as, unknown_key
+from cluster.config import ClusterConfig, ConfigError, parse, parse_as, unknown_key
+from cluster.config_section import Count, Text
 from cluster.yaml_files import UniqueKeyLoader
 
 IMPORT_PATHS = ("cluster.app:build", "cluster.app.build")

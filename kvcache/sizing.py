@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from kvcache.drafter import size_drafter
 from kvcache.geometry import CapacitySource, Geometry, PageCost, pages_for
 
 DEFAULT_RATIO = 0.2
@@ -30,6 +31,8 @@ class Sizing:
     down_to_floor: bool = False
     """If set, as in a rebuild, the window key stands even below the minimum, and lowers the prefill cap."""
     num_state_slots: int | None = None
+    drafter_cost: PageCost | None = None
+    """If set, the budget must also hold a draft model's KV cache, whose size follows from the one that is chosen."""
 
 
 @dataclass(frozen=True)
@@ -148,7 +151,13 @@ class _Solver:
 
     def _bytes_of(self, full: int, window: int) -> int:
         cost = self.cost
-        return full * cost.full_bytes + window * cost.window_bytes + self._needed_slots * cost.state_bytes
+        own = full * cost.full_bytes + window * cost.window_bytes + self._needed_slots * cost.state_bytes
+        return own + self._drafter_bytes(full)
+
+    def _drafter_bytes(self, full: int) -> int:
+        if not (cost := self.sizing.drafter_cost):
+            return 0
+        return size_drafter(cost, tokens=full * self.cost.page_size, running=self.running, prefill=self.prefill).bytes
 
     def _default_bytes(self, full: int) -> int:
         return self.needed_bytes(full) + self._spare_slots(full) * self.cost.state_bytes

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+from kvcache.drafter import size_drafter_for
 from kvcache.dtype import DType
-from kvcache.geometry import CapacitySource, Geometry, pages_for
+from kvcache.geometry import Geometry, PageCost
 from workers.model.description import ModelDescription
 from workers.model.sharding import page_cost
 
@@ -13,8 +14,6 @@ MAX_DRAFT_TOKENS = 31
 """The highest `num_speculative_tokens`."""
 
 _MIN_VERIFIED_ROWS = 64
-_MAX_DRAFTER_REQUESTS = 64
-_MIN_DRAFTER_PREFILL = 512
 
 
 class SpeculationMethod(StrEnum):
@@ -56,24 +55,11 @@ def max_verified_rows(running: int) -> int:
     return max(running, _MIN_VERIFIED_ROWS)
 
 
-def drafter_geometry(drafter: ModelDescription, target: Geometry, dtype: DType) -> Geometry:
-    """Size a draft model's KV cache. Its full pool has as many tokens as the target's, and its other pools the least.
+def drafter_page_cost(drafter: ModelDescription, dtype: DType) -> PageCost:
+    """Return what a draft model's pages take. It runs whole on rank 0, whatever the target's tensor-parallel size."""
+    return page_cost(drafter, tp_size=1, page_size=drafter.page_size, dtype=dtype)
 
-    The draft model runs whole on rank 0, whatever the target's tensor-parallel size.
-    """
-    cost = page_cost(drafter, tp_size=1, page_size=drafter.page_size, dtype=dtype)
-    running = min(target.max_running_requests, _MAX_DRAFTER_REQUESTS)
-    prefill = max(target.requested_prefill, _MIN_DRAFTER_PREFILL)
-    full_pages = pages_for(target.full_pages * target.page_size, cost.page_size)
-    pages = cost.pages_by_pool(
-        full_pages=full_pages,
-        window_pages=min(full_pages, cost.minimum(running, prefill)),
-        state_slots=2 * running + 2,  # Each request has a second slot while it drafts.
-    )
-    return Geometry(
-        cost=cost,
-        pages=pages,
-        source=CapacitySource.DERIVED if cost.window else CapacitySource.NONE,
-        max_running_requests=running,
-        requested_prefill=prefill,
-    )
+
+def drafter_geometry(drafter: ModelDescription, target: Geometry, dtype: DType) -> Geometry:
+    """Size a draft model's KV cache, which follows the target's."""
+    return size_drafter_for(drafter_page_cost(drafter, dtype), target)

@@ -34,6 +34,12 @@ KEYS = {
         "DTYPE", "The type to compute in. auto chooses by the device, half is float16 and float is float32"
     ),
     "kv_cache_dtype": KeyHelp("DTYPE", "The KV cache's type. auto is the model's, and fp8 fits more tokens"),
+    "speculative_config": KeyHelp(
+        "JSON",
+        "Speculative decoding, which never changes the text. Its method is off, ngram, draft_model or mtp, its model "
+        "is the drafter, and its num_speculative_tokens is the longest draft",
+        default="ngram, except for an embedder or a reranker",
+    ),
     "max_model_len": KeyHelp(
         "TOKENS",
         "The most tokens in a prompt and its reply together, or in one input of an embedder or a reranker",

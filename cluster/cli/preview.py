@@ -6,7 +6,8 @@ from functools import partial
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from pydantic import TypeAdapter, ValidationError
 
-from cluster.config import ClusterConfig, ConfigError, Size
+from cluster.config import ClusterConfig, ConfigError
+from cluster.config_section import Size
 from cluster.control import file_checks, forecast, load_reports, reports
 from cluster.control.adapter_room import refused_adapters
 from cluster.control.fleet import Fleet

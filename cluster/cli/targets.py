@@ -42,6 +42,8 @@ def model_to_add(line: CommandLine) -> ModelConfig:
     keys = _with_absolute_path(typed)
     if typed.tokenizer:
         keys["tokenizer"] = _absolute(typed.tokenizer)
+    if typed.speculation.model:
+        keys["speculative_config"]["model"] = _absolute(typed.speculation.model)
     if typed.adapters:
         keys["adapters"] = [_with_absolute_path(adapter) for adapter in typed.adapters]
     return parse_model(keys)

@@ -13,6 +13,7 @@ ALIASES = {
     "--api-server-count": "gateways",
     "-asc": "gateways",
     "--lora-modules": "adapters",
+    "-sc": "speculative_config",
 }
 """The key that each of these flags sets."""
 
@@ -59,7 +60,7 @@ _ADVICE = {
     ("--pooler-config", "--override-pooler-config"): (
         "edit the sentence-transformers files, such as 1_Pooling/config.json, in a copy of the model's folder"
     ),
-    ("--speculative-config",): "there is no speculative decoding",
+    ("--speculative-model", "--num-speculative-tokens", "--ngram-prompt-lookup-max"): "use --speculative-config",
     ("--limit-mm-per-prompt",): "only text is served, so leave it out",
     ("--ssl-keyfile", "--ssl-certfile"): "set ssl_keyfile and ssl_certfile under http_options in a Serve config file",
     ("--config",): "give one of Muntin's own config files in place of the model",

@@ -184,7 +184,9 @@ class CatalogueEditor:
     def _needs_check(self, keys: ModelConfig) -> bool:
         """Say whether an entry has changed, other than in ways that leave its files known to be good."""
         model = self._fleet.models.get(keys.name)
-        return model is None or not (model.config == keys or (model.fingerprint == keys.fingerprint and model.source))
+        if model is None or model.config.speculative_config != keys.speculative_config:  # An embedder may have none.
+            return True
+        return not (model.config == keys or (model.fingerprint == keys.fingerprint and model.source))
 
     def _adopt(self, change: _Change, token: str | None = None) -> None:
         fleet = self._fleet

@@ -1,6 +1,7 @@
 """Checks the files of a configuration before a running server adopts it. No model's weights are downloaded."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +18,10 @@ from workers.model.sharding import shards
 
 
 def resolve(model: ModelConfig) -> hub.ModelSource:
-    return hub.resolve(model.location, model.model_revision, model.tokenizer_location, model.task)
+    source = hub.resolve(model.location, model.model_revision, model.tokenizer_location, model.task)
+    if location := model.speculation.location:
+        source = replace(source, drafter=hub.resolve(location, model.speculation.model_revision))
+    return source
 
 
 def check_adapter(

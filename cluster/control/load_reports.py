@@ -6,7 +6,8 @@ from typing import Any
 
 from cluster.control.fleet import Fleet
 from cluster.control.model_record import ModelRecord
-from cluster.memory_plan import MemoryPlan
+from cluster.control.speculation_planner import configured_speculation
+from cluster.memory_plan import MemoryPlan, SpeculationPlan
 from cluster.state import Group, GroupState, LoadPhase, ModelState, download_key
 from kvcache.dtype import DType
 from kvcache.layout import FULL_POOL
@@ -67,6 +68,31 @@ def weights(model: ModelRecord, memory_plan: MemoryPlan | None) -> Json:
         "adapter_bytes": memory_plan.adapter_bytes,
         "weight_formats": [name or memory_plan.dtype for name in _formats(model)],
         "kv_cache_dtype": "fp8" if kv_cache_dtype is DType.FLOAT8 else kv_cache_dtype,
+    }
+
+
+def speculation(model: ModelRecord, plan: SpeculationPlan | None) -> Json | None:
+    """Say how a model speculates: as in its memory plan, or without one as its keys ask. A pooling model does not."""
+    if not model.source or model.source.description.pooler:
+        return None
+    plan = plan or configured_speculation(model.config, model.source.description)
+    return {
+        "method": plan.method,
+        "model": model.config.speculation.model if model.source.drafter else None,
+        "num_speculative_tokens": plan.max_tokens,
+    }
+
+
+def drafter(memory_plan: MemoryPlan | None) -> Json | None:
+    """Say what a drafter takes of each device, if the model has one in a second checkpoint."""
+    if not (memory_plan and (plan := memory_plan.speculation).weight_bytes):
+        return None
+    cache_bytes = plan.cache_bytes(memory_plan.geometry)
+    return {
+        "weight_bytes": plan.weight_bytes,
+        "working_bytes": plan.working_bytes,
+        "cache_bytes": cache_bytes,
+        "bytes": plan.weight_bytes + plan.working_bytes + cache_bytes,
     }
 
 

@@ -1,4 +1,4 @@
-"""Makes a model's memory plan for a device: its dtype, its weights, its working memory and its KV cache."""
+"""Makes a model's memory plan for a device: its dtype, its weights, its working memory, its KV cache and drafter."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -8,7 +8,9 @@ from math import inf
 
 from cluster.adapter_state import AdapterLoad, CheckedAdapter, GroupAdapters
 from cluster.config import ModelConfig
-from cluster.memory_plan import MemoryPlan
+from cluster.control.speculation_planner import SpeculationPlanner, with_speculation_of
+from cluster.memory_plan import MemoryPlan, SpeculationPlan
+from cluster.speculative_config import DEFAULT_SPECULATION
 from cluster.state import Device
 from kvcache import sizing
 from kvcache.dtype import DType
@@ -56,6 +58,7 @@ class MemoryPlanner:
     """Plans one model on one sort of device. It raises a `ValueError` that names the key if that cannot work.
 
     A rebuild passes the present plan's `graph_bytes` and its replicas' `held_adapters`, which it cannot free.
+    The default speculation gives way: a model runs without it where it would not fit, or only with lower batch limits.
     """
 
     def __init__(
@@ -63,6 +66,7 @@ class MemoryPlanner:
         config: ModelConfig,
         model: ModelDescription,
         device: Device,
+        drafter: ModelDescription | None = None,
         down_to_floor: bool = False,
         graph_bytes: int = 0,
         adapters: Sequence[CheckedAdapter] = (),
@@ -88,6 +92,7 @@ class MemoryPlanner:
         self._dtype = _fastest_dtype(model, device) if config.dtype == "auto" else DType(config.dtype)
         cache_dtype = DType.FLOAT8 if config.kv_cache_dtype == "fp8" else self._dtype
         self._cost = page_cost(model, config.tensor_parallel_size, config.page_size or model.page_size, cache_dtype)
+        self._speculation = SpeculationPlanner(config, model, drafter, device, self._dtype)
         self._sizing = Sizing(
             max_model_len=model.max_length,
             max_running_requests=config.max_running_requests,
@@ -97,17 +102,25 @@ class MemoryPlanner:
             swa_full_tokens_ratio=config.swa_full_tokens_ratio,
             down_to_floor=down_to_floor,
             num_state_slots=config.num_state_slots,
+            drafter_cost=self._speculation.fixed.cache_cost,
         )
         # Unless the state pool's size is given, each running request adds a slot to it.
         self._bytes_per_request = 0 if config.num_state_slots else self._cost.state_bytes
         self._weights = weight_bytes(config, model, self._dtype)
         tp_size = config.tensor_parallel_size
+        drafts = self._speculation.fixed.max_tokens
         self._working_memory = (
-            GpuWorkingMemory(model, tp_size=tp_size, dtype=self._dtype, cost=self._cost, card=device.memory)
+            GpuWorkingMemory(
+                model, tp_size=tp_size, dtype=self._dtype, cost=self._cost, card=device.memory, draft_tokens=drafts
+            )
             if device.kind is DeviceKind.GPU
-            else CpuWorkingMemory(model, tp_size)
+            else CpuWorkingMemory(model, tp_size, draft_tokens=drafts)
         )
         self._plans: dict[int, MemoryPlan] = {}  # by room
+        self._without_drafts: MemoryPlanner | None = None
+        if drafts and config.speculation == DEFAULT_SPECULATION:
+            keys = with_speculation_of(config, SpeculationPlan())
+            self._without_drafts = MemoryPlanner(keys, model, device, down_to_floor=down_to_floor, adapters=adapters)
 
     @property
     def allowance(self) -> int:
@@ -117,6 +130,8 @@ class MemoryPlanner:
     @property
     def least_bytes(self) -> int:
         """The smallest plan in which the model can run."""
+        if self._without_drafts:
+            return self._without_drafts.least_bytes
         lowest = self._ladder[-1]
         return self._fixed(lowest) + sizing.least_bytes(self._sizing, self._cost, lowest)
 
@@ -129,7 +144,7 @@ class MemoryPlanner:
         """Return the plan that fits in `room` bytes, and within `memory_ratio` of the device."""
         room = min(room, self.allowance)
         if room not in self._plans:
-            self._plans[room] = self._choose_plan(room)
+            self._plans[room] = self._planner_for(room)._choose_plan(room)
         return self._plans[room]
 
     def adapter_load(self, plan: MemoryPlan, adapters: Sequence[CheckedAdapter]) -> AdapterLoad:
@@ -140,11 +155,7 @@ class MemoryPlanner:
 
     def forced_halvings(self, room: int) -> int:
         """Count how often the defaulted batch limits must be halved for the model to fit in `room` bytes at all."""
-        for halvings, limits in enumerate(self._ladder):
-            with suppress(SizingError):
-                self._plan_with(limits, min(room, self.allowance))
-                return halvings
-        return len(self._ladder)
+        return (self._without_drafts or self)._count_halvings(min(room, self.allowance))
 
     def fair_share(self, pinned: Sequence["MemoryPlanner"], unpinned: Sequence["MemoryPlanner"]) -> int:
         """Return this pinned model's part of a device that the other `pinned` ones and one of `unpinned` also need.
@@ -167,6 +178,20 @@ class MemoryPlanner:
                 sharers -= 1
         return self.least_bytes + left_over // sharers
 
+    def _planner_for(self, room: int) -> "MemoryPlanner":
+        """Return this planner, unless the default speculation must give way in `room` bytes."""
+        if not (self._without_drafts and (halvings := self._count_halvings(room))):
+            return self
+        has_room = halvings < len(self._ladder) and halvings <= self.forced_halvings(room)
+        return self if has_room else self._without_drafts
+
+    def _count_halvings(self, room: int) -> int:
+        for halvings, limits in enumerate(self._ladder):
+            with suppress(SizingError):
+                self._plan_with(limits, room)
+                return halvings
+        return len(self._ladder)
+
     def _choose_plan(self, room: int) -> MemoryPlan:
         """Take the highest batch limits that fit, and that leave most of the free memory to a defaulted KV cache."""
         *generous, lowest = self._ladder
@@ -181,7 +206,8 @@ class MemoryPlanner:
 
     def _plan_with(self, limits: Defaults, room: int) -> MemoryPlan:
         if room <= (fixed := self._fixed(limits)):
-            parts = "weights, adapters" if self._adapters else "weights"
+            has_drafter = self._speculation.fixed.weight_bytes > 0
+            parts = ", ".join(["weights", *["adapters"] * bool(self._adapters), *["drafter"] * has_drafter])
             given = [key for key in ("max_prefill_length", "max_running_requests") if getattr(self._sizing, key)]
             raise SizingError(
                 f"its {parts} and working memory take {fixed:,} bytes of each device, where it may have "
@@ -204,6 +230,7 @@ class MemoryPlanner:
             geometry=geometry,
             graph_bytes=self._graphs(limits),
             adapter_bytes=self._adapter_bytes(limits),
+            speculation=self._speculation.plan(limits),
         )
 
     @cached_property
@@ -217,11 +244,13 @@ class MemoryPlanner:
 
     def _batch_cost(self, limits: Defaults) -> int:
         """Count what batch limits cost: working memory, and the state slots of running requests."""
-        return self._working(limits) + limits.max_running_requests * self._bytes_per_request
+        state_slots = limits.max_running_requests * self._bytes_per_request
+        return self._working(limits) + state_slots + self._speculation.batch_bytes(limits)
 
     def _fixed(self, limits: Defaults) -> int:
-        """Count all but the KV cache."""
-        return self._weights + self._working(limits) + self._adapter_bytes(limits)
+        """Count all but the KV caches."""
+        drafter = self._speculation.fixed.weight_bytes + self._speculation.working_bytes(limits)
+        return self._weights + self._working(limits) + self._adapter_bytes(limits) + drafter
 
     def _adapter_bytes(self, limits: Defaults) -> int:
         load = self._adapter_load(self._adapters, self._dtype, limits)

@@ -75,6 +75,7 @@ def needs_sizing(fleet: Fleet, model: ModelRecord) -> bool:
 
 
 def model_report(fleet: Fleet, model: ModelRecord, now: float) -> Json:
+    groups = sorted(fleet.groups(model), key=lambda group: group.spec.id)
     replicas = [
         {
             "id": group.spec.id,
@@ -85,13 +86,14 @@ def model_report(fleet: Fleet, model: ModelRecord, now: float) -> Json:
             "waiting": group.engine.waiting if group.engine else 0,
             **load_reports.last_load(group),
         }
-        for group in sorted(fleet.groups(model), key=lambda group: group.spec.id)
+        for group in groups
     ]
     return {
         "name": model.name,
         "state": fleet.state(model),
         "error": model.failure.cause if model.failure else None,
         **load_reports.purpose(model),
+        "speculation": load_reports.speculation(model, groups[0].spec.memory_plan.speculation if groups else None),
         "adapters": routing.adapter_reports(fleet, model),
         "progress": load_reports.progress(fleet, model),
         "pinned": model.config.pinned,
@@ -126,6 +128,8 @@ def _cache_report(fleet: Fleet, model: ModelRecord, memory_plan: MemoryPlan | No
         "state": state,
         **_sizes(memory_plan.geometry if memory_plan else None),
         **load_reports.weights(model, memory_plan),
+        "speculation": load_reports.speculation(model, memory_plan.speculation if memory_plan else None),
+        "drafter": load_reports.drafter(memory_plan),
         "config_drift": config_drift(fleet, model),
         "host_cache": _host_cache(fleet, model) if model.config.host_cache else None,
         "replicas": replicas,

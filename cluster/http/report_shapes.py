@@ -6,6 +6,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 
 from cluster.state import GroupState, LoadPhase, ModelState
 from workers.model.pooling import ModelTask
+from workers.speculation import SpeculationMethod
 from workers.status import CacheOutcome
 
 
@@ -49,6 +50,23 @@ class AddedAdapter(AdapterReport):
     base_model: str
 
 
+class SpeculationReport(TypedDict):
+    """How a model speculates. It is null for an embedder or a reranker, and until the model is described."""
+
+    method: SpeculationMethod
+    model: str | None  # the drafter, if that is a second checkpoint
+    num_speculative_tokens: int  # the longest draft; 0 if the method is off
+
+
+class DrafterReport(TypedDict):
+    """What a drafter in a second checkpoint takes of each device. `bytes` is the sum."""
+
+    weight_bytes: int
+    working_bytes: int
+    cache_bytes: int
+    bytes: int
+
+
 class ModelReport(TypedDict):
     name: str
     state: ModelState
@@ -56,6 +74,7 @@ class ModelReport(TypedDict):
     task: ModelTask | None  # These three are null until the model is described.
     max_model_len: int | None
     dimensions: int | None  # of an embedder's vectors
+    speculation: SpeculationReport | None
     adapters: list[AdapterReport]
     progress: LoadProgress | None
     pinned: bool
@@ -180,6 +199,8 @@ class CacheReport(TypedDict):
     adapter_bytes: int | None
     weight_formats: list[str] | None
     kv_cache_dtype: str | None
+    speculation: SpeculationReport | None
+    drafter: DrafterReport | None
     geometry: CacheGeometry | None
     host_cache: HostCacheReport | None
     replicas: list[CacheReplica]

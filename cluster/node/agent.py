@@ -30,6 +30,7 @@ from cluster.signals import background
 from cluster.state import AgentSettings, Device, EndedGroup, GroupSpec, GroupState, Heartbeat, Leave, NodeReport
 from workers.server.actor import Worker
 from workers.spec import DeviceKind, EngineSpec
+from workers.speculation import Drafter, Speculation
 
 TAKEN_SECONDS = 15.0
 """How long a device that another job holds is left alone before it is tried again."""
@@ -200,6 +201,11 @@ class NodeAgent:
             host_tier=host_tier,
             tokenizer=spec.source.tokenizer_path,
             weight_cache_bytes=self._settings.weight_cache_bytes,
+            speculation=Speculation(
+                method=spec.memory_plan.speculation.method,
+                max_tokens=spec.memory_plan.speculation.max_tokens,
+                drafter=Drafter(drafter.path, drafter.description) if (drafter := spec.source.drafter) else None,
+            ),
         )
 
     async def _tier_for(self, spec: GroupSpec) -> Path:

@@ -11,6 +11,7 @@ from cluster.control.memory_planner import DEFAULTS, MemoryPlanner
 from cluster.control.model_record import ModelRecord
 from cluster.control.occupancy import Displace
 from cluster.control.rebuild.transaction import ModelSize, PortableSize
+from cluster.control.speculation_planner import with_speculation_of
 from cluster.memory_plan import MemoryPlan
 from cluster.rebuild_request import RebuildRequest
 from cluster.state import Device, GroupState
@@ -48,6 +49,7 @@ def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> t
         config=_with_fixed_limits(keys, present.memory_plan),
         model=model.source.description,
         device=room.device,
+        drafter=model.source.drafter_description,
         down_to_floor=live_ratio or keys.swa_num_tokens is not None,
         graph_bytes=present.memory_plan.graph_bytes,
         adapters=model.planned_adapters,
@@ -70,6 +72,7 @@ def shrink_planner(
         config=_with_fixed_limits(size.keys, present),
         model=model.source.description,
         device=device,
+        drafter=model.source.drafter_description,
         down_to_floor=size.live_ratio or size.keys.swa_num_tokens is not None,
         graph_bytes=present.graph_bytes,
         adapters=adapters,
@@ -83,7 +86,7 @@ def _with_fixed_limits(keys: ModelConfig, present: MemoryPlan) -> ModelConfig:
         "max_prefill_length": keys.max_prefill_length or present.geometry.requested_prefill,
         "dtype": present.dtype,
     }
-    return keys.model_copy(update=limits)
+    return with_speculation_of(keys.model_copy(update=limits), present.speculation)
 
 
 def forget_automatic_size(fleet: Fleet, model: ModelRecord) -> None:
@@ -110,7 +113,7 @@ def inherit_size(fleet: Fleet, model: ModelRecord, now: float) -> None:
         "max_prefill_length": size.requested_prefill_tokens,
     }
     try:
-        planner = MemoryPlanner(keys.model_copy(update=exact), model.source.description, device, down_to_floor=True)
+        planner = MemoryPlanner(config=keys.model_copy(update=exact), model=model.source.description, device=device, drafter=model.source.drafter_description, down_to_floor=True,)
         plan = planner.plan(device.memory)
         source = CapacitySource(size.swa_capacity_source)
     except ValueError as error:
