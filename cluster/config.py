@@ -15,10 +15,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import (
     BaseModel,
     BeforeValidator,
-    ByteSize,
-    ConfigDict,
     Field,
-    PlainSerializer,
     ValidationError,
     model_validator,
 )
@@ -27,15 +24,11 @@ from pydantic_core import ErrorDetails
 from cluster.config_section import ConfigSection, Count, Origin, Ratio, Seconds, Size, Text, TokenTotal
 from cluster.config_values import (
     DEFAULT_WEIGHT_CACHE,
-    normalise_origin,
-    normalise_size,
     off_as_none,
     read_adapter_list,
-    refuse_bool,
     split_commas,
     switch_as_size,
     synonyms,
-    write_size,
 )
 from cluster.config_values import expand_multiplier as expand_multiplier
 from cluster.speculative_config import DEFAULT_SPECULATION, SpeculativeConfig, read_speculative_config
@@ -54,6 +47,7 @@ _SECONDS = "a number of seconds above 0"
 _RATIO = "a number in (0, 1]"
 
 _LATER_KEYS = ("task", "num_state_slots")
+
 
 class AdapterConfig(ConfigSection):
     """One entry of a model's `adapters`."""

@@ -76,7 +76,7 @@ class SpeculativeConfig(ConfigSection):
 
     @property
     def location(self) -> str | None:
-        """The drafter's hub id or folder, with `~` expanded. With `method: off` there is none, whatever `model` says."""
+        """The drafter's hub id or folder, with `~` expanded. With `method: off`, `model` is ignored."""
         return expand_home(self.model) if self.model and self.method is not SpeculationMethod.OFF else None
 
 

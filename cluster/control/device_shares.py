@@ -44,7 +44,13 @@ def planner_for(model: ModelRecord, device: Device) -> MemoryPlanner:
     planners = model.memo.planners
     sort = sort_of(device)
     if sort not in planners:
-        planners[sort] = MemoryPlanner(config=model.config, model=model.source.description, device=sort, drafter=model.source.drafter_description, adapters=model.planned_adapters,)
+        planners[sort] = MemoryPlanner(
+            config=model.config,
+            model=model.source.description,
+            device=sort,
+            drafter=model.source.drafter_description,
+            adapters=model.planned_adapters,
+        )
     return planners[sort]
 
 

@@ -9,7 +9,7 @@ from cluster.state import Device
 from kvcache.drafter import drafter_limits, size_drafter
 from kvcache.dtype import DType
 from kvcache.sizing import Defaults
-from workers.kernels.working_memory import CpuWorkingMemory, GpuWorkingMemory
+from workers.kernels.working_memory import CONTEXT_BYTES, CpuWorkingMemory, GpuWorkingMemory
 from workers.model.description import ModelDescription
 from workers.model.sharding import Shard
 from workers.spec import DeviceKind
@@ -34,7 +34,12 @@ class SpeculationPlanner:
     """Plans the speculation of a `model` that is already limited to its `max_model_len`."""
 
     def __init__(
-        self, config: ModelConfig, model: ModelDescription, drafter: ModelDescription | None, device: Device, dtype: DType
+        self,
+        config: ModelConfig,
+        model: ModelDescription,
+        drafter: ModelDescription | None,
+        device: Device,
+        dtype: DType,
     ) -> None:
         self.fixed = configured_speculation(config, model)
         """All that does not depend on the batch limits."""
@@ -44,7 +49,7 @@ class SpeculationPlanner:
             cost = drafter_page_cost(drafter, dtype)
             self.fixed = replace(self.fixed, weight_bytes=Shard().weight_bytes(drafter, dtype), cache_cost=cost)
             self._working_memory = (
-                GpuWorkingMemory(drafter, tp_size=1, dtype=dtype, cost=cost, card=device.memory, has_context=False)
+                GpuWorkingMemory(drafter, tp_size=1, dtype=dtype, cost=cost, card=device.memory)
                 if device.kind is DeviceKind.GPU
                 else CpuWorkingMemory(drafter, tp_size=1)
             )
@@ -57,7 +62,8 @@ class SpeculationPlanner:
         if not (memory := self._working_memory):
             return 0
         running, prefill = drafter_limits(limits.max_running_requests, limits.max_prefill_length)
-        return memory.eager_bytes(running, prefill) + memory.graph_bytes(running, prefill)
+        shared = CONTEXT_BYTES if isinstance(memory, GpuWorkingMemory) else 0  # It runs in the target's process.
+        return memory.eager_bytes(running, prefill) + memory.graph_bytes(running, prefill) - shared
 
     def batch_bytes(self, limits: Defaults) -> int:
         """Count what the target's batch limits cost in the drafter: working memory and state slots."""

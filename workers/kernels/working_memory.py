@@ -23,7 +23,7 @@ from workers.speculation import max_verified_rows
 _FLOAT_BYTES = 4
 _ADDRESS_BYTES = 8
 
-_CONTEXT_BYTES = 768 << 20
+CONTEXT_BYTES = 768 << 20
 """For the CUDA context, the kernels and cuBLAS's workspaces."""
 _NCCL_BYTES = 512 << 20
 _GRAPH_BYTES_PER_LAYER = 128 << 10
@@ -75,7 +75,7 @@ class GpuWorkingMemory:
         self._model = model
         self._draft_tokens = draft_tokens
         self._state_rings = _state_ring_bytes(model, draft_tokens)
-        self._fixed = _rope_bytes(model) + _CONTEXT_BYTES + (gpu_slab_overhead(cost, card) if cost.pools else 0)
+        self._fixed = _rope_bytes(model) + CONTEXT_BYTES + (gpu_slab_overhead(cost, card) if cost.pools else 0)
         self._fixed += _NCCL_BYTES if tp_size > 1 else 0
         self._per_row = _row_bytes(model, tp_size, block_element_bytes=dtype.bytes)
         self._per_logit = _logit_bytes(model, tp_size, dtype)

@@ -113,7 +113,13 @@ def inherit_size(fleet: Fleet, model: ModelRecord, now: float) -> None:
         "max_prefill_length": size.requested_prefill_tokens,
     }
     try:
-        planner = MemoryPlanner(config=keys.model_copy(update=exact), model=model.source.description, device=device, drafter=model.source.drafter_description, down_to_floor=True,)
+        planner = MemoryPlanner(
+            config=keys.model_copy(update=exact),
+            model=model.source.description,
+            device=device,
+            drafter=model.source.drafter_description,
+            down_to_floor=True,
+        )
         plan = planner.plan(device.memory)
         source = CapacitySource(size.swa_capacity_source)
     except ValueError as error:
