@@ -12,6 +12,7 @@ from tests.gpu.delta_cases import DELTA_CASES
 from tests.gpu.lora_cases import LORA_CASES
 from tests.gpu.matrix_cases import CLAMPED, MATRIX_CASES
 from tests.gpu.pooling_cases import POOLING_CASES
+from tests.gpu.rig import with_spans
 from tests.gpu.router_cases import ROUTER_CASES
 from workers.kernels.hyper_connections import ReadStreams, WeighStreams, WriteStreams
 from workers.kernels.interface import (
@@ -79,6 +80,7 @@ def attention(
     extras=False,
     overflow=False,
     rotary_dim=None,
+    steps=STEPS,
 ):
     """With `extras`: norms, sinks, a soft cap, and a second layer that writes nothing."""
     kv_heads = range(heads[0] // group_size, heads[-1] // group_size + 1)
@@ -107,7 +109,7 @@ def attention(
         attended = kernels.attend(kernels.look_up(qkv), layer)
         return attended + kernels.attend(kernels.look_up(queries), replace(layer, writes=False)) if extras else attended
 
-    return rig.run(forward, len(heads) * head_dim, STEPS)
+    return rig.run(forward, len(heads) * head_dim, steps)
 
 
 def attention_in_fp8(rig, head_dim, page_size=16):
@@ -255,6 +257,10 @@ def moves(rig):
 
 
 _SHORT = [(37, 3, 0), (13, 1, 1), (1, 1, 1), (1, 0, 0)]
+_SPANS = [(125, 3, 0), (19, 1, 2), (2, 1, 0)]
+"""A span of two blocks of queries, whose first rows see nothing of its second split, and then a small graph."""
+
+_attention_spans = partial(with_spans, case=attention, max_span=20, steps=_SPANS)
 
 CASES = {
     "norms-150": partial(norms, width=150),
@@ -272,12 +278,26 @@ CASES = {
     "attention-256-window": partial(attention, head_dim=256, heads=range(2), window=40),
     "attention-256-partial-rope": partial(attention, head_dim=256, heads=range(2), rotary_dim=64, extras=True),
     "attention-512-extras": partial(attention, head_dim=512, heads=range(2), extras=True),
+    "attention-128-spans": partial(_attention_spans, head_dim=128, group_size=4),
+    "attention-512-spans": partial(_attention_spans, head_dim=512, heads=range(8), group_size=8),
+    "attention-32-spans-window-extras": partial(
+        _attention_spans, head_dim=32, heads=range(2, 7), group_size=4, window=135, extras=True
+    ),
+    "attention-32-spans-overflow": partial(_attention_spans, head_dim=32, heads=range(2), overflow=True),
     "attention-fp8-128": partial(attention_in_fp8, head_dim=128),
     "attention-fp8-80": partial(attention_in_fp8, head_dim=80, page_size=24),
     "compressed-window-only": partial(compressed_attention, steps=_SHORT),
     "compressed-16": partial(compressed_attention, rate=16, steps=_SHORT),
     "compressed-4-indexed": partial(
         compressed_attention, rate=4, indexer=IndexerShape(heads=24, head_dim=16, top_k=8), steps=_SHORT
+    ),
+    "compressed-4-indexed-spans": partial(
+        with_spans,
+        case=compressed_attention,
+        max_span=4,
+        rate=4,
+        indexer=IndexerShape(heads=24, head_dim=16, top_k=2),
+        steps=[(14, 3, 0), (4, 1, 2), (2, 1, 0)],
     ),
     "compressed-128-wide": partial(compressed_attention, rate=128, head_dim=512, rotary_dim=64, page_size=128),
     "compressed-4-indexed-wide": partial(

@@ -23,6 +23,7 @@ from tests.gpu.pooling_serving import pooled
 from tests.gpu.rig import Rig
 from tests.support.engines import running
 from tests.support.models import tokens
+from tests.support.speculation import KnowingProposer, always_drafting, speculation
 from workers.engine.pooling import PoolingEngine
 from workers.kernels.gpu.chip import Chip
 from workers.kernels.gpu.sampling import fill_placeholders
@@ -66,14 +67,19 @@ class Compiler:
     def model(self, folder):
         """Report what is compiled while a model and then an adapter load, and what is compiled while they serve."""
         self._occasion = "load"
+        options = {"dtype": self._dtype, "kind": DeviceKind.GPU, "max_prefill_length": 256}
+        if not describe(folder).pooler:
+            options["speculation"] = speculation(max_tokens=15)
         with (
             patch("workers.engine.model_runner.device_of", return_value=torch.device("cpu")),
             patch("workers.kernels.gpu.sampling.fill_placeholders", _zero_placeholders),
             patch.object(Chip, "of", return_value=self._chip),
-            running(folder, dtype=self._dtype, kind=DeviceKind.GPU, max_prefill_length=256) as engine,
+            running(folder, **options) as engine,
             tempfile.TemporaryDirectory() as scratch,
         ):
             engine.runner.kernels.warm_up(engine.runner.run)
+            if "speculation" in options:
+                always_drafting(engine, KnowingProposer(lambda request: [1] * 3, vocabulary=300))
             self._serve(engine, adapter=None)
             self._occasion = "adapter"
             adapter = write_random_adapter(describe(folder), Path(scratch, "adapter"), rank=5)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from tests.gpu.rig import SLOTS, STATE_POOL
+from tests.gpu.rig import SLOTS, STATE_POOL, with_spans
 from workers.batch import NO_PAGE_CHANGES, NO_STATE, Batch, RowStates
 from workers.kernels.interface import DeltaRuleLayer
 from workers.model.sharding import DeltaHeadShard
@@ -118,5 +118,9 @@ DELTA_CASES = {
     "delta-rule-16-taps": partial(delta_rule, key_head_of=(0, 0), key_dim=16, value_dim=16, taps=16),
     "delta-rule-overflow": partial(delta_rule, key_head_of=range(4), key_dim=16, value_dim=16, alter=_overflow),
     "delta-rule-equal-keys": partial(delta_rule, key_head_of=(0,), key_dim=16, value_dim=16, alter=_repeat_the_key),
+    "delta-rule-spans": partial(with_spans, case=delta_rule, max_span=31, key_head_of=(0,), key_dim=24, value_dim=40),
+    "delta-rule-128-spans": partial(
+        with_spans, case=delta_rule, max_span=31, key_head_of=(0, 0), key_dim=128, value_dim=128
+    ),
     "delta-rule-128": partial(delta_rule, key_head_of=(0, 0), key_dim=128, value_dim=128),
 }

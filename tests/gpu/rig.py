@@ -1,5 +1,6 @@
 """A back end on its own, over a small cache, with seeded inputs. Needs no pytest, since the GPU benchmark uses it."""
 
+from dataclasses import replace
 from functools import partial
 from math import prod
 from unittest.mock import patch
@@ -16,7 +17,7 @@ from workers.distributed.channel import PlanChannel, Rendezvous
 from workers.distributed.collectives import ProcessGroup
 from workers.kernels.gpu.backend import TritonKernels
 from workers.kernels.gpu.chip import Chip
-from workers.kernels.gpu.graphs import StepGraphs, graph_shapes, pooling_graph_shapes
+from workers.kernels.gpu.graphs import StepGraphs, graph_shapes, pooling_graph_shapes, verification_graph_shapes
 from workers.kernels.gpu.pages import DevicePageTables
 from workers.kernels.interface import NormWeights
 from workers.kernels.reference import ReferenceKernels
@@ -60,6 +61,7 @@ class Rig:
     """Drives the Triton or the reference back end. The same calls give the same inputs on both."""
 
     def __init__(self, dtype, reference=False, device=None, chip=None):
+        self.max_span = 1
         self.dtype = dtype
         self.device = device or _GPU
         self._reference = reference
@@ -130,6 +132,8 @@ class Rig:
 
     def run_cached(self, forward, width, batches):
         shapes = [shape._replace(sampled=shape.rows) for shape in graph_shapes(running=REQUESTS + 1, prefill=28)]
+        if self.max_span > 1:
+            shapes += verification_graph_shapes(running=REQUESTS + 1, max_span=self.max_span)
         return self._run_batches(forward, width, batches, shapes)
 
     def run_inputs(self, forward, width, steps):
@@ -184,6 +188,16 @@ class Rig:
                 ids=ids.reshape(2, -1),
             ),
         )
+
+
+def with_spans(rig, case, max_span, **options):
+    """Run a case as a model that speculates would: where no request has more than `max_span` rows, all decode.
+
+    The chip has enough SMs for their attention to be split, which the interpreter's single one has not.
+    """
+    rig.max_span = max_span
+    rig._chip = replace(rig._chip, sm_count=max(4, rig._chip.sm_count))
+    return case(rig, **options)
 
 
 def check(case, dtype):

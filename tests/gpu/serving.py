@@ -9,6 +9,7 @@ import torch
 from tests.support import fp8_cache, oracle
 from tests.support.engines import generate, generate_and_check, rebuild, running
 from tests.support.models import tokens
+from tests.support.speculation import KnowingProposer, always_drafting, speculation
 from workers.engine.sampler import PendingSamples
 from workers.kernels.gpu.serving import ServingKernels
 from workers.messages import Request, Sampling
@@ -107,7 +108,7 @@ def _sync_debug_mode(mode, former):
             torch.cuda.set_sync_debug_mode(former)
 
 
-def check_that_only_the_fetch_waits(folder):
+def check_that_only_the_fetch_waits(folder, drafts=False):
     """Pages are freed in every way, and the pools resized, while torch refuses to wait for the GPU."""
 
     def excused(samples):
@@ -117,12 +118,16 @@ def check_that_only_the_fetch_waits(folder):
     fetch = PendingSamples.wait
     penalties = {"repetition_penalty": 1.2, "presence_penalty": 0.1, "logit_bias": {3: 1.0}}
     samplings = Sampling(), Sampling(0.8, top_k=20, top_p=0.9, logprobs=2, **penalties)
+    options = {"speculation": speculation(max_tokens=2)} if drafts else {}
     with (
-        on_triton(folder, max_model_len=128, num_tokens=256) as engine,
+        on_triton(folder, max_model_len=128, num_tokens=256, **options) as engine,
         patch.object(PendingSamples, "wait", autospec=True, side_effect=excused) as fetches,
         _sync_debug_mode("error", "default"),
     ):
         small, large = allocate_high_pages_first(engine)
+        proposer = KnowingProposer(lambda request: [1] * 4, vocabulary=300)
+        if drafts:
+            always_drafting(engine, proposer)
         steps = 0
         for index in range(6):  # more than the pools hold, so the finished ones are evicted
             engine.scheduler.add(Request(str(index), tokens(62, seed=index), 4, samplings[index % 2]))
@@ -137,4 +142,5 @@ def check_that_only_the_fetch_waits(folder):
             steps += 1
             if steps in between_steps:
                 between_steps.pop(steps)()
-    assert not between_steps and 0 < fetches.call_count <= steps
+    assert not between_steps and fetches.call_count
+    assert proposer.outcomes if drafts else fetches.call_count <= steps  # Penalties fetch for each accepted token.

@@ -43,7 +43,7 @@ def compiled(capability, dtype, names, cache):
             assert "ld.global.b16" not in instructions, kernel
         if kernel["kernel"] in PRODUCTS and capability >= 80 and dtype != "float32":
             assert "mma" in instructions, kernel
-        if kernel["kernel"] in DELTA_RULE and kernel["occasion"] == "delta-rule-128":  # the published shape
+        if kernel["kernel"] in DELTA_RULE and kernel["occasion"].startswith("delta-rule-128"):  # the published shape
             assert "ld.global.v4" in instructions and kernel["stack"] <= MAX_SPILLED_BYTES, kernel
     return kernels
 
@@ -80,6 +80,7 @@ def test_every_kernel_compiles_for_the_chip_with_the_least_shared_memory_that_ha
     names = ["norms-150", "attention-128", "compressed-4-indexed", "moe-fp4", "sampling-301", "moves"]
     names += ["router-softplus", "hyper-connections-3", "penalties", "dense-Q5_K", "embedding-Q6_K"]
     names += ["attention-fp8-128", "uncached-32", "lora-many-and-head", "delta-rule-128", "sigmoid-gates-77"]
+    names += ["attention-128-spans", "delta-rule-128-spans"]
     assert {kernel["kernel"] for kernel in compiled(89, "bfloat16", names, tmp_path)} == launched_kernels()
 
 

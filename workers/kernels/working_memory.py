@@ -28,8 +28,7 @@ CONTEXT_BYTES = 768 << 20
 _NCCL_BYTES = 512 << 20
 _GRAPH_BYTES_PER_LAYER = 128 << 10
 """What the driver keeps of one layer's launches in one CUDA graph."""
-_SPLIT_BYTES = 96 << 20
-"""The most that the softmax states of split-KV decode take, on the largest GPUs."""
+_SPLIT_BYTES = _FLOAT_BYTES * gpu_needs.MAX_SPLIT_STATE_FLOATS
 _MAX_FUSED_PARTS = 8
 """No linear layer fuses more stored matrices. An adapter may update each of them."""
 
@@ -100,13 +99,20 @@ class GpuWorkingMemory:
         scored = min(prefill, MAX_PROMPT_LOGPROB_ROWS)
         eager = self._pass_bytes(rows, sampled=running + scored)
         # The sampler keeps counts for penalties, and log-probabilities take two more copies of their rows.
-        sampler = _FLOAT_BYTES * self._model.vocabulary * (running + 2 * max(running, scored))
+        verified = self._verified_rows(running)
+        row_of_logits = _FLOAT_BYTES * self._model.vocabulary
+        sampler = row_of_logits * (running + 2 * max(running, scored, verified))
+        eager = max(eager, 2 * verified * row_of_logits)  # Verification may copy the logits, and then pick rows.
         return self._fixed + running * (self._page_table + self._state_rings) + eager + sampler
 
     def graph_bytes(self, running: int, prefill: int) -> int:
         """Count the graphs themselves, and the memory pool that they share, which holds the largest one's pass."""
         sizes = self._graph_rows(running, prefill)
-        pool = self._pass_bytes(rows=max(sizes), sampled=max(sizes) if self._model.pooler else min(running, max(sizes)))
+        rows = min(most_rows(self._model, running, prefill), gpu_needs.MAX_GRAPH_ROWS)
+        pool = self._pass_bytes(rows, sampled=rows if self._model.pooler else min(running, rows))
+        if (verified := self._verified_rows(running)) > running:
+            more_results = _FLOAT_BYTES * self._model.vocabulary * (verified - running)  # All graphs share these.
+            pool = max(pool + more_results, self._pass_bytes(verified, sampled=verified))
         return pool + len(sizes) * len(self._model.layers) * _GRAPH_BYTES_PER_LAYER
 
     def adapter_bytes(self, running: int, prefill: int, rank: int) -> int:
@@ -122,7 +128,11 @@ class GpuWorkingMemory:
     def _graph_rows(self, running: int, prefill: int) -> list[int]:
         if self._model.pooler:
             return gpu_needs.pooling_graph_rows(most_rows(self._model, running, prefill))
-        return [*gpu_needs.decode_graph_rows(running), *gpu_needs.mixed_graph_rows(running, prefill)]
+        sizes = [*gpu_needs.decode_graph_rows(running), *gpu_needs.mixed_graph_rows(running, prefill)]
+        return sizes + gpu_needs.verification_graph_rows(running) if self._draft_tokens else sizes
+
+    def _verified_rows(self, running: int) -> int:
+        return max_verified_rows(running) if self._draft_tokens else 0
 
     def _pass_bytes(self, rows: int, sampled: int) -> int:
         activations = rows * self._per_row + self._split_k_sums

@@ -28,7 +28,7 @@ _UNCACHED_STAGES = 2
 """With no address to load first, two stages run one tile ahead. A third would not fit the shared memory of sm_89."""
 
 
-@triton.jit(do_not_specialize=["blocks", "max_splits"])
+@triton.jit(do_not_specialize=["blocks", "max_splits", "state_rows"])
 def _attention_kernel(
     target: tl.tensor,
     states: tl.tensor,
@@ -37,6 +37,8 @@ def _attention_kernel(
     live_tiles: tl.tensor,
     blocks: tl.tensor,
     max_splits: tl.tensor,
+    span_rows: tl.tensor,
+    state_rows: tl.tensor,
     positions: tl.tensor,
     requests: tl.tensor,
     starts: tl.tensor,
@@ -62,9 +64,9 @@ def _attention_kernel(
 ) -> None:
     """Attend for one block of (token, query head) pairs, over one split of one KV head's entries.
 
-    `AttentionLaunch` describes the arguments from `states` to `max_splits`.
+    `AttentionLaunch` describes the arguments from `states` to `state_rows`.
     """
-    tile, split, splits = find_work(live_tiles, blocks, max_splits)
+    tile, split, splits = find_work(live_tiles, blocks, max_splits, span_rows, state_rows)
     if tile >= tl.load(live_tiles):
         return
     block = tl.program_id(0) % blocks
@@ -130,7 +132,7 @@ def _attention_kernel(
             if offset <= last_position - WINDOW:
                 scores = tl.where(key_position[None, :] > position - WINDOW, scores, float("-inf"))
         max_score, total, weighted = update_softmax(max_score, total, weighted, scores, values)
-    state = (tile * splits + split) * HEADS + head
+    state = ((tile if span_rows is None else query_row) * splits + split) * HEADS + head
     store_softmax(max_score, total, weighted, present, target, query_row * HEADS + head, states, state, HEAD_DIM, BLOCK)
 
 
@@ -151,12 +153,9 @@ def attend(
     def run_kernel(launch: AttentionLaunch) -> None:
         _attention_kernel[launch.grid](
             target=target,
-            states=launch.states,
             queries=queries,
-            tiles=launch.tiles,
-            live_tiles=launch.live_tiles,
+            **launch.arguments,
             blocks=launch.blocks,
-            max_splits=launch.max_splits,
             positions=device_batch.positions,
             requests=device_batch.requests,
             starts=device_batch.starts,

@@ -46,6 +46,7 @@ from workers.kernels.packing import AnyWeights
 from workers.kernels.router import ChooseExperts
 from workers.messages import Sampling
 from workers.model.description import Activation
+from workers.speculation import max_verified_rows
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class TritonKernels:
         self._page_size = page_tables.page_size
         self._timeline = timeline.Timeline(self._device)
         self._adapters = DeviceAdapters(dtype, self._device, chip, progressed=self._timeline.note_work)
-        self._last_sampled = torch.zeros(page_tables.slots, dtype=torch.int32, device=self._device)
+        self._last_sampled = torch.zeros(max_verified_rows(page_tables.slots), dtype=torch.int32, device=self._device)
 
     @property
     def progress(self) -> int:
@@ -119,7 +120,8 @@ class TritonKernels:
     def compile(self, forward: Callable[[], torch.Tensor]) -> Callable[[Batch], torch.Tensor]:
         def run(batch: Batch) -> torch.Tensor:
             self.page_tables.update(batch.page_changes)
-            arrays = BatchArrays.of(batch, self.page_tables)
+            max_span = self.graphs.max_span(len(batch)) if self.graphs else 1
+            arrays = BatchArrays.of(batch, self.page_tables, max_span)
             result = self.graphs.replay(arrays) if self.graphs else None
             if result is None:
                 device_batch = DeviceBatch(arrays.shape, self.page_tables, max_length=int(batch.positions.max()) + 1)

@@ -27,7 +27,7 @@ from workers.kernels.gpu.softmax import (
 from workers.kernels.interface import CompressedLayer
 
 
-@triton.jit(do_not_specialize=["blocks", "max_splits"])
+@triton.jit(do_not_specialize=["blocks", "max_splits", "state_rows"])
 def _compressed_attention_kernel(
     target: tl.tensor,
     states: tl.tensor,
@@ -36,6 +36,8 @@ def _compressed_attention_kernel(
     live_tiles: tl.tensor,
     blocks: tl.tensor,
     max_splits: tl.tensor,
+    span_rows: tl.tensor,
+    state_rows: tl.tensor,
     positions: tl.tensor,
     table_starts: tl.tensor,
     window_pages: tl.tensor,
@@ -56,10 +58,10 @@ def _compressed_attention_kernel(
 ) -> None:
     """Attend for one block of one row's heads, over one split of its entries. An entry is both key and value.
 
-    `AttentionLaunch` describes the arguments from `states` to `max_splits`.
+    `AttentionLaunch` describes the arguments from `states` to `state_rows`.
     """
     ROW_BLOCKS: tl.constexpr = (HEADS + BLOCK_QUERIES - 1) // BLOCK_QUERIES
-    tile, split, splits = find_work(live_tiles, blocks, max_splits)
+    tile, split, splits = find_work(live_tiles, blocks, max_splits, span_rows, state_rows)
     if tile >= tl.load(live_tiles):
         return
     block = tl.program_id(0) % blocks
@@ -101,7 +103,7 @@ def _compressed_attention_kernel(
         scores = tl.dot(query_block, tl.trans(entries), input_precision="ieee") * (HEAD_DIM**-0.5 * LOG2_E)
         scores = tl.where((index < stop)[None, :], scores, float("-inf"))
         max_score, total, weighted = update_softmax(max_score, total, weighted, scores, entries)
-    state = (tile * splits + split) * HEADS + head
+    state = ((tile if span_rows is None else row) * splits + split) * HEADS + head
     store_softmax(max_score, total, weighted, present, target, query, states, state, HEAD_DIM, BLOCK)
 
 
@@ -162,12 +164,9 @@ def _attend_over_entries(
     def run_kernel(launch: AttentionLaunch) -> None:
         _compressed_attention_kernel[launch.grid](
             target=target,
-            states=launch.states,
             queries=queries,
-            tiles=launch.tiles,
-            live_tiles=launch.live_tiles,
+            **launch.arguments,
             blocks=launch.blocks,
-            max_splits=launch.max_splits,
             positions=device_batch.positions,
             table_starts=device_batch.table_starts,
             window_pages=device_batch.pages[layer.region.pool],

@@ -143,11 +143,11 @@ def convolve(
         )
 
     block = block_size(max(layer.key_dim, layer.value_dim))
-    if len(device_batch.decode_tiles):
+    several_rows = {"rows": _PREFILL_ROWS, "heads": cdiv(_PREFILL_CHANNELS, block)}
+    if device_batch.decode_span > 1:
+        launch(device_batch.decode_tiles, tile_rows=device_batch.decode_span, **several_rows)
+    elif len(device_batch.decode_tiles):
         launch(device_batch.decode_tiles, tile_rows=1, rows=1, heads=cdiv(_DECODE_CHANNELS, block))
     if len(device_batch.prefill_tiles):
-        tile_rows = min(TILE_ROWS, len(projected))
-        launch(
-            device_batch.prefill_tiles, tile_rows=tile_rows, rows=_PREFILL_ROWS, heads=cdiv(_PREFILL_CHANNELS, block)
-        )
+        launch(device_batch.prefill_tiles, tile_rows=min(TILE_ROWS, len(projected)), **several_rows)
     return convolved

@@ -30,6 +30,7 @@ def _delta_decode_kernel(
     dt_bias: tl.tensor,
     tiles: tl.tensor,
     live_tiles: tl.tensor,
+    segment_stops: tl.tensor,  # None if every tile has one row
     slots: tl.tensor,
     region: tl.tensor,
     key_head_of: tl.tensor,
@@ -42,7 +43,7 @@ def _delta_decode_kernel(
     KEY_BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Take one token of each request, reading and writing its state once.
+    """Take each request's tokens one by one, reading its state once and writing it once for each segment.
 
     The grid is (blocks of columns, value heads, shares of the requests). A graph has room for many more requests than
     most of its steps have, and a program for each would cost even where it found no work.
@@ -56,18 +57,22 @@ def _delta_decode_kernel(
     queries = convolved + tl.load(key_head_of + head) * KEY_DIM + dims
     values = convolved + 2 * KEYS + head * VALUE_DIM + columns
     for tile in range(tl.program_id(2), tl.load(live_tiles), tl.num_programs(2)):
-        row = tl.load(tiles + 2 * tile).to(tl.int64)
-        state = load_state(slots, row, region, elements, inside)
-        query = tl.load(queries + row * CHANNELS, dims < KEY_DIM, 0.0).to(tl.float32)
-        key = tl.load(queries + row * CHANNELS + KEYS, dims < KEY_DIM, 0.0).to(tl.float32)
-        value = tl.load(values + row * CHANNELS, columns < VALUE_DIM, 0.0).to(tl.float32)
-        beta, log_decay = load_rates(rates + row * RATES_STRIDE, head, decay_rates, dt_bias, HEADS)
+        first_row = tl.load(tiles + 2 * tile).to(tl.int64)
+        state = load_state(slots, first_row, region, elements, inside)
+        for offset in range(1 if segment_stops is None else tl.load(tiles + 2 * tile + 1)):
+            row = first_row + offset
+            query = tl.load(queries + row * CHANNELS, dims < KEY_DIM, 0.0).to(tl.float32)
+            key = tl.load(queries + row * CHANNELS + KEYS, dims < KEY_DIM, 0.0).to(tl.float32)
+            value = tl.load(values + row * CHANNELS, columns < VALUE_DIM, 0.0).to(tl.float32)
+            beta, log_decay = load_rates(rates + row * RATES_STRIDE, head, decay_rates, dt_bias, HEADS)
 
-        state *= tl.exp(log_decay)
-        state += key[:, None] * (beta * (value - tl.sum(key[:, None] * state, 0)))[None, :]
-        store_state(slots, row, region, elements, inside, state)
-        output = tl.sum(query[:, None] * state, 0)
-        tl.store(outputs + (row * HEADS + head) * VALUE_DIM + columns, output, columns < VALUE_DIM)
+            state *= tl.exp(log_decay)
+            state += key[:, None] * (beta * (value - tl.sum(key[:, None] * state, 0)))[None, :]
+            ends_segment = True if segment_stops is None else tl.load(segment_stops + row) == row + 1
+            if ends_segment:
+                store_state(slots, row, region, elements, inside, state)
+            output = tl.sum(query[:, None] * state, 0)
+            tl.store(outputs + (row * HEADS + head) * VALUE_DIM + columns, output, columns < VALUE_DIM)
 
 
 def gated_delta_rule(
@@ -87,6 +92,7 @@ def gated_delta_rule(
             dt_bias=layer.dt_bias,
             tiles=device_batch.decode_tiles,
             live_tiles=device_batch.live_decode_tiles,
+            segment_stops=device_batch.segment_stops if device_batch.decode_span > 1 else None,
             slots=slots,
             region=layer.state.start,
             **head_arguments(layer, projected.device),

@@ -34,6 +34,7 @@ class BatchShape(NamedTuple):
     prefill_tiles: int
     adapter_tiles: int = 0  # of all rows, or of the sampled ones if those are more
     state_chunks: int = 0
+    decode_span: int = 1  # the most rows of a decode tile; if they are several, there is no prefill tile
 
     def holds(self, other: "BatchShape") -> bool:
         return all(ours >= theirs for ours, theirs in zip(self, other, strict=True))
@@ -66,11 +67,14 @@ class BatchArrays(NamedTuple):
     state_chunks: NDArray[np.integer] = _NO_WORDS  # the same for their segments, in pieces of at most STATE_CHUNK_ROWS
 
     @classmethod
-    def of(cls, batch: Batch, page_tables: DevicePageTables) -> "BatchArrays":
+    def of(cls, batch: Batch, page_tables: DevicePageTables, max_span: int = 1) -> "BatchArrays":
+        """If no request has more than `max_span` rows, they all decode. Otherwise only those with one row do."""
         is_edge = _run_edges(batch.slots)
         edges = np.flatnonzero(is_edge)
         spans = np.stack([edges[:-1], edges[1:] - edges[:-1]], axis=1)  # first row and row count
-        is_prefill = spans[:, 1] > (1 if page_tables.pool_count else 0)  # Without a KV cache, nothing decodes.
+        if max_span > 1 and spans[:, 1].max() > max_span:
+            max_span = 1
+        is_prefill = spans[:, 1] > (max_span if page_tables.pool_count else 0)  # Without a KV cache, nothing decodes.
         prefill_tiles = []
         for first, count in spans[is_prefill].tolist():
             for row in reversed(range(first, first + count, TILE_ROWS)):  # the longest work starts first
@@ -119,6 +123,7 @@ class BatchArrays(NamedTuple):
             prefill_tiles=len(self.prefill_tiles),
             adapter_tiles=max(len(self.adapter_tiles), len(self.sampled_adapter_tiles)),
             state_chunks=len(self.state_chunks),
+            decode_span=int(self.decode_tiles[:, 1].max(initial=1)),
         )
 
 
@@ -148,6 +153,7 @@ class DeviceBatch:
 
     def __init__(self, shape: BatchShape, page_tables: DevicePageTables, max_length: int) -> None:
         self.pages = page_tables.addresses
+        self.decode_span = shape.decode_span
         self.table_width = page_tables.width
         self.max_length = max_length  # greater than every position
         sizes = {

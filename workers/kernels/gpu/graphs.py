@@ -11,7 +11,13 @@ import torch
 
 from workers.batch import NO_STATE, Batch, PageChanges, RowStates
 from workers.kernels.gpu.device_batch import TILE_ROWS, BatchArrays, BatchShape, DeviceBatch
-from workers.kernels.gpu.needs import STATE_CHUNK_ROWS, decode_graph_rows, mixed_graph_rows, pooling_graph_rows
+from workers.kernels.gpu.needs import (
+    STATE_CHUNK_ROWS,
+    decode_graph_rows,
+    mixed_graph_rows,
+    pooling_graph_rows,
+    verification_graph_rows,
+)
 from workers.kernels.gpu.pages import DevicePageTables
 
 PROMPTS_PER_GRAPH = 8
@@ -24,6 +30,7 @@ MAX_GRAPH_ATTENTION = 1 << 23
 """The most pairs of a prompt's token and an earlier one in a graph, where the watchdog sees no progress until the end.
 
 A step with more takes longer than its launches even on the fastest cards, and can take many seconds on the slowest.
+Drafts are not counted. Their attention is split among programs, and their step has about as many rows as a full decode.
 """
 
 
@@ -47,6 +54,21 @@ def graph_shapes(running: int, prefill: int) -> list[BatchShape]:
             )
         )
     return shapes
+
+
+def verification_graph_shapes(running: int, max_span: int) -> list[BatchShape]:
+    """Return the further shapes of a model that speculates. Any request may have up to `max_span` sampled rows."""
+    return [
+        BatchShape(
+            rows=rows,
+            sampled=rows,
+            requests=min(rows, running),
+            decode_tiles=min(rows, running),
+            prefill_tiles=0,
+            decode_span=min(rows, max_span),
+        )
+        for rows in verification_graph_rows(running)
+    ]
 
 
 def pooling_graph_shapes(running: int, most_rows: int, reads_one_token: bool) -> list[BatchShape]:
@@ -78,6 +100,7 @@ class StepGraphs:
         self._run = run
         self._page_tables = page_tables
         self._shapes = sorted(set(shapes))
+        self._widest = max(self._shapes, key=lambda shape: (shape.decode_span, shape.rows))
         self._batches = {shape: DeviceBatch(shape, page_tables, page_tables.max_length) for shape in self._shapes}
         self._results = torch.empty(max(shape.sampled for shape in self._shapes), width, device=page_tables.device)
         self._graphs: dict[BatchShape, torch.cuda.CUDAGraph] = {}
@@ -87,6 +110,10 @@ class StepGraphs:
             device_batch.fill(BatchArrays.of(example, page_tables))
         if page_tables.device.type == "cuda":
             self._capture()
+
+    def max_span(self, rows: int) -> int:
+        """Return how many rows of one request can be decoded in a step of `rows`. Only a graph decodes several."""
+        return self._widest.decode_span if rows <= self._widest.rows else 1
 
     def replay(self, arrays: BatchArrays) -> torch.Tensor | None:
         """Run a batch and return its result, which is valid until the next replay. None means that no graph fits."""

@@ -9,9 +9,13 @@ from pathlib import Path
 from kvcache.dtype import DType
 from workers.model.description import Indexer, ModelDescription, find
 from workers.model.linear_attention import GatedDeltaNet
+from workers.speculation import max_verified_rows
 
 MAX_SPLITS = 32
 """The most programs among which split-KV decode divides one request's entries."""
+
+MAX_SPLIT_STATE_FLOATS = 24 << 20
+"""The most that the softmax states of split-KV decode take, on the largest GPUs or with the most drafts."""
 
 MAX_SPLIT_K_FLOATS = 1 << 22
 """The most partial sums of a packed matrix whose inputs are split among programs."""
@@ -68,6 +72,16 @@ def unmet_need(model: ModelDescription, dtype: DType, capability: tuple[int, int
 def decode_graph_rows(running: int) -> list[int]:
     """Return the sizes of the graphs for steps that only decode."""
     return _sizes_up_to(running, (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768))
+
+
+def verification_graph_rows(running: int) -> list[int]:
+    """Return the sizes of the graphs for steps with drafts. The small ones lie far apart, since padding is free."""
+    return _sizes_up_to(max_verified_rows(running), (4, 16, 32, 64, 128, 192, 256, 384, 512, 768))
+
+
+def max_decode_span(model: ModelDescription, draft_tokens: int) -> int:
+    """Return the most rows of a request that decodes. A recurrent model may compute its last draft again."""
+    return 1 + draft_tokens * (2 if model.is_recurrent else 1)
 
 
 def mixed_graph_rows(running: int, prefill: int) -> list[int]:

@@ -13,8 +13,15 @@ from workers.distributed.collectives import ProcessGroup
 from workers.kernels.gpu import triton_cache
 from workers.kernels.gpu.backend import TritonKernels
 from workers.kernels.gpu.chip import Chip
-from workers.kernels.gpu.graphs import StepGraphs, dummy_batch, graph_shapes, pooling_graph_shapes
+from workers.kernels.gpu.graphs import (
+    StepGraphs,
+    dummy_batch,
+    graph_shapes,
+    pooling_graph_shapes,
+    verification_graph_shapes,
+)
 from workers.kernels.gpu.matmul import TILING_ROWS
+from workers.kernels.gpu.needs import max_decode_span
 from workers.kernels.gpu.pages import DevicePageTables
 from workers.kernels.interface import PenalisedRow
 from workers.kernels.working_memory import most_rows
@@ -48,6 +55,8 @@ class ServingKernels(TritonKernels):
             shapes = pooling_graph_shapes(running, self._most_rows, model.pooler.reads_one_token)
         else:
             shapes = graph_shapes(running, prefill=self._spec.geometry.requested_prefill)
+            if draft_tokens := self._spec.speculation.max_tokens:
+                shapes += verification_graph_shapes(running, max_decode_span(model, draft_tokens))
         width = model.hidden if model.pooler else model.vocabulary
         self.graphs = StepGraphs(partial(self.run, forward), shapes, self.page_tables, width)
         run = super().compile(forward)
