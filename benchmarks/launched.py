@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import yaml
 
-from benchmarks.server import stop
+from benchmarks.server import stop, without_speculation
 
 START_SECONDS = 600
 
@@ -106,7 +106,8 @@ def launched(source: Path, args: dict, **env: str) -> Iterator[LaunchedServer]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     config = yaml.safe_load((source / "deploy" / "serve.yaml").read_text())
-    config["applications"][0]["args"] = args
+    can_speculate = (source / "cluster" / "speculative_config.py").exists()  # An older source would refuse the key.
+    config["applications"][0]["args"] = without_speculation(args) if can_speculate else args
     inherited = {name: value for name, value in os.environ.items() if not name.endswith(("_API_KEYS", "_ADMIN_KEY"))}
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "serve.yaml")

@@ -17,7 +17,7 @@ import psutil
 import yaml
 
 from benchmarks.client import call, complete, tokens
-from benchmarks.server import SPARE_SECONDS
+from benchmarks.server import SPARE_SECONDS, without_speculation
 from benchmarks.started import started
 
 NAME = "model"
@@ -94,7 +94,9 @@ def measure_replicas(options: argparse.Namespace, url: str) -> None:
 def muntin(options: argparse.Namespace, url: str, replicas: int) -> Iterator[None]:
     model = {"name": NAME, "model": options.model, "replicas": replicas}
     args = {"weight_cache": options.weight_cache, "cpu_devices": replicas, "models": [model]}
-    config = {"applications": [{"name": "muntin", "import_path": "cluster.app:build", "args": args}]}
+    config = {
+        "applications": [{"name": "muntin", "import_path": "cluster.app:build", "args": without_speculation(args)}]
+    }
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "serve.yaml")).write_text(yaml.safe_dump(config))
         program = Path(sys.executable).with_name("muntin")

@@ -22,11 +22,16 @@ SPARE_SECONDS = 10
 """Long enough for the node to warm new spare workers after a load."""
 
 
+def without_speculation(args: dict) -> dict:
+    """Turn speculation off for each model that does not set it, since replies to random prompts repeat themselves."""
+    return args | {"models": [{"speculative_config": "off"} | model for model in args["models"]]}
+
+
 @contextmanager
 def serving(args: dict | None = None, **env: str) -> Iterator[psutil.Process]:
     """The shipped configuration, or the same with other `args`. Enters once `/health` answers."""
     config = yaml.safe_load(SHIPPED.read_text())
-    config["applications"][0]["args"] = args or config["applications"][0]["args"]
+    config["applications"][0]["args"] = without_speculation(args or config["applications"][0]["args"])
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "serve.yaml")).write_text(yaml.safe_dump(config))
         env = os.environ | local_ray.environment(Path(folder)) | env

@@ -240,10 +240,11 @@ def from_listing(snapshot: Snapshot, choose: Callable[[Listing], T]) -> T:
     return choose(files)
 
 
-def unless_stalled(location: str, seconds: float, work: Callable[[], T]) -> T:
+def unless_stalled(location: str, seconds: float, work: Callable[[], T], drafter: str | None = None) -> T:
     """Run `work` on a model's files for as long as some of them keep arriving, and give up after `seconds` without.
 
-    Work that is given up is left to end by itself, on a thread that does not hold up the process's exit.
+    Files of its `drafter` count too. Work that is given up is left to end by itself, on a thread that does not hold up
+    the process's exit.
     """
     outcome: Future[T] = Future()
 
@@ -254,16 +255,18 @@ def unless_stalled(location: str, seconds: float, work: Callable[[], T]) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=run, name="model files", daemon=True).start()
-    repo, _ = split_tag(location)
-    progress = _progress(repo)
+    locations = [each for each in (location, drafter) if each]
+    repos = [split_tag(each)[0] for each in locations]
+    progress = list(map(_progress, repos))
     moved_at = monotonic()
     while not wait([outcome], timeout=min(1.0, seconds / 4)).done:
-        latest = _progress(repo)
+        latest = list(map(_progress, repos))
         if latest != progress:
             progress = latest
             moved_at = monotonic()
         elif monotonic() - moved_at > seconds:
-            raise HubUnavailable(f"its files stalled: nothing of {location} arrived for load_timeout, {seconds:g} s")
+            names = " or ".join(locations)
+            raise HubUnavailable(f"its files stalled: nothing of {names} arrived for load_timeout, {seconds:g} s")
     return outcome.result()
 
 

@@ -194,7 +194,8 @@ class NodeReport:
 
 def download_key(source: ModelSource) -> str:
     """Name the files of a source in the same way on every node."""
-    return " ".join([source.location, source.commit or "", *source.weight_files[:1]])
+    drafter = [download_key(source.drafter)] if source.drafter else []
+    return " ".join([source.location, source.commit or "", *source.weight_files[:1], *drafter])
 
 
 class GroupUsage(NamedTuple):

@@ -22,6 +22,9 @@ KEY_OF_FLAG |= vllm_flags.ALIASES
 
 _SWITCHES = ("pinned", "wait_for_pinned", "weight_cache")
 
+_NESTED_PREFIXES = ("--speculative-config.", "-sc.")
+"""As in vLLM, a flag may set one key of `speculative_config`, as in `--speculative-config.method ngram`."""
+
 
 @dataclass
 class CommandLine:
@@ -52,7 +55,7 @@ def parse(words: list[str]) -> CommandLine:
     flag = ""
     while rest:
         word = rest.popleft()
-        if word.startswith("--") or _flag_in(word) in vllm_flags.ALIASES:
+        if word.startswith("--") or _is_short_flag(word):
             flag = _flag_in(word)
             value = word.partition("=")[2] if "=" in word else None
             is_target_ahead = not line.target and not has_model_flag
@@ -60,6 +63,8 @@ def parse(words: list[str]) -> CommandLine:
                 line.api_keys += _take_api_keys(rest, is_target_ahead) if value is None else [value]
             elif flag == "--lora-modules":
                 _set(line, flag, "adapters", _take_adapters(rest, is_target_ahead) if value is None else [value])
+            elif flag.startswith(_NESTED_PREFIXES):
+                _set_nested(line, flag, _take_value(rest, flag, "", is_target_ahead) if value is None else value)
             elif key := KEY_OF_FLAG.get(flag):
                 _set(line, flag, key, _take_value(rest, flag, key, is_target_ahead) if value is None else value)
             elif flag not in vllm_flags.ALWAYS_ON:
@@ -78,6 +83,10 @@ def _flag_in(word: str) -> str:
     return word.partition("=")[0].replace("_", "-")
 
 
+def _is_short_flag(word: str) -> bool:
+    return _flag_in(word) in vllm_flags.ALIASES or word.startswith(_NESTED_PREFIXES)
+
+
 def _refuse_flags_without_equivalent(words: list[str]) -> None:
     advice = vllm_flags.WITHOUT_EQUIVALENT
     if refused := [flag for flag in dict.fromkeys(map(_flag_in, words)) if flag in advice]:
@@ -85,7 +94,7 @@ def _refuse_flags_without_equivalent(words: list[str]) -> None:
 
 
 def _is_value_next(rest: deque[str]) -> bool:
-    return bool(rest) and not rest[0].startswith("--") and _flag_in(rest[0]) not in vllm_flags.ALIASES
+    return bool(rest) and not rest[0].startswith("--") and not _is_short_flag(rest[0])
 
 
 def _take_api_keys(rest: deque[str], is_target_ahead: bool) -> list[str]:
@@ -130,6 +139,17 @@ def _set(line: CommandLine, flag: str, key: str, value: str | bool | list[str]) 
         raise ConfigError(f"{flag} is given twice" if earlier == flag else f"{earlier} and {flag} both set {key}")
     line.keys[key] = value
     line.spellings[key] = flag
+
+
+def _set_nested(line: CommandLine, flag: str, value: str | bool) -> None:
+    keys = line.keys.setdefault("speculative_config", {})
+    key = flag.partition(".")[2].replace("-", "_")
+    if not isinstance(keys, dict):
+        raise ConfigError(f"{line.spellings['speculative_config']} and {flag} both set speculative_config")
+    if key in keys:
+        raise ConfigError(f"{flag} is given twice")
+    keys[key] = value
+    line.spellings["speculative_config"] = flag
 
 
 def _explain_unknown(flag: str) -> str:

@@ -13,7 +13,6 @@ from cluster.control.adapter_room import refused_adapters
 from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger
 from cluster.control.model_record import ModelRecord
-from cluster.hub_client import unless_stalled
 from cluster.keys_file import read_keys
 from cluster.memory_plan import MemoryPlan
 from cluster.node.devices import DeviceSettings, discover, node_memory
@@ -55,6 +54,7 @@ def _report(fleet: Fleet, model: ModelRecord, file_fault: str | None, adapter_fa
         "adapters": _adapter_reports(model, memory_plan, adapter_faults),
         "dtype": memory_plan.dtype if memory_plan else None,
         "device_bytes": memory_plan.bytes if memory_plan else None,
+        "notes": load_reports.speculation_notes(model, memory_plan),
         "error": error or file_fault,
     }
 
@@ -94,12 +94,11 @@ def _resolve_and_check(fleet: Fleet, model: ModelRecord) -> str | None:
 
     A model with such a fault is still sized, if its `config.json` allows.
     """
-    location = model.config.location
-    timeout = fleet.config.load_timeout
+    bounded = partial(file_checks.unless_files_stall, model.config, fleet.config.load_timeout)
     try:
-        source = unless_stalled(location, timeout, partial(file_checks.resolve, model.config))
+        source = bounded(partial(file_checks.resolve, model.config))
         model.source = source  # It stays if the check of the weights fails.
-        model.source = unless_stalled(location, timeout, source.check_weights)
+        model.source = bounded(source.check_weights)
         return check_text_files(source, model.config.max_model_len)
     except ModelError as error:
         if model.source is None:

@@ -9,7 +9,7 @@ from cluster import hub
 from cluster.cli import views
 from cluster.cli.exits import CommandError, ExitCode, printable, say
 from cluster.config import AdapterConfig, ClusterConfig, ModelConfig
-from cluster.control.file_checks import resolve
+from cluster.control.file_checks import resolve, unless_files_stall
 from cluster.hub_client import unless_stalled
 from cluster.serving.text_files import check_text_files
 from workers.model.description import ModelDescription, ModelError
@@ -24,9 +24,9 @@ class PulledModel:
 
 
 def pull(model: ModelConfig, stall_seconds: float) -> PulledModel:
-    """Fetch and check all of a model's files, and those of its adapters. A fault raises `CommandError`."""
+    """Fetch and check all of a model's files, and those of its drafter and adapters. A fault raises `CommandError`."""
     try:
-        source = unless_stalled(model.location, stall_seconds, lambda: resolve(model).fetch())
+        source = unless_files_stall(model, stall_seconds, lambda: resolve(model).fetch())
         with ProcessPoolExecutor(1) as checker:  # The launcher lives on, and should not hold on to transformers.
             template_error = checker.submit(check_text_files, source).result()
     except ValueError as error:
@@ -54,8 +54,12 @@ def pull_all(config: ClusterConfig, as_json: bool) -> None:
         else:
             report |= {"path": str(pulled.source.path), "commit": pulled.source.commit}
             report["adapters"] = [{"name": name, "path": str(path)} for name, path in pulled.adapter_folders.items()]
+            paths = {model.name: pulled.source.path} | pulled.adapter_folders
+            if drafter := pulled.source.drafter:
+                report["drafter"] = {"path": str(drafter.path), "commit": drafter.commit}
+                paths[f"The drafter of {model.name}"] = drafter.path
             if not as_json:
-                for name, path in ({model.name: pulled.source.path} | pulled.adapter_folders).items():
+                for name, path in paths.items():
                     print(printable(f"{name} is checked, and is at {path}"), flush=True)
         reports.append(report)
     if as_json:

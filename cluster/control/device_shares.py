@@ -16,7 +16,7 @@ def default_share(fleet: Fleet, own: ModelRecord, device: Device) -> int:
     That is all of it, unless the model is pinned and others would then find every device pinned and full.
     """
     config = own.config
-    if not config.pinned or config.tensor_parallel_size > 1 or config.num_tokens:
+    if not config.pinned or config.tensor_parallel_size > 1:
         return device.memory
     rivals = [model for model in fleet.models.values() if fleet.kind_for(model) is device.kind]
     pins = [model.config for model in rivals if model.config.pinned]
@@ -28,9 +28,10 @@ def default_share(fleet: Fleet, own: ModelRecord, device: Device) -> int:
     others = [model for model in rivals if model.name != own.name and model.config.tensor_parallel_size == 1]
     pinned = sorted(_planners_for([m for m in others if m.config.pinned], device), key=lambda other: -other.least_bytes)
     beside = pinned[: ceil(narrow_pins / max(devices, 1)) - 1]
-    return planner_for(own, device).fair_share(
-        beside, _planners_for([model for model in others if not model.config.pinned], device)
-    )
+    guests = _planners_for([model for model in others if not model.config.pinned], device)
+    if config.num_tokens:
+        return planner_for(own, device).share_without_drafts(beside, guests) or device.memory
+    return planner_for(own, device).fair_share(beside, guests)
 
 
 @cache

@@ -1,13 +1,14 @@
 """Checks the files of a configuration before a running server adopts it. No model's weights are downloaded."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from cluster import hub
 from cluster.adapter_state import CheckedAdapter
 from cluster.config import AdapterConfig, ConfigError, ModelConfig
+from cluster.drafters import with_drafter
 from cluster.errors import ApiError, HubUnavailable, cause_of, rejected
 from cluster.hub_client import unless_stalled
 from cluster.keys_file import read_keys
@@ -16,12 +17,17 @@ from workers.model.description import ModelDescription
 from workers.model.lora import adapter_bytes
 from workers.model.sharding import shards
 
+T = TypeVar("T")
+
 
 def resolve(model: ModelConfig) -> hub.ModelSource:
     source = hub.resolve(model.location, model.model_revision, model.tokenizer_location, model.task)
-    if location := model.speculation.location:
-        source = replace(source, drafter=hub.resolve(location, model.speculation.model_revision))
-    return source
+    return with_drafter(source, model.speculative_config)
+
+
+def unless_files_stall(model: ModelConfig, seconds: float, work: Callable[[], T]) -> T:
+    """Run `work` for as long as files of the model or of its drafter keep arriving."""
+    return unless_stalled(model.location, seconds, work, drafter=model.speculation.location)
 
 
 def check_adapter(
@@ -58,7 +64,7 @@ def check(
     sources = {}
     faults = {}
     for model in models:
-        bounded = partial(unless_stalled, model.location, seconds)
+        bounded = partial(unless_files_stall, model, seconds)
         try:
             source = bounded(partial(resolve, model))
             sources[model.name] = bounded(source.check_weights)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from cluster.config import ClusterConfig
 from cluster.control.backoff import STEADY_SECONDS, CrashStreak, LoadFailure, backoff_after
 from cluster.control.inventory import Inventory, outline
-from cluster.control.memory_planner import weight_bytes
+from cluster.control.memory_planner import with_weights_of
 from cluster.control.model_record import ModelRecord
 from cluster.control.placement import Resident
 from cluster.hub import ModelSource
@@ -208,8 +208,7 @@ class Fleet:
         if source != model.source:
             if model.rebuilt:
                 plan = model.rebuilt.memory_plan
-                plan = replace(plan, weight_bytes=weight_bytes(model.config, source.description, plan.dtype))
-                model.rebuilt = replace(model.rebuilt, memory_plan=plan)
+                model.rebuilt = replace(model.rebuilt, memory_plan=with_weights_of(plan, model.config, source))
                 self.resized()
             model.source = source
             self.touch(model)

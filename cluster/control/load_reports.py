@@ -83,6 +83,17 @@ def speculation(model: ModelRecord, plan: SpeculationPlan | None) -> Json | None
     }
 
 
+def speculation_notes(model: ModelRecord, memory_plan: MemoryPlan | None) -> list[str]:
+    """List the ways in which a model speculates less than its checkpoint or its keys would lead one to expect."""
+    notes = []
+    if model.source and model.source.has_dspark:
+        notes.append("the checkpoint has DSpark tensors, which Muntin does not run, so it is served without them")
+    if model.source and memory_plan and not memory_plan.speculation.max_tokens:
+        if configured_speculation(model.config, model.source.description).max_tokens:
+            notes.append("it runs without speculation, whose working memory does not fit beside its KV cache")
+    return notes
+
+
 def drafter(memory_plan: MemoryPlan | None) -> Json | None:
     """Say what a drafter takes of each device, if the model has one in a second checkpoint."""
     if not (memory_plan and (plan := memory_plan.speculation).weight_bytes):

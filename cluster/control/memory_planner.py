@@ -8,8 +8,9 @@ from math import inf
 
 from cluster.adapter_state import AdapterLoad, CheckedAdapter, GroupAdapters
 from cluster.config import ModelConfig
-from cluster.control.speculation_planner import SpeculationPlanner, with_speculation_of
+from cluster.control.speculation_planner import SpeculationPlanner, drafter_weight_bytes, with_speculation_of
 from cluster.memory_plan import MemoryPlan, SpeculationPlan
+from cluster.model_source import ModelSource
 from cluster.speculative_config import DEFAULT_SPECULATION
 from cluster.state import Device
 from kvcache import sizing
@@ -52,6 +53,16 @@ def default_limits(model: ModelDescription, kind: DeviceKind) -> Defaults:
 def weight_bytes(config: ModelConfig, model: ModelDescription, dtype: DType) -> int:
     """Return the bytes of weights on the fullest of the model's devices."""
     return max(shard.weight_bytes(model, dtype) for shard in shards(config.tensor_parallel_size))
+
+
+def with_weights_of(plan: MemoryPlan, config: ModelConfig, source: ModelSource) -> MemoryPlan:
+    """Return the plan with the weights of the model and of its drafter counted anew."""
+    drafter = drafter_weight_bytes(config, source.drafter_description, plan.dtype)
+    return replace(
+        plan,
+        weight_bytes=weight_bytes(config, source.description, plan.dtype),
+        speculation=replace(plan.speculation, weight_bytes=drafter),
+    )
 
 
 class MemoryPlanner:
@@ -177,6 +188,23 @@ class MemoryPlanner:
                 left_over -= int(appetite)
                 sharers -= 1
         return self.least_bytes + left_over // sharers
+
+    def share_without_drafts(
+        self, pinned: Sequence["MemoryPlanner"], unpinned: Sequence["MemoryPlanner"]
+    ) -> int | None:
+        """Return what the others leave of the device, if only this model's default speculation would crowd them out.
+
+        The arguments are those of `fair_share`, which a model whose `num_tokens` is given does not get.
+        """
+        if not self._without_drafts:
+            return None
+        with suppress(SizingError):
+            least = self._without_drafts.plan(self.allowance).bytes
+            left = self._device.memory - sum(planner.least_bytes for planner in pinned)
+            left -= max((guest.least_bytes for guest in unpinned if guest.least_bytes <= left - least), default=0)
+            if least <= left < self.plan(self.allowance).bytes:
+                return left
+        return None
 
     def _planner_for(self, room: int) -> "MemoryPlanner":
         """Return this planner, unless the default speculation must give way in `room` bytes."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from cluster.control.device_shares import planner_for
 from cluster.control.fleet import Fleet
@@ -63,13 +63,12 @@ class StartGroup:
     def spec(self, group: str) -> GroupSpec:
         model = self.model
         assert model.source
-        description = model.source.description.limited_to(model.config.max_model_len)
         devices = tuple(slot.device for slot in self.placement.slots)
         return GroupSpec(
             id=group,
             model=model.name,
             fingerprint=model.fingerprint,
-            source=replace(model.source, description=description),
+            source=model.source.limited_to(model.config.max_model_len),
             memory_plan=self.memory_plan,
             node=self.placement.node,
             devices=devices,

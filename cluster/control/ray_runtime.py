@@ -24,7 +24,6 @@ from cluster.control.autoscaler_config import autoscaler_offers_gpus
 from cluster.control.runtime import ActorGone, Census, NoAnswer
 from cluster.controller_record import ControllerRecord
 from cluster.errors import ApiError, cause_of
-from cluster.hub_client import unless_stalled
 from cluster.identity import NAMESPACE, ON_THE_HEAD, ActorNames
 from cluster.node.agent import NodeAgent
 from cluster.node.devices import DeviceSettings
@@ -81,7 +80,7 @@ class RayRuntime:
         request_resources(bundles=bundles)
 
     async def describe(self, model: ModelConfig, seconds: float) -> hub.ModelSource:
-        work = partial(unless_stalled, model.location, seconds, partial(file_checks.resolve, model))
+        work = partial(file_checks.unless_files_stall, model, seconds, partial(file_checks.resolve, model))
         return await asyncio.get_running_loop().run_in_executor(self._hub_threads, work)
 
     async def check_files(

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import replace
 
-from cluster.control import planner, reports
+from cluster.control import load_reports, planner, reports
 from cluster.control.adapter_keeper import AdapterKeeper
 from cluster.control.fleet import Fleet
 from cluster.control.model_record import Download, ModelRecord, Shortlist
@@ -192,7 +192,7 @@ class Reconciler:
 
 
 def log_cache(fleet: Fleet, spec: GroupSpec, now: float) -> None:
-    """Log the KV cache of a group that has just been placed, and warn if its window ratio had to be raised."""
+    """Log the KV cache of a group that has just been placed, and warn of a raised window ratio or of lost drafts."""
     model = fleet.models.get(spec.model)
     if model is None or not fleet.groups(model) or not spec.memory_plan.geometry.pages:
         return
@@ -200,6 +200,8 @@ def log_cache(fleet: Fleet, spec: GroupSpec, now: float) -> None:
     if not report["geometry"]:
         return
     logger.info("Cache of %r (%s): %s", model.name, spec.memory_plan.dtype, reports.cache_line(report))
+    for note in load_reports.speculation_notes(model, spec.memory_plan):
+        fleet.record(now, "warning", model.name, note)
     if model.config.swa_full_tokens_ratio and not model.rebuilt and report["swa_capacity_source"] == "derived":
         message = (
             f"swa_full_tokens_ratio {model.config.swa_full_tokens_ratio} is below the window pool's minimum, "

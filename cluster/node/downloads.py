@@ -19,13 +19,13 @@ PROGRESS_SECONDS = 0.25
 class Downloads:
     def __init__(self) -> None:
         self._under_way: dict[ModelSource, asyncio.Task[ModelSource]] = {}
-        self._fetched: set[tuple[Path, Path | None]] = set()
+        self._fetched: set[tuple[Path | None, ...]] = set()
         # Adapters have threads of their own, so that many stalled ones hold up no model.
         self._adapter_threads = ThreadPoolExecutor(max_workers=16, thread_name_prefix="adapters")
         self.progress: dict[str, ByteCount] = {}  # by `download_key`, of those that lack some bytes
 
     def has_fetched(self, source: ModelSource) -> bool:
-        return (source.path, source.tokenizer_path) in self._fetched
+        return _paths_of(source) in self._fetched
 
     async def fetch(self, source: ModelSource, stall_seconds: float) -> ModelSource:
         """Do what `ModelSource.fetch` does. A call that is repeated joins the download that is under way."""
@@ -42,12 +42,13 @@ class Downloads:
 
     async def _fetch(self, source: ModelSource, stall_seconds: float) -> ModelSource:
         follower = asyncio.create_task(self._follow(source))
+        drafter = source.drafter.location if source.drafter else None
         try:
-            fetched = await asyncio.to_thread(unless_stalled, source.location, stall_seconds, source.fetch)
+            fetched = await asyncio.to_thread(unless_stalled, source.location, stall_seconds, source.fetch, drafter)
         finally:
             follower.cancel()
             self.progress.pop(download_key(source), None)
-        self._fetched.add((fetched.path, fetched.tokenizer_path))
+        self._fetched.add(_paths_of(fetched))
         return fetched
 
     async def _follow(self, source: ModelSource) -> None:
@@ -58,3 +59,7 @@ class Downloads:
                 if count and (count[0] < count[1] or key in self.progress):
                     self.progress[key] = ByteCount(*count)
             await asyncio.sleep(PROGRESS_SECONDS)
+
+
+def _paths_of(source: ModelSource) -> tuple[Path | None, ...]:
+    return source.path, source.tokenizer_path, source.drafter.path if source.drafter else None

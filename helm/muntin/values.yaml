@@ -13,6 +13,7 @@ args:
     - model: HuggingFaceTB/SmolLM2-135M-Instruct
       pinned: true
       # kv_cache_dtype: fp8  # Nearly twice the tokens then fit in the KV cache.
+      # speculative_config: {method: ngram}  # The default. It may also be "off", or name a draft model or an MTP drafter.
       # tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct  # For a GGUF file whose own tokenizer cannot be used.
       # adapters:  # LoRA adapters. Clients send an adapter's name as the model.
       #   - {name: support, model: /models/support-lora}

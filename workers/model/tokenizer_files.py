@@ -63,7 +63,7 @@ _MISNAMED_FAMILIES = {"qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"}
 
 def vocabulary_files(exists: Callable[[str], bool], where: str) -> list[str]:
     """Name the files that the vocabulary may be read from. Raises if there are none."""
-    if names := _vocabulary_files(exists):
+    if names := present_vocabulary_files(exists):
         return names
     forms = ", ".join(" with ".join(group) for group in _CONVERTIBLE)
     raise ModelError(f"{where} has no {TOKENIZER}, nor any of these: {forms}. Set the key `tokenizer` to where one is")
@@ -72,7 +72,7 @@ def vocabulary_files(exists: Callable[[str], bool], where: str) -> list[str]:
 def check_vocabulary(folder: Path) -> None:
     """Raise `ModelError` if there is no vocabulary of a known kind, without reading it."""
     folder = transformer_folder(folder)
-    if file := _gguf_with_vocabulary(folder):
+    if file := gguf_with_vocabulary(folder):
         check_tokenizer(read_header(file))
     else:
         vocabulary_files(lambda name: (folder / name).is_file(), where=str(folder))
@@ -107,7 +107,7 @@ def check_pairs(folder: Path, padding_token: object) -> None:
 
 
 def has_chat_template(folder: Path) -> bool:
-    if file := _gguf_with_vocabulary(folder):
+    if file := gguf_with_vocabulary(folder):
         return bool(chat_template(read_header(file)))
     settings = (read_json(folder, name) for name in ("tokenizer_config.json", "chat_template.json"))
     return (folder / "chat_template.jinja").is_file() or any(values.get("chat_template") for values in settings)
@@ -125,7 +125,7 @@ def load_tokenizer(folder: Path) -> Any:
     import transformers  # The import takes a second, which only those who tokenise should spend.
 
     folder = transformer_folder(folder)
-    if file := _gguf_with_vocabulary(folder):
+    if file := gguf_with_vocabulary(folder):
         vocabulary = Vocabulary.read(read_header(file))
         backend = build_tokenizer(vocabulary)
         return transformers.TokenizersBackend(tokenizer_object=backend, **tokenizer_config(vocabulary))
@@ -151,7 +151,7 @@ def load_backend(folder: Path) -> Any:
     from tokenizers import Tokenizer
 
     folder = transformer_folder(folder)
-    if file := _gguf_with_vocabulary(folder):
+    if file := gguf_with_vocabulary(folder):
         return build_tokenizer(Vocabulary.read(read_header(file)))
     if (folder / TOKENIZER).is_file():
         backend = Tokenizer.from_file(str(folder / TOKENIZER))
@@ -161,15 +161,15 @@ def load_backend(folder: Path) -> Any:
     return load_tokenizer(folder).backend_tokenizer
 
 
-def _vocabulary_files(exists: Callable[[str], bool]) -> list[str]:
+def present_vocabulary_files(exists: Callable[[str], bool]) -> list[str]:
     if exists(TOKENIZER):
         return [TOKENIZER]
     return [name for group in _CONVERTIBLE if all(map(exists, group)) for name in group]
 
 
-def _gguf_with_vocabulary(folder: Path) -> Path | None:
+def gguf_with_vocabulary(folder: Path) -> Path | None:
     """Return the GGUF file to read the tokenizer from, unless the folder has the tokenizer's own files."""
-    return None if _vocabulary_files(lambda name: (folder / name).is_file()) else gguf_file(folder)
+    return None if present_vocabulary_files(lambda name: (folder / name).is_file()) else gguf_file(folder)
 
 
 def _tokens_in_settings(folder: Path) -> Iterator[str]:

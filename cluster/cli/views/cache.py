@@ -25,7 +25,7 @@ def cache(report: Json) -> None:
         rows.append(("weights", _weights(report)))
     if adapter_bytes := report.get("adapter_bytes"):
         rows.append(("adapters", f"{size(adapter_bytes)}, with their working memory"))
-    rows += _size_rows(report)
+    rows += _size_rows(report) + _speculation_rows(report)
     for replica in report["replicas"]:
         rows += _replica_rows(replica)
     if report["host_cache"]:
@@ -56,10 +56,12 @@ def preview(checked: Json) -> None:
             rows.append(("task", task))
         if report["geometry"]:
             rest = "working memory" if task else "the cache"
-            rest = f"adapters and {rest}" if report["adapter_bytes"] else rest
+            others = ["adapters"] * bool(report["adapter_bytes"]) + ["the drafter"] * bool(report["drafter"])
+            rest = f"{', '.join(others)} and {rest}" if others else rest
             rows.append(("weights", f"{_weights(report)}; with {rest}, {size(report['device_bytes'])} of each device"))
-            rows += _size_rows(report)
+            rows += _size_rows(report) + _speculation_rows(report)
         rows += [("adapter", purpose.adapter(adapter)) for adapter in report["adapters"]]
+        rows += [("note", note) for note in report["notes"]]
         if report["error"]:
             rows.append(("error", report["error"]))
     print_table(rows)
@@ -67,6 +69,15 @@ def preview(checked: Json) -> None:
 
 def _weights(report: Json) -> str:
     return f"{size(report['weight_bytes'])} in {', '.join(report['weight_formats'])}"
+
+
+def _speculation_rows(report: Json) -> list[Row]:
+    rows: list[Row] = [("speculation", text)] if (text := purpose.speculation(report)) else []
+    if drafter := report.get("drafter"):
+        parts = {"weights": "weight_bytes", "working memory": "working_bytes", "cache": "cache_bytes"}
+        sizes = [f"{size(drafter[key])} of {label}" for label, key in parts.items() if drafter[key]]
+        rows.append(("drafter", ", ".join(sizes)))
+    return rows
 
 
 def _size_rows(report: Json) -> list[Row]:

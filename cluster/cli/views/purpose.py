@@ -1,4 +1,4 @@
-"""Words a model's task and its adapters, for the views of a running server and for that of `muntin check`."""
+"""Words a model's task, speculation and adapters, for the views of a running server and for that of `muntin check`."""
 
 from cluster.cli.tasks import POOLING_TASKS
 from cluster.cli.views import Json
@@ -15,6 +15,17 @@ def pooling_task(report: Json) -> str:
     if longest := report.get("max_model_len"):
         parts.append(f"inputs of up to {longest:,} tokens")
     return ", ".join(parts)
+
+
+def speculation(report: Json) -> str:
+    """Describe a model's speculation, as in `ngram, up to 15 tokens`. It is empty if the report has none."""
+    if not (keys := report.get("speculation")):
+        return ""
+    if keys["method"] == "off":
+        return "off"
+    drafter = f" with {keys['model']}" if keys["model"] else ""
+    count = keys["num_speculative_tokens"]
+    return f"{keys['method']}{drafter}, up to {count} token{'s' * (count != 1)}"
 
 
 def adapter(report: Json) -> str:

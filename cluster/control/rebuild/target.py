@@ -1,6 +1,7 @@
 """Works out the size that a rebuild request would give a model, or why it cannot."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from cluster.adapter_state import CheckedAdapter
@@ -12,8 +13,9 @@ from cluster.control.model_record import ModelRecord
 from cluster.control.occupancy import Displace
 from cluster.control.rebuild.transaction import ModelSize, PortableSize
 from cluster.control.speculation_planner import with_speculation_of
-from cluster.memory_plan import MemoryPlan
+from cluster.memory_plan import MemoryPlan, SpeculationPlan
 from cluster.rebuild_request import RebuildRequest
+from cluster.speculative_config import DEFAULT_SPECULATION
 from cluster.state import Device, GroupState
 from kvcache.geometry import CapacitySource
 from kvcache.sizing import SizingError
@@ -103,7 +105,41 @@ def inherit_size(fleet: Fleet, model: ModelRecord, now: float) -> None:
     size = model.inherited_size
     if model.rebuilt or not (size and model.source and (device := Ledger(fleet, model).largest_device())):
         return
-    keys = model.config.model_copy(update=size.keys)
+    try:
+        model.rebuilt = _planned_anew(model, size, device, config=model.config)
+    except ValueError as error:
+        _give_up_size(fleet, model, size, cause=str(error), now=now)
+        return
+    fleet.resized()
+    fleet.touch(model)
+
+
+def fall_back_to_configured_size(fleet: Fleet, model: ModelRecord, cause: str, now: float) -> bool:
+    """Give up an inherited size that has found no room, if the configured one would. Return whether anything changed.
+
+    The default speculation goes first, since the size may come from a release that did not count it.
+    """
+    if not (size := model.inherited_size):
+        return False
+    if model.rebuilt and model.config.speculation == DEFAULT_SPECULATION:
+        device = Ledger(fleet, model).largest_device()
+        if device and model.rebuilt.memory_plan.speculation.max_tokens:
+            with suppress(ValueError):
+                leaner = _planned_anew(model, size, device, config=with_speculation_of(model.config, SpeculationPlan()))
+                if Ledger(fleet, replace(model, rebuilt=leaner)).place(Displace.ANY):
+                    model.rebuilt = leaner
+                    fleet.resized()
+                    fleet.touch(model)
+                    return True
+    if not Ledger(fleet, replace(model, rebuilt=None)).place(Displace.ANY):
+        return False
+    _give_up_size(fleet, model, size, cause, now)
+    return True
+
+
+def _planned_anew(model: ModelRecord, size: PortableSize, device: Device, config: ModelConfig) -> ModelSize:
+    """Plan a stored size with this version of the code, under `config`. Raise a `ValueError` if it does not fit."""
+    assert model.source
     exact = {
         "num_tokens": size.num_tokens,
         "swa_num_tokens": size.swa_num_tokens or None,
@@ -112,31 +148,18 @@ def inherit_size(fleet: Fleet, model: ModelRecord, now: float) -> None:
         "max_running_requests": size.max_running_requests,
         "max_prefill_length": size.requested_prefill_tokens,
     }
-    try:
-        planner = MemoryPlanner(
-            config=keys.model_copy(update=exact),
-            model=model.source.description,
-            device=device,
-            drafter=model.source.drafter_description,
-            down_to_floor=True,
-        )
-        plan = planner.plan(device.memory)
-        source = CapacitySource(size.swa_capacity_source)
-    except ValueError as error:
-        _give_up_size(fleet, model, size, cause=str(error), now=now)
-        return
+    planner = MemoryPlanner(
+        config=config.model_copy(update=size.keys | exact),
+        model=model.source.description,
+        device=device,
+        drafter=model.source.drafter_description,
+        down_to_floor=True,
+    )
+    plan = planner.plan(device.memory)
+    source = CapacitySource(size.swa_capacity_source)
     geometry = replace(plan.geometry, source=source, prefill_may_grow=size.prefill_may_grow)
-    model.rebuilt = ModelSize(keys=keys, memory_plan=replace(plan, geometry=geometry), live_ratio=size.live_ratio)
-    fleet.resized()
-    fleet.touch(model)
-
-
-def fall_back_to_configured_size(fleet: Fleet, model: ModelRecord, cause: str, now: float) -> bool:
-    """Give up an inherited size that has found no room, if the configured one would. Return whether that was done."""
-    if not (model.inherited_size and Ledger(fleet, replace(model, rebuilt=None)).place(Displace.ANY)):
-        return False
-    _give_up_size(fleet, model, model.inherited_size, cause, now)
-    return True
+    keys = model.config.model_copy(update=size.keys)
+    return ModelSize(keys=keys, memory_plan=replace(plan, geometry=geometry), live_ratio=size.live_ratio)
 
 
 def _give_up_size(fleet: Fleet, model: ModelRecord, size: PortableSize, cause: str, now: float) -> None:

@@ -29,7 +29,24 @@
     {{- fail (printf "%s: two models have the name %q; give each its own `name`" $where $name) }}
   {{- end }}
   {{- $_ := set $seen $name true }}
+  {{- $speculation := $model.speculative_config }}
+  {{- $method := toString $speculation }}
+  {{- if kindIs "map" $speculation }}
+    {{- $method = toString $speculation.method }}
+    {{- if and (eq $method "draft_model") (not $speculation.model) }}
+      {{- fail (printf "%s.speculative_config: method is draft_model, so it needs a model" $where) }}
+    {{- end }}
+    {{- if and (eq $method "ngram") $speculation.model }}
+      {{- fail (printf "%s.speculative_config: method is ngram, which drafts without a model" $where) }}
+    {{- end }}
+    {{- if and $speculation.model_revision (not $speculation.model) }}
+      {{- fail (printf "%s.speculative_config: model_revision is set, but there is no model" $where) }}
+    {{- end }}
+  {{- end }}
   {{- if has $model.task (list "embed" "rerank") }}
+    {{- if and $speculation (not (has $method (list "off" "false"))) }}
+      {{- fail (printf "%s: its task is %s, so it generates no tokens to draft; remove speculative_config" $where $model.task) }}
+    {{- end }}
     {{- range list "num_tokens" "swa_num_tokens" "swa_full_tokens_ratio" "num_state_slots" "page_size" "host_cache" "kv_cache_dtype" }}
       {{- $value := get $model . }}
       {{- if and $value (not (has (toString $value) (list "off" "auto"))) }}
