@@ -12,11 +12,12 @@ from workers.engine.core import Engine
 from workers.engine.model_runner import ModelRunner
 from workers.engine.pooling import PoolingEngine
 from workers.messages import Request, Sampling
+from workers.model.drafters import with_mtp_layer
 from workers.model.folder import describe
 from workers.model.sharding import Shard, page_cost
 from workers.rebuild import RebuildOrder, RebuildPhase, RebuildStep
 from workers.spec import DeviceKind, EngineSpec, Seat
-from workers.speculation import NO_SPECULATION
+from workers.speculation import NO_SPECULATION, SpeculationMethod
 
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload([__name__])
@@ -39,6 +40,8 @@ def engine_spec(
     **keys,
 ):
     model = describe(folder, task)
+    if speculation.method is SpeculationMethod.MTP and not speculation.drafter:
+        model = with_mtp_layer(folder, model)
     page_size = page_size or model.page_size
     sizing = Sizing(**{"max_model_len": min(model.max_length, 1024)} | keys)
     cost = page_cost(model, tp_size, page_size, DType(kv_cache_dtype or dtype))

@@ -49,7 +49,7 @@ class Engine(BaseEngine[Request]):
             self.cache: HybridKVCache = TieredKVCache(spec.geometry, tier, self._start_transfer)
         else:
             self.cache = HybridKVCache(spec.geometry)
-        self.scheduler = Scheduler(self.cache, self._chunk_sizes(), choose_speculator(spec, self.cache))
+        self.scheduler = Scheduler(self.cache, self._chunk_sizes(), choose_speculator(spec, self.cache, self.runner))
         self._sampler = Sampler(
             self.runner.kernels,
             slots=spec.geometry.max_running_requests,

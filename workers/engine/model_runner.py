@@ -11,13 +11,16 @@ from kvcache.transfers import Transfer
 from workers.batch import Batch
 from workers.distributed.channel import PlanChannel
 from workers.engine.adapters import AdapterPlan
+from workers.engine.mtp_runner import DrafterPass, MTPRunner
 from workers.engine.rebuild_participant import ResizePlan
 from workers.engine.tier_copier import TierCopier
 from workers.kernels.selection import choose_kernels, device_of
 from workers.layers.adapter_reader import read_factors
+from workers.layers.decoder import Decoder
 from workers.model.description import ModelError
 from workers.model.weights_identity import files_version
 from workers.spec import EngineSpec
+from workers.speculation import SpeculationMethod
 from workers.status import CacheOutcome, LoadMeter
 from workers.weight_cache.guard import FileGuard, FileStamp
 from workers.weight_cache.loading import ModelLoader
@@ -53,7 +56,10 @@ class ModelRunner:
         self.model, outcome, self.identity_note, guard = loader.load(version)
         self.loaded = LoadedShard(version, weight_cache=outcome, mapped_file=guard.stamp if guard else None)
         self._guards = [guard] if guard else []
-        self._forward = self.kernels.compile(self.model.forward)
+        self._mtp = None
+        if spec.speculation.method is SpeculationMethod.MTP and isinstance(self.model, Decoder):
+            self._mtp = MTPRunner(spec, self.model, self.kernels, shard=shard, layout=layout, device=device)
+        self._forward = self._mtp.run_target if self._mtp else self.kernels.compile(self.model.forward)
         self.copier = (
             TierCopier(spec.host_tier, spec, self.storage, channel.sibling(), device) if spec.host_tier else None
         )
@@ -74,6 +80,14 @@ class ModelRunner:
         self._check_mapped_files()
         return result
 
+    def draft(self, plan: DrafterPass) -> torch.Tensor:
+        """Run a pass of the MTP drafter. Rank 0 has the other ranks run it too, and gets the logits."""
+        assert self._mtp
+        if not self._channel.shard.rank:
+            self._channel.send(plan)
+        self._check_mapped_files()
+        return self._mtp.run_drafter(plan)
+
     def guard(self, stamp: FileStamp) -> None:
         """Check another rank's mapped weights at each step too. That rank's own check would come too late."""
         self._guards.append(FileGuard.of_other_rank(stamp))
@@ -91,6 +105,8 @@ class ModelRunner:
                 self._channel.send(self.change_adapter(plan))
             elif isinstance(plan, Transfer):
                 self.start_transfer(plan)
+            elif isinstance(plan, DrafterPass):
+                self.draft(plan)
             else:
                 self.run(plan)
 

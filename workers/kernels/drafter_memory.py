@@ -17,6 +17,11 @@ def passed_width(target: ModelDescription) -> int:
     return target.hidden * (target.mtp.merge.streams if target.mtp else 1)
 
 
+def passed_rows(target: ModelDescription, running: int, prefill: int) -> int:
+    """Return the most hidden states that one step passes on. An MTP layer takes those of prompts too."""
+    return max_verified_rows(running) + (prefill if target.mtp else 0)
+
+
 def mtp_working_bytes(
     target: ModelDescription, assistant: ModelDescription | None, *, running: int, prefill: int, has_graphs: bool
 ) -> int:
@@ -24,13 +29,14 @@ def mtp_working_bytes(
 
     `assistant` is None for a target with an MTP layer. The drafter's other activations take the place of the target's.
     """
-    verified = max_verified_rows(running)
-    rows = verified if assistant else verified + prefill
+    rows = passed_rows(target, running, prefill)
     total = _FLOAT_BYTES * (2 * rows * passed_width(target) + _LOGIT_COPIES * running * target.vocabulary)
     own_ropes = set(find(assistant or (), RoPE)) - set(find(target, RoPE))
     total += _FLOAT_BYTES * target.max_length * sum(rope.rotary_dim for rope in own_ropes)
     if has_graphs:
         graphs = len(gpu_needs.decode_graph_rows(running))
-        graphs += 0 if assistant else len(gpu_needs.mixed_graph_rows(running, prefill))
+        if target.mtp:
+            graphs += len(gpu_needs.mixed_graph_rows(running, prefill) + gpu_needs.verification_graph_rows(running))
+            total += _FLOAT_BYTES * (max_verified_rows(running) - running) * target.vocabulary
         total += graphs * (1 + (len(assistant.layers) if assistant else 1)) * _GRAPH_BYTES_PER_LAYER
     return total

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from workers.batch import Batch, RowStates, equal_runs
+from workers.kernels.row_store import RowStore
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class HostBatch:
     token_types: NDArray[np.int32] | None = None  # this and the rest are as in `Batch`
     adapters: NDArray[np.int32] | None = None
     states: RowStates | None = None
+    whole: "HostBatch | None" = None  # the batch that this one was split from
+    first_row: int = 0  # in `whole`
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -42,7 +46,16 @@ class HostBatch:
                 sampled=self.sampled[(self.sampled >= rows.start) & (self.sampled < rows.stop)] - start,
                 adapters=None if self.adapters is None else self.adapters[rows],
                 states=self.states[rows] if self.states else None,
+                whole=self,
+                first_row=start,
             )
+
+    def share_of(self, store: RowStore, sampled: bool) -> torch.Tensor:
+        """Return this batch's part of a store that holds all rows of the whole batch, or all its sampled ones."""
+        whole = self.whole or self
+        if not sampled:
+            return store.rows(len(whole))[self.first_row :][: len(self)]
+        return store.rows(len(whole.sampled))[int(whole.sampled.searchsorted(self.first_row)) :][: len(self.sampled)]
 
 
 class HostPageTables:

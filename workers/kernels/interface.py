@@ -9,6 +9,7 @@ import torch
 from kvcache.layout import Region
 from workers.batch import Batch
 from workers.kernels.packing import AnyWeights
+from workers.kernels.row_store import RowStore
 from workers.messages import Sampling
 from workers.model.description import Activation
 from workers.model.sharding import DeltaHeadShard, HeadShard
@@ -191,6 +192,15 @@ class Kernels(Protocol):
 
         On rank 0 its result is that of `forward`, such as the logits. It is float32, and valid until the next call.
         """
+
+    def compile_drafter(self, forward: Callable[[], Rows]) -> Callable[[Batch], torch.Tensor]:
+        """Do what `compile` has done, for an MTP drafter. The two share the page tables, but not their results."""
+
+    def read_rows(self, store: RowStore) -> Rows:
+        """Return what the store holds for each row. It must not be overwritten."""
+
+    def write_rows(self, rows: Rows, store: RowStore) -> None:
+        """Keep a copy of the rows for a later pass. After `select_sampled`, they are only the sampled ones."""
 
     def embed(
         self,

@@ -30,6 +30,7 @@ from workers.kernels.interface import (
 )
 from workers.kernels.noise import NOT_FINITE, WORD, sample_key, token_bits
 from workers.kernels.packing import AnyWeights, PackedWeights, Weights, dequantise
+from workers.kernels.row_store import RowStore
 from workers.kernels.timeline import Timeline
 from workers.messages import Sampling
 from workers.model.description import Activation, ActivationKind
@@ -67,6 +68,7 @@ class ReferenceKernels:
     def __init__(self, storage: KVStorage, ranks: ProcessGroup, dtype: torch.dtype, device: torch.device) -> None:
         self._timeline = Timeline(device)
         self._storage = storage
+        self._page_tables = HostPageTables(len(storage.layout.pools))
         self._ranks = ranks
         self._dtype = dtype
         self._device = device
@@ -110,14 +112,20 @@ class ReferenceKernels:
             update.table.setdefault(slot, []).append(replace(update, a=a, b=b))
 
     def compile(self, forward: Callable[[], torch.Tensor]) -> Callable[[Batch], torch.Tensor]:
-        page_tables = HostPageTables(len(self._storage.layout.pools))
-
         def run(batch: Batch) -> torch.Tensor:
-            self._batch = page_tables.apply(batch)
+            self._batch = self._page_tables.apply(batch)
             self._row_adapters = batch.adapters
             return forward()
 
         return run
+
+    compile_drafter = compile
+
+    def read_rows(self, store: RowStore) -> torch.Tensor:
+        return store.rows(len(self._batch))
+
+    def write_rows(self, rows: torch.Tensor, store: RowStore) -> None:
+        store.rows(len(rows)).copy_(rows)
 
     def embed(
         self,

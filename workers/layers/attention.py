@@ -71,7 +71,7 @@ def _load_attention(attention: Attention, layer_index: int, loader: WeightLoader
     )
     if not loader.layout.pools:
         return partial(loader.kernels.attend_uncached, layer=heads)
-    region = loader.layout.region(layer_index)
+    region = loader.layout.region(layer_index if attention.kv_source_layer is None else attention.kv_source_layer)
     layer = AttentionLayer(
         **vars(heads),
         region=region,

@@ -36,35 +36,45 @@ class Decoder:
         else:
             self._lm_head = loader.linear_over(self._embedding, parts=[tied_head(model)])
         self.linear_layers = loader.linear_layers
+        self.cos_sin = loader.query_cos_sin  # An assistant shares the RoPE tables.
 
     def forward(self) -> Rows:
         """Compute, on rank 0, the logits of the tokens that are sampled from.
 
         It takes no batch: `Kernels.compile` supplies the tokens, their positions and their KV cache pages.
         """
-        kernels = self._kernels
-        model = self._model
-        vocabulary_shard = model.embedding.rows
+        return self.logits(self.final_states(self.run_layers()))
 
-        hidden_states = kernels.embed(
-            self._embedding, vocabulary_shard, model.embedding_scale, self._position_embedding
+    def embed(self) -> Rows:
+        model = self._model
+        rows = self._kernels.embed(
+            self._embedding, model.embedding.rows, model.embedding_scale, self._position_embedding
         )
-        hidden_states = kernels.all_reduce(hidden_states)  # [tokens, hidden], float32
+        return self._kernels.all_reduce(rows)  # [tokens, hidden], float32
+
+    def run_layers(self) -> Rows:
+        """Compute every token's hidden states, as they leave the last layer."""
+        hidden_states = self.embed()
         per_layer_embeddings = self._per_layer_embedder(hidden_states) if self._per_layer_embedder else []
         if self._hyper_connection:
             hidden_states = self._hyper_connection.expand(hidden_states)  # [tokens, streams * hidden]
-
         for layer, per_layer_embedding in zip_longest(self._layers, per_layer_embeddings):
             hidden_states = layer(hidden_states, per_layer_embedding)
+        return hidden_states
 
-        hidden_states = kernels.select_sampled(hidden_states)
+    def final_states(self, hidden_states: Rows) -> Rows:
+        """Reduce the last layer's output to what the LM head takes."""
+        hidden_states = self._kernels.select_sampled(hidden_states)
         if self._hyper_connection:
             hidden_states = self._hyper_connection.merge(hidden_states)
-        hidden_states = kernels.norm(hidden_states, self._final_norm)  # [sampled, hidden]
-        logits = self._lm_head(hidden_states)  # [sampled, vocabulary shard]
+        return self._kernels.norm(hidden_states, self._final_norm)  # [sampled, hidden]
+
+    def logits(self, final_states: Rows) -> Rows:
+        model = self._model
+        logits = self._lm_head(final_states)  # [sampled, vocabulary shard]
         if model.logit_cap:
-            logits = kernels.apply(partial(_soft_cap, cap=model.logit_cap), [logits], len(vocabulary_shard))
-        return kernels.gather(logits, model.vocabulary)  # [sampled, vocabulary]
+            logits = self._kernels.apply(partial(_soft_cap, cap=model.logit_cap), [logits], len(model.embedding.rows))
+        return self._kernels.gather(logits, model.vocabulary)  # [sampled, vocabulary]
 
 
 class DecoderLayer:

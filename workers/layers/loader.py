@@ -19,6 +19,14 @@ from workers.model.tensors import ExpertMatrices, Linear, Norm, Table
 MatrixSource = Callable[[Callable[[], Matrix], Sequence[Linear | ExpertMatrices]], Matrix]
 """Gives the next matrix, from a function that would read and pack it and from its parts. A cache need not call it."""
 
+CosSinTables = Callable[[RoPE], torch.Tensor]
+"""Gives a RoPE's table for queries, which includes `query_growth`."""
+
+
+def cos_sin_tables(kernels: Kernels, max_length: int) -> CosSinTables:
+    """Make each table once, for all layers with the same RoPE. An assistant looks one position beyond the last."""
+    return cache(lambda rope: kernels.table(cos_sin_table(rope, max_length + 1)))
+
 
 class WeightLoader:
     """Gives a block all that it is built from: its weights in the back end's form, its shard and the KV cache layout.
@@ -32,7 +40,7 @@ class WeightLoader:
         reader: WeightReader,
         layout: CacheLayout,
         kernels: Kernels,
-        max_length: int,
+        cos_sin: CosSinTables,
         matrices: MatrixSource,
         request_slots: int,
         draft_tokens: int,
@@ -44,8 +52,7 @@ class WeightLoader:
         self.linear_layers: list[LinearLayer] = []  # all that it has made, for adapters to attach to
         self._matrices = matrices
         self._ring_shape = (request_slots, draft_tokens + 1)
-        # Layers with the same RoPE share one table.
-        self._cos_sin = cache(lambda rope: kernels.table(cos_sin_table(rope, max_length)))
+        self.query_cos_sin = cos_sin
 
     def linear(self, *fused: Linear | None, gate: Linear | None = None) -> LinearLayer:
         """Load a linear layer over the `matrix` of these parts."""
@@ -101,13 +108,9 @@ class WeightLoader:
     def optional_norm(self, norm: Norm | None) -> NormWeights | None:
         return self.norm(norm) if norm else None
 
-    def query_cos_sin(self, rope: RoPE) -> torch.Tensor:
-        """Return the RoPE table for queries, which includes `query_growth`."""
-        return self._cos_sin(rope)
-
     def key_cos_sin(self, rope: RoPE) -> torch.Tensor:
         """Return the RoPE table for keys. It is the queries' own table unless they have `query_growth`."""
-        return self._cos_sin(replace(rope, query_growth=0.0))
+        return self.query_cos_sin(replace(rope, query_growth=0.0))
 
     def _read(self, linear: Linear) -> AnyWeights:
         """Read a matrix. An interleaved one is picked out of the stretch of stored rows that it spans."""

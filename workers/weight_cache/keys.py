@@ -27,6 +27,8 @@ def entry_key(spec: EngineSpec, shard: Shard, kernels: Kernels, device: torch.de
     place = repr((spec.folder.absolute(), shard, spec.dtype, type(kernels), hardware))
     if spec.model.pooler:  # One checkpoint may be served for several tasks at once, and their matrices differ.
         place += spec.model.task
+    if spec.model.mtp:  # The same goes for a checkpoint with and without its MTP layer.
+        place += "mtp"
     versions = repr((files_version, replace(spec.model, max_length=0), _CODE_VERSION, torch.__version__))
     return EntryKey(
         name=hashlib.sha256(place.encode()).hexdigest()[:NAME_LENGTH],

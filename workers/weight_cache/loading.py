@@ -19,7 +19,8 @@ from workers.kernels.cpu.checksum import PAGE_BYTES, checksum
 from workers.kernels.interface import Kernels, Matrix
 from workers.kernels.reference import ReferenceKernels
 from workers.layers.decoder import Decoder
-from workers.layers.loader import WeightLoader
+from workers.layers.loader import WeightLoader, cos_sin_tables
+from workers.layers.mtp import DecoderWithMTP
 from workers.layers.pooling import PoolingModel
 from workers.layers.weight_reader import open_reader
 from workers.model.sharding import Shard
@@ -166,12 +167,14 @@ class ModelLoader:
             reader=self._reader,
             layout=self._layout,
             kernels=self._kernels,
-            max_length=model.max_length,
+            cos_sin=cos_sin_tables(self._kernels, model.max_length),
             matrices=counted,
             request_slots=self._spec.geometry.max_running_requests,
             draft_tokens=self._spec.speculation.max_tokens,
         )
-        return PoolingModel(model, loader) if model.pooler else Decoder(model, loader)
+        if model.pooler:
+            return PoolingModel(model, loader)
+        return DecoderWithMTP(model, loader) if model.mtp else Decoder(model, loader)
 
 
 def warm_up() -> None:

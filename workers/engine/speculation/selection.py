@@ -1,7 +1,9 @@
 """Builds the speculator that an engine's spec asks for."""
 
 from kvcache.cache import HybridKVCache
+from workers.engine.model_runner import ModelRunner
 from workers.engine.speculation.draft_model import DraftModelProposer
+from workers.engine.speculation.mtp import AssistantProposer, MTPLayerProposer
 from workers.engine.speculation.ngram import NgramProposer
 from workers.engine.speculation.proposer import Proposer
 from workers.engine.speculation.speculator import Speculator
@@ -16,7 +18,7 @@ RECURRENT_ROWS_PER_DRAFT = 1.5
 """A recurrent model computes the accepted part of a draft again if the rest is rejected."""
 
 
-def choose_speculator(spec: EngineSpec, cache: HybridKVCache) -> Speculator | None:
+def choose_speculator(spec: EngineSpec, cache: HybridKVCache, runner: ModelRunner) -> Speculator | None:
     if spec.speculation.method is SpeculationMethod.OFF:
         return None
     costs = StepCosts(
@@ -24,12 +26,13 @@ def choose_speculator(spec: EngineSpec, cache: HybridKVCache) -> Speculator | No
         free_rows=FREE_ROWS[spec.seats[0].kind],
         rows_per_draft=RECURRENT_ROWS_PER_DRAFT if spec.model.is_recurrent else 1,
     )
-    return Speculator(
-        _choose_proposer(spec), cache, costs, max_tokens=spec.speculation.max_tokens, vocabulary=spec.model.vocabulary
-    )
+    proposer = _choose_proposer(spec, cache, runner)
+    return Speculator(proposer, cache, costs, max_tokens=spec.speculation.max_tokens, vocabulary=spec.model.vocabulary)
 
 
-def _choose_proposer(spec: EngineSpec) -> Proposer:
+def _choose_proposer(spec: EngineSpec, cache: HybridKVCache, runner: ModelRunner) -> Proposer:
+    if spec.speculation.method is SpeculationMethod.MTP:
+        return MTPLayerProposer(spec, runner, cache) if spec.model.mtp else AssistantProposer(spec, runner, cache)
     if spec.speculation.method is SpeculationMethod.DRAFT_MODEL:
         return DraftModelProposer(spec)
     return NgramProposer()

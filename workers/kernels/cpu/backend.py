@@ -1,7 +1,7 @@
 """The CPU's `Kernels`. Each operation computes nothing itself, but appends instructions to the tape."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import cycle
 
 import numpy as np
@@ -40,6 +40,7 @@ from workers.kernels.interface import (
 from workers.kernels.noise import sample_key
 from workers.kernels.packing import AnyWeights
 from workers.kernels.router import ChooseExperts
+from workers.kernels.row_store import RowStore
 from workers.messages import Sampling
 from workers.model.description import Activation
 
@@ -59,6 +60,7 @@ class CpuKernels:
         self, storage: KVStorage, channel: PlanChannel, dtype: DType, threads: int, max_rows: int = MAX_ROWS
     ) -> None:
         self._storage = storage
+        self._page_tables = HostPageTables(len(storage.layout.pools))
         self._channel = channel
         self._shard = channel.shard
         self._dtype = dtype
@@ -115,18 +117,26 @@ class CpuKernels:
             lambda count: result.rows[:count]
         )  # Slicing a tensor takes several microseconds.
         warm_up(self._dtype)
-        self._program.start(self._dtype, self._threads, self._max_rows)
-        page_tables = HostPageTables(len(self._storage.layout.pools))
+        recorded = self._program.start(self._dtype, self._threads, self._max_rows)
 
         def run(batch: HostBatch) -> torch.Tensor:
             if len(batch) <= self._max_rows:
                 self._adapters.plan(batch)
-                self._program.run(batch)
+                self._program.run(recorded, batch)
                 return first_rows(len(batch.sampled))
             whole = torch.cat([run(part).clone() for part in batch.split(self._max_rows)])
             return torch.nn.functional.pad(whole, (0, COLUMNS))[:, : result.width]  # `sample` reads past a row's end
 
-        return lambda batch: run(page_tables.apply(batch))
+        return lambda batch: run(self._page_tables.apply(batch))
+
+    compile_drafter = compile
+
+    def read_rows(self, store: RowStore) -> RowBuffer:
+        target = self._buffers.take(store.width, torch.float32, sampled=False)
+        return self._program.record_call(lambda batch: batch.share_of(store, sampled=False), inputs=[], target=target)
+
+    def write_rows(self, rows: RowBuffer, store: RowStore) -> None:
+        self._program.record_write(rows, target=partial(HostBatch.share_of, store=store, sampled=rows.sampled))
 
     def embed(
         self,

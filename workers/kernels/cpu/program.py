@@ -45,14 +45,16 @@ class _TorchCall:
     instructions_before: int
     function: Callable[..., torch.Tensor]
     inputs: list[torch.Tensor]
-    target: torch.Tensor
+    target: torch.Tensor | None
     sampled: bool
 
     def __call__(self, batch: HostBatch) -> None:
         rows = len(batch.sampled if self.sampled else batch)
         if rows:
             inputs = [tensor[:rows].float() for tensor in self.inputs]
-            self.target[:rows] = self.function(batch, *inputs)
+            result = self.function(batch, *inputs)
+            if self.target is not None:
+                self.target[:rows] = result
 
 
 class _TapePosition(NamedTuple):
@@ -62,19 +64,34 @@ class _TapePosition(NamedTuple):
     calls: int
 
 
+class RecordedPass(NamedTuple):
+    """Where one forward pass lies in the program."""
+
+    start: _TapePosition
+    last_cache_write: _TapePosition
+    stop: _TapePosition
+
+
 class TapeProgram:
-    """Collects one forward pass. After `start`, `run` replays it for any batch of up to `max_rows` rows."""
+    """Collects a forward pass. After `start`, `run` replays it for any batch of up to `max_rows` rows.
+
+    An MTP drafter's pass is then recorded behind the target's, so that the same threads run both.
+    """
 
     def __init__(self) -> None:
         self._tape: list[Fields] = []  # keeps alive every tensor that the compiled tape points to
         self._calls: list[_TorchCall] = []
-        self._last_cache_write = _TapePosition(instructions=0, calls=0)
+        self._pass_start = self._last_cache_write = self._position
         self.team: ThreadTeam | None = None
         self._work_in_calls = 0
 
     @property
     def progress(self) -> int:
         return self._work_in_calls + (self.team.progress if self.team else 0)
+
+    @property
+    def _position(self) -> _TapePosition:
+        return _TapePosition(instructions=len(self._tape), calls=len(self._calls))
 
     def count_work(self) -> None:
         """Raise `progress`, so that a long PyTorch call is not taken for a hang."""
@@ -108,12 +125,25 @@ class TapeProgram:
         self._calls.append(call)
         return target
 
+    def record_write(self, rows: RowBuffer, target: Callable[[HostBatch], torch.Tensor]) -> None:
+        """Append a copy of `rows` into memory that outlasts the pass, which `target` finds for each batch."""
+        call = _TorchCall(
+            instructions_before=len(self._tape),
+            function=lambda batch, values: target(batch).copy_(values),
+            inputs=[rows.rows],
+            target=None,
+            sampled=rows.sampled,
+        )
+        self._calls.append(call)
+        if not rows.sampled:
+            self.note_cache_write()
+
     def note_cache_write(self) -> None:
         """Note that the latest operation writes to the KV cache, or to a recurrent state.
 
         What follows the last such write serves only the logits, so a step that samples nothing leaves it out.
         """
-        self._last_cache_write = _TapePosition(instructions=len(self._tape), calls=len(self._calls))
+        self._last_cache_write = self._position
 
     def pop_residual_add(self, hidden_states: RowBuffer) -> torch.Tensor | None:
         """Remove the last instruction if it is a plain addition to `hidden_states`, and return what it would add."""
@@ -128,8 +158,8 @@ class TapeProgram:
         assert isinstance(update, torch.Tensor)
         return update
 
-    def start(self, dtype: DType, threads: int, max_rows: int) -> None:
-        """End the recording: turn the instructions into flat records, and start the threads that run them."""
+    def start(self, dtype: DType, threads: int, max_rows: int) -> RecordedPass:
+        """End a pass: turn the instructions into flat records, and start the threads that run them."""
         tape = np.zeros(len(self._tape), INSTRUCTION)
         for instruction, fields in zip(tape, self._tape, strict=True):
             for name, value in fields.items():
@@ -139,27 +169,28 @@ class TapeProgram:
                     instruction[name] = value or 0
         linears = np.flatnonzero((tape["opcode"] == Opcode.LINEAR) & (tape["kernel"] == 0))
         tape["next_linear"][linears] = np.roll(linears, -1)
+        self.close()
         self.team = ThreadTeam(tape, dtype, threads, max_rows)
+        recorded = RecordedPass(start=self._pass_start, last_cache_write=self._last_cache_write, stop=self._position)
+        self._pass_start = self._last_cache_write = recorded.stop
+        return recorded
 
-    def run(self, batch: HostBatch) -> None:
-        """Replay the forward pass, in turns of a stretch of tape and a PyTorch call."""
+    def run(self, recorded: RecordedPass, batch: HostBatch) -> None:
+        """Replay a forward pass, in turns of a stretch of tape and a PyTorch call."""
         assert self.team
-        tape_length = len(self._tape)
-        if len(batch.sampled):
-            stop = tape_length
-            calls = self._calls
-        else:
-            stop = self._last_cache_write.instructions
-            calls = self._calls[: self._last_cache_write.calls]
-        done = 0
-        for call in calls:
+        stop = recorded.stop if len(batch.sampled) else recorded.last_cache_write
+        done = recorded.start.instructions
+        if done:
+            self.team.plan(batch)
+        for call in self._calls[recorded.start.calls : stop.calls]:
             self.team.run(batch, range(done, call.instructions_before))
             call(batch)
             done = call.instructions_before
-        self.team.run(batch, range(done, stop))
-        if stop < tape_length and self._tape[-1]["opcode"] == Opcode.BARRIER:
+        self.team.run(batch, range(done, stop.instructions))
+        end = recorded.stop.instructions
+        if stop.instructions < end and self._tape[end - 1]["opcode"] == Opcode.BARRIER:
             # Without the last barrier, the next step could overwrite what a slower rank is still adding up.
-            self.team.run(batch, range(tape_length - 1, tape_length))
+            self.team.run(batch, range(end - 1, end))
 
     def close(self) -> None:
         if self.team:

@@ -109,8 +109,19 @@ class ThreadTeam:
 
     def run(self, batch: HostBatch, instructions: range) -> None:
         """Run a stretch of the tape over `batch`, and return when it is done."""
-        if not instructions:
-            return
+        if instructions:
+            self._run(batch, instructions)
+
+    def plan(self, batch: HostBatch) -> None:
+        """Divide a batch's attention among the threads. A stretch that begins the tape does that by itself."""
+        self._run(batch, range(0))
+
+    def close(self) -> None:
+        interpreter.dismiss(self._counters_address)
+        for helper in self._helpers:
+            helper.join()
+
+    def _run(self, batch: HostBatch, instructions: range) -> None:
         step = self._step
         step["rows"] = len(batch)
         step["sampled_rows"] = len(batch.sampled)
@@ -128,11 +139,6 @@ class ThreadTeam:
         step["start"] = instructions.start
         step["stop"] = instructions.stop
         self._work(thread=0)
-
-    def close(self) -> None:
-        interpreter.dismiss(self._counters_address)
-        for helper in self._helpers:
-            helper.join()
 
     def _work(self, thread: int) -> None:
         interpreter.work(self._tape, self._steps, self._counters_address, self._scratch[thread], thread)

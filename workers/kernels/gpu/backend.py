@@ -44,6 +44,7 @@ from workers.kernels.interface import (
 )
 from workers.kernels.packing import AnyWeights
 from workers.kernels.router import ChooseExperts
+from workers.kernels.row_store import RowStore
 from workers.messages import Sampling
 from workers.model.description import Activation
 from workers.speculation import max_verified_rows
@@ -77,6 +78,7 @@ class TritonKernels:
         prefer_newer_ptxas(chip)
         self.page_tables = page_tables
         self.graphs: StepGraphs | None = None
+        self.drafter_graphs: StepGraphs | None = None
         self._group = group
         self._dtype = dtype
         self._chip = chip
@@ -118,19 +120,22 @@ class TritonKernels:
             torch.cuda.empty_cache()  # The ledger may now give this memory to another process.
 
     def compile(self, forward: Callable[[], torch.Tensor]) -> Callable[[Batch], torch.Tensor]:
-        def run(batch: Batch) -> torch.Tensor:
-            self.page_tables.update(batch.page_changes)
-            max_span = self.graphs.max_span(len(batch)) if self.graphs else 1
-            arrays = BatchArrays.of(batch, self.page_tables, max_span)
-            result = self.graphs.replay(arrays) if self.graphs else None
-            if result is None:
-                device_batch = DeviceBatch(arrays.shape, self.page_tables, max_length=int(batch.positions.max()) + 1)
-                device_batch.fill(arrays)
-                result = self.run(forward, device_batch).float()
-            self._timeline.note_work()
-            return result
+        return lambda batch: self._launch(forward, self.graphs, batch)
 
-        return run
+    def compile_drafter(self, forward: Callable[[], torch.Tensor]) -> Callable[[Batch], torch.Tensor]:
+        return lambda batch: self._launch(forward, self.drafter_graphs, batch)
+
+    def _launch(self, forward: Callable[[], torch.Tensor], graphs: StepGraphs | None, batch: Batch) -> torch.Tensor:
+        """Queue a forward pass: as one of its `graphs` if any fits the batch, and otherwise kernel by kernel."""
+        self.page_tables.update(batch.page_changes)
+        arrays = BatchArrays.of(batch, self.page_tables, graphs.max_span(len(batch)) if graphs else 1)
+        result = graphs.replay(arrays) if graphs else None
+        if result is None:
+            device_batch = DeviceBatch(arrays.shape, self.page_tables, max_length=int(batch.positions.max()) + 1)
+            device_batch.fill(arrays)
+            result = self.run(forward, device_batch).float()
+        self._timeline.note_work()
+        return result
 
     def run(self, forward: Callable[[], torch.Tensor], device_batch: DeviceBatch) -> torch.Tensor:
         """Run the forward pass on a batch that is on the device already. This is what a CUDA graph captures."""
@@ -142,6 +147,12 @@ class TritonKernels:
         if self.page_tables.has_states:
             self._state_addresses = self.page_tables.state_addresses(device_batch.state_slots)
         return forward()
+
+    def read_rows(self, store: RowStore) -> torch.Tensor:
+        return store.rows(len(self._device_batch.tokens))
+
+    def write_rows(self, rows: torch.Tensor, store: RowStore) -> None:
+        store.rows(len(rows)).copy_(rows)
 
     def embed(
         self,
@@ -253,6 +264,6 @@ class TritonKernels:
         return self._last_sampled[: len(logits)]
 
     def close(self) -> None:
-        if self.graphs:
-            self.graphs.close()
+        for graphs in filter(None, (self.graphs, self.drafter_graphs)):
+            graphs.close()
         self._group.close()

@@ -5,6 +5,7 @@ these, so the graphs outlive it. Without CUDA, the same padded batches are run e
 """
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -95,8 +96,13 @@ class StepGraphs:
         shapes: Iterable[BatchShape],
         page_tables: DevicePageTables,
         width: int,
+        beside: "StepGraphs | None" = None,
     ) -> None:
-        """Capture the graphs of `run`, whose result has `width` columns. That overwrites each pool's first page."""
+        """Capture the graphs of `run`, whose result has `width` columns. That overwrites each pool's first page.
+
+        They use the memory pool of the graphs that they are `beside`, as a drafter's do that of their target's.
+        """
+        self._beside = beside
         self._run = run
         self._page_tables = page_tables
         self._shapes = sorted(set(shapes))
@@ -155,8 +161,8 @@ class StepGraphs:
 
     def _capture(self) -> None:
         """Capture every shape. The graphs share one memory pool: no two run at once, and none leaves a result in it."""
-        self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
+        self._pool: Any = self._beside._pool if self._beside else torch.cuda.graph_pool_handle()
+        self._stream: torch.cuda.Stream = self._beside._stream if self._beside else torch.cuda.Stream()
         for shape in reversed(self._shapes):
             self._capture_shape(shape)
 

@@ -13,6 +13,7 @@ from workers.distributed.collectives import ProcessGroup
 from workers.kernels.gpu import triton_cache
 from workers.kernels.gpu.backend import TritonKernels
 from workers.kernels.gpu.chip import Chip
+from workers.kernels.gpu.device_batch import BatchShape
 from workers.kernels.gpu.graphs import (
     StepGraphs,
     dummy_batch,
@@ -54,9 +55,7 @@ class ServingKernels(TritonKernels):
         if model.pooler:
             shapes = pooling_graph_shapes(running, self._most_rows, model.pooler.reads_one_token)
         else:
-            shapes = graph_shapes(running, prefill=self._spec.geometry.requested_prefill)
-            if draft_tokens := self._spec.speculation.max_tokens:
-                shapes += verification_graph_shapes(running, max_decode_span(model, draft_tokens))
+            shapes = self._step_shapes()
         width = model.hidden if model.pooler else model.vocabulary
         self.graphs = StepGraphs(partial(self.run, forward), shapes, self.page_tables, width)
         run = super().compile(forward)
@@ -67,6 +66,20 @@ class ServingKernels(TritonKernels):
             held = torch.cuda.memory_reserved()
             logger.info("%s: this rank holds %d MiB, and %d MiB are free.", self._device, held >> 20, free >> 20)
         return run
+
+    def compile_drafter(self, forward: Callable[[], torch.Tensor]) -> Callable[[Batch], torch.Tensor]:
+        """Do the same for an MTP drafter. An MTP layer follows every kind of step, and an assistant only decodes."""
+        model = self._spec.model
+        shapes = self._step_shapes()
+        if not model.mtp:
+            shapes = [shape for shape in shapes if not shape.prefill_tiles and shape.decode_span == 1]
+        self.drafter_graphs = StepGraphs(
+            partial(self.run, forward), shapes, self.page_tables, model.vocabulary, beside=self.graphs
+        )
+        if self._device.type == "cuda" and model.mtp:  # Only that can have a pass that is too long for a graph.
+            for rows in (*TILING_ROWS, self._most_rows):
+                self._launch(forward, graphs=None, batch=self._dummy_batch(rows))
+        return super().compile_drafter(forward)
 
     def warm_up(self, run: Callable[[Batch], torch.Tensor]) -> None:
         """Run the largest batch and, for a model that generates, the penalties, the sampler and a page move.
@@ -86,6 +99,14 @@ class ServingKernels(TritonKernels):
         self.penalise(logits, counts, [PenalisedRow(row=0, slot=0, sampling=Sampling())])
         self.sample(logits, [Sampling()], [0])
         self._storage.move([{0: 0} for _ in self._storage.layout.pools])
+
+    def _step_shapes(self) -> list[BatchShape]:
+        """Return the shapes that get a graph in a model that generates."""
+        running = self._spec.geometry.max_running_requests
+        shapes = graph_shapes(running, prefill=self._spec.geometry.requested_prefill)
+        if draft_tokens := self._spec.speculation.max_tokens:
+            shapes += verification_graph_shapes(running, max_decode_span(self._spec.model, draft_tokens))
+        return shapes
 
     def _compile_every_tiling(self, run: Callable[[Batch], torch.Tensor]) -> None:
         """Launch each variant of the packed layers' kernel, whatever the prefill limit, which a rebuild may raise."""

@@ -57,6 +57,8 @@ def _reading(attention: object, target: ModelDescription) -> Attention:
             _check_same(f"head_dim in {kind} layers", attention.head_dim, source.head_dim)
             _check_same(f"number of KV heads in {kind} layers", attention.kv_heads, source.kv_heads)
             window = min(attention.window or 0, source.window or 0) or None  # The cache keeps no more.
+            if window == 1:
+                raise ModelError("an assistant needs a sliding_window of at least 2")
             return replace(
                 attention, key=None, value=None, key_norm=None, value_norm=None, kv_source_layer=index, window=window
             )
