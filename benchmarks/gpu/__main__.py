@@ -12,7 +12,7 @@ import torch
 import transformers
 import triton
 
-from benchmarks.gpu import card, checks, delta_rule, embedders, kernels, matrices, models
+from benchmarks.gpu import card, checks, delta_rule, embedders, kernels, matrices, models, speculation
 from benchmarks.gpu.jobs import Job, Outcome, run_jobs
 from workers import cpu_info
 
@@ -47,7 +47,8 @@ def main() -> None:
         return any(word in job.name for word in arguments.only or [""])
 
     with tempfile.TemporaryDirectory() as folder:
-        model_jobs = [*models.jobs(Path(folder)), *embedders.model_jobs(Path(folder))]
+        root = Path(folder)
+        model_jobs = [*models.jobs(root), *speculation.model_jobs(root), *embedders.model_jobs(root)]
         model_jobs = [(write, time) for write, time in model_jobs if is_wanted(time)]
         kernel_timings = [*kernels.jobs(), *delta_rule.jobs(), *matrices.jobs(), *embedders.kernel_jobs()]
         kernel_timings = list(filter(is_wanted, kernel_timings))

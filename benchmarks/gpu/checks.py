@@ -16,7 +16,7 @@ import transformers
 
 from benchmarks.gpu import card
 from benchmarks.gpu.jobs import Job
-from tests.gpu import lora_serving, on_card, pooling_serving, recurrent_serving, rig, serving
+from tests.gpu import lora_serving, on_card, pooling_serving, recurrent_serving, rig, serving, speculative_serving
 from tests.gpu.cases import CASES
 from tests.support.models import TINY, write_tiny
 from tests.support.pooling_models import write_pooling
@@ -38,6 +38,14 @@ def jobs() -> Iterator[Job]:
         yield engine(f"{family} with overlap in turmoil", _in_turmoil, family)
     for family in ("gemma3", "gpt_oss", "deepseek_v4", "qwen3_5"):
         yield engine(f"{family} waits only for tokens", serving.check_that_only_the_fetch_waits, family)
+    for family in ("gemma3", "deepseek_v4", "qwen3_5"):
+        yield engine(f"{family} speculation", speculative_serving.check_verification, family, prompt_length=124)
+        yield engine(f"{family} speculation with a draft model", speculative_serving.check_a_draft_model, family)
+    grammars = bool(find_spec("llguidance"))
+    yield engine("speculation in turmoil", speculative_serving.check_drafts_in_turmoil, "qwen3_5", grammars=grammars)
+    yield engine("speculation waits only for tokens", serving.check_that_only_the_fetch_waits, "gemma3", drafts=True)
+    if torch.cuda.device_count() > 1:
+        yield engine("speculation on two cards", speculative_serving.check_a_draft_model, "llama", tp_size=2)
     if card.IS_REAL:
         yield engine("shrink returns memory", on_card.check_that_a_shrink_returns_memory, "llama")
         yield engine("pinned host tier", on_card.check_the_pinned_host_tier, "gemma3")
@@ -66,7 +74,9 @@ def jobs() -> Iterator[Job]:
             yield Job(f"check kernel {name} {dtype}", partial(rig.check, case, getattr(torch, dtype)))
     if card.IS_REAL and shutil.which("compute-sanitizer"):
         attention = ("attention-128", "attention-64-window-extras", "compressed-4-indexed-wide", "uncached-32")
-        for name in (*attention, "moe-fp4", "dense-every-tiling", "dense-Q6_K", "lora-odd-sizes", "delta-rule-128"):
+        spans = ("attention-128-spans", "compressed-4-indexed-spans", "delta-rule-128-spans")
+        others = ("moe-fp4", "dense-every-tiling", "dense-Q6_K", "lora-odd-sizes", "delta-rule-128")
+        for name in (*attention, *spans, *others):
             yield Job(f"check sanitised {name} {dtypes[-1]}", partial(_under_compute_sanitizer, name, dtypes[-1]))
 
 

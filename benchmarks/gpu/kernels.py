@@ -33,6 +33,9 @@ HEADS = [(32, 8, 128), (64, 8, 64), (8, 4, 256), (8, 2, 512)] if IS_REAL else [(
 BATCHES = [(1, 32768, 1), (32, 4096, 1), (256, 1024, 1), (1, 4096, 4096)] if IS_REAL else [(2, 160, 1), (1, 48, 48)]
 """Requests, their length, and how many of each one's tokens are computed."""
 
+VERIFICATIONS = [(1, 32768, 4), (1, 32768, 16), (32, 4096, 4)] if IS_REAL else [(2, 160, 3)]
+"""The same for steps that verify drafts."""
+
 
 def jobs() -> Iterator[Job]:
     for heads, kv_heads, head_dim in HEADS:
@@ -44,12 +47,13 @@ def jobs() -> Iterator[Job]:
 
 def _time_attention(heads: int, kv_heads: int, head_dim: int) -> None:
     card = Card()
-    for requests, length, rows in BATCHES:
+    for requests, length, rows in (*BATCHES, *VERIFICATIONS):
         inputs = AttentionInputs(
             card, heads=heads, kv_heads=kv_heads, head_dim=head_dim, requests=requests, length=length, rows=rows
         )
         inputs.check()
-        label = f"{'prefill' if rows > 1 else 'decode'} of {requests} x {length:,} tokens"
+        kind = {length: "prefill", 1: "decode"}.get(rows, f"verification, {rows} rows,")
+        label = f"{kind} of {requests} x {length:,} tokens"
         for name, work in ((label, inputs.ours), ("  scaled_dot_product_attention", inputs.theirs)):
             card.report(name, card.seconds(work), inputs.moved_bytes, inputs.flops)
 
@@ -80,7 +84,7 @@ class AttentionInputs:
         )
         self._page_tables = page_tables = DevicePageTables(storage, slots=requests, max_length=length)
         page_tables.update(batch.page_changes)
-        arrays = BatchArrays.of(batch, page_tables)
+        arrays = BatchArrays.of(batch, page_tables, max_span=rows if rows < length else 1)
         device_batch = DeviceBatch(arrays.shape, page_tables, max_length=length)
         device_batch.fill(arrays)
         layer = AttentionLayer(
@@ -98,6 +102,11 @@ class AttentionInputs:
         if rows == 1:  # A group's heads become the rows of one head, so that each entry is read once.
             self.theirs = partial(attend, queries.unflatten(1, (kv_heads, -1)), keys, values)
             self._expected = self.theirs().flatten(1, 2)
+        elif rows < length:  # So do those of a draft's rows.
+            grouped = queries.view(requests, rows, kv_heads, group, head_dim).transpose(1, 2).flatten(2, 3)
+            visible = torch.ones(rows, length, dtype=torch.bool, device=DEVICE).tril(length - rows)
+            self.theirs = partial(attend, grouped, keys, values, attn_mask=visible.repeat_interleave(group, 0))
+            self._expected = self.theirs().unflatten(2, (rows, group)).transpose(1, 2).reshape(queries.shape)
         else:
             keys, values = keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1)
             self.theirs = partial(attend, queries.transpose(0, 1)[None], keys, values, is_causal=True)

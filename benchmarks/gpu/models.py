@@ -57,10 +57,10 @@ def jobs(root: Path) -> Iterator[tuple[Job, Job]]:
     """Yield, for each model, the job that writes it and the job that times it."""
     for name in SHAPES:
         folder = root / name
-        yield Job(f"write {name}", partial(_write, name, folder)), Job(f"time model {name}", partial(_time, folder))
+        yield Job(f"write {name}", partial(write, name, folder)), Job(f"time model {name}", partial(_time, folder))
 
 
-def _write(name: str, folder: Path) -> None:
+def write(name: str, folder: Path) -> None:
     with DEVICE:
         model = transformers.AutoModelForCausalLM.from_config(SHAPES[name](), dtype=Card().dtype)
     model.save_pretrained(folder, max_shard_size="2GB")
@@ -73,7 +73,7 @@ def _time(folder: Path) -> None:
     limits = {"max_running_requests": MAX_RUNNING, "max_prefill_length": MAX_PREFILL, "max_model_len": 4 * PROMPT}
     started = time.perf_counter()
     with running(
-        folder, dtype=card.dtype_name, kind=DeviceKind.GPU, budget=_cache_budget(card, folder), **limits
+        folder, dtype=card.dtype_name, kind=DeviceKind.GPU, budget=cache_budget(card, folder), **limits
     ) as engine:
         print(f"The load took {time.perf_counter() - started:.1f} s, with compiling and the warm-up.")
         load = Load(card, engine, folder)
@@ -90,7 +90,7 @@ def _time(folder: Path) -> None:
     _compare_with_transformers(card, folder, prompts, outputs)
 
 
-def _cache_budget(card: Card, folder: Path) -> int:
+def cache_budget(card: Card, folder: Path) -> int:
     """Return what the KV cache may take: four fifths of what the weights leave."""
     if not IS_REAL:
         return 1 << 24
@@ -111,15 +111,15 @@ class Load:
         self._ids = count()
         self._random = random.Random(0)
 
-    def time_decoding(self, streams: int, adapters: Sequence[str] = ()) -> None:
+    def time_decoding(self, streams: int, adapters: Sequence[str] = (), prompt: int = PROMPT) -> None:
         """The streams take the `adapters` with these keys in turn."""
-        if streams * (PROMPT + REPLY) > self._engine.cache.geometry.full_pages * self._engine.cache.page_size:
+        if streams * (prompt + REPLY) > self._engine.cache.geometry.full_pages * self._engine.cache.page_size:
             return
         for adapter in islice(cycle(adapters or [None]), streams):
-            self._add(prompt=PROMPT, reply=REPLY, adapter=adapter)
+            self._add(prompt=prompt, reply=REPLY, adapter=adapter)
         while len(self._engine.step()) < streams:
             pass
-        label = f"Decoding, {streams} x {PROMPT:,} tokens" + (f", {len(adapters)} adapters" if adapters else "")
+        label = f"Decoding, {streams} x {prompt:,} tokens" + (f", {len(adapters)} adapters" if adapters else "")
         self._measure(label, self._engine.step, steps=size(60, 1))
 
     def time_adapters(self, streams: int, rank: int) -> None:
