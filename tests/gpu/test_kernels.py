@@ -25,6 +25,7 @@ ALWAYS = [
     ("sigmoid-gates-77", "float16"),
     ("delta-rule-uneven-shard", "float32"),
     ("delta-rule-overflow", "bfloat16"),
+    ("delta-rule-spans", "float16"),
     ("uncached-32", "bfloat16"),
     ("uncached-64-extras-uneven-shard", "float32"),
     ("uncached-80-causal-window", "float16"),

@@ -30,7 +30,8 @@ def with_graphs(tp_size=1):
     return nullcontext() if GPUS or tp_size > 1 else recorded_graphs()
 
 
-@pytest.mark.parametrize(("family", "tp_size"), sampled(product(WITH_STATE, [1, 2]), [("qwen3_5", 1)]))
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(("family", "tp_size"), sampled([("llama", 1), *product(WITH_STATE, [1, 2])], [("llama", 1)]))
 def test_drafts_are_verified_in_graphs_and_change_no_reply(tiny, family, tp_size):
     with with_graphs(tp_size):
         check_verification(tiny(family), tp_size)
