@@ -12,6 +12,7 @@ from tests.support.engines import generate_and_check
 from tests.support.models import tokens
 from tests.support.speculation import KnowingProposer, always_drafting, knowing, speculation
 from tests.support.turmoil import check_replies_in_turmoil, requests_of_every_kind
+from workers.messages import Request, Sampling
 from workers.model.folder import describe
 
 DRAFT = 3
@@ -41,18 +42,24 @@ def _greedy_reply(folder, prompt, length):
     return text[len(prompt) :]
 
 
-def check_verification(folder, tp_size=1, prompt_length=13, reply=9):
+def check_verification(folder, tp_size=1, prompt_length=13, reply=8):
     """Drafts are wrong at each of their tokens in turn, or right. Beside them runs a request that has none."""
-    prompts = [tokens(prompt_length, seed=1), tokens(2, seed=2)]
-    known = _greedy_reply(folder, prompts[0], reply)
-    proposer = KnowingProposer(lambda request: request.prompt == prompts[0] and known, describe(folder).vocabulary)
-    limits = {"max_running_requests": 2, "max_prefill_length": prompt_length + 2}
+    requests = [
+        Request("drafted", tokens(prompt_length, seed=1), reply, Sampling(logprobs=0)),
+        Request("plain", tokens(2, seed=2), 3, Sampling(logprobs=0)),
+    ]
+    known = {"drafted": _greedy_reply(folder, requests[0].prompt, reply)}
+    proposer = KnowingProposer(lambda request: known.get(request.id), describe(folder).vocabulary)
+    limits = {"max_running_requests": 2, "max_prefill_length": prompt_length + 2, "max_model_len": 256}
     with (
         on_triton(folder, tp_size=tp_size, speculation=speculation(max_tokens=DRAFT), **limits) as engine,
         _replayed(always_drafting(engine, proposer)) as batches,
     ):
-        drafted, _ = generate_and_check(engine, folder, prompts, reply)
-    assert drafted.tokens == known
+        outputs = engine.generate(requests)
+    for request in requests:
+        output = outputs[request.id]
+        oracle.check(folder, request.prompt, output.tokens, [each.chosen for each in output.logprobs])
+    assert outputs["drafted"].tokens == known["drafted"]
     assert proposer.outcomes.keys() >= {(DRAFT, accepted) for accepted in range(DRAFT)}
     verifications = [arrays for arrays in batches if len(arrays.sampled) > len(arrays.starts)]
     assert not any(len(arrays.prefill_tiles) for arrays in verifications), "a draft must take split-KV attention"
@@ -62,7 +69,7 @@ def check_verification(folder, tp_size=1, prompt_length=13, reply=9):
 def check_a_draft_model(folder, tp_size=1, reply=7):
     """A model that drafts for itself, on one rank and in graphs of its own, is always right."""
     drafted_by_itself = speculation("draft_model", max_tokens=2, drafter=folder)
-    limits = {"max_running_requests": 2, "max_prefill_length": 16}
+    limits = {"max_running_requests": 2, "max_prefill_length": 16, "max_model_len": 256}
     prompts = [tokens(13, seed=1), tokens(2, seed=2)]
     with (
         on_triton(folder, tp_size=tp_size, speculation=drafted_by_itself, **limits) as engine,

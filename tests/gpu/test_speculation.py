@@ -1,7 +1,8 @@
 """Drafts on the Triton back end against transformers: on the GPU if there is one, else in the interpreter."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager
 from itertools import product
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -24,10 +25,16 @@ GPUS = torch.cuda.device_count()
 WITH_STATE = ["gemma3", "qwen3_5", "deepseek_v4"]
 
 
+@contextmanager
 def with_graphs(tp_size=1):
+    """Have one rank in the interpreter record its graphs. They are few and small, since each capture takes seconds."""
     if 0 < GPUS < tp_size:
         pytest.skip("needs two GPUs, or none")
-    return nullcontext() if GPUS or tp_size > 1 else recorded_graphs()
+    if GPUS or tp_size > 1:
+        yield
+        return
+    with recorded_graphs(), patch("workers.kernels.gpu.graphs.verification_graph_rows", return_value=[4, 12]):
+        yield
 
 
 @pytest.mark.timeout(600)
