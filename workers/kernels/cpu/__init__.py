@@ -10,6 +10,9 @@ The tape does for a CPU what a CUDA graph does for a GPU: it keeps Python out of
    gives each thread a range of each instruction's tasks, and a thread that has finished steals from the others. The
    few operations that have no kernel run in PyTorch, between two stretches of tape.
 
+A lone request's row gets the same bits whether it is decoded by itself or verified in a draft. Draft lengths follow
+measured timings, so a kernel that summed in another order for more rows would make greedy text vary from run to run.
+
 The kernels are numba functions (`jit`), written over the pointers and vectors of `simd` and the register `tile`:
 
 - `linear`: matrix products, with bias and the activation of a gated MLP fused in. `wide_linear` is a faster

@@ -177,16 +177,27 @@ def _first_reader(op: Instruction, item: Pointer) -> int:
 
 @kernel
 def _blocks_of(op: Instruction, step: StepRecord, index: int, reader: int) -> Blocks:
-    """Return what task `index` reads for one member of its item, or for `_EVERYONE` together."""
+    """Return what task `index` reads for one member of its item, or for `_EVERYONE` together.
+
+    Parts and chunks are laid over the sliding window of the block's first position, so that they are the same wherever
+    a span begins. What lies before the span's own window may have been freed, and is left out.
+    """
     item = _item(step, index)
     row = addresses(step.spans)[addresses(step.members)[item[FIRST_MEMBER] + max(0, reader)]]
     position = integers(step.positions)[row]
-    first = 0 if reader == _EVERYONE else max(_shared_blocks(op, item), (position - op.window + 1) // BLOCK)
-    count = _shared_blocks(op, item) if reader == _EVERYONE else position // BLOCK + 1 - first
+    if reader == _EVERYONE:
+        first = first_visible = 0
+        count = _shared_blocks(op, item)
+    else:
+        first = max(_shared_blocks(op, item), position // BLOCK + (1 - op.window) // BLOCK)
+        first_visible = (position + 1 - op.window) // BLOCK
+        count = position // BLOCK + 1 - first
+    origin = first + count * item[PART] // _parts(op, item)
     return Blocks(
         row=row,
         kv_head=index // step.item_count,
-        start=first + count * item[PART] // _parts(op, item),
+        origin=origin,
+        start=max(origin, first_visible),
         stop=first + min(count, count * (item[PART] + 1) // _parts(op, item)),
     )
 

@@ -71,6 +71,7 @@ class Blocks(NamedTuple):
 
     row: int
     kv_head: int
+    origin: int  # from where the chunks are counted; at most one block before `start`
     start: int
     stop: int
 
@@ -216,11 +217,14 @@ def attend_over(
     """Update some queries' states with `blocks`, which they all share. The start of `following` is prefetched."""
     head_dim = op.head_dim
     state_size = STATE_RESULT + head_dim
-    for chunk_start in range(blocks.start, blocks.stop, CHUNK_BLOCKS):
-        block_count = min(CHUNK_BLOCKS, blocks.stop - chunk_start)
+    chunk_start = blocks.start
+    chunk_stop = blocks.origin
+    while chunk_start < blocks.stop:
+        chunk_stop = min(chunk_stop + CHUNK_BLOCKS, blocks.stop)
+        block_count = chunk_stop - chunk_start
         _list_chunk(op, step, blocks, chunk_start, task.blocks)
-        if chunk_start + CHUNK_BLOCKS < blocks.stop:
-            _list_chunk(op, step, blocks, chunk_start + CHUNK_BLOCKS, task.next_blocks)
+        if chunk_stop < blocks.stop:
+            _list_chunk(op, step, blocks, chunk_stop, task.next_blocks)
         else:
             _list_chunk(op, step, following, following.start, task.next_blocks)
         if op.element_bytes == 1:
@@ -252,3 +256,4 @@ def attend_over(
                     result = state + (STATE_RESULT + i)
                     store(result, load(result) * rescale + load(task.sums + (r * head_dim + i)))
             base += count
+        chunk_start = chunk_stop

@@ -7,6 +7,9 @@
   otherwise be too large a share of the step to keep every thread busy.
 
 An attention task is one KV head of one item.
+
+Grouping and splitting change the order of a row's sums, and so its last bits. When a step is one request's token and
+its draft, each span is therefore planned as if it were the whole step. Its rows get the bits of plain decoding.
 """
 
 from workers.kernels.cpu.jit import kernel
@@ -18,6 +21,8 @@ MAX_GROUP_ROWS = BLOCK
 TASKS_PER_THREAD = 3
 MAX_PARTS = 32
 MIN_PART_BLOCKS = 4
+MAX_DRAFT_SPANS = 5
+"""The most blocks that 64 rows reach into: the longest draft, after as many that a recurrent model computes again."""
 
 # The fields of an item.
 FIRST_MEMBER = 0  # where its group's spans begin in `step.members`
@@ -30,8 +35,12 @@ ITEM_SIZE = 6
 
 
 def max_split_items(threads: int, kv_heads: int) -> int:
-    """Bound the items of all split groups. Rounding up at most doubles the number that `plan` aims for."""
-    return 2 * -(-TASKS_PER_THREAD * threads // kv_heads)
+    """Bound the items of all split groups. Each span of a lone draft may have as many as a whole step aims for.
+
+    In any other step, rounding up at most doubles that number.
+    """
+    wanted_items = -(-TASKS_PER_THREAD * threads // kv_heads)
+    return max(MAX_DRAFT_SPANS * min(wanted_items, MAX_PARTS), 2 * wanted_items)
 
 
 @kernel
@@ -58,6 +67,12 @@ def _rows(step: StepRecord, span: int) -> int:
 
 
 @kernel
+def _table_start(step: StepRecord, span: int) -> int:
+    """Return where a span's page table begins, which also tells its request from others."""
+    return integers(step.table_starts)[addresses(step.spans)[span]]
+
+
+@kernel
 def _whole_pages(step: StepRecord, span: int) -> int:
     """Count the pages that lie wholly before a span."""
     return _position(step, span) // step.page_size
@@ -66,8 +81,8 @@ def _whole_pages(step: StepRecord, span: int) -> int:
 @kernel
 def _common_pages(step: StepRecord, span: int, other: int, most: int) -> int:
     """Count the first pages, up to `most`, that two spans share."""
-    pages = integers(step.pages) + integers(step.table_starts)[addresses(step.spans)[span]]
-    other_pages = integers(step.pages) + integers(step.table_starts)[addresses(step.spans)[other]]
+    pages = integers(step.pages) + _table_start(step, span)
+    other_pages = integers(step.pages) + _table_start(step, other)
     count = 0
     while count < most and pages[count] == other_pages[count]:
         count += 1
@@ -78,7 +93,7 @@ def _common_pages(step: StepRecord, span: int, other: int, most: int) -> int:
 def _form_group(step: StepRecord, first_member: int, item: Pointer) -> None:
     """Gather behind `members[first_member]` the later decoding spans that may join it, and describe the group.
 
-    A span joins if the group would still share at least half of each member's pages.
+    Another request's span joins if the group would still share at least half of each member's pages.
     """
     members = addresses(step.members)
     leader = members[first_member]
@@ -89,7 +104,7 @@ def _form_group(step: StepRecord, first_member: int, item: Pointer) -> None:
         if _rows(step, leader) > 1 or stop - first_member == MAX_GROUP_ROWS:
             break
         span = members[place]
-        if _rows(step, span) > 1:
+        if _rows(step, span) > 1 or _table_start(step, span) == _table_start(step, leader):
             continue
         pages = _whole_pages(step, span)
         common = _common_pages(step, leader, span, min(shared, pages))
@@ -120,6 +135,8 @@ def plan(step: StepRecord) -> None:
         total_cost += _cost(step, span)
 
     wanted_items = -(-TASKS_PER_THREAD * step.threads // step.kv_heads) if step.threads > 1 else 1
+    last_span = step.span_count - 1
+    is_lone_draft = 0 <= last_span < MAX_DRAFT_SPANS and _table_start(step, 0) == _table_start(step, last_span)
     step.item_count = 0
     first_member = 0
     split_items = 0
@@ -130,7 +147,8 @@ def plan(step: StepRecord) -> None:
         for place in range(first_member, first_member + group[MEMBER_COUNT]):
             cost += _cost(step, members[place])
         blocks = _position(step, members[first_member]) // BLOCK + 1
-        parts = max(1, min(-(-cost * wanted_items // total_cost), blocks // MIN_PART_BLOCKS, MAX_PARTS))
+        share = wanted_items if is_lone_draft else -(-cost * wanted_items // total_cost)
+        parts = max(1, min(share, blocks // MIN_PART_BLOCKS, MAX_PARTS))
         store(group + PARTS, parts)
         store(group + SLOT, split_items)
         for part in range(parts):

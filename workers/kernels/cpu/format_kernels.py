@@ -2,7 +2,8 @@
 
 A product multiplies a block of rows by one panel, and leaves the sums at the start of the scratch space. It unpacks a
 slice of the panel into the first-level cache, and passes all tiles of rows over that, while they fetch the next slice.
-A single tile of integers, or a single row of float32, reads the packed bytes directly.
+A single tile of integers, or a single row of float32, reads the packed bytes directly. Either way the order of the
+sums is the same, so a row's result does not depend on how many others there are.
 """
 
 from functools import cache
@@ -22,7 +23,6 @@ from workers.kernels.cpu.simd import (
     FLOATS,
     I64,
     LANES,
-    VECTOR,
     WORDS,
     Lowering,
     Pointer,
@@ -216,42 +216,54 @@ def _dequantise_unit(kind: FormatType, place: types.Type, target: PointerType) -
 def _multiply_dequantised(
     zeros: Tile, weights: Pointer, count: int, is_first: bool, inputs: Pointer, stride: int, sums: Pointer
 ) -> None:
-    """Multiply one tile of rows by the weights of `count` inputs, and add that to the `sums` of those before."""
+    """Multiply one tile of rows by the weights of `count` inputs, and add that to the `sums` of those before.
+
+    In float32 the even inputs come first and then the odd ones, since a single row needs two chains of sums.
+    """
     pack = per_word(weights)
     for column in range(0, COLUMNS, tile_columns(zeros)):
-        tile = zeros
-        for i in range(0, count, pack):
-            left = weights + (i * COLUMNS + column * pack)
-            tile = accumulate(tile, inputs + i, stride, left, left + LANES * pack)
-        store_tile(tile if is_first else add_stored(tile, sums + column, COLUMNS), sums + column, COLUMNS)
+        for first in range(0, 2, pack):
+            tile = zeros
+            for i in range(first, count, 2):
+                left = weights + (i * COLUMNS + column * pack)
+                tile = accumulate(tile, inputs + i, stride, left, left + LANES * pack)
+            if first or not is_first:
+                tile = add_stored(tile, sums + column, COLUMNS)
+            store_tile(tile, sums + column, COLUMNS)
 
 
 @primitive
-def _unit_times_row(kind: FormatType, place: types.Type, inputs: PointerType) -> Lowering:
-    """Return the products of one half of a unit with a float32 row. The weights never leave the registers."""
+def _unit_times_row(chains: types.UniTuple, kind: FormatType, place: types.Type, inputs: PointerType) -> Lowering:
+    """Add the products of one half of a unit with a float32 row. The weights never leave the registers.
 
-    def emit(builder: ir.IRBuilder, _: ir.Value, place: ir.Value, inputs: ir.Value) -> ir.Value:
+    `chains` are the sums of the even and of the odd inputs. Two chains hide an FMA's latency.
+    """
+
+    def emit(builder: ir.IRBuilder, sums: ir.Value, _: ir.Value, place: ir.Value, inputs: ir.Value) -> ir.Value:
         unit = PackedUnit(builder, kind.packing, place)
-        sums = [FLOATS(0.0), FLOATS(0.0)]  # Two chains hide an FMA's latency.
         for step in range(STEPS):
             for i, weights in enumerate(unit.weights(half=0, step=step), start=4 * step):
                 value = broadcast(builder, read(builder, builder.add(inputs, I64(4 * i)), F32))
-                sums[i % 2] = call(builder, "llvm.fma.v16f32", FLOATS, weights, value, sums[i % 2])
-        return builder.fadd(*sums)
+                added = call(builder, "llvm.fma.v16f32", FLOATS, weights, value, builder.extract_value(sums, i % 2))
+                sums = builder.insert_value(sums, added, i % 2)
+        return sums
 
-    return VECTOR, emit
+    return chains, emit
 
 
 @kernel
 def _multiply_one_row(kind: Format, panel: _Panel, inputs: Pointer, sums: Pointer) -> None:
-    """Multiply one float32 row by a whole panel, as it is packed."""
+    """Multiply one float32 row by a whole panel, as it is packed. It adds slice by slice, as several rows do."""
     store(sums, splat(0.0))
     store(sums + LANES, splat(0.0))
-    for unit in range(panel.units):
-        _prefetch_unit(kind, panel, unit + PREFETCH_UNITS)
-        for half in range(2):
-            products = _unit_times_row(kind, _find_unit(kind, panel, unit, half), inputs + unit * UNIT)
-            store(sums + half * LANES, load(sums + half * LANES) + products)
+    for start in range(0, panel.units, FLOAT_SLICE_UNITS):
+        left = right = (splat(0.0), splat(0.0))
+        for unit in range(start, min(panel.units, start + FLOAT_SLICE_UNITS)):
+            _prefetch_unit(kind, panel, unit + PREFETCH_UNITS)
+            left = _unit_times_row(left, kind, _find_unit(kind, panel, unit, half=0), inputs + unit * UNIT)
+            right = _unit_times_row(right, kind, _find_unit(kind, panel, unit, half=1), inputs + unit * UNIT)
+        store(sums, load(sums) + left[0] + left[1])
+        store(sums + LANES, load(sums + LANES) + right[0] + right[1])
 
 
 def multiply_floats(kind: Format, op: Instruction, index: int, first_row: int, rows: int, scratch: Pointer) -> None:

@@ -3,6 +3,9 @@
 A packed matrix is a row of panels. A panel holds 32 outputs, word by word along the inputs. The words are dealt out to
 four strands, which lie one after another: a core gets more bandwidth when it reads in several places at once. In a
 gated MLP, a panel holds 16 outputs of the gate and the same 16 of the up projection.
+
+Each output is one running sum over the words in their order, however the rows and the panel are cut up. So a row's
+result does not depend on how many others there are.
 """
 
 import math
@@ -104,14 +107,14 @@ class _Slice(NamedTuple):
 def _multiply(
     zeros: Tile, source: Pointer, stride: int, weights: _Slice, prefetch_address: int, prefetch_step: int, sums: Pointer
 ) -> None:
-    """Multiply one tile of rows by a slice, and add that to the `sums` of the slices before it.
+    """Multiply one tile of rows by a slice, going on from the `sums` of the slices before it.
 
     Each word moves the prefetching on by `prefetch_step`. At the end of a strand, it goes on in the next panel's.
     """
     pack = per_word(weights.panel)
     strand_bytes = weights.strand_words * _WORD_BYTES
     for column in range(0, COLUMNS, tile_columns(zeros)):
-        tile = zeros
+        tile = add_stored(zeros, sums + column, COLUMNS) if weights.start else zeros
         for word in range(weights.start, weights.stop):
             for strand in range(STRANDS):
                 prefetch(prefetch_address + strand * strand_bytes)
@@ -122,8 +125,6 @@ def _multiply(
             prefetch_address += prefetch_step
             if prefetch_address == address_of(weights.panel) + strand_bytes:
                 prefetch_address = weights.next_panel
-        if weights.start:
-            tile = add_stored(tile, sums + column, COLUMNS)
         store_tile(tile, sums + column, COLUMNS)
 
 

@@ -60,20 +60,18 @@ def _panel(op: Instruction, pair: int, side: int) -> Pointer:
 
 @kernel
 def _multiply_tile(op: Instruction, pair: int, row: int, start: int, stop: int, upcoming: int, sums: Pointer) -> None:
-    """Multiply a tile by a slice, and add that to the `sums` of the slices before it. Prefetch from `upcoming` on."""
+    """Multiply a tile by a slice, going on from the `sums` of the slices before it. Prefetch from `upcoming` on."""
     strand_size = op.depth // STRANDS * COLUMNS
     stride = op.source_stride
     source = floats(op.source) + row * stride
     left = _panel(op, pair, 0)
     right = _panel(op, pair, 1)
-    tile = _zeros()
+    tile = add_stored(_zeros(), sums, TILE_COLUMNS) if start else _zeros()
     for word in range(start, stop):
         prefetch(upcoming + (word - start) * 4 * LANES)
         for strand in range(STRANDS):
             offset = strand * strand_size + word * COLUMNS
             tile = accumulate(tile, source + (word * STRANDS + strand), stride, left + offset, right + offset)
-    if start:
-        tile = add_stored(tile, sums, TILE_COLUMNS)
     store_tile(tile, sums, TILE_COLUMNS)
 
 
