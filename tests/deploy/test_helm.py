@@ -18,6 +18,7 @@ from ray.serve.schema import ServeDeploySchema
 from cluster import serve_file
 from cluster.config import AdapterConfig, ClusterConfig, ConfigError, ModelConfig, parse
 from cluster.keys_file import NamedKey, parse_keys
+from cluster.speculative_config import SpeculativeConfig
 from tests.support.ray_cluster import ROOT
 from workers.model.lora import MAX_ADAPTERS
 
@@ -41,6 +42,7 @@ EVERYTHING = {
                 "task": "embed",
                 "device": "cpu",
                 "kv_cache_dtype": "auto",
+                "speculative_config": {"method": False},
                 "host_cache": "off",
                 "adapters": [{"name": "yes: é", "model": "/models/legal", "model_revision": "1e3"}],
             },
@@ -174,6 +176,7 @@ def test_the_schema_has_exactly_the_keys_of_the_configuration():
         (SCHEMA["properties"]["args"], ClusterConfig),
         (SCHEMA["definitions"]["model"], ModelConfig),
         (SCHEMA["definitions"]["adapter"], AdapterConfig),
+        (SCHEMA["definitions"]["speculation"], SpeculativeConfig),
     ):
         assert section["properties"].keys() == config.model_fields.keys()
         assert section["required"] == [key for key, field in config.model_fields.items() if field.is_required()]
@@ -194,6 +197,12 @@ def test_the_schema_and_the_configuration_agree_on_values(key):
         entries = [{"model": "c/d", field: value} for field in AdapterConfig.model_fields for value in values]
         values = [value for value in values if not isinstance(value, str)] + [[entry] for entry in entries]
         values += [[{"model": f"c/{index}"} for index in range(count)] for count in (MAX_ADAPTERS, MAX_ADAPTERS + 1)]
+    if key == "speculative_config":  # The rules that join two keys are in the templates.
+        values += ["off", "ngram", "mtp", 31, 32]
+        entries = [
+            {"method": "mtp", "model": "c/d", field: value} for field in SpeculativeConfig.model_fields for value in values
+        ]
+        values += [entry for entry in entries if entry["method"] != "ngram"]
     for value in values:
         args = (
             with_model(**{key: value})["args"]
@@ -456,6 +465,10 @@ def test_a_budget_counts_only_on_workers_that_a_gateway_makes_ready(values, expe
         ("num_state_slots is 8", with_model(num_state_slots=8, max_running_requests=8)),
         ("remove num_state_slots", with_model(task="embed", num_state_slots=64)),
         ("task", with_model(task="classify")),
+        ("remove speculative_config", with_model(task="embed", speculative_config={"num_speculative_tokens": 3})),
+        ("needs a model", with_model(speculative_config={"method": "draft_model"})),
+        ("drafts without a model", with_model(speculative_config={"method": "ngram", "model": "c/d"})),
+        ("there is no model", with_model(speculative_config={"model_revision": "v2"})),
         ("remove num_tokens", with_model(task="embed", host_cache="off", num_tokens=64)),
         ("remove kv_cache_dtype", with_model(task="rerank", kv_cache_dtype="fp8")),
         ("path", with_model(adapters=[{"name": "sql", "path": "/sql"}])),

@@ -98,6 +98,10 @@ def test_a_wrong_change_is_refused_with_its_cause_and_changes_nothing(client, ti
     response = client.http.post("/v1/models", json={"model": str(tmp_path)})
     assert refusal(response) == (422, "model_rejected") and "caf" in response.text
 
+    drafted = model(tiny, "new", pinned=True, speculative_config={"model": str(broken)})
+    response = client.http.post("/v1/models", json=drafted)
+    assert refusal(response) == (422, "model_rejected") and "speculative_config, drafter" in response.text
+
     response = client.http.post("/v1/models", json=model(tiny, "new", pined=True))
     assert response.status_code == 400 and "did you mean pinned?" in response.text
     assert refusal(client.http.post("/v1/models", json=model(tiny, "kept"))) == (409, "model_exists")
