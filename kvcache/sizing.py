@@ -307,8 +307,9 @@ class _Solver:
         needed = max(self.needed_bytes(least), self._leanest_bytes(least))
         window_keys = ", max_prefill_length, max_running_requests or the window pool" if self.cost.window else ""
         batch_keys = window_keys or (" or max_running_requests" if self.cost.state_bytes and self.running > 1 else "")
+        cache = "cache for it, with the draft model's," if self.sizing.drafter_cost else "cache for it"
         return SizingError(
-            f"max_model_len is {self.sizing.max_model_len}, and the smallest cache for it takes {needed:,} bytes "
+            f"max_model_len is {self.sizing.max_model_len}, and the smallest {cache} takes {needed:,} bytes "
             f"where {budget:,} are left; lower max_model_len{batch_keys}, or raise memory_ratio"
         )
 

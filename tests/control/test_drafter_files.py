@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from huggingface_hub import constants
+from tests.support.mtp_models import write_assistant, write_with_mtp_layer
 from typer.testing import CliRunner
 
 from cluster.cli.main import app
@@ -15,7 +16,6 @@ from tests.support.folders import edit_config, edit_weights
 from tests.support.gguf_files import write_gguf, write_tiny_checkpoint
 from tests.support.mock_hub import TOKEN, mock_hub_in_use
 from tests.support.models import VOCABULARY
-from tests.support.mtp_models import write_assistant, write_with_mtp_layer
 from tests.support.pooling_models import write_pooling
 from workers.model.description import ModelError
 from workers.model.folder import WEIGHTS
@@ -83,15 +83,16 @@ def test_a_drafter_on_the_hub_is_checked_without_its_weights_and_is_pulled_for_o
     assert source.download_progress() == (size, size)
 
 
+@pytest.mark.slow
 def test_a_drafters_slow_download_is_no_stall_but_a_stopped_one_is(hub, tiny, drafter):
     config = config_of(tiny("llama"), model="maker/small")
-    repository = hub.add("maker/small", drafter, seconds=1.5)
+    repository = hub.add("maker/small", drafter, seconds=5)
     repository.flowing.clear()
     source = resolve(config)
     with pytest.raises(HubUnavailable, match="maker/small"):
         unless_files_stall(config, 0.2, source.fetch)
     repository.flowing.set()
-    assert (unless_files_stall(config, 0.7, source.fetch).drafter.path / WEIGHTS).is_file()
+    assert (unless_files_stall(config, 1.5, source.fetch).drafter.path / WEIGHTS).is_file()
 
 
 def test_a_gguf_file_drafts_for_a_folder_from_the_disk_or_from_the_hub(hub, tmp_path):

@@ -9,7 +9,6 @@ import pytest
 from cluster.config import parse, parse_model
 from cluster.control.file_checks import resolve
 from cluster.control.memory_planner import MemoryPlanner
-from cluster.errors import ApiError
 from cluster.rebuild_request import RebuildRequest
 from cluster.state import Device
 from kvcache.dtype import DType
@@ -39,9 +38,8 @@ def drafted_world(models, **options):
 
 async def most_tokens(world, model):
     """Ask for too large a KV cache, and read the largest that fits from the refusal."""
-    with pytest.raises(ApiError) as refusal:
-        await world.call("rebuild", RebuildRequest(model, "too large", num_tokens=1 << 30))
-    return int(re.search(r"to (\d+) \(what fits", refusal.value.message)[1])
+    refusal = await world.call("rebuild", RebuildRequest(model, "too large", num_tokens=1 << 30))
+    return int(re.search(r"to (\d+) \(what fits", refusal["error"])[1])
 
 
 async def used_bytes(world):
@@ -137,7 +135,9 @@ async def test_a_rebuild_and_the_ledger_count_the_drafters_cache_through_a_resta
 
 async def test_a_change_of_the_key_reloads_the_model_but_writing_out_its_default_does_not():
     async def apply(keys):
-        await world.call("apply", parse({"models": [{"name": "m", "model": "hub/model", "pinned": True} | keys]}), False)
+        await world.call(
+            "apply", parse({"models": [{"name": "m", "model": "hub/model", "pinned": True} | keys]}), False
+        )
         await sleep(10)
         (replica,) = world.replicas("m")
         return replica.spec.id, (await world.model("m"))["speculation"]["num_speculative_tokens"]

@@ -200,7 +200,9 @@ def test_the_schema_and_the_configuration_agree_on_values(key):
     if key == "speculative_config":  # The rules that join two keys are in the templates.
         values += ["off", "ngram", "mtp", 31, 32]
         entries = [
-            {"method": "mtp", "model": "c/d", field: value} for field in SpeculativeConfig.model_fields for value in values
+            {"method": "mtp", "model": "c/d", field: value}
+            for field in SpeculativeConfig.model_fields
+            for value in values
         ]
         values += [entry for entry in entries if entry["method"] != "ngram"]
     for value in values:
