@@ -80,7 +80,7 @@ class SpeculativeConfig(ConfigSection):
         return expand_home(self.model) if self.model and self.method is not SpeculationMethod.OFF else None
 
 
-DEFAULT_SPECULATION = SpeculativeConfig()
+DEFAULT_SPECULATION = SpeculativeConfig.model_validate({})
 
 
 def read_speculative_config(value: Any) -> Any:

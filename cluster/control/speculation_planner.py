@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from cluster.config import ModelConfig
 from cluster.memory_plan import SpeculationPlan
-from cluster.speculative_config import SpeculativeConfig
 from cluster.state import Device
 from kvcache.drafter import drafter_limits, size_drafter
 from kvcache.dtype import DType
@@ -29,7 +28,7 @@ def configured_speculation(config: ModelConfig, model: ModelDescription) -> Spec
 def with_speculation_of(config: ModelConfig, plan: SpeculationPlan) -> ModelConfig:
     """Return keys that ask for the speculation of `plan` and no other, whatever room there is."""
     keys = {"method": plan.method, "num_speculative_tokens": plan.max_tokens or None}
-    return config.model_copy(update={"speculative_config": SpeculativeConfig.model_construct(**keys)})
+    return config.model_copy(update={"speculative_config": config.speculation.model_copy(update=keys)})
 
 
 def drafter_weight_bytes(config: ModelConfig, drafter: ModelDescription | None, dtype: DType) -> int:

@@ -38,7 +38,7 @@ def model(report: Json, name_width: int = 0) -> None:
     print(printable(f"{report['name']:{name_width}}  {', '.join(facts)}"))
     details = [
         ("task", purpose.pooling_task(report)),
-        ("drafts", purpose.speculation(report)),
+        ("speculates", purpose.speculation(report)),
         ("error", report["error"]),
         ("why", report.get("why_unloaded")),
         ("progress", report.get("progress") and progress_text(report["progress"])),
