@@ -2,6 +2,7 @@
 
 import re
 from asyncio import sleep
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import pytest
@@ -15,7 +16,11 @@ from kvcache.dtype import DType
 from tests.support.engines import rebuild
 from tests.support.fleet import GIB, SOURCE
 from tests.support.simulated_cluster import World
+from tests.support.models import tokens
+from tests.support.mtp_models import write_assistant, write_with_mtp_layer
+from tests.support.speculation import always_drafting
 from workers.engine.core import Engine
+from workers.messages import Request
 from workers.spec import DeviceKind, EngineSpec
 from workers.speculation import Drafter, Speculation
 
@@ -46,29 +51,45 @@ async def used_bytes(world):
     return (await world.call("cluster"))["devices"][0]["used_bytes"]
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "deepseek_v4"])
-def test_the_plan_counts_what_an_engine_allocates_for_its_draft_model_before_and_after_a_rebuild(tiny, family):
-    def allocated(runner):
-        return sum(pool.pages * pool.page_elements * pool.dtype.itemsize for pool in runner.storage.pools.values())
+def allocated(*runners):
+    pools = [pool for runner in runners for pool in runner.storage.pools.values()]
+    return sum(pool.pages * pool.page_elements * pool.dtype.itemsize for pool in pools)
 
-    keys = {"model": str(tiny("llama")), "speculative_config": {"model": str(tiny(family))}, "max_model_len": 512}
+
+@contextmanager
+def planned_engine(target, **speculation):
+    """Yield a memory plan, and an engine that follows it."""
+    keys = {"model": str(target), "speculative_config": speculation, "max_model_len": 512, "max_running_requests": 4}
     source = resolve(parse_model(keys)).fetch().limited_to(512)
-    plan = planner_of(keys | {"max_running_requests": 4, "num_tokens": 4096}, source).plan(GIB)
-    drafter = Drafter(source.drafter.path, source.drafter.description)
+    plan = planner_of(keys | {"num_tokens": 4096}, source).plan(4 * GIB)
+    drafter = source.drafter and Drafter(source.drafter.path, source.drafter.description)
     speculation = Speculation(plan.speculation.method, plan.speculation.max_tokens, drafter)
     spec = EngineSpec(
         source.path, source.description, plan.dtype, plan.geometry, reference_kernels=True, speculation=speculation
     )
-    engine = Engine(spec)
-    try:
+    with closing(Engine(spec)) as engine:
+        yield plan, engine
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "deepseek_v4"])
+def test_the_plan_counts_what_an_engine_allocates_for_its_draft_model_before_and_after_a_rebuild(tiny, family):
+    with planned_engine(tiny("llama"), model=str(tiny(family))) as (plan, engine):
         runners = engine.runner, engine.scheduler.speculator.proposer.runner
-        assert plan.resizable_bytes == sum(map(allocated, runners))
+        assert plan.resizable_bytes == allocated(*runners)
         rebuild(engine, full_pages=100)
-        assert replace(plan, geometry=engine.cache.geometry).resizable_bytes == sum(map(allocated, runners))
-    finally:
-        engine.close()
+        assert replace(plan, geometry=engine.cache.geometry).resizable_bytes == allocated(*runners)
     stored = (tiny(family) / "model.safetensors").stat().st_size
     assert plan.speculation.weight_bytes == pytest.approx(stored, rel=0.05)
+
+
+def test_an_engine_drafts_by_mtp_within_the_cache_that_is_planned(tiny, tmp_path):
+    with_layer = write_with_mtp_layer(tiny("deepseek_v4"), tmp_path / "layer")
+    assistant = write_assistant(tiny("gemma4"), tmp_path / "assistant")
+    for target, drafter in ((with_layer, None), (tiny("gemma4"), str(assistant))):
+        with planned_engine(target, method="mtp", model=drafter) as (plan, engine):
+            output = always_drafting(engine).generate([Request("", tokens(9, seed=1), 8)])[""]
+            assert output.accepted_drafts + output.rejected_drafts
+            assert plan.resizable_bytes == allocated(engine.runner)
 
 
 @pytest.mark.parametrize("kind", list(DeviceKind))
@@ -107,14 +128,14 @@ async def test_a_size_that_filled_the_device_before_speculation_was_counted_outl
     models = {"neighbour": FEW | OFF | {"num_tokens": 32_000}, "m": FEW | OFF}
     world = World(models, memory=2 * GIB)
     await sleep(10)
-    tokens = await most_tokens(world, "m")
-    assert (await world.call("rebuild", RebuildRequest("m", "largest", num_tokens=tokens)))["status"] == "ok"
+    most = await most_tokens(world, "m")
+    assert (await world.call("rebuild", RebuildRequest("m", "largest", num_tokens=most)))["status"] == "ok"
     key = "app|record|model|m|"
     world.records[key] = re.sub(rb'"speculative_config": ?{"method": ?"off"},', b"", world.records[key])
     world.upgrade("next", models | {"m": FEW})
     await sleep(30)
     report = await world.call("cache", "m")
-    assert (report["geometry"]["num_tokens"], report["speculation"]["method"]) == (tokens, "off")
+    assert (report["geometry"]["num_tokens"], report["speculation"]["method"]) == (most, "off")
     assert len(world.replicas()) == 2
 
 
@@ -122,13 +143,13 @@ async def test_a_rebuild_and_the_ledger_count_the_drafters_cache_through_a_resta
     world = drafted_world({"m": FEW | DRAFTED | {"num_tokens": 4096}})
     await sleep(10)
     before, used = await world.call("cache", "m"), await used_bytes(world)
-    tokens = await most_tokens(world, "m")
-    assert (await world.call("rebuild", RebuildRequest("m", "largest", num_tokens=tokens)))["status"] == "ok"
+    most = await most_tokens(world, "m")
+    assert (await world.call("rebuild", RebuildRequest("m", "largest", num_tokens=most)))["status"] == "ok"
     world.crash_controller()
     await sleep(10)
     after = await world.call("cache", "m")
     drafters_growth = after["drafter"]["bytes"] - before["drafter"]["bytes"]
-    assert drafters_growth == (tokens - 4096) * 6 * 2 * 768 * 2  # a key and a value in each full-attention layer
+    assert drafters_growth == (most - 4096) * 6 * 2 * 768 * 2  # a key and a value in each full-attention layer
     assert await used_bytes(world) - used == drafters_growth + after["geometry"]["bytes"] - before["geometry"]["bytes"]
     assert 0 <= 0.9 * 4 * GIB - await used_bytes(world) < 2 * MIB
 
