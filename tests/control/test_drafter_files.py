@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 from huggingface_hub import constants
-from tests.support.mtp_models import write_assistant, write_with_mtp_layer
 from typer.testing import CliRunner
 
 from cluster.cli.main import app
@@ -16,6 +15,7 @@ from tests.support.folders import edit_config, edit_weights
 from tests.support.gguf_files import write_gguf, write_tiny_checkpoint
 from tests.support.mock_hub import TOKEN, mock_hub_in_use
 from tests.support.models import VOCABULARY
+from tests.support.mtp_models import write_assistant, write_with_mtp_layer
 from tests.support.pooling_models import write_pooling
 from workers.model.description import ModelError
 from workers.model.folder import WEIGHTS

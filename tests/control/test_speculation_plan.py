@@ -15,9 +15,9 @@ from cluster.state import Device
 from kvcache.dtype import DType
 from tests.support.engines import rebuild
 from tests.support.fleet import GIB, SOURCE
-from tests.support.simulated_cluster import World
 from tests.support.models import tokens
 from tests.support.mtp_models import write_assistant, write_with_mtp_layer
+from tests.support.simulated_cluster import World
 from tests.support.speculation import always_drafting
 from workers.engine.core import Engine
 from workers.messages import Request
