@@ -77,6 +77,9 @@ class Compiler:
             running(folder, **options) as engine,
             tempfile.TemporaryDirectory() as scratch,
         ):
+            graphs = engine.runner.kernels.graphs
+            for shape in graphs._shapes:  # On a card, each capture begins with such a pass.
+                graphs._forward(shape)
             engine.runner.kernels.warm_up(engine.runner.run)
             if "speculation" in options:
                 always_drafting(engine, KnowingProposer(lambda request: [1] * 3, vocabulary=300))
