@@ -76,6 +76,29 @@ def test_a_streamed_chat_equals_the_whole_one_with_usage_last(sdk):
 
 
 @both_ways
+def test_most_of_a_predicted_reply_is_drafted_and_a_stop_string_cuts_it_where_it_would(client, sdk, stream):
+    def counters():
+        return [
+            client.metric(f'muntin_{kind}_tokens_total{{model="{SMOLLM}"}}') for kind in ("accepted_draft", "draft")
+        ]
+
+    options = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "temperature": 0, "max_tokens": 30}
+    text = chat(sdk, False, **options).choices[0].message.content
+    stop = text[-30:-20]
+    options["prediction"] = {"type": "content", "content": [{"type": "text", "text": text}]}
+    accepted_before, drafted_before = counters()
+    reply = chat(sdk, stream, **options, n=2, stop=stop, logprobs=True)
+    assert [choice.message.content for choice in reply.choices] == [text.partition(stop)[0]] * 2
+    assert sum(len(choice.logprobs.content) for choice in reply.choices) == reply.usage.completion_tokens
+
+    details = reply.usage.completion_tokens_details
+    accepted, rejected = details.accepted_prediction_tokens, details.rejected_prediction_tokens
+    assert reply.usage.completion_tokens / 4 < accepted < reply.usage.completion_tokens
+    assert counters() == [accepted_before + accepted, drafted_before + accepted + rejected]
+    assert 0 < client.model(SMOLLM)["traffic"]["draft_acceptance_rate"] <= 1
+
+
+@both_ways
 def test_a_stop_string_that_spans_tokens_ends_the_text_before_it(client, lax, stream):
     options = {"prompt": "1, 2, 3, 4,", "max_tokens": 500, "temperature": 0, "stop": ["never", ", 9"], "logprobs": 1}
     reply = lax.completions.create(model=SMOLLM, stream=stream, **options)

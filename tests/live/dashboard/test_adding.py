@@ -37,6 +37,7 @@ def model_field(form):
 
 def test_a_model_is_added_with_its_keys_and_removed_again_by_keyboard(page, form, client, tiny):
     further = "# sizes\nnum_tokens: 512  # small\n\ndtype = 'float32'"
+    further += '\nspeculative_config: {"method": "ngram", "num_speculative_tokens": 3}'
     for value in (tiny("llama"), AWKWARD, "", 2, 1, 256, 600, further):
         page.keyboard.insert_text(str(value))
         page.keyboard.press("Tab")
@@ -55,9 +56,11 @@ def test_a_model_is_added_with_its_keys_and_removed_again_by_keyboard(page, form
         "idle_timeout": 600,
         "num_tokens": 512,
         "dtype": "float32",
+        "speculative_config": {"method": "ngram", "num_speculative_tokens": 3},
     }
     expect(card.get_by_role("heading")).to_have_text(AWKWARD)
     expect(card).to_contain_text("unloads after 10 min idle")
+    expect(card).to_contain_text("drafts up to 3 tokens by n-gram lookup")
     expect(card.get_by_text("muntin config")).to_be_visible()
     expect(card_of(page, CHAT).get_by_text("muntin config")).to_be_hidden()
     expect(page.get_by_label("Model to talk to").get_by_role("option").last).to_have_text(AWKWARD)

@@ -41,3 +41,12 @@ def test_a_card_shows_the_time_per_output_token(page, client):
     client.complete(PINNED, [1, 2, 3], 20)
     poll_now(page)
     expect(card_of(page, PINNED).get_by_role("figure", name="Per token").locator("b")).to_have_text(re.compile(r"\d"))
+
+
+def test_a_card_shows_how_its_model_speculates_and_how_many_drafts_were_accepted(page, client):
+    client.complete(PINNED, [1, 2, 3], 100, logit_bias={"5": 100})  # The reply is one token over and over.
+    poll_now(page)
+    card = card_of(page, PINNED)
+    expect(card).to_contain_text("drafts up to 15 tokens by n-gram lookup")
+    figure = card.get_by_role("figure", name="Drafts accepted")
+    expect(figure.locator("p")).to_have_text(re.compile(r"^[1-9]\d*%[1-9]\d*% of output$"))
