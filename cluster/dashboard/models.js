@@ -200,6 +200,7 @@ function facts({ task, dimensions, max_model_len, last_used, idle_timeout, confi
     cache.adapter_bytes > 0 && `${bytes(cache.adapter_bytes)} for adapters`,
     pooling ? "no KV cache" : cache.geometry && `${bytes(cache.geometry.bytes)} of cache in ${cache.kv_cache_dtype}`,
     speculates({ speculation }) && drafting(speculation),
+    cache.drafter && `${bytes(cache.drafter.bytes)} for the drafter`,
     cache.replicas.length > 0 && lastLoad(cache.replicas),
     cache.revision > 0 && `revision ${cache.revision}`,
     Object.keys(cache.config_drift).length > 0 && "differs from the configuration",
@@ -210,7 +211,7 @@ const speculates = ({ speculation }) => Boolean(speculation) && speculation.meth
 
 function drafting({ method, model, num_speculative_tokens }) {
   const source = { ngram: "by n-gram lookup", draft_model: `with ${model}`, mtp: model ? `by MTP with ${model}` : "by MTP" }[method];
-  return `drafts ${num_speculative_tokens ? `up to ${count(num_speculative_tokens, "token")} ` : ""}${source}`;
+  return `drafts up to ${count(num_speculative_tokens, "token")} ${source}`;
 }
 
 // Of several replicas, the slowest is shown.

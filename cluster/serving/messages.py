@@ -241,7 +241,7 @@ class Delta:
     usage: Usage  # so far
     choices: list[Choice]
     last: bool
-    omitted: tuple[str, ...] = ()  # the paths of what the chat template left out of the prompt
+    omitted: tuple[str, ...] = ()  # the paths of what the chat template left out, or the model has no use for
     weights: WeightsIdentity | None = None  # those that the reply comes from; in its first delta only
     adapter_key: str | None = None  # of the adapter that it comes from; beside `weights` only
     timing: ReplyTiming | None = None  # in its last delta, and in those of a stream that have news of it

@@ -35,13 +35,18 @@ class EngineClient(Protocol):
 
 
 class Reply:
-    """The reply to one `Generation`, while it is being generated."""
+    """The reply to one `Generation`, while it is being generated. `ignored` names the fields that had no effect."""
 
     def __init__(
-        self, model: ServedModel, generation: Generation, tasks: list[ChoiceTask], adapter: str | None = None
+        self,
+        model: ServedModel,
+        generation: Generation,
+        tasks: list[ChoiceTask],
+        adapter: str | None = None,
+        ignored: tuple[str, ...] = (),
     ) -> None:
         self._generation = generation
-        self._omitted = tasks[0].omitted
+        self._omitted = tasks[0].omitted + ignored
         self._builders = [ChoiceBuilder(index, model, task, generation.stop) for index, task in enumerate(tasks)]
         self._unfinished = {index: task.request for index, task in enumerate(tasks)}
         self._changed: set[int] = set()  # the choices that have had output since the last delta

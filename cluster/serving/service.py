@@ -29,6 +29,7 @@ from cluster.serving.reply import Reply
 from cluster.serving.text_files import TextSide, read_text_side
 from cluster.serving.timing import ReplyTiming
 from cluster.signals import background
+from workers.speculation import SpeculationMethod
 
 INLINE_BYTES = 2 << 10
 """A plain request with a smaller body is tokenised on the event loop, since handing it to a thread would cost more."""
@@ -90,10 +91,14 @@ class ModelService:
             model = await self._model()
             if not isinstance(model, ServedModel):
                 raise wrong_route(adapter or self.config.name, model.task)
+            ignored: tuple[str, ...] = ()
+            if generation.prediction and self.config.speculation.method is SpeculationMethod.OFF:
+                generation = replace(generation, prediction="")
+                ignored = ("prediction",)
             is_trivial = sender.body_bytes <= INLINE_BYTES and generation.is_plain_completion
             tasks = await model.tasks(generation, None if is_trivial else in_thread)
             tasks = [replace(task, request=replace(task.request, tenant=sender.tenant)) for task in tasks]
-            reply = Reply(model, generation, tasks, adapter)
+            reply = Reply(model, generation, tasks, adapter, ignored)
             if call.progress:
                 await in_thread(partial(reply.catch_up, call.progress))
             async with aclosing(reply.run(self.replicas)) as items:

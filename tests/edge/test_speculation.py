@@ -10,6 +10,7 @@ from openai.types import CompletionUsage
 from starlette.testclient import TestClient
 from transformers import AutoTokenizer
 
+from cluster.config import ModelConfig
 from cluster.http import metrics
 from cluster.http.traffic_reports import model_traffic
 from cluster.serving import limits
@@ -192,3 +193,13 @@ async def test_a_prediction_and_the_counts_outlive_a_group_and_a_deployment(tiny
     assert 'muntin_draft_tokens_total{model="m"} 80.0' in scrape
     assert 'muntin_accepted_draft_tokens_total{model="m"} 48.0' in scrape
     assert (traffic["draft_acceptance_rate"], traffic["drafted_output_share"]) == (0.6, 0.75)
+
+
+@pytest.mark.anyio
+async def test_a_model_with_speculation_off_gets_no_prediction_and_says_so(tiny):
+    group = StandInGroup("a")
+    async with stand_in_server(tiny("llama"), group) as server:
+        server.service.config = ModelConfig(name="m", model=str(tiny("llama")), speculative_config="off")
+        response = await server.post(COMPLETE, prompt=[1, 2], prediction={"type": "content", "content": "Hello"})
+    assert response.headers["x-muntin-ignored"] == "prediction"
+    assert [request.prediction for request in group.requests] == [()]
