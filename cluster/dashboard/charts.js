@@ -27,7 +27,7 @@ export function charts(history, bucketSeconds, replicas, speculates) {
     chart("First token", ...ratios("first_token_ms", "requests"), duration),
     chart("Per token", ...ratios("decode_ms", "decode_tokens"), duration),
     chart("Prefix hits", ...ratios("cached_tokens", "prompt_tokens"), percent, { top: 1 }),
-    ...(speculates ? [chart("Drafts accepted", ...ratios("accepted_draft_tokens", "draft_tokens"), percent, drafts)] : []),
+    ...(speculates ? [chart("Draft hits", ...ratios("accepted_draft_tokens", "draft_tokens"), percent, drafts)] : []),
     queueChart(history, replicas),
   ];
 }

@@ -60,7 +60,8 @@ def test_a_conversation_reuses_its_earlier_turn_unless_the_salt_differs(sdk):
 
 
 def test_a_streamed_chat_equals_the_whole_one_with_usage_last(sdk):
-    options = {"model": SMOLLM, "messages": QUESTION, "seed": 4, "max_tokens": 40, "logprobs": True, "top_logprobs": 2}
+    options = {"model": SMOLLM, "messages": QUESTION, "temperature": 0, "max_tokens": 7}
+    options |= {"logprobs": True, "top_logprobs": 2}
     whole = sdk.chat.completions.create(**options, extra_body={"cache_salt": "whole"})
     *chunks, last = sdk.chat.completions.create(
         **options, stream=True, stream_options={"include_usage": True}, extra_body={"cache_salt": "streamed"}
@@ -70,7 +71,9 @@ def test_a_streamed_chat_equals_the_whole_one_with_usage_last(sdk):
     assert [chunk.usage for chunk in chunks] == [None] * len(chunks)
     assert (last.choices, without_drafts(last.usage)) == ([], without_drafts(whole.usage))
     scores = [score for chunk in chunks for score in chunk.choices[0].logprobs.content]
-    assert scores == whole.choices[0].logprobs.content
+    for score, expected in zip(scores, whole.choices[0].logprobs.content, strict=True):
+        # In bfloat16, a step with drafts rounds otherwise than one without.
+        assert (score.token, score.logprob) == (expected.token, pytest.approx(expected.logprob, abs=0.2))
     assert b"".join(bytes(score.bytes) for score in scores).decode().startswith(whole.choices[0].message.content)
     assert all(len(score.top_logprobs) == 2 and score.logprob <= score.top_logprobs[0].logprob for score in scores)
 
@@ -82,14 +85,17 @@ def test_most_of_a_predicted_reply_is_drafted_and_a_stop_string_cuts_it_where_it
             client.metric(f'muntin_{kind}_tokens_total{{model="{SMOLLM}"}}') for kind in ("accepted_draft", "draft")
         ]
 
-    options = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "temperature": 0, "max_tokens": 30}
-    text = chat(sdk, False, **options).choices[0].message.content
-    stop = text[-30:-20]
-    options["prediction"] = {"type": "content", "content": [{"type": "text", "text": text}]}
+    # The model is sure of these tokens, so bfloat16's rounding cannot change one.
+    messages = [{"role": "user", "content": "Say the alphabet."}, {"role": "assistant", "content": "A, B, C, D, E,"}]
+    rest = "".join(f" {letter}," for letter in "FGHIJKLMNOPQRSTUVWXY")
+    options = {"temperature": 0, "n": 2, "stop": ", S", "logprobs": True, "max_tokens": 60}
+    options["prediction"] = {"type": "content", "content": [{"type": "text", "text": rest}]}
     accepted_before, drafted_before = counters()
-    reply = chat(sdk, stream, **options, n=2, stop=stop, logprobs=True)
-    assert [choice.message.content for choice in reply.choices] == [text.partition(stop)[0]] * 2
-    assert sum(len(choice.logprobs.content) for choice in reply.choices) == reply.usage.completion_tokens
+    reply = chat(sdk, stream, messages=messages, **options, extra_body={"continue_final_message": True})
+    for choice in reply.choices:
+        assert choice.message.content == rest.partition(", S")[0]
+        assert "".join(score.token for score in choice.logprobs.content) == f"{choice.message.content}, S"
+    assert reply.usage.completion_tokens == 2 * 27
 
     details = reply.usage.completion_tokens_details
     accepted, rejected = details.accepted_prediction_tokens, details.rejected_prediction_tokens

@@ -48,5 +48,5 @@ def test_a_card_shows_how_its_model_speculates_and_how_many_drafts_were_accepted
     poll_now(page)
     card = card_of(page, PINNED)
     expect(card).to_contain_text("drafts up to 15 tokens by n-gram lookup")
-    figure = card.get_by_role("figure", name="Drafts accepted")
+    figure = card.get_by_role("figure", name="Draft hits")
     expect(figure.locator("p")).to_have_text(re.compile(r"^[1-9]\d*%[1-9]\d*% of output$"))
