@@ -92,9 +92,10 @@ def test_most_of_a_predicted_reply_is_drafted_and_a_stop_string_cuts_it_where_it
     options["prediction"] = {"type": "content", "content": [{"type": "text", "text": rest}]}
     accepted_before, drafted_before = counters()
     reply = chat(sdk, stream, messages=messages, **options, extra_body={"continue_final_message": True})
-    for choice in reply.choices:
-        assert choice.message.content == rest.partition(", S")[0]
-        assert "".join(score.token for score in choice.logprobs.content) == f"{choice.message.content}, S"
+    text = rest.partition(", S")[0]
+    assert [choice.message.content for choice in reply.choices] == [text] * 2
+    for choice in reply.choices:  # The client itself repeats the first score of a stream's second choice.
+        assert "".join(score.token for score in choice.logprobs.content[-27:]) == f"{text}, S"
     assert reply.usage.completion_tokens == 2 * 27
 
     details = reply.usage.completion_tokens_details
