@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from functools import cache
 from itertools import product
 
@@ -15,7 +16,7 @@ from tests.support.cases import sampled
 from tests.support.engines import generate, generate_and_check, rebuild, running
 from tests.support.folders import edit_config, edit_weights, published
 from tests.support.models import tokens
-from tests.support.mtp_models import NOISY, DraftWitness, mtp, write_assistant, write_pair
+from tests.support.mtp_models import NOISY, AssistantOracle, DraftWitness, mtp, write_assistant, write_pair
 from tests.support.quantised import write_quantised
 from tests.support.speculation import always_drafting, without_drafts
 from tests.support.turmoil import check_replies_in_turmoil
@@ -92,6 +93,49 @@ def test_a_step_that_the_cpu_runs_in_parts_passes_on_every_hidden_state(pair, fa
         generate(engine, [tokens(9, seed=1), tokens(660, seed=2), tokens(5, seed=3)], 3)
     assert len(witness.drafts) == 3
     witness.check(judge)
+
+
+def test_the_mtp_layers_entries_come_back_from_the_host_tier_and_pages_without_them_do_not(pair, tmp_path):
+    folder, speculation, judge = pair("deepseek_v4")
+    prompt, tier = tokens(135, seed=1), tmp_path / "tier"
+    tier.write_bytes(bytes(8 << 20))
+    with running(folder, host_tier=tier) as engine:
+        generate(engine, [prompt], 1)
+    for cached_tokens in (0, 128):
+        with running(folder, host_tier=tier, speculation=speculation) as engine:
+            witness = DraftWitness(always_drafting(engine))
+            assert generate(engine, [prompt], 3)[0].cached_tokens == cached_tokens
+    witness.check(judge)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "kv_cache_dtype"),
+    [
+        ("gemma4", DType.FLOAT32, DType.FLOAT8),
+        pytest.param("gemma4", DType.BFLOAT16, None, marks=pytest.mark.slow),
+        pytest.param("deepseek_v4", DType.BFLOAT16, None, marks=pytest.mark.slow),
+    ],
+)
+def test_in_narrow_types_a_first_draft_stays_near_the_oracles(pair, family, dtype, kv_cache_dtype):
+    folder, speculation, judge = pair(family)
+    with running(folder, speculation=speculation, dtype=dtype, kv_cache_dtype=kv_cache_dtype) as engine:
+        witness = DraftWitness(always_drafting(engine))
+        generate(engine, [tokens(20, seed=seed) for seed in range(5)], 3)
+    likenesses = []
+    for (state, known), (_, (logits,)) in witness.drafts.items():
+        (expected,) = judge.logits(state.tokens, known, guess=[])
+        both = logits.isfinite() & expected.isfinite()
+        likenesses.append(torch.cosine_similarity(logits[both], expected[both], dim=0))
+    assert torch.stack(likenesses).median() > 0.95
+
+
+def test_an_assistant_that_the_tuned_kernels_cannot_run_falls_back_with_its_target(tiny, tmp_path):
+    folder = tiny("gemma4_unified")
+    assistant = write_assistant(folder, tmp_path, hidden_size=40)
+    with running(folder, speculation=mtp(folder, assistant)) as engine:
+        witness = DraftWitness(always_drafting(engine))
+        generate(engine, [tokens(20, seed=1)], 3)
+    witness.check(AssistantOracle(folder, assistant))
 
 
 def test_a_guess_that_is_not_verified_keeps_no_page(pair):
@@ -242,11 +286,13 @@ def test_an_assistant_takes_its_files_size_and_no_pages_and_must_split_as_its_ta
         check_assistant_shards(assistant.model, describe(folder), tp_size=3)
 
 
-@pytest.mark.parametrize(("name", "gigabytes"), [("Flash", 3.6), ("Pro", 14.0)])
-def test_a_published_config_alone_sizes_its_mtp_layer(tmp_path, name, gigabytes):
+@pytest.mark.parametrize(("name", "gigabytes", "experts"), [("Flash", 3.6, 256), ("Pro", 14.0, 384)])
+def test_a_published_config_alone_sizes_its_mtp_layer(tmp_path, name, gigabytes, experts):
     """It takes about as much as any other layer, and a window entry of 512 elements for each token."""
     shutil.copy(published() / "configs" / f"deepseek-ai--DeepSeek-V4-{name}_config.json", tmp_path / "config.json")
     models = describe(tmp_path), with_mtp_layer(tmp_path, describe(tmp_path))
+    own_tensors = [tensor for tensor in replace(models[1], layers=()).tensors() if tensor.name.startswith("mtp.0.")]
+    assert len(own_tensors) == 39 + 6 * experts  # Flash's files hold 1,575.
     without, with_layer = (Shard().weight_bytes(model, DType.BFLOAT16) for model in models)
     assert round((with_layer - without) / 1e9, 1) == gigabytes
     assert with_layer - without == pytest.approx(without / len(models[0].layers), rel=0.03)

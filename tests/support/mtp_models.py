@@ -46,14 +46,14 @@ def write_with_mtp_layer(deepseek, folder):
     return folder
 
 
-def write_assistant(gemma, folder, clusters=False):
+def write_assistant(gemma, folder, clusters=False, hidden_size=48):
     """Write an assistant for a tiny Gemma 4. With `clusters`, it drafts from only 3 of 7 parts of the vocabulary."""
     torch.manual_seed(1)
     target = transformers.AutoConfig.from_pretrained(gemma)
     is_unified = "unified" in target.model_type
     keys = {
         "vocab_size": VOCABULARY,
-        "hidden_size": 48,
+        "hidden_size": hidden_size,
         "intermediate_size": 80,
         "num_hidden_layers": 3,
         "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],

@@ -1,6 +1,7 @@
 """Estimates the working memory that `method: mtp` adds to every rank's. It imports no torch."""
 
 from workers.kernels.gpu import needs as gpu_needs
+from workers.kernels.working_memory import GRAPH_BYTES_PER_LAYER
 from workers.model.description import ModelDescription, RoPE, find
 from workers.speculation import max_verified_rows
 
@@ -8,8 +9,6 @@ _FLOAT_BYTES = 4
 
 _LOGIT_COPIES = 5
 """From the LM head to the proposer's softmax, by way of the mask of the assistant's clusters or a gather."""
-
-_GRAPH_BYTES_PER_LAYER = 128 << 10
 
 
 def passed_width(target: ModelDescription) -> int:
@@ -38,5 +37,5 @@ def mtp_working_bytes(
         if target.mtp:
             graphs += len(gpu_needs.mixed_graph_rows(running, prefill) + gpu_needs.verification_graph_rows(running))
             total += _FLOAT_BYTES * (max_verified_rows(running) - running) * target.vocabulary
-        total += graphs * (1 + (len(assistant.layers) if assistant else 1)) * _GRAPH_BYTES_PER_LAYER
+        total += graphs * (1 + (len(assistant.layers) if assistant else 1)) * GRAPH_BYTES_PER_LAYER
     return total

@@ -26,7 +26,7 @@ _ADDRESS_BYTES = 8
 CONTEXT_BYTES = 768 << 20
 """For the CUDA context, the kernels and cuBLAS's workspaces."""
 _NCCL_BYTES = 512 << 20
-_GRAPH_BYTES_PER_LAYER = 128 << 10
+GRAPH_BYTES_PER_LAYER = 128 << 10
 """What the driver keeps of one layer's launches in one CUDA graph."""
 _SPLIT_BYTES = _FLOAT_BYTES * gpu_needs.MAX_SPLIT_STATE_FLOATS
 _MAX_FUSED_PARTS = 8
@@ -113,7 +113,7 @@ class GpuWorkingMemory:
         if (verified := self._verified_rows(running)) > running:
             more_results = _FLOAT_BYTES * self._model.vocabulary * (verified - running)  # All graphs share these.
             pool = max(pool + more_results, self._pass_bytes(verified, sampled=verified))
-        return pool + len(sizes) * len(self._model.layers) * _GRAPH_BYTES_PER_LAYER
+        return pool + len(sizes) * len(self._model.layers) * GRAPH_BYTES_PER_LAYER
 
     def adapter_bytes(self, running: int, prefill: int, rank: int) -> int:
         """Count what the rank takes more while the model has LoRA adapters, of which the highest rank is `rank`.
@@ -122,7 +122,7 @@ class GpuWorkingMemory:
         """
         rows = max(most_rows(self._model, running, prefill), gpu_needs.MAX_LORA_SPLIT_ROWS)
         columns = _MAX_FUSED_PARTS * (rank + -rank % gpu_needs.LORA_RANK_BLOCK)
-        graphs = len(self._graph_rows(running, prefill)) * len(self._model.layers) * _GRAPH_BYTES_PER_LAYER
+        graphs = len(self._graph_rows(running, prefill)) * len(self._model.layers) * GRAPH_BYTES_PER_LAYER
         return graphs + _FLOAT_BYTES * (rows + gpu_needs.MAX_LORA_SPLIT_ROWS) * columns
 
     def _graph_rows(self, running: int, prefill: int) -> list[int]:

@@ -3,15 +3,14 @@
 As with `describe`, `config.json` is enough. Whatever else is in the folder already is checked too.
 """
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 from workers.model import folder as files
 from workers.model.description import Attention, ModelDescription, ModelError
 from workers.model.families import deepseek_v4, gemma4_assistant
-from workers.model.families.config import Config
+from workers.model.families.config import Config, reading_config
 from workers.model.families.quantised import with_quantisation
 from workers.model.file_layouts import NAME_PREFIX
 from workers.model.json_files import read_json
@@ -35,7 +34,7 @@ def with_mtp_layer(folder: Path, model: ModelDescription) -> ModelDescription:
     names = _tensor_names(folder)
     if names and not any(name.startswith("mtp.") for name in names):
         raise ModelError("method mtp needs an MTP layer, and this checkpoint was saved without its mtp.* tensors")
-    with _reading_config(family):
+    with reading_config(family):
         mtp = with_quantisation(replace(model, layers=(), mtp=deepseek_v4.describe_mtp(config)), config).mtp
     return _as_stored(folder, replace(model, mtp=mtp))
 
@@ -50,7 +49,7 @@ def describe_assistant(folder: Path, target: ModelDescription) -> ModelDescripti
             f"the drafter of method mtp must be a {' or '.join(gemma4_assistant.TARGET_SIZES)}, and this is a "
             f"{family} model. An ordinary model drafts with method draft_model"
         )
-    with _reading_config(family):
+    with reading_config(family):
         assistant = gemma4_assistant.describe(values, target)
     return _as_stored(folder, assistant)
 
@@ -80,16 +79,6 @@ def has_dspark(folder: Path) -> bool:
 
 def _config(folder: Path) -> Config:
     return Config(read_json(folder, files.config_file(folder), required=True))
-
-
-@contextmanager
-def _reading_config(family: str) -> Iterator[None]:
-    try:
-        yield
-    except ModelError:
-        raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise ModelError(f"config.json is not a valid {family} configuration: {error!r}") from error
 
 
 def _has_weights(folder: Path) -> bool:

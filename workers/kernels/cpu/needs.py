@@ -19,7 +19,9 @@ def unmet_need(spec: EngineSpec) -> str | None:
         return "bfloat16 or float32"
     if spec.geometry.page_size % 16:
         return "a page_size that is a multiple of 16"
-    if any(norm.width % 16 for norm in find(spec.model, Norm)):
+    drafter = spec.speculation.drafter
+    models = (spec.model, drafter.model) if drafter and drafter.model.assistant else spec.model  # They share kernels.
+    if any(norm.width % 16 for norm in find(models, Norm)):
         return "a hidden size, and other normed widths, that are multiples of 16"
     if any(attention.head_dim % 32 for attention in find(spec.model, Attention)):
         return "a head_dim that is a multiple of 32"

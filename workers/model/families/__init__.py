@@ -22,7 +22,7 @@ from workers.model.families import (
     qwen3_moe,
     qwen3_next,
 )
-from workers.model.families.config import Config
+from workers.model.families.config import Config, reading_config
 from workers.model.families.quantised import with_quantisation
 
 FAMILIES: dict[str, Callable[[Config], ModelDescription]] = {
@@ -66,7 +66,7 @@ MULTIMODAL = {
 def describe(values: Mapping[str, Any]) -> ModelDescription:
     """Describe the model whose `config.json` holds `values`. Raise `ModelError` if it cannot be served."""
     family = values.get("model_type")
-    try:
+    with reading_config(family):
         if family in MULTIMODAL:
             return describe(_text_config(values, default_family=MULTIMODAL[family]))
         if family in gemma4_assistant.TARGET_SIZES:
@@ -82,10 +82,6 @@ def describe(values: Mapping[str, Any]) -> ModelDescription:
         if config.get("is_causal") is False and not model.pooler:
             raise ModelError("config.json: is_causal false is not supported")
         return with_quantisation(model, config)
-    except ModelError:
-        raise
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise ModelError(f"config.json is not a valid {family} configuration: {error!r}") from error
 
 
 def _text_config(values: Mapping[str, Any], default_family: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Reads and validates `config.json`, in the spellings of old and new releases of transformers."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from math import isfinite
 from typing import Any
 
@@ -95,6 +96,17 @@ class Config:
     def layer_types(self, is_sliding: Callable[[int], bool]) -> list[str]:
         """Return `FULL` or `SLIDING` for each layer. If the file has no list, `is_sliding` decides by index."""
         return self.per_layer("layer_types", (FULL, SLIDING), lambda index: SLIDING if is_sliding(index) else FULL)
+
+
+@contextmanager
+def reading_config(family: object) -> Iterator[None]:
+    """Turn whatever a malformed `config.json` makes a family raise into a `ModelError`."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"config.json is not a valid {family} configuration: {error!r}") from error
 
 
 def _one_of(key: str, value: Any, supported: Collection[str]) -> str:
