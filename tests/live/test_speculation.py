@@ -12,6 +12,7 @@ from tests.support import oracle
 from tests.support.cases import sampled
 from tests.support.client import wait_for
 from tests.support.models import TINY, tokens
+from tests.support.mtp_models import write_pair
 from tests.support.speculation import reply_file
 
 DRAFT = 5
@@ -22,6 +23,7 @@ CASES = [
     *(("ngram", family, 2) for family in ("gemma3", "qwen3_5", "deepseek_v4")),
     ("draft_model", "gemma3", 2),
     ("draft_model", "qwen3_5", 1),
+    *(("mtp", family, tp_size) for family in ("deepseek_v4", "gemma4") for tp_size in (1, 2)),
 ]
 SIZES = {"max_model_len": 1024, "num_tokens": 4096, "max_running_requests": 4, "max_prefill_length": 256}
 
@@ -34,17 +36,27 @@ def replies(ray):
     shutil.rmtree(folder)
 
 
-@pytest.fixture
-def client(ray, tiny, replies):
-    def model(name, family, tp_size, **speculative_config):
-        keys = {"dtype": "float32", "tensor_parallel_size": tp_size, "speculative_config": speculative_config}
-        return {"name": name, "model": str(tiny(family)), **keys, **SIZES}
+@pytest.fixture(scope="module")
+def mtp_pairs(tiny, tmp_path_factory):
+    root = tmp_path_factory.mktemp("mtp")
+    return {family: write_pair(tiny, family, root) for family in ("deepseek_v4", "gemma4")}
 
-    models = [model(f"{family}-off", family, 1, method="off") for family in FAMILIES]
+
+@pytest.fixture
+def client(ray, tiny, replies, mtp_pairs):
+    def model(name, folder, tp_size, **speculative_config):
+        keys = {"dtype": "float32", "tensor_parallel_size": tp_size, "speculative_config": speculative_config}
+        return {"name": name, "model": str(folder), **keys, **SIZES}
+
+    models = [model(f"{family}-off", tiny(family), 1, method="off") for family in FAMILIES]
     for method, family, tp_size in CASES:
-        drafter = {"model": str(tiny(family))} if method == "draft_model" else {}
-        keys = {"method": method, "num_speculative_tokens": DRAFT, **drafter}
-        models.append(model(f"{family}-{method}-{tp_size}", family, tp_size, **keys))
+        folder, keys = tiny(family), {"method": method, "num_speculative_tokens": DRAFT}
+        if method == "draft_model":
+            keys["model"] = str(folder)
+        elif method == "mtp":
+            folder, speculation, _ = mtp_pairs[family]
+            keys |= {"model": str(speculation.drafter.folder)} if speculation.drafter else {}
+        models.append(model(f"{family}-{method}-{tp_size}", folder, tp_size, **keys))
     return ray.deploy({"cpu_devices": 2, "models": models})
 
 
@@ -53,7 +65,7 @@ def test_replies_are_the_same_through_a_rebuild_a_preemption_and_a_killed_rank(
     client, ray, tiny, replies, method, family, tp_size
 ):
     name = f"{family}-{method}-{tp_size}"
-    samplings = [{"temperature": 0.9 * (seed % 2), "seed": seed} for seed in range(6)]
+    samplings = [{"temperature": [0, 2][seed % 2], "seed": seed} for seed in range(6)]
     prompts = [tokens(200 + seed, seed) for seed in range(6)]
 
     def ask(model, index):
@@ -91,6 +103,7 @@ def test_replies_are_the_same_through_a_rebuild_a_preemption_and_a_killed_rank(
         (choice,) = reply["choices"]
         assert choice["token_ids"] == expected
         oracle.check(tiny(family), prompt, expected, choice["logprobs"]["token_logprobs"], **sampling)
-        counts = reply["usage"]["completion_tokens_details"]
-        assert counts["accepted_prediction_tokens"] > (REPLY / 4 if method != "mtp" else -1)
-        assert counts["rejected_prediction_tokens"] > 0 or method == "draft_model"
+    counts = [reply["usage"]["completion_tokens_details"] for reply in drafted]
+    accepted, rejected = ([each[f"{kind}_prediction_tokens"] for each in counts] for kind in ("accepted", "rejected"))
+    assert any(accepted) if method == "mtp" else min(accepted) > REPLY / 4  # A random MTP drafter is seldom right.
+    assert all(rejected) or method == "draft_model"  # That drafter is the model itself.

@@ -60,8 +60,7 @@ def test_a_conversation_reuses_its_earlier_turn_unless_the_salt_differs(sdk):
 
 
 def test_a_streamed_chat_equals_the_whole_one_with_usage_last(sdk):
-    options = {"model": SMOLLM, "messages": QUESTION, "temperature": 0, "max_tokens": 7}
-    options |= {"logprobs": True, "top_logprobs": 2}
+    options = {"model": SMOLLM, "messages": QUESTION, "seed": 4, "max_tokens": 40, "logprobs": True, "top_logprobs": 2}
     whole = sdk.chat.completions.create(**options, extra_body={"cache_salt": "whole"})
     *chunks, last = sdk.chat.completions.create(
         **options, stream=True, stream_options={"include_usage": True}, extra_body={"cache_salt": "streamed"}
@@ -71,9 +70,7 @@ def test_a_streamed_chat_equals_the_whole_one_with_usage_last(sdk):
     assert [chunk.usage for chunk in chunks] == [None] * len(chunks)
     assert (last.choices, without_drafts(last.usage)) == ([], without_drafts(whole.usage))
     scores = [score for chunk in chunks for score in chunk.choices[0].logprobs.content]
-    for score, expected in zip(scores, whole.choices[0].logprobs.content, strict=True):
-        # In bfloat16, a step with drafts rounds otherwise than one without.
-        assert (score.token, score.logprob) == (expected.token, pytest.approx(expected.logprob, abs=0.2))
+    assert scores == whole.choices[0].logprobs.content
     assert b"".join(bytes(score.bytes) for score in scores).decode().startswith(whole.choices[0].message.content)
     assert all(len(score.top_logprobs) == 2 and score.logprob <= score.top_logprobs[0].logprob for score in scores)
 

@@ -32,14 +32,14 @@ _PREDICTION_MATCH = 8
 
 class NgramProposer(Proposer):
     def __init__(self) -> None:
-        self._cursors: dict[RequestState, _Cursor] = {}
+        self._cursors: dict[RequestState, _MatchCursor] = {}
         self._steps = 0
 
     def propose(self, limits: DraftLimits, price: Price) -> dict[RequestState, Guess]:
         self._steps += 1
         lost = []
         for state in limits:
-            cursor = self._cursors.get(state) or self._cursors.setdefault(state, _Cursor(state))
+            cursor = self._cursors.get(state) or self._cursors.setdefault(state, _MatchCursor(state))
             cursor.catch_up()
             if not cursor.matched:
                 lost.append(cursor)
@@ -53,7 +53,7 @@ class NgramProposer(Proposer):
         self._cursors.pop(state, None)
 
 
-class _Cursor:
+class _MatchCursor:
     """The place in a text that one request seems to be repeating."""
 
     def __init__(self, state: RequestState) -> None:
