@@ -21,6 +21,9 @@ from workers.speculation import Drafter, Speculation, SpeculationMethod
 NOISY = {"temperature": 4.0, "seed": 1}
 """The noise, which target and drafter share, then decides so much that a random drafter is often right."""
 
+TOLERANCE = 0.01
+"""Of a logit. Each pass starts from the hidden state of the one before, so rounding builds up along a draft."""
+
 _PUBLISHED_SPELLINGS = {"model.": "", "layers.0.": "", "hc_head.hc_": "hc_head_", "attn.norm": "attn.kv_norm"}
 _MTP_BLOCK = "mtp_block"
 """A subfolder with the MTP layer's block, stream merge and norm as a whole model, which transformers can load."""
@@ -213,5 +216,5 @@ class DraftWitness:
         drafts, self.drafts = self.drafts, {}
         for (state, known), (guess, rows) in drafts.items():
             expected = judge.logits([max(0, token) for token in state.tokens], known, guess)
-            torch.testing.assert_close(torch.stack(rows).cpu(), expected, atol=oracle.TOLERANCE, rtol=0)
+            torch.testing.assert_close(torch.stack(rows).cpu(), expected, atol=TOLERANCE, rtol=0)
         return max(len(rows) for _, rows in drafts.values())
