@@ -75,6 +75,11 @@ class HybridKVCache:
         """How many more state slots may be locked. It is 0 without a state pool."""
         return self.limits.state_slots - self.states.retention.locked if self.states else 0
 
+    @property
+    def can_draft(self) -> bool:
+        """Whether a state pool, if there is one, has a slot for a draft."""
+        return not self.states or self.states.has_spare(self.limits)
+
     def plan_states(self, sequence: PagedSequence, count: int, drafts: int = 0) -> list[StateSegment]:
         """Say which state slots a sequence's next step reads and writes. Call it once, when its tokens are settled."""
         assert self.states
@@ -163,7 +168,7 @@ class HybridKVCache:
 
     def reserve_draft(self, sequence: PagedSequence, count: int) -> bool:
         """Do what `extend` does, for tokens of which the last are a draft. `settle_draft` or `release` must follow."""
-        if self.states and not self.states.reserve_spare(sequence, limit=self.limits.state_slots):
+        if self.states and not self.states.reserve_spare(sequence, self.limits):
             return False
         if self.extend(sequence, count):
             return True

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from kvcache.geometry import PageCost, pages_for
+from kvcache.geometry import Geometry, PageCost, pages_for
 from kvcache.pools import Moves, PageAllocator
 from kvcache.resume_points import MIN_INTERVAL, Place, before_an_edit, places_in_prompt
 from kvcache.retention import Retention
@@ -25,7 +25,7 @@ SLOTS_TO_RESUME = 2
 """A request that resumes locks its own slot and, for its first step, the snapshot that it reads."""
 
 SPARE_WORTH = 1
-"""A draft's spare slot evicts only a snapshot that is worth no more, for its age, than a new one that saves a page."""
+"""Beyond the running requests' share of the pool, a spare slot counts as a new snapshot that saves this many pages."""
 
 
 class StateSegment(NamedTuple):
@@ -94,10 +94,15 @@ class StatePool:
         assert spare is not None
         return StateSegment(source=self._source(sequence) if is_first else spare, target=spare, tokens=1)
 
-    def reserve_spare(self, sequence: PagedSequence, limit: int) -> bool:
+    def has_spare(self, limits: Geometry) -> bool:
+        """Say whether a draft may have a slot. It may take any that a further running request could."""
+        is_within_share = self.retention.locked < min(limits.max_running_requests, limits.state_slots)
+        return is_within_share or self._can_take(SPARE_WORTH, limits.state_slots)
+
+    def reserve_spare(self, sequence: PagedSequence, limits: Geometry) -> bool:
         """Give a sequence a slot for a draft, if it has none. False means that the pool has a better use for each."""
         held = self._held[sequence]
-        if held.spare is None and self._can_take(SPARE_WORTH, limit):
+        if held.spare is None and self.has_spare(limits):
             held.spare = self._take()
         return held.spare is not None
 

@@ -94,22 +94,21 @@ def test_a_prediction_is_a_text_or_parts_and_a_long_one_is_cut(path):
 
 
 @pytest.mark.parametrize(
-    ("prediction", "field"),
+    "prediction",
     [
-        ("text", "prediction"),
-        (parts("text"), "prediction"),
-        ({"type": "content"}, "prediction.content"),
-        ({"type": "text", "content": "a"}, "prediction.type"),
-        ({"type": "content", "content": 7}, "prediction.content"),
-        ({"type": "content", "content": ["a"]}, "prediction.content.0"),
-        ({"type": "content", "content": [{"type": "image_url", "image_url": {}}]}, "prediction.content.0.type"),
-        ({"type": "content", "content": [*parts("a"), {"type": "text"}]}, "prediction.content.1.text"),
+        "text",
+        parts("text"),
+        {"type": "content"},
+        {"type": "text", "content": "a"},
+        {"type": "content", "content": 7},
+        {"type": "content", "content": ["a"]},
+        {"type": "content", "content": [{"type": "image_url", "image_url": {}}]},
+        {"type": "content", "content": [*parts("a"), {"type": "text"}]},
     ],
 )
-def test_a_malformed_prediction_is_refused_by_its_field(prediction, field):
+def test_a_malformed_prediction_is_named_as_ignored_as_it_always_was(prediction):
     response, predictions = sent(CHAT, prediction=prediction)
-    error = response.json()["error"]
-    assert (response.status_code, error["param"], predictions) == (400, field, []) and field in error["message"]
+    assert (response.status_code, response.headers["x-muntin-ignored"], predictions) == (200, "prediction", [""])
 
 
 def test_a_field_that_resembles_prediction_and_a_prediction_on_another_route_are_ignored():

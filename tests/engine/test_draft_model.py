@@ -3,10 +3,11 @@
 import pytest
 
 from tests.engine.test_overlap import overlapping
+from tests.engine.test_speculation import with_nan
 from tests.support import oracle
 from tests.support.engines import generate, generate_and_check, rebuild, running
 from tests.support.models import tokens
-from tests.support.speculation import always_drafting, speculation
+from tests.support.speculation import FixedCosts, always_drafting, speculation
 from tests.support.turmoil import check_replies_in_turmoil
 from workers.messages import Request, Sampling
 
@@ -85,3 +86,26 @@ def test_a_prediction_is_used_beside_a_draft_model(tiny):
         predicted = engine.generate([Request("", prompt, 60, sampling, prediction=reply)])[""]
     assert predicted.tokens == reply
     assert predicted.accepted_drafts > 30
+
+
+def test_a_drafter_that_overflows_is_soon_left_alone(tiny, tmp_path):
+    drafter = with_nan(tiny("mistral"), tmp_path / "drafter", "model.norm.weight", row=0)
+    with running(tiny("llama"), speculation=drafted_by(drafter)) as engine:
+        engine.scheduler.speculator.costs = FixedCosts(max_rows=64, free_rows=8)
+        proposer, passes = drafter_of(engine), []
+        proposer._first_pass_share = proposer._pass_share = 0.2
+        run = proposer.runner.run
+        proposer.runner.run = lambda batch: passes.append(batch) or run(batch)
+        generate_and_check(engine, tiny("llama"), [tokens(9, seed=1)], 300, temperature=2.0)
+    assert 0 < len(passes) < 30
+
+
+def test_steps_overlap_again_once_the_batch_has_no_room_for_drafts(tiny):
+    with running(tiny("llama"), speculation=drafted_by(tiny("llama")), max_running_requests=64) as engine:
+        always_drafting(overlapping(engine)).scheduler.add(Request("first", [1], 900))
+        assert sum(output.accepted_drafts for _ in range(4) for output in engine.step())
+        for index in range(63):
+            engine.scheduler.add(Request(str(index), [index, 1], 20))
+        for _ in range(6):
+            engine.step()
+        assert all(state.tokens[-1] < 0 for state in engine.scheduler.running.values())  # placeholders

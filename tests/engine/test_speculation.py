@@ -2,17 +2,19 @@
 
 import os
 import random
+import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from tests.engine.test_overlap import overlapping
 from tests.support import oracle
 from tests.support.engines import generate_and_check, running
 from tests.support.models import TINY, tokens
-from tests.support.speculation import knowing, speculation
+from tests.support.speculation import Insisting, always_drafting, knowing, speculation, without_drafts
 from tests.support.turmoil import check_replies_in_turmoil, requests_of_every_kind
-from workers.messages import Request, Sampling
+from workers.messages import FinishReason, Request, Sampling
 
 DRAFT = 5
 EVERY_OUTCOME = {(DRAFT, accepted) for accepted in range(DRAFT + 1)}
@@ -101,3 +103,38 @@ def test_the_next_turn_is_exact_from_the_prefix_cache_and_from_the_host_tier(tin
             (from_tier,) = generate_and_check(engine, tiny(family), [[*history, 7, 8]], 3)
         page_size = engine.cache.page_size
     assert from_cache.cached_tokens == from_tier.cached_tokens == (len(history) - 1) // page_size * page_size
+
+
+def with_nan(folder, copy, tensor, row):
+    shutil.copytree(folder, copy)
+    weights = load_file(folder / "model.safetensors")
+    weights[tensor][row] = float("nan")
+    save_file(weights, copy / "model.safetensors", metadata={"format": "pt"})
+    return copy
+
+
+KERNELS = {"tuned": {}, "fp8": {"kv_cache_dtype": "float8_e4m3fn"}, "reference": {"reference": True}}
+
+
+@pytest.mark.parametrize("options", KERNELS.values(), ids=KERNELS)
+def test_a_rejected_token_that_overflows_spoils_nothing_and_a_real_one_still_ends_the_reply(tiny, tmp_path, options):
+    request = Request("", list(range(3, 23)), 20)
+    folder = with_nan(tiny("mistral"), tmp_path / "token", "model.embed_tokens.weight", row=2)
+    with running(folder, speculation=speculation(), **options) as engine:
+        plain = without_drafts(engine, [request])[""]
+        drafted = always_drafting(engine, Insisting([1, 2])).generate([request])[""]
+    assert (drafted.tokens, drafted.finish) == (plain.tokens, FinishReason.LENGTH)
+    assert drafted.rejected_drafts > 30
+
+    folder = with_nan(tiny("mistral"), tmp_path / "value", "model.layers.1.self_attn.v_proj.weight", row=5)
+    with running(folder, **options) as engine:
+        assert engine.generate([request])[""].finish is FinishReason.NOT_FINITE
+
+
+def test_a_state_pool_that_is_full_of_snapshots_has_a_slot_for_every_draft(tiny):
+    sizes = {"max_running_requests": 4, "num_state_slots": 6, "max_prefill_length": 512}
+    with running(tiny("qwen3_5"), speculation=speculation(), **sizes) as engine:
+        always_drafting(engine, Insisting([1]))
+        for seed in range(4):
+            output = engine.generate([Request("", tokens(850, seed), 12)])[""]
+            assert 2 * output.accepted_drafts + output.rejected_drafts >= 10

@@ -26,6 +26,13 @@ class FreeRows(StepCosts):
         return replace(price, of_rows=np.zeros_like(price.of_rows), of_step=0.0, of_prompt_token=0.0, step_seconds=0.0)
 
 
+class FixedCosts(StepCosts):
+    """Keeps the first guess at what rows cost."""
+
+    def record(self, shape, **measured):
+        pass
+
+
 class KnowingProposer(Proposer):
     """Is right for each number of tokens in turn, from none to all. `reply_of` gives a request's reply, or None."""
 
@@ -50,6 +57,18 @@ class KnowingProposer(Proposer):
 
     def follow(self, step, samples):
         self.outcomes.update((len(draft.tokens), len(draft.accepted)) for draft in step.drafts.values())
+
+
+class Insisting(Proposer):
+    """Always guesses the same tokens."""
+
+    def __init__(self, tokens):
+        self._tokens = tokens
+
+    def propose(self, limits, price):
+        return {
+            state: Guess(self._tokens[:limit], [1.0] * len(self._tokens[:limit])) for state, limit in limits.items()
+        }
 
 
 def always_drafting(engine, proposer=None):

@@ -130,11 +130,12 @@ class Engine(BaseEngine[Request]):
         outputs = self._commit()  # The forward pass can do without the last tokens, but grammars and penalties cannot.
         prompt_outputs, logits = score_prompts(step, logits)
         self._launched = _LaunchedStep(step, self._sample(step, logits))
-        proposer = self._proposer
-        if proposer:
+        must_wait = bool(step.drafts) or not self.overlaps
+        if proposer := self._proposer:
             proposer.follow(step, self._launched.samples)
+            must_wait |= proposer.needs_last_tokens
+            proposer.needs_last_tokens = False
         self.scheduler.advance(step)
-        must_wait = step.drafts or not self.overlaps or (proposer and proposer.needs_last_tokens)
         return outputs + prompt_outputs + (self._commit() if must_wait else [])
 
     def _sample(self, step: ScheduledStep, logits: torch.Tensor) -> Callable[[], list[SampledToken]]:

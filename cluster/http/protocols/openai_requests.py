@@ -21,7 +21,7 @@ from cluster.http.protocols.fields import (
     Tokens,
     TopCount,
 )
-from cluster.http.protocols.prediction import Prediction
+from cluster.http.protocols.prediction import MALFORMED, OptionalPrediction
 from cluster.http.protocols.unsupported import unless_empty
 from cluster.http.tolerance import TolerantObject
 from cluster.serving import limits
@@ -91,9 +91,12 @@ class ChoicesBody(OpenAIBody):
     response_format: PlainFormat | SchemaFormat = PlainFormat(type="text")
     return_token_ids: bool = False
     add_special_tokens: bool | None = None
-    prediction: Prediction | None = None
+    prediction: OptionalPrediction = None
 
     hints = ("prediction",)
+
+    def dropped_parts(self) -> list[str]:
+        return ["prediction"] if self.prediction is MALFORMED else []
 
     def _generation(self, tenant: str, prompts: Sequence[Prompt], max_tokens: int | None) -> Generation:
         if len(prompts) * self.n > limits.CHOICES:

@@ -4,9 +4,11 @@ The drafter samples with the request's own settings and noise. Where its distrib
 then pick the same token, at any temperature.
 """
 
+import logging
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -134,6 +136,8 @@ class ModelProposer(Proposer, ABC):
         lengthened = []
         for state, guess, token, confidence in zip(states, own, tokens.tolist(), confidences.tolist(), strict=True):
             if token == NOT_FINITE:
+                self._record_of(state).note(confidence=0, was_right=False)
+                _warn_of_overflow()
                 continue
             history = self._histories[state]
             if not guess.tokens:
@@ -172,3 +176,9 @@ class ModelProposer(Proposer, ABC):
 
     def _record_of(self, state: RequestState) -> ConfidenceRecord:
         return self._records[state.request.sampling.temperature > 0]
+
+
+@cache
+def _warn_of_overflow() -> None:
+    """Warn once in a process."""
+    logging.getLogger("muntin").warning("The drafter's logits were not finite. It may need a wider dtype.")

@@ -102,19 +102,16 @@ class MTPLayerProposer(_MTPProposer):
     def __init__(self, spec: EngineSpec, runner: ModelRunner, cache: HybridKVCache) -> None:
         super().__init__(spec, replace(spec.model, layers=(), head=None), runner, cache)
         self._first_logits: torch.Tensor | None = None  # by the rows of `_sources`
-        self._is_drafting = False
 
     def propose(self, limits: DraftLimits, price: Price) -> dict[RequestState, Guess]:
         guesses = super().propose(limits, price)
-        self._is_drafting = self.needs_last_tokens
         for state in guesses:  # The speculator reserves pages again, for as much of a guess as it makes a draft.
             self._cache.trim(state, len(state.tokens) - state.computed)
         return guesses
 
     def follow(self, step: ScheduledStep, samples: Callable[[], Sequence[SampledToken]]) -> None:
         """Write the layer's entries for the step's rows. Logits are computed only while drafts are likely to follow."""
-        wants_logits = self._is_drafting or step.has_prompts
-        self._is_drafting = False
+        wants_logits = self.needs_last_tokens or step.has_prompts
         new_tokens = dict(zip(step.sampled_requests, self._new_tokens(step, samples), strict=True))
         tokens, positions, slots, sources = (array("i") for _ in range(4))
         last_rows = {}

@@ -39,7 +39,7 @@ class Speculator:
     def draft(self, token_counts: TokenCounts) -> dict[RequestState, Draft]:
         """Choose the drafts of a step that has no prompts, and reserve their pages."""
         price = self.costs.price(requests=len(token_counts), rows=sum(token_counts.values()))
-        if not price.can_pay:
+        if not (price.can_pay and self._cache.can_draft):
             return {}
         limits = {}
         for state in token_counts:

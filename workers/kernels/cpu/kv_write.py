@@ -109,6 +109,24 @@ def _round_to_fp8(head: Pointer, head_dim: int, target: int, scale: Pointer) -> 
 
 
 @kernel
+def _quarantine(key: Pointer, value: Pointer, head_dim: int) -> bool:
+    """Give an entry that has overflowed a key of NaN and a value of 0, and say whether it had.
+
+    The causal mask hides a key, but a weight of 0 does not hide a value that is not finite. So a draft token that is
+    then rejected would spoil the rows before it.
+    """
+    poison = splat(0.0)
+    for i in range(0, head_dim, LANES):
+        poison = poison + load(key + i) * 0.0 + load(value + i) * 0.0
+    if math.isfinite(reduce_sum(poison)):
+        return False
+    for i in range(0, head_dim, LANES):
+        store(key + i, splat(math.nan))
+        store(value + i, splat(0.0))
+    return True
+
+
+@kernel
 def write_kv_cache(op: Instruction, step: StepRecord, task: int, scratch: Pointer) -> None:
     """Store the keys and values of one KV head of one span in their block."""
     span = task % step.span_count
@@ -131,11 +149,14 @@ def write_kv_cache(op: Instruction, step: StepRecord, task: int, scratch: Pointe
         value = floats(op.source) + (row * op.source_stride + (op.count + op.kv_heads + kv_head) * head_dim)
         if op.value_weights:
             normalise(op.value_weights, bias=0, epsilon=op.value_epsilon, source=value, target=value, width=head_dim)
+        has_overflowed = _quarantine(key, value, head_dim)
         slot = (position + row - first_row) % BLOCK
         if op.element_bytes == 1:
             scales = floats(block + 2 * BLOCK * head_dim) + slot
             _round_to_fp8(key, head_dim, target=rounded, scale=scales)
             _round_to_fp8(value, head_dim, target=rounded + head_dim, scale=scales + BLOCK)
+            if has_overflowed:
+                store(scales, math.nan)
             _place_entry(octets(block), slot, octets(rounded), head_dim, scratch)
         else:
             for i in range(0, head_dim, LANES):
