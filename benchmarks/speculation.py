@@ -1,7 +1,8 @@
 """What speculative decoding gains on one stream, and what the default costs where it cannot gain.
 
 One `serve run` serves the same model under each setting, and the settings take turns at every request, so that all
-meet the same noise. A speed counts the reply's tokens over the request's whole time, which includes its prompt.
+meet the same noise. Peers take their turns too, and every other server is paused meanwhile.
+A speed counts the reply's tokens over the request's whole time, which includes its prompt.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from math import exp, log, sqrt
 from statistics import mean, stdev
@@ -19,12 +20,16 @@ from urllib.request import Request, urlopen
 from uuid import uuid4
 
 from benchmarks.client import SMOLLM, tokens
+from benchmarks.launched import LaunchedServer
 from benchmarks.server import SPARE_SECONDS, URL, serving
 from benchmarks.speculation_texts import CHATS, EDITS
 from benchmarks.started import started
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-PEER_URL = "http://127.0.0.1:8001"
+FIRST_PEER_PORT = 8001
+CATCH_UP_SECONDS = 1
+"""For a server that has been paused to run its overdue timers."""
+METHODS = ("off", "ngram", "draft_model")
 
 
 @dataclass(frozen=True)
@@ -92,14 +97,15 @@ def _ask(url: str, model: str, body: dict) -> tuple[str, Counter[str]]:
 
 
 @contextmanager
-def _serving_each(model: str, settings: dict[str, dict], **keys: object) -> Iterator[None]:
+def _serving_each(model: str, settings: dict[str, dict], **keys: object) -> Iterator[LaunchedServer]:
     """Serve `model` under the name of each `speculative_config`, and let each answer once."""
     common = {"model": model, "pinned": True, "max_model_len": 2048, **keys}
-    with serving({"models": [{"name": name, "speculative_config": each, **common} for name, each in settings.items()]}):
+    models = [{"name": name, "speculative_config": each, **common} for name, each in settings.items()]
+    with serving({"models": models}) as process:
         for name in settings:
             _warm_up(URL, name)
         time.sleep(SPARE_SECONDS)
-        yield
+        yield LaunchedServer(process, port=8000)
 
 
 def _warm_up(url: str, model: str) -> None:
@@ -120,32 +126,47 @@ def _drafts(counts: Counter[str]) -> str:
 
 
 def report_gains(options: argparse.Namespace) -> None:
-    settings = {
-        "off": {"method": "off"},
-        "ngram": {"method": "ngram"},
-        "draft_model": {"method": "draft_model", "model": options.drafter},
-    }
-    with _serving_each(options.model, settings, num_tokens=4096):
-        for task in options.tasks:
-            totals: dict[str, Counter[str]] = defaultdict(Counter)
-            for turn, body in enumerate(TASKS[task].bodies()):
-                replies = {name: _ask(URL, name, body) for name in _in_turn(list(settings), turn)}
-                for name, (text, counts) in replies.items():
-                    totals[name].update(counts, same=text == replies["off"][0])
-            for name, counts in totals.items():
-                print(
-                    f"{task}, {name}: {_speed(counts):.1f} tokens/s, {_speed(counts) / _speed(totals['off']):.2f}x; "
-                    f"{_drafts(counts)}; {counts['same']} of {len(TASKS[task].prompts)} replies as without drafts",
-                    flush=True,
-                )
+    drafters = {"draft_model": {"model": options.drafter}}
+    settings = {method: {"method": method, **drafters.get(method, {})} for method in options.methods}
+    with ExitStack() as stack:
+        peers = {}
+        for port, (name, command) in enumerate(options.peer, start=FIRST_PEER_PORT):
+            url = f"http://127.0.0.1:{port}"
+            process = stack.enter_context(started(command.replace("{port}", str(port)), url))
+            _warm_up(url, name)
+            process.suspend()
+            stack.callback(process.resume)
+            peers[name] = url, process
+        muntin = stack.enter_context(_serving_each(options.model, settings, num_tokens=4096))
+
+        def ask(name: str, body: dict) -> tuple[str, Counter[str]]:
+            if name in settings:
+                return _ask(URL, name, body)
+            url, process = peers[name]
+            with muntin.paused():
+                process.resume()
+                reply = _ask(url, name, body)
+                process.suspend()
+            time.sleep(CATCH_UP_SECONDS)
+            return reply
+
+        for task, *names in options.task or [[task] for task in TASKS]:
+            _report_gain(task, names or [*settings, *peers], ask)
 
 
-def report_peer(options: argparse.Namespace) -> None:
-    with started(options.command, PEER_URL):
-        _warm_up(PEER_URL, "peer")
-        for task in options.tasks:
-            counts = sum((_ask(PEER_URL, "peer", body)[1] for body in TASKS[task].bodies()), Counter[str]())
-            print(f"{task}: {_speed(counts):.1f} tokens/s in {counts['tokens']:,} tokens", flush=True)
+def _report_gain(task: str, names: list[str], ask: Callable[[str, dict], tuple[str, Counter[str]]]) -> None:
+    """Compare the speed and the replies of each setting or peer with those of the first."""
+    totals: dict[str, Counter[str]] = {name: Counter() for name in names}
+    for turn, body in enumerate(TASKS[task].bodies()):
+        replies = {name: ask(name, body) for name in _in_turn(names, turn)}
+        for name, (text, counts) in replies.items():
+            totals[name].update(counts, same=text == replies[names[0]][0])
+    for name, counts in totals.items():
+        print(
+            f"{task}, {name}: {_speed(counts):.1f} tokens/s, {_speed(counts) / _speed(totals[names[0]]):.2f}x; "
+            f"{_drafts(counts)}; {counts['same']} of {len(TASKS[task].prompts)} replies as from {names[0]}",
+            flush=True,
+        )
 
 
 def report_costs(options: argparse.Namespace) -> None:
@@ -184,12 +205,18 @@ def main() -> None:
     gains = parts.add_parser("gains", help="one stream, under each method")
     gains.add_argument("--model", default=TARGET)
     gains.add_argument("--drafter", default=SMOLLM)
+    gains.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    gains.add_argument(
+        "--peer", nargs=2, action="append", default=[], metavar=("NAME", "COMMAND"), help="{port} stands for its port"
+    )
+    gains.add_argument(
+        "--task",
+        nargs="+",
+        action="append",
+        metavar=("TASK", "NAME"),
+        help=f"one of {', '.join(TASKS)}, and the methods and peers that run it; by default, all run all",
+    )
     gains.set_defaults(report=report_gains)
-    peer = parts.add_parser("peer", help="the same requests to another server, alone")
-    peer.add_argument("command", help=f"starts it at {PEER_URL}")
-    peer.set_defaults(report=report_peer)
-    for part in gains, peer:
-        part.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     costs = parts.add_parser("costs", help="the default against `off`, on replies that are hard to guess")
     costs.add_argument("--model", default=SMOLLM)
     costs.add_argument("--streams", nargs="+", type=int, default=[1, 16, 64])

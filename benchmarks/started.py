@@ -19,7 +19,7 @@ START_SECONDS = 900
 
 
 @contextmanager
-def started(command: str, url: str, poll_seconds: float = 0.1) -> Iterator[None]:
+def started(command: str, url: str, poll_seconds: float = 0.1) -> Iterator[psutil.Popen]:
     """Start a server without a shell, and enter once it is ready at `url`. Afterwards, end all of its processes."""
     address = urlsplit(url)
     with suppress(OSError), socket.create_connection((address.hostname, address.port or address.scheme), timeout=5):
@@ -36,7 +36,7 @@ def started(command: str, url: str, poll_seconds: float = 0.1) -> Iterator[None]
                     log.seek(0)
                     raise SystemExit(f"`{command}` did not come to answer at {url}. It wrote:\n{log.read()[-2000:]}")
                 time.sleep(poll_seconds)
-            yield
+            yield server
         finally:
             stop(server)
 

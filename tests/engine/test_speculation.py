@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.engine.test_overlap import overlapping
 from tests.support import oracle
+from tests.support.cases import sampled
 from tests.support.engines import generate_and_check, running
 from tests.support.models import TINY, tokens
 from tests.support.speculation import Insisting, always_drafting, knowing, speculation, without_drafts
@@ -51,9 +53,11 @@ def test_every_family_replies_as_without_drafts_however_many_are_right(tiny, fam
     assert outcomes.keys() >= EVERY_OUTCOME
 
 
-@pytest.mark.parametrize("options", [{"reference": True}, {"tp_size": 2}], ids=["reference", "two ranks"])
-@pytest.mark.parametrize("family", WITH_STATE)
-def test_the_reference_kernels_and_two_ranks_verify_drafts_too(tiny, family, options):
+@pytest.mark.parametrize(
+    ("family", "tp_size"), sampled(list(product(WITH_STATE, [1, 2])), [("gemma3", 1), ("qwen3_5", 1), ("qwen3_5", 2)])
+)
+def test_the_reference_kernels_and_two_ranks_verify_drafts_too(tiny, family, tp_size):
+    options = {"tp_size": tp_size, "reference": tp_size == 1}
     with running(tiny(family), speculation=speculation(max_tokens=DRAFT), **options) as engine:
         outcomes, _ = check_against_plain_and_transformers(engine, tiny(family), greedy_and_seeded(100, reply=45))
     assert outcomes.keys() >= EVERY_OUTCOME
@@ -77,8 +81,10 @@ def test_a_draft_may_begin_and_be_rejected_on_either_side_of_a_boundary(tiny, fa
             assert proposer.outcomes.keys() >= EVERY_OUTCOME
 
 
-@pytest.mark.parametrize("overlaps", [False, True])
-@pytest.mark.parametrize("family", WITH_STATE)
+@pytest.mark.parametrize(
+    ("family", "overlaps"),
+    sampled(list(product(WITH_STATE, [False, True])), [("gemma3", False), ("qwen3_5", True), ("deepseek_v4", False)]),
+)
 def test_grammars_penalties_and_stops_hold_through_cancellation_preemption_and_rebuilds(tiny, family, overlaps):
     options = {"max_running_requests": 3, "speculation": speculation(max_tokens=DRAFT)}
     with running(tiny(family), **options) as engine:
