@@ -171,7 +171,7 @@ def _report_gain(task: str, names: list[str], ask: Callable[[str, dict], tuple[s
 
 def report_costs(options: argparse.Namespace) -> None:
     settings = {"off": {"method": "off"}, "ngram": {"method": "ngram"}}
-    with _serving_each(options.model, settings, num_tokens=8192, max_running_requests=64):
+    with _serving_each(options.model, settings):
         for streams in options.streams:
             for load in options.loads:
                 _report_cost(load, streams, options.seconds)
