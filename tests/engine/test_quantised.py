@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from kvcache.dtype import DType
+from kvcache.layout import CacheLayout
+from kvcache.slabs import KVStorage
 from tests.support.cases import sampled
 from tests.support.engines import generate_and_check, running
 from tests.support.folders import edit_config, edit_weights, published
@@ -59,7 +61,9 @@ def test_the_ledger_counts_the_bytes_that_each_matrix_takes(quantised, name):
     folder, _ = quantised(name)
     model = describe(folder)
     reader = open_reader(folder, model)
-    kernels = ReferenceKernels(storage=None, ranks=None, dtype=torch.bfloat16, device=torch.device("cpu"))
+    cpu = torch.device("cpu")
+    storage = KVStorage(CacheLayout(pools=(), layers=(), page_size=16), geometry=None, device=cpu)
+    kernels = ReferenceKernels(storage, ranks=None, dtype=torch.bfloat16, device=cpu)
     for part in (shard.part_of(model) for shard in (Shard(), *shards(2))):
         for matrix in find(part, Linear | ExpertMatrices):
             if isinstance(matrix, Linear):
