@@ -118,7 +118,7 @@ def add_knowing_proposer(module):
 
     def choose_for_tests(spec, *arguments):
         speculator = choose(spec, *arguments)
-        if os.path.isdir(replies := os.path.join(os.environ["TEST_FAULTS"], "replies")):
+        if speculator and os.path.isdir(replies := os.path.join(os.environ["TEST_FAULTS"], "replies")):
             from tests.support.speculation import draft_from_folder
 
             draft_from_folder(speculator, spec, replies)
