@@ -19,6 +19,9 @@ from numpy.typing import NDArray
 MARGIN = 1.1
 """A draft must promise this many times what its time would otherwise yield, since both sides are estimates."""
 
+BATCH_MARGIN = 1.4
+"""The same beside other requests. Those that drafts speed up leave the rest to finish in a smaller, costlier batch."""
+
 _MIN_SLOPE = 0.02
 _SLOPE_DEVIATION = 0.3
 _OVERHEAD_DEVIATION = 0.2
@@ -106,7 +109,8 @@ class StepCosts:
         """Price the drafts of a step that has so many requests and rows without them."""
         extra_time, prompt_token_time = self._curve(requests, rows)
         # Time is worth what the engine has lately made of it, and never less than it makes without drafts.
-        of_step = MARGIN * requests * max(1.0, self._recent_tokens / self._recent_time)
+        margin = MARGIN if requests == 1 else BATCH_MARGIN
+        of_step = margin * requests * max(1.0, self._recent_tokens / self._recent_time)
         return Price(
             of_rows=of_step * extra_time,
             of_step=of_step,
