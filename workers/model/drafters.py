@@ -81,13 +81,9 @@ def _config(folder: Path) -> Config:
     return Config(read_json(folder, files.config_file(folder), required=True))
 
 
-def _has_weights(folder: Path) -> bool:
-    return all((folder / name).is_file() for name in files.weight_files(folder))
-
-
 def _tensor_names(folder: Path) -> Collection[str]:
     """Name the checkpoint's tensors, by its weights or else by their index. With neither here, there are none."""
-    if _has_weights(folder):
+    if files.has_weights(folder):
         names = [tensor.name for tensor in files.stored_tensors(folder)]
     else:
         names = list(read_json(folder, files.WEIGHTS_INDEX).get("weight_map", ()))
@@ -96,7 +92,7 @@ def _tensor_names(folder: Path) -> Collection[str]:
 
 def _as_stored(folder: Path, model: ModelDescription) -> ModelDescription:
     """Correct a description by the weights' headers, and check every tensor, if the weights are there."""
-    if _has_weights(folder):
+    if files.has_weights(folder):
         model = files.with_stored_weights(folder, model)
         files.locate_tensors(folder, model)
     return model

@@ -50,9 +50,7 @@ def describe(folder: Path, task: str = AUTO) -> ModelDescription:
     if file := gguf_file(folder):
         return gguf_description.describe(open_checkpoint(file), task)
     model = describe_config(folder, task)
-    if all((folder / name).is_file() for name in weight_files(folder)):
-        return with_stored_weights(folder, model)
-    return model
+    return with_stored_weights(folder, model) if has_weights(folder) else model
 
 
 def describe_config(folder: Path, task: str = AUTO, exists: Callable[[str], bool] | None = None) -> ModelDescription:
@@ -109,6 +107,11 @@ def weight_files(folder: Path) -> list[str]:
         return (folder / name).is_file()
 
     return [*files_of_entry(folder, weights_entry(folder, exists)), *filter(exists, dense_weight_files(folder))]
+
+
+def has_weights(folder: Path) -> bool:
+    """Say whether all the checkpoint's safetensors files are in `folder` already."""
+    return all((folder / name).is_file() for name in weight_files(folder))
 
 
 def weight_paths(folder: Path) -> list[Path]:
