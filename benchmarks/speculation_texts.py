@@ -1,4 +1,4 @@
-"""The requests of the speculation benchmark. They are model-written, and no setting was tuned on them."""
+"""The speculation benchmark's requests. They are model-written, and no setting for one stream was tuned on them."""
 
 CHATS = (
     "Why is the sky blue during the day but red at sunset?",

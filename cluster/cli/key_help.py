@@ -36,8 +36,8 @@ KEYS = {
     "kv_cache_dtype": KeyHelp("DTYPE", "The KV cache's type. auto is the model's, and fp8 fits more tokens"),
     "speculative_config": KeyHelp(
         "JSON",
-        "Speculative decoding, which never changes the text. Its method is off, ngram, draft_model or mtp, its model "
-        "is the drafter, and its num_speculative_tokens is the longest draft",
+        "Speculative decoding, which keeps the text up to rounding. Its method is off, ngram, draft_model or mtp, its "
+        "model is the drafter, and its num_speculative_tokens is the longest draft",
         default="ngram, except for an embedder or a reranker",
     ),
     "max_model_len": KeyHelp(
