@@ -81,6 +81,7 @@ class ModelConfig(ConfigSection):
     )
     tensor_parallel_size: Count = Field(1, description=_COUNT)
     replicas: Count = Field(1, description=_COUNT)
+    max_replicas: Count | None = Field(None, description="a whole number, at least replicas")
     device: Annotated[Literal["auto", "gpu", "cpu"], synonyms(cuda="gpu")] = Field(
         "auto", description="auto, gpu or cpu"
     )
@@ -123,10 +124,23 @@ class ModelConfig(ConfigSection):
         return self
 
     @model_validator(mode="after")
+    def _check_max_replicas(self) -> Self:
+        if self.most_replicas < self.replicas:
+            raise ValueError(
+                f"max_replicas is {self.max_replicas}; it must be at least replicas, which is {self.replicas}"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _check_adapter_count(self) -> Self:
         if len(self.adapters) > MAX_ADAPTERS:
             raise ValueError(f"it has {len(self.adapters)} adapters, and a model may have at most {MAX_ADAPTERS}")
         return self
+
+    @property
+    def most_replicas(self) -> int:
+        """`max_replicas`, or its default."""
+        return self.max_replicas or self.replicas
 
     @property
     def names(self) -> list[str]:
@@ -156,7 +170,7 @@ class ModelConfig(ConfigSection):
     @property
     def fingerprint(self) -> str:
         """A hash that is equal for two configurations that the same running group could serve."""
-        left_out = {"pinned", "replicas", "idle_timeout", "adapters"}
+        left_out = {"pinned", "replicas", "max_replicas", "idle_timeout", "adapters"}
         # Stored records hold the fingerprints of releases that did not have these keys.
         left_out |= {key for key in _LATER_KEYS if getattr(self, key) == ModelConfig.model_fields[key].default}
         left_out |= {"speculative_config"} if self.speculation == DEFAULT_SPECULATION else set()
@@ -173,6 +187,7 @@ class ClusterConfig(ConfigSection):
     weight_cache: Annotated[Size | None, BeforeValidator(switch_as_size)] = Field(
         DEFAULT_WEIGHT_CACHE, description="on, off, or a size of at least 1MiB, such as 20GiB"
     )
+    elastic_cache: bool = Field(True, description="true or false")
     gateways: Count = Field(1, le=256, description="a whole number from 1 to 256")
     load_timeout: Seconds = Field(600, description=_SECONDS)
     drain_timeout: Seconds = Field(120, description=_SECONDS)

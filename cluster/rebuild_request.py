@@ -22,6 +22,7 @@ class RebuildRequest:
     timeout: float = 300.0
     dry_run: bool = False
     if_revision: int | None = None
+    elastic: bool | None = None
 
 
 class RebuildStatus(StrEnum):

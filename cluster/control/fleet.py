@@ -136,7 +136,7 @@ class Fleet:
         for model in self._tiered:
             config = model.config
             blocks = node.count_usable(self.kind_for(model)) // config.tensor_parallel_size
-            total += (config.host_cache or 0) * min(config.replicas, blocks)
+            total += (config.host_cache or 0) * min(config.most_replicas, blocks)
         return total
 
     def set_aside(self, node: NodeReport, device: Device) -> int:

@@ -296,6 +296,6 @@ def _device_settings(config: ClusterConfig) -> DeviceSettings:
 
 def _agent_settings(config: ClusterConfig) -> AgentSettings:
     spares = max(model.tensor_parallel_size for model in config.models)
-    tiers = {model.fingerprint: model.replicas for model in config.models if model.host_cache}
+    tiers = {model.fingerprint: model.most_replicas for model in config.models if model.host_cache}
     timeouts = Timeouts(load=config.load_timeout, drain=config.drain_timeout, hang=config.hang_timeout)
     return AgentSettings(timeouts=timeouts, spares=spares, tiers=tiers, weight_cache_bytes=config.weight_cache or 0)

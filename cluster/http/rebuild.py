@@ -40,6 +40,7 @@ class RebuildBody(bodies.StrictObject):
     swa_full_tokens_ratio: float | None = Field(None, description="a number in (0, 1]")
     num_state_slots: int | None = Field(None, description="a whole number above max_running_requests")
     max_prefill_length: int | None = Field(None, ge=1, lt=2**31, description="a whole number from 1")
+    elastic: bool | None = Field(None, description="true or false")
     mode: Literal["wait", "preempt", "if_idle"] = Field("wait", description="wait, preempt or if_idle")
     timeout: float = Field(300, gt=0, le=86_400, description="a number of seconds above 0, up to 86400")
     dry_run: bool = Field(False, description="true or false")

@@ -51,7 +51,7 @@ class ModelService:
         self._controller = controller
         self._lanes = lanes
         self._load_timeout = load_timeout
-        self._queue = Quota(config.replicas * limits.QUEUE_PER_REPLICA)
+        self._queue = Quota(config.most_replicas * limits.QUEUE_PER_REPLICA)
         self._open_requests = OpenRequests()
         self._loaded: _LoadedTextFiles | None = None
         self._may_be_outdated = False
@@ -69,7 +69,7 @@ class ModelService:
         self.replicas.configure(config, load_timeout)
         self.config = config
         self._load_timeout = load_timeout
-        self._queue.limit = config.replicas * limits.QUEUE_PER_REPLICA
+        self._queue.limit = config.most_replicas * limits.QUEUE_PER_REPLICA
 
     async def unavailable_reason(self) -> str | None:
         """Return the reason why the model cannot serve now, or None if it can."""
