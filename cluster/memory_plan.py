@@ -55,3 +55,17 @@ class MemoryPlan:
         """Return what a replica takes with other adapters than the plan's, since those change while it runs."""
         drafter = self.speculation.weight_bytes + self.speculation.working_bytes
         return self.weight_bytes + adapter_bytes + self.working_bytes + drafter + self.resizable_bytes
+
+    def describe_resize(self, target: "MemoryPlan") -> str:
+        """Name the old and the new size of each pool that changes, and of the whole cache, for the event log."""
+        before, after = _amounts(self.geometry), _amounts(target.geometry)
+        changes = [f"from {before[unit]:,} to {after[unit]:,} {unit}" for unit in before if before[unit] != after[unit]]
+        return f"{' and '.join(changes)} ({self.resizable_bytes >> 20:,} to {target.resizable_bytes >> 20:,} MiB)"
+
+
+def _amounts(geometry: Geometry) -> dict[str, int]:
+    return {
+        "full tokens": geometry.full_pages * geometry.page_size,
+        "window tokens": geometry.window_pages * geometry.page_size,
+        "state slots": geometry.state_slots,
+    }

@@ -53,6 +53,10 @@ class Device:
         return f"{self.kind}{self.index}"
 
 
+NodeDevice = tuple[str, Device]
+"""A node and one of its devices."""
+
+
 @dataclass(frozen=True)
 class GroupSpec:
     """All that a node needs to start one replica of a model on a block of its devices."""
@@ -69,6 +73,10 @@ class GroupSpec:
     displaced: tuple[str, ...] = ()  # the models that were evicted for it
     host_cache: int = 0  # bytes
     adapters: AdapterLoad = field(default_factory=AdapterLoad)  # to start with. Reports leave them out too.
+
+    @property
+    def block(self) -> tuple[NodeDevice, ...]:
+        return tuple((self.node, device) for device in self.devices)
 
     def for_reports(self) -> "GroupSpec":
         return replace(self, source=None, adapters=AdapterLoad())
@@ -186,6 +194,7 @@ class NodeReport:
     memory: int = 0  # of the host, CPU devices included
     tiers: tuple[Tier, ...] = ()
     downloads: Mapping[str, ByteCount] = field(default_factory=dict)  # those under way, by `download_key`
+    free_memory: int | None = None  # what the host's programs could still take, if that is known
 
     def count_usable(self, kind: DeviceKind) -> int:
         """Count the devices of one kind that have no fault."""
@@ -220,6 +229,7 @@ class Heartbeat:
     usage: Mapping[str, GroupUsage]  # by group
     tiers: tuple[Tier, ...] = ()
     downloads: Mapping[str, ByteCount] = field(default_factory=dict)
+    free_memory: int | None = None
 
     def applied_to(self, report: NodeReport) -> NodeReport:
         groups = []
@@ -227,7 +237,14 @@ class Heartbeat:
             usage = self.usage.get(group.spec.id)
             is_news = usage and usage != GroupUsage.of(group)
             groups.append(replace(group, **usage._asdict()) if usage and is_news else group)
-        return replace(report, serial=self.serial, groups=tuple(groups), tiers=self.tiers, downloads=self.downloads)
+        return replace(
+            report,
+            serial=self.serial,
+            groups=tuple(groups),
+            tiers=self.tiers,
+            downloads=self.downloads,
+            free_memory=self.free_memory,
+        )
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,7 @@ class HybridKVCache:
         self.page_size = geometry.page_size
         self.pools = PageAllocator(geometry.pages, has_state_pool=bool(geometry.state_slots))
         self.transfers_ended = 0  # Each ended copy of the host tier may let in a request that was turned away.
+        self.short_pool: int | None = None  # the last to lack room for a request, until another request is admitted
         self._tree = PrefixTree()
         self.states = StatePool(geometry.cost, self.pools) if geometry.state_slots else None
         self._windows = [
@@ -89,8 +90,16 @@ class HybridKVCache:
         """Return the usage of each pool."""
         return tuple(
             PoolUsage(free=pool.free, cached=pool.used - locked, locked=locked)
-            for pool, locked in zip(self.pools.all, self._locked(), strict=True)
+            for pool, locked in zip(self.pools.all, self.locked_pages(), strict=True)
         )
+
+    def locked_pages(self) -> list[int]:
+        """Count the locked pages of each pool."""
+        return [self.pools.full.used - self._tree.evictable, *(retention.locked for retention in self._retentions)]
+
+    def evicted_pages(self) -> list[int]:
+        """Count the cached pages that each pool has ever given up for lack of room of its own."""
+        return [self._tree.evicted, *(retention.evicted for retention in self._retentions)]
 
     def excess(self) -> str | None:
         """Say what running requests lock beyond `limits` in any pool, or return None if they are within them."""
@@ -133,6 +142,7 @@ class HybridKVCache:
         if not self._has_room(needed, newcomer=True):
             return 0
 
+        self.short_pool = None
         self._tree.lock(path)
         self._tree.touch(match.path)
         for retention in self._retentions:
@@ -274,12 +284,8 @@ class HybridKVCache:
             held.update(self.page_table(sequence.pages[first:])[pool].tolist())
         return held
 
-    def _locked(self) -> list[int]:
-        """Count the locked pages of each pool."""
-        return [self.pools.full.used - self._tree.evictable, *(retention.locked for retention in self._retentions)]
-
     def _excess(self, holders: str) -> str | None:
-        for spec, locked, limit in zip(self.limits.cost.pools, self._locked(), self.limits.pages, strict=True):
+        for spec, locked, limit in zip(self.limits.cost.pools, self.locked_pages(), self.limits.pages, strict=True):
             if locked > limit:
                 unit = "slots" if spec.is_recurrent else "pages"
                 return f"{holders} lock {locked} {spec.name} {unit}, and the target is {limit}"
@@ -294,15 +300,18 @@ class HybridKVCache:
             pages = min(ends)
 
     def _has_room(self, needed: Sequence[int], newcomer: bool) -> bool:
-        """Say whether that many more pages of each pool may be locked.
+        """Say whether that many more pages of each pool may be locked. If not, note the pool that is short.
 
         Requests that were already beyond the limits when a rebuild narrowed them may go on to fill the pools.
         """
-        locked = self._locked()
+        locked = self.locked_pages()
         limits = self.limits.pages
         if not newcomer and any(map(gt, locked, limits)):
             limits = self.geometry.pages
-        return not any(map(gt, map(add, locked, needed), limits))
+        lacks_room = list(map(gt, map(add, locked, needed), limits))
+        if any(lacks_room):
+            self.short_pool = lacks_room.index(True)
+        return not any(lacks_room)
 
     def _make_free(self, needed: Sequence[int]) -> None:
         """Evict until each pool has that many free pages. The full pool goes first, since that frees partners too."""

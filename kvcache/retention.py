@@ -21,6 +21,7 @@ class Retention:
         self.pool = pool
         self.resume_points = ResumePoints()
         self.reclaimable = 0  # pages that no running request locks
+        self.evicted = 0  # pages, in all
         self._spec = spec
         self._page_size = page_size
         self._locks: dict[TreeNode, int] = {}  # for each locked node, the requests whose window includes it
@@ -117,6 +118,7 @@ class Retention:
         while len(self._loose) < count:
             self._dissolve(self.resume_points.least_valuable(locked=self._locks))
         self.reclaimable -= count
+        self.evicted += count
         return [self._loose.popitem(last=False)[0] for _ in range(count)]
 
     def would_give_way(self, worth: float) -> bool:

@@ -25,6 +25,7 @@ class PrefixTree:
     """Nearly every node is an only child, which its parent points to. Only the others cost an entry in a hash table."""
 
     def __init__(self) -> None:
+        self.evicted = 0  # nodes, in all
         self._branches: dict[Key, TreeNode] = {}
         # Unlocked nodes, coldest first. Paths enter from their far end, so a node always stands after its
         # descendants, and the first one is a leaf.
@@ -89,6 +90,7 @@ class PrefixTree:
 
     def evict(self, count: int) -> list[TreeNode]:
         """Remove the coldest unlocked nodes, leaves first."""
+        self.evicted += count
         nodes = []
         for _ in range(count):
             node = self._unlocked.popitem(last=False)[0]

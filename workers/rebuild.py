@@ -21,6 +21,7 @@ class RebuildOrder:
     step: RebuildStep
     target: Geometry
     preempt: bool = False
+    raises_revision: bool = True  # An elastic resize does not.
 
 
 class RebuildPhase(IntEnum):

@@ -1,5 +1,6 @@
 """The status that a running rank reports to its node agent."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -40,6 +41,28 @@ class LoadMeter:
 
 
 @dataclass(frozen=True)
+class PoolDemand:
+    """What requests have asked of one pool since the engine started."""
+
+    hit_tokens: int
+    evicted_pages: int
+    preemptions: int
+    new_pages: int  # that requests have left in it
+    reusable_tokens: Mapping[int, int]  # prompt tokens that had been computed before, by the pages that keep them
+
+
+@dataclass(frozen=True)
+class CacheDemand:
+    """How much KV cache an engine could use: totals since it started, and what its present requests need."""
+
+    requests: int  # that have left pages in the cache
+    prompt_tokens: int
+    running_pages: int  # the full pages that the running requests hold, or will soon take
+    queued_pages: int  # the same for the waiting requests that would run if the full pool were larger
+    pools: tuple[PoolDemand, ...]
+
+
+@dataclass(frozen=True)
 class EngineStatus:
     """A snapshot of an engine, taken between two steps."""
 
@@ -49,6 +72,7 @@ class EngineStatus:
     waiting: int
     usage: tuple[PoolUsage, ...]  # by pool
     adapters: tuple[str, ...] = ()  # the keys of those that it holds, including removed ones that still have requests
+    demand: CacheDemand | None = None  # None without a KV cache
 
 
 @dataclass(frozen=True)

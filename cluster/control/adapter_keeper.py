@@ -9,8 +9,16 @@ from dataclasses import replace
 
 from cluster.adapter_state import AdapterLoad
 from cluster.control.adapter_record import AdapterRecord
-from cluster.control.adapter_room import awaits_leavers, must_shrink, pending_adapters, refused_adapters
+from cluster.control.adapter_room import (
+    awaits_leavers,
+    must_shrink,
+    pending_adapters,
+    refused_adapters,
+    shortage_for_adapters,
+)
 from cluster.control.backoff import LoadFailure, backoff_after
+from cluster.control.elastic import rooms
+from cluster.control.elastic.mover import Mover
 from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger
 from cluster.control.model_record import ModelRecord
@@ -34,12 +42,14 @@ class AdapterKeeper:
         fleet: Fleet,
         nodes: Nodes,
         runtime: ClusterRuntime,
+        mover: Mover,
         shrink: Callable[[ModelRecord], str | None],
         changed: Callable[[], None],
     ) -> None:
         self._fleet = fleet
         self._nodes = nodes
         self._runtime = runtime
+        self._mover = mover
         self._shrink = shrink
         self._changed = changed
         self._shrinks: dict[str, RebuildTransaction] = {}  # by model, until their outcome has been seen
@@ -58,9 +68,14 @@ class AdapterKeeper:
             self._note_failed_shrink(model, groups)
             if groups and self._nodes.settled and fleet.knows(model):
                 may_grow = True
-                if pending_adapters(model, groups) and not model.is_rebuilding:
-                    self.make_room(model)
-                    may_grow = model.is_rebuilding or not must_shrink(fleet, model)
+                if pending_adapters(model, groups):
+                    if fleet.is_in_transit([device for group in groups for device in group.spec.block]):
+                        may_grow = False
+                    elif not model.is_rebuilding:
+                        self.make_room(model)
+                        may_grow = model.is_rebuilding or not must_shrink(fleet, model)
+                        if may_grow and not model.is_rebuilding:
+                            self._shrink_neighbours(model, now)
                 self._supply(model, may_grow)
             for record in model.adapters.values():
                 times = (record.awaited_until, record.failure.retry_at if record.failure else 0.0)
@@ -78,6 +93,12 @@ class AdapterKeeper:
         assert model.rebuild
         self._shrinks[model.name] = model.rebuild
         return True
+
+    def _shrink_neighbours(self, model: ModelRecord, now: float) -> None:
+        shortage = shortage_for_adapters(self._fleet, model)
+        move = rooms.room_for(self._fleet, model, shortage, f"for the adapters of {model.name!r}", now)
+        if move.resizes:
+            self._mover.begin(move)
 
     def _review(self, model: ModelRecord, record: AdapterRecord, groups: Sequence[Group], now: float) -> None:
         """Clear a failure that is over, and read the adapter's files if that is due.

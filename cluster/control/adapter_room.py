@@ -14,13 +14,7 @@ from cluster.control.occupancy import Displace
 from cluster.control.rebuild.target import plan_rebuild, shrink_planner
 from cluster.memory_plan import MemoryPlan
 from cluster.rebuild_request import RebuildRequest
-from cluster.state import Group, GroupState
-
-
-def cache_may_shrink(model: ModelRecord) -> bool:
-    """Say whether the model has a KV cache whose size no operator has set."""
-    keys = model.rebuilt.keys if model.rebuilt else model.config
-    return keys.num_tokens is None and not (model.source and model.source.description.pooler)
+from cluster.state import Group, GroupState, NodeDevice
 
 
 def pending_adapters(model: ModelRecord, groups: Sequence[Group]) -> dict[str, CheckedAdapter]:
@@ -46,7 +40,7 @@ def refused_adapters(fleet: Fleet, model: ModelRecord) -> dict[str, str]:
 
 def must_shrink(fleet: Fleet, model: ModelRecord) -> bool:
     """Say whether the model's KV cache must be rebuilt to make room for its planned adapters."""
-    if not (model.planned_adapters and cache_may_shrink(model)):
+    if not (model.planned_adapters and model.has_default_cache):
         return False
     if groups := fleet.groups(model, GroupState.LOADING, GroupState.READY):
         return bool(pending_adapters(model, groups)) and _LoadedModel(fleet, model, groups).must_shrink()
@@ -61,6 +55,13 @@ def awaits_leavers(fleet: Fleet, model: ModelRecord) -> bool:
         return True
     ledger = Ledger(fleet, model)
     return bool(groups) and ledger.room() != ledger.room(ignore_draining=True)
+
+
+def shortage_for_adapters(fleet: Fleet, model: ModelRecord) -> dict[NodeDevice, int]:
+    """Return what a loaded model's elastic neighbours must give up for its adapters, if it keeps its own size."""
+    ledger = Ledger(fleet, model)
+    plan = ledger.expected_plan()
+    return ledger.shortage(plan.bytes) if plan and not awaits_leavers(fleet, model) else {}
 
 
 def shrunk_plan(fleet: Fleet, model: ModelRecord) -> MemoryPlan | None:
@@ -78,7 +79,7 @@ def _could_load(fleet: Fleet, model: ModelRecord) -> bool:
     """Say whether an unloaded model has a place, if need be once the size that a rebuild gave it is worked out anew."""
     if Ledger(fleet, model).place(Displace.ANY):
         return True
-    if model.rebuilt and cache_may_shrink(model):
+    if model.rebuilt and model.has_default_cache:
         with suppress(ValueError):
             return bool(plan_rebuild(fleet, model, RebuildRequest(model=model.name, token="")))
     return False
@@ -98,7 +99,7 @@ class _LoadedModel:
         self._room: Room = room
         self._plan = plan
         self._planner = planner_for(model, room.device)
-        self._ceiling = min(room.free, self._planner.allowance)
+        self._ceiling = min(room.free + room.reclaimable, self._planner.allowance)
         self._share = min(room.share, self._planner.allowance)  # the most that a KV cache of default size may fill
 
     def refused(self) -> dict[str, str]:
@@ -130,21 +131,21 @@ class _LoadedModel:
         return sum(load.sizes.values()) + working
 
     def _most_after_shrinking(self) -> int:
-        if not cache_may_shrink(self._model):
+        if not self._model.has_default_cache:
             return 0
         return self._share - shrink_planner(self._model, self._plan, self._room.device).least_bytes
 
     def _explain(self, need: int, most: int) -> str:
         model = self._model
         remedies = ["remove other adapters"] if any(group.adapters.wanted for group in self._groups) else []
-        if self._plan.geometry.pages and not cache_may_shrink(model):
+        if self._plan.geometry.pages and not model.has_default_cache:
             remedies.insert(0, "shrink its KV cache with a rebuild")
-        if self._room.free < self._planner.allowance and (neighbours := self._neighbours()):
+        if self._ceiling < self._planner.allowance and (neighbours := self._neighbours()):
             remedies.append(f"unload or shrink {', '.join(map(repr, neighbours))}")
         elif model.config.memory_ratio < 1:
             remedies.append("raise memory_ratio")
         remedies.append("lower max_model_len, max_prefill_length or max_running_requests")
-        even_so = ", even with the smallest KV cache" if cache_may_shrink(model) else ""
+        even_so = ", even with the smallest KV cache" if model.has_default_cache else ""
         return (
             f"with it, the adapters of model {model.name!r} would take {need:,} bytes of each device, where they may "
             f"have {max(most, 0):,}{even_so}; {', or '.join(remedies)}"

@@ -13,12 +13,16 @@ from cluster.control.adapter_keeper import AdapterKeeper
 from cluster.control.agent_link import CHECK_SECONDS
 from cluster.control.backoff import CrashStreak
 from cluster.control.editor import CatalogueEditor
+from cluster.control.elastic.keeper import TICK_SECONDS, ElasticKeeper
+from cluster.control.elastic.mover import Mover
 from cluster.control.followers import Followers
 from cluster.control.idle import size_idle_models, unload_idle_models
+from cluster.control.memory_history import MemoryHistory
 from cluster.control.model_record import ModelRecord
 from cluster.control.nodes import Nodes
 from cluster.control.ray_runtime import RayRuntime
 from cluster.control.rebuild.coordinator import RebuildCoordinator
+from cluster.control.rebuild.driver import RebuildDriver
 from cluster.control.reconciler import Reconciler, log_cache
 from cluster.control.runtime import ClusterRuntime
 from cluster.control.store import Store
@@ -67,9 +71,15 @@ class Controller:
             started=lambda spec: log_cache(self._fleet, spec, runtime.now()),
         )
         self._waiters = Waiters(self._fleet, self._nodes, runtime, replan=self._changed)
-        self._rebuilds = RebuildCoordinator(self._fleet, self._nodes, runtime, save=self._save, changed=self._changed)
-        adapters = AdapterKeeper(self._fleet, self._nodes, runtime, shrink=self._rebuilds.shrink, changed=self._changed)
-        self._reconciler = Reconciler(self._fleet, self._nodes, runtime, adapters, changed=self._changed)
+        driver = RebuildDriver(self._fleet, self._nodes, runtime, save=self._save, changed=self._changed)
+        mover = Mover(self._fleet, driver, runtime, changed=self._changed)
+        self._rebuilds = RebuildCoordinator(self._fleet, driver, mover, runtime)
+        self._elastic = ElasticKeeper(self._fleet, self._nodes, runtime, mover, changed=self._changed)
+        self._memory_history = MemoryHistory()
+        adapters = AdapterKeeper(
+            self._fleet, self._nodes, runtime, mover, shrink=self._rebuilds.shrink, changed=self._changed
+        )
+        self._reconciler = Reconciler(self._fleet, self._nodes, runtime, adapters, mover, changed=self._changed)
         self._editor = CatalogueEditor(
             followers=self._followers,
             fleet=self._fleet,
@@ -78,7 +88,12 @@ class Controller:
             runtime=runtime,
             commit=self._commit,
         )
-        loops = (self._keep_reconciling(), self._keep_checking(), self._keep_unloading_idle_models())
+        loops = (
+            self._keep_reconciling(),
+            self._keep_checking(),
+            self._keep_unloading_idle_models(),
+            self._keep_following_demand(),
+        )
         self._loops = [background(loop) for loop in loops]
         background(self._keep_surveying())
 
@@ -211,6 +226,11 @@ class Controller:
         await self._refresh()
         return reports.overview(self._fleet, self._runtime.now())
 
+    async def memory_history(self) -> reports.Json:
+        """Return each device's bytes by model over the last minutes, for the dashboard."""
+        self._memory_history.note(self._fleet, self._runtime.now())
+        return self._memory_history.report(self._runtime.now())
+
     async def cache(self, name: str) -> reports.Json:
         model = self._model(name)
         await self._waiters.until_known(model)
@@ -291,6 +311,15 @@ class Controller:
                     self._changed()
             except Exception:
                 logger.exception("Looking for idle models failed, and will be tried again.")
+
+    async def _keep_following_demand(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            try:
+                self._memory_history.note(self._fleet, self._runtime.now())
+                await self._elastic.tick()
+            except Exception:
+                logger.exception("Following demand failed, and will be tried again.")
 
     async def _keep_surveying(self) -> None:
         """Follow Ray's list of nodes until the application is deleted, and then end all of Muntin's actors."""

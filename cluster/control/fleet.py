@@ -5,7 +5,7 @@ It changes only through the methods here, each given the time. Nothing here wait
 
 import logging
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from cluster.config import ClusterConfig
@@ -15,6 +15,7 @@ from cluster.control.memory_planner import with_weights_of
 from cluster.control.model_record import ModelRecord
 from cluster.control.placement import Resident
 from cluster.hub import ModelSource
+from cluster.memory_plan import MemoryPlan
 from cluster.state import (
     Device,
     EndedGroup,
@@ -22,6 +23,7 @@ from cluster.state import (
     GroupSpec,
     GroupState,
     ModelState,
+    NodeDevice,
     NodeReport,
     NodeState,
 )
@@ -30,7 +32,7 @@ from workers.spec import DeviceKind
 logger = logging.getLogger("muntin")
 
 EVENTS_KEPT = 200
-_WARNINGS = ("adapter_failed", "backoff", "failed", "lost", "rolled_back", "silent", "warning")
+_WARNINGS = ("adapter_failed", "backoff", "failed", "lost", "not_rebalanced", "rolled_back", "silent", "warning")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,14 @@ class Event:
     kind: str
     model: str | None
     message: str
+
+
+@dataclass(frozen=True, eq=False)
+class Transit:
+    """A move of bytes that is under way."""
+
+    models: frozenset[str]  # that it resizes
+    gathered: dict[NodeDevice, int]  # what it reserves of each device, as far as that has been freed
 
 
 class Fleet:
@@ -54,6 +64,7 @@ class Fleet:
         self.unheard = {node for model in self.models.values() for node in model.hosts}  # since the restart
         self.expected: set[str] = set()  # nodes that should report soon, so that it is too early to refuse a model
         self.contested: set[tuple[str, Device]] = set()  # devices where an eviction is ordered but not confirmed
+        self.transits: list[Transit] = []
         self.events: deque[Event] = deque(maxlen=EVENTS_KEPT)
         self.events_recorded = 0
         self.event_counts: defaultdict[str | None, Counter[str]] = defaultdict(Counter)  # by model and kind
@@ -116,19 +127,43 @@ class Fleet:
         named = self.nodes.groups_of(model.name)
         return [g for g in named if g.spec.fingerprint == model.fingerprint and (not states or g.state in states)]
 
+    def groups_on(self, device: NodeDevice) -> list[Group]:
+        node, card = device
+        return [group for group in self.nodes[node].groups if card in group.spec.devices] if node in self.nodes else []
+
+    def model_of(self, group: Group) -> ModelRecord | None:
+        model = self.models.get(group.spec.model)
+        return model if model and model.fingerprint == group.spec.fingerprint else None
+
+    def plan_of(self, model: ModelRecord) -> MemoryPlan | None:
+        """Return the plan of the model's replicas, which are all of one size. Only a rebuilt size outlives them."""
+        replicas = self.groups(model, GroupState.LOADING, GroupState.READY)
+        if replicas and model.elastic_plan:
+            return model.elastic_plan
+        return model.rebuilt.memory_plan if model.rebuilt else next((each.spec.memory_plan for each in replicas), None)
+
     def bytes_of(self, group: Group) -> int:
         """Return what a group takes of each of its devices.
 
         During a rebuild that is the larger of the two sizes, so that a rollback always has its memory.
         """
-        model = self._model_of(group)
+        model = self.model_of(group)
         adapter_bytes = group.adapters.bytes
-        if model and model.rebuild and model.is_rebuilding:
-            target = model.rebuild.target.memory_plan
-            return max(model.rebuild.former.bytes_with(adapter_bytes), target.bytes_with(adapter_bytes), target.bytes)
-        if model and model.rebuilt and group.state is not GroupState.DRAINING:
-            return model.rebuilt.memory_plan.bytes_with(adapter_bytes)
+        is_staying = group.state is not GroupState.DRAINING
+        if model and (transaction := model.open_transaction) and (is_staying or group.spec.id in transaction.groups):
+            target = transaction.target.memory_plan
+            return max(transaction.former.bytes_with(adapter_bytes), target.bytes_with(adapter_bytes), target.bytes)
+        if model and is_staying and (plan := model.elastic_plan or (model.rebuilt and model.rebuilt.memory_plan)):
+            return plan.bytes_with(adapter_bytes)
         return group.bytes
+
+    def is_in_transit(self, devices: Collection[NodeDevice]) -> bool:
+        """Say whether a move is under way on any of these devices. Until it ends, their free bytes are spoken for."""
+        if any(not transit.gathered.keys().isdisjoint(devices) for transit in self.transits):
+            return True
+        moving = {name for transit in self.transits for name in transit.models}
+        residents = (self.model_of(group) for device in devices for group in self.groups_on(device))
+        return any(model and (model.name in moving or model.is_resizing) for model in residents)
 
     def host_bytes(self, node: NodeReport) -> int:
         """Return what host tiers may take of a node's memory. They outlive groups, so each counts wherever it fits."""
@@ -210,6 +245,9 @@ class Fleet:
                 plan = model.rebuilt.memory_plan
                 model.rebuilt = replace(model.rebuilt, memory_plan=with_weights_of(plan, model.config, source))
                 self.resized()
+            if model.elastic_plan:
+                model.elastic_plan = with_weights_of(model.elastic_plan, model.config, source)
+                self.resized()
             model.source = source
             self.touch(model)
         model.fetched.add(node)
@@ -229,6 +267,13 @@ class Fleet:
     def refuse(self, model: ModelRecord, cause: str, now: float, permanent: bool = False) -> None:
         """Record that no block has room for the model. This causes no back-off."""
         self._give_up(model, LoadFailure(cause, retry_at=now, streak=0, permanent=permanent), now)
+
+    def starting(self, model: ModelRecord, plan: MemoryPlan) -> None:
+        """Record the size at which a replica is about to be ordered. A model's first one is sized afresh."""
+        model.shortlist = model.clearing = None
+        if not self.groups(model, GroupState.LOADING, GroupState.READY):
+            is_cut = model.rebuilt is not None and model.rebuilt.memory_plan.geometry != plan.geometry
+            model.elastic_plan = plan if is_cut else None
 
     def placed(self, spec: GroupSpec, victims: Sequence[Resident], why: str, now: float) -> None:
         """Record that a node has taken on `spec`, and is draining `victims` for it."""
@@ -257,7 +302,7 @@ class Fleet:
             self._warn_of_faults(report, now)
         loading = {group.spec.id for group in former.groups if group.state is GroupState.LOADING} if former else set()
         for group in report.groups:
-            if group.spec.id in loading and group.state is GroupState.READY and (model := self._model_of(group)):
+            if group.spec.id in loading and group.state is GroupState.READY and (model := self.model_of(group)):
                 model.failure = None
                 self.record(now, "ready", model.name, f"{group.spec.id} is ready")
         known = {ending.group.spec.id for ending in former.endings} if former else set()
@@ -305,7 +350,7 @@ class Fleet:
     def _ended(self, ending: EndedGroup, now: float) -> None:
         """Record a group's end. If it failed to load, the models that were evicted for it are brought back."""
         group = ending.group
-        model = self._model_of(group)
+        model = self.model_of(group)
         self._note_use(group)
         if ending.failure is None:
             self.record(now, "stopped", group.spec.model, f"{group.spec.id} has stopped")
@@ -338,7 +383,3 @@ class Fleet:
         if group.last_used and (model := self.models.get(group.spec.model)):
             model.last_used = max(model.last_used or 0, group.last_used)
             self.touch(model)
-
-    def _model_of(self, group: Group) -> ModelRecord | None:
-        model = self.models.get(group.spec.model)
-        return model if model and model.fingerprint == group.spec.fingerprint else None

@@ -7,7 +7,7 @@ from dataclasses import replace
 from cluster.config import ClusterConfig
 from cluster.control import planner
 from cluster.control.adapter_record import AdapterRecord
-from cluster.control.adapter_room import cache_may_shrink, shrunk_plan
+from cluster.control.adapter_room import shrunk_plan
 from cluster.control.backoff import LoadFailure
 from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger, Openings
@@ -29,7 +29,13 @@ def place_pins(fleet: Fleet) -> None:
                 model.fetched.add(node)
             case planner.Refuse(model, cause):
                 model.failure = LoadFailure(cause, retry_at=0, streak=0)
-            case planner.StartGroup(_, placement):
+            case planner.MakeRoom(model, clearing, move):
+                for resize in move.resizes:
+                    fleet.models[resize.cache.model].elastic_plan = resize.plan
+                model.clearing = replace(clearing, kept_until=math.inf)
+                fleet.resized()
+            case planner.StartGroup(model, placement, memory_plan):
+                fleet.starting(model, memory_plan)
                 report = fleet.nodes[placement.node]
                 group = Group.starting(action.spec(f"{report.node}-{len(report.groups)}"))
                 fleet.nodes[report.node] = replace(report, groups=(*report.groups, group))
@@ -110,10 +116,11 @@ def _fleet_under(
         if former and former.fingerprint == model.fingerprint:
             model.source = former.source or model.source
             model.rebuilt = former.rebuilt
+            model.elastic_plan = former.elastic_plan
             groups = present.groups(former, GroupState.LOADING, GroupState.READY) if model.config.pinned else []
             if groups and model.planned_adapters != former.planned_adapters:
                 groups = _give_adapters(present, model, groups)
-            elif model.rebuilt and cache_may_shrink(former):  # Its size would hardly change.
+            elif model.rebuilt and former.has_default_cache:  # Its size would hardly change.
                 model.adapters = former.adapters
             staying |= {group.spec.id: group for group in groups[: model.config.replicas]}
             if former.source and model.planned_adapters == former.planned_adapters:
@@ -130,5 +137,6 @@ def _give_adapters(present: Fleet, model: ModelRecord, groups: list[Group]) -> l
     """Return a model's groups with its new adapters. If its KV cache would make room for them, give it that size."""
     if plan := shrunk_plan(present, model):
         model.rebuilt = ModelSize(keys=model.config, memory_plan=plan)
+        model.elastic_plan = None
     load = Ledger(present, model).adapter_load()
     return [replace(group, adapters=replace(group.adapters, reserved={}).given(load)) for group in groups]

@@ -3,25 +3,23 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import inf
 
 from cluster.adapter_state import AdapterLoad
 from cluster.control.device_shares import default_share, planner_for, sort_of
+from cluster.control.elastic import rooms
 from cluster.control.fleet import Fleet
 from cluster.control.model_record import ModelRecord
 from cluster.control.occupancy import Displace, rows_of
 from cluster.control.placement import Demand, Placement, Row, Slot, choose_block, pinned_bytes, rank_nodes
 from cluster.memory_plan import MemoryPlan
-from cluster.state import Device, Group, GroupState, NodeReport
+from cluster.state import Device, Group, GroupState, NodeDevice, NodeReport
 from kvcache.host_tier import TierLayout
 from workers.spec import DeviceKind
 
 FAULTS_NAMED = 3
 """The most faults of devices that one refusal names. The cluster report has them all."""
-
-NodeDevice = tuple[str, Device]
-"""A node and one of its devices."""
 
 Openings = dict[tuple[DeviceKind, int, bool], list[tuple[Device, int]]]
 """Lets like models share the search in `roomiest_plan`. It lasts until the fleet's capacity changes."""
@@ -33,7 +31,24 @@ class Room:
 
     device: Device
     free: int  # what others do not hold
-    share: int  # of that, what a defaulted pool takes
+    reclaimable: int  # what the elastic caches of others could give up
+    default_share: int  # the most that a defaulted pool takes
+
+    @property
+    def share(self) -> int:
+        return min(self.free, self.default_share)
+
+    @property
+    def reclaimed_share(self) -> int:
+        return min(self.free + self.reclaimable, self.default_share)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The size at which a replica can start on a block, and what elastic caches must give up there first."""
+
+    plan: MemoryPlan
+    shortage: dict[NodeDevice, int]
 
 
 class Ledger:
@@ -44,13 +59,11 @@ class Ledger:
         self._model = model
         self._kind = fleet.kind_for(model)
         self._replicas = fleet.groups(model, GroupState.LOADING, GroupState.READY)
-        # Replicas are all of one size, and a rebuilt size outlives them.
-        self._settled = next((group.spec.memory_plan for group in self._replicas), None)
-        if model.rebuilt:
-            self._settled = model.rebuilt.memory_plan
+        self._settled = fleet.plan_of(model)
+        self._is_elastic = rooms.is_elastic(fleet, model)
         self._replicas_on = Counter(group.spec.node for group in self._replicas).__getitem__
         self._plans: dict[tuple[Device, int], MemoryPlan | ValueError] = {}
-        self._needs: dict[tuple[str, int, int], int | None] = {}
+        self._needs: dict[tuple[str, int, int, bool], int | None] = {}
         self._shares: dict[Device, int] = {}
         if self._settled and (model.adapters or self._settled.adapter_bytes):
             self._settled = replace(self._settled, adapter_bytes=self.adapter_load().bytes)
@@ -59,24 +72,56 @@ class Ledger:
         self, displace: Displace, barred: Collection[NodeDevice] = (), among: Iterable[NodeReport] | None = None
     ) -> Placement | None:
         """Choose a block for one more replica, on any node or `among` some. The devices in `barred` are not used."""
-        return choose_block(self._rows(displace, barred, among), self._demand, self._replicas_on)
+        return choose_block(self._rows(displace, barred, among), self._demand(displace), self._replicas_on)
 
     def rank(self, barred: Collection[NodeDevice], among: Iterable[NodeReport] | None = None) -> list[Placement]:
         """List the best block of each node where evicting ready groups would make room, with the best node first."""
-        return rank_nodes(self._rows(Displace.READY, barred, among), self._demand, self._replicas_on)
+        return rank_nodes(self._rows(Displace.READY, barred, among), self._demand(Displace.READY), self._replicas_on)
 
-    def plan_at(self, placement: Placement) -> MemoryPlan:
+    def fit(self, placement: Placement, may_settle: bool = False) -> Fit:
+        """Size a replica for its block. An elastic cache that lacks room for its default size gets an even share.
+
+        With `may_settle`, it takes what is free rather than have others shrink, as long as it can run in that.
+        """
+        fleet = self._fleet
         slot = placement.slots[0]
-        memory_plan = self._plan_on(slot.device, pinned_bytes(slot))
-        assert isinstance(memory_plan, MemoryPlan)
-        return memory_plan
+        plan = self._plan_on(slot.device, pinned_bytes(slot))
+        assert isinstance(plan, MemoryPlan)
+        device = placement.node, slot.device  # Any others of the block are as empty as this one.
+        victims = {victim.group for victim in placement.victims}
+        groups = fleet.groups_on(device)
+        staying = [group for group in groups if group.spec.id not in victims and group.state is not GroupState.DRAINING]
+        leaving = {group.spec.id for group in groups} - {group.spec.id for group in staying}
+        most = min(rooms.unheld_bytes(fleet, device, leaving), planner_for(self._model, slot.device).allowance)
+        if plan.bytes <= most:
+            return Fit(plan, shortage={})
+        owners = [self._model, *filter(None, map(fleet.model_of, staying))]
+        free = rooms.unheld_bytes(fleet, device, leaving, share=rooms.filled_share(owners))
+        spares = [spare for group in staying if (spare := fleet.bytes_of(group) - rooms.least_bytes(fleet, group))]
+        if self._is_elastic:
+            least = self._least_bytes(plan)
+            even_share = least + (free + sum(spares) - least) // (len(spares) + 1)
+            size = max(least, free, 0 if may_settle and least <= most else even_share)
+            allowance = planner_for(self._model, slot.device).allowance
+            plan = rooms.sizes_of(self._model, plan).within(min(size, allowance))
+        must_shrink = plan.bytes > most or (not may_settle and plan.bytes > free and any(spares))
+        return Fit(plan, shortage={device: plan.bytes - free} if must_shrink else {})
 
     def expected_plan(self) -> MemoryPlan | None:
         """Return the memory plan that the model has, or would have if it were loaded now."""
         if self._settled:
             return self._settled
-        placement = self.place(Displace.ANY)
-        return self.plan_at(placement) if placement else None
+        placement = self.place(Displace.LEAVING) or self.place(Displace.ANY)
+        return self.fit(placement).plan if placement else None
+
+    def shortage(self, size: int) -> dict[NodeDevice, int]:
+        """Return what each of the model's devices lacks for its replicas to grow to `size` bytes."""
+        lacking = {
+            (group.spec.node, device): size - max(self._left_by_others(group, device), self._fleet.bytes_of(group))
+            for group in self._replicas
+            for device in group.spec.devices
+        }
+        return {device: count for device, count in lacking.items() if count > 0}
 
     def roomiest_plan(self, openings: Openings) -> MemoryPlan | None:
         """Return the memory plan that the model has, or would have on the roomiest block. It searches no node."""
@@ -84,8 +129,8 @@ class Ledger:
             return self._settled
         config = self._model.config
         key = self._kind, config.tensor_parallel_size, bool(config.host_cache)
-        if key not in openings:
-            openings[key] = self._openings()
+        if key not in openings:  # A load shrinks pinned caches only if it would not fit beside them.
+            openings[key] = self._openings(as_held=True) + self._openings()
         plans = (self._plan_on(device, pinned) for device, pinned in openings[key])
         return next((plan for plan in plans if isinstance(plan, MemoryPlan)), None)
 
@@ -108,18 +153,20 @@ class Ledger:
     def room(self, ignore_draining: bool = False) -> Room | None:
         """Return the room on the fullest of the model's devices or, if it is not loaded, where it would be placed."""
         if self._replicas:
-            rooms = [
-                (device, self._left_by_others(group, device, ignore_draining))
+            spaces = [
+                (device, self._left_by_others(group, device, ignore_draining), self._reclaimable(group, device))
                 for group in self._replicas
                 for device in group.spec.devices
             ]
         elif placement := self.place(Displace.ANY):
-            rooms = [(slot.device, slot.device.memory - pinned_bytes(slot)) for slot in placement.slots]
+            spaces = [(slot.device, slot.device.memory - pinned_bytes(slot), 0) for slot in placement.slots]
         else:
             return None
-        device, free = min(rooms, key=lambda room: min(room[1], room[0].memory * self._model.config.memory_ratio))
-        share = min(free, default_share(self._fleet, self._model, device))
-        return Room(device=device, free=free, share=share)
+        ratio = self._model.config.memory_ratio
+        device, free, _ = min(spaces, key=lambda space: min(space[1], space[0].memory * ratio))
+        reclaimable = min(free_there + more for _, free_there, more in spaces) - free
+        share = default_share(self._fleet, self._model, device)
+        return Room(device=device, free=free, reclaimable=max(0, reclaimable), default_share=share)
 
     def obstacle(self) -> str:
         """Explain why `place` finds nothing, even if every unpinned group may be evicted."""
@@ -144,9 +191,34 @@ class Ledger:
         largest = self._largest_slot()
         return largest.device if largest else None
 
-    @property
-    def _demand(self) -> Demand:
-        return Demand(model=self._model.name, tp_size=self._model.config.tensor_parallel_size, bytes_on=self._bytes_on)
+    def _demand(self, displace: Displace) -> Demand:
+        model = self._model
+        tiers = ((node.node, tier) for node in self._fleet.nodes.values() for tier in node.tiers)
+        return Demand(
+            model=model.name,
+            tp_size=model.config.tensor_parallel_size,
+            bytes_on=partial(self._bytes_on, shrinks=displace.shrinks),
+            cached_on={
+                node
+                for node, tier in (tiers if model.config.host_cache else ())
+                if tier.fingerprint == model.fingerprint and tier.usage.used_bytes and tier.group is None
+            },
+        )
+
+    def _least_bytes(self, plan: MemoryPlan) -> int:
+        """Return the least that a new replica with this plan could start with. Any others must shrink to that too."""
+        if not self._is_elastic:
+            return plan.bytes
+        if not self._replicas:
+            return rooms.sizes_of(self._model, plan).least.bytes
+        least = max(rooms.least_bytes(self._fleet, group) for group in self._replicas)
+        if (count := len(self._replicas)) >= self._model.config.replicas:  # One more must not leave less cache in all.
+            least = max(least, plan.bytes - plan.resizable_bytes // (count + 1))
+        return min(plan.bytes, least + plan.adapter_bytes - max(group.adapters.bytes for group in self._replicas))
+
+    def _reclaimable(self, own: Group, device: Device) -> int:
+        others = (group for group in self._fleet.groups_on((own.spec.node, device)) if group.spec.id != own.spec.id)
+        return sum(self._fleet.bytes_of(group) - rooms.least_bytes(self._fleet, group) for group in others)
 
     def _lack_of_room(self) -> str:
         kind = self._kind.upper()
@@ -213,11 +285,14 @@ class Ledger:
             rows += rows_of(self._fleet, node, self._kind, displace, unusable)
         return rows
 
-    def _openings(self) -> list[tuple[Device, int]]:
-        """List each sort of device with the fewest pinned bytes of any block of it, the roomiest first."""
+    def _openings(self, as_held: bool = False) -> list[tuple[Device, int]]:
+        """List each sort of device with the fewest pinned bytes of any block of it, the roomiest first.
+
+        Elastic caches count at their least size, or else `as_held`.
+        """
         tp_size = self._model.config.tensor_parallel_size
         least: dict[Device, int] = {}
-        for row in self._rows(Displace.ANY):
+        for row in self._rows(Displace.LEAVING if as_held else Displace.ANY):
             sort = sort_of(row.slots[0].device)
             run = 0
             for slot in row.slots:
@@ -228,14 +303,15 @@ class Ledger:
                     least[sort] = min(least.get(sort, sort.memory), pinned_bytes(slot))
         return sorted(least.items(), key=lambda opening: opening[1] - opening[0].memory)
 
-    def _bytes_on(self, device: Device, pinned: int) -> int | None:
-        key = device.product, device.memory, pinned  # This is asked for every device, and a `Device` is slow to hash.
+    def _bytes_on(self, device: Device, pinned: int, shrinks: bool) -> int | None:
+        key = device.product, device.memory, pinned, shrinks  # This is asked often, and a `Device` is slow to hash.
         if key not in self._needs:
             memory_plan = self._plan_on(device, pinned)
+            self._needs[key] = None
             if isinstance(memory_plan, MemoryPlan) and not self._is_cramped(device, pinned):
-                self._needs[key] = memory_plan.bytes
-            else:
-                self._needs[key] = None
+                needed = self._least_bytes(memory_plan) if shrinks else memory_plan.bytes
+                if needed <= min(planner_for(self._model, device).allowance, device.memory - pinned):
+                    self._needs[key] = needed
         return self._needs[key]
 
     def _is_cramped(self, device: Device, pinned: int) -> bool:
@@ -276,7 +352,7 @@ class Ledger:
                 return memory_plan
         except ValueError as error:
             return error
-        if self._settled.bytes > min(planner.allowance, device.memory - pinned):
+        if (least := self._least_bytes(self._settled)) > min(planner.allowance, device.memory - pinned):
             subject = "with its adapters, its geometry" if self._settled.adapter_bytes else "its geometry"
-            return ValueError(f"{subject} takes {self._settled.bytes:,} bytes of a device, more than any allows it")
+            return ValueError(f"{subject} takes {least:,} bytes of a device, more than any allows it")
         return self._settled

@@ -6,6 +6,9 @@ from cluster.adapter_state import CheckedAdapter
 from cluster.config import ModelConfig
 from cluster.control.adapter_record import AdapterRecord
 from cluster.control.backoff import CrashStreak, LoadFailure
+from cluster.control.elastic.history import DemandHistory
+from cluster.control.elastic.scaling import Scaling
+from cluster.control.elastic.sizes import ElasticSizes
 from cluster.control.memory_planner import MemoryPlanner
 from cluster.control.rebuild.transaction import ModelSize, PortableSize, RebuildTransaction
 from cluster.hub import ModelSource
@@ -31,6 +34,15 @@ class Shortlist:
     fresh_until: float | None = None  # None until the nodes have been asked
 
 
+@dataclass(frozen=True)
+class Clearing:
+    """The block on which other caches are shrunk for a model's next replica."""
+
+    node: str
+    devices: tuple[Device, ...]
+    kept_until: float | None = None  # None until they have shrunk
+
+
 @dataclass
 class ModelMemo:
     """What has been worked out for a model and is slow to work out again. It lasts while its first two fields hold."""
@@ -44,6 +56,8 @@ class ModelMemo:
     no_room: tuple[int, int] | None = None  # the fleet's `capacity` and `nodes.version` when only evicting would do
     refused: int | None = None  # the fleet's `capacity` when not even evicting would do
     shortfall: tuple[tuple[int, int], str | None] | None = None  # the same two numbers, and why a replica had no room
+    sizes: ElasticSizes | None = None
+    sizes_basis: object = None  # what `sizes` was made from
 
 
 @dataclass
@@ -64,6 +78,9 @@ class ModelRecord:
     rebuilt: ModelSize | None = None  # the size that the last of those gave it
     inherited_size: PortableSize | None = None  # what `rebuilt` was before an upgrade, until a group has had it
     rebuild: RebuildTransaction | None = None  # the latest attempt
+    resize: RebuildTransaction | None = None  # the elastic policy's latest
+    elastic_plan: MemoryPlan | None = None  # the size that the policy gave it, which lasts as long as its replicas
+    scaling: Scaling = field(default_factory=Scaling)
     # The rest does not outlive the controller's process.
     waiting: list[float] = field(default_factory=list)  # since when; these callers may evict
     readers: int = 0  # callers that wait only for its source
@@ -72,11 +89,32 @@ class ModelRecord:
     shortlist: Shortlist | None = None
     describing: bool = False
     download: Download | None = None
+    clearing: Clearing | None = None
+    demand: DemandHistory = field(default_factory=DemandHistory)
+    operators: int = 0  # calls that are about to rebuild it
+    resized_at: float = 0.0
+    resize_failures: int = 0  # in a row
+    resize_retry_at: float = 0.0  # 0 once the back-off after those has ended
     _memo: ModelMemo = field(default_factory=ModelMemo, init=False)
 
     def __post_init__(self) -> None:
         self.name = self.config.name
         self.fingerprint = self.config.fingerprint  # A record is replaced when this changes.
+
+    @property
+    def keys(self) -> ModelConfig:
+        """The keys that size it, after any rebuilds."""
+        return self.rebuilt.keys if self.rebuilt else self.config
+
+    @property
+    def has_default_cache(self) -> bool:
+        """Whether it has a KV cache whose `num_tokens` no operator has set."""
+        return self.keys.num_tokens is None and not (self.source and self.source.description.pooler)
+
+    @property
+    def replicas(self) -> int:
+        """How many it should have now."""
+        return min(self.config.replicas + self.scaling.extra, self.config.most_replicas)
 
     @property
     def portable_size(self) -> PortableSize | None:
@@ -107,8 +145,24 @@ class ModelRecord:
         return self.describing or self.download is not None
 
     @property
+    def open_transaction(self) -> RebuildTransaction | None:
+        """An operator's rebuild or the policy's resize, if one is under way. There are never both."""
+        if self.rebuild and self.rebuild.is_open:
+            return self.rebuild
+        return self.resize if self.resize and self.resize.is_open else None
+
+    @property
     def is_rebuilding(self) -> bool:
-        return self.rebuild is not None and self.rebuild.is_open
+        return self.open_transaction is not None
+
+    @property
+    def is_resizing(self) -> bool:
+        return self.resize is not None and self.resize.is_open
+
+    @property
+    def is_held_still(self) -> bool:
+        """Whether the policy must leave it alone for now: for an operator's rebuild, or after a resize that failed."""
+        return bool(self.operators or self.resize_retry_at or (self.rebuild and self.rebuild.is_open))
 
     @property
     def lacks_room(self) -> bool:

@@ -135,8 +135,10 @@ class Nodes:
         if calls := [call for link in links if (call := link.refresh(seconds))]:
             await asyncio.wait(calls, timeout=seconds)
 
-    def least_refreshed(self, most: int) -> list[str]:
-        """List that many nodes in use: first those with a load under way, and then those refreshed longest ago."""
+    def least_refreshed(self, most: int, among: Collection[str] | None = None) -> list[str]:
+        """List the nodes that were refreshed longest ago: `among` some, or of all in use, any with a load first."""
+        if among is not None:
+            return sorted(among, key=lambda node: (self._refreshed_at.get(node, 0.0), node))[:most]
         fleet = self._fleet
         loading = {model.download.node for model in fleet.models.values() if model.download}
         loading |= {group.spec.node for group in fleet.all_groups() if group.state is GroupState.LOADING}

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from itertools import groupby
 from math import inf
 
+from cluster.control.elastic import rooms
 from cluster.control.fleet import Fleet
 from cluster.control.placement import Resident, Row, Slot
 from cluster.state import Device, Group, GroupState, NodeReport
@@ -12,12 +13,17 @@ from workers.spec import DeviceKind
 
 
 class Displace(Enum):
-    """Whose room a new group may take. Each includes those before it, and none includes a pinned group."""
+    """Whose room a new group may take. Each includes those before it, and none evicts a pinned group."""
 
     NOBODY = auto()
     LEAVING = auto()  # draining groups count as gone
+    SHRINKING = auto()  # elastic caches count at their least size
     READY = auto()
     ANY = auto()  # even a group that is still loading, which can only be waited for
+
+    @property
+    def shrinks(self) -> bool:
+        return self.value >= Displace.SHRINKING.value
 
 
 def rows_of(
@@ -59,12 +65,16 @@ def _resident(fleet: Fleet, group: Group, displace: Displace) -> Resident:
     spec = group.spec
     owner = fleet.models.get(spec.model)
     pinned = owner is not None and owner.config.pinned and group.state is not GroupState.DRAINING
+    if owner and pinned and owner.scaling.extra:  # Only as many replicas as are configured are pinned: the oldest.
+        replicas = fleet.groups(owner, GroupState.LOADING, GroupState.READY)
+        oldest = sorted(replicas, key=lambda each: (each.loaded_at or inf, each.spec.id))[: owner.config.replicas]
+        pinned = any(each.spec.id == spec.id for each in oldest)
     may_go = displace is Displace.ANY or (displace is Displace.READY and group.state is GroupState.READY)
     return Resident(
         group=spec.id,
         model=spec.model,
         tp_size=len(spec.devices),
-        bytes=fleet.bytes_of(group),
+        bytes=rooms.least_bytes(fleet, group) if displace.shrinks else fleet.bytes_of(group),
         pinned=pinned,
         evictable=may_go and not pinned,
         last_used=inf if group.in_flight or group.state is GroupState.LOADING else group.last_used,

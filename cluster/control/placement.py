@@ -1,6 +1,6 @@
 """Chooses a block of devices for a group, and the groups to evict from it. `docs/placement.md` states the rule."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 from math import inf
@@ -46,6 +46,7 @@ class Demand:
     tp_size: int
     bytes_on: Callable[[Device, int], int | None]
     """Gives what it would take of a device that has so many bytes pinned, or None if that device is too small."""
+    cached_on: Collection[str] = ()  # the nodes where a host tier holds its pages
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class _FreeRun(NamedTuple):
 
     replicas_on_node: int
     length: int  # Taking the shortest run that fits leaves the longest ones whole.
+    is_cold: bool  # its node has no host tier with the model's pages
     row: int
     start: int
 
@@ -104,7 +106,13 @@ def _suitable(rows: Sequence[Row], demand: Demand) -> list[Row]:
 
 def _free_block(rows: Sequence[Row], demand: Demand, replicas_on: Callable[[str], int]) -> Placement | None:
     runs = [
-        _FreeRun(replicas_on_node=replicas_on(row.node), length=length, row=index, start=start)
+        _FreeRun(
+            replicas_on_node=replicas_on(row.node),
+            length=length,
+            is_cold=row.node not in demand.cached_on,
+            row=index,
+            start=start,
+        )
         for index, row in enumerate(rows)
         for start, length in _free_runs(row)
         if length >= demand.tp_size

@@ -2,16 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from cluster.control.device_shares import planner_for
+from cluster.control.elastic import rooms
+from cluster.control.elastic.policy import Move, Resize
 from cluster.control.fleet import Fleet
-from cluster.control.ledger import Ledger, NodeDevice
-from cluster.control.model_record import ModelRecord, Shortlist
+from cluster.control.ledger import Fit, Ledger
+from cluster.control.model_record import Clearing, ModelRecord, Shortlist
 from cluster.control.occupancy import Displace
 from cluster.control.placement import Placement
 from cluster.memory_plan import MemoryPlan
-from cluster.state import Device, Group, GroupSpec, GroupState, Leave, NodeReport, NodeState
+from cluster.state import Device, Group, GroupSpec, GroupState, Leave, NodeDevice, NodeReport, NodeState
 
 TURN_SECONDS = 5.0
 """A model in steady use keeps a contested block this long after loading, so that one swap serves many requests."""
@@ -49,6 +51,15 @@ class Fetch:
     model: ModelRecord
     node: str
     devices: tuple[Device, ...] = field(default=(), compare=False)  # the block that it is likely to get
+
+
+@dataclass(frozen=True)
+class MakeRoom:
+    """Shrink elastic caches, so that a replica fits on its block."""
+
+    model: ModelRecord
+    clearing: Clearing
+    move: Move
 
 
 @dataclass(frozen=True)
@@ -105,7 +116,7 @@ class Shelve:
     model: ModelRecord
 
 
-Action = Describe | RefreshUsage | Fetch | StartGroup | StopGroup | Refuse | Shelve
+Action = Describe | RefreshUsage | Fetch | MakeRoom | StartGroup | StopGroup | Refuse | Shelve
 
 
 @dataclass
@@ -131,7 +142,7 @@ def plan(fleet: Fleet, now: float, reserved: Reservations | None = None) -> Iter
     all_described = True
     for model in fleet.models.values():
         groups = running.pop(model.fingerprint, [])
-        if groups and (not model.wanted or len(groups) > model.config.replicas):
+        if groups and (not model.wanted or len(groups) > model.replicas):
             yield from _surplus(model, groups)
         if not model.source:
             all_described &= model.failure is not None
@@ -141,7 +152,7 @@ def plan(fleet: Fleet, now: float, reserved: Reservations | None = None) -> Iter
                 yield Describe(model)
         elif model.adapters and model.awaits_adapters(now):
             all_described = False
-        elif model.wanted and len(groups) < model.config.replicas and now >= model.retry_at:
+        elif model.wanted and len(groups) < model.replicas and now >= model.retry_at:
             # A replica that is due during a rebuild waits, and then starts at the size that results.
             if not model.is_rebuilding and fleet.knows(model):
                 short.append(model)
@@ -150,17 +161,29 @@ def plan(fleet: Fleet, now: float, reserved: Reservations | None = None) -> Iter
     if short:
         reserved.promised |= fleet.contested
         reserved.avoided |= _lagging_devices(fleet)
-    for model in sorted(short, key=_urgency):
+    for model in sorted(short, key=lambda model: _urgency(fleet, model)):
         # A pinned model is sized around the others, so it waits until they are all described.
         if model.wanted and (all_described or not model.config.pinned):
             if action := _grow(fleet, model, reserved, now):
                 yield action
 
 
-def _urgency(model: ModelRecord) -> tuple[bool, bool, int, float]:
+def _urgency(fleet: Fleet, model: ModelRecord) -> tuple[bool, bool, bool, int, float]:
     """Sort pinned models first, those with the most devices ahead, and then whoever has waited longest."""
     pinned = model.config.pinned
-    return not pinned, not model.waiting, -model.config.tensor_parallel_size * pinned, min(model.waiting, default=0.0)
+    waiting_since = min(model.waiting, default=0.0)
+    return (
+        _is_extra(fleet, model),
+        not pinned,
+        not model.waiting,
+        -model.config.tensor_parallel_size * pinned,
+        waiting_since,
+    )
+
+
+def _is_extra(fleet: Fleet, model: ModelRecord) -> bool:
+    """Say whether the model's next replica is beyond its `replicas`. Such a one comes last, and evicts nobody."""
+    return len(fleet.groups(model, GroupState.LOADING, GroupState.READY)) >= model.config.replicas
 
 
 def _outdated(fleet: Fleet, group: Group) -> StopGroup:
@@ -171,13 +194,14 @@ def _outdated(fleet: Fleet, group: Group) -> StopGroup:
 
 
 def _surplus(model: ModelRecord, groups: Sequence[Group]) -> list[StopGroup]:
-    """Stop the groups that are no longer wanted, or those beyond the configured number that were used longest ago."""
+    """Stop the groups that are no longer wanted, or those beyond the wanted number that were used longest ago."""
     if not model.wanted:
         if model.unloaded:
             return [StopGroup(group, "it was unloaded", Leave.FOR_GOOD) for group in groups]
         return [StopGroup(group, model.why_unloaded or "it was unloaded") for group in groups]
     by_use = sorted(groups, key=lambda group: -group.last_used)
-    return [StopGroup(group, "fewer replicas are configured") for group in by_use[model.config.replicas :]]
+    why = "fewer replicas are configured" if len(groups) > model.config.most_replicas else "fewer replicas are needed"
+    return [StopGroup(group, why) for group in by_use[model.replicas :]]
 
 
 def _grow(fleet: Fleet, model: ModelRecord, reserved: Reservations, now: float) -> Action | None:
@@ -190,15 +214,23 @@ def _grow(fleet: Fleet, model: ModelRecord, reserved: Reservations, now: float) 
     if shortlist and shortlist.fresh_until is None:
         reserved.promised |= {(shortlist.nodes[0], device) for device in shortlist.devices}
         return None
+    clearing = model.clearing
+    if clearing and clearing.kept_until is None:
+        reserved.promised |= {(clearing.node, device) for device in clearing.devices}
+        return None
     # A pin that keeps failing to load would otherwise evict its neighbour at every try.
     failing = model.failure is not None and model.failure.streak >= FAILURES_TO_LOSE_PRECEDENCE
-    may_evict = bool(model.waiting) or (model.config.pinned and not failing)
+    may_evict = (bool(model.waiting) or (model.config.pinned and not failing)) and not _is_extra(fleet, model)
     ledger = Ledger(fleet, model)
     if _still_lacks_room(fleet, model, ledger, may_evict):
         return None
     blocks: list[Placement] = []
     at_once = False
-    if shortlist and shortlist.fresh_until and now < shortlist.fresh_until:
+    if clearing and clearing.kept_until and now < clearing.kept_until and (node := fleet.nodes.get(clearing.node)):
+        elsewhere = {(node.node, device) for device in node.devices if device not in clearing.devices}
+        blocks, at_once = _best_blocks(fleet, ledger, may_evict, reserved.promised | elsewhere, among=[node])
+    is_cleared = bool(blocks)
+    if not blocks and shortlist and shortlist.fresh_until and now < shortlist.fresh_until:
         nodes = {*shortlist.nodes, *(node.node for node in fleet.nodes.changed_since(shortlist.version))}
         among = [node for node in fleet.nodes.values() if node.node in nodes]
         blocks, at_once = _candidates(fleet, ledger, may_evict, reserved, among)
@@ -225,10 +257,34 @@ def _grow(fleet: Fleet, model: ModelRecord, reserved: Reservations, now: float) 
         _reserve_for_download(model, _devices_of(placement), reserved)
         is_under_way = download is not None and download.node == placement.node
         return None if is_under_way else Fetch(model, placement.node, tuple(slot.device for slot in placement.slots))
-    if victims:
+    if fleet.is_in_transit(_devices_of(placement)):
         reserved.promised |= _devices_of(placement)
+        return None
+    fit = ledger.fit(placement, may_settle=is_cleared)
+    shrinks_its_own = (
+        bool(fleet.groups(model, GroupState.LOADING, GroupState.READY)) and fit.plan != ledger.expected_plan()
+    )
+    if victims or fit.shortage or shrinks_its_own:
+        reserved.promised |= _devices_of(placement)
+    if fit.shortage or shrinks_its_own:
+        return _make_room(fleet, model, placement, fit, shrinks_its_own, now)
     after = () if at_once else (*victims, *_draining_on(fleet, placement))
-    return StartGroup(model=model, placement=placement, memory_plan=ledger.plan_at(placement), after=after)
+    return StartGroup(model=model, placement=placement, memory_plan=fit.plan, after=after)
+
+
+def _make_room(
+    fleet: Fleet, model: ModelRecord, placement: Placement, fit: Fit, shrinks_its_own: bool, now: float
+) -> MakeRoom | None:
+    """Shrink the caches that stay on the block, and the model's other replicas if the new one must be smaller."""
+    victims = {victim.model for victim in placement.victims}
+    move = rooms.room_for(fleet, model, fit.shortage, f"for a replica of {model.name!r}", now, spared=victims)
+    if shrinks_its_own and (own := rooms.cache_of(fleet, model, for_a_load=True)):
+        if fleet.is_in_transit(own.devices):
+            return None
+        plan = replace(own.sizes.plan, geometry=fit.plan.geometry)
+        move = replace(move, resizes=[*move.resizes, Resize(own, plan, "its next replica has room for no more")])
+    clearing = Clearing(placement.node, tuple(slot.device for slot in placement.slots))
+    return MakeRoom(model, clearing, move) if move.resizes else None
 
 
 def _candidates(
@@ -250,6 +306,8 @@ def _best_blocks(
     if placement := ledger.place(Displace.NOBODY, barred, among):
         return [placement], True
     if placement := ledger.place(Displace.LEAVING, barred, _with_draining_groups(fleet, among)):
+        return [placement], False
+    if fleet.config.elastic_cache and (placement := ledger.place(Displace.SHRINKING, barred, among)):
         return [placement], False
     return ledger.rank(barred, among) if may_evict else [], False
 
@@ -276,7 +334,7 @@ def _still_lacks_room(fleet: Fleet, model: ModelRecord, ledger: Ledger, may_evic
         return False
     capacity, version = memo.no_room
     memo.no_room = None
-    if capacity != fleet.capacity or ledger.place(Displace.LEAVING, among=fleet.nodes.changed_since(version)):
+    if capacity != fleet.capacity or ledger.place(Displace.SHRINKING, among=fleet.nodes.changed_since(version)):
         return False
     memo.no_room = fleet.capacity, fleet.nodes.version
     return True
@@ -288,7 +346,7 @@ def _without_a_block(
     """Decide whether a model that cannot start now waits or gives up. It never gives up while a node is expected."""
     has_replicas = bool(fleet.groups(model, GroupState.LOADING, GroupState.READY))
     if not may_evict:
-        if has_replicas and not (reserved.promised and ledger.place(Displace.LEAVING)):
+        if has_replicas and not (reserved.promised and ledger.place(Displace.SHRINKING)):
             model.memo.no_room = fleet.capacity, fleet.nodes.version
         return None if has_replicas or model.config.pinned or fleet.expected else Shelve(model)
     if later := ledger.place(Displace.ANY):

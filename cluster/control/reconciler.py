@@ -6,16 +6,18 @@ import secrets
 from collections.abc import Callable
 from dataclasses import replace
 
-from cluster.control import load_reports, planner, reports
+from cluster.control import load_reports, node_demand, planner, reports
 from cluster.control.adapter_keeper import AdapterKeeper
+from cluster.control.elastic.mover import Mover
 from cluster.control.fleet import Fleet
-from cluster.control.model_record import Download, ModelRecord, Shortlist
+from cluster.control.model_record import Clearing, Download, ModelRecord, Shortlist
 from cluster.control.nodes import NodeLost, Nodes
 from cluster.control.orders import StartOrder, StopOrder
 from cluster.control.planner import (
     Action,
     Describe,
     Fetch,
+    MakeRoom,
     RefreshUsage,
     Refuse,
     Reservations,
@@ -27,8 +29,7 @@ from cluster.control.rebuild.target import fall_back_to_configured_size, forget_
 from cluster.control.runtime import ClusterRuntime
 from cluster.errors import cause_of, is_permanent
 from cluster.signals import background
-from cluster.state import GroupSpec
-from workers.spec import DeviceKind
+from cluster.state import GroupSpec, GroupState
 
 logger = logging.getLogger("muntin")
 
@@ -40,18 +41,29 @@ TURN_CHECK_SECONDS = 0.15
 USAGE_SECONDS = 1.0
 """How long an eviction waits for its victims' latest usage, and how long that usage then counts as fresh."""
 
+CLEARING_SECONDS = 5.0
+"""How long a model keeps to the block on which room was made for it."""
+
 
 class Reconciler:
     def __init__(
-        self, fleet: Fleet, nodes: Nodes, runtime: ClusterRuntime, adapters: AdapterKeeper, changed: Callable[[], None]
+        self,
+        fleet: Fleet,
+        nodes: Nodes,
+        runtime: ClusterRuntime,
+        adapters: AdapterKeeper,
+        mover: Mover,
+        changed: Callable[[], None],
     ) -> None:
         self._adapters = adapters
+        self._mover = mover
         self._fleet = fleet
         self._nodes = nodes
         self._runtime = runtime
         self._changed = changed
         self._downloads: dict[str, asyncio.Task[None]] = {}  # by model
         self._awaiting_turns = False
+        self._asking_for_nodes: set[str] = set()  # the models whose queues the autoscaler has been told of
 
     def reconcile(self) -> float:
         """Carry out one plan, and return the seconds after which the next is due even if nothing changes.
@@ -72,7 +84,7 @@ class Reconciler:
             self._awaiting_turns = True
             background(self._await_turns(reserved.turns))
         if settled:
-            self._nodes.demand(self._unmet_demand())
+            self._ask_for_nodes(now)
         backoffs = (end - now for model in self._fleet.models.values() if (end := model.retry_at) > now)
         return min([IDLE_SECONDS, adapters_due_at - now, *backoffs])
 
@@ -89,6 +101,9 @@ class Reconciler:
                     former.cancel()
                 model.download = Download(node, devices)
                 self._downloads[model.name] = background(self._fetch(model, model.download))
+            case MakeRoom(model, clearing, move):
+                model.clearing = clearing
+                background(self._await_room(model, clearing, self._mover.begin(move)))
             case Refuse(model, cause, permanent):
                 if fall_back_to_configured_size(self._fleet, model, cause, now) or self._adapters.make_room(model):
                     self._changed()
@@ -104,10 +119,10 @@ class Reconciler:
 
     def _start(self, start: StartGroup) -> None:
         placement = start.placement
-        start.model.shortlist = None
+        self._fleet.starting(start.model, start.memory_plan)
         spec = start.spec(f"g-{secrets.token_hex(4)}")
         self._nodes.order(StartOrder(spec=spec, victims=placement.victims, why=reports.explain(start)))
-        if len(self._fleet.groups(start.model)) < start.model.config.replicas:
+        if len(self._fleet.groups(start.model)) < start.model.replicas:
             self._changed()
 
     async def _refresh_usage(self, model: ModelRecord, shortlist: Shortlist) -> None:
@@ -116,6 +131,11 @@ class Reconciler:
         finally:
             model.shortlist = replace(shortlist, fresh_until=self._runtime.now() + USAGE_SECONDS)
             self._changed()
+
+    async def _await_room(self, model: ModelRecord, clearing: Clearing, move: asyncio.Task[None]) -> None:
+        await asyncio.wait([move])
+        model.clearing = replace(clearing, kept_until=self._runtime.now() + CLEARING_SECONDS)
+        self._changed()
 
     async def _await_turns(self, nodes: set[str]) -> None:
         try:
@@ -156,39 +176,15 @@ class Reconciler:
         self._fleet.forget_source(model)
         self._fleet.fail(model, cause_of(error), self._runtime.now(), permanent=is_permanent(error))
 
-    def _unmet_demand(self) -> list[dict[str, float]]:
-        """Return what to ask of Ray's autoscaler."""
-        bundles = self._demand_of_pins()
-        return bundles if any("GPU" in bundle for bundle in bundles) else bundles + self._demand_for_a_first_gpu()
-
-    def _demand_for_a_first_gpu(self) -> list[dict[str, float]]:
-        """Ask for one node if a model was refused because the cluster has no GPU at all.
-
-        Unpinned models make room by evicting each other, so they ask for nothing once there is a node to share.
-        """
-        fleet = self._fleet
-        if fleet.gpu_nodes:
-            return []
-        refused = (model for model in fleet.models.values() if model.lacks_room and not model.unloaded)
-        tp_sizes = [model.config.tensor_parallel_size for model in refused if fleet.kind_for(model) is DeviceKind.GPU]
-        return [{"GPU": max(tp_sizes)}] if tp_sizes else []
-
-    def _demand_of_pins(self) -> list[dict[str, float]]:
-        """Ask for more nodes while a pinned group has no room.
-
-        That is a bundle for every pinned group, since the autoscaler counts in totals.
-        """
-        pinned = [model for model in self._fleet.models.values() if model.config.pinned]
-        if not any(model.lacks_room for model in pinned):
-            return []
-        cpus_per_device = max((node.cpus_per_device for node in self._fleet.nodes.values()), default=1)
-        return [self._bundle(model, cpus_per_device) for model in pinned for _ in range(model.config.replicas)]
-
-    def _bundle(self, model: ModelRecord, cpus_per_device: float) -> dict[str, float]:
-        tp_size = model.config.tensor_parallel_size
-        if self._fleet.kind_for(model) is DeviceKind.GPU:
-            return {"GPU": tp_size}
-        return {"CPU": max(1, int(tp_size * cpus_per_device))}
+    def _ask_for_nodes(self, now: float) -> None:
+        short = node_demand.queueing_without_room(self._fleet)
+        for model in short:
+            if model.name not in self._asking_for_nodes:
+                placed = len(self._fleet.groups(model, GroupState.LOADING, GroupState.READY))
+                message = f"requests queue, and only {placed} of {model.replicas} replicas have room"
+                self._fleet.record(now, "needs_nodes", model.name, f"{message}; Ray's autoscaler is asked for more")
+        self._asking_for_nodes = {model.name for model in short}
+        self._nodes.demand(node_demand.unmet_demand(self._fleet))
 
 
 def log_cache(fleet: Fleet, spec: GroupSpec, now: float) -> None:

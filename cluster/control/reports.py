@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cluster.control import load_reports, routing
+from cluster.control.elastic import rooms
 from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger, Openings
 from cluster.control.memory_planner import default_limits
@@ -17,8 +18,12 @@ from cluster.memory_plan import MemoryPlan
 from cluster.state import Device, Group, GroupState, NodeReport, NodeState
 from kvcache.cache import PoolUsage
 from kvcache.geometry import Geometry
+from workers.status import EngineStatus
 
 Json = dict[str, Any]
+
+SAVING_FACTORS = (2, 4, 8)
+"""A cache report says what each pool would have saved at these multiples of its present size."""
 
 
 def device_id(node: str, device: Device) -> str:
@@ -101,6 +106,8 @@ def model_report(fleet: Fleet, model: ModelRecord, now: float) -> Json:
         "idle_timeout": None if model.config.pinned else model.config.idle_timeout,
         "why_unloaded": model.why_unloaded,
         "configured_replicas": model.config.replicas,
+        "max_replicas": model.config.most_replicas,
+        "wanted_replicas": model.replicas,
         "shortfall": shortfall(fleet, model, now),
         "last_used": fleet.last_used(model, now),
         "restart_at": model.crashes.restart_at if model.crashes.restart_at > now else None,
@@ -116,7 +123,7 @@ def cache_report(fleet: Fleet, model: ModelRecord) -> Json:
 def _cache_report(fleet: Fleet, model: ModelRecord, memory_plan: MemoryPlan | None) -> Json:
     serving = sorted(fleet.groups(model, GroupState.READY), key=lambda group: group.spec.id)
     replicas = [_replica(group, model.rebuild) for group in serving]
-    if model.is_rebuilding:
+    if model.rebuild and model.rebuild.is_open:
         state = "deferred" if any(replica["waits_for"] for replica in replicas) else "rebuilding"
     else:
         state = "serving" if serving else "unloaded"
@@ -126,6 +133,7 @@ def _cache_report(fleet: Fleet, model: ModelRecord, memory_plan: MemoryPlan | No
         "revision": model.revision,
         "last_rebuild": _rebuild(model.rebuild) if model.rebuild else None,
         "state": state,
+        "elastic": rooms.is_elastic(fleet, model),
         **_sizes(memory_plan.geometry if memory_plan else None),
         **load_reports.weights(model, memory_plan),
         "speculation": load_reports.speculation(model, memory_plan.speculation if memory_plan else None),
@@ -162,7 +170,7 @@ def explain(start: StartGroup) -> str:
     assert start.model.source
     defaults = default_limits(start.model.source.description, start.placement.slots[0].device.kind)
     limits = {"max_running_requests": geometry.max_running_requests, "max_prefill_length": geometry.requested_prefill}
-    keys = start.model.rebuilt.keys if start.model.rebuilt else start.model.config
+    keys = start.model.keys
     lowered = [
         f"{key} is lowered to {limit:,}"
         for key, limit in limits.items()
@@ -203,6 +211,7 @@ def _devices(fleet: Fleet, node: NodeReport) -> list[Json]:
             "kind": device.kind,
             "memory_bytes": device.memory,
             "used_bytes": fleet.set_aside(node, device),
+            "in_transit_bytes": 0,
             "models": [],
             "error": device.fault,
         }
@@ -213,6 +222,12 @@ def _devices(fleet: Fleet, node: NodeReport) -> list[Json]:
         for device in group.spec.devices:
             entries[device]["used_bytes"] += taken
             entries[device]["models"].append(group.spec.model)
+    for transit in fleet.transits:
+        for device, entry in entries.items():
+            free = max(0, device.memory - entry["used_bytes"])
+            reserved = min(free, transit.gathered.get((node.node, device), 0))
+            entry["in_transit_bytes"] += reserved
+            entry["used_bytes"] += reserved
     return list(entries.values())
 
 
@@ -292,7 +307,33 @@ def _replica(group: Group, rebuild: RebuildTransaction | None) -> Json:
             [dict(vars(usage)) for usage in group.engine.usage],
             absent=vars(PoolUsage(free=0, cached=0, locked=0)),
         ),
+        "demand": _demand(group.engine),
     }
+
+
+def _demand(engine: EngineStatus) -> Json | None:
+    """Report a replica's totals since it started. A pool that the model does not have is null."""
+    if not (demand := engine.demand):
+        return None
+    geometry = engine.geometry
+    pools = [
+        {
+            "hit_tokens": pool.hit_tokens,
+            "evicted_pages": pool.evicted_pages,
+            "preemptions": pool.preemptions,
+            "would_save": [
+                {
+                    "more_bytes": (factor - 1) * pages * page_bytes,
+                    "tokens": sum(
+                        count for size, count in pool.reusable_tokens.items() if pages < size <= factor * pages
+                    ),
+                }
+                for factor in SAVING_FACTORS
+            ],
+        }
+        for pool, pages, page_bytes in zip(demand.pools, geometry.pages, geometry.cost.page_bytes, strict=True)
+    ]
+    return {"prompt_tokens": demand.prompt_tokens, **_by_pool_name(geometry, pools, absent=None)}
 
 
 def _by_pool_name(geometry: Geometry, values: Sequence[object], absent: object) -> Json:

@@ -29,7 +29,7 @@ def shortfall(fleet: Fleet, model: ModelRecord, now: float) -> str | None:
 
 def _lack_of_room(fleet: Fleet, model: ModelRecord) -> str | None:
     ledger = Ledger(fleet, model)
-    if ledger.place(Displace.LEAVING):
+    if ledger.place(Displace.SHRINKING):
         return None
     if not (placement := ledger.place(Displace.ANY)):
         return ledger.obstacle()

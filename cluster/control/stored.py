@@ -4,7 +4,7 @@ A field may be added, with a default. Any other change needs a new `FORMAT`, and
 `tests/control/record-1*.json` are samples, and `docs/changes.md` describes it.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Final, Literal, Self
 
 from pydantic import BaseModel, TypeAdapter
@@ -12,9 +12,11 @@ from pydantic import BaseModel, TypeAdapter
 from cluster.catalogue import Catalogue
 from cluster.config import parse, parse_model
 from cluster.control.backoff import CrashStreak, LoadFailure
+from cluster.control.elastic.scaling import Scaling
 from cluster.control.fleet import Event
 from cluster.control.model_record import ModelRecord
 from cluster.control.rebuild.transaction import ModelSize, PortableSize, RebuildTransaction
+from cluster.memory_plan import MemoryPlan
 
 FORMAT: Final = "muntin-record-1"
 
@@ -75,6 +77,9 @@ class _RunningState:
     hosts: frozenset[str]
     rebuilt: ModelSize | None
     rebuild: RebuildTransaction | None
+    resize: RebuildTransaction | None = None
+    elastic_plan: MemoryPlan | None = None
+    scaling: Scaling = field(default_factory=Scaling)
 
 
 _RUNNING_STATE = TypeAdapter(_RunningState)
@@ -93,7 +98,7 @@ class StoredModel(StoredEntry):
 
     @classmethod
     def of(cls, model: ModelRecord, code: str) -> Self:
-        running = _RunningState(**{field.name: getattr(model, field.name) for field in fields(_RunningState)})
+        running = _RunningState(**{each.name: getattr(model, each.name) for each in fields(_RunningState)})
         return cls(
             keys=model.config.as_written(),
             wanted=model.wanted,

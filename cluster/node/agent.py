@@ -19,7 +19,7 @@ from cluster.errors import cause_of, is_permanent
 from cluster.hub import ModelSource
 from cluster.identity import NAMESPACE
 from cluster.node.claims import Claims
-from cluster.node.devices import DeviceSettings, discover, node_memory
+from cluster.node.devices import DeviceSettings, discover, free_memory, node_memory
 from cluster.node.downloads import Downloads
 from cluster.node.fence import EXIT_SECONDS, Fence
 from cluster.node.group import GRACE_SECONDS, WIND_UP_SECONDS, GroupFailed, RunningGroup
@@ -242,6 +242,7 @@ class NodeAgent:
             memory=self._memory,
             tiers=self._tiers.report(),
             downloads=dict(self._downloads.progress),
+            free_memory=free_memory(self._memory),
         )
 
 

@@ -17,6 +17,12 @@ from workers import cpu_info
 from workers.spec import DeviceKind, Seat
 
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_MEMORY_STATS = {
+    "/sys/fs/cgroup/memory.stat": ("anon", "shmem"),
+    "/sys/fs/cgroup/memory/memory.stat": ("total_rss", "total_shmem"),
+}
+"""Where each version of cgroups says what a container holds that cannot be dropped."""
+
 _NEARLY = 0.85
 
 
@@ -69,6 +75,16 @@ def discover(resources: Mapping[str, float], settings: DeviceSettings) -> Hardwa
 def node_memory() -> int:
     limits = (Path(file).read_text().strip() for file in _MEMORY_LIMITS if Path(file).exists())
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def free_memory(memory: int) -> int:
+    """Return what programs could still take of a node with that much `memory`, within any container's limit."""
+    free = psutil.virtual_memory().available
+    for file, names in _MEMORY_STATS.items():
+        if Path(file).exists():
+            stats = dict(line.split() for line in Path(file).read_text().splitlines())
+            free = min(free, memory - sum(int(stats.get(name, 0)) for name in names))
+    return free
 
 
 def _warn_of_devices_across_numa_nodes(seats: Mapping[Device, Seat], cores: Sequence[int]) -> None:

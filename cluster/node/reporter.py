@@ -44,5 +44,10 @@ class Reporter:
             return report
         usage = {group.spec.id: GroupUsage.of(group) for group in report.groups}
         return Heartbeat(
-            node=report.node, serial=report.serial, usage=usage, tiers=report.tiers, downloads=report.downloads
+            node=report.node,
+            serial=report.serial,
+            usage=usage,
+            tiers=report.tiers,
+            downloads=report.downloads,
+            free_memory=report.free_memory,
         )

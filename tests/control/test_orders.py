@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from cluster.control.rebuild.coordinator import RebuildCoordinator, apply_verdict
+from cluster.control.rebuild.coordinator import RebuildCoordinator
+from cluster.control.rebuild.driver import apply_verdict
 from cluster.control.rebuild.target import plan_rebuild
 from cluster.control.rebuild.transaction import RebuildTransaction
 from cluster.control.reconciler import log_cache
@@ -15,10 +16,6 @@ from tests.support.fleet import Stage
 from workers.status import EngineStatus
 
 KEYS = {"max_running_requests": 4, "max_prefill_length": 512, "num_tokens": 32_768}
-
-
-def nothing(*_):
-    pass
 
 
 def test_a_report_agrees_with_its_replicas_although_a_rebuild_ends_while_they_are_asked():
@@ -32,10 +29,10 @@ def test_a_report_agrees_with_its_replicas_although_a_rebuild_ends_while_they_ar
         answer = EngineStatus(geometry, model.revision, 0, 0, (idle, idle))
         if model.is_rebuilding:  # it ends while the answer is on its way
             model.rebuild.advance({}, stage.now, 1)
-            apply_verdict(stage.fleet, model, stage.now)
+            apply_verdict(stage.fleet, model, model.rebuild, stage.now)
         stage.change("m", engine=answer)
 
-    rebuilds = RebuildCoordinator(stage.fleet, SimpleNamespace(refresh=refresh), None, nothing, nothing)
+    rebuilds = RebuildCoordinator(stage.fleet, SimpleNamespace(refresh=refresh), mover=None, runtime=None)
     model.rebuild = RebuildTransaction(1, "", present.memory_plan, target, (), False, stage.now, 1)
     report = asyncio.run(rebuilds.report(model))
     sizes = [(each["revision"], each["geometry"]["num_pages"]) for each in (report, *report["replicas"])]

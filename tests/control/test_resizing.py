@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from cluster.control.rebuild.coordinator import apply_verdict
+from cluster.control.rebuild.driver import apply_verdict
 from cluster.control.rebuild.target import config_drift, plan_rebuild
 from cluster.control.rebuild.transaction import RebuildTransaction
 from cluster.rebuild_request import RebuildRequest
@@ -28,7 +28,7 @@ def begin(stage, **fields):
 def commit(stage, **fields):
     geometry = begin(stage, **fields)
     stage["m"].rebuild.advance({}, stage.now, 1)
-    apply_verdict(stage.fleet, stage["m"], stage.now)
+    apply_verdict(stage.fleet, stage["m"], stage["m"].rebuild, stage.now)
     return geometry
 
 

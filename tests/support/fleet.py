@@ -20,9 +20,12 @@ EMBEDDER = ModelSource("hub/embedder", "commit", describe(MINILM | {"intermediat
 
 
 class Stage:
-    def __init__(self, models, nodes=(1,), memory=4 * GIB, kind=DeviceKind.CPU):
+    def __init__(self, models, nodes=(1,), memory=4 * GIB, kind=DeviceKind.CPU, **cluster_keys):
         self.fleet = Fleet(
-            parse({"models": [{"name": name, "model": "hub/model"} | keys for name, keys in models.items()]})
+            parse(
+                {"models": [{"name": name, "model": "hub/model"} | keys for name, keys in models.items()]}
+                | cluster_keys
+            )
         )
         self.now, self._ids = 1000.0, count()
         for index, size in enumerate(nodes):
@@ -53,7 +56,13 @@ class Stage:
                     self.fleet.shelve(model, "no room")
                 case planner.StopGroup(group):
                     self.end(group)
-                case planner.StartGroup(model, placement):
+                case planner.MakeRoom(model, clearing, move):
+                    for resize in move.resizes:
+                        self[resize.cache.model].elastic_plan = resize.plan
+                    model.clearing = replace(clearing, kept_until=self.now + 0.01)
+                    self.fleet.resized()
+                case planner.StartGroup(model, placement, memory_plan):
+                    self.fleet.starting(model, memory_plan)
                     spec = self.last_order = action.spec(f"g{next(self._ids)}")
                     for group in list(self.fleet.all_groups()):
                         if group.spec.id in {victim.group for victim in placement.victims}:

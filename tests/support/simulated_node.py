@@ -120,7 +120,7 @@ class Replica:
                 phase, self.geometry = RebuildPhase.APPLIED, order.target
             elif (phase, order.step) == (RebuildPhase.APPLIED, RebuildStep.COMMIT):
                 phase = RebuildPhase.COMMITTED
-                self.revision += 1
+                self.revision += order.raises_revision
             self._answer = RebuildAnswer(order.attempt, phase)
             self.agent.machine.hold(self)
             self.show()

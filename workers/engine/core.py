@@ -77,6 +77,7 @@ class Engine(BaseEngine[Request]):
             waiting=len(self.scheduler.waiting),
             usage=self.cache.usage(),
             adapters=self.adapters.keys,
+            demand=self.scheduler.demand(),
         )
 
     def prepare(self, request: Request, then: Callable[[Callable[[], None]], object]) -> None:

@@ -51,7 +51,7 @@ class RebuildParticipant:
             elif self._answer.phase is RebuildPhase.PREPARED and order.step is RebuildStep.APPLY:
                 self._apply(order.target)
             elif self._answer.phase is RebuildPhase.APPLIED and order.step is RebuildStep.COMMIT:
-                self.revision += 1
+                self.revision += order.raises_revision
                 self._finish(RebuildPhase.COMMITTED)
         return self._answer
 

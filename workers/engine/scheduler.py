@@ -22,12 +22,14 @@ from kvcache.sequence import PagedSequence
 from kvcache.states import SLOTS_TO_RESUME
 from workers.batch import NO_ADAPTER, placeholder
 from workers.engine.chunk_sizes import ChunkSizes
+from workers.engine.demand_meter import DemandMeter
 from workers.engine.grammars import GrammarMatcher
 from workers.engine.request_state import CacheRoom, RequestState
 from workers.engine.scheduled_step import ScheduledStep, TokenCounts, build_step
 from workers.engine.speculation.speculator import Speculator
 from workers.engine.waiting_queue import Lane, WaitingQueue
 from workers.messages import Request, RequestOutput, SampledToken, SchedulerEvent
+from workers.status import CacheDemand
 
 PREFIX_NEIGHBOURS = 32
 """How many waiting requests a new one is compared with, to find a common prefix."""
@@ -68,6 +70,7 @@ class Scheduler:
         self.on_event: Callable[[str, SchedulerEvent], None] = lambda request_id, event: None
         self._free_slots = list(reversed(range(cache.geometry.max_running_requests)))
         self._releases = 0
+        self._meter = DemandMeter(cache)
 
     def add(self, request: Request, matcher: GrammarMatcher | None = None, adapter: int = NO_ADAPTER) -> None:
         """Queue a request, with the slot of its adapter. It replaces any that has the same id."""
@@ -151,6 +154,9 @@ class Scheduler:
         self.on_event(state.request.id, SchedulerEvent.PREEMPTED)
         return state
 
+    def demand(self) -> CacheDemand:
+        return self._meter.read(self.running.values(), self.waiting)
+
     def _prefill_budget(self) -> int:
         """Return the most prompt tokens of the next step. If that may grow, the furthest prompt decides how much."""
         if not self._chunk_sizes:
@@ -174,6 +180,7 @@ class Scheduler:
     def _release(self, state: RequestState) -> None:
         del self.running[state.request.id]
         self._free_slots.append(state.slot)
+        self._meter.note_released(state, running=len(self.running) + 1)
         self.cache.release(state)
         self.waiting.note_released(state)
         self._releases += 1
@@ -213,6 +220,7 @@ class Scheduler:
     def _extend_or_preempt(self, state: RequestState, count: int) -> bool:
         """Get pages for `count` more tokens, preempting newer requests as needed. False means it had to go itself."""
         while not self.cache.extend(state, count):
+            self._meter.note_preempted()
             if self.preempt_newest() is state:
                 return False
         return True
@@ -287,6 +295,7 @@ class Scheduler:
             return False
         if state.cached_tokens is None:
             state.cached_tokens = min(state.computed, state.prompt_length)
+            self._meter.note_admitted(state, match)
             self.on_event(state.request.id, SchedulerEvent.SCHEDULED)
         self.waiting.note_admitted(state, lane)
         self.running[state.request.id] = state

@@ -22,6 +22,7 @@ from kvcache.sizing import SizingError
 
 _FULL_FIELDS = ("num_tokens", "num_pages")
 _WINDOW_FIELDS = ("swa_num_tokens", "num_swa_pages", "swa_full_tokens_ratio")
+_SIZE_FIELDS = (*_FULL_FIELDS, *_WINDOW_FIELDS, "num_state_slots", "max_prefill_length")
 
 
 class NoPlace(SizingError):
@@ -36,13 +37,15 @@ def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> t
         raise SizingError(f"its task is {model.source.description.task}, so it has no KV cache to rebuild")
     ledger = Ledger(fleet, model)
     present = model.rebuilt
-    if present is None and (configured := ledger.expected_plan()):
-        present = ModelSize(keys=model.config, memory_plan=configured)
+    if (plan := ledger.expected_plan()) and (present is None or plan.geometry != present.memory_plan.geometry):
+        present = ModelSize(keys=model.keys, memory_plan=plan, live_ratio=bool(present and present.live_ratio))
     if model.rebuilt and not fleet.groups(model, GroupState.LOADING, GroupState.READY):
         ledger = Ledger(fleet, replace(model, rebuilt=None))  # Its present size may be what no longer fits.
     room = ledger.room()
     if not present or not room:
         raise NoPlace(f"the model cannot be placed: {ledger.obstacle()}")
+    if request.elastic is not None:
+        return present, _handed_over(fleet, model, request, present)
     changes = _changes(request, present)
     keys = present.keys.model_copy(update=changes)
     live_ratio = request.swa_full_tokens_ratio is not None or (present.live_ratio and "swa_num_tokens" not in changes)
@@ -58,10 +61,40 @@ def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> t
         held_adapters=[group.adapters for group in replicas],
     )
     # An explicit `num_tokens` may use all free memory, while a default gets only its share.
-    memory_plan = planner.plan(room.free if keys.num_tokens is not None else room.share)
+    # It may also have what elastic neighbours can give up, which a default takes only if nothing else would do.
+    if keys.num_tokens is not None:
+        memory_plan = planner.plan(room.free + room.reclaimable)
+    else:
+        try:
+            memory_plan = planner.plan(room.share)
+        except SizingError:
+            if not room.reclaimable:
+                raise
+            memory_plan = planner.plan(room.reclaimed_share)
     may_grow = present.memory_plan.geometry.prefill_may_grow and keys.max_prefill_length is None
     memory_plan = replace(memory_plan, geometry=replace(memory_plan.geometry, prefill_may_grow=may_grow))
     return present, ModelSize(keys=keys, memory_plan=memory_plan, live_ratio=live_ratio)
+
+
+def _handed_over(fleet: Fleet, model: ModelRecord, request: RebuildRequest, present: ModelSize) -> ModelSize:
+    """Return the present size with no size key, so that it follows demand, or with all of them, so that it stays."""
+    if given := [name for name in _SIZE_FIELDS if getattr(request, name) is not None]:
+        raise SizingError(f"elastic keeps the present sizes, so give it or {given[0]}, not both")
+    if request.elastic and not fleet.config.elastic_cache:
+        raise SizingError("elastic is true, but the server's elastic_cache is false")
+    geometry = present.memory_plan.geometry
+    sizes: dict[str, int | None] = dict.fromkeys(
+        ("num_tokens", "swa_num_tokens", "swa_full_tokens_ratio", "num_state_slots")
+    )
+    if not request.elastic:
+        sizes["num_tokens"] = geometry.full_pages * geometry.page_size
+        sizes["swa_num_tokens"] = geometry.window_pages * geometry.page_size or None
+        sizes["num_state_slots"] = geometry.state_slots or None
+    keys = present.keys.model_copy(update=sizes)
+    if geometry.window_pages:
+        geometry = replace(geometry, source=CapacitySource.DERIVED if request.elastic else CapacitySource.EXPLICIT)
+    is_as_configured = keys.fingerprint == model.fingerprint
+    return ModelSize(keys, replace(present.memory_plan, geometry=geometry), is_automatic=is_as_configured)
 
 
 def shrink_planner(
@@ -92,7 +125,7 @@ def _with_fixed_limits(keys: ModelConfig, present: MemoryPlan) -> ModelConfig:
 
 
 def forget_automatic_size(fleet: Fleet, model: ModelRecord) -> None:
-    """Have a model sized afresh at its next load, if only its adapters had caused its rebuilds."""
+    """Have a model sized afresh at its next load, if its rebuilds have left no key of an operator's."""
     if model.rebuilt and model.rebuilt.is_automatic and fleet.knows(model):
         if not model.is_rebuilding and not fleet.groups(model):
             model.rebuilt = None

@@ -52,7 +52,7 @@ class ModelSize:
     keys: ModelConfig
     memory_plan: MemoryPlan
     live_ratio: bool = False  # the ratio was given to a rebuild, so it is not raised to the minimum
-    is_automatic: bool = False  # it only made room for adapters, and lasts no longer than the model's replicas
+    is_automatic: bool = False  # no operator's key is in it, so it lasts no longer than the model's replicas
 
     @property
     def portable(self) -> PortableSize:
@@ -92,6 +92,9 @@ class RebuildTransaction:
     preempt: bool
     started_at: float
     timeout: float
+    work_seconds: float = MIN_WORK_SECONDS
+    is_elastic: bool = False  # the policy began it, so it sets no key and raises no revision
+    purpose: str = ""  # ends its event's message
     verdict: Verdict | None = None
     is_adopted: bool = False  # the target has become the model's size
     verdict_sent_at: float | None = None  # when this controller first sent the verdict
@@ -174,7 +177,7 @@ class RebuildTransaction:
             self.verdict = self.verdict or Verdict(RebuildStatus.OK, None)
             return
         waits = "".join(f"; on {group}, {wait}" for group in self.groups if (wait := self.waits_for(group)))
-        allowed = self.timeout if waits else max(self.timeout, MIN_WORK_SECONDS)
+        allowed = self.timeout if waits else max(self.timeout, self.work_seconds)
         if now > self.started_at + allowed:
             self.abort(f"it was not done within its timeout of {self.timeout:g} s{waits}", RebuildStatus.TIMEOUT)
 
@@ -183,5 +186,9 @@ class RebuildTransaction:
 
     def _order(self, step: RebuildStep) -> RebuildOrder:
         return RebuildOrder(
-            attempt=self.attempt, step=step, target=self.target.memory_plan.geometry, preempt=self.preempt
+            attempt=self.attempt,
+            step=step,
+            target=self.target.memory_plan.geometry,
+            preempt=self.preempt,
+            raises_revision=not self.is_elastic,
         )
