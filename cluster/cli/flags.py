@@ -20,7 +20,7 @@ KEY_OF_FLAG = {
 }
 KEY_OF_FLAG |= vllm_flags.ALIASES
 
-_SWITCHES = ("pinned", "wait_for_pinned", "weight_cache")
+_SWITCHES = ("pinned", "wait_for_pinned", "weight_cache", "elastic_cache")
 
 _NESTED_PREFIXES = ("--speculative-config.", "-sc.")
 """As in vLLM, a flag may set one key of `speculative_config`, as in `--speculative-config.method ngram`."""

@@ -29,6 +29,7 @@ KEYS = {
     "idle_timeout": KeyHelp("SECONDS", "Unload an unpinned model after this long without a request", default="off"),
     "tensor_parallel_size": KeyHelp("N", "The number of devices that each replica is split across"),
     "replicas": KeyHelp("N", "The number of independent copies of the model"),
+    "max_replicas": KeyHelp("N", "Add replicas up to this number while requests queue", default="--replicas"),
     "device": KeyHelp("KIND", "Where the model runs. auto chooses GPUs if the cluster has any"),
     "dtype": KeyHelp(
         "DTYPE", "The type to compute in. auto chooses by the device, half is float16 and float is float32"
@@ -59,8 +60,8 @@ KEYS = {
     "memory_ratio": KeyHelp("RATIO", "The largest share of a device's memory that the model may take"),
     "num_tokens": KeyHelp(
         "TOKENS",
-        "The size of the KV cache's full pool",
-        default="what --memory-ratio leaves and the batch can use, and about 1GiB at most on a CPU",
+        "The size of the KV cache's full pool. Setting it stops the cache from following demand",
+        default="what --memory-ratio leaves and the batch can use, and about 1GiB at most on a CPU, to start with",
     ),
     "swa_full_tokens_ratio": KeyHelp(
         "RATIO", "The size of the pool for sliding-window layers, as a share of the full pool", default="0.2"
@@ -79,6 +80,7 @@ KEYS = {
     ),
     "cpu_device_memory": KeyHelp("SIZE", "The memory of each CPU device", default="an even share of the node's"),
     "weight_cache": KeyHelp("SIZE", "The most disk on each node for packed weights, which make a second load fast"),
+    "elastic_cache": KeyHelp("BOOL", "Let the KV caches that have no --num-tokens grow and shrink with demand"),
     "gateways": KeyHelp("N", "The number of processes that take HTTP requests"),
     "load_timeout": KeyHelp("SECONDS", "How long a download may stall, and how long a load may take"),
     "drain_timeout": KeyHelp(
@@ -123,4 +125,6 @@ def _row(section: type[BaseModel], key: str, default: str | None = None) -> Help
 
 def _default_as_written(section: type[BaseModel], key: str) -> str:
     value = section.model_construct().model_dump(mode="json", include={key})[key]
-    return f"{value:g}" if isinstance(value, float) else str(value).replace("False", "false")
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:g}" if isinstance(value, float) else str(value)

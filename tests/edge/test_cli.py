@@ -156,7 +156,7 @@ def test_a_key_that_cannot_be_sent_is_named_but_not_shown():
     assert (result.exit_code, result.output) == (2, "MUNTIN_ADMIN_KEY must hold printable ASCII only.\n")
 
 
-@pytest.mark.parametrize("option", [["--dry-run"], ["--if-revision", "0"], ["--mode", "if_idle"]])
+@pytest.mark.parametrize("option", [["--dry-run"], ["--no-elastic"], ["--if-revision", "0"], ["--mode", "if_idle"]])
 def test_cancel_ignores_no_other_option(option):
     result = muntin("rebuild", "--cancel", *option, "--url", "no server")
     assert result.exit_code == 2 and option[0] in Text.from_ansi(result.output).plain

@@ -12,7 +12,7 @@ from starlette.testclient import TestClient
 
 from cluster.cli import colours
 from cluster.cli.server import _command_error_for
-from cluster.cli.views import changes, status
+from cluster.cli.views import cache, changes, status
 from tests.support.gateway import Handle, gateway
 
 NAME = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -59,6 +59,36 @@ def test_status_shows_queue_speed_and_shortfall_in_80_columns(capsys, monkeypatc
         "",
         "when       event",
         "1 min ago  HuggingFaceTB/SmolLM2-1.7B-Instruct ready: g-01c43d6f is ready",
+    ]
+
+
+def test_status_shows_what_follows_demand(capsys):
+    report = first_release_report(elastic=True, configured_replicas=1, wanted_replicas=2, max_replicas=4)
+    report["models"].append(report["models"][0] | {"replicas": []})
+    report["devices"][0]["in_transit_bytes"] = 64 << 20
+    status.cluster(report)
+    printed = capsys.readouterr().out
+    assert "4.0 GiB of 24.0 GiB, 64 MiB in transit" in printed
+    assert "ready, elastic, never used\n  scaling     2 of at most 4 replicas wanted\n" in printed
+    assert "  scaling     from 1 to 4 replicas\n" in printed
+
+
+def test_cache_shows_each_pools_demand_and_only_the_sizes_that_would_save_more(capsys):
+    def demand(*saved):
+        steps = [{"more_bytes": mib << 20, "tokens": tokens} for mib, tokens in zip((8, 24, 56), saved, strict=True)]
+        return {"hit_tokens": 1200, "evicted_pages": 30, "preemptions": 1, "would_save": steps}
+
+    pages = {"locked": 0, "cached": 7, "free": 1}
+    replica = {"id": "g-1", "running": 0, "waiting": 0, "waits_for": None, "full": pages, "swa": pages}
+    replica["demand"] = {"prompt_tokens": 4000, "full": demand(0, 2500, 2500), "swa": demand(0, 0, 0), "state": None}
+    report = {"model": NAME, "state": "serving", "revision": 0, "replicas": [replica]}
+    cache.cache(report | dict.fromkeys(("geometry", "host_cache", "config_drift")))
+    assert capsys.readouterr().out.splitlines()[-5:] == [
+        "  full pages    0 locked, 7 cached, 1 free",
+        "    so far      1,200 of 4,000 prompt tokens hit, 30 evicted, 1 preemption",
+        "    would save  2,500 tokens with 24 MiB more",
+        "  window pages  0 locked, 7 cached, 1 free",
+        "    so far      1,200 of 4,000 prompt tokens hit, 30 evicted, 1 preemption",
     ]
 
 

@@ -57,6 +57,14 @@ def test_adapters_are_given_in_muntins_spelling_or_in_vllms(serve, line):
     assert [(adapter.name, adapter.model) for adapter in model.adapters] == [("sql", "./x_y"), ("chat", "c/d")]
 
 
+@pytest.mark.parametrize(
+    ("flag", "is_elastic"), [("", True), ("--elastic-cache", True), ("--elastic-cache false", False)]
+)
+def test_elastic_cache_is_a_switch_that_is_on_by_default(serve, flag, is_elastic):
+    config = serve(f"{flag} a/b --max-replicas 3").file.config
+    assert (config.elastic_cache, config.models[0].max_replicas) == (is_elastic, 3)
+
+
 def test_no_flag_of_vllms_is_both_taken_and_refused():
     assert not vllm_flags.WITHOUT_EQUIVALENT.keys() & {*flags.KEY_OF_FLAG, *vllm_flags.ALWAYS_ON}
 

@@ -66,14 +66,25 @@ def _new_size(what: str, **keywords: Any) -> Any:
 def rebuild(
     context: typer.Context,
     model: OnlyModel = None,
-    num_tokens: Annotated[int | None, _new_size("The full pool's size in tokens.", parser=_read_tokens)] = None,
-    num_pages: Annotated[int | None, _new_size("The full pool's size in pages.")] = None,
+    num_tokens: Annotated[
+        int | None,
+        _new_size("The full pool's size in tokens. The cache then stops following demand.", parser=_read_tokens),
+    ] = None,
+    num_pages: Annotated[int | None, _new_size("The same in pages.")] = None,
     swa_num_tokens: Annotated[int | None, _new_size("The window pool's size in tokens.", parser=_read_tokens)] = None,
     num_swa_pages: Annotated[int | None, _new_size("The window pool's size in pages.")] = None,
     swa_full_tokens_ratio: Annotated[float | None, _new_size("The window pool's size over the full pool's.")] = None,
     num_state_slots: Annotated[int | None, _new_size("The state pool's size in slots.")] = None,
     max_prefill_length: Annotated[
         int | None, _new_size("The most prompt tokens in one step.", parser=_read_tokens)
+    ] = None,
+    elastic: Annotated[
+        bool | None,
+        typer.Option(
+            "--elastic/--no-elastic",
+            help="Let the present sizes follow demand, or fix them. Neither goes with a size. By default a cache "
+            "follows demand until its full pool is given a size.",
+        ),
     ] = None,
     mode: Annotated[
         str,
@@ -101,10 +112,13 @@ def rebuild(
         for option in context.command.params:
             is_changed = fields.get(option.name or "", option.default) != option.default
             if is_changed and option.name != "model":
-                raise typer.BadParameter(f"it does not go with {option.opts[0]}", param_hint="--cancel")
+                flag = " or ".join([option.opts[0], *option.secondary_opts])
+                raise typer.BadParameter(f"it does not go with {flag}", param_hint="--cancel")
         path, fields = f"{path}/cancel", {"model": model}
+    # An older server refuses a field that it does not know, even if that is null.
+    given = {name: value for name, value in fields.items() if value is not None}
     with controlling(url, admin_key, as_json) as server:
-        show(server.call(path, body=fields), view, as_json)
+        show(server.call(path, body=given), view, as_json)
 
 
 def chat(

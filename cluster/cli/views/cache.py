@@ -35,7 +35,7 @@ def cache(report: Json) -> None:
         rows.append(("to keep it", ", ".join(edits)))
     if plan := report.get("plan"):
         rows += [BLANK_ROW, ("dry run", "nothing has changed; it would become")]
-        rows += _size_rows(plan)
+        rows += _size_rows(plan) + _speculation_rows(plan)
         evicted = plan["evicted_tokens"]
         snapshots = plan.get("evicted_snapshots")
         rows.append(("evicting", _contents(plan, full=evicted["full"], window=evicted["swa"], snapshots=snapshots)))
@@ -102,6 +102,8 @@ def _size_rows(report: Json) -> list[Row]:
     ]
     if slots := geometry.get("num_state_slots"):
         rows.append(("state pool", f"{slots:,} slots of {size(geometry['state_slot_bytes'])}"))
+    if "elastic" in report:
+        rows.append(("elastic", "yes: the sizes follow demand" if report["elastic"] else "no: the sizes are fixed"))
     running = report["max_running_requests"]
     rows += [
         ("batch", f"{running} request{'s' * (running != 1)}"),
@@ -120,8 +122,29 @@ def _replica_rows(replica: Json) -> list[Row]:
         pages = replica.get(pool, {})
         if any(pages.values()):
             rows.append((label, "{locked:,} locked, {cached:,} cached, {free:,} free".format(**pages)))
+        if (demand := replica.get("demand")) and demand["prompt_tokens"] and demand[pool]:
+            rows += _demand_rows(demand[pool], prompt_tokens=demand["prompt_tokens"])
     if replica["waits_for"]:
         rows.append(("  waits for", replica["waits_for"]))
+    return rows
+
+
+def _demand_rows(pool: Json, prompt_tokens: int) -> list[Row]:
+    """Return what requests have asked of one pool since its replica started, and what a larger one would have saved."""
+    preemptions = pool["preemptions"]
+    totals = [
+        f"{pool['hit_tokens']:,} of {prompt_tokens:,} prompt tokens hit",
+        f"{pool['evicted_pages']:,} evicted",
+        f"{preemptions:,} preemption{'s' * (preemptions != 1)}",
+    ]
+    rows: list[Row] = [("    so far", ", ".join(totals))]
+    savings, most = [], 0
+    for step in pool["would_save"]:
+        if step["tokens"] > most:  # A size that saves no more than a smaller one is left out.
+            most = step["tokens"]
+            savings.append(f"{most:,} tokens with {size(step['more_bytes'])} more")
+    if savings:
+        rows.append(("    would save", ", ".join(savings)))
     return rows
 
 

@@ -33,7 +33,7 @@ def cluster(report: Json) -> None:
 
 def model(report: Json, name_width: int = 0) -> None:
     """Print a line with a model's state, and below it whatever there is to say of its work and its replicas."""
-    facts = [report["state"], *(key for key in ("pinned", "added") if report.get(key))]
+    facts = [report["state"], *(key for key in ("pinned", "elastic", "added") if report.get(key))]
     facts.append(f"used {ago(report['last_used'])}" if report["last_used"] else "never used")
     print(printable(f"{report['name']:{name_width}}  {', '.join(facts)}"))
     details = [
@@ -46,6 +46,7 @@ def model(report: Json, name_width: int = 0) -> None:
         ("speed", _speed(report.get("traffic") or {})),
         ("drafts", _drafts(report.get("traffic") or {})),
         ("replicas", _shortfall(report)),
+        ("scaling", _scaling(report)),
         *((replica["id"], _replica(replica)) for replica in report["replicas"]),
         *(("adapter", purpose.adapter(adapter)) for adapter in report.get("adapters", ())),
     ]
@@ -99,12 +100,24 @@ def _shortfall(report: Json) -> str:
     return count if report["error"] and report["error"] in reason else f"{count}: {reason}"
 
 
+def _scaling(report: Json) -> str:
+    """Say how many replicas demand asks for, if the model may have more than its `replicas`."""
+    most = report.get("max_replicas")
+    if not most or most == report["configured_replicas"]:
+        return ""
+    if not report["replicas"]:
+        return f"from {report['configured_replicas']} to {most} replicas"
+    return f"{report['wanted_replicas']} of at most {most} replicas wanted"
+
+
 def _replica(replica: Json) -> str:
     return f"{replica['state']} on {', '.join(replica['devices'])}{last_load(replica)}"
 
 
 def _device_row(device: Json) -> Row:
     memory = f"{size(device['used_bytes'])} of {size(device['memory_bytes'])}"
+    if in_transit := device.get("in_transit_bytes"):
+        memory += f", {size(in_transit)} in transit"
     fault = device.get("error")
     return device["id"], memory, f"unusable: {fault}" if fault else ", ".join(device["models"])
 
