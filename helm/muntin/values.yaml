@@ -7,11 +7,14 @@ args:
   # allowed_origins: [https://chat.example.com]
   # The most that packed weights may take of the node's disk, in each pod, or "off". They make loads after the first fast.
   # weight_cache: 64GiB
+  # KV caches that have no num_tokens grow and shrink with demand, unless this is false.
+  # elastic_cache: true
   # The path of a file of named keys that you mount yourself. It is simpler to use keysFile, below, which sets this.
   # keys_file: /mnt/keys/keys.yaml
   models:
     - model: HuggingFaceTB/SmolLM2-135M-Instruct
       pinned: true
+      # max_replicas: 3  # Replicas are added up to this while requests queue. With autoscaling, so are workers for them.
       # kv_cache_dtype: fp8  # Nearly twice the tokens then fit in the KV cache.
       # speculative_config: {method: ngram}  # The default. It may also be "off", or name a draft model or an MTP drafter.
       # tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct  # For a GGUF file whose own tokenizer cannot be used.
@@ -60,8 +63,8 @@ workers:
     tolerations:
       - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
-# The autoscaler adds workers while a pinned model has no room. A GPU group may have `replicas: 0`, and a request for any
-# model that needs a GPU then brings the first one.
+# The autoscaler adds workers while a pinned model has no room, or while requests queue for a replica that has none. A GPU
+# group may have `replicas: 0`, and a request for any model that needs a GPU then brings the first one.
 autoscaling:
   enabled: false
   idleTimeoutSeconds: 600

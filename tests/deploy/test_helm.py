@@ -464,6 +464,7 @@ def test_a_budget_counts_only_on_workers_that_a_gateway_makes_ready(values, expe
         ("cpu_device_memory", {"args": {"cpu_device_memory": "lots"}}),
         ("`name`", {"args": {"models": [{"model": "a/b"}, {"model": "c/d", "name": "a/b"}]}}),
         ("swa_num_tokens", with_model(swa_num_tokens=64, swa_full_tokens_ratio=0.5)),
+        ("max_replicas is 2; it must be at least replicas", with_model(replicas=3, max_replicas=2)),
         ("num_state_slots is 8", with_model(num_state_slots=8, max_running_requests=8)),
         ("remove num_state_slots", with_model(task="embed", num_state_slots=64)),
         ("task", with_model(task="classify")),

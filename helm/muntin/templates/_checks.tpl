@@ -61,6 +61,10 @@
   {{- if and $model.num_state_slots (le (int $model.num_state_slots) $running) }}
     {{- fail (printf "%s.num_state_slots is %d; it must be above max_running_requests, which is %d" $where (int $model.num_state_slots) $running) }}
   {{- end }}
+  {{- $replicas := $model.replicas | default 1 | int }}
+  {{- if and $model.max_replicas (lt (int $model.max_replicas) $replicas) }}
+    {{- fail (printf "%s.max_replicas is %d; it must be at least replicas, which is %d" $where (int $model.max_replicas) $replicas) }}
+  {{- end }}
   {{- $device := $model.device | default "auto" }}
   {{- $tpSize := $model.tensor_parallel_size | default 1 | int }}
   {{- if or (eq $device "gpu") (and (eq $device "auto") $gpus) }}
