@@ -95,7 +95,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Requests for {{ $labels.model }} have been queueing for 15 minutes.
-          description: If most of a pool is locked, enlarge it; otherwise raise max_running_requests or replicas.
+          description: If most of a pool is locked, enlarge it; otherwise raise max_running_requests or max_replicas, or add nodes.
 
       - alert: MuntinFirstTokenSlow
         expr: histogram_quantile(0.95, rate(muntin_time_to_first_token_seconds_bucket[5m])) > 5

@@ -3,6 +3,7 @@
 The lines are written directly. With a hundred models, prometheus-client would block the gateway for nearly 0.1 s.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, groupby
@@ -31,6 +32,11 @@ COUNTED_EVENTS = (
     "added",
     "removed",
     "adapter_failed",
+    "rebalanced",
+    "not_rebalanced",
+    "scaled_up",
+    "scaled_down",
+    "needs_nodes",
 )
 
 ADAPTER_STATES = get_args(AdapterReport.__annotations__["state"])
@@ -45,6 +51,8 @@ _GAUGES = {
     "controller_up": ("Whether the controller answered. If not, the series of devices and replicas are missing.", ""),
     "device_memory_bytes": ("A device's memory.", "device kind"),
     "device_used_bytes": ("What the ledger has given out of it.", "device kind"),
+    "device_model_bytes": ("Of that, what one model has.", "device kind model"),
+    "device_in_transit_bytes": ("Of that, what is reserved for a move between models.", "device kind"),
     "model_state": ("1 for the state that a model is in.", "model state"),
     "model_pinned": ("Whether a model is pinned.", "model"),
     "model_progress_done_bytes": ("What a model's download or load has done, while it is under way.", "model phase"),
@@ -53,14 +61,21 @@ _GAUGES = {
     "model_adapter_bytes": ("What its adapters take of each.", "model"),
     "adapter_state": ("1 for the state that an adapter is in.", "model adapter state"),
     "cache_bytes": ("What its KV cache takes of each.", "model dtype"),
+    "cache_elastic": ("Whether its KV cache follows demand.", "model"),
     "state_slot_bytes": ("What one slot of its state pool takes of each.", "model"),
     "replica_load_seconds": ("How long a group took to load.", "model replica weight_cache"),
     "replicas_configured": ("Groups that a model should have while it is loaded.", "model"),
+    "replicas_max": ("The most groups that a queue can give it.", "model"),
+    "replicas_wanted": ("Groups that demand asks for now, between those two.", "model"),
     "replicas_ready": ("Groups that take requests.", "model"),
     "prefill_limit_tokens": ("Most prompt tokens in one step.", "model limit"),
     "requests_running": ("Requests in a group's batch.", "model replica"),
     "requests_waiting": ("Requests queued in a group.", "model replica"),
     "cache_pages": ("Pages of a pool, or slots of a state pool.", "model replica pool state"),
+    "cache_would_save_tokens": (
+        "Of a group's prompt tokens so far, those that a pool would miss at its present size, but not at factor times.",
+        "model replica pool factor",
+    ),
     "node_state": ("1 for the state that a node's agent is in.", "node state"),
     "node_memory_bytes": ("A node's host memory.", "node"),
     "node_host_cache_bytes": ("What the ledger sets aside of it for host tiers.", "node"),
@@ -88,6 +103,10 @@ _COUNTERS = _TRAFFIC_COUNTERS | {
     "refused_keys": ("Calls that were refused for their API key.", "key reason"),
     "events": ("The controller's events since it started.", "model kind"),
     "agents_fenced": ("Node agents that were replaced because they fell silent.", ""),
+    "cache_prompt_tokens": ("Prompt tokens that a group has looked up in its KV cache.", "model replica"),
+    "cache_hit_tokens": ("Of those, the ones that a pool had.", "model replica pool"),
+    "cache_evicted_pages": ("Cached pages, or snapshots, that a pool has evicted.", "model replica pool"),
+    "cache_preemptions": ("Preemptions because a pool was full.", "model replica pool"),
     "host_cache_saved_bytes": ("Copied to a model's host tiers.", "model node"),
     "host_cache_loaded_bytes": ("Brought back from them.", "model node"),
     "host_cache_failed_transfers": ("Copies that failed, and were taken as misses.", "model node"),
@@ -104,6 +123,9 @@ _HISTOGRAMS = {
 _METRICS = _GAUGES | _COUNTERS | _HISTOGRAMS
 
 _POOL_SIZES = {"full": "num_pages", "swa": "num_swa_pages", "state": "num_state_slots"}
+
+_SAVING_FACTORS = ("2", "4", "8")
+"""The multiples of a pool's size that a cache report's `would_save` lists, in its order."""
 
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
@@ -216,12 +238,23 @@ def _overview_readings(overview: Json) -> Iterator[_Reading]:
             yield _Reading("node_state", [*labels, state], state == node["state"])
         yield _Reading("node_memory_bytes", labels, node["memory_bytes"])
         yield _Reading("node_host_cache_bytes", labels, node["host_cache_bytes"])
-    for device in overview["devices"]:
-        labels = [device["id"], device["kind"]]
-        yield _Reading("device_memory_bytes", labels, device["memory_bytes"])
-        yield _Reading("device_used_bytes", labels, device["used_bytes"])
+    yield from _device_readings(overview["devices"], overview["groups"])
     for model in overview["models"]:
         yield from _model_readings(model)
+
+
+def _device_readings(devices: list[Json], groups: list[Json]) -> Iterator[_Reading]:
+    """Sum a model's groups on each device, since one may still drain where the next loads."""
+    shares = {device["id"]: Counter[str]() for device in devices}
+    for group in groups:
+        for device_id in group["devices"]:
+            shares[device_id][group["model"]] += group["bytes"]
+    for device in devices:
+        labels = [device["id"], device["kind"]]
+        for field in ("memory_bytes", "used_bytes", "in_transit_bytes"):
+            yield _Reading(f"device_{field}", labels, device[field])
+        for model, share in shares[device["id"]].items():
+            yield _Reading("device_model_bytes", [*labels, model], share)
 
 
 def _model_readings(model: Json) -> Iterator[_Reading]:
@@ -233,6 +266,8 @@ def _model_readings(model: Json) -> Iterator[_Reading]:
         yield _Reading("events", [name, kind], model["event_counts"].get(kind, 0))
     yield _Reading("model_pinned", [name], model["pinned"])
     yield _Reading("replicas_configured", [name], model["configured_replicas"])
+    yield _Reading("replicas_max", [name], model["max_replicas"])
+    yield _Reading("replicas_wanted", [name], model["wanted_replicas"])
     yield _Reading("replicas_ready", [name], len(cache["replicas"]))
     if progress := model["progress"]:
         yield _Reading("model_progress_done_bytes", [name, progress["phase"]], progress["done_bytes"])
@@ -246,6 +281,7 @@ def _model_readings(model: Json) -> Iterator[_Reading]:
             yield _Reading("adapter_state", [name, adapter["name"], adapter_state], adapter_state == adapter["state"])
     if cache["weight_formats"] and cache["kv_cache_dtype"]:  # A pooling model has no KV cache.
         yield _Reading("cache_bytes", [name, cache["kv_cache_dtype"]], cache["geometry"]["bytes"])
+        yield _Reading("cache_elastic", [name], cache["elastic"])
     slot_bytes = cache["geometry"]["state_slot_bytes"] if cache["geometry"] else 0
     if slot_bytes:
         yield _Reading("state_slot_bytes", [name], slot_bytes)
@@ -267,6 +303,18 @@ def _replica_readings(model: str, replica: Json, geometry: Json) -> Iterator[_Re
         if geometry[size_field]:
             for state, pages in replica[pool].items():
                 yield _Reading("cache_pages", [*labels, pool, state], pages)
+    if demand := replica["demand"]:
+        yield from _demand_readings(labels, demand)
+
+
+def _demand_readings(labels: list[str], demand: Json) -> Iterator[_Reading]:
+    yield _Reading("cache_prompt_tokens", labels, demand["prompt_tokens"])
+    for pool in _POOL_SIZES:
+        if totals := demand[pool]:
+            for field in ("hit_tokens", "evicted_pages", "preemptions"):
+                yield _Reading(f"cache_{field}", [*labels, pool], totals[field])
+            for factor, saving in zip(_SAVING_FACTORS, totals["would_save"], strict=True):
+                yield _Reading("cache_would_save_tokens", [*labels, pool, factor], saving["tokens"])
 
 
 def _host_cache_readings(model: str, host_cache: Json, has_state_pool: bool) -> Iterator[_Reading]:

@@ -80,7 +80,8 @@ def routes(models: ModelHandles, traffic: TrafficView, access: AccessPolicy, con
     @router.get("/dashboard/data")
     async def dashboard_data(request: Request) -> Response:
         access.check_control(request)
-        report = await overview()
+        report, memory_history = await asyncio.gather(overview(), controller.call("memory_history"))
+        report["memory_history"] = memory_history
         figures = await traffic.read(with_history=True)
         now = time.time()
         report["gateways"] = traffic.count_gateways(figures)

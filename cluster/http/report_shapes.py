@@ -6,6 +6,7 @@ from typing_extensions import TypedDict  # pydantic needs this one before Python
 
 from cluster.state import GroupState, LoadPhase, ModelState
 from workers.model.pooling import ModelTask
+from workers.spec import DeviceKind
 from workers.speculation import SpeculationMethod
 from workers.status import CacheOutcome
 
@@ -82,6 +83,8 @@ class ModelReport(TypedDict):
     idle_timeout: float | None
     why_unloaded: str | None
     configured_replicas: int
+    max_replicas: int
+    wanted_replicas: int  # what it should have now, between the two above
     shortfall: str | None
     last_used: float | None
     restart_at: float | None
@@ -138,9 +141,23 @@ class KeyReport(TypedDict):
     refused: int
 
 
-class ClusterReport(TypedDict):
-    """It also has `nodes`, `devices`, `events`, `gateways` and `controller`."""
+class DeviceReport(TypedDict):
+    """One device. `used_bytes` includes `in_transit_bytes`, which are reserved for a move between models."""
 
+    id: str
+    node: str
+    kind: DeviceKind
+    memory_bytes: int
+    used_bytes: int
+    in_transit_bytes: int
+    models: list[str]
+    error: str | None
+
+
+class ClusterReport(TypedDict):
+    """It also has `nodes`, `events`, `gateways` and `controller`."""
+
+    devices: list[DeviceReport]
     models: list[ClusterModelReport]
 
 
@@ -166,11 +183,37 @@ class PoolReport(TypedDict):
     locked: int
 
 
+class SavingReport(TypedDict):
+    """The prompt tokens that would not have been computed again if a pool had `more_bytes` than it has now."""
+
+    more_bytes: int
+    tokens: int
+
+
+class PoolDemandReport(TypedDict):
+    """What requests have asked of one pool. `would_save` is for 2, 4 and 8 times its present size."""
+
+    hit_tokens: int
+    evicted_pages: int
+    preemptions: int
+    would_save: list[SavingReport]
+
+
+class DemandReport(TypedDict):
+    """A replica's totals since it started. A pool that the model does not have is null."""
+
+    prompt_tokens: int
+    full: PoolDemandReport | None
+    swa: PoolDemandReport | None
+    state: PoolDemandReport | None
+
+
 class CacheReplica(LoadedReplica):
     geometry: CacheGeometry
     full: PoolReport
     swa: PoolReport
     state: PoolReport
+    demand: DemandReport | None  # null for an embedder or a reranker
 
 
 class HostTierReport(TypedDict):
@@ -195,6 +238,7 @@ class CacheReport(TypedDict):
 
     model: str
     task: ModelTask | None
+    elastic: bool  # whether its KV cache follows demand
     weight_bytes: int | None
     adapter_bytes: int | None
     weight_formats: list[str] | None

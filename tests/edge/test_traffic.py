@@ -126,7 +126,9 @@ class Controller:
             return self.roster.report(*arguments, now=self.now)
         if method == "traffic":
             return self.roster.traffic(self.now, *arguments)
-        return {"nodes": [], "devices": [], "models": [], "event_counts": {}}
+        if method == "memory_history":
+            return {}
+        return {"nodes": [], "devices": [], "groups": [], "models": [], "event_counts": {}}
 
 
 def test_every_gateway_reports_the_sums_of_all_and_they_do_not_fall_when_one_dies(monkeypatch):

@@ -5,14 +5,17 @@ import signal
 
 import pytest
 import yaml
+from pydantic import TypeAdapter
 from typer.testing import CliRunner
 
 from cluster import serve_file
 from cluster.cli.main import app
+from cluster.http.report_shapes import CacheReport, ClusterReport
 from tests.support import dashboard
 from tests.support.adapters import write_adapter
 from tests.support.client import Client, wait_for
 from tests.support.launcher import launched, wait_until_ready
+from tests.support.models import tokens
 from tests.support.ray_cluster import family_of, free_port
 
 ODD_NAME = "a/b c?d#e%2F: é"
@@ -69,6 +72,36 @@ def test_an_adapter_is_added_used_printed_and_removed(ray, tiny, tmp_path, monke
         removed = muntin("remove", ODD_NAME, *url)
     assert removed.stdout == f"Removed {ODD_NAME}.\n"
     assert client.model(dashboard.CHAT)["adapters"] == []
+
+
+def test_a_cache_is_handed_to_the_policy_and_fixed_again_and_its_demand_is_shown(ray, tiny):
+    client = ray.deploy(dashboard.crowded(tiny))
+    chat = dashboard.CHAT, "--url", client.url
+
+    def metric(name, **labels):
+        pairs = ",".join(f'{key}="{value}"' for key, value in sorted({"model": dashboard.CHAT, **labels}.items()))
+        return client.metric(f"muntin_{name}{{{pairs}}}")
+
+    client.unload(dashboard.HYBRID, dashboard.CHAT)  # The totals are then those of a new replica, alone on its device.
+    assert [client.cached(dashboard.CHAT, tokens(40, seed=23)) for _ in range(2)] == [0, 32]
+    assert "32 of 80 prompt tokens hit, 0 evicted, 0 preemptions" in muntin("cache", *chat).stdout
+    (replica,) = TypeAdapter(CacheReport).validate_python(client.cache(dashboard.CHAT))["replicas"]
+    full = {"replica": replica["id"], "pool": "full"}
+    assert (metric("cache_prompt_tokens_total", replica=replica["id"]), metric("cache_hit_tokens_total", **full)) == (
+        80,
+        32,
+    )
+    assert metric("cache_would_save_tokens", factor=8, **full) == 0
+    assert metric("cache_hit_tokens_total", replica=replica["id"], pool="swa") is None
+    (device,) = TypeAdapter(ClusterReport).validate_python(client.get("/v1/cluster"))["devices"]
+    assert metric("device_model_bytes", device=device["id"], kind="cpu") == device["used_bytes"]
+    assert [metric(f"replicas_{name}") for name in ("wanted", "max")] == [1, 1]
+
+    assert muntin("rebuild", *chat, "--elastic", "--num-tokens", "4K").exit_code == 2
+    assert "yes: the sizes follow demand" in muntin("rebuild", *chat, "--elastic").stdout
+    assert metric("cache_elastic") == 1
+    assert "no: the sizes are fixed" in muntin("rebuild", *chat, "--no-elastic").stdout
+    assert metric("cache_elastic") == 0
 
 
 def test_bye_ends_a_chat(ray, tiny):

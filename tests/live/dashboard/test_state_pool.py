@@ -39,7 +39,8 @@ def test_the_state_pool_is_shown_everywhere_and_rebuilt_from_its_dialog(page, cl
     samples = [
         each for family in text_string_to_metric_families(client.http.get("/metrics").text) for each in family.samples
     ]
-    slots = {each.labels["state"]: each.value for each in samples if each.labels.get("pool") == "state"}
+    of_the_pool = [each for each in samples if each.labels.get("pool") == "state"]
+    slots = {each.labels["state"]: each.value for each in of_the_pool if each.name == "muntin_cache_pages"}
     assert slots == {"locked": 0, "cached": cached, "free": 12 - cached}
     assert [each.value for each in samples if each.name == "muntin_host_cache_snapshots"] == [saved]
 
