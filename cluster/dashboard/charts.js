@@ -1,6 +1,6 @@
 // A model's figures, each with its recent history.
 
-import { el } from "./dom.js";
+import { el, svgElement } from "./dom.js";
 import { number } from "./wording.js";
 
 const WIDTH = 240;
@@ -63,10 +63,4 @@ function chart(title, now, values, format, { top, aside = "" } = {}) {
   const caption = el("figcaption", "", title, peak > 0 && el("span", "", `peak ${format(peak)}`));
   const reading = el("p", "", el("b", "", now === null ? "–" : format(now)), el("span", "", aside));
   return el("figure", "", caption, reading, svg);
-}
-
-function svgElement(tag, attributes) {
-  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  return element;
 }

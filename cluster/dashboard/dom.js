@@ -7,6 +7,13 @@ export function el(tag, className, ...children) {
   return element;
 }
 
+export function svgElement(tag, attributes, ...children) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children);
+  return element;
+}
+
 export const fromTemplate = (selector) => document.querySelector(selector).content.firstElementChild.cloneNode(true);
 
 export function styled(element, properties) {

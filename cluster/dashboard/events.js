@@ -2,8 +2,10 @@
 
 import { coloured, el } from "./dom.js";
 
+const RESIZES = ["rebuilt", "rolled_back", "rebalanced", "not_rebalanced"];
+
 const list = document.querySelector("#events");
-const onlyRebuilds = document.querySelector("#only-rebuilds");
+const onlyResizes = document.querySelector("#only-resizes");
 
 let events = [];
 
@@ -14,7 +16,7 @@ export function showEvents(data) {
 }
 
 function draw() {
-  const shown = events.filter((event) => !onlyRebuilds.checked || ["rebuilt", "rolled_back"].includes(event.kind));
+  const shown = events.filter((event) => !onlyResizes.checked || RESIZES.includes(event.kind));
   list.replaceChildren(...(shown.length ? shown.toReversed().map(item) : [el("li", "hint", "Nothing yet.")]));
 }
 
@@ -26,4 +28,4 @@ function item({ time, kind, model, message }) {
   return el("li", "", el("div", "row", pill, model && coloured(el("b", "", model), model), when), el("p", "", message));
 }
 
-onlyRebuilds.onchange = draw;
+onlyResizes.onchange = draw;

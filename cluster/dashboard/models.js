@@ -188,23 +188,32 @@ function stepLimit({ task, cache }) {
   return `A step packs up to ${count(cache.max_running_requests, "input")} and ${count(cache.requested_prefill_tokens, "token")}.`;
 }
 
-function facts({ task, dimensions, max_model_len, last_used, idle_timeout, configured_replicas, speculation, cache }, time) {
+function facts(model, time) {
+  const { task, dimensions, max_model_len, last_used, idle_timeout, speculation, cache } = model;
   const pooling = poolingKind({ task });
   return [
     dimensions && count(dimensions, "dimension"),
     pooling && `inputs of up to ${count(max_model_len, "token")}`,
     last_used ? `used ${ago(time - last_used)}` : "never used",
     idle_timeout && `unloads after ${period(idle_timeout)} idle`,
-    configured_replicas > 1 && `${cache.replicas.length} of ${count(configured_replicas, "replica")}`,
+    replicaCount(model),
     cache.weight_formats && `${bytes(cache.weight_bytes)} of weights in ${cache.weight_formats.join(", ")}`,
     cache.adapter_bytes > 0 && `${bytes(cache.adapter_bytes)} for adapters`,
     pooling ? "no KV cache" : cache.geometry && `${bytes(cache.geometry.bytes)} of cache in ${cache.kv_cache_dtype}`,
+    !pooling && cache.geometry && (cache.elastic ? "the cache follows demand" : "the cache is fixed"),
     speculates({ speculation }) && drafting(speculation),
     cache.drafter && `${bytes(cache.drafter.bytes)} for the drafter`,
     cache.replicas.length > 0 && lastLoad(cache.replicas),
     cache.revision > 0 && `revision ${cache.revision}`,
     Object.keys(cache.config_drift).length > 0 && "differs from the configuration",
   ];
+}
+
+function replicaCount({ configured_replicas, wanted_replicas, max_replicas, replicas, cache }) {
+  const ready = cache.replicas.length;
+  if (max_replicas === configured_replicas) return max_replicas > 1 && `${ready} of ${count(max_replicas, "replica")}`;
+  if (!replicas.length) return `from ${configured_replicas} to ${max_replicas} replicas`;
+  return `${count(ready, "replica")} ready, ${wanted_replicas} wanted of at most ${max_replicas}`;
 }
 
 const speculates = ({ speculation }) => Boolean(speculation) && speculation.method !== "off";

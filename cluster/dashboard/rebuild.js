@@ -44,6 +44,8 @@ export class RebuildDialog {
       const now = { ...cache.geometry, max_prefill_length: cache.requested_prefill_tokens };
       for (const input of this.sizes) input.placeholder = `now ${now[input.name].toLocaleString("en-US")}`;
     }
+    const wasResized = JSON.stringify(cache.geometry) !== JSON.stringify(this.cache?.geometry);
+    this.cache = cache;
     const rebuild = cache.last_rebuild;
     if (rebuild?.started_at > this.lastEnded) {
       if (this.isUnderWay && rebuild.status) this.dropPreview();
@@ -55,6 +57,9 @@ export class RebuildDialog {
       this.isUnderWay = false; // The server has restarted, or the model's keys have changed.
       this.startOver();
     }
+    // An automatic resize raises no revision, so the preview can still be applied. Its figures are renewed.
+    const isPreviewed = this.previewed?.if_revision === cache.revision && !this.isApplying && !this.isUnderWay;
+    if (wasResized && isPreviewed && this.element.open) this.attempt(() => this.dryRun(this.previewed));
     this.draw();
   }
 
@@ -78,7 +83,9 @@ export class RebuildDialog {
   }
 
   draw() {
-    const { preview, apply, cancel } = this.controls;
+    const { preview, apply, cancel, elastic } = this.controls;
+    for (const input of this.sizes) input.disabled = elastic.value !== "";
+    setText(this.element.querySelector(".sizing"), this.sizingNote());
     const isBusy = this.isApplying || this.isUnderWay;
     preview.ariaDisabled = isBusy || this.isGone;
     apply.ariaDisabled = isBusy || !this.previewed;
@@ -87,6 +94,13 @@ export class RebuildDialog {
     const aside = this.isUnderWay ? " It goes on if you close this." : "";
     setText(this.element.querySelector(".news"), this.isGone ? "" : news + aside);
     setText(this.element.querySelector(".error"), this.isGone ? "This model has been removed." : this.explain(this.failure));
+  }
+
+  sizingNote() {
+    const { elastic, num_tokens } = this.controls;
+    if (!this.cache.elastic) return elastic.value === "true" ? "Its cache will follow demand." : "Its cache is fixed.";
+    const stops = elastic.value === "" ? num_tokens.value !== "" : elastic.value === "false";
+    return stops ? "Its cache will stop following demand." : "Its cache follows demand. Setting the full pool stops that.";
   }
 
   explain(error) {
@@ -108,9 +122,14 @@ export class RebuildDialog {
 
   async preview() {
     this.startOver();
-    const given = this.sizes.filter((input) => input.value !== "").map((input) => [input.name, input.valueAsNumber]);
+    const { elastic, mode } = this.controls;
+    const sizes = this.sizes.filter((input) => input.value !== "").map((input) => [input.name, input.valueAsNumber]);
+    const given = elastic.value ? [["elastic", elastic.value === "true"]] : sizes;
     if (!given.length) throw new Error("Enter at least one new size.");
-    const body = { model: this.name, mode: this.controls.mode.value, ...Object.fromEntries(given) };
+    await this.dryRun({ model: this.name, mode: mode.value, ...Object.fromEntries(given) });
+  }
+
+  async dryRun(body) {
     const asked = this.edits;
     try {
       const reply = await call("v1/cache/rebuild", { body: { ...body, dry_run: true } });
@@ -118,7 +137,7 @@ export class RebuildDialog {
       this.previewed = { ...body, if_revision: reply.revision };
       this.element.querySelector(".plan").replaceChildren(...plan(reply));
     } catch (error) {
-      if (asked === this.edits && this.element.open) throw error;
+      if (asked === this.edits && this.element.open && !this.isApplying) throw error;
     }
   }
 
@@ -157,6 +176,7 @@ function plan(reply) {
     hasWindow && ["Window pool", (report) => number(report.geometry.swa_num_tokens)],
     hasState && ["State pool", (report) => count(report.geometry.num_state_slots, "slot")],
     ["Memory", (report) => bytes(report.geometry.bytes)],
+    reply.plan.drafter?.cache_bytes && ["Drafter's cache", (report) => bytes(report.drafter.cache_bytes)],
     ["Prefill limit", (report) => number(report.effective_prefill_tokens)],
   ];
   const cells = rows.filter(Boolean).map(([title, read]) => {

@@ -1,6 +1,8 @@
 // Figures and the server's messages, in the words that the page uses.
 
-export const number = (value) => Math.round(value).toLocaleString("en-US");
+const NUMBERS = new Intl.NumberFormat("en-US");
+
+export const number = (value) => NUMBERS.format(Math.round(value));
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const sentence = (text) => text[0].toUpperCase() + text.slice(1) + (text.endsWith(".") ? "" : ".");
 
@@ -69,6 +71,7 @@ export function aboutRebuild(message, pageSize) {
       .replace(/lock (\d+) state slots, and the target is (\d+)/g, "hold $1 state slots, and only $2 fit")
       .replace(/lock (\d+) (\w+) pages, and the target is (\d+)/g, inTokens)
       .replace("mode is if_idle, and", "the model is not idle:")
+      .replace("elastic is true, but the server's elastic_cache is false", "elastic caches are turned off on this server")
       .replace(KEY, (key) => KEY_NAMES[key])
       .replace(/(?<= )\d{4,}\b/g, (digits) => number(Number(digits))),
   );

@@ -38,7 +38,7 @@ def model_field(form):
 def test_a_model_is_added_with_its_keys_and_removed_again_by_keyboard(page, form, client, tiny):
     further = "# sizes\nnum_tokens: 512  # small\n\ndtype = 'float32'"
     further += '\nspeculative_config: {"method": "ngram", "num_speculative_tokens": 3}'
-    for value in (tiny("llama"), AWKWARD, "", 2, 1, 256, 600, further):
+    for value in (tiny("llama"), AWKWARD, "", 2, 3, 1, 256, 600, further):
         page.keyboard.insert_text(str(value))
         page.keyboard.press("Tab")
     with holding_calls(page, "**/v1/models?*"):
@@ -51,6 +51,7 @@ def test_a_model_is_added_with_its_keys_and_removed_again_by_keyboard(page, form
         "model": str(tiny("llama")),
         "name": AWKWARD,
         "replicas": 2,
+        "max_replicas": 3,
         "tensor_parallel_size": 1,
         "max_model_len": 256,
         "idle_timeout": 600,

@@ -126,12 +126,30 @@ def test_it_uses_its_own_labels_and_units(dialog, ray, client):
         assert not API_WORDS.search(dialog.inner_text())
 
     dialog.get_by_label("Prefill limit").fill("64")
-    dialog.get_by_role("combobox").select_option(label="rebuild only if idle")
+    dialog.get_by_label("If running requests").select_option(label="rebuild only if idle")
     preview(dialog, 2048)
     assert not API_WORDS.search(dialog.inner_text())
     with busy(ray, client):
         button(dialog, "Apply").click()
         expect(dialog.get_by_role("alert")).to_have_text("The model is not idle: 2 requests are in flight.")
+
+
+def test_it_hands_a_cache_to_the_policy_and_says_that_a_size_takes_it_back(page, dialog, client):
+    card = card_of(page, PINNED)
+    expect(card).to_contain_text("the cache is fixed")
+    dialog.get_by_label("Full pool").fill("512")  # This must not be sent.
+    dialog.get_by_label("Sizing").select_option(label="keep the present sizes, and let them follow demand")
+    button(dialog, "Preview").click()
+    expect(dialog.get_by_role("row", name="Full pool")).to_have_text("Full pool4,0964,096")
+    button(dialog, "Apply").click()
+    expect(card).to_contain_text("the cache follows demand")
+    assert client.cache(PINNED)["elastic"]
+
+    button(card, "Rebuild…").click()
+    preview(dialog, 4096)
+    expect(dialog).to_contain_text("Its cache will stop following demand.")
+    button(dialog, "Apply").click()
+    expect(card).to_contain_text("the cache is fixed")
 
 
 def test_an_empty_form_cannot_be_applied(dialog):
@@ -148,7 +166,7 @@ def test_the_keyboard_keeps_its_focus_from_the_card_to_a_rollback_and_back(page,
     with busy(ray, client):
         press(*"512", "Enter")
         expect(button(dialog, "Apply")).to_be_enabled()
-        press(*["Tab"] * 7, "Enter")
+        press(*["Tab"] * 8, "Enter")
         expect(button(dialog, "Roll back")).to_be_visible()
         assert page.evaluate("document.activeElement.matches('[name=apply]:enabled')")
         press("Shift+Tab", "Shift+Tab", "Enter")
