@@ -70,7 +70,8 @@ class SpeculativeConfig(ConfigSection):
             raise ValueError("method is draft_model, so it needs a model: a small one with the same tokenizer")
         if self.method is SpeculationMethod.NGRAM and self.model:
             raise ValueError("method is ngram, which drafts without a model; remove model, or set method: draft_model")
-        if "model_revision" in self.model_fields_set and not self.model:
+        # The controller's record spells out every key, so the default must pass for not being set.
+        if self.model_revision != SpeculativeConfig.model_fields["model_revision"].default and not self.model:
             raise ValueError("model_revision is set, but there is no model")
         return self
 

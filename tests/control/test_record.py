@@ -68,6 +68,24 @@ async def test_added_models_rebuilt_sizes_and_events_outlive_an_upgrade():
     await check_inherited(world)
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"speculative_config": "off"},
+        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}},
+        {"host_cache": "64MiB", "idle_timeout": 3600, "max_replicas": 2, "kv_cache_dtype": "fp8", "dtype": "float"},
+    ],
+)
+async def test_a_rebuilt_model_outlives_the_controller_whatever_its_keys(keys):
+    world = World({"m": SMALL | keys})
+    await world.call("load", "m")
+    await rebuild(world, "m", num_tokens=8192)
+    before = await sizes_of(world, "m"), world.replicas()
+    world.crash_controller()
+    await sleep(10)
+    assert (await sizes_of(world, "m"), world.replicas()) == before and not await world.events("warning")
+
+
 async def test_the_record_of_format_1_opens_whole():
     """The sample is what a released version wrote, so it must never be edited."""
     world = World(FILE, nodes=(3,))
