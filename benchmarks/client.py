@@ -22,6 +22,8 @@ class Timing:
     chunks: list[float]  # when each chunk with a choice arrived
     prompt_tokens: int
     reply_tokens: int
+    cached_tokens: int = 0
+    text: str = ""
 
     @property
     def first_token(self) -> float:
@@ -59,6 +61,7 @@ def complete(url: str, model: str, prompt: list[int], count: int, **options: obj
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     sent = time.perf_counter()
     chunks = []
+    text = ""
     usage = None
     with urlopen(_request(f"{url}/v1/completions", body), timeout=600) as reply:
         for line in reply:
@@ -69,6 +72,8 @@ def complete(url: str, model: str, prompt: list[int], count: int, **options: obj
                 usage = chunk.get("usage") or usage
                 if chunk.get("choices"):
                     chunks.append(time.perf_counter())
+                    text += chunk["choices"][0].get("text") or ""
     if not chunks or not usage:
         raise BadReply("it did not stream a reply with its usage")
-    return Timing(sent, chunks, len(prompt), usage["completion_tokens"])
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    return Timing(sent, chunks, len(prompt), usage["completion_tokens"], cached_tokens=cached, text=text)

@@ -60,7 +60,8 @@ class HybridKVCache:
         self.page_size = geometry.page_size
         self.pools = PageAllocator(geometry.pages, has_state_pool=bool(geometry.state_slots))
         self.transfers_ended = 0  # Each ended copy of the host tier may let in a request that was turned away.
-        self.short_pool: int | None = None  # the last to lack room for a request, until another request is admitted
+        self.short_pool: int | None = None  # the last pool that lacked room for a request
+        self.shortages = 0  # how often any did
         self._tree = PrefixTree()
         self.states = StatePool(geometry.cost, self.pools) if geometry.state_slots else None
         self._windows = [
@@ -142,7 +143,6 @@ class HybridKVCache:
         if not self._has_room(needed, newcomer=True):
             return 0
 
-        self.short_pool = None
         self._tree.lock(path)
         self._tree.touch(match.path)
         for retention in self._retentions:
@@ -311,6 +311,7 @@ class HybridKVCache:
         lacks_room = list(map(gt, map(add, locked, needed), limits))
         if any(lacks_room):
             self.short_pool = lacks_room.index(True)
+            self.shortages += 1
         return not any(lacks_room)
 
     def _make_free(self, needed: Sequence[int]) -> None:

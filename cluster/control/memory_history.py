@@ -7,7 +7,7 @@ from cluster.control.fleet import Fleet
 from cluster.control.reports import device_id
 
 KEPT_SECONDS = 900.0
-KEPT_CHANGES = 120
+KEPT_CHANGES = 60
 """For each device."""
 
 

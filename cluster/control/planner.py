@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from cluster.control.device_shares import planner_for
 from cluster.control.elastic import rooms
-from cluster.control.elastic.policy import Move, Resize
+from cluster.control.elastic.moves import Move, Resize
 from cluster.control.fleet import Fleet
 from cluster.control.ledger import Fit, Ledger
 from cluster.control.model_record import Clearing, ModelRecord, Shortlist

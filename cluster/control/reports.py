@@ -106,6 +106,7 @@ def model_report(fleet: Fleet, model: ModelRecord, now: float) -> Json:
         "idle_timeout": None if model.config.pinned else model.config.idle_timeout,
         "why_unloaded": model.why_unloaded,
         "configured_replicas": model.config.replicas,
+        "elastic": rooms.is_elastic(fleet, model),
         "max_replicas": model.config.most_replicas,
         "wanted_replicas": model.replicas,
         "shortfall": shortfall(fleet, model, now),
@@ -144,9 +145,10 @@ def _cache_report(fleet: Fleet, model: ModelRecord, memory_plan: MemoryPlan | No
     }
 
 
-def plan_report(target: Geometry, groups: list[Group]) -> Json:
+def plan_report(plan: MemoryPlan, groups: list[Group]) -> Json:
     """Describe a dry run. It counts, over all replicas, the cached tokens and the snapshots that would not fit."""
     engines = [group.engine for group in groups if group.engine]
+    target = plan.geometry
 
     def evicted_pages(pool: int) -> int:
         usages = [engine.usage[pool] for engine in engines]
@@ -155,7 +157,11 @@ def plan_report(target: Geometry, groups: list[Group]) -> Json:
     evicted = _by_pool_name(target, [evicted_pages(pool) for pool in range(len(target.pages))], absent=0)
     snapshots = evicted.pop("state")
     tokens = {name: pages * target.page_size for name, pages in evicted.items()}
-    return _sizes(target) | {"evicted_tokens": tokens, "evicted_snapshots": snapshots}
+    return _sizes(target) | {
+        "evicted_tokens": tokens,
+        "evicted_snapshots": snapshots,
+        "drafter": load_reports.drafter(plan),
+    }
 
 
 def cache_line(report: Json) -> str:

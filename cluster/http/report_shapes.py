@@ -83,6 +83,7 @@ class ModelReport(TypedDict):
     idle_timeout: float | None
     why_unloaded: str | None
     configured_replicas: int
+    elastic: bool
     max_replicas: int
     wanted_replicas: int  # what it should have now, between the two above
     shortfall: str | None

@@ -149,10 +149,17 @@ def test_a_model_takes_no_card_that_would_cramp_it_more_than_another(description
 
 @pytest.mark.parametrize(("pinned", "node"), [(False, "81000"), (True, "19000")])
 def test_a_cramped_card_is_taken_only_where_no_eviction_gives_a_better_one(descriptions, pinned, node):
-    stage = staged(descriptions[LLAMA], {"first": {"pinned": pinned}, "m": {}}, [19_000, 81_000])
+    stage = staged(descriptions[LLAMA], {"first": {"pinned": pinned}, "m": {}}, [19_000, 81_000], elastic_cache=False)
     stage.load("first", "m")
     assert [group.spec.node for group in stage.groups("m")] == [node]
     assert bool(stage.groups("first")) == pinned
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_cramped_card_is_not_taken_where_a_neighbour_can_shrink_on_a_better_one(descriptions, pinned):
+    stage = staged(descriptions[LLAMA], {"first": {"pinned": pinned}, "m": {}}, [19_000, 81_000])
+    stage.load("first", "m")
+    assert [group.spec.node for name in ("first", "m") for group in stage.groups(name)] == ["81000", "81000"]
 
 
 @pytest.mark.parametrize(

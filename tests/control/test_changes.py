@@ -128,7 +128,7 @@ async def test_a_pin_that_would_shut_another_model_out_is_refused_and_so_is_a_mo
     error = await refusal(add(world, "pin", pinned=True, num_tokens=32_000))
     assert error.message.startswith("model 'old': it could no longer be loaded")
 
-    world = World({"pin": {"pinned": True}}, memory=GIB)
+    world = World({"pin": {"pinned": True}}, memory=GIB, elastic_cache=False)
     await sleep(20)
     assert "shrink a pinned model's KV cache" in (await refusal(add(world, "new", **SMALL))).message
     assert (await world.call("rebuild", RebuildRequest("pin", "token", num_tokens=4096)))["status"] == "ok"

@@ -14,7 +14,7 @@ def test_pins_load_at_start_widest_first_and_others_wait_to_be_asked_for():
 
 
 def test_narrow_models_share_a_device_while_their_bytes_fit():
-    stage = Stage({name: {} for name in "abc"}, memory=3 * GIB)
+    stage = Stage({name: {} for name in "abc"}, memory=3 * GIB, elastic_cache=False)
     stage.load("a", "b")
     stage.change("a", last_used=stage.now - 1)
     stage.load("c")

@@ -154,8 +154,9 @@ async def test_a_claim_that_fails_evicts_nothing():
     assert not await world.events("evicted")
 
 
-async def test_heartbeats_and_traffic_cause_no_plan_no_write_and_no_wake(monkeypatch):
-    world = World({"a": {}, "b": {}}, nodes=(1, 1))
+@pytest.mark.parametrize(("is_elastic", "calls"), [(False, {"watch": 10}), (True, {"watch": 10, "refresh": 12})])
+async def test_heartbeats_and_traffic_cause_no_plan_no_write_and_no_wake(monkeypatch, is_elastic, calls):
+    world = World({"a": {}, "b": {}}, nodes=(1, 1), elastic_cache=is_elastic)
     await world.call("load", "a")
     routes = await world.call("watch", "a", world.fingerprints["a"], None)
     await sleep(1)
@@ -168,7 +169,7 @@ async def test_heartbeats_and_traffic_cause_no_plan_no_write_and_no_wake(monkeyp
     for in_flight in range(25):
         world.replicas("a")[0].use(in_flight)
         await sleep(1)
-    assert world.calls - before == {"watch": 10}
+    assert world.calls - before == calls
     assert not looks and not watching.done()
     assert (await world.call("cache", "a"))["replicas"][0]["running"] == 24
 

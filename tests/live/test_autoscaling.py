@@ -22,7 +22,7 @@ AUTOSCALER = {
 def start_as_ray_up_does(ray):
     provider = {"type": "external", "module": f"{fake.__name__}.FakeMultiNodeProvider", "gcs_address": ray.address}
     provider |= {"use_node_id_as_ip": True, "disable_node_updaters": True, "disable_launch_config_check": True}
-    worker = {"CPU": 1, "GPU": 1, "object_store_memory": STORE_BYTES}
+    worker = {"CPU": 2, "GPU": 1, "object_store_memory": STORE_BYTES}
     config = {
         "cluster_name": "test",
         "provider": provider,
@@ -55,3 +55,16 @@ def test_auto_passes_over_the_cpu_and_a_request_brings_the_first_gpu_node(tiny, 
         assert len(client.complete("m", [1, 2, 3], count=1)["choices"][0]["token_ids"]) == 1
         (replica,) = client.model("m")["replicas"]
         assert replica["devices"][0].endswith("/gpu0")
+
+
+@pytest.mark.slow
+def test_a_queue_brings_a_node_for_a_further_replica(tiny, tmp_path):
+    model = {"name": "m", "model": str(tiny("llama")), "device": "cpu", "max_running_requests": 1, "max_replicas": 2}
+    with ray_cluster(start=start_as_ray_up_does, **AUTOSCALER, **driver(tmp_path, [Card(4096)])) as ray:
+        client = ray.deploy({"cpu_devices": 1, "models": [model]})
+        client.load("m")
+        with ray.holding_streams():
+            streams = [client.stream("m", [1, 2, 3], 20) for _ in range(3)]
+            wait_for(lambda: [replica["state"] for replica in client.model("m")["replicas"]] == ["ready"] * 2)
+        assert len(client.get("/v1/cluster")["nodes"]) == 2 and client.events("needs_nodes")
+        assert len({tuple(stream.finish()) for stream in streams}) == 1

@@ -15,7 +15,7 @@ from cluster.identity import ActorNames
 from cluster.state import Device, GroupState
 from kvcache.dtype import DType
 from tests.support.fleet import EMBEDDER, GIB, SOURCE
-from tests.support.simulated_node import Machine, SimulatedAgent
+from tests.support.simulated_node import Machine, Replica, SimulatedAgent
 from workers.model.description import ModelError
 from workers.spec import DeviceKind
 
@@ -151,6 +151,7 @@ class World:
         self.loop = asyncio.get_running_loop()
         self.random = random.Random(seed)
         self.source = SOURCE
+        self.replica_class = Replica
         self.describe_seconds = 0.01
         self.check_seconds = 2.0
         self.fetch_seconds = 0.01

@@ -23,6 +23,8 @@ class Machine:
         self.holders = {}  # the replicas that have memory, by id, whichever agent started them
         self.latency = 0.001
         self.loss = 0.0  # the share of answers that are lost
+        self.memory = 1 << 40
+        self.free_memory = None  # a function, if the host's is known
         self.claims_fail = False
         self.lacks = set()  # the adapters' locations that it cannot read
         self.start_seconds = AGENT_START_SECONDS
@@ -101,6 +103,9 @@ class Replica:
         usage = tuple(PoolUsage(free=pages - locked, cached=0, locked=locked) for pages in self.geometry.pages)
         engine = EngineStatus(self.geometry, self.revision, running=locked, waiting=0, usage=usage)
         self.view = replace(self.view, engine=engine, **fields)
+
+    def poll(self):
+        return self.view
 
     def crash(self, cause="rank 0 died"):
         self.failure = cause
@@ -182,7 +187,7 @@ class SimulatedAgent:
                 self._taken |= set(spec.devices)
                 self.world.loop.spawn(self, self._retry_claims())
             else:
-                self.replicas[spec.id] = replica = Replica(self, spec)
+                self.replicas[spec.id] = replica = self.world.replica_class(self, spec)
                 self.world.starts.append((self.world.now(), replica.spec))
                 self.world.loop.spawn(self, self._host(replica))
                 for victim in victims:
@@ -248,5 +253,7 @@ class SimulatedAgent:
             self._reporter.changed()
 
     def _snapshot(self):
-        groups = tuple(replica.view for replica in self.replicas.values())
-        return NodeReport(self.machine.name, 0, self.machine.devices, taken=self._taken, groups=groups, memory=1 << 40)
+        machine = self.machine
+        groups = tuple(replica.poll() for replica in self.replicas.values())
+        memory = {"memory": machine.memory, "free_memory": machine.free_memory and machine.free_memory()}
+        return NodeReport(machine.name, 0, machine.devices, taken=self._taken, groups=groups, **memory)

@@ -51,14 +51,17 @@ class DemandMeter:
         """Return the present figures. This is called after every step, so most calls return the last ones."""
         cache = self._cache
         locked = cache.locked_pages()[FULL_POOL]
-        basis = len(running), len(waiting), locked // RECOUNT_PAGES, cache.short_pool, cache.geometry.pages
+        basis = len(running), len(waiting), locked // RECOUNT_PAGES, cache.shortages, cache.geometry.pages
         if self._reading is None or self._reading[0] != basis:
             self._reading = basis, self._measure(running, waiting, locked)
         return self._reading[1]
 
     def _measure(self, running: Collection[RequestState], waiting: WaitingQueue, locked: int) -> CacheDemand:
         cache = self._cache
-        places = cache.geometry.max_running_requests - len(running) if cache.short_pool == FULL_POOL else 0
+        # A queue may be waiting only for the prefill budget. It lacks pages if some request here has been refused them.
+        was_refused = any(state and state.refused_at for state in (*running, waiting.first()))
+        is_short = was_refused and cache.short_pool == FULL_POOL
+        places = cache.geometry.max_running_requests - len(running) if is_short else 0
         still_to_take = sum(max(0, self._expected_pages(state) - len(state.pages)) for state in running)
         pools = tuple(
             PoolDemand(

@@ -13,13 +13,13 @@ from kvcache.layout import FULL_POOL
 from kvcache.reuse import POOL_SIZES
 
 FORESIGHT_SECONDS = 120.0
-FORESIGHT_SHARE = 0.25
+FORESIGHT_SHARE = 0.5
 """New pages have had no time to be reused. Up to this share of them is expected to be, within that many seconds.
 
 So a cache grows before it evicts what a burst has just written. A model whose prompts never come back gets nothing.
 """
 
-HEADROOM = 2
+HEADROOM = 1.5
 """The path of sizes ends at this many times the largest one that is known to be useful."""
 
 
@@ -42,6 +42,11 @@ class Curve:
         self.present_tokens = float(self._tokens_saved(sizes.present)[0])
 
     @property
+    def request_tokens(self) -> float:
+        """The mean length of a prompt."""
+        return self.prompt_tokens / max(1, self.requests)
+
+    @property
     def most_gain(self) -> float:
         """The tokens that a cache without any limit would have saved beyond the present one."""
         return float(self._saved[:, -1].min()) - self.present_tokens
@@ -54,7 +59,7 @@ class Curve:
         useful = np.stack([POOL_SIZES[row.searchsorted(levels)] for row in self._saved], axis=1)
         path = self._sizes.allowed(np.concatenate([np.zeros_like(self._sizes.present), useful]))
         ample = np.maximum(path[-1:], self._sizes.present)
-        path = np.concatenate([path, self._sizes.allowed(np.concatenate([ample, HEADROOM * ample]))])
+        path = np.concatenate([path, self._sizes.allowed(np.concatenate([ample, (HEADROOM * ample).astype(np.int64)]))])
         is_last_of_its_bytes = np.diff(self._sizes.bytes_of(path), append=np.iinfo(np.int64).max) > 0
         return path[is_last_of_its_bytes]
 

@@ -9,11 +9,18 @@ from itertools import takewhile
 import numpy as np
 from numpy.typing import NDArray
 
+from cluster.control.elastic.shifts import has_shifted
 from cluster.state import Group
 from kvcache.reuse import POOL_SIZES
 from workers.status import CacheDemand
 
 HISTORY_SECONDS = 300.0
+
+CHANGE_SECONDS = 200.0
+"""A change of load is looked for within this span."""
+
+_OCTAVE = 12
+"""So many of the `POOL_SIZES` make a doubling."""
 
 RUNNING_SECONDS = 20.0
 RUNNING_MARGIN = 2
@@ -67,6 +74,8 @@ class DemandHistory:
 
     def __init__(self) -> None:
         self.running_pages = 0  # the full pages to keep for running requests
+        self.moved_at = 0.0  # when the policy last chose to resize it
+        self.gave_at = 0.0  # and when that was for another model
         self._samples: deque[Sample] = deque()
         self._reported: dict[str, CacheDemand] = {}  # by group, as last seen
 
@@ -113,6 +122,18 @@ class DemandHistory:
         if first is last or not (first.totals and last.totals):
             return None
         return last.totals - first.totals, last.time - first.time
+
+    def is_changing(self) -> bool:
+        """Say whether the load has lately risen or fallen, by more than its own noise would explain.
+
+        It is measured as the tokens that caches of many sizes would compute. So a new working set counts as a change
+        even at the same rate of requests, while a resize does not.
+        """
+        totals = [sample.totals for sample in self.last(CHANGE_SECONDS) if sample.totals]
+        if len(totals) < 2:
+            return False
+        computed = np.array([each.prompt_tokens - each.reusable_tokens[:, ::_OCTAVE].ravel() for each in totals])
+        return has_shifted((computed[:-1] - computed[1:]).clip(min=0))
 
     def _totals_with(self, demands: dict[str, CacheDemand]) -> CacheTraffic | None:
         """Add what the groups have counted since they were last seen. A group's first report is its baseline."""

@@ -7,7 +7,7 @@ from functools import cache
 from cluster.control.elastic import policy, rooms
 from cluster.control.elastic.history import DemandHistory
 from cluster.control.elastic.mover import Mover
-from cluster.control.elastic.policy import ElasticCache
+from cluster.control.elastic.moves import ElasticCache
 from cluster.control.elastic.scaling import Scaling, rescale
 from cluster.control.fleet import Fleet
 from cluster.control.model_record import ModelRecord
@@ -123,6 +123,10 @@ class ElasticKeeper:
             if fleet.is_in_transit(own.devices):
                 continue
             if move := policy.propose(own, neighbours, rooms.free_for_growth(fleet, own.devices), now):
+                for resize in move.resizes:
+                    resize.cache.history.moved_at = now
+                    if resize.cache is not own:
+                        resize.cache.history.gave_at = now
                 self._mover.begin(move)
 
     def _is_unsettled(self, model: ModelRecord) -> bool:

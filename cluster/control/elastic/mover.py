@@ -10,7 +10,7 @@ import numpy as np
 
 from cluster.control.backoff import backoff_after
 from cluster.control.elastic import rooms
-from cluster.control.elastic.policy import Move, Resize
+from cluster.control.elastic.moves import Move, Resize
 from cluster.control.fleet import Fleet, Transit
 from cluster.control.model_record import ModelRecord
 from cluster.control.rebuild.driver import RebuildDriver

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from cluster.control.elastic import policy
-from cluster.control.elastic.policy import ElasticCache, Move
+from cluster.control.elastic.moves import ElasticCache, Move
 from cluster.control.elastic.sizes import ElasticSizes
 from cluster.control.fleet import Fleet
 from cluster.control.model_record import ModelRecord

@@ -114,7 +114,7 @@ class RebuildCoordinator:
             raise _Answered(RebuildStatus.REJECTED, str(error)) from None
         groups = self._fleet.groups(model, GroupState.LOADING, GroupState.READY)
         if request.dry_run:
-            raise _Answered(RebuildStatus.DRY_RUN, None, plan=reports.plan_report(target.memory_plan.geometry, groups))
+            raise _Answered(RebuildStatus.DRY_RUN, None, plan=reports.plan_report(target.memory_plan, groups))
         if request.mode == "if_idle" and (running := sum(group.in_flight for group in groups)):
             raise _Answered(RebuildStatus.BUSY, f"mode is if_idle, and {running} requests are in flight")
         return present, target

@@ -1,13 +1,14 @@
 """Works out the size that a rebuild request would give a model, or why it cannot."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from cluster.adapter_state import CheckedAdapter
 from cluster.config import ModelConfig
 from cluster.control.fleet import Fleet
-from cluster.control.ledger import Ledger
+from cluster.control.ledger import Ledger, Room
 from cluster.control.memory_planner import DEFAULTS, MemoryPlanner
 from cluster.control.model_record import ModelRecord
 from cluster.control.occupancy import Displace
@@ -50,8 +51,8 @@ def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> t
     keys = present.keys.model_copy(update=changes)
     live_ratio = request.swa_full_tokens_ratio is not None or (present.live_ratio and "swa_num_tokens" not in changes)
     replicas = fleet.groups(model, GroupState.LOADING, GroupState.READY)
-    planner = MemoryPlanner(
-        config=_with_fixed_limits(keys, present.memory_plan),
+    planner_with = partial(
+        MemoryPlanner,
         model=model.source.description,
         device=room.device,
         drafter=model.source.drafter_description,
@@ -60,20 +61,30 @@ def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> t
         adapters=model.planned_adapters,
         held_adapters=[group.adapters for group in replicas],
     )
-    # An explicit `num_tokens` may use all free memory, while a default gets only its share.
-    # It may also have what elastic neighbours can give up, which a default takes only if nothing else would do.
-    if keys.num_tokens is not None:
-        memory_plan = planner.plan(room.free + room.reclaimable)
-    else:
-        try:
-            memory_plan = planner.plan(room.share)
-        except SizingError:
-            if not room.reclaimable:
-                raise
-            memory_plan = planner.plan(room.reclaimed_share)
+    kept_tokens = present.portable.num_tokens if replicas and model.elastic_plan else None
+    memory_plan = _plan_in(room, planner_with, _with_fixed_limits(keys, present.memory_plan), kept_tokens)
     may_grow = present.memory_plan.geometry.prefill_may_grow and keys.max_prefill_length is None
     memory_plan = replace(memory_plan, geometry=replace(memory_plan.geometry, prefill_may_grow=may_grow))
     return present, ModelSize(keys=keys, memory_plan=memory_plan, live_ratio=live_ratio)
+
+
+def _plan_in(
+    room: Room, planner_with: Callable[[ModelConfig], MemoryPlanner], keys: ModelConfig, kept_tokens: int | None
+) -> MemoryPlan:
+    """Plan a rebuild. An explicit `num_tokens` may have all free memory, and what elastic neighbours can give up.
+
+    A default stays at the `kept_tokens` that the policy gave it, if it can. Otherwise it gets its share of the free
+    memory, and has its neighbours shrink only if nothing else would do.
+    """
+    planner = planner_with(keys)
+    if keys.num_tokens is not None:
+        return planner.plan(room.free + room.reclaimable)
+    if kept_tokens:
+        with suppress(SizingError):
+            return planner_with(keys.model_copy(update={"num_tokens": kept_tokens})).plan(room.share)
+    with suppress(SizingError):
+        return planner.plan(room.share)
+    return planner.plan(room.reclaimed_share)
 
 
 def _handed_over(fleet: Fleet, model: ModelRecord, request: RebuildRequest, present: ModelSize) -> ModelSize:

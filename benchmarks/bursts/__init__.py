@@ -1,0 +1,1 @@
+"""Many models under bursty demand, simulated: elastic caches against fixed shares, and against knowing the future."""

@@ -1,0 +1,53 @@
+"""What the policy is given, and what it decides."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from cluster.control.elastic.curve import Curve
+from cluster.control.elastic.history import DemandHistory
+from cluster.control.elastic.sizes import ElasticSizes
+from cluster.memory_plan import MemoryPlan
+from cluster.state import NodeDevice
+
+
+@dataclass(frozen=True, eq=False)
+class ElasticCache:
+    """One model as the policy sees it. All its replicas have one size."""
+
+    model: str
+    devices: frozenset[NodeDevice]
+    sizes: ElasticSizes
+    most_bytes: int  # by its `memory_ratio`
+    history: DemandHistory
+    resized_at: float  # or loaded
+    _curves: dict[float, Curve] = field(default_factory=dict, init=False)
+
+    @property
+    def spare_bytes(self) -> int:
+        return max(0, self.sizes.plan.bytes - self.sizes.least.bytes)
+
+    @cached_property
+    def is_changing(self) -> bool:
+        return self.history.is_changing()
+
+    def curve(self, start: float) -> Curve:
+        if start not in self._curves:
+            self._curves[start] = Curve(self.sizes, self.history, start)
+        return self._curves[start]
+
+
+@dataclass(frozen=True)
+class Resize:
+    cache: ElasticCache
+    plan: MemoryPlan
+    reason: str  # with its figures, for the event
+
+
+@dataclass(frozen=True)
+class Move:
+    """Resizes to carry out in order, of which all but the last shrink."""
+
+    resizes: Sequence[Resize]
+    gathered: Mapping[NodeDevice, int]  # the bytes that the ledger reserves meanwhile
+    is_urgent: bool = False  # it may wait for a donor's running requests to end
