@@ -3,6 +3,7 @@
 import asyncio
 from asyncio import sleep
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 
@@ -55,12 +56,12 @@ LOADS = {
 async def test_two_equal_loads_stop_being_resized(load, noise):
     world, total = await loaded_world({"a": {}, "b": {}})
     choose = LOADS[load](int(0.7 * total) // DOCUMENT)
-    settled = world.now() + 200
+    settled = world.now() + 150
     await asyncio.gather(*(at_random(world, model, choose, rate=1.5, seconds=800, noise=noise) for model in "ab"))
     for model in "ab":
         events = await world.events("rebalanced")
         times = [event["time"] for event in events if event["model"] == model and event["time"] > settled]
-        assert all(later - earlier > 299 for earlier, later in zip(times, times[1:], strict=False))
+        assert all(later - earlier > 299 for earlier, later in pairwise(times))
 
 
 async def test_prompts_that_never_come_back_earn_no_memory():
@@ -86,8 +87,8 @@ SHORT = {"page_size": 16, "max_model_len": 2048, "max_running_requests": 16, "ma
 @pytest.mark.parametrize(
     ("source", "memory", "documents", "pool", "key"),
     [
-        (SOURCE, 2900 << 20, 50, "swa_num_tokens", {"swa_num_tokens": 8192}),
-        (RECURRENT, 6 * GIB, 18, "num_state_slots", {"num_state_slots": 32}),
+        (SOURCE, 2900 << 20, 50, "swa_num_tokens", {"swa_num_tokens": 10_240}),
+        (RECURRENT, 6 * GIB, 18, "num_state_slots", {"num_state_slots": 17}),
     ],
 )
 @pytest.mark.parametrize("is_given", [False, True])
@@ -131,7 +132,7 @@ SMOLLM_1_7B_TOKEN = 2 * 24 * 2048 * 2
 async def test_a_default_cpu_cache_grows_into_free_memory(is_elastic):
     world = await cpu_world(elastic_cache=is_elastic)
     assert cached_after(await go_round(world, "m", 40_000, seconds=60), seconds=45) == is_elastic
-    assert 40_000 < world.tokens("m") < 70_000 if is_elastic else world.tokens("m") == 8192
+    assert 40_000 < world.tokens("m") < 80_000 if is_elastic else world.tokens("m") == 8192
 
 
 async def test_a_cpu_cache_takes_only_memory_that_is_really_free_and_gives_it_back():
@@ -174,7 +175,7 @@ async def test_a_model_whose_requests_wait_gets_back_its_share_from_a_flood():
     assert world.tokens("m") < 0.1 * total
     await crowd(world, "m", users=60, seconds=100, prompt_tokens=7000)
     assert world.tokens("m") == pytest.approx(total / 2, rel=0.1)
-    assert len([event for event in await world.events("rebalanced") if event["model"] == "m"]) <= 3
+    assert (await world.events("rebalanced"))[-1]["time"] < world.now() - 60
     await flood
     assert not world.violations
 

@@ -14,7 +14,7 @@ def document(number, tokens=DOCUMENT):
 
 
 async def go_round(world, model, tokens, seconds, pause=0.2):
-    """Send a working set of that many tokens round and round. Return when each prompt was sent, and its cached share."""
+    """Send a working set of that many tokens round and round. Return the time and the cached share of each."""
     start = world.now()
     shares = []
     for number in count():

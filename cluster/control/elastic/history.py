@@ -9,7 +9,7 @@ from itertools import takewhile
 import numpy as np
 from numpy.typing import NDArray
 
-from cluster.control.elastic.shifts import has_shifted
+from cluster.control.elastic.shifts import latest_shift
 from cluster.state import Group
 from kvcache.reuse import POOL_SIZES
 from workers.status import CacheDemand
@@ -123,17 +123,18 @@ class DemandHistory:
             return None
         return last.totals - first.totals, last.time - first.time
 
-    def is_changing(self) -> bool:
-        """Say whether the load has lately risen or fallen, by more than its own noise would explain.
+    def changed_at(self) -> float | None:
+        """Return when the load last rose or fell by more than its own noise would explain, if it lately has.
 
         It is measured as the tokens that caches of many sizes would compute. So a new working set counts as a change
         even at the same rate of requests, while a resize does not.
         """
-        totals = [sample.totals for sample in self.last(CHANGE_SECONDS) if sample.totals]
-        if len(totals) < 2:
-            return False
-        computed = np.array([each.prompt_tokens - each.reusable_tokens[:, ::_OCTAVE].ravel() for each in totals])
-        return has_shifted((computed[:-1] - computed[1:]).clip(min=0))
+        totals = {sample.time: sample.totals for sample in reversed(self.last(CHANGE_SECONDS)) if sample.totals}
+        if not totals:
+            return None
+        computed = [each.prompt_tokens - each.reusable_tokens[:, ::_OCTAVE].ravel() for each in totals.values()]
+        shift = latest_shift(np.diff(computed, axis=0).clip(min=0))
+        return None if shift is None else list(totals)[shift]
 
     def _totals_with(self, demands: dict[str, CacheDemand]) -> CacheTraffic | None:
         """Add what the groups have counted since they were last seen. A group's first report is its baseline."""

@@ -28,8 +28,9 @@ class ElasticCache:
         return max(0, self.sizes.plan.bytes - self.sizes.least.bytes)
 
     @cached_property
-    def is_changing(self) -> bool:
-        return self.history.is_changing()
+    def changed_at(self) -> float:
+        """When its load last changed, or 0 if that is steady."""
+        return self.history.changed_at() or 0.0
 
     def curve(self, start: float) -> Curve:
         if start not in self._curves:

@@ -11,7 +11,7 @@ from math import sqrt
 import numpy as np
 
 from cluster.control.elastic.curve import HEADROOM
-from cluster.control.elastic.history import CHANGE_SECONDS, HISTORY_SECONDS
+from cluster.control.elastic.history import HISTORY_SECONDS
 from cluster.control.elastic.market import Market
 from cluster.control.elastic.moves import ElasticCache, Move, Resize
 from cluster.control.elastic.sizes import ElasticSizes
@@ -23,14 +23,18 @@ WINDOW_SECONDS = (20.0, 40.0, 80.0, HISTORY_SECONDS)
 
 HYSTERESIS = 1.5
 LEAST_GAIN = 0.01
-"""A move must gain this many times the tokens that it loses, and beyond that this share of the model's prompt tokens."""
+"""A move must gain this many times the tokens that it loses, and also this share of the model's prompt tokens."""
 
 WEAK_EVIDENCE = 0.5
 STRONG_EVIDENCE = 3.0
 """In standard deviations of that benefit, if requests come at random."""
 
+CHANGING_SECONDS = 60.0
+SETTLING_SECONDS = 140.0
+"""Weak evidence does for the first of these after a load has changed. What is asked then rises until the second."""
+
 STEADY_SECONDS = 300.0
-"""While no load on a device changes, its moves are at least this far apart."""
+"""After that the device's load is steady, and its moves are at least this far apart."""
 
 CLEAR_GAIN = 3
 """A model that has just given bytes gets them back on weak evidence only if it gains this many times the loss."""
@@ -74,7 +78,8 @@ def _for_reuse(
     least_gain = max(LEAST_GAIN * curve.prompt_tokens, WEAK_EVIDENCE**2 * curve.request_tokens)
     if not (curve.requests and curve.prompt_tokens) or curve.most_gain <= least_gain:
         return None
-    is_steady = not any(each.is_changing for each in (cache, *neighbours))
+    unchanged_for = now - max(each.changed_at for each in (cache, *neighbours))
+    is_steady = unchanged_for >= SETTLING_SECONDS
     if is_steady and now < max(each.history.moved_at for each in (cache, *neighbours)) + STEADY_SECONDS:
         return None
 
@@ -87,11 +92,13 @@ def _for_reuse(
         return None
     growth, gain = int(curve.growth[best]), float(curve.gains[best])
     if is_steady:  # Weak evidence does only for bytes that have long lain unused.
-        is_doubtful = growth > Market(neighbours, free, HISTORY_SECONDS, now).costless
+        is_unused = growth <= Market(neighbours, free, HISTORY_SECONDS, now).costless
+        evidence = WEAK_EVIDENCE if is_unused else STRONG_EVIDENCE
+    elif now < cache.history.gave_at + SETTLING_SECONDS and gain < CLEAR_GAIN * losses[best]:
+        evidence = STRONG_EVIDENCE
     else:
-        is_doubtful = now < cache.history.gave_at + CHANGE_SECONDS and gain < CLEAR_GAIN * losses[best]
-    deviation = sqrt(curve.request_tokens * gain + market.variance(growth))
-    if benefits[best] < (STRONG_EVIDENCE if is_doubtful else WEAK_EVIDENCE) * deviation:
+        evidence = np.interp(unchanged_for, (CHANGING_SECONDS, SETTLING_SECONDS), (WEAK_EVIDENCE, STRONG_EVIDENCE))
+    if benefits[best] < evidence * sqrt(curve.request_tokens * gain + market.variance(growth)):
         return None
 
     # Demand that has grown may grow on, so the cache also gets up to half of whatever else nobody would miss.
