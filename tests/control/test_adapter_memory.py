@@ -123,12 +123,19 @@ async def test_a_pinned_models_default_kv_cache_keeps_leaving_room_for_its_guest
 
 @pytest.mark.parametrize("has_shrunk", [False, True])
 async def test_an_adapter_that_would_leave_a_guest_no_room_is_refused(has_shrunk):
-    world = await gpu_world({"m": {"pinned": True}, "n": {"num_tokens": 65_536}})
+    world = await gpu_world({"m": {"pinned": True}, "n": {"num_tokens": 65_536}}, elastic_cache=False)
     if has_shrunk:
         await add(world, "a", base="m")
     world.adapters["/b"] = AdapterFiles("huge", 11 * GIB)
     assert "model 'n': it could no longer be loaded" in (await refusal(add(world, "b", base="m"))).message
     assert (await world.call("load", "n"))["state"] == "ready"
+
+
+async def test_it_is_accepted_if_the_guest_would_fit_once_the_elastic_cache_has_shrunk():
+    world = await gpu_world({"m": {"pinned": True}, "n": {"num_tokens": 65_536}})
+    world.adapters["/b"] = AdapterFiles("huge", 11 * GIB)
+    assert (await add(world, "b", base="m"))["state"] == (await world.call("load", "n"))["state"] == "ready"
+    assert await used(world) <= 16 * GIB
 
 
 @pytest.mark.parametrize("is_running", [True, False])

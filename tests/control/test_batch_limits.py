@@ -129,9 +129,9 @@ def test_capped_logits_are_charged_for_their_copies(descriptions):
     assert capped.working_bytes - plain.working_bytes >= 2 * 4 * 256 * llama.vocabulary
 
 
-def staged(model, models, cards):
+def staged(model, models, cards, **cluster_keys):
     """Return a cluster with one card of each size in MiB, on nodes that are named after the sizes."""
-    stage = Stage({name: {"max_model_len": 4096} | keys for name, keys in models.items()}, nodes=())
+    stage = Stage({name: {"max_model_len": 4096} | keys for name, keys in models.items()}, nodes=(), **cluster_keys)
     for mebibytes in cards:
         card = Device(DeviceKind.GPU, 0, mebibytes * MIB, DType.BFLOAT16)
         stage.fleet.update_node(NodeReport(str(mebibytes), 1, (card,)), stage.now)

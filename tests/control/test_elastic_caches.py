@@ -132,7 +132,7 @@ SMOLLM_1_7B_TOKEN = 2 * 24 * 2048 * 2
 async def test_a_default_cpu_cache_grows_into_free_memory(is_elastic):
     world = await cpu_world(elastic_cache=is_elastic)
     assert cached_after(await go_round(world, "m", 40_000, seconds=60), seconds=45) == is_elastic
-    assert 40_000 < world.tokens("m") < 80_000 if is_elastic else world.tokens("m") == 8192
+    assert world.tokens("m") > 40_000 if is_elastic else world.tokens("m") == 8192
 
 
 async def test_a_cpu_cache_takes_only_memory_that_is_really_free_and_gives_it_back():

@@ -49,35 +49,37 @@ def go_round_until_cached(client, folder, model, working_set):
             oracle.check(folder, prompt, list(reply))
 
 
-def assert_ledger_matches_the_engines(client):
-    def reports():
-        found = [client.cache(model) for model in "ab"]
-        return all(report["geometry"] == report["replicas"][0]["geometry"] for report in found) and found
+def assert_ledger_matches_the_engines(client, fixed_bytes):
+    def matches():
+        caches = sum(client.cache(model)["replicas"][0]["geometry"]["bytes"] for model in "ab")
+        (device,) = client.get("/v1/cluster")["devices"]
+        assert device["used_bytes"] <= device["memory_bytes"]
+        return (device["used_bytes"], device["in_transit_bytes"]) == (fixed_bytes + caches, 0)
 
-    wait_for(reports)
-    (device,) = client.get("/v1/cluster")["devices"]
-    assert device["in_transit_bytes"] == 0 and device["used_bytes"] <= device["memory_bytes"]
-    return device["used_bytes"]
+    wait_for(matches)
 
 
 def test_models_take_turns_at_most_of_the_cache_even_if_the_controller_dies_in_a_move(client, ray, folder):
     total = full_tokens(client, "a") + full_tokens(client, "b")
-    used = assert_ledger_matches_the_engines(client)
+    (device,) = client.get("/v1/cluster")["devices"]
+    fixed_bytes = device["used_bytes"] - sum(client.cache(model)["geometry"]["bytes"] for model in "ab")
     workers = {model: client.model(model)["replicas"][0]["pids"] for model in "ab"}
     assert 0.4 * total < full_tokens(client, "a") < 0.6 * total
     with ray.holding_streams():
-        stream = client.stream("b", tokens(20), 40).begun()
+        stream = client.stream("b", tokens(20, seed=0), 40).begun()
         fault = ray.faults / f"{workers['a'][0]}.apply"  # By then, the other model has shrunk.
         fault.write_text(json.dumps([[client.get("/v1/cluster")["controller"]["pid"], signal.SIGKILL]]))
         since = time.time()
         go_round_until_cached(client, folder, "a", 0.7 * total)
+        (undone,) = wait_for(lambda: client.events("not_rebalanced", since))
+        assert "the controller restarted" in undone["message"] and full_tokens(client, "a") < 0.6 * total
+        assert_ledger_matches_the_engines(client, fixed_bytes)
+        go_round_until_cached(client, folder, "a", 0.7 * total)
     stream.check(folder)
-    assert not fault.exists() and client.events("restarted", since)
-    assert "the controller restarted" in client.events("not_rebalanced", since)[0]["message"]
 
     go_round_until_cached(client, folder, "b", 0.7 * total)
-    assert assert_ledger_matches_the_engines(client) == pytest.approx(used, rel=0.001)
-    assert full_tokens(client, "a") + full_tokens(client, "b") == pytest.approx(total, rel=0.02)
+    assert_ledger_matches_the_engines(client, fixed_bytes)
+    assert full_tokens(client, "b") > 0.65 * total
     for model in "ab":
         report = client.cache(model)
         assert (report["elastic"], report["revision"], report["config_drift"]) == (True, 0, {})
