@@ -59,6 +59,7 @@ class CacheDemand:
     prompt_tokens: int
     running_pages: int  # the full pages that the running requests hold, or will soon take
     queued_pages: int  # the same for the waiting requests that would run if the full pool were larger
+    longest_pages: int  # what the running requests would hold if each reached its `max_tokens`
     pools: tuple[PoolDemand, ...]
 
 

@@ -119,7 +119,8 @@ class _LoadedModel:
 
     def must_shrink(self) -> bool:
         need = self._need(self._model.planned_adapters)
-        return self._plan.bytes_with(need) > self._share and need <= self._most_after_shrinking()
+        most = min(self._room.free, self._planner.allowance) if self._model.elastic_plan else self._share
+        return self._plan.bytes_with(need) > most and need <= self._most_after_shrinking()
 
     def shrunk_plan(self) -> MemoryPlan:
         model = self._model

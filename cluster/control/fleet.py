@@ -48,7 +48,7 @@ class Transit:
     """A move of bytes that is under way."""
 
     models: frozenset[str]  # that it resizes
-    gathered: dict[NodeDevice, int]  # what it reserves of each device, as far as that has been freed
+    reserved: dict[NodeDevice, int]  # what it reserves of each device, as far as that has been freed
 
 
 class Fleet:
@@ -158,12 +158,14 @@ class Fleet:
         return group.bytes
 
     def is_in_transit(self, devices: Collection[NodeDevice]) -> bool:
-        """Say whether a move is under way on any of these devices. Until it ends, their free bytes are spoken for."""
-        if any(not transit.gathered.keys().isdisjoint(devices) for transit in self.transits):
+        """Say whether a move, or a rebuild that is about to begin, has spoken for these devices' free bytes."""
+        if any(not transit.reserved.keys().isdisjoint(devices) for transit in self.transits):
             return True
         moving = {name for transit in self.transits for name in transit.models}
         residents = (self.model_of(group) for device in devices for group in self.groups_on(device))
-        return any(model and (model.name in moving or model.is_resizing) for model in residents)
+        return any(
+            model and (model.name in moving or model.is_resizing or model.pending_rebuilds) for model in residents
+        )
 
     def host_bytes(self, node: NodeReport) -> int:
         """Return what host tiers may take of a node's memory. They outlive groups, so each counts wherever it fits."""
@@ -274,6 +276,7 @@ class Fleet:
         if not self.groups(model, GroupState.LOADING, GroupState.READY):
             is_cut = model.rebuilt is not None and model.rebuilt.memory_plan.geometry != plan.geometry
             model.elastic_plan = plan if is_cut else None
+            model.first_plan = plan
 
     def placed(self, spec: GroupSpec, victims: Sequence[Resident], why: str, now: float) -> None:
         """Record that a node has taken on `spec`, and is draining `victims` for it."""

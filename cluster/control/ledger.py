@@ -78,10 +78,10 @@ class Ledger:
         """List the best block of each node where evicting ready groups would make room, with the best node first."""
         return rank_nodes(self._rows(Displace.READY, barred, among), self._demand(Displace.READY), self._replicas_on)
 
-    def fit(self, placement: Placement, may_settle: bool = False) -> Fit:
+    def fit(self, placement: Placement, has_made_room: bool = False) -> Fit:
         """Size a replica for its block. An elastic cache that lacks room for its default size gets an even share.
 
-        With `may_settle`, it takes what is free rather than have others shrink, as long as it can run in that.
+        If it `has_made_room` already, it takes what is free, as long as it can run in that.
         """
         fleet = self._fleet
         slot = placement.slots[0]
@@ -101,10 +101,10 @@ class Ledger:
         if self._is_elastic:
             least = self._least_bytes(plan)
             even_share = least + (free + sum(spares) - least) // (len(spares) + 1)
-            size = max(least, free, 0 if may_settle and least <= most else even_share)
+            size = max(least, free, 0 if has_made_room and least <= most else even_share)
             allowance = planner_for(self._model, slot.device).allowance
             plan = rooms.sizes_of(self._model, plan).within(min(size, allowance))
-        must_shrink = plan.bytes > most or (not may_settle and plan.bytes > free and any(spares))
+        must_shrink = plan.bytes > most or (not has_made_room and plan.bytes > free and any(spares))
         return Fit(plan, shortage={device: plan.bytes - free} if must_shrink else {})
 
     def expected_plan(self) -> MemoryPlan | None:

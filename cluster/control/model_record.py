@@ -15,6 +15,8 @@ from cluster.hub import ModelSource
 from cluster.memory_plan import MemoryPlan
 from cluster.state import Device, ModelFacts
 
+RESIZE_FAILURES_TO_GIVE_UP = 4
+
 
 @dataclass(frozen=True)
 class Download:
@@ -80,6 +82,7 @@ class ModelRecord:
     rebuild: RebuildTransaction | None = None  # the latest attempt
     resize: RebuildTransaction | None = None  # the elastic policy's latest
     elastic_plan: MemoryPlan | None = None  # the size that the policy gave it, which lasts as long as its replicas
+    first_plan: MemoryPlan | None = None  # the size at which its replicas were first loaded
     scaling: Scaling = field(default_factory=Scaling)
     # The rest does not outlive the controller's process.
     waiting: list[float] = field(default_factory=list)  # since when; these callers may evict
@@ -91,7 +94,7 @@ class ModelRecord:
     download: Download | None = None
     clearing: Clearing | None = None
     demand: DemandHistory = field(default_factory=DemandHistory)
-    operators: int = 0  # calls that are about to rebuild it
+    pending_rebuilds: int = 0  # calls that are about to rebuild it
     resized_at: float = 0.0
     resize_failures: int = 0  # in a row
     resize_retry_at: float = 0.0  # 0 once the back-off after those has ended
@@ -160,9 +163,14 @@ class ModelRecord:
         return self.resize is not None and self.resize.is_open
 
     @property
-    def is_held_still(self) -> bool:
+    def is_off_limits(self) -> bool:
         """Whether the policy must leave it alone for now: for an operator's rebuild, or after a resize that failed."""
-        return bool(self.operators or self.resize_retry_at or (self.rebuild and self.rebuild.is_open))
+        return bool(self.pending_rebuilds or self.resize_retry_at or (self.rebuild and self.rebuild.is_open))
+
+    @property
+    def may_shrink_soon(self) -> bool:
+        """Whether it is waiting out a failed resize, and has not failed so often that a load should give up on it."""
+        return bool(self.resize_retry_at) and self.resize_failures < RESIZE_FAILURES_TO_GIVE_UP
 
     @property
     def lacks_room(self) -> bool:

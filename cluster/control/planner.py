@@ -260,7 +260,7 @@ def _grow(fleet: Fleet, model: ModelRecord, reserved: Reservations, now: float) 
     if fleet.is_in_transit(_devices_of(placement)):
         reserved.promised |= _devices_of(placement)
         return None
-    fit = ledger.fit(placement, may_settle=is_cleared)
+    fit = ledger.fit(placement, has_made_room=is_cleared)
     shrinks_its_own = (
         bool(fleet.groups(model, GroupState.LOADING, GroupState.READY)) and fit.plan != ledger.expected_plan()
     )
@@ -353,6 +353,8 @@ def _without_a_block(
         reserved.promised |= _devices_of(later)
         return None
     if fleet.expected or (has_replicas and not model.config.pinned):
+        return None
+    if any(other.config.pinned and other.may_shrink_soon for other in fleet.models.values()):
         return None
     model.memo.refused = fleet.capacity
     cause = ledger.obstacle()

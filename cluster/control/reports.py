@@ -231,7 +231,7 @@ def _devices(fleet: Fleet, node: NodeReport) -> list[Json]:
     for transit in fleet.transits:
         for device, entry in entries.items():
             free = max(0, device.memory - entry["used_bytes"])
-            reserved = min(free, transit.gathered.get((node.node, device), 0))
+            reserved = min(free, transit.reserved.get((node.node, device), 0))
             entry["in_transit_bytes"] += reserved
             entry["used_bytes"] += reserved
     return list(entries.values())

@@ -79,6 +79,7 @@ class _RunningState:
     rebuild: RebuildTransaction | None
     resize: RebuildTransaction | None = None
     elastic_plan: MemoryPlan | None = None
+    first_plan: MemoryPlan | None = None
     scaling: Scaling = field(default_factory=Scaling)
 
 

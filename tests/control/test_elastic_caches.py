@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 
 from benchmarks.bursts.run import Scenario, simulate
-from tests.support.fleet import GIB, SOURCE
+from tests.support.fleet import GIB, SMALL, SOURCE
 from tests.support.loads import DOCUMENT, at_random, cached_after, crowd, document, go_round
 from tests.support.serving_world import ServingWorld, loaded_world
 from workers.model.families import describe
@@ -108,6 +108,16 @@ async def test_bytes_move_between_one_models_pools_unless_that_pool_is_given(
         assert reply.cached_tokens >= 320 and not world.violations
 
 
+async def test_a_model_with_only_window_layers_grows_too():
+    source = replace(SOURCE, description=describe(SMALL | {"attention_types": [[["local"], 12]]}))
+    world, _ = await loaded_world({name: SHORT for name in "ab"}, source=source, memory=5 * GIB)
+    documents = int(1.3 * world.replicas("b")[0].geometry.window_pages) // 24
+    for number in range(documents * 4 + 300):
+        reply = await world.send("b", document(number % documents, tokens=384), max_tokens=1)
+        await sleep(0.1)
+    assert reply.cached_tokens == 384 and not world.violations
+
+
 async def cpu_world(**keys):
     world = ServingWorld({"m": {}}, memory=24 * GIB, kind=DeviceKind.CPU, **keys)
     machine = world.machines["node0"]
@@ -166,6 +176,26 @@ async def test_a_flood_gets_idle_memory_but_never_the_room_of_a_neighbours_runni
     assert world.tokens("flood") > 0.7 * total and world.tokens("m") >= 8 * (DOCUMENT + 200)
     assert not any(reply.preemptions for reply in await steady)
     assert "wait for pages" in (await world.events("rebalanced"))[-1]["message"]
+
+
+@pytest.mark.parametrize(
+    ("users", "prompt_tokens", "reply"),
+    [
+        pytest.param(10, 256, 6000, id="long replies"),
+        pytest.param(17, 7000, 600, id="most of the device, and a short queue"),
+    ],
+)
+async def test_a_flood_preempts_no_request_of_a_neighbour(users, prompt_tokens, reply):
+    world, _ = await loaded_world({"flood": {}, "m": {"max_running_requests": 16}})
+    world.step_seconds = 0.03
+    steady = asyncio.create_task(crowd(world, "m", users, seconds=120, prompt_tokens=prompt_tokens, reply=reply))
+    await sleep(60)
+    (replica,) = world.replicas("m")
+    before = replica.scheduler.demand().pools[0].preemptions
+    await crowd(world, "flood", users=30, seconds=30, prompt_tokens=7000, reply=20)
+    assert world.tokens("m") >= min(users, 16) * (prompt_tokens + reply)
+    await steady
+    assert replica.scheduler.demand().pools[0].preemptions == before
 
 
 async def test_a_model_whose_requests_wait_gets_back_its_share_from_a_flood():

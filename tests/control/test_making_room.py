@@ -7,14 +7,16 @@ from dataclasses import replace
 import pytest
 
 from cluster.config import parse_model
+from cluster.control.elastic import rooms
 from cluster.rebuild_request import RebuildRequest
 from cluster.state import Tier
 from kvcache.host_tier import TierUsage
 from tests.support import adapter_world
-from tests.support.fleet import GIB, Stage
+from tests.support.fleet import GIB, SMALL, SOURCE, Stage
 from tests.support.loads import cached_after, crowd, go_round
 from tests.support.serving_world import KEYS, ServingWorld, loaded_world
 from tests.support.simulated_cluster import AdapterFiles
+from workers.model.families import describe
 
 
 def names(world):
@@ -96,6 +98,53 @@ async def test_a_flooded_pin_gives_back_what_it_has_grown_by_when_a_guest_comes(
     await asyncio.wait_for(world.call("load", "guest"), 40)
     await flood
     assert names(world) == ["guest", "pin"] and not world.violations
+
+
+async def test_it_does_so_at_once_even_under_long_requests():
+    world = ServingWorld({"pin": {"pinned": True}, "guest": {"num_tokens": 65_536}})
+    await world.call("load", "pin")
+    world.step_seconds = 0.1
+    flood = asyncio.create_task(crowd(world, "pin", users=30, seconds=1, prompt_tokens=4500, reply=3000))
+    await sleep(60)
+    assert world.tokens("pin") > 150_000
+    await asyncio.wait_for(world.call("load", "guest"), 10)
+    flood.cancel()
+
+
+async def test_a_guest_waits_for_a_pin_whose_last_resize_has_failed():
+    world = ServingWorld({"pin": {"pinned": True}, "guest": {"num_tokens": 65_536}})
+    await world.call("load", "pin")
+    await go_round(world, "pin", 120_000, seconds=40)
+    world.replicas("pin")[0].resizes_to_fail = 1
+    assert (await world.call("load", "guest"))["state"] == "ready" and await world.events("not_rebalanced")
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"swa_full_tokens_ratio": 0.5}, {"swa_full_tokens_ratio": 0.13}, {"swa_num_tokens": 2048}]
+)
+@pytest.mark.parametrize("layers", [["global", "local"], ["local", "local"]])
+def test_a_cache_can_reach_the_least_size_that_the_ledger_counts_on_and_every_size_above(layers, keys):
+    stage = Stage({"m": {"max_running_requests": 2, "max_prefill_length": 256} | keys})
+    stage["m"].source = replace(SOURCE, description=describe(SMALL | {"attention_types": [[layers, 6]]}))
+    stage.load("m")
+    sizes = rooms.cache_of(stage.fleet, stage["m"]).sizes
+    assert sizes.within(sizes.least.bytes).bytes == sizes.least.bytes
+    for budget in range(sizes.least.bytes, sizes.plan.bytes, 3 << 20):
+        assert 0.98 * budget < sizes.within(budget).bytes <= budget
+
+
+@pytest.mark.parametrize("change", ["adapter", "prefill"])
+async def test_a_pin_keeps_what_it_has_grown_by_through_a_small_change(change):
+    world = ServingWorld({"pin": {"pinned": True}, "guest": {}})
+    await world.call("load", "pin")
+    await go_round(world, "pin", 100_000, seconds=40)
+    world.adapters["/small"] = AdapterFiles("key")
+    await (
+        adapter_world.add(world, "small", base="pin")
+        if change == "adapter"
+        else rebuild(world, "pin", max_prefill_length=1024)
+    )
+    assert world.tokens("pin") > 100_000
 
 
 async def test_a_pin_that_is_added_beside_a_full_one_is_accepted_and_loads():
@@ -193,6 +242,29 @@ async def test_a_move_gives_way_to_an_operator(stuck, rebuilt):
     await load
     assert world.tokens(rebuilt) == 16_384 and not await world.events("not_rebalanced")
     await assert_ledger_is_true(world)
+
+
+async def test_a_stuck_move_holds_up_only_a_rebuild_that_needs_it_and_only_for_its_timeout():
+    world, replica, load = await stuck_in_a_move("b")
+    assert (await asyncio.wait_for(rebuild(world, "a", num_tokens=16_384), 1))["status"] == "ok"
+    assert (await asyncio.wait_for(rebuild(world, "b", num_tokens=16_384, timeout=5), 6))["status"] == "timeout"
+    replica.is_deaf = False
+    await load
+    await assert_ledger_is_true(world)
+
+
+async def test_room_that_is_made_for_a_rebuild_is_taken_by_no_load_and_undone_by_no_other_rebuild():
+    small = {"num_tokens": 16_384}
+    world, total = await loaded_world({"a": small | {"pinned": True}, "other": small, "b": {}})
+    await world.call("add_model", parse_model({"name": "c", "model": "hub/model"} | small | KEYS), "token", False)
+    world.replicas("b")[0].is_deaf = True
+    first = rebuild(world, "a", num_tokens=(total - 32_768) // 128 * 128)
+    await sleep(0.3)
+    load, second = world.begin("load", "c"), rebuild(world, "other", num_tokens=8192)
+    await sleep(1)
+    world.replicas("b")[0].is_deaf = False
+    assert [(await reply)["status"] for reply in (first, second)] == ["ok", "ok"]
+    assert (await load)["state"] == "ready" and not world.violations
 
 
 async def test_bytes_that_have_been_freed_are_reserved_until_they_are_taken():

@@ -46,6 +46,7 @@ class ServingReplica(Replica):
         self.scheduler.on_event = self._note_event
         self.participant = RebuildParticipant(self.scheduler, self._resize_ranks, spec.revision)
         self.lacks_memory = False  # whether an attempt to grow fails
+        self.resizes_to_fail = 0
         self.is_deaf = False  # whether rebuild orders go unanswered
         self.has_unanswered_order = False
         self._replies = {}
@@ -91,6 +92,9 @@ class ServingReplica(Replica):
         return answer
 
     def _resize_ranks(self, resize):
+        if self.resizes_to_fail:
+            self.resizes_to_fail -= 1
+            raise AllocationFailed("injected")
         if self.lacks_memory and resize.geometry.bytes > self.geometry.bytes:
             raise AllocationFailed("out of memory")
         self.geometry = resize.geometry
@@ -114,7 +118,8 @@ class ServingReplica(Replica):
                 reply.cached_tokens = output.cached_tokens
                 reply.first_token_seconds = reply.first_token_seconds or world.now() - reply.sent_at
                 if output.finish:
-                    self._replies.pop(output.request_id).ended.set_result(reply)
+                    if not self._replies.pop(output.request_id).ended.cancelled():
+                        reply.ended.set_result(reply)
                     self.view = replace(self.view, last_used=world.now())
 
 

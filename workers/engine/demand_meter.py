@@ -63,6 +63,7 @@ class DemandMeter:
         is_short = was_refused and cache.short_pool == FULL_POOL
         places = cache.geometry.max_running_requests - len(running) if is_short else 0
         still_to_take = sum(max(0, self._expected_pages(state) - len(state.pages)) for state in running)
+        at_most_to_take = sum(pages_for(state.max_length, cache.page_size) - len(state.pages) for state in running)
         pools = tuple(
             PoolDemand(
                 hit_tokens=self._hit_tokens[pool],
@@ -78,6 +79,7 @@ class DemandMeter:
             prompt_tokens=self._prompt_tokens,
             running_pages=locked + still_to_take,
             queued_pages=sum(map(self._expected_pages, islice(waiting, places))),
+            longest_pages=locked + at_most_to_take,
             pools=pools,
         )
 

@@ -12,8 +12,8 @@ from cluster.memory_plan import MemoryPlan
 from kvcache.layout import FULL_POOL
 from kvcache.reuse import POOL_SIZES
 
-FORESIGHT_SECONDS = 120.0
-FORESIGHT_SHARE = 0.5
+EXPECTED_REUSE_SECONDS = 120.0
+EXPECTED_REUSE_SHARE = 0.5
 """New pages have had no time to be reused. Up to this share of them is expected to be, within that many seconds.
 
 So a cache grows before it evicts what a burst has just written. A model whose prompts never come back gets nothing.
@@ -91,8 +91,8 @@ class Curve:
 
 def _expected_reuse(traffic: CacheTraffic, totals: CacheTraffic, seconds: float, page_size: int) -> NDArray[np.float64]:
     """Return the tokens that each pool is expected to save of its new pages, as [pool, size]."""
-    share = min(FORESIGHT_SHARE, totals.reusable_tokens[FULL_POOL, -1] / max(1, totals.prompt_tokens))
+    share = min(EXPECTED_REUSE_SHARE, totals.reusable_tokens[FULL_POOL, -1] / max(1, totals.prompt_tokens))
     tokens = share * traffic.new_pages[FULL_POOL] * page_size
-    pages_to_keep = np.maximum(1, traffic.new_pages * FORESIGHT_SECONDS / seconds)
+    pages_to_keep = np.maximum(1, traffic.new_pages * EXPECTED_REUSE_SECONDS / seconds)
     unkept = (1 - POOL_SIZES / pages_to_keep[:, None]).clip(min=0)
     return np.asarray(tokens * (1 - unkept**2))  # Most of the reuse comes early.

@@ -50,7 +50,7 @@ class ElasticKeeper:
             self._rescale(model, now)
         if fleet.config.elastic_cache:
             for node in list(fleet.nodes.values()):
-                if move := rooms.relief(fleet, node, now):
+                if move := rooms.give_back_to_host(fleet, node, now):
                     self._mover.begin(move)
             await self._rebalance(now)
 
@@ -131,4 +131,4 @@ class ElasticKeeper:
 
     def _is_unsettled(self, model: ModelRecord) -> bool:
         """Say whether something else is about to change what a model takes, so that its devices are left alone."""
-        return model.operators > 0 or model.is_rebuilding or bool(self._fleet.groups(model, GroupState.LOADING))
+        return model.is_rebuilding or bool(self._fleet.groups(model, GroupState.LOADING))

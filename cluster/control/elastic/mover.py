@@ -10,7 +10,7 @@ import numpy as np
 
 from cluster.control.backoff import backoff_after
 from cluster.control.elastic import rooms
-from cluster.control.elastic.moves import Move, Resize
+from cluster.control.elastic.moves import Move, Resize, Urgency
 from cluster.control.fleet import Fleet, Transit
 from cluster.control.model_record import ModelRecord
 from cluster.control.rebuild.driver import RebuildDriver
@@ -30,6 +30,7 @@ GAVE_WAY = "it gave way to an operator's rebuild"
 @dataclass(eq=False)
 class _RunningMove:
     transit: Transit
+    urgency: Urgency
     task: asyncio.Task[None] | None = None
     has_given_way: bool = False
 
@@ -51,7 +52,8 @@ class Mover:
 
     def begin(self, move: Move) -> asyncio.Task[None]:
         models = [self._fleet.models[resize.cache.model] for resize in move.resizes]
-        running = _RunningMove(Transit(models=frozenset(model.name for model in models), gathered=dict(move.gathered)))
+        transit = Transit(models=frozenset(model.name for model in models), reserved=dict(move.reserved))
+        running = _RunningMove(transit, move.urgency)
         self._moves.append(running)
         self._fleet.transits.append(running.transit)
         running.task = background(self._run(move, models, running))
@@ -59,61 +61,86 @@ class Mover:
 
     @asynccontextmanager
     async def giving_way(self, model: ModelRecord) -> AsyncIterator[None]:
-        """End the moves on a model's devices, and keep the policy from that model until the block ends."""
-        fleet = self._fleet
-        model.operators += 1
-        fleet.nodes.forget_memos()
+        """Stop the policy's moves on a model's devices, and any that resizes it. None begins until the block ends."""
+        model.pending_rebuilds += 1
+        self._fleet.nodes.forget_memos()
         try:
-            devices = {device for group in fleet.groups(model) for device in group.spec.block}
-            names = {model.name, *(other.name for other in rooms.models_on(fleet, devices))}
-            moves = [move for move in self._moves if move.transit.models & names]
-            for move in moves:
-                move.has_given_way = True
-                names |= move.transit.models
-            resizing = [other for name in names if (other := fleet.models.get(name)) and other.is_resizing]
-            for other in resizing:
-                assert other.resize
-                other.resize.abort(GAVE_WAY)
-            for other in resizing:
-                await self._driver.until_ended(other)
-            if tasks := [move.task for move in moves if move.task]:
-                await asyncio.wait(tasks)
+            for move in self._moves_beside(model):
+                if move.urgency is not Urgency.ROOM or model.name in move.transit.models:
+                    self._abort(move)
+            if model.resize and model.resize.is_open:  # After a restart, it belongs to no move.
+                model.resize.abort(GAVE_WAY)
+                await self._driver.until_ended(model)
             yield
         finally:
-            model.operators -= 1
-            fleet.nodes.forget_memos()
+            model.pending_rebuilds -= 1
+            self._fleet.nodes.forget_memos()
+            self._changed()
+
+    async def until_still(self, model: ModelRecord) -> None:
+        """Wait until no move is under way on a model's devices."""
+        while tasks := [move.task for move in self._moves_beside(model) if move.task]:
+            await asyncio.wait(tasks)
+        for other in self._residents(model):
+            if other.is_resizing:
+                await self._driver.until_ended(other)
+
+    async def run(self, move: Move) -> None:
+        """Carry out a move, and stop it if the caller stops waiting."""
+        task = self.begin(move)
+        running = self._moves[-1]
+        try:
+            await asyncio.wait([task])
+        finally:
+            if not task.done():
+                self._abort(running)
+
+    def _residents(self, model: ModelRecord) -> list[ModelRecord]:
+        devices = {device for group in self._fleet.groups(model) for device in group.spec.block}
+        return rooms.models_on(self._fleet, devices)
+
+    def _moves_beside(self, model: ModelRecord) -> list[_RunningMove]:
+        names = {resident.name for resident in self._residents(model)}
+        return [move for move in self._moves if move.transit.models & names]
+
+    def _abort(self, move: _RunningMove) -> None:
+        move.has_given_way = True
+        for name in move.transit.models:
+            if (model := self._fleet.models.get(name)) and model.resize and model.resize.is_open:
+                model.resize.abort(GAVE_WAY)
 
     async def _run(self, move: Move, models: list[ModelRecord], running: _RunningMove) -> None:
         try:
             for model, resize in zip(models, move.resizes, strict=True):
-                if not await self._resize(model, resize, running, is_urgent=move.is_urgent):
+                if not await self._resize(model, resize, running):
                     break
         finally:
             self._moves.remove(running)
             self._fleet.transits.remove(running.transit)
             self._changed()
 
-    async def _resize(self, model: ModelRecord, resize: Resize, running: _RunningMove, is_urgent: bool) -> bool:
+    async def _resize(self, model: ModelRecord, resize: Resize, running: _RunningMove) -> bool:
         """Take one model to its new size, and record that. Return whether it got there."""
         fleet = self._fleet
         former = present = resize.cache.sizes.plan
-        error = None
-        for step in self._steps(model, resize):
+        # A donor that is asked for nothing would be asked again at once, by whoever waits for the room.
+        is_futile = running.urgency is Urgency.ROOM and resize.plan.bytes >= former.bytes
+        error = "it can shrink no further" if is_futile else None
+        for step in () if is_futile else self._steps(model, resize):
             if running.has_given_way or not self._is_as_planned(model, present):
                 break
             if step.bytes > present.bytes:  # The bytes that were gathered now become its own.
-                running.transit.gathered.clear()
+                running.transit.reserved.clear()
                 step = self._within_the_ledger(model, resize, step, present)
             if step.geometry != present.geometry:
-                error = await self._rebuild(model, present, step, is_urgent)
+                error = await self._rebuild(model, present, step, running.urgency)
                 if error:
                     break
                 present = step
-        else:
-            model.resize_failures = 0
         now = self._runtime.now()
         model.resized_at = now
         if present is not former:
+            model.resize_failures = 0
             fleet.record(now, "rebalanced", model.name, f"{former.describe_resize(present)}: {resize.reason}")
         if error and error != GAVE_WAY:
             model.resize_failures += 1
@@ -122,10 +149,10 @@ class Mover:
             fleet.record(now, "not_rebalanced", model.name, f"not {present.describe_resize(resize.plan)}: {error}")
         return present.geometry == resize.plan.geometry
 
-    async def _rebuild(self, model: ModelRecord, present: MemoryPlan, step: MemoryPlan, is_urgent: bool) -> str | None:
+    async def _rebuild(self, model: ModelRecord, present: MemoryPlan, step: MemoryPlan, urgency: Urgency) -> str | None:
         """Run one transaction, and return why it was rolled back, if it was.
 
-        A replica admits nothing while it waits for running requests to end, so only an urgent move waits for them.
+        A replica admits nothing while it waits for running requests to end, so an optional move does not wait for them.
         """
         config = self._fleet.config
         is_loading = bool(self._fleet.groups(model, GroupState.LOADING))
@@ -133,7 +160,8 @@ class Mover:
             model,
             former=present,
             target=ModelSize(keys=model.keys, memory_plan=step),
-            timeout=config.drain_timeout if is_urgent else 0.0,
+            timeout=0.0 if urgency is Urgency.OPTIONAL else config.drain_timeout,
+            preempt=urgency is Urgency.ROOM,
             work_seconds=config.drain_timeout + is_loading * config.load_timeout,
             is_elastic=True,
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 
 from cluster.control.elastic.curve import Curve
@@ -21,6 +22,7 @@ class ElasticCache:
     most_bytes: int  # by its `memory_ratio`
     history: DemandHistory
     resized_at: float  # or loaded
+    longest_pages: int  # the full pages that its running requests would take if each reached its `max_tokens`
     _curves: dict[float, Curve] = field(default_factory=dict, init=False)
 
     @property
@@ -45,10 +47,18 @@ class Resize:
     reason: str  # with its figures, for the event
 
 
+class Urgency(Enum):
+    """What a move does about a donor whose running requests lock more than its new size."""
+
+    OPTIONAL = auto()  # it gives up
+    QUEUE = auto()  # it waits for them to end
+    ROOM = auto()  # it preempts them, since a load, a rebuild or an adapter waits
+
+
 @dataclass(frozen=True)
 class Move:
     """Resizes to carry out in order, of which all but the last shrink."""
 
     resizes: Sequence[Resize]
-    gathered: Mapping[NodeDevice, int]  # the bytes that the ledger reserves meanwhile
-    is_urgent: bool = False  # it may wait for a donor's running requests to end
+    reserved: Mapping[NodeDevice, int]  # the bytes that the ledger reserves meanwhile
+    urgency: Urgency = Urgency.OPTIONAL

@@ -13,7 +13,7 @@ import numpy as np
 from cluster.control.elastic.curve import HEADROOM
 from cluster.control.elastic.history import HISTORY_SECONDS
 from cluster.control.elastic.market import Market
-from cluster.control.elastic.moves import ElasticCache, Move, Resize
+from cluster.control.elastic.moves import ElasticCache, Move, Resize, Urgency
 from cluster.control.elastic.sizes import ElasticSizes
 from cluster.state import NodeDevice
 from kvcache.layout import FULL_POOL
@@ -31,15 +31,15 @@ STRONG_EVIDENCE = 3.0
 
 CHANGING_SECONDS = 60.0
 SETTLING_SECONDS = 140.0
-"""Weak evidence does for the first of these after a load has changed. What is asked then rises until the second."""
+"""After a change of load, a move needs weak evidence for the first span, and ever more until the second has passed."""
 
-STEADY_SECONDS = 300.0
+STEADY_MOVE_SECONDS = 300.0
 """After that the device's load is steady, and its moves are at least this far apart."""
 
 CLEAR_GAIN = 3
 """A model that has just given bytes gets them back on weak evidence only if it gains this many times the loss."""
 
-QUEUE_SECONDS = 3.0
+PAGE_WAIT_SECONDS = 3.0
 QUEUE_MARGIN = 1.25
 """Once requests have waited this long for pages, their model asks for this many times the pages that it needs."""
 
@@ -56,7 +56,10 @@ def propose(cache: ElasticCache, neighbours: Sequence[ElasticCache], free: FreeB
     since their last resize counts, so that the demand which a move has answered cannot undo it.
     """
     settled_for = now - max(each.resized_at for each in (cache, *neighbours))
-    if settled_for >= QUEUE_SECONDS and (move := _for_queue(cache, neighbours, free, now)):
+    if any(each.longest_pages > each.sizes.running_pages for each in neighbours):
+        share = _even_share(cache, neighbours, free)
+        neighbours = [_with_room_to_finish(each, share) for each in neighbours]
+    if settled_for >= PAGE_WAIT_SECONDS and (move := _for_queue(cache, neighbours, free, now)):
         return move
     for seconds in WINDOW_SECONDS:
         if seconds <= settled_for and (move := _for_reuse(cache, neighbours, free, seconds, now)):
@@ -80,7 +83,7 @@ def _for_reuse(
         return None
     unchanged_for = now - max(each.changed_at for each in (cache, *neighbours))
     is_steady = unchanged_for >= SETTLING_SECONDS
-    if is_steady and now < max(each.history.moved_at for each in (cache, *neighbours)) + STEADY_SECONDS:
+    if is_steady and now < max(each.history.moved_at for each in (cache, *neighbours)) + STEADY_MOVE_SECONDS:
         return None
 
     market = Market(neighbours, free, seconds, now)
@@ -110,7 +113,7 @@ def _for_reuse(
 
 def _for_queue(cache: ElasticCache, neighbours: Sequence[ElasticCache], free: FreeBytes, now: float) -> Move | None:
     """Give a model the pages that its requests wait for. Beyond an even share, it gets only what nobody would miss."""
-    samples = cache.history.last(QUEUE_SECONDS)
+    samples = cache.history.last(PAGE_WAIT_SECONDS)
     if len(samples) < 2 or not all(sample.queued_pages for sample in samples):
         return None
     sizes = cache.sizes
@@ -119,8 +122,8 @@ def _for_queue(cache: ElasticCache, neighbours: Sequence[ElasticCache], free: Fr
     wanted[:, FULL_POOL] = max(sizes.plan.geometry.full_pages, QUEUE_MARGIN * needed)
     path = sizes.allowed(np.concatenate([sizes.present, wanted]))
     share = _even_share(cache, neighbours, free)
-    below_share = _idlest(sizes).least.bytes + share - sizes.plan.bytes
-    donors = [_yielding(each, share) for each in neighbours] if below_share > 0 else neighbours
+    below_share = _without_requests(sizes).least.bytes + share - sizes.plan.bytes
+    donors = [_capped_if_flooded(each, share) for each in neighbours] if below_share > 0 else neighbours
     market = Market(donors, free, CUT_SECONDS, now)
     costless = Market(neighbours, free, CUT_SECONDS, now).costless
     growth = max(min(below_share, market.most), costless)
@@ -129,7 +132,7 @@ def _for_queue(cache: ElasticCache, neighbours: Sequence[ElasticCache], free: Fr
         return None
     tokens = needed * plan.geometry.page_size
     reason = f"{samples[0].waiting:,} requests wait for pages, and with the running ones need {tokens:,} tokens"
-    return replace(_move(Resize(cache, plan, reason), market), is_urgent=True)
+    return replace(_move(Resize(cache, plan, reason), market), urgency=Urgency.QUEUE)
 
 
 def _even_share(cache: ElasticCache, neighbours: Sequence[ElasticCache], free: FreeBytes) -> int:
@@ -137,25 +140,37 @@ def _even_share(cache: ElasticCache, neighbours: Sequence[ElasticCache], free: F
     shares = []
     for device, free_bytes in free.items():
         here = [each.sizes for each in (cache, *neighbours) if device in each.devices]
-        spare = free_bytes + sum(sizes.plan.bytes - _idlest(sizes).least.bytes for sizes in here)
+        spare = free_bytes + sum(sizes.plan.bytes - _without_requests(sizes).least.bytes for sizes in here)
         shares.append(spare // len(here))
     return min(shares)
 
 
-def _idlest(sizes: ElasticSizes) -> ElasticSizes:
+def _without_requests(sizes: ElasticSizes) -> ElasticSizes:
     return replace(sizes, running_pages=0)
 
 
-def _yielding(donor: ElasticCache, share: int) -> ElasticCache:
-    """Let a donor with a backlog of its own go down to an even share. Otherwise a flood would keep what it took."""
-    if not any(sample.waiting for sample in donor.history.last(0)):
+def _pages_at(cache: ElasticCache, share: int) -> int:
+    """Return the full pages that a cache would keep at an even share."""
+    sizes = _without_requests(cache.sizes)
+    return sizes.within(sizes.least.bytes + share).geometry.full_pages
+
+
+def _with_room_to_finish(donor: ElasticCache, share: int) -> ElasticCache:
+    """Within an even share, keep the room that a donor's running requests would need for their longest replies."""
+    pages = max(donor.sizes.running_pages, min(donor.longest_pages, _pages_at(donor, share)))
+    return replace(donor, sizes=replace(donor.sizes, running_pages=pages))
+
+
+def _capped_if_flooded(donor: ElasticCache, share: int) -> ElasticCache:
+    """Let a donor that is flooded itself go down to an even share. Otherwise the first flood would keep all it took."""
+    samples = donor.history.last(PAGE_WAIT_SECONDS)
+    if len(samples) < 2 or not all(sample.waiting > sample.running for sample in samples):
         return donor
-    idlest = _idlest(donor.sizes)
-    even_pages = idlest.within(idlest.least.bytes + share).geometry.full_pages
-    return replace(donor, sizes=replace(donor.sizes, running_pages=min(donor.sizes.running_pages, even_pages)))
+    pages = min(donor.sizes.running_pages, _pages_at(donor, share))
+    return replace(donor, sizes=replace(donor.sizes, running_pages=pages))
 
 
 def _move(growing: Resize, market: Market) -> Move:
     growth = growing.plan.bytes - growing.cache.sizes.plan.bytes
     shrinks = market.shrinks(growth, why=f"for {growing.cache.model!r}")
-    return Move(resizes=[*shrinks, growing], gathered=dict.fromkeys(growing.cache.devices, max(0, growth)))
+    return Move(resizes=[*shrinks, growing], reserved=dict.fromkeys(growing.cache.devices, max(0, growth)))

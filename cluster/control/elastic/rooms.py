@@ -4,14 +4,14 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from cluster.control.elastic import policy
-from cluster.control.elastic.moves import ElasticCache, Move
+from cluster.control.elastic.moves import ElasticCache, Move, Urgency
 from cluster.control.elastic.sizes import ElasticSizes
 from cluster.control.fleet import Fleet
 from cluster.control.model_record import ModelRecord
 from cluster.memory_plan import MemoryPlan
 from cluster.state import Group, GroupState, NodeDevice, NodeReport
 from workers.spec import DeviceKind
-from workers.status import CacheOutcome
+from workers.status import CacheDemand, CacheOutcome
 
 DEVICE_SHARE = 0.9
 """The share of a device that the policy fills, unless a `memory_ratio` there is higher."""
@@ -50,6 +50,7 @@ def cache_of(fleet: Fleet, model: ModelRecord, for_a_load: bool = False) -> Elas
         sizes=sizes,
         most_bytes=int(min(device.memory for _, device in devices) * model.config.memory_ratio),
         history=model.demand,
+        longest_pages=max((demand.longest_pages for demand in _demands(groups)), default=0),
         resized_at=max(model.resized_at, *(group.loaded_at for group in groups)),
     )
 
@@ -97,7 +98,7 @@ def host_spare(fleet: Fleet, node: NodeReport) -> int | None:
     return node.free_memory - untouched - int(HOST_RESERVE * node.memory)
 
 
-def relief(fleet: Fleet, node: NodeReport, now: float) -> Move | None:
+def give_back_to_host(fleet: Fleet, node: NodeReport, now: float) -> Move | None:
     """Give back what a CPU cache has grown by, if other programs have left its node short of memory."""
     spare = host_spare(fleet, node)
     if spare is None or spare > -HOST_RESERVE / 2 * node.memory:
@@ -106,14 +107,14 @@ def relief(fleet: Fleet, node: NodeReport, now: float) -> Move | None:
     for group in node.groups:
         model = fleet.model_of(group)
         if model and group.spec.devices[0].kind is DeviceKind.CPU and (cache := cache_of(fleet, model)):
-            beyond_its_start = cache.sizes.plan.resizable_bytes - group.spec.memory_plan.resizable_bytes
+            beyond_its_start = cache.sizes.plan.resizable_bytes - (model.first_plan or cache.sizes.plan).resizable_bytes
             grown[cache] = min(beyond_its_start, cache.spare_bytes)
     cache = max(grown, key=grown.__getitem__, default=None)
     if cache is None or grown[cache] < cache.sizes.plan.resizable_bytes // 16 or fleet.is_in_transit(cache.devices):
         return None
     why = f"for other programs, as node {node.node[:8]} has only {node.free_memory:,} bytes free"
     shortage = dict.fromkeys(cache.devices, min(-spare, grown[cache]))
-    return Move(resizes=policy.make_room([cache], shortage, why, now), gathered={})
+    return Move(resizes=policy.make_room([cache], shortage, why, now), reserved={})
 
 
 def room_for(
@@ -127,30 +128,33 @@ def room_for(
     """Return the move that shrinks a model's neighbours by the `shortage` of each device, or as far as they go."""
     others = (other for other in models_on(fleet, shortage) if other is not model and other.name not in spared)
     donors = [cache for other in others if (cache := cache_of(fleet, other, for_a_load=True))]
-    gathered = {device: max(0, unheld_bytes(fleet, device)) + lacking for device, lacking in shortage.items()}
-    return Move(resizes=policy.make_room(donors, shortage, why, now), gathered=gathered, is_urgent=True)
+    reserved = {device: max(0, unheld_bytes(fleet, device)) + lacking for device, lacking in shortage.items()}
+    return Move(resizes=policy.make_room(donors, shortage, why, now), reserved=reserved, urgency=Urgency.ROOM)
 
 
 def _resizable(fleet: Fleet, model: ModelRecord, for_a_load: bool) -> ElasticSizes | None:
     """Return the sizes that a loaded model may be given now, if any.
 
-    A pinned model cannot be evicted. So for a load it gives back all that it has grown by, once its requests allow.
+    A pinned model cannot be evicted. So for a load it gives back all that it has grown by, whatever it is running.
     """
-    if not is_elastic(fleet, model) or model.is_held_still or not fleet.knows(model):
+    if not is_elastic(fleet, model) or model.is_off_limits or not fleet.knows(model):
         return None
     groups = fleet.groups(model, GroupState.LOADING, GroupState.READY)
     if not groups or not (plan := fleet.plan_of(model)):
         return None
-    demands = (group.engine.demand for group in groups if group.engine and group.engine.demand)
-    running_pages = max([model.demand.running_pages, *(demand.running_pages for demand in demands)])
+    running_pages = max([model.demand.running_pages, *(demand.running_pages for demand in _demands(groups))])
     if for_a_load and model.config.pinned:
-        running_pages = min(running_pages, groups[0].spec.memory_plan.geometry.full_pages)
+        running_pages = min(running_pages, (model.first_plan or plan).geometry.full_pages)
     adapter_bytes = max(group.adapters.bytes for group in groups)
     memo = model.memo
     if not (memo.sizes and memo.sizes_basis == (plan, model.keys, running_pages, adapter_bytes)):
         memo.sizes = sizes_of(model, replace(plan, adapter_bytes=adapter_bytes), running_pages)
         memo.sizes_basis = plan, model.keys, running_pages, adapter_bytes
     return memo.sizes
+
+
+def _demands(groups: Iterable[Group]) -> list[CacheDemand]:
+    return [group.engine.demand for group in groups if group.engine and group.engine.demand]
 
 
 def _touched_bytes(group: Group) -> int:

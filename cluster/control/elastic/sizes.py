@@ -49,7 +49,8 @@ class ElasticSizes:
             window[:] = geometry.window_pages
             full = np.maximum(full, window)
         elif ratio := self.keys.swa_full_tokens_ratio:
-            full = np.maximum(full, np.ceil(window / ratio).astype(np.int64))
+            beyond_the_minimum = np.where(window > least_window, window - 0.5, 0)  # The ratio's product is rounded.
+            full = np.maximum(full, np.ceil(beyond_the_minimum / ratio).astype(np.int64))
             window = np.maximum(np.round(full * ratio).astype(np.int64), least_window)
         else:
             window = np.maximum(window, least_window)

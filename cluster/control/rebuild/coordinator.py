@@ -12,10 +12,10 @@ from cluster.control.ledger import Ledger
 from cluster.control.model_record import ModelRecord
 from cluster.control.rebuild.driver import POLL_SECONDS, RebuildDriver
 from cluster.control.rebuild.target import NoPlace, plan_rebuild
-from cluster.control.rebuild.transaction import MIN_WORK_SECONDS, ModelSize
+from cluster.control.rebuild.transaction import MIN_WORK_SECONDS, ModelSize, RebuildTransaction
 from cluster.control.runtime import ClusterRuntime
 from cluster.rebuild_request import RebuildRequest, RebuildStatus
-from cluster.state import GroupState
+from cluster.state import GroupState, NodeDevice
 
 REPORT_ATTEMPTS = 5
 
@@ -43,10 +43,7 @@ class RebuildCoordinator:
             if request.dry_run:
                 self._plan(model, request)
             if not _began(model, request):
-                async with self._mover.giving_way(model):
-                    await self._make_room(model, request)
-                    if not _began(model, request):
-                        self._begin(model, request)
+                await self._begin_in_time(model, request)
         except _Answered as answer:
             return reports.cache_report(self._fleet, model) | answer.fields
         return await self._outcome(model)
@@ -55,12 +52,11 @@ class RebuildCoordinator:
         """Begin a rebuild that sets no key, so that a default KV cache makes way for adapters. Return any refusal."""
         request = RebuildRequest(model=model.name, token=secrets.token_hex(8), timeout=self._fleet.config.load_timeout)
         try:
-            self._begin(model, request)
+            transaction = self._begin(model, request)
         except _Answered as answer:
             return str(answer.fields["error"])
-        assert model.rebuild
-        model.rebuild.target = replace(model.rebuild.target, is_automatic=model.portable_size is None)
-        model.rebuild.purpose = ", to make room for adapters" if model.rebuild.target.is_automatic else ""
+        transaction.target = replace(transaction.target, is_automatic=model.portable_size is None)
+        transaction.purpose = ", to make room for adapters" if transaction.target.is_automatic else ""
         return None
 
     async def cancel(self, model: ModelRecord) -> reports.Json | None:
@@ -93,14 +89,26 @@ class RebuildCoordinator:
                 raise _Answered(RebuildStatus.TIMEOUT, "the time limit passed before a node had room for the model")
             await asyncio.sleep(POLL_SECONDS)
 
-    async def _make_room(self, model: ModelRecord, request: RebuildRequest) -> None:
-        """Shrink the elastic neighbours, if the target needs bytes that they hold."""
-        if _began(model, request):
-            return
+    async def _begin_in_time(self, model: ModelRecord, request: RebuildRequest) -> None:
+        """Open the transaction, once automatic resizes have given way and elastic neighbours have made any room."""
+        started_at = self._runtime.now()
+        try:
+            async with asyncio.timeout(max(request.timeout, MIN_WORK_SECONDS)), self._mover.giving_way(model):
+                while not _began(model, request) and self._shortage(model, request):
+                    await self._mover.until_still(model)
+                    if not _began(model, request) and (shortage := self._shortage(model, request)):
+                        why = f"for a rebuild of {model.name!r}"
+                        await self._mover.run(rooms.room_for(self._fleet, model, shortage, why, self._runtime.now()))
+                        await asyncio.sleep(POLL_SECONDS)
+                if not _began(model, request):
+                    self._begin(model, request).started_at = started_at
+        except TimeoutError:
+            error = "the time limit passed while the caches on its devices were being resized"
+            raise _Answered(RebuildStatus.TIMEOUT, error) from None
+
+    def _shortage(self, model: ModelRecord, request: RebuildRequest) -> dict[NodeDevice, int]:
         _, target = self._plan(model, request)
-        if shortage := Ledger(self._fleet, model).shortage(target.memory_plan.bytes):
-            move = rooms.room_for(self._fleet, model, shortage, f"for a rebuild of {model.name!r}", self._runtime.now())
-            await asyncio.wait([self._mover.begin(move)], timeout=max(request.timeout, MIN_WORK_SECONDS))
+        return Ledger(self._fleet, model).shortage(target.memory_plan.bytes)
 
     def _plan(self, model: ModelRecord, request: RebuildRequest) -> tuple[ModelSize, ModelSize]:
         """Return the present size and the target, or raise the answer to a request that changes nothing."""
@@ -119,12 +127,10 @@ class RebuildCoordinator:
             raise _Answered(RebuildStatus.BUSY, f"mode is if_idle, and {running} requests are in flight")
         return present, target
 
-    def _begin(self, model: ModelRecord, request: RebuildRequest) -> None:
+    def _begin(self, model: ModelRecord, request: RebuildRequest) -> RebuildTransaction:
         present, target = self._plan(model, request)
         if Ledger(self._fleet, model).shortage(target.memory_plan.bytes):
-            raise _Answered(
-                RebuildStatus.TIMEOUT, "the other models on its devices did not shrink in time to make room"
-            )
+            raise _Answered(RebuildStatus.REJECTED, "other models hold the memory that it needs")
         transaction = self._driver.begin(
             model,
             former=present.memory_plan,
@@ -134,6 +140,7 @@ class RebuildCoordinator:
             preempt=request.mode == "preempt",
         )
         transaction.purpose = ", and follows demand from here" if request.elastic else ""
+        return transaction
 
     async def _outcome(self, model: ModelRecord) -> reports.Json:
         transaction = model.rebuild

@@ -81,7 +81,7 @@ def _plan_in(
         return planner.plan(room.free + room.reclaimable)
     if kept_tokens:
         with suppress(SizingError):
-            return planner_with(keys.model_copy(update={"num_tokens": kept_tokens})).plan(room.share)
+            return planner_with(keys.model_copy(update={"num_tokens": kept_tokens})).plan(room.free)
     with suppress(SizingError):
         return planner.plan(room.share)
     return planner.plan(room.reclaimed_share)
