@@ -66,9 +66,16 @@ async def test_two_equal_loads_stop_being_resized(load, noise):
 
 async def test_prompts_that_never_come_back_earn_no_memory():
     world, _ = await loaded_world({"a": {}, "b": {}})
-    before = world.tokens("a")
-    await at_random(world, "a", lambda _, number: number, rate=3, seconds=120)
-    assert world.tokens("a") == before
+    before = world.tokens("b")
+    await at_random(world, "b", lambda _, number: number, rate=3, seconds=120)
+    assert world.tokens("b") == before
+
+
+async def test_a_cache_that_was_shrunk_before_its_first_use_grows_during_its_first_round():
+    world, total = await loaded_world({"a": {}, "b": {}})
+    await go_round(world, "a", 0.7 * total, seconds=60)
+    shares = await go_round(world, "b", 0.7 * total, seconds=70, pause=0.6)  # A round takes over half a minute.
+    assert cached_after(shares, seconds=60) == 1
 
 
 async def test_a_small_working_set_is_kept_against_a_neighbour_that_would_gain_less():
@@ -110,7 +117,7 @@ async def test_bytes_move_between_one_models_pools_unless_that_pool_is_given(
 
 async def test_a_model_with_only_window_layers_grows_too():
     source = replace(SOURCE, description=describe(SMALL | {"attention_types": [[["local"], 12]]}))
-    world, _ = await loaded_world({name: SHORT for name in "ab"}, source=source, memory=5 * GIB)
+    world, _ = await loaded_world(dict.fromkeys("ab", SHORT), source=source, memory=5 * GIB)
     documents = int(1.3 * world.replicas("b")[0].geometry.window_pages) // 24
     for number in range(documents * 4 + 300):
         reply = await world.send("b", document(number % documents, tokens=384), max_tokens=1)

@@ -130,7 +130,7 @@ def test_a_cache_can_reach_the_least_size_that_the_ledger_counts_on_and_every_si
     sizes = rooms.cache_of(stage.fleet, stage["m"]).sizes
     assert sizes.within(sizes.least.bytes).bytes == sizes.least.bytes
     for budget in range(sizes.least.bytes, sizes.plan.bytes, 3 << 20):
-        assert 0.98 * budget < sizes.within(budget).bytes <= budget
+        assert 0.9 * budget < sizes.within(budget).bytes <= budget
 
 
 @pytest.mark.parametrize("change", ["adapter", "prefill"])

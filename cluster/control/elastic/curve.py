@@ -26,7 +26,8 @@ HEADROOM = 1.5
 class Curve:
     """Values one cache's sizes by its traffic since `start`. At each total it takes the best split between pools."""
 
-    def __init__(self, sizes: ElasticSizes, history: DemandHistory, start: float) -> None:
+    def __init__(self, sizes: ElasticSizes, history: DemandHistory, start: float, is_untried: bool) -> None:
+        """A cache that `is_untried` is expected to be reused, although it has yet to be."""
         self._sizes = sizes
         pools = sizes.present.shape[1]
         self._saved = np.zeros((pools, len(POOL_SIZES)))  # by each pool at each size, if the others were no limit
@@ -37,7 +38,9 @@ class Curve:
             self.prompt_tokens = traffic.prompt_tokens
             self.requests = traffic.requests
             replica_seconds = seconds * max(1, history.last(0)[0].replicas)
-            expected = _expected_reuse(traffic, history.totals, replica_seconds, sizes.plan.geometry.page_size)
+            reused = history.totals.reusable_tokens[FULL_POOL, -1] / max(1, history.totals.prompt_tokens)
+            share = EXPECTED_REUSE_SHARE if is_untried else min(EXPECTED_REUSE_SHARE, reused)
+            expected = _expected_reuse(traffic, share, replica_seconds, sizes.plan.geometry.page_size)
             self._saved = traffic.reusable_tokens + expected
         self.present_tokens = float(self._tokens_saved(sizes.present)[0])
 
@@ -89,9 +92,8 @@ class Curve:
         return np.asarray(self._saved[np.arange(len(self._saved)), index].min(axis=1))
 
 
-def _expected_reuse(traffic: CacheTraffic, totals: CacheTraffic, seconds: float, page_size: int) -> NDArray[np.float64]:
+def _expected_reuse(traffic: CacheTraffic, share: float, seconds: float, page_size: int) -> NDArray[np.float64]:
     """Return the tokens that each pool is expected to save of its new pages, as [pool, size]."""
-    share = min(EXPECTED_REUSE_SHARE, totals.reusable_tokens[FULL_POOL, -1] / max(1, totals.prompt_tokens))
     tokens = share * traffic.new_pages[FULL_POOL] * page_size
     pages_to_keep = np.maximum(1, traffic.new_pages * EXPECTED_REUSE_SECONDS / seconds)
     unkept = (1 - POOL_SIZES / pages_to_keep[:, None]).clip(min=0)

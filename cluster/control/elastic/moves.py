@@ -23,6 +23,7 @@ class ElasticCache:
     history: DemandHistory
     resized_at: float  # or loaded
     longest_pages: int  # the full pages that its running requests would take if each reached its `max_tokens`
+    is_untried: bool  # it gave up bytes before it had seen enough prompts to tell whether they come back
     _curves: dict[float, Curve] = field(default_factory=dict, init=False)
 
     @property
@@ -36,7 +37,7 @@ class ElasticCache:
 
     def curve(self, start: float) -> Curve:
         if start not in self._curves:
-            self._curves[start] = Curve(self.sizes, self.history, start)
+            self._curves[start] = Curve(self.sizes, self.history, start, self.is_untried)
         return self._curves[start]
 
 

@@ -19,6 +19,9 @@ DEVICE_SHARE = 0.9
 HOST_RESERVE = 0.1
 """The share of a node's memory that must stay really free when a CPU cache grows. Below half of it, caches shrink."""
 
+TRIAL_FILLS = 2
+"""A cache has been tried once its prompts would have filled its first size this many times."""
+
 
 def is_elastic(fleet: Fleet, model: ModelRecord) -> bool:
     """Say whether the model has a KV cache that follows demand."""
@@ -44,12 +47,15 @@ def cache_of(fleet: Fleet, model: ModelRecord, for_a_load: bool = False) -> Elas
         return None
     groups = fleet.groups(model, GroupState.LOADING, GroupState.READY)
     devices = frozenset(device for group in groups for device in group.spec.block)
+    first, totals = (model.first_plan or sizes.plan).geometry, model.demand.totals
+    is_new = totals is None or totals.prompt_tokens < TRIAL_FILLS * first.full_pages * first.page_size
     return ElasticCache(
         model=model.name,
         devices=devices,
         sizes=sizes,
         most_bytes=int(min(device.memory for _, device in devices) * model.config.memory_ratio),
         history=model.demand,
+        is_untried=is_new and sizes.plan.geometry.bytes < first.bytes,
         longest_pages=max((demand.longest_pages for demand in _demands(groups)), default=0),
         resized_at=max(model.resized_at, *(group.loaded_at for group in groups)),
     )
