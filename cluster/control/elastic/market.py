@@ -55,7 +55,8 @@ class Market:
                 curve = self._curves[donor]
                 cost = "it had no request"
                 if tokens := curve.prompt_tokens:
-                    cost = f"that would have cost it about {curve.loss(cut):,.0f} of its {tokens:,} prompt tokens"
+                    loss = min(tokens, float(curve.loss(cut)))  # Reuse is counted as requests end, so it can run ahead.
+                    cost = f"that would have cost it about {loss:,.0f} of its {tokens:,} prompt tokens"
                 reason = f"to make room {why}; in the last {self._seconds:g} s {cost}"
                 resizes.append(Resize(donor, curve.plan(-cut), reason))
         return resizes

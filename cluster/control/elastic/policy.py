@@ -107,7 +107,7 @@ def _for_reuse(
     # Demand that has grown may grow on, so the cache also gets up to half of whatever else nobody would miss.
     headroom = int((HEADROOM - 1) * (cache.sizes.plan.resizable_bytes + growth))
     growth = min(most, growth + min(headroom, max(0, market.costless - growth) // 2))
-    saving = f"about {gain:,.0f} more of its {curve.prompt_tokens:,} prompt tokens"
+    saving = f"about {min(gain, curve.prompt_tokens):,.0f} more of its {curve.prompt_tokens:,} prompt tokens"
     return _move(Resize(cache, curve.plan(growth), f"in the last {seconds:g} s that would have saved {saving}"), market)
 
 
