@@ -62,7 +62,8 @@ def test_status_shows_queue_speed_and_shortfall_in_80_columns(capsys, monkeypatc
     ]
 
 
-def test_status_shows_what_follows_demand(capsys):
+def test_status_shows_what_follows_demand(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
     report = first_release_report(elastic=True, configured_replicas=1, wanted_replicas=2, max_replicas=4)
     report["models"].append(report["models"][0] | {"replicas": []})
     report["devices"][0]["in_transit_bytes"] = 64 << 20
