@@ -29,6 +29,15 @@ async def test_two_models_that_take_turns_each_have_their_working_set_cached_wit
     assert not world.violations
 
 
+async def test_a_turn_that_comes_just_after_the_controllers_restart_is_followed_too():
+    world, total = await loaded_world({"a": {}, "b": {}})
+    await go_round(world, "a", 0.7 * total, seconds=15)
+    world.crash_controller()
+    await go_round(world, "a", 0.7 * total, seconds=12)
+    assert world.tokens("a") > 0.7 * total
+    assert cached_after(await go_round(world, "b", 0.7 * total, seconds=80), seconds=60) == 1
+
+
 async def test_fixed_halves_cache_none_of_it_and_are_left_alone():
     world, total = await loaded_world({"a": {"num_tokens": 65_536}, "b": {"num_tokens": 65_536}})
     assert cached_after(await go_round(world, "a", 0.7 * total, seconds=80), seconds=0) == 0

@@ -35,6 +35,13 @@ async def test_a_burst_adds_replicas_up_to_the_most_and_quiet_removes_them():
     assert (await changes(world))[:2] == ["from 1 to 2", "from 2 to 3"] and (await changes(world))[-1].endswith("to 1")
 
 
+async def test_a_node_that_answers_slowly_still_gets_its_replica():
+    world, _ = await loaded_world({"m": SCALED}, nodes=(4,))
+    world.machines["node0"].latency = 0.45
+    await burst(world, users=12, seconds=40)
+    assert len(world.replicas()) > 1
+
+
 async def test_a_load_that_two_replicas_carry_keeps_just_those():
     world, _ = await loaded_world({"m": SCALED}, nodes=(4,))
     await burst(world, users=3, seconds=300)

@@ -37,7 +37,7 @@ class Curve:
             traffic, seconds = known
             self.prompt_tokens = traffic.prompt_tokens
             self.requests = traffic.requests
-            replica_seconds = seconds * max(1, history.last(0)[0].replicas)
+            replica_seconds = seconds * max(1, history.newest(1)[0].replicas)
             reused = history.totals.reusable_tokens[FULL_POOL, -1] / max(1, history.totals.prompt_tokens)
             share = EXPECTED_REUSE_SHARE if is_untried else min(EXPECTED_REUSE_SHARE, reused)
             expected = _expected_reuse(traffic, share, replica_seconds, sizes.plan.geometry.page_size)

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import islice, takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -108,10 +108,17 @@ class DemandHistory:
         peak = max(each.running_pages for each in self._samples) if recent_peak else 0
         self.running_pages = min(peak, RUNNING_MARGIN * recent_peak)
 
+    def newest(self, count: int) -> list[Sample]:
+        """List that many samples, newest first, or none if there are fewer. A busy controller takes them less often."""
+        return list(islice(reversed(self._samples), count)) if len(self._samples) >= count else []
+
     def last(self, seconds: float) -> list[Sample]:
         """List the samples of the last `seconds`, newest first."""
         start = self._samples[-1].time - seconds if self._samples else 0.0
         return list(takewhile(lambda sample: sample.time >= start, reversed(self._samples)))
+
+    def reaches_back(self, seconds: float) -> bool:
+        return bool(self._samples) and self._samples[-1].time - self._samples[0].time >= seconds
 
     def traffic_since(self, start: float) -> tuple[CacheTraffic, float] | None:
         """Return the traffic since the last sample up to `start`, with the seconds that it spans, if any are known."""
@@ -123,18 +130,18 @@ class DemandHistory:
             return None
         return last.totals - first.totals, last.time - first.time
 
-    def changed_at(self) -> float | None:
-        """Return when the load last rose or fell by more than its own noise would explain, if it lately has.
+    def changed_at(self) -> float:
+        """Return when the load last rose or fell beyond its own noise, or else since when it is known not to have.
 
         It is measured as the tokens that caches of many sizes would compute. So a new working set counts as a change
         even at the same rate of requests, while a resize does not.
         """
         totals = {sample.time: sample.totals for sample in reversed(self.last(CHANGE_SECONDS)) if sample.totals}
         if not totals:
-            return None
+            return 0.0
         computed = [each.prompt_tokens - each.reusable_tokens[:, ::_OCTAVE].ravel() for each in totals.values()]
         shift = latest_shift(np.diff(computed, axis=0).clip(min=0))
-        return None if shift is None else list(totals)[shift]
+        return list(totals)[shift or 0]
 
     def _totals_with(self, demands: dict[str, CacheDemand]) -> CacheTraffic | None:
         """Add what the groups have counted since they were last seen. A group's first report is its baseline."""

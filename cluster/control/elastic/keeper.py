@@ -70,7 +70,7 @@ class ElasticKeeper:
         before = model.demand.running_pages
         if groups := self._fleet.groups(model, GroupState.READY) if model.hosts else []:
             model.demand.sample(groups, now)
-        elif model.demand.last(0):
+        elif model.demand.newest(1):
             model.demand = DemandHistory()
         may_retry = 0 < model.resize_retry_at <= now
         if may_retry:

@@ -32,8 +32,7 @@ class ElasticCache:
 
     @cached_property
     def changed_at(self) -> float:
-        """When its load last changed, or 0 if that is steady."""
-        return self.history.changed_at() or 0.0
+        return self.history.changed_at()
 
     def curve(self, start: float) -> Curve:
         if start not in self._curves:

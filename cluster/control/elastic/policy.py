@@ -40,8 +40,10 @@ CLEAR_GAIN = 3
 """A model that has just given bytes gets them back on weak evidence only if it gains this many times the loss."""
 
 PAGE_WAIT_SECONDS = 3.0
+PAGE_WAIT_SAMPLES = 2
 QUEUE_MARGIN = 1.25
-"""Once requests have waited this long for pages, their model asks for this many times the pages that it needs."""
+"""Once requests have waited for pages in so many samples, and this long since the last resize, their model asks for
+this many times the pages that it needs."""
 
 CUT_SECONDS = 60.0
 """The span of traffic that decides who gives up bytes, when somebody has to."""
@@ -113,8 +115,8 @@ def _for_reuse(
 
 def _for_queue(cache: ElasticCache, neighbours: Sequence[ElasticCache], free: FreeBytes, now: float) -> Move | None:
     """Give a model the pages that its requests wait for. Beyond an even share, it gets only what nobody would miss."""
-    samples = cache.history.last(PAGE_WAIT_SECONDS)
-    if len(samples) < 2 or not all(sample.queued_pages for sample in samples):
+    samples = cache.history.newest(PAGE_WAIT_SAMPLES)
+    if not samples or not all(sample.queued_pages for sample in samples):
         return None
     sizes = cache.sizes
     needed = min(sample.running_pages + sample.queued_pages for sample in samples)
@@ -163,8 +165,8 @@ def _with_room_to_finish(donor: ElasticCache, share: int) -> ElasticCache:
 
 def _capped_if_flooded(donor: ElasticCache, share: int) -> ElasticCache:
     """Let a donor that is flooded itself go down to an even share. Otherwise the first flood would keep all it took."""
-    samples = donor.history.last(PAGE_WAIT_SECONDS)
-    if len(samples) < 2 or not all(sample.waiting > sample.running for sample in samples):
+    samples = donor.history.newest(PAGE_WAIT_SAMPLES)
+    if not samples or not all(sample.waiting > sample.running for sample in samples):
         return donor
     pages = min(donor.sizes.running_pages, _pages_at(donor, share))
     return replace(donor, sizes=replace(donor.sizes, running_pages=pages))

@@ -6,8 +6,8 @@ from statistics import fmean
 from cluster.config import ModelConfig
 from cluster.control.elastic.history import DemandHistory
 
-QUEUE_SECONDS = 5.0
-"""A replica is added once requests have queued this long on all that there are."""
+QUEUE_SAMPLES = 3
+"""A replica is added once this many samples in a row have found requests queueing on all that there are."""
 
 QUIET_SECONDS = 45.0
 QUIET_LOAD = 0.5
@@ -29,20 +29,18 @@ def rescale(
 ) -> tuple[Scaling, str]:
     """Return the next state of a model that has `placed` groups loading or ready, and the reason for any change."""
     wanted = min(config.replicas + scaling.extra, config.most_replicas)
-    recent = history.last(QUEUE_SECONDS)
-    if len(recent) > 2 and all(sample.is_queueing and sample.replicas == placed for sample in recent):
+    recent = history.newest(QUEUE_SAMPLES)
+    if recent and all(sample.is_queueing and sample.replicas == placed for sample in recent):
         running = fmean(sample.running for sample in recent)
         scaling = replace(scaling, saturated_at=running / placed, is_queueing=True)
         if placed < wanted or wanted == config.most_replicas:
             return scaling, ""
-        reason = (
-            f"requests have queued for {QUEUE_SECONDS:g} s; {recent[0].waiting:,} wait and {recent[0].running:,} run"
-        )
+        reason = f"requests have queued for {now - recent[-1].time:.0f} s; {recent[0].waiting:,} wait and {recent[0].running:,} run"
         return replace(scaling, extra=wanted + 1 - config.replicas, changed_at=now), reason
     if not (scaling.extra or scaling.is_queueing) or now < scaling.changed_at + QUIET_SECONDS:
         return scaling, ""
     samples = history.last(QUIET_SECONDS)
-    if not samples or samples[-1].time > now - QUIET_SECONDS * 0.9 or any(sample.is_queueing for sample in samples):
+    if not history.reaches_back(QUIET_SECONDS) or any(sample.is_queueing for sample in samples):
         return scaling, ""
     load = fmean(sample.running + sample.waiting for sample in samples)
     enough = (count for count in range(config.replicas, wanted) if load <= QUIET_LOAD * scaling.saturated_at * count)
