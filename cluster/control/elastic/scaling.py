@@ -35,7 +35,8 @@ def rescale(
         scaling = replace(scaling, saturated_at=running / placed, is_queueing=True)
         if placed < wanted or wanted == config.most_replicas:
             return scaling, ""
-        reason = f"requests have queued for {now - recent[-1].time:.0f} s; {recent[0].waiting:,} wait and {recent[0].running:,} run"
+        counts = f"{recent[0].waiting:,} wait and {recent[0].running:,} run"
+        reason = f"requests have queued for {now - recent[-1].time:.0f} s; {counts}"
         return replace(scaling, extra=wanted + 1 - config.replicas, changed_at=now), reason
     if not (scaling.extra or scaling.is_queueing) or now < scaling.changed_at + QUIET_SECONDS:
         return scaling, ""
