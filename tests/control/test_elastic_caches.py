@@ -191,7 +191,8 @@ async def test_a_flood_gets_idle_memory_but_never_the_room_of_a_neighbours_runni
     await crowd(world, "flood", users=60, seconds=100, prompt_tokens=7000)
     assert world.tokens("flood") > 0.7 * total and world.tokens("m") >= 8 * (DOCUMENT + 200)
     assert not any(reply.preemptions for reply in await steady)
-    assert "wait for pages" in (await world.events("rebalanced"))[-1]["message"]
+    events = await world.events("rebalanced")
+    assert any(event["model"] == "flood" and "wait for pages" in event["message"] for event in events)
 
 
 @pytest.mark.parametrize(
