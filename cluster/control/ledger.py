@@ -92,7 +92,8 @@ class Ledger:
         groups = fleet.groups_on(device)
         staying = [group for group in groups if group.spec.id not in victims and group.state is not GroupState.DRAINING]
         leaving = {group.spec.id for group in groups} - {group.spec.id for group in staying}
-        most = min(rooms.unheld_bytes(fleet, device, leaving), planner_for(self._model, slot.device).allowance)
+        allowance = planner_for(self._model, slot.device).allowance
+        most = min(rooms.unheld_bytes(fleet, device, leaving), allowance)
         if plan.bytes <= most:
             return Fit(plan, shortage={})
         owners = [self._model, *filter(None, map(fleet.model_of, staying))]
@@ -102,7 +103,6 @@ class Ledger:
             least = self._least_bytes(plan)
             even_share = least + (free + sum(spares) - least) // (len(spares) + 1)
             size = max(least, free, 0 if has_made_room and least <= most else even_share)
-            allowance = planner_for(self._model, slot.device).allowance
             plan = rooms.sizes_of(self._model, plan).within(min(size, allowance))
         must_shrink = plan.bytes > most or (not has_made_room and plan.bytes > free and any(spares))
         return Fit(plan, shortage={device: plan.bytes - free} if must_shrink else {})
@@ -255,11 +255,10 @@ class Ledger:
         return max(slots, key=lambda slot: slot.device.memory, default=None)
 
     def _left_by_others(self, own: Group, device: Device, ignore_draining: bool = False) -> int:
-        node = self._fleet.nodes[own.spec.node]
-        others = [group for group in node.groups if group.spec.id != own.spec.id and device in group.spec.devices]
-        if ignore_draining:
-            others = [group for group in others if group.state is not GroupState.DRAINING]
-        return device.memory - self._fleet.set_aside(node, device) - sum(map(self._fleet.bytes_of, others))
+        place = own.spec.node, device
+        groups = self._fleet.groups_on(place) if ignore_draining else []
+        draining = [group.spec.id for group in groups if group.state is GroupState.DRAINING]
+        return rooms.unheld_bytes(self._fleet, place, leaving={own.spec.id, *draining})
 
     def _holds_tiers(self, node: NodeReport) -> bool:
         return not self._model.config.host_cache or self._fleet.host_bytes(node) <= node.memory

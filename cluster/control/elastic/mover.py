@@ -183,7 +183,7 @@ class Mover:
         """Cut a growth down to what is free on every device now. Nothing is awaited from here until it is reserved."""
         groups = self._fleet.groups(model, GroupState.LOADING, GroupState.READY)
         free = min(
-            rooms.unheld_bytes(self._fleet, device) + self._fleet.bytes_of(group)
+            rooms.unheld_bytes(self._fleet, device, leaving={group.spec.id})
             for group in groups
             for device in group.spec.block
         )

@@ -153,9 +153,10 @@ def _resizable(fleet: Fleet, model: ModelRecord, for_a_load: bool) -> ElasticSiz
         running_pages = min(running_pages, (model.first_plan or plan).geometry.full_pages)
     adapter_bytes = max(group.adapters.bytes for group in groups)
     memo = model.memo
-    if not (memo.sizes and memo.sizes_basis == (plan, model.keys, running_pages, adapter_bytes)):
+    basis = plan, model.keys, running_pages, adapter_bytes
+    if memo.sizes_basis != basis:
         memo.sizes = sizes_of(model, replace(plan, adapter_bytes=adapter_bytes), running_pages)
-        memo.sizes_basis = plan, model.keys, running_pages, adapter_bytes
+        memo.sizes_basis = basis
     return memo.sizes
 
 
