@@ -31,6 +31,7 @@ from cluster.config_values import (
     synonyms,
 )
 from cluster.config_values import expand_multiplier as expand_multiplier
+from cluster.hisparse_config import HiSparseConfig, read_hisparse_config
 from cluster.speculative_config import DEFAULT_SPECULATION, SpeculativeConfig, read_speculative_config
 from cluster.user_home import expand_home
 from workers.model.lora import MAX_ADAPTERS
@@ -46,7 +47,12 @@ _COUNT = "a whole number from 1"
 _SECONDS = "a number of seconds above 0"
 _RATIO = "a number in (0, 1]"
 
-_LATER_KEYS = ("task", "num_state_slots")
+_INNER_SECTIONS: dict[str, type[ConfigSection]] = {
+    "speculative_config": SpeculativeConfig,
+    "hisparse_config": HiSparseConfig,
+}
+
+_LATER_KEYS = ("task", "num_state_slots", "moe_cache_size", "hisparse_config")
 
 
 class AdapterConfig(ConfigSection):
@@ -106,6 +112,10 @@ class ModelConfig(ConfigSection):
         None, description="a positive multiple of page_size, from the window pool's minimum to num_tokens"
     )
     num_state_slots: Count | None = Field(None, ge=2, description="a whole number above max_running_requests")
+    moe_cache_size: Count | None = Field(None, description="a whole number, from the experts of one layer to all")
+    hisparse_config: Annotated[HiSparseConfig | None, BeforeValidator(read_hisparse_config)] = Field(
+        None, description='off, on, or keys and values, as in {"device_buffer_size": 4096}'
+    )
     host_cache: Annotated[Size | None, BeforeValidator(off_as_none)] = Field(
         None, description="off, or a size of at least 1MiB, such as 2GiB"
     )
@@ -299,9 +309,9 @@ def _explain(args: Any, error: ErrorDetails, section: type[ConfigSection], where
         entry = list(read_adapter_list(args["adapters"]))[path[1]]
         where = f"{where}, {_label('adapter', entry, index=path[1])}"
         path = path[2:]
-    if path[:1] == ("speculative_config",) and (len(path) > 1 or _is_rule(error)):
-        section = SpeculativeConfig
-        where = f"{where}, speculative_config"
+    if path and path[0] in _INNER_SECTIONS and (len(path) > 1 or _is_rule(error)):
+        section = _INNER_SECTIONS[str(path[0])]
+        where = f"{where}, {path[0]}"
         path = path[1:]
     if not path:
         if error["type"] == "value_error":

@@ -27,6 +27,12 @@ class SpeculationPlan:
 
 
 @dataclass(frozen=True)
+class HiSparsePlan:
+    device_buffer_size: int
+    buffer_bytes: int  # the part of the model's `working_bytes` that the hot buffers take
+
+
+@dataclass(frozen=True)
 class MemoryPlan:
     """The one account of a model's bytes, which placement, `muntin check` and rebuilds all read.
 
@@ -35,16 +41,23 @@ class MemoryPlan:
     """
 
     dtype: DType
-    weight_bytes: int
+    weight_bytes: int  # with every expert
     working_bytes: int  # an estimate of one step's activations, logits and scratch space
-    geometry: Geometry  # of the KV cache
+    geometry: Geometry  # of the KV cache and the expert slots
     graph_bytes: int = 0  # the part of `working_bytes` that CUDA graphs keep for as long as a replica lives
     adapter_bytes: int = 0  # its LoRA adapters' matrices, and the working memory that they add
     speculation: SpeculationPlan = SpeculationPlan()
+    hisparse: HiSparsePlan | None = None
+
+    @property
+    def resident_weight_bytes(self) -> int:
+        """The weights on the device, of which the experts are only those in slots."""
+        experts = self.geometry.experts
+        return self.weight_bytes - (experts.all_bytes - experts.bytes if experts else 0)
 
     @cached_property
     def resizable_bytes(self) -> int:
-        """What a rebuild can change without reloading the model: every pool of its KV cache, and of its drafter's."""
+        """What every pool of its KV cache takes, with those of its drafter's."""
         return self.geometry.bytes + self.speculation.cache_bytes(self.geometry)
 
     @property
@@ -54,7 +67,7 @@ class MemoryPlan:
     def bytes_with(self, adapter_bytes: int) -> int:
         """Return what a replica takes with other adapters than the plan's, since those change while it runs."""
         drafter = self.speculation.weight_bytes + self.speculation.working_bytes
-        return self.weight_bytes + adapter_bytes + self.working_bytes + drafter + self.resizable_bytes
+        return self.resident_weight_bytes + adapter_bytes + self.working_bytes + drafter + self.resizable_bytes
 
     def describe_resize(self, target: "MemoryPlan") -> str:
         """Name the old and the new size of each pool that changes, and of the whole cache, for the event log."""
@@ -68,4 +81,5 @@ def _amounts(geometry: Geometry) -> dict[str, int]:
         "full tokens": geometry.full_pages * geometry.page_size,
         "window tokens": geometry.window_pages * geometry.page_size,
         "state slots": geometry.state_slots,
+        "expert slots": geometry.expert_slots,
     }

@@ -17,6 +17,7 @@ class RebuildRequest:
     num_swa_pages: int | None = None
     swa_full_tokens_ratio: float | None = None
     num_state_slots: int | None = None
+    moe_cache_size: int | None = None
     max_prefill_length: int | None = None
     mode: Literal["wait", "preempt", "if_idle"] = "wait"
     timeout: float = 300.0

@@ -47,6 +47,8 @@ class Device:
     product: str = ""
     fault: str | None = None  # why nothing can run on it
     widens_bfloat16: bool = False  # a processor without bfloat16 dot products, which multiplies in float32
+    host_memory: int | None = None  # its node's, which bounds what models offload; None if that is not known
+    host_sharers: int = 1  # the devices on its node
 
     @property
     def name(self) -> str:
@@ -158,7 +160,8 @@ class Group:
     def bytes(self) -> int:
         """What it takes of each of its devices, at that size and with the adapters that it has."""
         plan = self.spec.memory_plan
-        plan = plan if self.geometry.pages == plan.geometry.pages else replace(plan, geometry=self.geometry)
+        is_as_started = self.geometry.pages == plan.geometry.pages and self.geometry.experts == plan.geometry.experts
+        plan = plan if is_as_started else replace(plan, geometry=self.geometry)
         return plan.bytes_with(self.adapters.bytes)
 
 

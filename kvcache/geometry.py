@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 
+from kvcache.expert_slots import ExpertSlots
 from kvcache.layout import FULL_POOL, PoolSpec
 
 
@@ -40,6 +41,7 @@ class PageCost:
     page_size: int
     pools: tuple[PoolSpec, ...]
     page_bytes: tuple[int, ...]  # by pool
+    host_bytes: int = 0  # with HiSparse, what a full page has in host memory besides
 
     @cached_property
     def window(self) -> int | None:
@@ -96,7 +98,7 @@ class PageCost:
 
 @dataclass(frozen=True)
 class Geometry:
-    """The size of a KV cache, with the batch limits that it was sized for."""
+    """What a rebuild can change: the size of a KV cache, the batch limits that it was sized for, and expert slots."""
 
     cost: PageCost
     pages: tuple[int, ...]  # by pool
@@ -104,6 +106,7 @@ class Geometry:
     max_running_requests: int
     requested_prefill: int
     prefill_may_grow: bool = False  # if so, `requested_prefill` is a default that the scheduler may exceed
+    experts: ExpertSlots | None = None  # without it, any experts are held as other weights are
 
     @property
     def page_size(self) -> int:
@@ -111,7 +114,21 @@ class Geometry:
 
     @property
     def bytes(self) -> int:
+        """What the KV cache takes of the device."""
         return self.cost.bytes(self.pages)
+
+    @property
+    def host_bytes(self) -> int:
+        """What a rank keeps in host memory: HiSparse's entries, and a GPU's experts."""
+        return self.full_pages * self.cost.host_bytes + (self.experts.host_bytes if self.experts else 0)
+
+    @property
+    def expert_slots(self) -> int:
+        return self.experts.count if self.experts else 0
+
+    @property
+    def offloads_experts(self) -> bool:
+        return self.experts is not None and self.experts.is_partial
 
     @property
     def full_pages(self) -> int:

@@ -41,6 +41,7 @@ class Entry:
     pool: int
     shape: tuple[int, ...]
     tokens: int = 1
+    is_on_host: bool = False  # with HiSparse, a full page has a second part in host memory
 
     def elements_per_page(self, page_size: int) -> int:
         return page_size // self.tokens * prod(self.shape)
@@ -61,6 +62,7 @@ class Region:
     pool: int
     start: int
     stop: int
+    is_on_host: bool = False  # it lies in the page's part in host memory
 
 
 @dataclass(frozen=True)
@@ -71,11 +73,11 @@ class CacheLayout:
     layers: tuple[LayerCache, ...]
     page_size: int
 
-    def page_elements(self, pool: int) -> int:
-        return self._elements(_entries_of(self.layers), pool)
+    def page_elements(self, pool: int, on_host: bool = False) -> int:
+        return self._elements(_entries_of(self.layers), pool, on_host)
 
-    def page_bytes(self, pool: int) -> int:
-        return self.page_elements(pool) * self.pools[pool].dtype.bytes
+    def page_bytes(self, pool: int, on_host: bool = False) -> int:
+        return self.page_elements(pool, on_host) * self.pools[pool].dtype.bytes
 
     def region(self, layer: int, index: int = 0) -> Region:
         """Return where `layer` finds its entry number `index` within a page."""
@@ -84,11 +86,13 @@ class CacheLayout:
         entries = self.layers[layer].entries
         entry = entries[index]
         earlier_entries = [*_entries_of(self.layers[:layer]), *entries[:index]]
-        start = self._elements(earlier_entries, entry.pool)
-        return Region(pool=entry.pool, start=start, stop=start + entry.elements_per_page(self.page_size))
+        start = self._elements(earlier_entries, entry.pool, entry.is_on_host)
+        stop = start + entry.elements_per_page(self.page_size)
+        return Region(pool=entry.pool, start=start, stop=stop, is_on_host=entry.is_on_host)
 
-    def _elements(self, entries: Iterable[Entry], pool: int) -> int:
-        return sum(entry.elements_per_page(self.page_size) for entry in entries if entry.pool == pool)
+    def _elements(self, entries: Iterable[Entry], pool: int, on_host: bool) -> int:
+        in_part = (entry for entry in entries if entry.pool == pool and entry.is_on_host == on_host)
+        return sum(entry.elements_per_page(self.page_size) for entry in in_part)
 
 
 def _entries_of(layers: Iterable[LayerCache]) -> list[Entry]:

@@ -64,6 +64,18 @@ class CacheDemand:
 
 
 @dataclass(frozen=True)
+class SlotTraffic:
+    """What rank 0's expert slots or hot buffers have served since the engine started.
+
+    Steps that stream whole layers, as prefill does, count only in `fetched_bytes`.
+    """
+
+    hits: int = 0
+    misses: int = 0
+    fetched_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class EngineStatus:
     """A snapshot of an engine, taken between two steps."""
 
@@ -74,6 +86,8 @@ class EngineStatus:
     usage: tuple[PoolUsage, ...]  # by pool
     adapters: tuple[str, ...] = ()  # the keys of those that it holds, including removed ones that still have requests
     demand: CacheDemand | None = None  # None without a KV cache
+    expert_traffic: SlotTraffic | None = None
+    hisparse_traffic: SlotTraffic | None = None
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ def _report(fleet: Fleet, model: ModelRecord, file_fault: str | None, adapter_fa
         "adapters": _adapter_reports(model, memory_plan, adapter_faults),
         "dtype": memory_plan.dtype if memory_plan else None,
         "device_bytes": memory_plan.bytes if memory_plan else None,
-        "notes": load_reports.speculation_notes(model, memory_plan),
+        "notes": load_reports.notes(model, memory_plan),
         "error": error or file_fault,
     }
 

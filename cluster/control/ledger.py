@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from math import inf
 
 from cluster.adapter_state import AdapterLoad
+from cluster.control import host_memory
 from cluster.control.device_shares import default_share, planner_for, sort_of
 from cluster.control.elastic import rooms
 from cluster.control.fleet import Fleet
@@ -63,7 +64,7 @@ class Ledger:
         self._is_elastic = rooms.is_elastic(fleet, model)
         self._replicas_on = Counter(group.spec.node for group in self._replicas).__getitem__
         self._plans: dict[tuple[Device, int], MemoryPlan | ValueError] = {}
-        self._needs: dict[tuple[str, int, int, bool], int | None] = {}
+        self._needs: dict[tuple[str, int, int | None, int, bool], int | None] = {}
         self._shares: dict[Device, int] = {}
         if self._settled and (model.adapters or self._settled.adapter_bytes):
             self._settled = replace(self._settled, adapter_bytes=self.adapter_load().bytes)
@@ -72,11 +73,21 @@ class Ledger:
         self, displace: Displace, barred: Collection[NodeDevice] = (), among: Iterable[NodeReport] | None = None
     ) -> Placement | None:
         """Choose a block for one more replica, on any node or `among` some. The devices in `barred` are not used."""
-        return choose_block(self._rows(displace, barred, among), self._demand(displace), self._replicas_on)
+        rows = self._rows(displace, barred, among)
+        while placement := choose_block(rows, self._demand(displace), self._replicas_on):
+            if not self._host_shortage(placement, displace):
+                break
+            rows = [row for row in rows if row.node != placement.node]
+        return placement
 
     def rank(self, barred: Collection[NodeDevice], among: Iterable[NodeReport] | None = None) -> list[Placement]:
         """List the best block of each node where evicting ready groups would make room, with the best node first."""
-        return rank_nodes(self._rows(Displace.READY, barred, among), self._demand(Displace.READY), self._replicas_on)
+        blocks = rank_nodes(self._rows(Displace.READY, barred, among), self._demand(Displace.READY), self._replicas_on)
+        return [placement for placement in blocks if not self._host_shortage(placement, Displace.READY)]
+
+    def host_room(self) -> int | None:
+        """Return what each of the model's replicas may keep in host memory, on the node that has the least."""
+        return host_memory.room_of_replicas(self._fleet, self._replicas)
 
     def fit(self, placement: Placement, has_made_room: bool = False) -> Fit:
         """Size a replica for its block. An elastic cache that lacks room for its default size gets an even share.
@@ -205,6 +216,13 @@ class Ledger:
             },
         )
 
+    def _host_shortage(self, placement: Placement, displace: Displace) -> str | None:
+        """Say why the block's node could not hold what a replica there offloads, if it could not."""
+        slot = placement.slots[0]
+        plan = self._plan_on(slot.device, pinned_bytes(slot))
+        assert isinstance(plan, MemoryPlan)
+        return host_memory.shortage(self._fleet, placement, plan, with_draining=displace is Displace.NOBODY)
+
     def _least_bytes(self, plan: MemoryPlan) -> int:
         """Return the least that a new replica with this plan could start with. Any others must shrink to that too."""
         if not self._is_elastic:
@@ -231,6 +249,9 @@ class Ledger:
             return f"tensor_parallel_size is {tp_size}, but no node has more than {widest} like {kind} devices in a row"
         if error := self.misfit():
             return str(error)
+        block = choose_block(self._rows(Displace.ANY), self._demand(Displace.ANY), self._replicas_on)
+        if block and (shortage := self._host_shortage(block, Displace.ANY)):
+            return shortage
         largest = self._largest_slot()
         assert largest
         residents = [resident for row in rows for slot in row.slots for resident in slot.residents]
@@ -303,7 +324,8 @@ class Ledger:
         return sorted(least.items(), key=lambda opening: opening[1] - opening[0].memory)
 
     def _bytes_on(self, device: Device, pinned: int, shrinks: bool) -> int | None:
-        key = device.product, device.memory, pinned, shrinks  # This is asked often, and a `Device` is slow to hash.
+        # This is asked often, and a `Device` is slow to hash.
+        key = device.product, device.memory, device.host_memory, pinned, shrinks
         if key not in self._needs:
             memory_plan = self._plan_on(device, pinned)
             self._needs[key] = None

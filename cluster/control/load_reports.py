@@ -64,7 +64,7 @@ def weights(model: ModelRecord, memory_plan: MemoryPlan | None) -> Json:
     pools = memory_plan.geometry.cost.pools
     kv_cache_dtype = pools[FULL_POOL].dtype if pools else None
     return {
-        "weight_bytes": memory_plan.weight_bytes,
+        "weight_bytes": memory_plan.resident_weight_bytes,
         "adapter_bytes": memory_plan.adapter_bytes,
         "weight_formats": [name or memory_plan.dtype for name in _formats(model)],
         "kv_cache_dtype": "fp8" if kv_cache_dtype is DType.FLOAT8 else kv_cache_dtype,
@@ -83,9 +83,15 @@ def speculation(model: ModelRecord, plan: SpeculationPlan | None) -> Json | None
     }
 
 
-def speculation_notes(model: ModelRecord, memory_plan: MemoryPlan | None) -> list[str]:
-    """List the ways in which a model speculates less than its checkpoint or its keys would lead one to expect."""
+def notes(model: ModelRecord, memory_plan: MemoryPlan | None) -> list[str]:
+    """List the ways in which a model runs otherwise than its checkpoint or its keys would lead one to expect."""
     notes = []
+    experts = memory_plan.geometry.experts if memory_plan else None
+    if experts and experts.is_partial and model.keys.moe_cache_size is None:
+        notes.append(
+            f"its experts do not all fit, so moe_cache_size is {experts.count:,} of {experts.most:,}, and the others "
+            f"are fetched from {'a mapped file' if experts.is_file_backed else 'host memory'} as they are needed"
+        )
     if model.source and model.source.has_dspark:
         notes.append("the checkpoint has DSpark tensors, which Muntin does not run, so it is served without them")
     if model.source and memory_plan and not memory_plan.speculation.max_tokens:

@@ -3,22 +3,25 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from enum import Enum, auto
+from functools import cached_property, partial
 from math import inf
 
 from cluster.adapter_state import AdapterLoad, CheckedAdapter, GroupAdapters
 from cluster.config import ModelConfig
+from cluster.control import offload_planner
 from cluster.control.speculation_planner import SpeculationPlanner, drafter_weight_bytes, with_speculation_of
-from cluster.memory_plan import MemoryPlan, SpeculationPlan
+from cluster.memory_plan import HiSparsePlan, MemoryPlan, SpeculationPlan
 from cluster.model_source import ModelSource
 from cluster.speculative_config import DEFAULT_SPECULATION
 from cluster.state import Device
 from kvcache import sizing
 from kvcache.dtype import DType
+from kvcache.geometry import Geometry
 from kvcache.sizing import Defaults, Sizing, SizingError
-from workers.kernels.working_memory import CpuWorkingMemory, GpuWorkingMemory
-from workers.model.description import ModelDescription
-from workers.model.sharding import page_cost, shards
+from workers.kernels.working_memory import CpuWorkingMemory, GpuWorkingMemory, hot_buffer_bytes
+from workers.model.description import Indexer, ModelDescription, find
+from workers.model.sharding import expert_slots, page_cost, shards
 from workers.spec import DeviceKind
 
 DEFAULTS = {
@@ -46,6 +49,14 @@ MIN_PREFILL_RATIO = 8
 _KV_CACHE_KEYS = ("num_tokens", "swa_num_tokens", "swa_full_tokens_ratio", "num_state_slots", "page_size", "host_cache")
 
 
+class DefaultSlots(Enum):
+    """How many expert slots a model gets if its keys do not say."""
+
+    ALL_IF_THEY_FIT = auto()
+    ALL = auto()
+    WHAT_IS_LEFT = auto()  # beside the KV cache
+
+
 def default_limits(model: ModelDescription, kind: DeviceKind) -> Defaults:
     return (POOLING_DEFAULTS if model.pooler else DEFAULTS)[kind]
 
@@ -58,8 +69,13 @@ def weight_bytes(config: ModelConfig, model: ModelDescription, dtype: DType) -> 
 def with_weights_of(plan: MemoryPlan, config: ModelConfig, source: ModelSource) -> MemoryPlan:
     """Return the plan with the weights of the model and of its drafter counted anew."""
     drafter = drafter_weight_bytes(config, source.drafter_description, plan.dtype)
+    geometry = plan.geometry
+    if slots := geometry.experts:
+        counted = expert_slots(source.description, config.tensor_parallel_size, plan.dtype, slots.is_file_backed)
+        geometry = replace(geometry, experts=counted and replace(counted, count=slots.count))
     return replace(
         plan,
+        geometry=geometry,
         weight_bytes=weight_bytes(config, source.description, plan.dtype),
         speculation=replace(plan.speculation, weight_bytes=drafter),
     )
@@ -70,6 +86,7 @@ class MemoryPlanner:
 
     A rebuild passes the present plan's `graph_bytes` and its replicas' `held_adapters`, which it cannot free.
     The default speculation gives way: a model runs without it where it would not fit, or only with lower batch limits.
+    Experts give way last: they get slots only where the model would not fit even with the lowest batch limits.
     """
 
     def __init__(
@@ -82,7 +99,9 @@ class MemoryPlanner:
         graph_bytes: int = 0,
         adapters: Sequence[CheckedAdapter] = (),
         held_adapters: Sequence[GroupAdapters] = (),
+        default_slots: DefaultSlots = DefaultSlots.ALL_IF_THEY_FIT,
     ) -> None:
+        variant = partial(MemoryPlanner, model=model, device=device, down_to_floor=down_to_floor, adapters=adapters)
         if model.pooler:
             _refuse_kv_cache_keys(config, model)
         self._held_by_graphs = graph_bytes
@@ -97,7 +116,7 @@ class MemoryPlanner:
             max_running_requests=config.max_running_requests or running,
             max_prefill_length=config.max_prefill_length or defaults.max_prefill_length,
         )
-        model = model.limited_to(config.max_model_len)
+        model = self._model = offload_planner.with_hisparse(config, model.limited_to(config.max_model_len))
         if model.compressed_tokens > 1:  # A window page then costs many times a full one, so the minimum decides.
             self._defaults = replace(self._defaults, ratio=0)
         self._dtype = _fastest_dtype(model, device) if config.dtype == "auto" else DType(config.dtype)
@@ -118,6 +137,13 @@ class MemoryPlanner:
         # Unless the state pool's size is given, each running request adds a slot to it.
         self._bytes_per_request = 0 if config.num_state_slots else self._cost.state_bytes
         self._weights = weight_bytes(config, model, self._dtype)
+        self._host = offload_planner.HostRoom(config, device, self._cost, max_model_len=model.max_length)
+        self._slots = offload_planner.configured_slots(config, model, self._dtype, device)
+        has_open_slots = self._slots is not None and self._slots.layers > 1 and config.moe_cache_size is None
+        self._fills_slots = has_open_slots and default_slots is DefaultSlots.WHAT_IS_LEFT
+        if self._slots and self._fills_slots:
+            self._slots = replace(self._slots, count=self._slots.least)
+        self._hot_buffer_size = max((each.hot_buffer_size or 0 for each in find(model, Indexer)), default=0)
         tp_size = config.tensor_parallel_size
         drafts = self._speculation.fixed.max_tokens
         self._working_memory = (
@@ -131,7 +157,16 @@ class MemoryPlanner:
         self._without_drafts: MemoryPlanner | None = None
         if drafts and config.speculation == DEFAULT_SPECULATION:
             keys = with_speculation_of(config, SpeculationPlan())
-            self._without_drafts = MemoryPlanner(keys, model, device, down_to_floor=down_to_floor, adapters=adapters)
+            self._without_drafts = variant(keys, default_slots=default_slots if self._fills_slots else DefaultSlots.ALL)
+        self._with_slots: MemoryPlanner | None = None
+        if has_open_slots and default_slots is DefaultSlots.ALL_IF_THEY_FIT:
+            self._with_slots = variant(
+                config,
+                drafter=drafter,
+                graph_bytes=graph_bytes,
+                held_adapters=held_adapters,
+                default_slots=DefaultSlots.WHAT_IS_LEFT,
+            )
 
     @property
     def allowance(self) -> int:
@@ -140,11 +175,9 @@ class MemoryPlanner:
 
     @property
     def least_bytes(self) -> int:
-        """The smallest plan in which the model can run."""
-        if self._without_drafts:
-            return self._without_drafts.least_bytes
-        lowest = self._ladder[-1]
-        return self._fixed(lowest) + sizing.least_bytes(self._sizing, self._cost, lowest)
+        """The smallest plan in which the model can run. It has all the experts, if the device could hold those."""
+        least = self._without_drafts.least_bytes if self._without_drafts else self._leanest_bytes()
+        return self._with_slots.least_bytes if self._with_slots and least > self.allowance else least
 
     @property
     def useful_bytes(self) -> float:
@@ -155,7 +188,12 @@ class MemoryPlanner:
         """Return the plan that fits in `room` bytes, and within `memory_ratio` of the device."""
         room = min(room, self.allowance)
         if room not in self._plans:
-            self._plans[room] = self._planner_for(room)._choose_plan(room)
+            if self._slots and self._config.moe_cache_size:
+                offload_planner.check_slot_count(self._slots, budget=room - self.least_bytes + self._slots.bytes)
+            planner = self._planner_for(room)
+            plan = self._choose_plan(room) if planner is self else planner.plan(room)
+            self._host.check(plan.geometry)
+            self._plans[room] = plan
         return self._plans[room]
 
     def adapter_load(self, plan: MemoryPlan, adapters: Sequence[CheckedAdapter]) -> AdapterLoad:
@@ -165,8 +203,15 @@ class MemoryPlanner:
         return self._adapter_load(adapters, plan.dtype, limits)
 
     def forced_halvings(self, room: int) -> int:
-        """Count how often the defaulted batch limits must be halved for the model to fit in `room` bytes at all."""
-        return (self._without_drafts or self)._count_halvings(min(room, self.allowance))
+        """Count how often the defaulted batch limits must be halved for the model to fit in `room` bytes at all.
+
+        To need expert slots counts as worse than any of those halvings.
+        """
+        room = min(room, self.allowance)
+        halvings = (self._without_drafts or self)._count_halvings(room)
+        return halvings + (
+            self._with_slots.forced_halvings(room) if self._with_slots and self._needs_slots(room) else 0
+        )
 
     def fair_share(self, pinned: Sequence["MemoryPlanner"], unpinned: Sequence["MemoryPlanner"]) -> int:
         """Return this pinned model's part of a device that the other `pinned` ones and one of `unpinned` also need.
@@ -207,11 +252,21 @@ class MemoryPlanner:
         return None
 
     def _planner_for(self, room: int) -> "MemoryPlanner":
-        """Return this planner, unless the default speculation must give way in `room` bytes."""
+        """Return this planner, unless the default speculation or some experts must give way in `room` bytes."""
+        if self._with_slots and self._needs_slots(room):
+            return self._with_slots
         if not (self._without_drafts and (halvings := self._count_halvings(room))):
             return self
         has_room = halvings < len(self._ladder) and halvings <= self.forced_halvings(room)
         return self if has_room else self._without_drafts
+
+    def _needs_slots(self, room: int) -> bool:
+        leanest = self._without_drafts or self
+        return leanest._count_halvings(room) == len(leanest._ladder)
+
+    def _leanest_bytes(self) -> int:
+        lowest = self._ladder[-1]
+        return self._fixed(lowest) + sizing.least_bytes(self._sizing, self._cost, lowest)
 
     def _count_halvings(self, room: int) -> int:
         for halvings, limits in enumerate(self._ladder):
@@ -225,7 +280,7 @@ class MemoryPlanner:
         *generous, lowest = self._ladder
         least_cost = self._batch_cost(lowest)
         affordable = max(SMALL_BATCH_BYTES, BATCH_SHARE * (room - self._fixed(lowest)))
-        is_cache_given = self._sizing.num_tokens and not self._bytes_per_request
+        is_cache_given = self._sizing.num_tokens and not (self._bytes_per_request or self._fills_slots)
         for limits in generous:
             if is_cache_given or self._batch_cost(limits) - least_cost <= affordable:
                 with suppress(SizingError):
@@ -236,30 +291,50 @@ class MemoryPlanner:
         if room <= (fixed := self._fixed(limits)):
             has_drafter = self._speculation.fixed.weight_bytes > 0
             parts = ", ".join(["weights", *["adapters"] * bool(self._adapters), *["drafter"] * has_drafter])
+            if self._slots and self._slots.is_partial:
+                parts = parts.replace("weights", f"weights with only {self._slots.count} expert slots")
             given = [key for key in ("max_prefill_length", "max_running_requests") if getattr(self._sizing, key)]
+            given += ["device_buffer_size"] * bool(self._hot_buffer_size)
             raise SizingError(
                 f"its {parts} and working memory take {fixed:,} bytes of each device, where it may have "
                 f"{max(room, 0):,}; raise tensor_parallel_size or memory_ratio"
                 + (f", or lower {' or '.join(given)}" if given else "")
             )
-        keys = self._sizing
-        if self._bytes_per_request:  # Only the ladder weighs slots against working memory, so it alone lowers this.
-            keys = replace(keys, max_running_requests=limits.max_running_requests)
-        geometry = sizing.solve(keys, self._cost, room - fixed, limits)
+        geometry = self._solve(limits, budget=room - fixed)
         settled = replace(
             limits, max_running_requests=geometry.max_running_requests, max_prefill_length=geometry.requested_prefill
         )
         if settled != limits:  # The window pool has lowered them further, which frees working memory.
             return self._plan_with(settled, room)
-        return MemoryPlan(
+        hot_buffers = self._hot_buffers(limits)
+        plan = MemoryPlan(
             dtype=self._dtype,
             weight_bytes=self._weights,
             working_bytes=self._working(limits),
-            geometry=geometry,
+            geometry=replace(geometry, experts=self._slots),
             graph_bytes=self._graphs(limits),
             adapter_bytes=self._adapter_bytes(limits),
             speculation=self._speculation.plan(limits),
+            hisparse=HiSparsePlan(self._hot_buffer_size, buffer_bytes=hot_buffers) if hot_buffers else None,
         )
+        if self._slots and self._fills_slots:
+            slots = self._slots.within(self._slots.bytes + room - plan.bytes)
+            return replace(plan, geometry=replace(geometry, experts=slots))
+        return plan
+
+    def _solve(self, limits: Defaults, budget: int) -> Geometry:
+        """Size the KV cache. A defaulted one leaves room for expert slots, and stays within its host's memory."""
+        keys = self._sizing
+        if self._bytes_per_request:  # Only the ladder weighs slots against working memory, so it alone lowers this.
+            keys = replace(keys, max_running_requests=limits.max_running_requests)
+        if self._fills_slots:
+            share = max(1, int(offload_planner.KV_CACHE_SHARE * budget))
+            limits = replace(limits, cache_bytes=min(share, limits.cache_bytes or share))
+        geometry = sizing.solve(keys, self._cost, budget, limits)
+        if not keys.num_tokens and (tokens := self._host.default_tokens(replace(geometry, experts=self._slots))):
+            tokens = max(tokens, keys.swa_num_tokens or 0)
+            return sizing.solve(replace(keys, num_tokens=tokens), self._cost, budget, limits)
+        return geometry
 
     @cached_property
     def _ladder(self) -> list[Defaults]:
@@ -276,9 +351,10 @@ class MemoryPlanner:
         return self._working(limits) + state_slots + self._speculation.batch_bytes(limits)
 
     def _fixed(self, limits: Defaults) -> int:
-        """Count all but the KV caches."""
+        """Count all but the KV caches, and any expert slots that take what those leave."""
+        weights = self._weights - (self._slots.all_bytes - self._slots.bytes if self._slots else 0)
         drafter = self._speculation.fixed.weight_bytes + self._speculation.working_bytes(limits)
-        return self._weights + self._working(limits) + self._adapter_bytes(limits) + drafter
+        return weights + self._working(limits) + self._adapter_bytes(limits) + drafter
 
     def _adapter_bytes(self, limits: Defaults) -> int:
         load = self._adapter_load(self._adapters, self._dtype, limits)
@@ -297,7 +373,18 @@ class MemoryPlanner:
 
     def _working(self, limits: Defaults) -> int:
         eager = self._working_memory.eager_bytes(running=limits.max_running_requests, prefill=limits.max_prefill_length)
-        return eager + self._graphs(limits)
+        return eager + self._graphs(limits) + self._hot_buffers(limits)
+
+    def _hot_buffers(self, limits: Defaults) -> int:
+        if not self._hot_buffer_size:
+            return 0
+        return hot_buffer_bytes(
+            self._model,
+            self._dtype,
+            running=limits.max_running_requests,
+            prefill=limits.max_prefill_length,
+            on_gpu=self._device.kind is DeviceKind.GPU,
+        )
 
     def _graphs(self, limits: Defaults) -> int:
         new = self._working_memory.graph_bytes(running=limits.max_running_requests, prefill=limits.max_prefill_length)

@@ -196,7 +196,7 @@ def log_cache(fleet: Fleet, spec: GroupSpec, now: float) -> None:
     if not report["geometry"]:
         return
     logger.info("Cache of %r (%s): %s", model.name, spec.memory_plan.dtype, reports.cache_line(report))
-    for note in load_reports.speculation_notes(model, spec.memory_plan):
+    for note in load_reports.notes(model, spec.memory_plan):
         fleet.record(now, "warning", model.name, note)
     if model.config.swa_full_tokens_ratio and not model.rebuilt and report["swa_capacity_source"] == "derived":
         message = (

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cluster.control import load_reports, routing
+from cluster.control import host_memory, load_reports, offload_reports, routing
 from cluster.control.elastic import rooms
 from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger, Openings
@@ -139,6 +139,7 @@ def _cache_report(fleet: Fleet, model: ModelRecord, memory_plan: MemoryPlan | No
         **load_reports.weights(model, memory_plan),
         "speculation": load_reports.speculation(model, memory_plan.speculation if memory_plan else None),
         "drafter": load_reports.drafter(memory_plan),
+        **offload_reports.sizes(memory_plan),
         "config_drift": config_drift(fleet, model),
         "host_cache": _host_cache(fleet, model) if model.config.host_cache else None,
         "replicas": replicas,
@@ -206,6 +207,7 @@ def _node(fleet: Fleet, node: str) -> Json:
         "memory_bytes": report.memory if report else 0,
         "host_cache_bytes": fleet.host_bytes(report) if report else 0,
         "host_cache_used_bytes": sum(tier.usage.used_bytes for tier in report.tiers) if report else 0,
+        "offloaded_bytes": host_memory.offloaded_bytes(fleet, report.groups) if report else 0,
     }
 
 
@@ -274,6 +276,7 @@ def _geometry(geometry: Geometry) -> Json:
         "swa_full_tokens_ratio": geometry.window_pages / (geometry.full_pages or 1),
         "num_state_slots": geometry.state_slots,
         "state_slot_bytes": geometry.cost.state_bytes,
+        "moe_cache_size": geometry.expert_slots,
         "bytes": geometry.bytes,
     }
 
@@ -314,6 +317,7 @@ def _replica(group: Group, rebuild: RebuildTransaction | None) -> Json:
             absent=vars(PoolUsage(free=0, cached=0, locked=0)),
         ),
         "demand": _demand(group.engine),
+        **offload_reports.traffic(group.engine),
     }
 
 

@@ -191,9 +191,11 @@ class NodeAgent:
             raise GroupFailed(f"the groups before it did not leave within {seconds:g} s") from None
         if not self._downloads.has_fetched(spec.source):
             await self.fetch(spec.source)
+        hisparse = spec.memory_plan.hisparse
+        model = spec.source.description
         return EngineSpec(
             folder=spec.source.path,
-            model=spec.source.description,
+            model=model.with_hot_buffers(hisparse.device_buffer_size) if hisparse else model,
             dtype=spec.memory_plan.dtype,
             geometry=spec.memory_plan.geometry,
             seats=tuple(self._hardware.seats[device] for device in spec.devices),

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -49,9 +50,10 @@ def discover(resources: Mapping[str, float], settings: DeviceSettings) -> Hardwa
     measured = [read_gpu(index, card) for index, card in enumerate(cards)]
     if measured and (fault := cuda_fault()):
         measured = [replace(gpu, fault=fault) for gpu in measured]
-    seats = {gpu: Seat(DeviceKind.GPU, gpu.index) for gpu in _levelled(measured)}
-
     count = (settings.cpu_devices or (0 if gpus else 1)) if cpus else 0
+    on_this_host = partial(replace, host_memory=_rounded_down(node_memory()), host_sharers=gpus + count)
+    seats = {on_this_host(gpu): Seat(DeviceKind.GPU, gpu.index) for gpu in _levelled(measured)}
+
     # In this order, a device's slice keeps to one NUMA node where it can, and has both hyper-threads of each core.
     cores = tuple(sorted(cpu_info.usable_cores(), key=cpu_info.place_of))
     share = max(1, min(len(cores), math.ceil(cpus)) // (count or 1))
@@ -64,7 +66,7 @@ def discover(resources: Mapping[str, float], settings: DeviceSettings) -> Hardwa
         device = Device(kind=DeviceKind.CPU, index=index, memory=memory, fastest_dtype=dtype, widens_bfloat16=widens)
         first = index * len(cores) // count  # Left-over cores are spread out, so they push no slice off its node.
         own_cores = cores[first : first + share] if owned else ()
-        seats[device] = Seat(kind=DeviceKind.CPU, index=index, threads=share, cores=own_cores)
+        seats[on_this_host(device)] = Seat(kind=DeviceKind.CPU, index=index, threads=share, cores=own_cores)
     _warn_of_devices_across_numa_nodes(seats, cores)
     claim = cpus / (count or 1)
     # Ray takes whole numbers of CPUs, or a fraction of one in steps of 0.0001.
@@ -85,6 +87,12 @@ def free_memory(memory: int) -> int:
             stats = dict(line.split() for line in Path(file).read_text().splitlines())
             free = min(free, memory - sum(int(stats.get(name, 0)) for name in names))
     return free
+
+
+def _rounded_down(memory: int) -> int:
+    """Drop under 1% of a size, so that like nodes, whose memory differs by a few pages, share their memory plans."""
+    grain = 1 << max(0, memory.bit_length() - 8)
+    return memory // grain * grain
 
 
 def _warn_of_devices_across_numa_nodes(seats: Mapping[Device, Seat], cores: Sequence[int]) -> None:

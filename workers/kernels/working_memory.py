@@ -21,6 +21,7 @@ from workers.model.tensors import Linear
 from workers.speculation import max_verified_rows
 
 _FLOAT_BYTES = 4
+_INDEX_BYTES = 4
 _ADDRESS_BYTES = 8
 
 CONTEXT_BYTES = 768 << 20
@@ -145,6 +146,23 @@ class GpuWorkingMemory:
 def most_rows(model: ModelDescription, running: int, prefill: int) -> int:
     """Return the rows of the largest step. A pooling model does not decode, and does not split a long input."""
     return max(prefill, model.max_length) if model.pooler else running + prefill
+
+
+def hot_buffer_bytes(model: ModelDescription, dtype: DType, *, running: int, prefill: int, on_gpu: bool) -> int:
+    """Count what HiSparse takes of a device: in each layer, a hot buffer for every request that may run.
+
+    A GPU also has room for one layer's entries of the longest prompt, for finding entries, and for their addresses.
+    """
+    total = shared = 0
+    for layer in model.attentions:
+        if isinstance(layer, CompressedAttention) and layer.hot_buffer_size and layer.compressor and layer.indexer:
+            entry_bytes = layer.compressor.width * dtype.bytes
+            total += running * layer.hot_buffer_size * (entry_bytes + 2 * _INDEX_BYTES)
+            entries = model.max_length // layer.compressor.rate
+            rows = max(running + prefill, max_verified_rows(running)) + gpu_needs.MAX_GRAPH_ROWS
+            shared = entries * (entry_bytes + running * _INDEX_BYTES) + running * layer.hot_buffer_size * _ADDRESS_BYTES
+            shared += rows * layer.indexer.top_k * (_ADDRESS_BYTES + _INDEX_BYTES)
+    return total + on_gpu * shared
 
 
 def _pooled_bytes(model: ModelDescription) -> int:

@@ -139,6 +139,7 @@ class Indexer:
     query: Linear
     head_weights: Linear
     keys: Compressor
+    hot_buffer_size: int | None = None  # HiSparse: the entries lie in host memory, and a request keeps so many at hand
 
 
 @dataclass(frozen=True)
@@ -174,6 +175,10 @@ class CompressedAttention:
         if self.indexer:
             compressors.append(self.indexer.keys)
         return compressors
+
+    @property
+    def hot_buffer_size(self) -> int | None:
+        return self.indexer.hot_buffer_size if self.indexer else None
 
 
 @dataclass(frozen=True)
@@ -379,6 +384,11 @@ class ModelDescription:
         if (max_model_len or 0) > self.max_length:
             raise ModelError(f"max_model_len is {max_model_len}; it must be from 1 to the model's {self.max_length}")
         return replace(self, max_length=max_model_len or self.max_length)
+
+    def with_hot_buffers(self, size: int | None) -> "ModelDescription":
+        """Return the model as it is served with HiSparse or, given None, without."""
+        served: ModelDescription = map_pieces(self, Indexer, lambda indexer: replace(indexer, hot_buffer_size=size))
+        return served
 
     def parts(self) -> list[Parameter]:
         """List every matrix, norm and table of the model."""

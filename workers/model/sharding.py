@@ -8,6 +8,7 @@ family knows of it.
 from dataclasses import dataclass, replace
 
 from kvcache.dtype import DType
+from kvcache.expert_slots import ExpertSlots
 from kvcache.geometry import PageCost
 from kvcache.layout import FULL_POOL, CacheLayout, Entry, LayerCache, PoolSpec
 from workers.model.description import (
@@ -18,6 +19,7 @@ from workers.model.description import (
     ModelDescription,
     ModelError,
     MoE,
+    find,
 )
 from workers.model.linear_attention import GatedDeltaNet
 from workers.model.quantisation import UNIT
@@ -243,7 +245,8 @@ def _compressed_layer_cache(attention: CompressedAttention, page_size: int, dtyp
     for compressor in attention.compressors:
         # The state is float32 whatever the pool's type, so the last dimension counts the elements in four bytes.
         state_shape = (2, compressor.parts, compressor.width, 4 // dtype.bytes)
-        entries.append(Entry(FULL_POOL, (compressor.width,), tokens=compressor.rate))
+        is_on_host = compressor is attention.compressor and attention.hot_buffer_size is not None
+        entries.append(Entry(FULL_POOL, (compressor.width,), tokens=compressor.rate, is_on_host=is_on_host))
         entries.append(Entry(WINDOW_POOL, state_shape, tokens=page_size))
     return LayerCache(tuple(entries))
 
@@ -274,4 +277,22 @@ def page_cost(model: ModelDescription, tp_size: int, page_size: int, dtype: DTyp
     page_bytes = []
     for pool in range(len(pools)):
         page_bytes.append(max(layout.page_bytes(pool) for layout in layouts))
-    return PageCost(page_size=page_size, pools=pools, page_bytes=tuple(page_bytes))
+    host_bytes = layouts[0].page_bytes(FULL_POOL, on_host=True) if pools else 0  # Every rank has all such entries.
+    return PageCost(page_size=page_size, pools=pools, page_bytes=tuple(page_bytes), host_bytes=host_bytes)
+
+
+def expert_slots(model: ModelDescription, tp_size: int, dtype: DType, is_file_backed: bool) -> ExpertSlots | None:
+    """Return a slot for every expert of the rank that has the most, which is the last. A dense model has none."""
+    layers = list(find(Shard(rank=tp_size - 1, tp_size=tp_size).part_of(model), MoE))
+    if not layers:
+        return None
+    (per_layer,) = {len(moe.ups.experts) for moe in layers}
+    layer_bytes = [sum(part.bytes(dtype.bytes) for part in (moe.gates, moe.ups, moe.downs)) for moe in layers]
+    return ExpertSlots(
+        count=len(layers) * per_layer,
+        layers=len(layers),
+        per_layer=per_layer,
+        slot_bytes=max(layer_bytes) // per_layer,
+        all_bytes=sum(layer_bytes),
+        is_file_backed=is_file_backed,
+    )

@@ -49,11 +49,14 @@ def cache_of(fleet: Fleet, model: ModelRecord, for_a_load: bool = False) -> Elas
     devices = frozenset(device for group in groups for device in group.spec.block)
     first, totals = (model.first_plan or sizes.plan).geometry, model.demand.totals
     is_new = totals is None or totals.prompt_tokens < TRIAL_FILLS * first.full_pages * first.page_size
+    most_bytes = int(min(device.memory for _, device in devices) * model.config.memory_ratio)
+    if first.cost.host_bytes:  # Its node has been checked for no more than the host memory that it started with.
+        most_bytes = min(most_bytes, replace(sizes.plan, geometry=first).bytes)
     return ElasticCache(
         model=model.name,
         devices=devices,
         sizes=sizes,
-        most_bytes=int(min(device.memory for _, device in devices) * model.config.memory_ratio),
+        most_bytes=most_bytes,
         history=model.demand,
         is_untried=is_new and sizes.plan.geometry.bytes < first.bytes,
         longest_pages=max((demand.longest_pages for demand in _demands(groups)), default=0),
@@ -170,5 +173,5 @@ def _touched_bytes(group: Group) -> int:
         return 0
     geometry = group.engine.geometry
     is_mapped = group.weight_cache in (CacheOutcome.HIT, CacheOutcome.MISS)
-    weights = 0 if is_mapped else group.spec.memory_plan.weight_bytes
+    weights = 0 if is_mapped or geometry.offloads_experts else group.spec.memory_plan.weight_bytes
     return weights + geometry.cost.bytes([pool.cached + pool.locked for pool in group.engine.usage])

@@ -9,7 +9,7 @@ from cluster.adapter_state import CheckedAdapter
 from cluster.config import ModelConfig
 from cluster.control.fleet import Fleet
 from cluster.control.ledger import Ledger, Room
-from cluster.control.memory_planner import DEFAULTS, MemoryPlanner
+from cluster.control.memory_planner import DEFAULTS, DefaultSlots, MemoryPlanner
 from cluster.control.model_record import ModelRecord
 from cluster.control.occupancy import Displace
 from cluster.control.rebuild.transaction import ModelSize, PortableSize
@@ -23,7 +23,7 @@ from kvcache.sizing import SizingError
 
 _FULL_FIELDS = ("num_tokens", "num_pages")
 _WINDOW_FIELDS = ("swa_num_tokens", "num_swa_pages", "swa_full_tokens_ratio")
-_SIZE_FIELDS = (*_FULL_FIELDS, *_WINDOW_FIELDS, "num_state_slots", "max_prefill_length")
+_SIZE_FIELDS = (*_FULL_FIELDS, *_WINDOW_FIELDS, "num_state_slots", "moe_cache_size", "max_prefill_length")
 
 
 class NoPlace(SizingError):
@@ -54,12 +54,13 @@ def plan_rebuild(fleet: Fleet, model: ModelRecord, request: RebuildRequest) -> t
     planner_with = partial(
         MemoryPlanner,
         model=model.source.description,
-        device=room.device,
+        device=replace(room.device, host_memory=ledger.host_room()) if replicas else room.device,
         drafter=model.source.drafter_description,
         down_to_floor=live_ratio or keys.swa_num_tokens is not None,
         graph_bytes=present.memory_plan.graph_bytes,
         adapters=model.planned_adapters,
         held_adapters=[group.adapters for group in replicas],
+        default_slots=_default_slots(present.memory_plan),
     )
     kept_tokens = present.portable.num_tokens if replicas and model.elastic_plan else None
     memory_plan = _plan_in(room, planner_with, _with_fixed_limits(keys, present.memory_plan), kept_tokens)
@@ -97,7 +98,9 @@ def _handed_over(fleet: Fleet, model: ModelRecord, request: RebuildRequest, pres
     sizes: dict[str, int | None] = dict.fromkeys(
         ("num_tokens", "swa_num_tokens", "swa_full_tokens_ratio", "num_state_slots")
     )
+    sizes["moe_cache_size"] = None
     if not request.elastic:
+        sizes["moe_cache_size"] = geometry.expert_slots if geometry.offloads_experts else present.keys.moe_cache_size
         sizes["num_tokens"] = geometry.full_pages * geometry.page_size
         sizes["swa_num_tokens"] = geometry.window_pages * geometry.page_size or None
         sizes["num_state_slots"] = geometry.state_slots or None
@@ -122,7 +125,13 @@ def shrink_planner(
         down_to_floor=size.live_ratio or size.keys.swa_num_tokens is not None,
         graph_bytes=present.graph_bytes,
         adapters=adapters,
+        default_slots=_default_slots(present),
     )
+
+
+def _default_slots(present: MemoryPlan) -> DefaultSlots:
+    """Experts that all have a slot keep them, since a larger KV cache should not quietly slow a model down."""
+    return DefaultSlots.WHAT_IS_LEFT if present.geometry.offloads_experts else DefaultSlots.ALL
 
 
 def _with_fixed_limits(keys: ModelConfig, present: MemoryPlan) -> ModelConfig:
@@ -252,6 +261,8 @@ def _changes(request: RebuildRequest, present: ModelSize) -> dict[str, float | N
         changes["swa_full_tokens_ratio"] = request.swa_full_tokens_ratio
     if request.num_state_slots is not None:
         changes["num_state_slots"] = request.num_state_slots
+    if request.moe_cache_size is not None:
+        changes["moe_cache_size"] = request.moe_cache_size
     if request.max_prefill_length is not None:
         changes["max_prefill_length"] = request.max_prefill_length
     return changes

@@ -17,7 +17,10 @@ MIN_WORK_SECONDS = 3.0
 
 
 SIZE_KEYS = ("num_tokens", "swa_num_tokens", "swa_full_tokens_ratio", "max_prefill_length")
-"""The configuration keys that every stored size has. A rebuild can also set `num_state_slots`."""
+"""The configuration keys that every stored size has."""
+
+LATER_SIZE_KEYS = ("num_state_slots", "moe_cache_size")
+"""These are stored only if set, so that a release without them can still read the sizes of other models."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class PortableSize:
     It is part of the controller's record, so a field may be added, with a default, but not changed.
     """
 
-    keys: dict[str, int | float | None]  # the `SIZE_KEYS`, and `num_state_slots` if it is set
+    keys: dict[str, int | float | None]  # the `SIZE_KEYS`, and those of the `LATER_SIZE_KEYS` that are set
     live_ratio: bool
     num_tokens: int
     swa_num_tokens: int
@@ -40,9 +43,10 @@ class PortableSize:
 
     def describe(self) -> str:
         """Name the sizes of the pools, for the event log."""
+        experts = f", with {count:,} expert slots" if (count := self.keys.get("moe_cache_size")) else ""
         if self.num_state_slots:
-            return f"{self.num_tokens:,} full tokens and {self.num_state_slots:,} state slots"
-        return f"{self.num_tokens:,} full and {self.swa_num_tokens:,} window tokens"
+            return f"{self.num_tokens:,} full tokens and {self.num_state_slots:,} state slots{experts}"
+        return f"{self.num_tokens:,} full and {self.swa_num_tokens:,} window tokens{experts}"
 
 
 @dataclass(frozen=True)
@@ -58,8 +62,7 @@ class ModelSize:
     def portable(self) -> PortableSize:
         geometry = self.memory_plan.geometry
         keys = {key: getattr(self.keys, key) for key in SIZE_KEYS}
-        if self.keys.num_state_slots:  # A release without this key can then still read the sizes of other models.
-            keys["num_state_slots"] = self.keys.num_state_slots
+        keys |= {key: value for key in LATER_SIZE_KEYS if (value := getattr(self.keys, key))}
         return PortableSize(
             keys=keys,
             live_ratio=self.live_ratio,

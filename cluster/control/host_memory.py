@@ -1,0 +1,69 @@
+"""The ledger of a node's own memory, for what models offload to it: a GPU's experts, and HiSparse's entries."""
+
+from collections.abc import Iterable, Sequence
+
+from cluster.control.fleet import Fleet
+from cluster.control.placement import Placement
+from cluster.memory_plan import MemoryPlan
+from cluster.state import Group, GroupState, NodeReport
+from workers.spec import DeviceKind
+
+
+def offloaded_bytes(fleet: Fleet, groups: Iterable[Group]) -> int:
+    return sum(len(group.spec.devices) * _offloaded_by_a_rank(fleet, group) for group in groups)
+
+
+def shortage(fleet: Fleet, placement: Placement, plan: MemoryPlan, with_draining: bool) -> str | None:
+    """Say why a block's node could not hold a replica with this plan once the victims have gone, if it could not."""
+    device = placement.slots[0].device
+    ranks = len(placement.slots)
+    if not plan.geometry.host_bytes or device.host_memory is None:
+        return None
+    node = fleet.nodes[placement.node]
+    victims = {victim.group for victim in placement.victims}
+    staying = [
+        group
+        for group in node.groups
+        if group.spec.id not in victims and (with_draining or group.state is not GroupState.DRAINING)
+    ]
+    room = _unheld(fleet, node, staying) - (ranks * plan.bytes if device.kind is DeviceKind.CPU else 0)
+    if (needed := ranks * plan.geometry.host_bytes) <= room:
+        return None
+    holders = sorted({group.spec.model for group in staying if _taken(fleet, group)})
+    return (
+        f"it would offload {needed:,} bytes to host memory, where node {node.node[:8]} has {max(0, room):,} left"
+        + (f" beside {', '.join(map(repr, holders))}; unload one of those, or" if holders else ";")
+        + " lower host_cache or num_tokens"
+    )
+
+
+def room_of_replicas(fleet: Fleet, replicas: Sequence[Group]) -> int | None:
+    """Return what each of a model's replicas may offload in all, or None if its nodes' memory is not known."""
+    rooms = []
+    for group in replicas:
+        if group.spec.devices[0].host_memory is not None:
+            node = fleet.nodes[group.spec.node]
+            sharers = sum(each.spec.node == node.node for each in replicas)
+            rooms.append(offloaded_bytes(fleet, [group]) + max(0, _unheld(fleet, node, node.groups)) // sharers)
+    return min(rooms, default=None)
+
+
+def _unheld(fleet: Fleet, node: NodeReport, groups: Iterable[Group]) -> int:
+    return node.memory - fleet.host_bytes(node) - sum(_taken(fleet, group) for group in groups)
+
+
+def _taken(fleet: Fleet, group: Group) -> int:
+    """Count what a group takes of its node's memory. A CPU device is a part of that."""
+    devices = group.spec.devices
+    on_devices = fleet.bytes_of(group) if devices[0].kind is DeviceKind.CPU else 0
+    return len(devices) * (on_devices + _offloaded_by_a_rank(fleet, group))
+
+
+def _offloaded_by_a_rank(fleet: Fleet, group: Group) -> int:
+    """Count the most that a rank may come to hold: by a rebuild under way, or by an elastic cache that grows back."""
+    plans = []
+    if model := fleet.model_of(group):
+        plans = [fleet.plan_of(model), model.first_plan if model.elastic_plan else None]
+        if transaction := model.open_transaction:
+            plans += [transaction.former, transaction.target.memory_plan]
+    return max([group.geometry.host_bytes, *(plan.geometry.host_bytes for plan in plans if plan)])
