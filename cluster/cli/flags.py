@@ -90,7 +90,7 @@ def _is_short_flag(word: str) -> bool:
 def _refuse_flags_without_equivalent(words: list[str]) -> None:
     advice = vllm_flags.WITHOUT_EQUIVALENT
     if refused := [flag for flag in dict.fromkeys(map(_flag_in, words)) if flag in advice]:
-        raise ConfigError("\n".join(f"vLLM's {flag} has no equivalent: {advice[flag]}" for flag in refused))
+        raise ConfigError("\n".join(advice[flag] for flag in refused))
 
 
 def _is_value_next(rest: deque[str]) -> bool:

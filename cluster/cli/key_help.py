@@ -74,6 +74,18 @@ KEYS = {
         "The size of the pool for recurrent layers: a slot for each running request, and the rest for snapshots",
         default="as many bytes as the full pool, and at least 1.5 slots for each running request",
     ),
+    "moe_cache_size": KeyHelp(
+        "N",
+        "The expert slots of a MoE model on each device. A slot holds one routed expert of one layer, and the other "
+        "experts are fetched from host memory, or on a CPU from a mapped file",
+        default="all the experts if they fit, otherwise what the KV cache leaves",
+    ),
+    "hisparse_config": KeyHelp(
+        "JSON",
+        "HiSparse, which keeps DeepSeek-V4's 4:1 compressed entries in host memory. Its device_buffer_size is how many "
+        "of them each running request has on the device, by default 4 times the model's index_topk",
+        default="off",
+    ),
     "host_cache": KeyHelp("SIZE", "Host memory in which each replica keeps evicted KV cache pages", default="off"),
     "cpu_devices": KeyHelp(
         "N", "The number of CPU devices that share each node's cores", default="none beside GPUs, otherwise 1"

@@ -1,6 +1,7 @@
 """`muntin check`: works out what a configuration would get on one node, with the controller's planner but no Ray."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -27,15 +28,16 @@ from workers.spec import DeviceKind
 NODE = "here"
 
 
-def cache_reports(config: ClusterConfig, gpus: int | None, gpu_memory: str | None) -> list[reports.Json]:
-    """Return each model's cache report, with its `dtype`, `device_bytes` and `adapters`, and any `error`."""
+def cache_reports(
+    config: ClusterConfig, gpus: int | None, gpu_memory: str | None, host_memory: str | None
+) -> list[reports.Json]:
+    """Return each model's cache report, with its `dtype`, its totals of memory, its `adapters` and any `error`."""
     logging.getLogger("muntin").disabled = True
     disable_progress_bars()
     if config.keys_path:
         read_keys(config.keys_path)
     fleet = Fleet(config)
-    devices = _devices(config, gpus, gpu_memory)
-    fleet.update_node(NodeReport(node=NODE, serial=0, devices=devices, memory=node_memory()), now=0)
+    fleet.update_node(_node(config, gpus=gpus, gpu_memory=gpu_memory, host_memory=host_memory), now=0)
     file_faults = {model.name: _resolve_and_check(fleet, model) for model in fleet.models.values()}
     adapter_faults = {model.name: _check_adapters(fleet, model) for model in fleet.models.values()}
     forecast.place_pins(fleet)
@@ -54,6 +56,7 @@ def _report(fleet: Fleet, model: ModelRecord, file_fault: str | None, adapter_fa
         "adapters": _adapter_reports(model, memory_plan, adapter_faults),
         "dtype": memory_plan.dtype if memory_plan else None,
         "device_bytes": memory_plan.bytes if memory_plan else None,
+        "offloaded_bytes": model.config.tensor_parallel_size * memory_plan.geometry.host_bytes if memory_plan else None,
         "notes": load_reports.notes(model, memory_plan),
         "error": error or file_fault,
     }
@@ -106,21 +109,36 @@ def _resolve_and_check(fleet: Fleet, model: ModelRecord) -> str | None:
         return str(error)
 
 
+def _node(config: ClusterConfig, gpus: int | None, gpu_memory: str | None, host_memory: str | None) -> NodeReport:
+    """Describe this machine, or with `gpus` one that has that many imaginary GPUs in place of its own."""
+    if gpu_memory and gpus is None:
+        raise ConfigError("--gpu-memory goes with --gpus")
+    if host_memory and not gpus:
+        raise ConfigError("--host-memory goes with --gpus 1 or more")
+    devices = _devices(config, gpus, gpu_memory)
+    if not host_memory:
+        return NodeReport(node=NODE, serial=0, devices=devices, memory=node_memory())
+    memory = _read_size("--host-memory", host_memory)
+    devices = tuple(replace(device, host_memory=memory, host_sharers=len(devices)) for device in devices)
+    return NodeReport(node=NODE, serial=0, devices=devices, memory=memory)
+
+
 def _devices(config: ClusterConfig, gpus: int | None, gpu_memory: str | None) -> tuple[Device, ...]:
-    """Return this machine's devices, or with `gpus` that many imaginary GPUs in place of its own."""
     settings = DeviceSettings(cpu_devices=config.cpu_devices, cpu_device_memory=config.cpu_device_memory)
     cpus = len(cpu_info.usable_cores())
     if gpus is None:
-        if gpu_memory:
-            raise ConfigError("--gpu-memory goes with --gpus")
         return discover({"CPU": cpus, "GPU": count_gpus()}, settings).devices
-    try:
-        memory = TypeAdapter(Size).validate_python(gpu_memory or "80GiB")
-    except ValidationError:
-        raise ConfigError(f"--gpu-memory is {gpu_memory!r}; it must be a size such as 80GiB") from None
+    memory = _read_size("--gpu-memory", gpu_memory or "80GiB")
     devices = tuple(
         Device(kind=DeviceKind.GPU, index=index, memory=memory, fastest_dtype=DType.BFLOAT16) for index in range(gpus)
     )
     if config.cpu_devices or not gpus:
         devices += discover({"CPU": cpus}, settings).devices
     return devices
+
+
+def _read_size(flag: str, text: str) -> int:
+    try:
+        return int(TypeAdapter(Size).validate_python(text))
+    except ValidationError:
+        raise ConfigError(f"{flag} is {text!r}; it must be a size such as 80GiB") from None

@@ -1,4 +1,7 @@
-"""vLLM's common flags, so that a command line that was written for it works, or is told what to change."""
+"""vLLM's common flags, so that a command line that was written for it works, or is told what to change.
+
+The flags with which SGLang and llama.cpp offload get advice too.
+"""
 
 ALIASES = {
     "--served-model-name": "name",
@@ -27,7 +30,11 @@ ALWAYS_ON = (
 )
 """These ask for what Muntin always does, so they are accepted."""
 
-_ADVICE = {
+_EXPERT_SLOTS = (
+    "Experts that do not fit stay in host memory by default, and --moe-cache-size sets how many the device holds"
+)
+
+_VLLM_ADVICE = {
     ("--trust-remote-code",): "Muntin never runs a model's own code, so leave it out",
     ("--quantization", "-q"): "the checkpoint says how it is quantised, so leave it out",
     ("--load-format",): "the files say whether they are safetensors or GGUF, so leave it out",
@@ -47,7 +54,7 @@ _ADVICE = {
     ),
     ("--mamba-cache-dtype", "--mamba-ssm-cache-dtype"): "a recurrent state is always float32, so leave it out",
     ("--swap-space", "--kv-offloading-size"): "use --host-cache with a unit, as in --host-cache 4GiB",
-    ("--cpu-offload-gb",): "a replica cannot be split between GPUs and the CPU",
+    ("--cpu-offload-gb",): f"of the weights, only a MoE model's experts can be offloaded. {_EXPERT_SLOTS}",
     ("--chat-template",): "put a chat_template.jinja in the model's folder, or in the one that --tokenizer names",
     ("--seed", "--generation-config", "--override-generation-config"): "send sampling parameters with each request",
     ("--hf-overrides", "--rope-scaling"): "edit config.json in a copy of the model's folder",
@@ -65,5 +72,16 @@ _ADVICE = {
     ("--ssl-keyfile", "--ssl-certfile"): "set ssl_keyfile and ssl_certfile under http_options in a Serve config file",
     ("--config",): "give one of Muntin's own config files in place of the model",
 }
-WITHOUT_EQUIVALENT = {flag: advice for flags, advice in _ADVICE.items() for flag in flags}
-"""What to do instead of each of these flags."""
+_SGLANG_ADVICE = {
+    ("--enable-hisparse",): "--hisparse-config turns HiSparse on by itself, as in --hisparse-config on",
+}
+_LLAMA_CPP_ADVICE = {
+    ("--cpu-moe", "-cmoe", "--n-cpu-moe", "-ncmoe"): f"a GPU's model computes nothing on the CPU. {_EXPERT_SLOTS}",
+}
+WITHOUT_EQUIVALENT = {
+    flag: f"{program}'s {flag} has no equivalent: {advice}"
+    for program, table in (("vLLM", _VLLM_ADVICE), ("SGLang", _SGLANG_ADVICE), ("llama.cpp", _LLAMA_CPP_ADVICE))
+    for flags, advice in table.items()
+    for flag in flags
+}
+"""The message that refuses each of these flags, and says what to do instead."""

@@ -54,9 +54,10 @@ class NodeRow {
   }
 }
 
-function title({ id, state, host_cache_bytes, host_cache_used_bytes }) {
+function title({ id, state, memory_bytes, host_cache_bytes, host_cache_used_bytes, offloaded_bytes }) {
   const tiers = host_cache_bytes ? ` · host tiers hold ${bytes(host_cache_used_bytes)} of ${bytes(host_cache_bytes)}` : "";
-  return `node ${id.slice(0, 8)}${state === "ready" ? "" : ` is ${state}`}${tiers}`;
+  const offloaded = offloaded_bytes ? ` · models offload ${bytes(offloaded_bytes)} to its ${bytes(memory_bytes)} of host memory` : "";
+  return `node ${id.slice(0, 8)}${state === "ready" ? "" : ` is ${state}`}${tiers}${offloaded}`;
 }
 
 function nodeGrid(devices, groups, charts) {

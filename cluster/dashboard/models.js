@@ -198,6 +198,9 @@ function facts(model, time) {
     idle_timeout && `unloads after ${period(idle_timeout)} idle`,
     replicaCount(model),
     cache.weight_formats && `${bytes(cache.weight_bytes)} of weights in ${cache.weight_formats.join(", ")}`,
+    cache.moe_cache && expertSlots(cache.moe_cache),
+    cache.hisparse && `HiSparse keeps ${number(cache.hisparse.device_buffer_size)} entries of each request on the device`,
+    offloadedBytes(cache) > 0 && `${bytes(offloadedBytes(cache))} of host memory for each rank`,
     cache.adapter_bytes > 0 && `${bytes(cache.adapter_bytes)} for adapters`,
     pooling ? "no KV cache" : cache.geometry && `${bytes(cache.geometry.bytes)} of cache in ${cache.kv_cache_dtype}`,
     !pooling && cache.geometry && (cache.elastic ? "the cache follows demand" : "the cache is fixed"),
@@ -208,6 +211,12 @@ function facts(model, time) {
     Object.keys(cache.config_drift).length > 0 && "differs from the configuration",
   ];
 }
+
+function expertSlots({ slots, experts }) {
+  return `slots for ${slots < experts ? `${number(slots)} of` : "all"} ${number(experts)} experts`;
+}
+
+const offloadedBytes = ({ moe_cache, hisparse }) => (moe_cache?.host_bytes ?? 0) + (hisparse?.host_bytes ?? 0);
 
 function replicaCount({ configured_replicas, wanted_replicas, max_replicas, replicas, cache }) {
   const ready = cache.replicas.length;

@@ -1,4 +1,4 @@
-// The bars that show how full a model's KV cache pools and host tiers are.
+// The bars that show how full a model's KV cache pools and host tiers are, and how often its slots have what a step needs.
 
 import { el, styled } from "./dom.js";
 import { bytes, count, number } from "./wording.js";
@@ -21,7 +21,18 @@ function pools(replica, named) {
     return el("div", "pool", el("span", "", title), meter(parts), el("span", "legend", ...legend));
   });
   const heading = replica.id + (replica.waits_for ? " · the rebuild waits for it" : "");
-  return [named && el("p", "hint", heading), ...rows].filter(Boolean);
+  const lookups = [hitBar("Expert slots", replica.moe_cache), hitBar("Hot buffers", replica.hisparse)];
+  return [named && el("p", "hint", heading), ...rows, ...lookups].filter(Boolean);
+}
+
+// The totals are those since the replica started.
+function hitBar(title, totals) {
+  if (!totals) return null;
+  const { hits, misses, hit_rate, fetched_bytes } = totals;
+  const share = (state, value, noun) => el("span", "", el("i", state), `${hit_rate === null ? "no" : `${(100 * value).toFixed(1)}%`} ${noun}`);
+  const shares = [share("locked", hit_rate, "hits"), share("free", 1 - hit_rate, "misses")];
+  const legend = el("span", "legend", ...shares, el("span", "", `${bytes(fetched_bytes)} fetched`));
+  return el("div", "pool", el("span", "", title), meter(Object.entries({ locked: hits, free: misses })), legend);
 }
 
 function hostTier(tier, size) {

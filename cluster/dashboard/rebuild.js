@@ -26,6 +26,11 @@ export class RebuildDialog {
     this.sizes = [...form.querySelectorAll("input")];
     for (const label of form.querySelectorAll("[data-window]")) label.hidden = !cache.geometry.num_swa_pages;
     form.querySelector("[data-state]").hidden = !cache.geometry.num_state_slots;
+    form.querySelector("[data-experts]").hidden = !cache.moe_cache;
+    if (cache.moe_cache) {
+      const { min_slots, experts } = cache.moe_cache;
+      setText(form.querySelector("[data-experts] span"), `Expert slots, ${number(min_slots)} to ${number(experts)}`);
+    }
     this.pageSize = cache.geometry.page_size;
     this.lastEnded = cache.last_rebuild?.status ? cache.last_rebuild.started_at : 0;
     form.oninput = () => this.startOver();
@@ -171,11 +176,13 @@ export class RebuildDialog {
 function plan(reply) {
   const hasWindow = reply.plan.geometry.num_swa_pages > 0;
   const hasState = reply.plan.geometry.num_state_slots > 0;
+  const hasExperts = reply.plan.geometry.moe_cache_size > 0;
   const rows = [
     ["Full pool", (report) => number(report.geometry.num_tokens)],
     hasWindow && ["Window pool", (report) => number(report.geometry.swa_num_tokens)],
     hasState && ["State pool", (report) => count(report.geometry.num_state_slots, "slot")],
-    ["Memory", (report) => bytes(report.geometry.bytes)],
+    [hasExperts ? "Memory of the pools" : "Memory", (report) => bytes(report.geometry.bytes)],
+    hasExperts && ["Expert slots", (report) => number(report.geometry.moe_cache_size)],
     reply.plan.drafter?.cache_bytes && ["Drafter's cache", (report) => bytes(report.drafter.cache_bytes)],
     ["Prefill limit", (report) => number(report.effective_prefill_tokens)],
   ];

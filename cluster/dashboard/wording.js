@@ -7,6 +7,7 @@ export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "
 export const sentence = (text) => text[0].toUpperCase() + text.slice(1) + (text.endsWith(".") ? "" : ".");
 
 export function bytes(value) {
+  if (value >= 2 ** 40) return `${(value / 2 ** 40).toFixed(2)} TiB`;
   if (value >= 2 ** 30) return `${(value / 2 ** 30).toFixed(1)} GiB`;
   return value > 0 && value < 2 ** 20 ? `${number(value / 2 ** 10)} KiB` : `${number(value / 2 ** 20)} MiB`;
 }
@@ -37,7 +38,7 @@ export function prefillReason(report) {
 }
 
 // An amount of memory is known by the words before it. A damaged file's size is not one, and stays exact.
-const MEMORY = /(?<=fits in |takes? |the |up to )([\d,]+) bytes|(?<=may have |bytes where |node that has )(\d+(?:,\d{3})*)/g;
+const MEMORY = /(?<=fits in |takes? |the |up to |offload )([\d,]+) bytes|(?<=may have |bytes where |node that has |where node \w+ has )(\d+(?:,\d{3})*)/g;
 
 // Messages quote the names of models, which must stay as they are.
 const QUOTED = /((?<!\w)'[^']*'|"[^"]*")/;
@@ -53,6 +54,8 @@ const KEY_NAMES = {
   swa_num_tokens: "the window pool",
   swa_full_tokens_ratio: "the window pool's ratio",
   num_state_slots: "the number of state slots",
+  moe_cache_size: "the number of expert slots",
+  hisparse_config: "HiSparse",
   max_prefill_length: "the prefill limit",
   max_model_len: "the context length",
   max_running_requests: "the limit on running requests",
@@ -70,6 +73,7 @@ export function aboutRebuild(message, pageSize) {
     text
       .replace(/lock (\d+) state slots, and the target is (\d+)/g, "hold $1 state slots, and only $2 fit")
       .replace(/lock (\d+) (\w+) pages, and the target is (\d+)/g, inTokens)
+      .replace(/only moe_cache_size (\d+) \(all the experts\) takes none/, "only all $1 slots take none")
       .replace("mode is if_idle, and", "the model is not idle:")
       .replace("elastic is true, but the server's elastic_cache is false", "elastic caches are turned off on this server")
       .replace(KEY, (key) => KEY_NAMES[key])

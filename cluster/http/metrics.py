@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import accumulate, groupby
 from typing import NamedTuple, get_args
 
-from cluster.http import tolerance
+from cluster.http.metric_names import COUNTERS, GAUGES, HISTOGRAMS, METRICS, TRAFFIC_COUNTERS
 from cluster.http.models import CallTarget
 from cluster.http.report_shapes import AdapterReport
 from cluster.http.traffic import HISTOGRAM_BOUNDS, OUTCOMES
@@ -41,87 +41,6 @@ COUNTED_EVENTS = (
 
 ADAPTER_STATES = get_args(AdapterReport.__annotations__["state"])
 
-# For each metric: its help text, and the names of its labels.
-_GAUGES = {
-    "requests_in_flight": ("Requests begun and not ended.", "model"),
-    "body_bytes_in_flight": ("What the bodies of open requests take of the gateways' budgets.", ""),
-    "gateways_ready": ("Gateways that take requests.", ""),
-    "gateways_configured": ("Gateways that there should be.", ""),
-    "keys_file_refused": ("Whether a gateway has refused the keys file as it is now, and keeps the last keys.", ""),
-    "controller_up": ("Whether the controller answered. If not, the series of devices and replicas are missing.", ""),
-    "device_memory_bytes": ("A device's memory.", "device kind"),
-    "device_used_bytes": ("What the ledger has given out of it.", "device kind"),
-    "device_model_bytes": ("Of that, what one model has.", "device kind model"),
-    "device_in_transit_bytes": ("Of that, what is reserved for a move between models.", "device kind"),
-    "model_state": ("1 for the state that a model is in.", "model state"),
-    "model_pinned": ("Whether a model is pinned.", "model"),
-    "model_progress_done_bytes": ("What a model's download or load has done, while it is under way.", "model phase"),
-    "model_progress_total_bytes": ("What it has to do in all.", "model phase"),
-    "model_weight_bytes": ("What a model's weights take of each of its devices.", "model formats"),
-    "model_adapter_bytes": ("What its adapters take of each.", "model"),
-    "adapter_state": ("1 for the state that an adapter is in.", "model adapter state"),
-    "cache_bytes": ("What its KV cache takes of each.", "model dtype"),
-    "cache_elastic": ("Whether its KV cache follows demand.", "model"),
-    "state_slot_bytes": ("What one slot of its state pool takes of each.", "model"),
-    "replica_load_seconds": ("How long a group took to load.", "model replica weight_cache"),
-    "replicas_configured": ("Groups that a model should have while it is loaded.", "model"),
-    "replicas_max": ("The most groups that a queue can give it.", "model"),
-    "replicas_wanted": ("Groups that demand asks for now, between those two.", "model"),
-    "replicas_ready": ("Groups that take requests.", "model"),
-    "prefill_limit_tokens": ("Most prompt tokens in one step.", "model limit"),
-    "requests_running": ("Requests in a group's batch.", "model replica"),
-    "requests_waiting": ("Requests queued in a group.", "model replica"),
-    "cache_pages": ("Pages of a pool, or slots of a state pool.", "model replica pool state"),
-    "cache_would_save_tokens": (
-        "Of a group's prompt tokens so far, those that a pool would miss at its present size, but not at factor times.",
-        "model replica pool factor",
-    ),
-    "node_state": ("1 for the state that a node's agent is in.", "node state"),
-    "node_memory_bytes": ("A node's host memory.", "node"),
-    "node_host_cache_bytes": ("What the ledger sets aside of it for host tiers.", "node"),
-    "host_cache_bytes": ("The size of a model's host tiers.", "model node"),
-    "host_cache_used_bytes": ("What they hold.", "model node"),
-    "host_cache_snapshots": ("The snapshots of recurrent state among that.", "model node"),
-}
-_TRAFFIC_COUNTERS = {
-    "prompt_tokens": ("Prompt tokens of requests that began a reply.", "model"),
-    "cached_tokens": ("Of those, the ones served from cache.", "model"),
-    "generated_tokens": ("Tokens of replies.", "model"),
-    "draft_tokens": ("Tokens that speculation guessed, and the model checked.", "model"),
-    "accepted_draft_tokens": ("Of those, the ones that became part of a reply.", "model"),
-    "requests_with_ignored_fields": (f"Requests whose reply had the header {tolerance.HEADER}.", "model"),
-    "resumed_streams": ("Requests that continued on another deployment after theirs was lost.", "model"),
-    "preemptions": ("Times that a running request gave up its KV cache pages, to be computed again.", "model"),
-}
-_COUNTERS = _TRAFFIC_COUNTERS | {
-    "requests": ("Requests that have ended.", "model outcome"),
-    "adapter_requests": ("Of a model's requests, those for one of its adapters.", "model adapter outcome"),
-    "key_requests": ("Requests that have ended, by the name of their API key.", "key model outcome"),
-    "key_prompt_tokens": ("Prompt tokens of a key's requests that began a reply.", "key model"),
-    "key_cached_tokens": ("Of those, the ones served from cache.", "key model"),
-    "key_generated_tokens": ("Tokens of a key's replies.", "key model"),
-    "refused_keys": ("Calls that were refused for their API key.", "key reason"),
-    "events": ("The controller's events since it started.", "model kind"),
-    "agents_fenced": ("Node agents that were replaced because they fell silent.", ""),
-    "cache_prompt_tokens": ("Prompt tokens that a group has looked up in its KV cache.", "model replica"),
-    "cache_hit_tokens": ("Of those, the ones that a pool had.", "model replica pool"),
-    "cache_evicted_pages": ("Cached pages, or snapshots, that a pool has evicted.", "model replica pool"),
-    "cache_preemptions": ("Preemptions because a pool was full.", "model replica pool"),
-    "host_cache_saved_bytes": ("Copied to a model's host tiers.", "model node"),
-    "host_cache_loaded_bytes": ("Brought back from them.", "model node"),
-    "host_cache_failed_transfers": ("Copies that failed, and were taken as misses.", "model node"),
-}
-_HISTOGRAMS = {
-    "time_to_first_token_seconds": ("From arrival to the first token, any load included.", "model"),
-    "request_duration_seconds": ("From arrival to the end of a finished reply.", "model"),
-    "request_load_time_seconds": ("Of that, the wait for a deployment, a tokenizer and a group.", "model"),
-    "request_queue_time_seconds": ("Of that, the wait for a place in the batch.", "model"),
-    "request_prefill_time_seconds": ("Of that, the time from joining the batch to the first token.", "model"),
-    "request_decode_time_seconds": ("Of that, the time from the first token to the last.", "model"),
-    "request_time_per_output_token_seconds": ("A finished reply's mean time between two tokens.", "model"),
-}
-_METRICS = _GAUGES | _COUNTERS | _HISTOGRAMS
-
 _POOL_SIZES = {"full": "num_pages", "swa": "num_swa_pages", "state": "num_state_slots"}
 
 _SAVING_FACTORS = ("2", "4", "8")
@@ -132,7 +51,7 @@ _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 class _Reading(NamedTuple):
     metric: str
-    labels: Sequence[str]  # the values, in the order of the names above
+    labels: Sequence[str]  # the values, in the order of the names in `METRICS`
     value: float
 
 
@@ -145,7 +64,7 @@ def write(
 ) -> str:
     """Return the text of one scrape. `traffic` and `overview` are None where the controller did not answer."""
     lines: dict[str, list[str]] = {}
-    for kind, metrics in {"gauge": _GAUGES, "counter": _COUNTERS, "histogram": _HISTOGRAMS}.items():
+    for kind, metrics in {"gauge": GAUGES, "counter": COUNTERS, "histogram": HISTOGRAMS}.items():
         for metric, (help_text, _) in metrics.items():
             lines[metric] = [f"# HELP {_full_name(metric)} {help_text}\n# TYPE {_full_name(metric)} {kind}\n"]
     readings: list[Iterable[_Reading]] = [
@@ -159,19 +78,19 @@ def write(
         for metric, labels, value in source:
             lines[metric].append(f"{_series(metric, *labels)} {float(value)}\n")
     if traffic:
-        for metric in _HISTOGRAMS:
+        for metric in HISTOGRAMS:
             lines[metric] += _histograms(metric, models, traffic.tallies.totals)
     return "".join(map("".join, lines.values()))
 
 
 def _full_name(metric: str) -> str:
-    return f"muntin_{metric}_total" if metric in _COUNTERS else f"muntin_{metric}"
+    return f"muntin_{metric}_total" if metric in COUNTERS else f"muntin_{metric}"
 
 
 @lru_cache(maxsize=1 << 16)
 def _series(metric: str, *labels: str) -> str:
     """Return a series' name with its labels."""
-    named = zip(_METRICS[metric][1].split(), labels, strict=True)
+    named = zip(METRICS[metric][1].split(), labels, strict=True)
     pairs = ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in sorted(named))
     return f"{_full_name(metric)}{{{pairs}}}" if pairs else _full_name(metric)
 
@@ -203,7 +122,7 @@ def _traffic_readings(models: list[str], traffic: ClusterTraffic) -> Iterator[_R
         yield _Reading("requests_in_flight", [model], in_flight[model])
         for outcome in OUTCOMES:
             yield _Reading("requests", [model, outcome], totals.get((model, f"requests:{outcome}"), 0))
-        for metric in _TRAFFIC_COUNTERS:
+        for metric in TRAFFIC_COUNTERS:
             yield _Reading(metric, [model], totals.get((model, metric), 0))
 
 
@@ -238,6 +157,7 @@ def _overview_readings(overview: Json) -> Iterator[_Reading]:
             yield _Reading("node_state", [*labels, state], state == node["state"])
         yield _Reading("node_memory_bytes", labels, node["memory_bytes"])
         yield _Reading("node_host_cache_bytes", labels, node["host_cache_bytes"])
+        yield _Reading("node_offloaded_bytes", labels, node["offloaded_bytes"])
     yield from _device_readings(overview["devices"], overview["groups"])
     for model in overview["models"]:
         yield from _model_readings(model)
@@ -285,6 +205,11 @@ def _model_readings(model: Json) -> Iterator[_Reading]:
     slot_bytes = cache["geometry"]["state_slot_bytes"] if cache["geometry"] else 0
     if slot_bytes:
         yield _Reading("state_slot_bytes", [name], slot_bytes)
+    if experts := cache["moe_cache"]:
+        for field in ("slots", "experts", "bytes"):
+            yield _Reading(f"moe_cache_{field}", [name], experts[field])
+    if hisparse := cache["hisparse"]:
+        yield _Reading("hisparse_buffer_entries", [name], hisparse["device_buffer_size"])
     if cache["geometry"]:
         yield _Reading("prefill_limit_tokens", [name, "requested"], cache["requested_prefill_tokens"])
         yield _Reading("prefill_limit_tokens", [name, "effective"], cache["effective_prefill_tokens"])
@@ -305,6 +230,10 @@ def _replica_readings(model: str, replica: Json, geometry: Json) -> Iterator[_Re
                 yield _Reading("cache_pages", [*labels, pool, state], pages)
     if demand := replica["demand"]:
         yield from _demand_readings(labels, demand)
+    for cache in ("moe_cache", "hisparse"):
+        if totals := replica[cache]:
+            for field in ("hits", "misses", "fetched_bytes"):
+                yield _Reading(f"{cache}_{field}", labels, totals[field])
 
 
 def _demand_readings(labels: list[str], demand: Json) -> Iterator[_Reading]:

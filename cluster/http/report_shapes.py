@@ -173,7 +173,36 @@ class CacheGeometry(TypedDict):
     swa_full_tokens_ratio: float
     num_state_slots: int
     state_slot_bytes: int
+    moe_cache_size: int  # the expert slots; 0 for a dense model
+    bytes: int  # of the KV cache alone
+
+
+class ExpertCacheReport(TypedDict):
+    """A MoE model's expert slots on each device. `bytes` is a part of `weight_bytes`."""
+
+    slots: int
+    min_slots: int
+    experts: int
+    slot_bytes: int
     bytes: int
+    host_bytes: int  # of each rank
+
+
+class HiSparseReport(TypedDict):
+    """HiSparse's hot buffers on each device, and the compressed entries that each rank keeps in host memory."""
+
+    device_buffer_size: int
+    bytes: int
+    host_bytes: int
+
+
+class SlotTrafficReport(TypedDict):
+    """What rank 0's expert slots or hot buffers have served. A step that streams whole layers counts only in bytes."""
+
+    hits: int
+    misses: int
+    fetched_bytes: int
+    hit_rate: float | None  # null before the first hit or miss
 
 
 class PoolReport(TypedDict):
@@ -215,6 +244,8 @@ class CacheReplica(LoadedReplica):
     swa: PoolReport
     state: PoolReport
     demand: DemandReport | None  # null for an embedder or a reranker
+    moe_cache: SlotTrafficReport | None
+    hisparse: SlotTrafficReport | None
 
 
 class HostTierReport(TypedDict):
@@ -247,5 +278,7 @@ class CacheReport(TypedDict):
     speculation: SpeculationReport | None
     drafter: DrafterReport | None
     geometry: CacheGeometry | None
+    moe_cache: ExpertCacheReport | None
+    hisparse: HiSparseReport | None
     host_cache: HostCacheReport | None
     replicas: list[CacheReplica]

@@ -17,6 +17,8 @@ args:
       # max_replicas: 3  # Replicas are added up to this while requests queue. With autoscaling, so are workers for them.
       # kv_cache_dtype: fp8  # Nearly twice the tokens then fit in the KV cache.
       # speculative_config: {method: ngram}  # The default. It may also be "off", or name a draft model or an MTP drafter.
+      # moe_cache_size: 4096  # A MoE model's expert slots on each device. If some have none, all take the pod's memory too.
+      # hisparse_config: {device_buffer_size: 4096}  # Or "on". DeepSeek-V4's compressed entries then lie in the pod's memory.
       # tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct  # For a GGUF file whose own tokenizer cannot be used.
       # adapters:  # LoRA adapters. Clients send an adapter's name as the model.
       #   - {name: support, model: /models/support-lora}

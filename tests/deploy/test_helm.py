@@ -17,6 +17,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from cluster import serve_file
 from cluster.config import AdapterConfig, ClusterConfig, ConfigError, ModelConfig, parse
+from cluster.hisparse_config import HiSparseConfig
 from cluster.keys_file import NamedKey, parse_keys
 from cluster.speculative_config import SpeculativeConfig
 from tests.support.ray_cluster import ROOT
@@ -177,6 +178,7 @@ def test_the_schema_has_exactly_the_keys_of_the_configuration():
         (SCHEMA["definitions"]["model"], ModelConfig),
         (SCHEMA["definitions"]["adapter"], AdapterConfig),
         (SCHEMA["definitions"]["speculation"], SpeculativeConfig),
+        (SCHEMA["definitions"]["hisparse"], HiSparseConfig),
     ):
         assert section["properties"].keys() == config.model_fields.keys()
         assert section["required"] == [key for key, field in config.model_fields.items() if field.is_required()]
@@ -205,6 +207,9 @@ def test_the_schema_and_the_configuration_agree_on_values(key):
             for value in values
         ]
         values += [entry for entry in entries if entry["method"] != "ngram"]
+    if key == "hisparse_config":
+        values += ["on", "off", {"top_k": 512}]
+        values += [{"device_buffer_size": value} for value in values]
     for value in values:
         args = (
             with_model(**{key: value})["args"]
@@ -249,6 +254,15 @@ def test_large_numbers_and_odd_names_arrive_unchanged_and_auto_means_gpu(everyth
     }
     assert "e+" not in everything.spec["serveConfigV2"]
     assert everything.one("Pod")["spec"]["containers"][0]["command"][3:] == [first["name"], second["name"]]
+
+
+@needs_helm
+def test_every_form_of_hisparse_config_arrives_with_its_meaning():
+    forms = ["{}", "on", "true", '"on"', "{device_buffer_size: 1048576}", "off", '"off"', "null"]
+    entries = [f"{{model: a/b{index}, hisparse_config: {form}}}" for index, form in enumerate(forms)]
+    release = Release(f"args: {{models: [{', '.join(entries)}]}}".encode())
+    expected = [*[HiSparseConfig()] * 4, HiSparseConfig(device_buffer_size=1 << 20), None, None, None]
+    assert [model.hisparse_config for model in parse(release.args).models] == expected
 
 
 @needs_helm
@@ -467,6 +481,8 @@ def test_a_budget_counts_only_on_workers_that_a_gateway_makes_ready(values, expe
         ("max_replicas is 2; it must be at least replicas", with_model(replicas=3, max_replicas=2)),
         ("num_state_slots is 8", with_model(num_state_slots=8, max_running_requests=8)),
         ("remove num_state_slots", with_model(task="embed", num_state_slots=64)),
+        ("remove moe_cache_size", with_model(task="embed", moe_cache_size=64)),
+        ("remove hisparse_config", with_model(task="embed", hisparse_config={})),
         ("task", with_model(task="classify")),
         ("remove speculative_config", with_model(task="embed", speculative_config={"num_speculative_tokens": 3})),
         ("needs a model", with_model(speculative_config={"method": "draft_model"})),

@@ -138,7 +138,8 @@ def test_prometheus_knows_every_metric_of_the_board_and_the_alerts(client, ray, 
         names = wait_for(known, pause=0.25)
         assert len(queries) > 10
         for query in queries:
-            assert set(re.findall(r"muntin_\w+", query)) <= names, query
+            # No model here offloads, so `test_offload_views.py` checks those names.
+            assert set(re.findall(r"muntin_(?!moe_cache|hisparse)\w+", query)) <= names, query
             plain = re.sub(r"\$\{?\w+\}?", ".*", re.sub(r"\[\$\w+\]", "[1m]", query))  # Grafana's variables
             assert httpx.get(f"http://{address}/api/v1/query", params={"query": plain}).json()["status"] == "success"
     finally:

@@ -64,6 +64,12 @@ def check(
         int | None, typer.Option(min=0, max=64, help="Assume this many GPUs. By default, this machine's are used.")
     ] = None,
     gpu_memory: Annotated[str | None, typer.Option(help="The memory of each assumed GPU. By default 80GiB.")] = None,
+    host_memory: Annotated[
+        str | None,
+        typer.Option(
+            help="The main memory beside the assumed GPUs. By default, what models offload to it is not checked."
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Check models, and show the memory that each would get.
@@ -76,7 +82,7 @@ def check(
 
     with reporting_errors():
         file = targets.config_for(flags.parse(words))
-        reports = preview.cache_reports(file.config, gpus, gpu_memory)
+        reports = preview.cache_reports(file.config, gpus=gpus, gpu_memory=gpu_memory, host_memory=host_memory)
         views.show({"models": reports}, cache.preview, as_json)
         failed = [repr(report["model"]) for report in reports if report["error"]]
         failed += [repr(adapter["name"]) for report in reports for adapter in report["adapters"] if adapter["error"]]

@@ -43,7 +43,7 @@ def unload(name: Model, url: Url = DEFAULT_URL, admin_key: AdminKey = None, as_j
 
 
 def cache(model: OnlyModel = None, url: Url = DEFAULT_URL, admin_key: AdminKey = None, as_json: AsJson = False) -> None:
-    """Show a model's KV cache."""
+    """Show a model's KV cache and expert slots."""
     from cluster.cli.views.cache import cache as view
 
     with controlling(url, admin_key, as_json) as server:
@@ -75,6 +75,9 @@ def rebuild(
     num_swa_pages: Annotated[int | None, _new_size("The window pool's size in pages.")] = None,
     swa_full_tokens_ratio: Annotated[float | None, _new_size("The window pool's size over the full pool's.")] = None,
     num_state_slots: Annotated[int | None, _new_size("The state pool's size in slots.")] = None,
+    moe_cache_size: Annotated[
+        int | None, _new_size("The expert slots of a MoE model on each device, which share memory with the pools.")
+    ] = None,
     max_prefill_length: Annotated[
         int | None, _new_size("The most prompt tokens in one step.", parser=_read_tokens)
     ] = None,
@@ -103,7 +106,7 @@ def rebuild(
     admin_key: AdminKey = None,
     as_json: AsJson = False,
 ) -> None:
-    """Resize a model's KV cache while it serves."""
+    """Resize a model's KV cache or expert slots while it serves."""
     from cluster.cli.views.cache import cache as view
 
     path = "/v1/cache/rebuild"

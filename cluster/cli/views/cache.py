@@ -1,7 +1,7 @@
 """Prints a model's KV cache: as a server has it, or as `muntin check` foresees it."""
 
 from cluster.cli.tasks import POOLING_TASKS
-from cluster.cli.views import Json, purpose
+from cluster.cli.views import Json, offload, purpose
 from cluster.cli.views.tables import BLANK_ROW, Row, last_load, print_table, size
 
 _PREFILL_LIMIT_REASONS = {
@@ -25,7 +25,7 @@ def cache(report: Json) -> None:
         rows.append(("weights", _weights(report)))
     if adapter_bytes := report.get("adapter_bytes"):
         rows.append(("adapters", f"{size(adapter_bytes)}, with their working memory"))
-    rows += _size_rows(report) + _speculation_rows(report)
+    rows += offload.size_rows(report) + _size_rows(report) + _speculation_rows(report)
     for replica in report["replicas"]:
         rows += _replica_rows(replica)
     if report["host_cache"]:
@@ -35,7 +35,7 @@ def cache(report: Json) -> None:
         rows.append(("to keep it", ", ".join(edits)))
     if plan := report.get("plan"):
         rows += [BLANK_ROW, ("dry run", "nothing has changed; it would become")]
-        rows += _size_rows(plan) + _speculation_rows(plan)
+        rows += offload.planned_rows(report) + _size_rows(plan) + _speculation_rows(plan)
         evicted = plan["evicted_tokens"]
         snapshots = plan.get("evicted_snapshots")
         rows.append(("evicting", _contents(plan, full=evicted["full"], window=evicted["swa"], snapshots=snapshots)))
@@ -59,7 +59,7 @@ def preview(checked: Json) -> None:
             others = ["adapters"] * bool(report["adapter_bytes"]) + ["the drafter"] * bool(report["drafter"])
             rest = f"{', '.join(others)} and {rest}" if others else rest
             rows.append(("weights", f"{_weights(report)}; with {rest}, {size(report['device_bytes'])} of each device"))
-            rows += _size_rows(report) + _speculation_rows(report)
+            rows += offload.size_rows(report) + _size_rows(report) + _speculation_rows(report)
         rows += [("adapter", purpose.adapter(adapter)) for adapter in report["adapters"]]
         rows += [("note", note) for note in report["notes"]]
         if report["error"]:
@@ -90,7 +90,9 @@ def _size_rows(report: Json) -> list[Row]:
             ("cache", f"none: {pooling.noun} has no KV cache"),
             ("batch", "{max_running_requests:,} inputs, {requested_prefill_tokens:,} tokens".format(**report)),
         ]
-    window = "{swa_num_tokens:,} tokens, ratio {swa_full_tokens_ratio:.3g}".format(**geometry)
+    window = "{swa_num_tokens:,} tokens in {num_swa_pages:,} pages, ratio {swa_full_tokens_ratio:.3g}".format(
+        **geometry
+    )
     reason = _PREFILL_LIMIT_REASONS[report["prefill_limiting_reason"]].format(**report)
     if report.get("prefill_may_grow") and report["prefill_limiting_reason"] == "requested_limit":
         reason = "the default, which may grow"
@@ -124,6 +126,7 @@ def _replica_rows(replica: Json) -> list[Row]:
             rows.append((label, "{locked:,} locked, {cached:,} cached, {free:,} free".format(**pages)))
         if (demand := replica.get("demand")) and demand["prompt_tokens"] and demand[pool]:
             rows += _demand_rows(demand[pool], prompt_tokens=demand["prompt_tokens"])
+    rows += offload.traffic_rows(replica)
     if replica["waits_for"]:
         rows.append(("  waits for", replica["waits_for"]))
     return rows

@@ -22,6 +22,10 @@ def cluster(report: Json) -> None:
     if notes:
         print(*notes, sep="\n", end="\n\n")
     print_table(map(_device_row, report["devices"]), headers=("device", "memory", "models"))
+    for node in report["nodes"]:
+        if offloaded := node.get("offloaded_bytes"):
+            memory = f"{size(offloaded)} of {size(node['memory_bytes'])}"
+            print(f"Node {node['id'][:8]} keeps {memory} of host memory for what models offload.")
     print()
     longest_name = max((len(entry["name"]) for entry in report["models"]), default=0)
     for entry in report["models"]:

@@ -33,6 +33,8 @@ def print_table(rows: Iterable[Row], headers: Row = ()) -> None:
 def size(num_bytes: int) -> str:
     if 0 < num_bytes < 2**20:
         return f"{max(1, num_bytes / 2**10):.0f} KiB"
+    if num_bytes >= 2**40:
+        return f"{num_bytes / 2**40:.2f} TiB"
     return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.0f} MiB"
 
 

@@ -47,6 +47,13 @@
     {{- if and $speculation (not (has $method (list "off" "false"))) }}
       {{- fail (printf "%s: its task is %s, so it generates no tokens to draft; remove speculative_config" $where $model.task) }}
     {{- end }}
+    {{- if $model.moe_cache_size }}
+      {{- fail (printf "%s: its task is %s, so it has no expert slots; remove moe_cache_size" $where $model.task) }}
+    {{- end }}
+    {{- /* An empty map turns HiSparse on, although a template takes it for false. */}}
+    {{- if or (kindIs "map" $model.hisparse_config) (has (toString $model.hisparse_config) (list "on" "true")) }}
+      {{- fail (printf "%s: its task is %s, so it has no KV cache; remove hisparse_config" $where $model.task) }}
+    {{- end }}
     {{- range list "num_tokens" "swa_num_tokens" "swa_full_tokens_ratio" "num_state_slots" "page_size" "host_cache" "kv_cache_dtype" }}
       {{- $value := get $model . }}
       {{- if and $value (not (has (toString $value) (list "off" "auto"))) }}
