@@ -8,7 +8,7 @@ import hashlib
 import mmap
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import accumulate, pairwise
 from typing import Self
 
@@ -56,6 +56,8 @@ class TierLayout:
     @classmethod
     def within(cls, size: int, cost: PageCost, tp_size: int) -> Self:
         """Divide `size` bytes among the pools. Raises a `SizingError` if they cannot hold one prefix."""
+        if cost.host_bytes:  # A slot holds both parts of a full page.
+            cost = replace(cost, page_bytes=(cost.page_bytes[FULL_POOL] + cost.host_bytes, *cost.page_bytes[1:]))
         # Resume points cover a quarter of a long prompt and all of a short one. In a model with only sliding-window
         # layers a full page is merely a hash, so the tier can afford many.
         proportions = cost.pages_by_pool(full_pages=2 if cost.full_bytes else 16, window_pages=1)

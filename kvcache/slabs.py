@@ -9,11 +9,12 @@ import torch
 from numpy.typing import NDArray
 
 from kvcache.geometry import Geometry, pages_for
-from kvcache.layout import CacheLayout, Region
+from kvcache.layout import FULL_POOL, CacheLayout, Region
 from kvcache.pools import Moves
 from kvcache.slab_size import slab_pages
 
 MAX_SLABS = 1 << 16
+_PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister
 
 
 def allocate(elements: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -27,7 +28,33 @@ def allocate(elements: int, dtype: torch.dtype, device: torch.device) -> torch.T
     return torch.frombuffer(memory, dtype=dtype)
 
 
-def _release_spare_memory(device: torch.device) -> None:
+class _PinnedMemory(mmap.mmap):
+    """A mapping that a GPU reads and writes at the host's own addresses, for as long as it lives."""
+
+    address = 0
+
+    def __del__(self) -> None:
+        if self.address:
+            torch.cuda.cudart().cudaHostUnregister(self.address)
+
+
+def allocate_on_host(elements: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Allocate host memory that the kernels of `device` can address. No queued work may use it when it is dropped.
+
+    torch's own pinned memory would round each size up to a power of two, and never return to the system.
+    """
+    if device.type != "cuda":
+        return allocate(elements, dtype, device)
+    memory = _PinnedMemory(-1, elements * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    tensor = torch.frombuffer(memory, dtype=dtype)
+    with torch.cuda.device(device):
+        if error := int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, _PORTABLE_AND_MAPPED)):
+            raise MemoryError(f"{tensor.nbytes:,} bytes of host memory could not be pinned (CUDA error {error})")
+    memory.address = tensor.data_ptr()
+    return tensor
+
+
+def release_spare_memory(device: torch.device) -> None:
     """Return to a GPU's driver the blocks that torch's allocator holds but does not use."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
@@ -39,8 +66,11 @@ class Slabs:
     Page p is row p % slab_pages of slab p // slab_pages. Only the last slab may be shorter.
     """
 
-    def __init__(self, pages: int, page_elements: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, pages: int, page_elements: int, dtype: torch.dtype, device: torch.device, on_host: bool = False
+    ) -> None:
         self.page_elements = page_elements
+        self._on_host = on_host
         self.slab_pages = slab_pages(page_elements * dtype.itemsize, on_gpu=device.type == "cuda")
         # Allocated once and updated in place, so that compiled steps may keep its address.
         self.addresses = torch.zeros(MAX_SLABS, dtype=torch.int64, device=device)
@@ -66,15 +96,18 @@ class Slabs:
         count = pages_for(pages, self.slab_pages)
         if count > MAX_SLABS:
             raise MemoryError(f"a pool has at most {MAX_SLABS} slabs")
+        if self._on_host and self._device.type == "cuda":  # Queued steps and page moves may still use the slabs.
+            torch.cuda.current_stream(self._device).synchronize()
         del self._slabs[count:]
         self.addresses[count:].zero_()
-        _release_spare_memory(self._device)  # or a new slab may be cut from a larger block, and pin all of it
+        release_spare_memory(self._device)  # or a new slab may be cut from a larger block, and pin all of it
         for index in range(max(0, len(self._slabs) - 1), count):
             rows = min(self.slab_pages, pages - index * self.slab_pages)
             former = self._slabs[index : index + 1]
             if former and len(former[0]) == rows:
                 continue
-            slab = allocate(rows * self.page_elements, self.dtype, self._device).view(rows, self.page_elements)
+            make = allocate_on_host if self._on_host else allocate
+            slab = make(rows * self.page_elements, self.dtype, self._device).view(rows, self.page_elements)
             if former:
                 slab[: len(former[0])] = former[0][:rows]
             self._slabs[index : index + 1] = [slab]
@@ -119,14 +152,22 @@ class KVStorage:
             for pool, spec in enumerate(layout.pools)
             if (elements := layout.page_elements(pool))
         }
+        self.host_part: Slabs | None = None  # of each full page, with HiSparse
+        self.parts = list(self.pools.items())  # all slabs, each with its pool
+        if elements := layout.page_elements(FULL_POOL, on_host=True):
+            dtype = getattr(torch, layout.pools[FULL_POOL].dtype)
+            self.host_part = Slabs(geometry.full_pages, elements, dtype, device, on_host=True)
+            self.parts.append((FULL_POOL, self.host_part))
+
+    def slabs_of(self, region: Region) -> Slabs:
+        return self.host_part if self.host_part and region.is_on_host else self.pools[region.pool]
 
     def move(self, moves: Sequence[Moves]) -> None:
-        for pool, slabs in self.pools.items():
+        for pool, slabs in self.parts:
             self.move_pages(slabs, moves[pool])
 
     def resize(self, geometry: Geometry) -> None:
         """Resize every pool. Shrinking comes first, so that bytes can pass between pools on a full device."""
-        growth = {pool: geometry.pages[pool] - slabs.pages for pool, slabs in self.pools.items()}
-        for pool in sorted(growth, key=growth.__getitem__):
-            self.pools[pool].resize(geometry.pages[pool])
-        _release_spare_memory(self.device)
+        for pool, slabs in sorted(self.parts, key=lambda part: geometry.pages[part[0]] - part[1].pages):
+            slabs.resize(geometry.pages[pool])
+        release_spare_memory(self.device)

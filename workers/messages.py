@@ -73,6 +73,7 @@ class FinishReason(Enum):
     NOT_FINITE = "not_finite"  # the model's logits overflowed
     GRAMMAR_FAILED = "grammar_failed"  # it allows no token here, or has grown too complex to follow
     UNLOADED = "unloaded"  # the model was unloaded, and the request outlasted the drain
+    READ_FAILED = "read_failed"  # an expert could not be read; the output has the cause, and its group stops
     UNKNOWN_ADAPTER = "unknown_adapter"  # the engine does not hold the request's adapter, and has computed nothing
 
 
@@ -119,6 +120,7 @@ class RequestOutput:
     pooled: NDArray[np.float32] | None = None  # a pooling request's whole result: [inputs, dimensions]
     accepted_drafts: int = 0  # how many of `tokens` were drafted
     rejected_drafts: int = 0  # the draft tokens that were computed in vain
+    cause: str = ""  # of `READ_FAILED`
 
     @classmethod
     def ending(
@@ -134,7 +136,14 @@ class RequestOutput:
     def __reduce__(self) -> tuple[type["RequestOutput"], tuple[object, ...]]:
         """Pickle in half the time of the default. Streaming does so under the same GIL as the engine."""
         fields = self.request_id, self.tokens, self.logprobs, self.cached_tokens, self.finish, self.prompt_logprobs
-        return RequestOutput, (*fields, self.events, self.pooled, self.accepted_drafts, self.rejected_drafts)
+        return RequestOutput, (
+            *fields,
+            self.events,
+            self.pooled,
+            self.accepted_drafts,
+            self.rejected_drafts,
+            self.cause,
+        )
 
     def merge_into(self, outputs: dict[str, "RequestOutput"]) -> None:
         """Append this to the same request's output in `outputs`, or enter it there if it is the first."""

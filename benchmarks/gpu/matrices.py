@@ -89,7 +89,7 @@ def _time_moe() -> None:
         ("floats", Weights(card.random(width, width) / width), width * card.dtype.itemsize),
         ("MXFP4", random_packed(MXFP4, width, width), MXFP4.row_bytes(width)),
     ):
-        experts = kernels.experts([Expert(weights, weights, weights)] * count)
+        experts = kernels.experts([Expert(weights, weights, weights)] * count, count)
         for rows in (1, 32, 4096) if IS_REAL else (2,):
             routing_weights, chosen = torch.rand(rows, count, device=DEVICE).topk(4)
             routes = torch.cat([chosen, routing_weights], dim=1)

@@ -189,6 +189,8 @@ class Replicas:
         """Raise unless the output may become part of the reply. The first one binds the reply to its weights."""
         if output.finish is FinishReason.UNLOADED:
             raise unavailable(self._name, _OUTLASTED)
+        if output.finish is FinishReason.READ_FAILED:
+            raise unavailable(self._name, output.cause)
         if output.finish is FinishReason.UNKNOWN_ADAPTER:
             raise _UnknownAdapter
         if not whereabouts.admits(weights, adapter_key):  # Another choice was answered first, with other weights.

@@ -139,7 +139,7 @@ def test_experts_may_have_a_format_for_each_projection(gate, up):
     routes = torch.cat([chosen, torch.rand(200, 2, generator=generator)], dim=1)
 
     def forward(kernels, rows):
-        return kernels.moe(rows, kernels.look_up(routes), kernels.experts(experts), SILU)
+        return kernels.moe(rows, kernels.look_up(routes), kernels.experts(experts, len(experts)), SILU)
 
     outputs = [exactly(silu(exactly(rows, each.gate)) * exactly(rows, each.up), each.down) for each in experts]
     outputs = torch.stack([*outputs, torch.zeros_like(rows)], dim=1)
@@ -169,7 +169,7 @@ def test_a_tall_embedding_is_read_from_its_packed_form():
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_packed_matrix_takes_the_bytes_that_the_ledger_counts(name):
-    panels = WeightPacker(torch.bfloat16, threads=1).pack([weights_of(name, outputs=128, inputs=512)])
+    panels = WeightPacker(torch.bfloat16, threads=1).pack(weights_of(name, outputs=128, inputs=512))
     assert panels.words.nbytes + panels.terms.nbytes == 128 * FORMATS[name].row_bytes(512)
 
 

@@ -62,7 +62,7 @@ def test_experts_of_several_slices_are_the_same_for_any_count_of_rows(name, dtyp
     shapes = [(256, INPUTS), (256, INPUTS), (INPUTS, 256)]
     experts = [Expert(*(weights_of(name, *shape, seed=3 * e + i) for i, shape in enumerate(shapes))) for e in range(3)]
     with cpu_kernels(dtype) as kernels:
-        packed = kernels.experts(experts)
+        packed = kernels.experts(experts, len(experts))
         check_any_count_of_rows(
             kernels, lambda: kernels.moe(kernels.look_up(rows), kernels.look_up(routes), packed, SILU)
         )

@@ -19,6 +19,7 @@ from workers.kernels.interface import (
     AttentionLayer,
     CompressedLayer,
     CompressorLayer,
+    HotBufferShape,
     IndexerLayer,
     PenalisedRow,
 )
@@ -140,7 +141,9 @@ class IndexerShape(NamedTuple):
     top_k: int
 
 
-def compressed_attention(rig, rate=None, heads=3, head_dim=32, rotary_dim=8, indexer=None, page_size=16, steps=STEPS):
+def compressed_attention(
+    rig, rate=None, heads=3, head_dim=32, rotary_dim=8, indexer=None, page_size=16, steps=STEPS, hot_buffer_size=None
+):
     """Without a `rate` there is only the sliding window. `indexer` is an `IndexerShape`."""
     parts = 2 if indexer else 1
     compressor_dims = [head_dim] if rate else []
@@ -150,7 +153,13 @@ def compressed_attention(rig, rate=None, heads=3, head_dim=32, rotary_dim=8, ind
     for dim in compressor_dims:
         state = (2, parts, dim, 4 // rig.dtype.itemsize)
         entries += [Entry(FULL_POOL, (dim,), rate), Entry(WINDOW_POOL, state, page_size)]
+    has_hot_buffers = hot_buffer_size and not rig.is_reference
+    if has_hot_buffers:
+        entries[1] = replace(entries[1], is_on_host=True)
     kernels = rig.start(*entries, window=page_size, page_size=page_size)
+    if has_hot_buffers:
+        shape = {"size": hot_buffer_size, "width": head_dim, "rate": rate, "decode_span": rig.max_span}
+        kernels.keep_hot_buffers(HotBufferShape(layers=1, requests=40, **shape))
 
     def compressor(dim, entry):
         return CompressorLayer(
@@ -299,6 +308,15 @@ CASES = {
         indexer=IndexerShape(heads=24, head_dim=16, top_k=2),
         steps=[(14, 3, 0), (4, 1, 2), (2, 1, 0)],
     ),
+    "compressed-4-hisparse": partial(
+        with_spans,
+        case=compressed_attention,
+        max_span=3,
+        rate=4,
+        indexer=IndexerShape(heads=24, head_dim=16, top_k=3),
+        hot_buffer_size=4,
+        steps=[(26, 13, 0), (1, 1, 6), (3, 1, 2), (1, 0, 1)],
+    ),
     "compressed-128-wide": partial(compressed_attention, rate=128, head_dim=512, rotary_dim=64, page_size=128),
     "compressed-4-indexed-wide": partial(
         compressed_attention,
@@ -309,6 +327,17 @@ CASES = {
         indexer=IndexerShape(heads=64, head_dim=128, top_k=8),
         page_size=128,
         steps=_SHORT,
+    ),
+    "compressed-4-hisparse-wide": partial(
+        compressed_attention,
+        rate=4,
+        heads=16,
+        head_dim=512,
+        rotary_dim=64,
+        indexer=IndexerShape(heads=16, head_dim=128, top_k=512),
+        hot_buffer_size=4096,
+        page_size=128,
+        steps=[(9, 5, 0), (1, 1, 0)],
     ),
     **DELTA_CASES,
     **POOLING_CASES,

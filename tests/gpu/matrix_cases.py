@@ -5,8 +5,9 @@ from functools import partial
 
 import torch
 
+from kvcache.expert_slots import ExpertSlots
 from tests.support.random_weights import random_packed
-from workers.kernels.interface import Expert
+from workers.kernels.interface import Expert, ExpertLayers
 from workers.kernels.packing import Weights
 from workers.model.description import Activation, ActivationKind
 from workers.model.quantisation import GGUF_FORMATS, MXFP4, WHOLE_ROW, QuantFormat, ScaleType, fp8_format
@@ -72,7 +73,8 @@ def moe(rig, gate=None, up=None, down=None, hidden=160, inner=96):
         [
             Expert(gate=weights(gate, inner, hidden), up=weights(up, inner, hidden), down=weights(down, hidden, inner))
             for _ in range(5)
-        ]
+        ],
+        count=5,
     )
     results = []
     for count in (2, 90):
@@ -89,11 +91,35 @@ def many_experts(rig, experts, top_k):
     """Most experts have no row, and the last one has all."""
     kernels = rig.start()
     weights = partial(random_weights, rig, None, outputs=16, inputs=16, bias=False)
-    held = kernels.experts([Expert(gate=weights(), up=weights(), down=weights()) for _ in range(experts)])
+    held = kernels.experts([Expert(gate=weights(), up=weights(), down=weights()) for _ in range(experts)], experts)
     scores = torch.rand(3, experts, generator=rig.generator).to(rig.device)
     scores[:, -1] = 1
     routing_weights, chosen = scores.topk(top_k)
     return kernels.moe(rig.random(3, 16), torch.cat([chosen, routing_weights], dim=1), held, CLAMPED)
+
+
+def expert_slots(rig, slots, formats=(None, MXFP4, None), experts=4, width=32):
+    """Layers of different sizes share a few slots, in steps that fetch their misses and in steps that stream."""
+    kernels = rig.start()
+    layers = []
+    for packing in formats:
+        weights = partial(random_weights, rig, packing, outputs=width, inputs=width)
+        layers.append(kernels.experts([Expert(weights(), weights(), weights()) for _ in range(experts)], experts))
+    if not rig.is_reference:
+        size = ExpertSlots(slots, len(layers), experts, slot_bytes=0, all_bytes=0, is_file_backed=False)
+        kernels.cache_experts(ExpertLayers(layers, streaming_rows=8, are_mapped=False), size)
+    inputs = rig.inputs(width)
+    routes = [rig.inputs(experts + 1).topk(2) for _ in layers]  # The last expert is another rank's.
+    routes = [torch.cat([chosen, weights], dim=1) for weights, chosen in routes]
+
+    def forward():
+        rows = kernels.look_up(inputs)
+        each_layer = zip(layers, routes, strict=True)
+        return torch.cat(
+            [kernels.moe(rows, kernels.look_up(table), held, CLAMPED) for held, table in each_layer], dim=1
+        )
+
+    return rig.run(forward, len(layers) * width, [(1, 0, 0), (1, 1, 0), (5, 6, 1), (1, 0, 0), (0, 1, 1)])
 
 
 MATRIX_CASES = {
@@ -102,6 +128,8 @@ MATRIX_CASES = {
     "dense-mixed-parts": mixed_parts,
     **{f"embedding-{name}": partial(embedding, packing=FORMATS[name]) for name in ("Q6_K", "Q8_0", "gptq-act-order")},
     "moe-float": moe,
+    "moe-slots-least": partial(expert_slots, slots=4),
+    "moe-slots-streaming": partial(expert_slots, slots=9),
     "moe-256-top-8": partial(many_experts, experts=256, top_k=8),
     "moe-512-top-10": partial(many_experts, experts=512, top_k=10),
     "moe-fp8": partial(moe, **dict.fromkeys(("gate", "up", "down"), fp8_format(128))),

@@ -64,7 +64,7 @@ class Rig:
         self.max_span = 1
         self.dtype = dtype
         self.device = device or _GPU
-        self._reference = reference
+        self.is_reference = reference
         self._chip = chip or Chip.of(self.device)
         self.generator = torch.Generator().manual_seed(0)
 
@@ -75,7 +75,7 @@ class Rig:
         pages = REQUESTS * pages_for(MAX_LENGTH, page_size)
         with patch("kvcache.slabs.slab_pages", return_value=5):
             self.storage = storage_of(self.layout, pages, self.device)
-        for slabs in self.storage.pools.values():
+        for _, slabs in self.storage.parts:
             for page in range(pages):
                 slabs.page(page).view(torch.int16).fill_(-1)
         self._ids = np.stack([torch.randperm(pages, generator=self.generator).int().numpy() for _ in POOLS])
@@ -99,7 +99,7 @@ class Rig:
         return self._start_kernels()
 
     def _start_kernels(self):
-        if self._reference:
+        if self.is_reference:
             self.kernels = ReferenceKernels(self.storage, one_rank(self.device), self.dtype, self.device)
         else:
             page_tables = DevicePageTables(self.storage, slots=40, max_length=MAX_LENGTH)
@@ -158,12 +158,12 @@ class Rig:
 
     def _run_batches(self, forward, width, batches, shapes):
         run = self.kernels.compile(forward)
-        if not self._reference:
+        if not self.is_reference:
             self.kernels.graphs = StepGraphs(
                 partial(self.kernels.run, forward), shapes, self.kernels.page_tables, width
             )
         results = [run(batch).clone() for batch in batches]
-        if not self._reference:  # Left to the garbage collector, the graphs could be freed during a later capture.
+        if not self.is_reference:  # Left to the garbage collector, the graphs could be freed during a later capture.
             self.kernels.graphs.close()
         return torch.cat(results)
 

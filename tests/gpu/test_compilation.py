@@ -77,7 +77,7 @@ def test_every_parameter_that_a_kernel_exempts_from_specialisation_exists():
 
 
 def test_every_kernel_compiles_for_the_chip_with_the_least_shared_memory_that_has_bfloat16(tmp_path):
-    names = ["norms-150", "attention-128-spans", "compressed-4-indexed", "moe-fp4", "sampling-301", "moves"]
+    names = ["norms-150", "attention-128-spans", "compressed-4-hisparse", "moe-slots-least", "sampling-301", "moves"]
     names += ["router-softplus", "hyper-connections-3", "penalties", "dense-Q5_K", "embedding-Q6_K"]
     names += ["attention-fp8-128", "uncached-32", "lora-many-and-head", "delta-rule-128-spans", "sigmoid-gates-77"]
     assert {kernel["kernel"] for kernel in compiled(89, "bfloat16", names, tmp_path)} == launched_kernels()

@@ -35,6 +35,8 @@ ALWAYS = [
     ("lora-many-and-head", "bfloat16"),
     ("compressed-4-indexed", "float32"),
     ("compressed-4-indexed-spans", "float16"),
+    ("compressed-4-hisparse", "float32"),
+    ("moe-slots-streaming", "float16"),
     *((f"dense-{name}", "float16") for name in ("Q8_0", "Q4_1", "Q5_0", "Q6_K", "fp8-rows", "awq", "int4-96")),
     ("dense-mixed-parts", "float16"),
     ("embedding-gptq-act-order", "float16"),

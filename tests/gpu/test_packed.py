@@ -70,13 +70,14 @@ def test_the_device_holds_the_bytes_that_the_ledger_counts(name):
     gate, up, down = (random_packed(FORMATS[name], outputs=40, inputs=544, bias=True) for _ in range(3))
     counted = Linear("matrix", outputs=40, inputs=544, bias=True, packing=FORMATS[name]).bytes(element_bytes=2)
     assert bytes_in(kernels.matrix([up], gate)) == 2 * counted
-    assert bytes_in(kernels.experts([Expert(gate, up, down)] * 2)) == 6 * counted
+    padding = bytes_in(kernels.experts([Expert(gate, up, down)] * 2, count=2)) - 6 * counted
+    assert 0 <= padding < 6 * 7 * 128  # Each tensor of a record begins on a multiple of 128 bytes.
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(2048, 2048), (6144, 4096), (4096, 14336), (128_256, 4096)])
 def test_decoding_gives_every_sm_work_within_the_planned_scratch_space(outputs, inputs):
     chip = Chip(capability=(9, 0), sm_count=128)
-    segment = Segment(FORMATS["Q4_0"], inputs=inputs, codes=torch.empty(1, outputs, 0), bias=None)
+    segment = Segment(FORMATS["Q4_0"], inputs=inputs, codes=torch.empty(outputs, 0), bias=None)
     tiling = matmul._dense_tiling(chip, torch.bfloat16, rows=1)
     splits = matmul._splits(chip, tiling, segment)
     assert splits * cdiv(outputs, tiling.block_n) >= chip.sm_count

@@ -2,6 +2,7 @@
 
 import multiprocessing
 from contextlib import contextmanager
+from dataclasses import replace
 
 from kvcache.dtype import DType
 from kvcache.sizing import Defaults, Sizing, solve
@@ -12,6 +13,7 @@ from workers.engine.core import Engine
 from workers.engine.model_runner import ModelRunner
 from workers.engine.pooling import PoolingEngine
 from workers.messages import Request, Sampling
+from workers.model import sharding
 from workers.model.drafters import with_mtp_layer
 from workers.model.folder import describe
 from workers.model.sharding import Shard, page_cost
@@ -37,15 +39,19 @@ def engine_spec(
     weight_cache_bytes=0,
     task="auto",
     speculation=NO_SPECULATION,
+    expert_slots=None,
+    hot_buffer_size=None,
     **keys,
 ):
-    model = describe(folder, task)
+    model = describe(folder, task).with_hot_buffers(hot_buffer_size)
     if speculation.method is SpeculationMethod.MTP and not speculation.drafter:
         model = with_mtp_layer(folder, model)
     page_size = page_size or model.page_size
     sizing = Sizing(**{"max_model_len": min(model.max_length, 1024)} | keys)
     cost = page_cost(model, tp_size, page_size, DType(kv_cache_dtype or dtype))
     geometry = solve(sizing, cost, budget, Defaults(8, 64))
+    if experts := not model.pooler and sharding.expert_slots(model, tp_size, DType(dtype), kind is DeviceKind.CPU):
+        geometry = resized(replace(geometry, experts=experts), expert_slots=expert_slots)
     seats = tuple(Seat(kind, rank, threads or (2 if tp_size == 1 else 1)) for rank in range(tp_size))
     return EngineSpec(
         folder,
@@ -85,7 +91,7 @@ def running(folder, **options):
 
 
 def rebuild(engine, **pages):
-    """Commit a rebuild to the given `full_pages`, `window_pages` or `state_slots`, and return the last answer."""
+    """Commit a rebuild to the given `full_pages`, `window_pages`, `state_slots` or `expert_slots`. Return the answer."""
     target = resized(engine.cache.geometry, **pages)
     for step in (RebuildStep.PREPARE, RebuildStep.APPLY, RebuildStep.COMMIT):
         answer = engine.rebuilds.obey(RebuildOrder(engine.rebuilds.revision + 1, step, target))

@@ -156,6 +156,17 @@ TINY = {
         **_ENDS, hidden_size=96, num_heads=3, num_layers=2, attention_types=[[["global", "local"], 1]], window_size=33
     ),
 }
+VARIANTS = {
+    "deep_moe": lambda: transformers.Qwen3MoeConfig(**_LLAMA | _EXPERTS | {"num_hidden_layers": 4, "num_experts": 12}),
+    # As in the published model, an entry is four times as wide as the indexer's key, and most layers are of rate 4.
+    "sparse_deepseek_v4": lambda: transformers.DeepseekV4Config(
+        **_DEEPSEEK
+        | {"head_dim": 64, "num_attention_heads": 3, "index_topk": 8}
+        | {"layer_types": ["compressed_sparse_attention"] * 2 + ["heavily_compressed_attention"]},
+        rope_parameters=_YARN | {"factor": 32.0, "original_max_position_embeddings": 4096},
+    ),
+}
+"""Further shapes of those families, which the tests of every family leave out."""
 
 
 @cache
@@ -182,7 +193,7 @@ def randomised(model):
 
 def write_tiny(name, folder):
     torch.manual_seed(0)
-    model = randomised(transformers.AutoModelForCausalLM.from_config(TINY[name]()))
+    model = randomised(transformers.AutoModelForCausalLM.from_config((TINY | VARIANTS)[name]()))
     model.save_pretrained(folder, max_shard_size="200KB" if name == "llama" else "1GB")
     symbols = ["<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     symbols += [f"word{index}" for index in range(VOCABULARY - len(symbols))]

@@ -70,6 +70,7 @@ class Engine(BaseEngine[Request]):
         return super().progress + (self._proposer.progress if self._proposer else 0)
 
     def status(self) -> EngineStatus:
+        offloading = self.runner.offloading
         return EngineStatus(
             geometry=self.cache.geometry,
             revision=self.rebuilds.revision,
@@ -78,6 +79,8 @@ class Engine(BaseEngine[Request]):
             usage=self.cache.usage(),
             adapters=self.adapters.keys,
             demand=self.scheduler.demand(),
+            expert_traffic=offloading.experts.traffic if offloading.experts else None,
+            hisparse_traffic=offloading.hot_buffers.traffic if offloading.hot_buffers else None,
         )
 
     def prepare(self, request: Request, then: Callable[[Callable[[], None]], object]) -> None:

@@ -12,6 +12,7 @@ from workers.batch import Batch
 from workers.distributed.channel import PlanChannel
 from workers.engine.adapters import AdapterPlan
 from workers.engine.mtp_runner import DrafterPass, MTPRunner
+from workers.engine.offloading import Offloading
 from workers.engine.rebuild_participant import ResizePlan
 from workers.engine.tier_copier import TierCopier
 from workers.kernels.selection import choose_kernels, device_of
@@ -53,9 +54,10 @@ class ModelRunner:
         loader = ModelLoader(
             spec=spec, shard=shard, layout=layout, kernels=self.kernels, device=device, meter=meter or LoadMeter()
         )
-        self.model, outcome, self.identity_note, guard = loader.load(version)
+        self.model, expert_layers, outcome, self.identity_note, guard = loader.load(version)
         self.loaded = LoadedShard(version, weight_cache=outcome, mapped_file=guard.stamp if guard else None)
         self._guards = [guard] if guard else []
+        self.offloading = Offloading(spec, self.kernels, channel, expert_layers, are_mapped=guard is not None)
         self._mtp = None
         if spec.speculation.method is SpeculationMethod.MTP and isinstance(self.model, Decoder):
             self._mtp = MTPRunner(spec, self.model, self.kernels, shard=shard, layout=layout, device=device)
@@ -71,12 +73,15 @@ class ModelRunner:
     @property
     def progress(self) -> int:
         """A counter that rises while this rank is at work, by which a slow step is told from a hung one."""
-        return self.kernels.progress + self._adapter_changes + (self.copier.progress if self.copier else 0)
+        copied = self.copier.progress if self.copier else 0
+        return self.kernels.progress + self._adapter_changes + self.offloading.progress + copied
 
     def run(self, batch: Batch) -> torch.Tensor:
         """Run the model's compiled `forward`. On rank 0 the result is the logits, or the hidden states to pool."""
         self._check_mapped_files()  # To read a file that has been cut short would be a SIGBUS.
+        self.offloading.before(batch)
         result = self._forward(batch)
+        self.offloading.check_reads()
         self._check_mapped_files()
         return result
 
@@ -86,7 +91,10 @@ class ModelRunner:
         if not self._channel.shard.rank:
             self._channel.send(plan)
         self._check_mapped_files()
-        return self._mtp.run_drafter(plan)
+        self.offloading.before(plan.batch)
+        logits = self._mtp.run_drafter(plan)
+        self.offloading.check_reads()
+        return logits
 
     def guard(self, stamp: FileStamp) -> None:
         """Check another rank's mapped weights at each step too. That rank's own check would come too late."""
@@ -111,12 +119,14 @@ class ModelRunner:
                 self.run(plan)
 
     def resize(self, resize: ResizePlan) -> str | None:
-        """Move pages and resize the KV cache's storage. Return the reason if memory could not be had."""
+        """Move pages and resize the KV cache and the expert slots. Return the reason if memory could not be had."""
         self.storage.move(resize.moves)
         try:
-            self.storage.resize(resize.geometry)
+            self.offloading.resize_with(self.storage, resize.geometry)
         except (MemoryError, OSError, torch.OutOfMemoryError) as error:
             return f"rank {self._channel.shard.rank} could not allocate memory: {error}"
+        except ModelError as error:
+            return f"on rank {self._channel.shard.rank}, {error}"
         return None
 
     def change_adapter(self, plan: AdapterPlan) -> str | None:
@@ -137,6 +147,7 @@ class ModelRunner:
     def close(self) -> None:
         if self.copier:
             self.copier.close()
+        self.offloading.close()
         self._channel.close()
         self.kernels.close()
         for guard in self._guards:

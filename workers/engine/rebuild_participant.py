@@ -14,7 +14,7 @@ from workers.rebuild import RebuildAnswer, RebuildOrder, RebuildPhase, RebuildSt
 
 @dataclass(frozen=True)
 class ResizePlan:
-    """What every rank does to its KV storage: move these pages, and then take this size."""
+    """What every rank does to its KV storage and its expert slots: move these pages, and then take this size."""
 
     geometry: Geometry
     moves: tuple[Moves, ...]  # by pool

@@ -63,10 +63,11 @@ class TierCopier:
         return all([copied, *self._answers.receive()])
 
     def _pages(self, transfer: Transfer) -> Iterator[tuple[torch.Tensor, int]]:
-        for pool, slabs in self._storage.pools.items():
+        for pool, slabs in self._storage.parts:
+            start = self._storage.layout.page_bytes(pool) if slabs is self._storage.host_part else 0
             for page, slot in transfer.slots[pool].items():
                 self.progress += 1
-                yield slabs.page(page).view(torch.uint8), self._layout.offset(pool, slot)
+                yield slabs.page(page).view(torch.uint8), self._layout.offset(pool, slot) + start
 
 
 class _Share:
@@ -111,6 +112,8 @@ class _PinnedShare:
             self._stream.wait_event(step)
             try:
                 for page, offset in pages:
+                    if page.is_cpu:  # HiSparse's part of a page is copied at once, and not behind the step.
+                        step.synchronize()
                     slot = self._memory[offset : offset + len(page)]
                     target, source = (slot, page) if direction is Direction.SAVE else (page, slot)
                     target.copy_(source, non_blocking=True)

@@ -14,6 +14,7 @@ rejected, and nothing has to be rolled back.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from kvcache.layout import Region
 from kvcache.slabs import KVStorage
 from workers.kernels.formulas import normed, softmax_with_sinks
 from workers.kernels.host_batch import HostBatch
+from workers.kernels.hot_buffers import HostHotBuffers
 from workers.kernels.interface import CompressedLayer, CompressorLayer, IndexerLayer
 from workers.model.description import MAX_TILE_FLOATS
 
@@ -41,9 +43,10 @@ def attend(
     batch: HostBatch,
     storage: KVStorage,
     progressed: Callable[[], None] = lambda: None,
+    hot_buffers: HostHotBuffers | None = None,
 ) -> torch.Tensor:
     """Compute `Kernels.attend_compressed`. `progressed` is called after each tile of queries."""
-    cache = _BatchCacheView(batch, storage, progressed)
+    cache = _BatchCacheView(batch, storage, progressed, hot_buffers)
     head_dim = layer.head_dim
     heads = len(layer.sinks)
     cos_sin = layer.cos_sin[batch.positions]
@@ -58,6 +61,8 @@ def attend(
             used = 2 * compressor.position_gates[0].numel()
             _compress(sources[:, :used], compressor, layer.cos_sin, cache)
             sources = sources[:, used:]
+            if hot_buffers and compressor.entries.is_on_host:
+                hot_buffers.forget_rewritten(compressor.entries, batch)
 
     queries, index_queries = queries.tensor_split([heads * head_dim], dim=1)
     queries = functional.rms_norm(queries.unflatten(1, (-1, head_dim)), [head_dim], eps=layer.entry_norm.epsilon)
@@ -80,17 +85,14 @@ def attend(
     attended = torch.empty_like(queries)
     floats_per_row = (layer.window + max_count) * max(head_dim, heads)
     for rows in cache.tiles(slice(0, len(batch)), floats_per_row):
-        table_starts = batch.table_starts[rows]
         recent = batch.positions[rows, None] - np.arange(layer.window, dtype=np.int32)
-        entries, visible = cache.gather(
-            layer.region, rate=1, table_starts=table_starts, numbers=recent, present=recent >= 0
-        )
+        entries, visible = cache.gather(layer.region, rate=1, rows=rows, numbers=recent, present=recent >= 0)
         if layer.compressor and max_count:
             older = np.arange(max_count, dtype=np.int32)[None] if chosen is None else chosen[rows]
             older_entries, older_visible = cache.gather(
                 layer.compressor.entries,
                 rate=rate,
-                table_starts=table_starts,
+                rows=rows,
                 numbers=older,
                 present=older < counts[rows, None],
             )
@@ -192,9 +194,12 @@ class _BatchCacheView:
     within the request, and stands for `rate` tokens.
     """
 
-    def __init__(self, batch: HostBatch, storage: KVStorage, progressed: Callable[[], None]) -> None:
+    def __init__(
+        self, batch: HostBatch, storage: KVStorage, progressed: Callable[[], None], hot_buffers: HostHotBuffers | None
+    ) -> None:
         self.batch = batch
-        self._pools = storage.pools
+        self._slabs_of = storage.slabs_of
+        self._hot_buffers = hot_buffers
         self._page_size = storage.layout.page_size
         self._progressed = progressed
 
@@ -218,16 +223,16 @@ class _BatchCacheView:
         table = int(self.batch.table_starts[row])
         ring = compressor.state_ring
         if (position + 1) % self._page_size:
-            return ring[table // self.batch.table_width, position % ring.shape[1]]
+            return ring[self.batch.slot_of(row), position % ring.shape[1]]
         region = compressor.state
         page = self.batch.pages[region.pool, table + position // self._page_size]
-        in_page = self._pools[region.pool].page(int(page))[region.start : region.stop]
+        in_page = self._slabs_of(region).page(int(page))[region.start : region.stop]
         return in_page.view(torch.float32).view(ring.shape[2:])
 
     def write(
         self, region: Region, rate: int, table_starts: Indices | int, numbers: Indices, entries: torch.Tensor
     ) -> None:
-        slabs = self._pools[region.pool]
+        slabs = self._slabs_of(region)
         pages, slots = np.divmod(numbers, self._page_size // rate)
         page_ids = self.batch.pages[region.pool, table_starts + pages]
         slabs.write(page_ids, region, slots, entries.to(slabs.dtype))
@@ -236,16 +241,24 @@ class _BatchCacheView:
         """Return, in float32, the region of each page that holds one of a request's first `tokens`."""
         page_count = -(-tokens // self._page_size)
         page_ids = self.batch.pages[region.pool, table : table + page_count]
-        return self._pools[region.pool].read(page_ids, region).float()
+        return self._slabs_of(region).read(page_ids, region).float()
 
     def gather(
-        self, region: Region, rate: int, table_starts: Indices, numbers: Indices, present: NDArray[np.bool_]
+        self, region: Region, rate: int, rows: slice, numbers: Indices, present: NDArray[np.bool_]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Return entries as [rows, numbers, width], with zeros where `present` is false, and `present` as a tensor."""
-        pages, slots = np.divmod(np.where(present, numbers, 0), self._page_size // rate)
-        width = (region.stop - region.start) * rate // self._page_size
-        page_ids = self.batch.pages[region.pool, table_starts[:, None] + pages]
-        entries = self._pools[region.pool].gather(page_ids.ravel(), region, slots.ravel(), width)
-        entries = entries.view(*present.shape, width)
+        read = partial(self._read_entries, region, rate)
+        if region.is_on_host:
+            assert self._hot_buffers
+            entries = self._hot_buffers.gather(region, self.batch, rows, numbers, present, read)
+        else:
+            entries = read(self.batch.table_starts[rows, None], np.where(present, numbers, 0))
         visible = torch.from_numpy(present).to(entries.device)
         return entries.float().masked_fill_(~visible[..., None], 0), visible
+
+    def _read_entries(self, region: Region, rate: int, table_starts: Indices, numbers: Indices) -> torch.Tensor:
+        """Return the entries that have these numbers, in the shape of `numbers` with their width added."""
+        pages, slots = np.divmod(numbers, self._page_size // rate)
+        width = (region.stop - region.start) * rate // self._page_size
+        page_ids = self.batch.pages[region.pool, table_starts + pages]
+        return self._slabs_of(region).gather(page_ids.ravel(), region, slots.ravel(), width).view(*numbers.shape, width)

@@ -34,6 +34,10 @@ class HostBatch:
         """List the rows of each request."""
         return equal_runs(self.table_starts)
 
+    def slot_of(self, row: int) -> int:
+        """Return the slot of a row's request."""
+        return int(self.table_starts[row]) // self.table_width
+
     def split(self, max_rows: int) -> Iterator["HostBatch"]:
         """Yield smaller batches that do the same work when they are run in order. That needs a KV cache."""
         for start in range(0, len(self), max_rows):

@@ -1,18 +1,23 @@
 """The `Kernels` interface that every back end provides, and the layer descriptions that it takes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from kvcache.expert_slots import ExpertSlots
 from kvcache.layout import Region
 from workers.batch import Batch
+from workers.kernels.expert_records import ExpertRecords
 from workers.kernels.packing import AnyWeights
 from workers.kernels.row_store import RowStore
 from workers.messages import Sampling
 from workers.model.description import Activation
 from workers.model.sharding import DeltaHeadShard, HeadShard
+from workers.status import SlotTraffic
 
 L2_NORM_EPSILON = 1e-6
 """The gated delta rule adds this to the sum of a query's or a key's squares."""
@@ -144,6 +149,59 @@ class DeltaRuleLayer:
         return self.heads.channels(self.key_dim, self.value_dim)
 
 
+@dataclass(frozen=True)
+class ExpertLayers:
+    """All of this rank's routed experts, for which an expert cache has slots."""
+
+    layers: Sequence[ExpertRecords]  # in the order in which they run
+    streaming_rows: int  # a step with so many rows streams whole layers
+    are_mapped: bool  # their records are views of a file
+
+
+class ExpertCache(Protocol):
+    """Holds some of a rank's experts in slots. Its back end's `moe` fetches those that a step lacks."""
+
+    read_failure: str | None
+    """Why a step had to leave out an expert. That step's results, and all later ones, are void."""
+
+    @property
+    def progress(self) -> int: ...
+
+    @property
+    def traffic(self) -> SlotTraffic: ...
+
+    def resize(self, slots: ExpertSlots) -> None:
+        """Change the number of slots between two steps, keeping the hottest experts. After an error, call it again."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class HotBufferShape:
+    """The hot buffers of HiSparse: one for each request slot in each layer whose entries lie in host memory."""
+
+    layers: int
+    requests: int
+    size: int  # entries
+    width: int  # of an entry
+    rate: int  # tokens for each entry
+    decode_span: int  # a request with more rows in a step is in prefill, and passes its buffer by
+
+    def layer_of(self, region: Region) -> int:
+        """Return the index of the layer that has this region. A page's part in host memory holds nothing else."""
+        return region.start // (region.stop - region.start)
+
+
+class HotBuffers(Protocol):
+    """Holds copies of the entries that requests have selected. Its back end's `attend_compressed` fetches them."""
+
+    @property
+    def traffic(self) -> SlotTraffic: ...
+
+    def forget(self, request_slots: NDArray[np.int32]) -> None:
+        """Empty the buffers of these request slots, in every layer."""
+
+
 class PenalisedRow(NamedTuple):
     row: int  # of the logits
     slot: int  # the request's row of the counts
@@ -172,8 +230,14 @@ class Kernels(Protocol):
         The result is plain data, in dataclasses, tuples and tensors, so that the weight cache can store it.
         """
 
-    def experts(self, experts: Sequence[Expert]) -> Matrix:
-        """Keep a copy of this rank's MoE experts. Quantised ones stay quantised."""
+    def experts(self, experts: Iterable[Expert], count: int) -> ExpertRecords:
+        """Keep a copy of this rank's `count` experts of one layer, taken one by one. Quantised ones stay quantised."""
+
+    def cache_experts(self, experts: ExpertLayers, slots: ExpertSlots) -> ExpertCache:
+        """Put all layers behind one expert cache, before `compile`. Without one, every expert stays where it is."""
+
+    def keep_hot_buffers(self, shape: HotBufferShape) -> HotBuffers:
+        """Make the hot buffers, before `compile`. A model whose entries lie in host memory needs them."""
 
     def table(self, values: torch.Tensor) -> torch.Tensor:
         """Keep a float32 copy of a small tensor."""
@@ -241,7 +305,7 @@ class Kernels(Protocol):
         Then apply the activation, with the matrix's gate if it has one.
         """
 
-    def moe(self, rows: Rows, routes: Rows, experts: Matrix, activation: Activation) -> Rows:
+    def moe(self, rows: Rows, routes: Rows, experts: ExpertRecords, activation: Activation) -> Rows:
         """Run a mixture-of-experts (MoE) layer: return the weighted sum of the outputs of each row's experts.
 
         A row of `routes` holds k indices into `experts`, and then their k weights. An index beyond either end stands

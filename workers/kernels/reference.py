@@ -3,8 +3,9 @@
 It is the oracle for the tuned back ends, and the fallback where none of them applies.
 """
 
+import mmap
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,22 +13,28 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
+from kvcache.expert_slots import ExpertSlots
 from kvcache.slabs import KVStorage
 from workers.batch import Batch
 from workers.distributed.collectives import ProcessGroup
 from workers.kernels import compressed, delta_rule
+from workers.kernels.expert_records import ExpertRecords
 from workers.kernels.formulas import from_fp8_entries, normed, penalise, softmax_with_sinks, to_fp8_entries
 from workers.kernels.host_batch import HostBatch, HostPageTables
+from workers.kernels.hot_buffers import HostHotBuffers
 from workers.kernels.interface import (
     AttentionHeads,
     AttentionLayer,
     CompressedLayer,
     DeltaRuleLayer,
     Expert,
+    ExpertLayers,
+    HotBufferShape,
     LoRAWeights,
     NormWeights,
     PenalisedRow,
 )
+from workers.kernels.mapped_experts import MappedExpertCache
 from workers.kernels.noise import NOT_FINITE, WORD, sample_key, token_bits
 from workers.kernels.packing import AnyWeights, PackedWeights, Weights, dequantise
 from workers.kernels.row_store import RowStore
@@ -73,6 +80,8 @@ class ReferenceKernels:
         self._dtype = dtype
         self._device = device
         self._lora_tables: list[_ReferenceLoRA] = []
+        self._expert_cache: MappedExpertCache | None = None
+        self._hot_buffers: HostHotBuffers | None = None
 
     @property
     def progress(self) -> int:
@@ -81,11 +90,20 @@ class ReferenceKernels:
     def matrix(self, parts: Sequence[AnyWeights], gate: AnyWeights | None = None) -> _ReferenceMatrix:
         return _ReferenceMatrix(parts=tuple(map(self._copy, parts)), gate=self._copy(gate) if gate else None)
 
-    def experts(self, experts: Sequence[Expert]) -> list[_ReferenceExpert]:
-        return [
+    def experts(self, experts: Iterable[Expert], count: int) -> ExpertRecords:
+        copies = (
             _ReferenceExpert(gate_up=self.matrix([expert.up], gate=expert.gate), down=self.matrix([expert.down]))
             for expert in experts
-        ]
+        )
+        return ExpertRecords.of(copies, count, self._device, alignment=mmap.PAGESIZE)
+
+    def cache_experts(self, experts: ExpertLayers, slots: ExpertSlots) -> MappedExpertCache:
+        self._expert_cache = MappedExpertCache(experts, slots)
+        return self._expert_cache
+
+    def keep_hot_buffers(self, shape: HotBufferShape) -> HostHotBuffers:
+        self._hot_buffers = HostHotBuffers(shape, self._dtype)
+        return self._hot_buffers
 
     def _copy(self, weights: AnyWeights) -> AnyWeights:
         def copy(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -200,18 +218,22 @@ class ReferenceKernels:
         self,
         rows: torch.Tensor,
         routes: torch.Tensor,
-        experts: list[_ReferenceExpert],
+        experts: ExpertRecords,
         activation: Activation,
     ) -> torch.Tensor:
         """Run a MoE layer, one expert at a time."""
         chosen, weights = routes.chunk(2, dim=1)
         total = torch.zeros_like(rows)
-        for index in chosen.unique().long().tolist():
-            if 0 <= index < len(experts):
-                expert = experts[index]
-                row, choice = torch.where(chosen == index)
-                result = self.linear(self.linear(rows[row], expert.gate_up, activation), expert.down)
-                total.index_add_(0, row, result * weights[row, choice, None])
+        indices = chosen.long().cpu().numpy()
+        counts = np.bincount(indices[(indices >= 0) & (indices < len(experts))], minlength=len(experts))
+        cache = self._expert_cache
+        if cache and not cache.fetch(cache.index_of(experts), counts, len(rows)):
+            return total
+        for index in np.flatnonzero(counts).tolist():
+            expert = experts.expert(index)
+            row, choice = torch.where(chosen == index)
+            result = self.linear(self.linear(rows[row], expert.gate_up, activation), expert.down)
+            total.index_add_(0, row, result * weights[row, choice, None])
         return total
 
     def attend(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
@@ -282,7 +304,13 @@ class ReferenceKernels:
 
     def attend_compressed(self, queries: torch.Tensor, sources: torch.Tensor, layer: CompressedLayer) -> torch.Tensor:
         return compressed.attend(
-            queries, sources, layer, batch=self._batch, storage=self._storage, progressed=self._timeline.note_work
+            queries,
+            sources,
+            layer,
+            batch=self._batch,
+            storage=self._storage,
+            progressed=self._timeline.note_work,
+            hot_buffers=self._hot_buffers,
         )
 
     def gated_delta_rule(self, projected: torch.Tensor, layer: DeltaRuleLayer) -> torch.Tensor:

@@ -16,6 +16,7 @@ from workers.kernels.gpu import needs as gpu_needs
 from workers.kernels.interface import Kernels
 from workers.kernels.reference import ReferenceKernels
 from workers.kernels.working_memory import most_rows
+from workers.model.description import ModelError
 from workers.spec import DeviceKind, EngineSpec, Seat
 
 logger = logging.getLogger("muntin")
@@ -49,6 +50,9 @@ def choose_kernels(spec: EngineSpec, channel: PlanChannel, storage: KVStorage, d
             # Without a KV cache, a step cannot be run in parts.
             whole_step = most_rows(spec.model, spec.geometry.max_running_requests, spec.geometry.requested_prefill)
             return CpuKernels(storage, channel, spec.dtype, threads, whole_step if spec.model.pooler else MAX_ROWS)
+    if seat.kind is DeviceKind.GPU and spec.geometry.host_bytes:
+        key = "moe_cache_size" if spec.geometry.offloads_experts else "hisparse_config"
+        raise ModelError(f"on a GPU, {key} needs the Triton kernels, and this model runs on the reference ones")
     return ReferenceKernels(storage, ProcessGroup(channel, device), getattr(torch, spec.dtype), device)
 
 

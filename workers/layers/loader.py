@@ -7,6 +7,7 @@ from functools import cache
 import torch
 
 from kvcache.layout import CacheLayout
+from workers.kernels.expert_records import ExpertRecords
 from workers.kernels.interface import Expert, Kernels, Matrix, NormWeights
 from workers.kernels.packing import AnyWeights, take_rows
 from workers.layers.linear import LinearLayer
@@ -50,6 +51,7 @@ class WeightLoader:
         self.layout = layout
         self.kernels = kernels
         self.linear_layers: list[LinearLayer] = []  # all that it has made, for adapters to attach to
+        self.expert_layers: list[ExpertRecords] = []  # the same, for the expert cache
         self._matrices = matrices
         self._ring_shape = (request_slots, draft_tokens + 1)
         self.query_cos_sin = cos_sin
@@ -72,7 +74,7 @@ class WeightLoader:
 
         return self._matrices(pack, [linear for linear in (*fused, gate) if linear])
 
-    def experts(self, moe: MoE) -> Matrix:
+    def experts(self, moe: MoE) -> ExpertRecords:
         """Load this rank's routed experts of one MoE layer."""
 
         def read(index: int) -> Expert:
@@ -83,9 +85,10 @@ class WeightLoader:
             )
 
         def pack() -> Matrix:
-            return self.kernels.experts([read(index) for index in moe.ups.experts])
+            return self.kernels.experts(map(read, moe.ups.experts), count=len(moe.ups.experts))
 
-        return self._matrices(pack, [moe.gates, moe.ups, moe.downs])
+        self.expert_layers.append(self._matrices(pack, [moe.gates, moe.ups, moe.downs]))
+        return self.expert_layers[-1]
 
     def table(self, table: Table) -> torch.Tensor:
         return self.kernels.table(self.reader.table(table))

@@ -8,12 +8,14 @@ import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from workers.engine.base import BaseEngine
 from workers.engine.core import Engine
+from workers.engine.offloading import ReadFailed
 from workers.messages import FinishReason, PoolingRequest, Request, RequestOutput
 from workers.model.lora import AdapterSpec
 from workers.rebuild import RebuildAnswer, RebuildOrder
@@ -54,7 +56,7 @@ class EngineService:
                 self._run_next_command()  # This blocks until there is one.
             while not self._commands.empty():
                 self._run_next_command()
-            outputs = self._event_log.attach(self._outbox.pass_on(self._engine.step(), time.monotonic()))
+            outputs = self._event_log.attach(self._outbox.pass_on(self._step(), time.monotonic()))
             self._status = self._engine.status()
             if outputs:
                 self._loop.call_soon_threadsafe(self._deliver, outputs)
@@ -109,6 +111,19 @@ class EngineService:
             in_flight=len(self._inboxes),
             last_request_ended=self._last_request_ended,
         )
+
+    def _step(self) -> list[RequestOutput]:
+        """Run a step. If an expert cannot be read, its requests fail, and the waiting ones go to another group."""
+        try:
+            return self._engine.step()
+        except ReadFailed as error:
+            assert isinstance(self._engine, Engine)
+            endings = [
+                replace(RequestOutput.ending(request_id, FinishReason.READ_FAILED), cause=str(error))
+                for request_id in self._engine.scheduler.running
+            ]
+            self._loop.call_soon_threadsafe(self._deliver, endings)
+            raise
 
     def _run_next_command(self) -> None:
         command = self._commands.get()

@@ -4,8 +4,6 @@ The index holds a pickle of each matrix, in the order of loading, in which a ten
 footer holds the key, and a digest of every byte before it. Both must be found right before anything is used.
 """
 
-import ctypes
-import errno
 import hashlib
 import io
 import mmap
@@ -23,6 +21,7 @@ import torch
 from numpy.typing import NDArray
 
 from workers.kernels.cpu.checksum import PAGE_BYTES, checksum
+from workers.kernels.file_pages import FilePages
 from workers.kernels.interface import Matrix
 
 FORMAT = b"muntin-weights-1"
@@ -32,10 +31,7 @@ CHUNK_BYTES = 2 << 20
 """What is written and summed at once. Linux can then keep each chunk in one huge page, and map it so."""
 
 _CHUNKS_PER_TASK = 16
-_MADV_POPULATE_READ = 22
 _FOOTER = struct.Struct("<16s32sQ32s")  # the format, the key, where the index starts, and the digest
-
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class DamagedFile(OSError):
@@ -87,7 +83,7 @@ class FileWriter:
         """Write the memory that a tensor spans. Its strides are kept, since kernels may rely on them."""
         last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
         span = tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,))
-        self._pad_to(ALIGNMENT)
+        self._pad_to(ALIGNMENT if span.nbytes % mmap.PAGESIZE else mmap.PAGESIZE)  # Experts are mapped by the page.
         start = self._position
         self._write(span.view(torch.uint8).cpu().numpy())
         return _TensorPlace(
@@ -135,34 +131,43 @@ class MappedFile:
         self._bytes = np.frombuffer(self._mapping, np.uint8)
 
     def check(
-        self, threads: int, known: Sequence[int] | None = None, checked: Callable[[float], None] = lambda share: None
+        self,
+        threads: int,
+        known: Sequence[int] | None = None,
+        checked: Callable[[float], None] = lambda share: None,
+        stays_mapped: bool = False,
     ) -> list[int]:
-        """Map every page, and return the checksums of the chunks. Raise `DamagedFile` unless all are right.
+        """Return the checksums of the chunks. Raise `DamagedFile` unless all are right.
 
         Given those that are `known` from a check of the same file, only what must come from the disk is summed again.
-        `checked` is told the share that is done so far.
+        `checked` is told the share that is done so far. Unless it `stays_mapped`, the file may be larger than memory.
         """
         chunks = [self._bytes[start : start + CHUNK_BYTES] for start in range(0, len(self._bytes), CHUNK_BYTES)]
         checksums = list(known or [0] * len(chunks))
-        due = [index for index, chunk in enumerate(chunks) if not (known and _is_resident(chunk))]
+        due = [index for index, chunk in enumerate(chunks) if not (known and _pages_of(chunk).is_resident())]
         tasks = [due[start : start + _CHUNKS_PER_TASK] for start in range(0, len(due), _CHUNKS_PER_TASK)]
 
         def sum_chunks(indices: list[int]) -> None:
             for index in indices:
                 _populate(chunks[index])
                 checksums[index] = checksum(chunks[index])
+                if not stays_mapped:
+                    _pages_of(chunks[index]).drop()
 
         with ThreadPoolExecutor(threads, "checksums") as pool:
             for done, _ in enumerate(pool.map(sum_chunks, tasks), start=1):
                 checked(done / len(tasks))
         if _digest(checksums, self._index_start) != self._digest:
             raise DamagedFile("its checksum is wrong")
-        _populate(self._bytes)
         return checksums
 
-    def pin(self) -> None:
-        """Keep the file in memory, as weights of a process's own would be, if RLIMIT_MEMLOCK allows."""
-        _libc.mlock(*_address_and_size(self._bytes))
+    def pin(self, skipped: Sequence[torch.Tensor] = ()) -> None:
+        """Map the file, and keep it in memory as a process's own weights would be, except for some of its tensors."""
+        starts = [tensor.data_ptr() - self._bytes.ctypes.data for tensor in skipped]
+        stops = [start + tensor.nbytes for start, tensor in zip(starts, skipped, strict=True)]
+        for start, stop in zip([0, *stops], [*starts, len(self._bytes)], strict=True):
+            _populate(self._bytes[start:stop])
+            _pages_of(self._bytes[start:stop]).pin()
 
     def matrices(self, copy_to: torch.device | None) -> Iterator[Matrix]:
         """Yield the matrices in order. Their tensors are read-only views of the file, or copies on a device."""
@@ -197,20 +202,13 @@ class _Unpickler(pickle.Unpickler):
         return self._tensor_at(place)
 
 
-def _is_resident(part: NDArray[np.uint8]) -> bool:
-    pages = ctypes.create_string_buffer(-(-len(part) // mmap.PAGESIZE))
-    return not _libc.mincore(*_address_and_size(part), pages) and 0 not in pages.raw
-
-
 def _populate(part: NDArray[np.uint8]) -> None:
-    """Map pages ahead of their use. That is faster than faults, and an unreadable page is an error, not a SIGBUS."""
-    if _libc.madvise(*_address_and_size(part), _MADV_POPULATE_READ):
-        if ctypes.get_errno() in (errno.EFAULT, errno.EIO):  # Linux before 5.14 answers EINVAL.
-            raise DamagedFile("part of it cannot be read")
+    if not _pages_of(part).populate():
+        raise DamagedFile("part of it cannot be read")
 
 
-def _address_and_size(part: NDArray[np.uint8]) -> tuple[ctypes.c_void_p, ctypes.c_size_t]:
-    return ctypes.c_void_p(part.ctypes.data), ctypes.c_size_t(len(part))
+def _pages_of(part: NDArray[np.uint8]) -> FilePages:
+    return FilePages(part.ctypes.data, len(part))
 
 
 def _digest(checksums: Sequence[int], index_start: int) -> bytes:

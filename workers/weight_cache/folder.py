@@ -11,6 +11,8 @@ import errno
 import fcntl
 import os
 import shutil
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -111,6 +113,13 @@ class CacheFolder:
                 partial.unlink(missing_ok=True)
                 raise
             Thread(target=_sync_or_empty, args=(os.dup(file.fileno()),), name="weight cache", daemon=True).start()
+
+    def scratch_file(self, size: int) -> BinaryIO:
+        """Open a file without a name, for about `size` bytes. It counts against the free disk, but not the limit."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with self._locked():
+            CacheFolder(self.path, limit=sys.maxsize)._make_room(size)
+        return tempfile.TemporaryFile(dir=self.path)
 
     def wait_for_writer(self, name: str, written: Callable[[float], None]) -> None:
         """Return once nobody is writing the entry. `written` is told the share that is done so far."""

@@ -29,7 +29,10 @@ def entry_key(spec: EngineSpec, shard: Shard, kernels: Kernels, device: torch.de
         place += spec.model.task
     if spec.model.mtp:  # The same goes for a checkpoint with and without its MTP layer.
         place += "mtp"
-    versions = repr((files_version, replace(spec.model, max_length=0), _CODE_VERSION, torch.__version__))
+    if spec.geometry.experts and spec.geometry.experts.host_bytes:  # The entry says that its experts go to the host.
+        place += "offloaded"
+    model = replace(spec.model.with_hot_buffers(None), max_length=0)
+    versions = repr((files_version, model, _CODE_VERSION, torch.__version__))
     return EntryKey(
         name=hashlib.sha256(place.encode()).hexdigest()[:NAME_LENGTH],
         contents=hashlib.sha256((place + versions).encode()).digest(),

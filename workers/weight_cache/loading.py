@@ -2,13 +2,15 @@
 
 A miss packs each matrix, writes it and drops it, and then goes on as a hit does. So the first load shares its weights
 too, and holds only one matrix beside them. If the cache fails at any point, the weights are loaded without it.
+A CPU's experts that do not all have slots need a file, so they then get one that lasts as long as the process.
 """
 
 import logging
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ import torch
 from kvcache.layout import CacheLayout
 from workers import cpu_info
 from workers.kernels.cpu.checksum import PAGE_BYTES, checksum
+from workers.kernels.expert_records import ExpertRecords
 from workers.kernels.interface import Kernels, Matrix
 from workers.kernels.reference import ReferenceKernels
 from workers.layers.decoder import Decoder
@@ -23,6 +26,7 @@ from workers.layers.loader import WeightLoader, cos_sin_tables
 from workers.layers.mtp import DecoderWithMTP
 from workers.layers.pooling import PoolingModel
 from workers.layers.weight_reader import open_reader
+from workers.model.description import ModelError
 from workers.model.sharding import Shard
 from workers.model.tensors import ExpertMatrices, Linear
 from workers.spec import DeviceKind, EngineSpec
@@ -44,7 +48,8 @@ ALWAYS_CHECKED_BYTES = 256 << 20
 
 class LoadedModel(NamedTuple):
     model: Decoder | PoolingModel
-    outcome: CacheOutcome
+    expert_layers: Sequence[ExpertRecords]
+    outcome: CacheOutcome = CacheOutcome.OFF
     identity_note: Note | None = None  # where the checkpoint's identity may be kept, so that a hit need not read it
     guard: FileGuard | None = None  # of the file, if the weights are a mapping of it
 
@@ -69,6 +74,7 @@ class ModelLoader:
         self._meter = meter
         seat = spec.seats[shard.rank]
         self._maps_weights = seat.kind is DeviceKind.CPU
+        self._pages_experts = self._maps_weights and spec.geometry.offloads_experts
         self._threads = seat.threads or len(cpu_info.usable_cores())
         self._reader = open_reader(spec.folder, spec.model)
         self._folder = CacheFolder(default_path(), limit=spec.weight_cache_bytes)
@@ -87,13 +93,30 @@ class ModelLoader:
             except OSError as error:
                 logger.warning("The weights are loaded without the weight cache in %s: %s", self._folder.path, error)
                 outcome = CacheOutcome.UNAVAILABLE
-        return LoadedModel(self._build(lambda pack: pack()), outcome)
+        loaded = self._through_scratch_file() if self._pages_experts else self._build(lambda pack: pack())
+        return loaded._replace(outcome=outcome)
 
     def _is_worth_keeping(self) -> bool:
-        """A GPU takes dense weights as the checkpoint has them, and the reference back end repacks nothing."""
-        if not self._spec.weight_cache_bytes or isinstance(self._kernels, ReferenceKernels):
+        """A GPU takes dense weights as the checkpoint has them, and the reference back end repacks only experts."""
+        if not self._spec.weight_cache_bytes:
             return False
+        if isinstance(self._kernels, ReferenceKernels):
+            return self._maps_weights and self._spec.geometry.experts is not None
         return self._maps_weights or self._has_packed_parts
+
+    def _through_scratch_file(self) -> LoadedModel:
+        key = bytes(32)
+        try:
+            file = self._folder.scratch_file(self._bytes)
+            self._pack_into(file, key)
+            os.fsync(file.fileno())  # Some file systems tell only now that they are full.
+            guard = FileGuard(file, FileStamp.of(file, key))
+            return self._build_from(MappedFile(file, key))._replace(guard=guard)
+        except OSError as error:
+            raise ModelError(
+                f"its experts without a slot need a file of {self._bytes:,} bytes in {self._folder.path}: {error}; "
+                "make room there, or set MUNTIN_WEIGHT_CACHE_DIR"
+            ) from error
 
     def _through_cache(self, key: EntryKey) -> LoadedModel:
         outcome = CacheOutcome.HIT
@@ -115,8 +138,7 @@ class ModelLoader:
             try:
                 mapped = MappedFile(file, key.contents)
                 self._check(mapped, key, guard.stamp)
-                matrices = mapped.matrices(copy_to=None if self._maps_weights else self._device)
-                model = self._build(lambda _pack: next(matrices))
+                loaded = self._build_from(mapped)
                 guard.check()
             except (DamagedFile, StaleFile) as error:
                 level = logging.WARNING if isinstance(error, DamagedFile) else logging.INFO
@@ -125,32 +147,44 @@ class ModelLoader:
                 return None
             self._folder.trim()
             identity_note = self._folder.note(key.name, "identity", subject=(key, self._spec.model.max_length))
-            if not self._maps_weights:
-                return LoadedModel(model, outcome, identity_note)
-            mapped.pin()
-            cleanup.pop_all()
-            return LoadedModel(model, outcome, identity_note, guard)
+            if self._maps_weights:
+                cleanup.pop_all()
+            return loaded._replace(
+                outcome=outcome, identity_note=identity_note, guard=guard if self._maps_weights else None
+            )
+
+    def _build_from(self, mapped: MappedFile) -> LoadedModel:
+        matrices = mapped.matrices(copy_to=None if self._maps_weights else self._device)
+        loaded = self._build(lambda _pack: next(matrices))
+        if self._maps_weights:
+            mapped.pin(skipped=[layer.records for layer in loaded.expert_layers if self._pages_experts])
+        return loaded
 
     def _check(self, mapped: MappedFile, key: EntryKey, stamp: FileStamp) -> None:
         """Check every byte, except those of a large file that were found right and are still in memory."""
         note = self._folder.note(key.name, "checksums", subject=replace(stamp, path=""))
         known = note.read() if stamp.size > ALWAYS_CHECKED_BYTES else None
-        checksums = mapped.check(self._threads, known=known, checked=self._meter.reach)
+        stays_mapped = not self._spec.geometry.offloads_experts
+        checksums = mapped.check(self._threads, known=known, checked=self._meter.reach, stays_mapped=stays_mapped)
         if checksums != known:
             note.write(checksums)
 
     def _write(self, key: EntryKey) -> None:
         """Write the entry, or wait for the process that is writing it."""
-        self._meter.begin(self._bytes)
         with self._folder.create(key.name, self._bytes) as file:
             if file is None:
+                self._meter.begin(self._bytes)
                 self._folder.wait_for_writer(key.name, written=self._meter.reach)
-                return
-            writer = FileWriter(file, key.contents)
-            self._build(lambda pack: writer.add(pack()))
-            writer.finish()
+            else:
+                self._pack_into(file, key.contents)
 
-    def _build(self, source: Callable[[Callable[[], Matrix]], Matrix]) -> Decoder | PoolingModel:
+    def _pack_into(self, file: BinaryIO, key: bytes) -> None:
+        self._meter.begin(self._bytes)
+        writer = FileWriter(file, key)
+        self._build(lambda pack: writer.add(pack()))
+        writer.finish()
+
+    def _build(self, source: Callable[[Callable[[], Matrix]], Matrix]) -> LoadedModel:
         """Build the model with the matrices that `source` gives, and count their bytes."""
         done = 0
 
@@ -172,9 +206,8 @@ class ModelLoader:
             request_slots=self._spec.geometry.max_running_requests,
             draft_tokens=self._spec.speculation.max_tokens,
         )
-        if model.pooler:
-            return PoolingModel(model, loader)
-        return DecoderWithMTP(model, loader) if model.mtp else Decoder(model, loader)
+        build = PoolingModel if model.pooler else DecoderWithMTP if model.mtp else Decoder
+        return LoadedModel(build(model, loader), loader.expert_layers)
 
 
 def warm_up() -> None:

@@ -1,6 +1,6 @@
 """The CPU's `Kernels`. Each operation computes nothing itself, but appends instructions to the tape."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, lru_cache, partial
 from itertools import cycle
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from kvcache.dtype import DType
+from kvcache.expert_slots import ExpertSlots
 from kvcache.slabs import KVStorage
 from workers.batch import Batch
 from workers.distributed.channel import PlanChannel
@@ -15,7 +16,7 @@ from workers.kernels import compressed
 from workers.kernels.cpu.adapters import CpuAdapters, CpuLoRATable
 from workers.kernels.cpu.attention_layers import AttentionRecorder
 from workers.kernels.cpu.memory import RowBuffer, RowBufferPool, shared_memory
-from workers.kernels.cpu.moe_layers import MoERecorder, PackedExpertPanels, has_kernel
+from workers.kernels.cpu.moe_layers import MoERecorder, has_kernel, pack_experts
 from workers.kernels.cpu.packer import WeightPacker
 from workers.kernels.cpu.products import PackedMatrix, Products, pack_gated, pack_side_by_side
 from workers.kernels.cpu.program import Fields, TapeProgram, norm_fields
@@ -25,18 +26,23 @@ from workers.kernels.cpu.sync import COUNTER_STRIDE
 from workers.kernels.cpu.tape import INSTRUCTION, MAX_ROWS, Opcode
 from workers.kernels.cpu.team import ThreadTeam, torch_threads
 from workers.kernels.cpu.tile import COLUMNS
+from workers.kernels.expert_records import ExpertRecords
 from workers.kernels.formulas import penalise
 from workers.kernels.host_batch import HostBatch, HostPageTables
+from workers.kernels.hot_buffers import HostHotBuffers
 from workers.kernels.interface import (
     AttentionHeads,
     AttentionLayer,
     CompressedLayer,
     DeltaRuleLayer,
     Expert,
+    ExpertLayers,
+    HotBufferShape,
     LoRAWeights,
     NormWeights,
     PenalisedRow,
 )
+from workers.kernels.mapped_experts import MappedExpertCache
 from workers.kernels.noise import sample_key
 from workers.kernels.packing import AnyWeights
 from workers.kernels.router import ChooseExperts
@@ -74,6 +80,7 @@ class CpuKernels:
         self._products = Products(self._program, self._buffers, dtype, self._operand_dtype)
         self._attention = AttentionRecorder(self._program, self._buffers, storage, self._operand_dtype)
         self._moe = MoERecorder(self._program, self._buffers, self._products)
+        self._hot_buffers: HostHotBuffers | None = None
         self._adapters = CpuAdapters(self._program, max_rows, getattr(torch, dtype), self._operand_dtype)
         self._all_reduce_buffers = cache(self._make_all_reduce_buffers)
         self._sample_scratch = cache(lambda vocab_size: np.zeros(vocab_size + 2 * COLUMNS, np.float32))
@@ -93,13 +100,17 @@ class CpuKernels:
         return self._program.team
 
     def matrix(self, parts: Sequence[AnyWeights], gate: AnyWeights | None = None) -> PackedMatrix:
-        return pack_gated(self._packer, gates=[gate], ups=parts) if gate else pack_side_by_side(self._packer, parts)
+        return pack_gated(self._packer, gate, *parts) if gate else pack_side_by_side(self._packer, parts)
 
-    def experts(self, experts: Sequence[Expert]) -> PackedExpertPanels:
-        return PackedExpertPanels(
-            gate_up=pack_gated(self._packer, gates=[each.gate for each in experts], ups=[each.up for each in experts]),
-            down=PackedMatrix((self._packer.pack([each.down for each in experts]),)),
-        )
+    def experts(self, experts: Iterable[Expert], count: int) -> ExpertRecords:
+        return pack_experts(experts, count, getattr(torch, self._dtype), self._threads)
+
+    def cache_experts(self, experts: ExpertLayers, slots: ExpertSlots) -> MappedExpertCache:
+        return self._moe.cache_experts(experts, slots)
+
+    def keep_hot_buffers(self, shape: HotBufferShape) -> HostHotBuffers:
+        self._hot_buffers = HostHotBuffers(shape, getattr(torch, self._dtype))
+        return self._hot_buffers
 
     def table(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -123,6 +134,7 @@ class CpuKernels:
             if len(batch) <= self._max_rows:
                 self._adapters.plan(batch)
                 self._program.run(recorded, batch)
+                self._moe.note_pass(len(batch))
                 return first_rows(len(batch.sampled))
             whole = torch.cat([run(part).clone() for part in batch.split(self._max_rows)])
             return torch.nn.functional.pad(whole, (0, COLUMNS))[:, : result.width]  # `sample` reads past a row's end
@@ -206,7 +218,7 @@ class CpuKernels:
         lora_fields = self._adapters.record_shrink(rows, lora) if lora else None
         return self._products.record(rows, matrix, activation, lora=lora_fields)
 
-    def moe(self, rows: RowBuffer, routes: RowBuffer, experts: PackedExpertPanels, activation: Activation) -> RowBuffer:
+    def moe(self, rows: RowBuffer, routes: RowBuffer, experts: ExpertRecords, activation: Activation) -> RowBuffer:
         return self._moe.record_experts(self._as_operands(rows), routes, experts, activation)
 
     def attend(self, qkv: RowBuffer, layer: AttentionLayer) -> RowBuffer:
@@ -221,7 +233,13 @@ class CpuKernels:
         def attend(batch: HostBatch, queries: torch.Tensor, sources: torch.Tensor) -> torch.Tensor:
             with torch_threads(self._threads if len(batch) >= MIN_ROWS_FOR_TORCH_THREADS else 1):
                 return compressed.attend(
-                    queries, sources, layer, batch=batch, storage=self._storage, progressed=self._program.count_work
+                    queries,
+                    sources,
+                    layer,
+                    batch=batch,
+                    storage=self._storage,
+                    progressed=self._program.count_work,
+                    hot_buffers=self._hot_buffers,
                 )
 
         target = self._buffers.take(len(layer.sinks) * layer.head_dim, self._operand_dtype, sampled=False)

@@ -88,12 +88,12 @@ class _Place(NamedTuple):
 def _find_panel(kind: Format, op: Instruction, index: int) -> _Panel:
     """Find a panel. In a MoE layer, `index` counts on through the panels of all experts."""
     units = op.depth // UNIT
-    units_per_matrix = -(-op.panels * units // CHUNK_UNITS) * CHUNK_UNITS
+    record = index // op.panels * op.expert_bytes
     blocks = -(-units // units_per_block(kind))
     return _Panel(
-        codes=op.weights,
-        first_unit=index // op.panels * units_per_matrix + index % op.panels * units,
-        terms=op.terms + index * blocks * 2 * half_block_bytes(kind),
+        codes=op.weights + record,
+        first_unit=index % op.panels * units,
+        terms=op.terms + record + index % op.panels * blocks * 2 * half_block_bytes(kind),
         units=units,
     )
 

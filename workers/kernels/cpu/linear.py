@@ -160,9 +160,9 @@ def epilogue(
 
     An activated result goes on into another matrix, so it is stored as `operands`. Any other is float32.
     """
-    bias = floats(op.bias) + panel_index * COLUMNS
     column = panel_index % op.panels * (LANES if op.gated else COLUMNS)
     if op.bias:
+        bias = floats(op.bias + panel_index // op.panels * op.expert_bytes) + panel_index % op.panels * COLUMNS
         left_bias = load(bias)
         right_bias = load(bias + LANES)
     else:

@@ -11,6 +11,9 @@ number of experts that each row chooses.
 """
 
 import math
+from typing import Any
+
+from numpy.typing import NDArray
 
 from workers.kernels.cpu import linear, quantised
 from workers.kernels.cpu.jit import kernel
@@ -35,6 +38,12 @@ from workers.kernels.cpu.tape import Instruction, Opcode
 def order_size(experts: int, choices: int) -> int:
     """Return the length of the sort order."""
     return 2 * (experts + 1) + choices
+
+
+def route_to_nobody(order: NDArray[Any], experts: int) -> None:
+    """Change a sort order so that no expert is read."""
+    order[: order_size(experts, choices=0)] = 0
+    order[order_size(experts, choices=0) :] = -1
 
 
 @kernel
@@ -88,7 +97,7 @@ def _places(op: Instruction) -> Pointer:
 
 @kernel
 def sort(op: Instruction, rows: int) -> None:
-    """Fill in the sort order, by a counting sort of the routes at `op.source`."""
+    """Fill in the sort order, by a counting sort of the routes at `op.source`. Any `op.update` gets the counts."""
     starts = addresses(op.table)
     places = _places(op)
     for expert in range(op.experts + 1):
@@ -100,6 +109,8 @@ def sort(op: Instruction, rows: int) -> None:
             store(starts + places[i], starts[places[i]] + 1)
     active = 0
     for expert in range(op.experts):
+        if op.update:
+            store(addresses(op.update) + expert, starts[expert])
         if starts[expert]:
             active += 1
             store(_active(op) + active, expert)
@@ -160,6 +171,11 @@ def count_tasks(op: Instruction) -> int:
 
 
 @kernel
+def _panel_address(op: Instruction, task: int, example: Pointer) -> int:
+    return linear.panel_address(op, task % op.panels, example) + _active(op)[1 + task // op.panels] * op.expert_bytes
+
+
+@kernel
 def multiply(op: Instruction, task: int, scratch: Pointer) -> None:
     """Run one task: one expert's rows times one of its panels."""
     expert = _active(op)[1 + task // op.panels]
@@ -170,6 +186,6 @@ def multiply(op: Instruction, task: int, scratch: Pointer) -> None:
         if op.kernel:
             quantised.multiply_panel(op, panel_index, first_row, rows, scratch)
         else:
-            panel = elements(linear.panel_address(op, panel_index, scratch), scratch)
-            next_panel = linear.panel_address(op, panel_index + 1, scratch)
+            panel = elements(_panel_address(op, task, scratch), scratch)
+            next_panel = _panel_address(op, min(task + 1, count_tasks(op) - 1), scratch)
             linear.multiply_panel(op, panel, panel_index, next_panel, first_row, rows, scratch)

@@ -27,17 +27,17 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Panels:
-    """A matrix of one format, or one for each of several experts. `linear` and `quant_layout` describe the order."""
+    """A matrix of one format. `linear` and `quant_layout` describe the order."""
 
-    words: torch.Tensor  # [matrix, ...] of 32-bit words: the weights, or their codes
-    bias: torch.Tensor | None  # [matrix, panel, column]
+    words: torch.Tensor  # 32-bit words: the weights, or their codes
+    bias: torch.Tensor | None  # [panel, column]
     count: int  # of each matrix's panels
     outputs: int
     depth: int  # the inputs, padded to whole words in every strand
     gated: bool = False  # whether each panel holds the gate beside the up projection
     packing: QuantFormat | None = None
-    terms: torch.Tensor | None = None  # [matrix, panel, block, half, bytes]
-    input_order: torch.Tensor | None = None  # [matrix, input]
+    terms: torch.Tensor | None = None  # [panel, block, half, bytes]
+    input_order: torch.Tensor | None = None  # [input]
 
 
 class WeightPacker:
@@ -48,50 +48,43 @@ class WeightPacker:
         self._threads = threads
         self._arena = torch.empty(0, dtype=torch.uint8)  # what is left of the latest mapping
 
-    def pack(self, matrices: Sequence[AnyWeights]) -> Panels:
-        """Pack matrices of one shape and format."""
-        if quantised := [each for each in matrices if isinstance(each, PackedWeights)]:
-            return self._pack_quantised(quantised)
-        return self.pack_together([[each] for each in matrices if isinstance(each, Weights)])
+    def pack(self, weights: AnyWeights) -> Panels:
+        return self._pack_quantised(weights) if isinstance(weights, PackedWeights) else self.pack_together([weights])
 
-    def pack_together(self, matrices: Sequence[Sequence[Weights]]) -> Panels:
-        """Pack unquantised matrices of one shape. Each has one part, or two: the gate and then the up projection."""
-        words = self._lay_out([[part.matrix for part in parts] for parts in matrices], self._into_strands).flatten(2, 3)
+    def pack_together(self, parts: Sequence[Weights]) -> Panels:
+        """Pack an unquantised matrix that has one part, or two: the gate and then the up projection."""
+        words = self._lay_out([part.matrix for part in parts], self._into_strands).flatten(1, 2)
         return Panels(
             words=words,
-            bias=self._lay_out_biases(matrices),
-            count=words.shape[1],
-            outputs=matrices[0][0].outputs,
-            depth=words.shape[2] * 4 // self._dtype.itemsize,
-            gated=len(matrices[0]) == 2,
+            bias=self._lay_out_biases(parts),
+            count=len(words),
+            outputs=parts[0].outputs,
+            depth=words.shape[1] * 4 // self._dtype.itemsize,
+            gated=len(parts) == 2,
         )
 
-    def _pack_quantised(self, matrices: Sequence[PackedWeights]) -> Panels:
-        first = matrices[0]
-        packing = first.packing
-        count = -(-first.outputs // COLUMNS)
-        units = first.codes.shape[1]
+    def _pack_quantised(self, matrix: PackedWeights) -> Panels:
+        packing = matrix.packing
+        count = -(-matrix.outputs // COLUMNS)
+        units = matrix.codes.shape[1]
         chunks = -(-count * units // CHUNK_UNITS)
-        words = self._allocate((len(matrices), chunks, packing.bits, 2, CHUNK_UNITS, HALF_COLUMNS), torch.int32)
-        terms_shape = (len(matrices), count, packing.blocks(first.inputs), 2, TermPlaces.of(packing).end)
-        terms = self._allocate(terms_shape, torch.uint8)
-        for index, matrix in enumerate(matrices):
-            for start in range(0, first.outputs, ROWS_AT_ONCE):
-                rows = matrix.with_terms(lambda term: _in_panels(term[start : start + ROWS_AT_ONCE]))  # noqa: B023
-                with self._threads_for(rows.codes):
-                    lines = _code_lines(rows)
-                    words[index, start // COLUMNS * units // CHUNK_UNITS :][: len(lines)] = lines
-                    terms[index, start // COLUMNS :][: len(rows.codes)] = _term_bytes(rows)
-        orders = [each.input_order for each in matrices if each.input_order is not None]
+        words = self._allocate((chunks, packing.bits, 2, CHUNK_UNITS, HALF_COLUMNS), torch.int32)
+        terms = self._allocate((count, packing.blocks(matrix.inputs), 2, TermPlaces.of(packing).end), torch.uint8)
+        for start in range(0, matrix.outputs, ROWS_AT_ONCE):
+            rows = matrix.with_terms(lambda term: _in_panels(term[start : start + ROWS_AT_ONCE]))  # noqa: B023
+            with self._threads_for(rows.codes):
+                lines = _code_lines(rows)
+                words[start // COLUMNS * units // CHUNK_UNITS :][: len(lines)] = lines
+                terms[start // COLUMNS :][: len(rows.codes)] = _term_bytes(rows)
         return Panels(
             words=words,
-            bias=self._lay_out_biases([[each] for each in matrices]),
+            bias=self._lay_out_biases([matrix]),
             count=count,
-            outputs=first.outputs,
-            depth=first.inputs,
+            outputs=matrix.outputs,
+            depth=matrix.inputs,
             packing=packing,
             terms=terms,
-            input_order=torch.stack(orders).int() if orders else None,
+            input_order=None if matrix.input_order is None else matrix.input_order.to(torch.int32, copy=True),
         )
 
     def _threads_for(self, tensor: torch.Tensor) -> AbstractContextManager[None]:
@@ -101,24 +94,20 @@ class WeightPacker:
         """Deal each row's words out to the strands: [outputs, inputs] becomes [outputs, strand, word]."""
         return _as_words(rows.to(self._dtype), multiple=STRANDS).unflatten(1, (-1, STRANDS)).mT
 
-    def _lay_out_biases(self, matrices: Sequence[Sequence[AnyWeights]]) -> torch.Tensor | None:
-        biases = [[part.bias for part in parts if part.bias is not None] for parts in matrices]
-        return self._lay_out(biases, convert=lambda rows: rows) if biases[0] else None
+    def _lay_out_biases(self, parts: Sequence[AnyWeights]) -> torch.Tensor | None:
+        biases = [part.bias for part in parts if part.bias is not None]
+        return self._lay_out(biases, convert=lambda rows: rows) if biases else None
 
-    def _lay_out(
-        self, matrices: list[list[torch.Tensor]], convert: Callable[[torch.Tensor], torch.Tensor]
-    ) -> torch.Tensor:
-        """Copy a tensor of [outputs, ...] for each part of each matrix into one of [matrix, panel, ..., column]."""
-        first_part = matrices[0][0]
-        columns = COLUMNS // len(matrices[0])  # that each part has in a panel
-        panel_count = -(-len(first_part) // columns)
-        example = convert(first_part[:1])
-        packed = self._allocate((len(matrices), panel_count, *example.shape[1:], COLUMNS), example.dtype)
-        for matrix, parts in zip(packed, matrices, strict=True):
-            for side, part in zip(matrix.split(columns, dim=-1), parts, strict=True):
-                for target, rows in zip(side.split(ROWS_AT_ONCE // columns), part.split(ROWS_AT_ONCE), strict=True):
-                    with self._threads_for(rows):
-                        target.copy_(_padded(convert(rows), columns).unflatten(0, (-1, columns)).movedim(1, -1))
+    def _lay_out(self, parts: list[torch.Tensor], convert: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        """Copy a tensor of [outputs, ...] for each part into one of [panel, ..., column]."""
+        columns = COLUMNS // len(parts)  # that each part has in a panel
+        panel_count = -(-len(parts[0]) // columns)
+        example = convert(parts[0][:1])
+        packed = self._allocate((panel_count, *example.shape[1:], COLUMNS), example.dtype)
+        for side, part in zip(packed.split(columns, dim=-1), parts, strict=True):
+            for target, rows in zip(side.split(ROWS_AT_ONCE // columns), part.split(ROWS_AT_ONCE), strict=True):
+                with self._threads_for(rows):
+                    target.copy_(_padded(convert(rows), columns).unflatten(0, (-1, columns)).movedim(1, -1))
         return packed
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

@@ -42,15 +42,14 @@ def pack_side_by_side(packer: WeightPacker, parts: Sequence[AnyWeights]) -> Pack
     for is_plain, group in groupby(parts, key=lambda part: isinstance(part, Weights)):
         run = list(group)
         runs += [concatenate([part for part in run if isinstance(part, Weights)])] if is_plain else run
-    return PackedMatrix(tuple(packer.pack([each]) for each in runs))
+    return PackedMatrix(tuple(packer.pack(each) for each in runs))
 
 
-def pack_gated(packer: WeightPacker, gates: Sequence[AnyWeights], ups: Sequence[AnyWeights]) -> PackedMatrix:
-    """Pack the gate and the up projection of one MLP, or of each expert."""
-    pairs = zip(gates, ups, strict=True)
-    if plain := [(gate, up) for gate, up in pairs if isinstance(gate, Weights) and isinstance(up, Weights)]:
-        return PackedMatrix((packer.pack_together(plain),))
-    return PackedMatrix((packer.pack(ups),), gate=packer.pack(gates))
+def pack_gated(packer: WeightPacker, gate: AnyWeights, up: AnyWeights) -> PackedMatrix:
+    """Pack the gate and the up projection of an MLP."""
+    if isinstance(gate, Weights) and isinstance(up, Weights):
+        return PackedMatrix((packer.pack_together([gate, up]),))
+    return PackedMatrix((packer.pack(up),), gate=packer.pack(gate))
 
 
 class Products:

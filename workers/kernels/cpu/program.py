@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -43,10 +43,11 @@ class _TorchCall:
     """An operation that runs in PyTorch. It holds tensors, not `RowBuffer`s, so later instructions may reuse them."""
 
     instructions_before: int
-    function: Callable[..., torch.Tensor]
+    function: Callable[..., Any]
     inputs: list[torch.Tensor]
     target: torch.Tensor | None
     sampled: bool
+    is_due: Callable[[], bool] | None = None  # by default it always is
 
     def __call__(self, batch: HostBatch) -> None:
         rows = len(batch.sampled if self.sampled else batch)
@@ -125,6 +126,10 @@ class TapeProgram:
         self._calls.append(call)
         return target
 
+    def record_pause(self, function: Callable[[HostBatch], None], is_due: Callable[[], bool]) -> None:
+        """Append a call that has no rows. In a pass for which it is not due, the tape runs on without a break."""
+        self._calls.append(_TorchCall(len(self._tape), function, inputs=[], target=None, sampled=False, is_due=is_due))
+
     def record_write(self, rows: RowBuffer, target: Callable[[HostBatch], torch.Tensor]) -> None:
         """Append a copy of `rows` into memory that outlasts the pass, which `target` finds for each batch."""
         call = _TorchCall(
@@ -183,6 +188,8 @@ class TapeProgram:
         if done:
             self.team.plan(batch)
         for call in self._calls[recorded.start.calls : stop.calls]:
+            if call.is_due and not call.is_due():
+                continue
             self.team.run(batch, range(done, call.instructions_before))
             call(batch)
             done = call.instructions_before

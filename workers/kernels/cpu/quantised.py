@@ -66,7 +66,7 @@ def _reorder_row(op: Instruction, row: int, expert: int, example: Pointer) -> No
     source = operands(op.source, example) + row * op.source_stride
     target = operands(op.target, example) + row * op.target_stride
     for i in range(op.width):
-        move(target + i, source + integers(op.weights)[expert * op.width + i])
+        move(target + i, source + integers(op.weights + expert * op.expert_bytes)[i])
 
 
 @kernel

@@ -61,7 +61,8 @@ INSTRUCTION = np.dtype(
         ("target", np.int64),
         ("target_stride", np.int64),
         ("width", np.int64),  # elements in a row of the target
-        ("update", np.int64),  # NORM: rows to add to the source first; LINEAR: the gate; MOE_COMBINE: the routes
+        # NORM: rows to add to the source first; LINEAR: the gate; MOE_SORT: the counts; MOE_COMBINE: the routes.
+        ("update", np.int64),
         ("update_stride", np.int64),
         # Weights: a packed matrix, those of a norm or a convolution, MOE_CHOOSE's scales, or REORDER's order.
         ("weights", np.int64),
@@ -72,6 +73,7 @@ INSTRUCTION = np.dtype(
         ("gated", np.int64),
         ("activation", np.int64),  # an `ActivationCode`
         ("experts", np.int64),  # how many experts this rank holds; for MOE_CHOOSE, all ranks
+        ("expert_bytes", np.int64),  # from the first expert's weights, terms, bias or order to the next one's
         ("renormalises", np.int64),  # MOE_CHOOSE: whether the chosen experts' weights are scaled to add up to 1
         ("kernel", np.int64),  # the address of the kernel for a quantised matrix's format, or for a recurrent layer
         ("terms", np.int64),  # its scales and the like

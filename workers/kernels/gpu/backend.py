@@ -1,14 +1,18 @@
 """The `Kernels` interface, implemented with Triton. Unquantised dense layers go through PyTorch to cuBLAS."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn import functional
 
+from kvcache.expert_slots import ExpertSlots
 from workers.batch import Batch
 from workers.distributed.collectives import ProcessGroup
 from workers.kernels import timeline
+from workers.kernels.expert_records import ExpertRecords
 from workers.kernels.gpu import (
     attention,
     compressed,
@@ -25,12 +29,15 @@ from workers.kernels.gpu.assembler import prefer_newer_ptxas
 from workers.kernels.gpu.chip import Chip
 from workers.kernels.gpu.device_batch import AdapterTiles, BatchArrays, DeviceBatch
 from workers.kernels.gpu.embedding import embedding_rows
+from workers.kernels.gpu.expert_cache import DeviceExpertCache
 from workers.kernels.gpu.gates import sigmoid_gate
 from workers.kernels.gpu.graphs import StepGraphs
+from workers.kernels.gpu.hot_buffers import DeviceHotBuffers
 from workers.kernels.gpu.lora import add_updates
 from workers.kernels.gpu.matmul import multiply
-from workers.kernels.gpu.moe import StackedExperts, fused_moe
+from workers.kernels.gpu.moe import LocatedExperts, fused_moe, pack_experts, record_addresses
 from workers.kernels.gpu.pages import DevicePageTables
+from workers.kernels.gpu.slot_counters import SlotCounters
 from workers.kernels.gpu.weights import Segment, segments_of
 from workers.kernels.hyper_connections import ReadStreams, WeighStreams, WriteStreams
 from workers.kernels.interface import (
@@ -38,6 +45,8 @@ from workers.kernels.interface import (
     CompressedLayer,
     DeltaRuleLayer,
     Expert,
+    ExpertLayers,
+    HotBufferShape,
     LoRAWeights,
     NormWeights,
     PenalisedRow,
@@ -87,6 +96,11 @@ class TritonKernels:
         self._timeline = timeline.Timeline(self._device)
         self._adapters = DeviceAdapters(dtype, self._device, chip, progressed=self._timeline.note_work)
         self._last_sampled = torch.zeros(max_verified_rows(page_tables.slots), dtype=torch.int32, device=self._device)
+        self._experts_device = self._device  # where experts are loaded
+        self._located_experts: WeakKeyDictionary[ExpertRecords, LocatedExperts] = WeakKeyDictionary()
+        self._expert_cache: DeviceExpertCache | None = None
+        self._hot_buffers: DeviceHotBuffers | None = None
+        self._counters: list[SlotCounters] = []
 
     @property
     def progress(self) -> int:
@@ -94,13 +108,26 @@ class TritonKernels:
 
     def matrix(self, parts: Sequence[AnyWeights], gate: AnyWeights | None = None) -> _TritonMatrix:
         in_order = [gate, *parts] if gate else parts
-        matrix = _TritonMatrix(segments_of([[part] for part in in_order], self._dtype, self._device), gated=bool(gate))
+        matrix = _TritonMatrix(segments_of(in_order, self._dtype, self._device), gated=bool(gate))
         if (plain := matrix.unquantised) and plain.bias is not None:  # cuBLAS takes it in the matrix's type.
             return replace(matrix, segments=(replace(plain, bias=plain.bias.to(self._dtype)),))
         return matrix
 
-    def experts(self, experts: Sequence[Expert]) -> StackedExperts:
-        return StackedExperts.of(experts, self._dtype, self._device)
+    def experts(self, experts: Iterable[Expert], count: int) -> ExpertRecords:
+        return pack_experts(experts, count, self._dtype, self._experts_device)
+
+    def cache_experts(self, experts: ExpertLayers, slots: ExpertSlots) -> DeviceExpertCache:
+        cache = self._expert_cache = DeviceExpertCache(experts, slots, self._device, self._chip)
+        self._located_experts.update(
+            {each: LocatedExperts.of(each, cache.addresses_of(each)) for each in experts.layers}
+        )
+        self._counters.append(cache.counters)
+        return cache
+
+    def keep_hot_buffers(self, shape: HotBufferShape) -> DeviceHotBuffers:
+        self._hot_buffers = DeviceHotBuffers(shape, self.page_tables, self._dtype, self._chip)
+        self._counters.append(self._hot_buffers.counters)
+        return self._hot_buffers
 
     def table(self, values: torch.Tensor) -> torch.Tensor:
         return values.to(self._device, torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -134,6 +161,8 @@ class TritonKernels:
             device_batch = DeviceBatch(arrays.shape, self.page_tables, max_length=int(batch.positions.max()) + 1)
             device_batch.fill(arrays)
             result = self.run(forward, device_batch).float()
+        for counters in self._counters:
+            counters.publish()
         self._timeline.note_work()
         return result
 
@@ -146,7 +175,10 @@ class TritonKernels:
             sampling.fill_placeholders(device_batch.tokens, self._last_sampled)
         if self.page_tables.has_states:
             self._state_addresses = self.page_tables.state_addresses(device_batch.state_slots)
-        return forward()
+        result = forward()
+        if self._expert_cache:
+            self._expert_cache.join()
+        return result
 
     def read_rows(self, store: RowStore) -> torch.Tensor:
         return store.rows(len(self._device_batch.tokens))
@@ -166,7 +198,7 @@ class TritonKernels:
         clamped = index.clamp(0, len(tokens) - 1)
         row_scales = (clamped == index) * scale  # 0 for a token in another rank's part of the vocabulary
         (table,) = embedding.segments
-        rows = embedding_rows(table, clamped) if table.packing else table.codes[0].index_select(0, clamped).float()
+        rows = embedding_rows(table, clamped) if table.packing else table.codes.index_select(0, clamped).float()
         rows = rows * row_scales[:, None]
         if token_types is not None:
             rows += token_types.index_select(0, self._device_batch.token_types)
@@ -202,7 +234,7 @@ class TritonKernels:
         self._timeline.note_work()
         rows = rows.to(self._dtype)
         if plain := matrix.unquantised:
-            result = functional.linear(rows, plain.codes[0], None if plain.bias is None else plain.bias[0])
+            result = functional.linear(rows, plain.codes, plain.bias)
         else:
             result = multiply(rows, matrix.segments, self._chip)
         if self._adapter_tiles and lora and lora.on_device and len(rows):
@@ -210,9 +242,14 @@ class TritonKernels:
         return rowwise.activate(result, activation, matrix.gated) if activation else result
 
     def moe(
-        self, rows: torch.Tensor, routes: torch.Tensor, experts: StackedExperts, activation: Activation
+        self, rows: torch.Tensor, routes: torch.Tensor, experts: ExpertRecords, activation: Activation
     ) -> torch.Tensor:
-        return fused_moe(rows.to(self._dtype), routes, experts, activation, self._chip)
+        fetch = None
+        if self._expert_cache:
+            fetch = partial(self._expert_cache.fetch, experts, len(rows), self._device_batch.live_rows)
+        elif experts not in self._located_experts:
+            self._located_experts[experts] = LocatedExperts.of(experts, record_addresses(experts))
+        return fused_moe(rows.to(self._dtype), routes, self._located_experts[experts], activation, self._chip, fetch)
 
     def attend(self, qkv: torch.Tensor, layer: AttentionHeads) -> torch.Tensor:
         queries = heads.prepare_heads(qkv.to(self._dtype), layer, self._device_batch, self._page_size)
@@ -223,7 +260,9 @@ class TritonKernels:
     def attend_compressed(self, queries: torch.Tensor, sources: torch.Tensor, layer: CompressedLayer) -> torch.Tensor:
         queries = queries.to(self._dtype)
         sources = sources.to(self._dtype)
-        return compressed.attend(queries, sources, layer, self._device_batch, self._page_size, self._chip)
+        return compressed.attend(
+            queries, sources, layer, self._device_batch, self._page_size, self._chip, self._hot_buffers
+        )
 
     def gated_delta_rule(self, projected: torch.Tensor, layer: DeltaRuleLayer) -> torch.Tensor:
         projected = projected.to(self._dtype)

@@ -12,6 +12,7 @@ from workers.kernels.gpu import indexer
 from workers.kernels.gpu.chip import Chip, block_size
 from workers.kernels.gpu.compressor import compress, write_window
 from workers.kernels.gpu.device_batch import DeviceBatch
+from workers.kernels.gpu.hot_buffers import DeviceHotBuffers
 from workers.kernels.gpu.pages import entry_pointers
 from workers.kernels.gpu.rope import apply_rope
 from workers.kernels.gpu.softmax import (
@@ -44,8 +45,9 @@ def _compressed_attention_kernel(
     window_region: tl.tensor,
     pages: tl.tensor,  # of the compressed entries; None without a compressor
     region: tl.tensor,
-    chosen: tl.tensor,  # [rows, TOP_K]: the indexer's choice; None without an indexer
+    chosen: tl.tensor,  # [rows, TOP_K]: the indexer's choice, or with IS_LOCATED its addresses
     sinks: tl.tensor,
+    IS_LOCATED: tl.constexpr,
     WINDOW: tl.constexpr,
     RATE: tl.constexpr,  # tokens per compressed entry
     TOP_K: tl.constexpr,
@@ -94,10 +96,13 @@ def _compressed_attention_kernel(
         if pages is not None:
             number = index - window_count
             is_compressed = (index >= window_count) & (index < stop)
-            if chosen is not None:
-                number = tl.load(chosen + row * TOP_K + number, is_compressed, 0)
-            compressed = entry_pointers(pages + table, number, is_compressed, queries, PAGE_SIZE // RATE, HEAD_DIM)
-            compressed += region
+            if IS_LOCATED:
+                compressed = tl.load(chosen + row * TOP_K + number, is_compressed, 0).to(queries.dtype)
+            else:
+                if chosen is not None:
+                    number = tl.load(chosen + row * TOP_K + number, is_compressed, 0)
+                compressed = entry_pointers(pages + table, number, is_compressed, queries, PAGE_SIZE // RATE, HEAD_DIM)
+                compressed += region
             entry = tl.multiple_of(tl.where(is_compressed, compressed, entry), 16)
         entries = tl.load(entry[:, None] + columns, (index < stop)[:, None] & (columns < HEAD_DIM), 0.0)
         scores = tl.dot(query_block, tl.trans(entries), input_precision="ieee") * (HEAD_DIM**-0.5 * LOG2_E)
@@ -114,6 +119,7 @@ def attend(
     device_batch: DeviceBatch,
     page_size: int,
     chip: Chip,
+    hot_buffers: DeviceHotBuffers | None,
 ) -> torch.Tensor:
     """Write the batch's entries to the KV cache and attend. `Kernels.attend_compressed` describes the inputs."""
     heads = len(layer.sinks)
@@ -139,6 +145,9 @@ def attend(
             page_size=page_size,
             chip=chip,
         )
+        if layer.compressor and layer.compressor.entries.is_on_host:
+            assert hot_buffers
+            chosen = hot_buffers.locate(layer.compressor.entries, chosen, device_batch)
 
     epsilon = float(layer.entry_norm.epsilon)
     queries = apply_rope(queries[:, : heads * head_dim], heads, layer.cos_sin, device_batch, epsilon=epsilon)
@@ -169,12 +178,13 @@ def _attend_over_entries(
             blocks=launch.blocks,
             positions=device_batch.positions,
             table_starts=device_batch.table_starts,
-            window_pages=device_batch.pages[layer.region.pool],
+            window_pages=device_batch.pages_of(layer.region),
             window_region=layer.region.start,
-            pages=device_batch.pages[region.pool] if region else None,
+            pages=device_batch.pages_of(region) if region else None,
             region=region.start if region else 0,
             chosen=chosen,
             sinks=layer.sinks,
+            IS_LOCATED=bool(region and region.is_on_host),
             WINDOW=layer.window,
             RATE=rate,
             TOP_K=keep,

@@ -62,7 +62,7 @@ def write_window(sources: torch.Tensor, layer: CompressedLayer, device_batch: De
         live_rows=device_batch.live_rows,
         positions=device_batch.positions,
         table_starts=device_batch.table_starts,
-        pages=device_batch.pages[layer.region.pool],
+        pages=device_batch.pages_of(layer.region),
         region=layer.region.start,
         cos_sin=layer.cos_sin,
         weight=norm.weight,
@@ -249,7 +249,7 @@ def compress(
     requests = len(device_batch.starts) - 1
     state_size = 2 * parts * head_dim
     old_states = sources.new_empty(requests, state_size, dtype=torch.float32)
-    state_pages = device_batch.pages[layer.state.pool]
+    state_pages = device_batch.pages_of(layer.state)
     state_region = layer.state.start * sources.dtype.itemsize // old_states.dtype.itemsize  # in float32 elements
     ring = layer.state_ring
     ring_arguments = {"ring": ring, "table_width": device_batch.table_width, "RING": ring.shape[1]}
@@ -276,7 +276,7 @@ def compress(
         starts=device_batch.starts,
         positions=device_batch.positions,
         table_starts=device_batch.table_starts,
-        entry_pages=device_batch.pages[layer.entries.pool],
+        entry_pages=device_batch.pages_of(layer.entries),
         entry_region=layer.entries.start,
         state_pages=state_pages,
         state_region=state_region,

@@ -152,7 +152,7 @@ class DeviceBatch:
     """
 
     def __init__(self, shape: BatchShape, page_tables: DevicePageTables, max_length: int) -> None:
-        self.pages = page_tables.addresses
+        self.pages_of = page_tables.of
         self.decode_span = shape.decode_span
         self.table_width = page_tables.width
         self.max_length = max_length  # greater than every position

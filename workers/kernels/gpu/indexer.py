@@ -8,7 +8,7 @@ from workers.kernels.gpu.chip import Chip, block_size, cdiv
 from workers.kernels.gpu.device_batch import DeviceBatch
 from workers.kernels.gpu.needs import MAX_INDEXER_FLOATS
 from workers.kernels.gpu.pages import entry_pointers
-from workers.kernels.gpu.ranking import ordinals, top_k_threshold
+from workers.kernels.gpu.ranking import write_top_k
 from workers.kernels.interface import IndexerLayer
 
 _BLOCK = 2048
@@ -71,24 +71,12 @@ def _indexer_top_k_kernel(
     RATE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Write the numbers of one row's TOP_K best entries to `chosen`, in ascending order."""
+    """Write the numbers of one row's TOP_K best entries to `chosen`, in ascending order. Ties go to the newer."""
     row = (first_row + tl.program_id(0)).to(tl.int64)
     count = (tl.load(positions + row) + 1) // RATE
     if row >= tl.load(live_rows):
         return
-    scores += tl.program_id(0) * stride
-    threshold, reached = top_k_threshold(scores, count, TOP_K, BLOCK)
-    # Of the entries that tie at the threshold, the oldest are dropped.
-    surplus = reached - TOP_K
-    taken = tl.full([], 0, tl.int32)
-    for start in range(0, count, BLOCK):
-        number = start + tl.arange(0, BLOCK)
-        ordinal = ordinals(tl.load(scores + number, number < count, 0.0))
-        ties = (ordinal == threshold).to(tl.int32)
-        kept = (number < count) & ((ordinal > threshold) | ((ties > 0) & (tl.cumsum(ties, 0) > surplus)))
-        tl.store(chosen + row * TOP_K + taken + tl.cumsum(kept.to(tl.int32), 0) - 1, number, kept)
-        surplus -= tl.sum(ties, 0)
-        taken += tl.sum(kept.to(tl.int32), 0)
+    write_top_k(scores + tl.program_id(0) * stride, count, TOP_K, chosen + row * TOP_K, BLOCK)
 
 
 def select_entries(
@@ -118,7 +106,7 @@ def select_entries(
             live_rows=device_batch.live_rows,
             positions=device_batch.positions,
             table_starts=device_batch.table_starts,
-            pages=device_batch.pages[region.pool],
+            pages=device_batch.pages_of(region),
             region=region.start,
             queries=queries,
             head_weights=head_weights,

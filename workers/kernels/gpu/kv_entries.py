@@ -23,7 +23,7 @@ def cache_arguments(layer: AttentionHeads, device_batch: DeviceBatch, page_size:
         return {"table_starts": None, "pages": None, "region": None, "PAGE_SIZE": None, "FP8": False}
     return {
         "table_starts": device_batch.table_starts,
-        "pages": device_batch.pages[layer.region.pool],
+        "pages": device_batch.pages_of(layer.region),
         "region": layer.region.start,
         "PAGE_SIZE": page_size,
         "FP8": layer.is_cached_in_fp8,

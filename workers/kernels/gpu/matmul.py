@@ -47,9 +47,16 @@ class SortedPairs(NamedTuple):
 
     indices: torch.Tensor
     expert_starts: torch.Tensor  # [experts + 1]: where each expert's pairs begin in `indices`
+    records: torch.Tensor  # [experts]: where each expert's weights lie
 
 
-@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["routing_weights"])
+@triton.jit
+def _in_record(stand_in: tl.tensor, record: tl.tensor) -> tl.tensor:
+    """Return a pointer to one of an expert's tensors. The stand-in has its type, and holds where it begins."""
+    return tl.multiple_of((record + tl.load(stand_in.to(tl.pointer_type(tl.int64)))).to(stand_in.dtype), 16)
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["routing_weights", "records"])
 def _matmul_kernel(
     target: tl.tensor,  # [splits, count, TARGET_STRIDE]
     source: tl.tensor,
@@ -57,6 +64,7 @@ def _matmul_kernel(
     count: tl.tensor,  # rows, or pairs of a row and an expert
     sorted_pairs: tl.tensor,  # None in a dense layer
     expert_starts: tl.tensor,
+    records: tl.tensor,
     routing_weights: tl.tensor,
     input_order: tl.tensor,
     bias: tl.tensor,
@@ -105,9 +113,24 @@ def _matmul_kernel(
         place = tl.load(expert_starts + expert) + row_tile * BLOCK_M + tl.arange(0, BLOCK_M)
         present = place < tl.load(expert_starts + expert + 1)
         pair = tl.load(sorted_pairs + place, present, 0)
-        weight_row += expert.to(tl.int64) * OUTPUTS
+        record = tl.load(records + expert)
+        codes = _in_record(codes, record)
         if input_order is not None:
-            input_order += expert * INPUTS
+            input_order = _in_record(input_order, record)
+        if bias is not None:
+            bias = _in_record(bias, record)
+        if high_bits is not None:
+            high_bits = _in_record(high_bits, record)
+        if scales is not None:
+            scales = _in_record(scales, record)
+        if zero_points is not None:
+            zero_points = _in_record(zero_points, record)
+        if offsets is not None:
+            offsets = _in_record(offsets, record)
+        if group_scales is not None:
+            group_scales = _in_record(group_scales, record)
+        if group_offsets is not None:
+            group_offsets = _in_record(group_offsets, record)
 
     split = tl.program_id(2)
     source += pair[:, None] // PAIRS_PER_ROW * stride
@@ -174,7 +197,7 @@ def multiply(rows: torch.Tensor, segments: Sequence[Segment], chip: Chip) -> tor
     tiling = _dense_tiling(chip, rows.dtype, count)
     row_tiles = cdiv(count, tiling.block_m)
     for segment, target in zip(segments, _columns_of(result, segments), strict=True):
-        source = rows if segment.input_order is None else rows.index_select(1, segment.input_order[0])
+        source = rows if segment.input_order is None else rows.index_select(1, segment.input_order)
         splits = _splits(chip, tiling, segment)
         if splits == 1:
             _launch(target, source, segment, tiling, row_tiles)
@@ -202,7 +225,7 @@ def multiply_by_experts(
     routing_weights: torch.Tensor | None = None,
 ) -> None:
     """Fill each pair's row of `result`, unless its expert is another rank's. `source` has the rows, or the pairs."""
-    experts = segments[0].experts
+    experts = len(pairs.records)
     tiling = _expert_tiling(chip, source.dtype, pairs=len(result), experts=experts)
     row_tiles = len(result) // tiling.block_m + min(experts, len(result))
     for segment, target in zip(segments, _columns_of(result, segments), strict=True):
@@ -220,6 +243,7 @@ def _launch(
     routing_weights: torch.Tensor | None = None,
 ) -> None:
     count = len(target) // splits
+    experts = len(pairs.records) if pairs else 1
     _matmul_kernel[row_tiles, cdiv(segment.outputs, tiling.block_n), splits](
         target=target,
         source=source,
@@ -227,14 +251,15 @@ def _launch(
         count=count,
         sorted_pairs=pairs.indices if pairs else None,
         expert_starts=pairs.expert_starts if pairs else None,
+        records=pairs.records if pairs else None,
         routing_weights=routing_weights,
         input_order=segment.input_order if pairs else None,  # A dense layer's inputs are put in order beforehand.
         bias=segment.bias,
         **tile_arguments(segment, tiling.block_k),
         TARGET_STRIDE=target.stride(0),
         PAIRS_PER_ROW=count // len(source),
-        EXPERTS=segment.experts,
-        EXPERTS_BLOCK=block_size(segment.experts),
+        EXPERTS=experts,
+        EXPERTS_BLOCK=block_size(experts),
         OUTPUTS=segment.outputs,
         TILES_PER_SPLIT=cdiv(segment.inputs, tiling.block_k * splits),
         BLOCK_M=tiling.block_m,

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from kvcache.geometry import pages_for
+from kvcache.layout import FULL_POOL, Region
 from kvcache.pools import Moves
 from kvcache.slabs import MAX_SLABS, KVStorage, Slabs
 from workers.batch import PageChanges
@@ -114,6 +115,9 @@ class DevicePageTables:
             for pool, slabs in storage.pools.items()
             if not storage.layout.pools[pool].is_recurrent
         }
+        self.host_addresses = torch.zeros(
+            slots * self.width if storage.host_part else 0, dtype=torch.int64, device=self.device
+        )
         self.has_states = any(pool.is_recurrent for pool in storage.layout.pools)
         self._storage = storage
         storage.move_pages = _move
@@ -125,6 +129,12 @@ class DevicePageTables:
             words = upload(np.vstack([places, changes.ids], dtype=np.int32), self.device)
             for pool, addresses in self.addresses.items():
                 _write_addresses(addresses, words[1 + pool], self._storage.pools[pool], places=words[0])
+            if self._storage.host_part:
+                _write_addresses(self.host_addresses, words[1 + FULL_POOL], self._storage.host_part, places=words[0])
+
+    def of(self, region: Region) -> torch.Tensor:
+        """Return the addresses of the pages, or of their parts in host memory, in which a region lies."""
+        return self.host_addresses if region.is_on_host else self.addresses[region.pool]
 
     def state_addresses(self, state_slots: torch.Tensor) -> torch.Tensor:
         """Return where each row's source and target lie when the device comes to this launch. `NO_STATE` gives 0."""

@@ -1,4 +1,4 @@
-"""Top-k selection over a row of floats, without sorting it. The sampler and the indexer both use it."""
+"""Top-k selection over a row of floats, without sorting it. The sampler, the indexer and slots use it."""
 
 import triton
 import triton.language as tl
@@ -42,3 +42,19 @@ def top_k_threshold(values: tl.tensor, count: tl.tensor, wanted: tl.tensor, BLOC
         else:
             high = tl.max(below, 0)
     return low, reached
+
+
+@triton.jit
+def write_top_k(values: tl.tensor, count: tl.tensor, wanted: tl.tensor, target: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Write the indices of the `wanted` greatest values to `target`, in ascending order. Of ties, the last are kept."""
+    threshold, reached = top_k_threshold(values, count, wanted, BLOCK)
+    surplus = reached - wanted
+    taken = tl.full([], 0, tl.int32)
+    for start in range(0, count, BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        ordinal = ordinals(tl.load(values + index, index < count, 0.0))
+        ties = (ordinal == threshold).to(tl.int32)
+        kept = (index < count) & ((ordinal > threshold) | ((ties > 0) & (tl.cumsum(ties, 0) > surplus)))
+        tl.store(target + taken + tl.cumsum(kept.to(tl.int32), 0) - 1, index, kept)
+        surplus -= tl.sum(ties, 0)
+        taken += tl.sum(kept.to(tl.int32), 0)

@@ -45,6 +45,8 @@ class ServingKernels(TritonKernels):
         self._storage = storage
         self._spec = spec
         self._most_rows = most_rows(spec.model, spec.geometry.max_running_requests, spec.geometry.requested_prefill)
+        if spec.geometry.offloads_experts:
+            self._experts_device = torch.device("cpu")
         triton_cache.install()
         os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9 warns that its default will change
 
@@ -65,6 +67,8 @@ class ServingKernels(TritonKernels):
             free, _ = torch.cuda.mem_get_info()
             held = torch.cuda.memory_reserved()
             logger.info("%s: this rank holds %d MiB, and %d MiB are free.", self._device, held >> 20, free >> 20)
+        for counters in self._counters:
+            counters.clear()
         return run
 
     def compile_drafter(self, forward: Callable[[], torch.Tensor]) -> Callable[[Batch], torch.Tensor]:

@@ -116,7 +116,7 @@ def _scaled_levels(code: tl.tensor, zero: tl.tensor, scale: tl.tensor, LEVELS: t
 
 @triton.jit
 def weight_tile(
-    row: tl.tensor,  # [BLOCK_N, 1] of int64: each is expert * outputs + output
+    row: tl.tensor,  # [BLOCK_N, 1] of int64
     tile: tl.tensor,  # which BLOCK_K inputs
     codes: tl.tensor,
     high_bits: tl.tensor,
