@@ -68,6 +68,7 @@ def traces() -> Iterator[tuple[str, list[RoutedStep]]]:
     yield "made up", drifting_trace(24, 128, 8, steps=1000, seed=1, prompt_rows=4096)
     yield "made up, 4 requests", drifting_trace(24, 128, 8, steps=1000, seed=2, prompt_rows=4096, requests=4)
     yield "made up, sticky", drifting_trace(24, 128, 8, steps=1000, seed=3, prompt_rows=4096, stickiness=0.9)
+    yield "made up, very skewed", drifting_trace(24, 128, 8, steps=1000, seed=4, prompt_rows=4096, skew=2.0)
 
 
 def main() -> None:

@@ -34,4 +34,4 @@ def read_hisparse_config(value: Any) -> Any:
     """Accept `on` and `off`, which YAML reads as true and false, and the keys in JSON, as SGLang's flag has them."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         return json.loads(value)
-    return {} if value is True or value == "on" else off_as_none(value)
+    return {} if value is True or value in ("on", "true") else None if value == "false" else off_as_none(value)

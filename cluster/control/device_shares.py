@@ -29,7 +29,7 @@ def default_share(fleet: Fleet, own: ModelRecord, device: Device) -> int:
     pinned = sorted(_planners_for([m for m in others if m.config.pinned], device), key=lambda other: -other.least_bytes)
     beside = pinned[: ceil(narrow_pins / max(devices, 1)) - 1]
     guests = _planners_for([model for model in others if not model.config.pinned], device)
-    if config.num_tokens:
+    if config.num_tokens and not planner_for(own, device).needs_slots:
         return planner_for(own, device).share_without_drafts(beside, guests) or device.memory
     return planner_for(own, device).fair_share(beside, guests)
 

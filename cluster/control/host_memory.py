@@ -13,6 +13,11 @@ def offloaded_bytes(fleet: Fleet, groups: Iterable[Group]) -> int:
     return sum(len(group.spec.devices) * _offloaded_by_a_rank(fleet, group) for group in groups)
 
 
+def holders(fleet: Fleet, node: str) -> set[str]:
+    """Return the groups that take some of a node's memory."""
+    return {group.spec.id for group in fleet.nodes[node].groups if _taken(fleet, group)}
+
+
 def shortage(fleet: Fleet, placement: Placement, plan: MemoryPlan, with_draining: bool) -> str | None:
     """Say why a block's node could not hold a replica with this plan once the victims have gone, if it could not."""
     device = placement.slots[0].device
@@ -29,11 +34,14 @@ def shortage(fleet: Fleet, placement: Placement, plan: MemoryPlan, with_draining
     room = _unheld(fleet, node, staying) - (ranks * plan.bytes if device.kind is DeviceKind.CPU else 0)
     if (needed := ranks * plan.geometry.host_bytes) <= room:
         return None
-    holders = sorted({group.spec.model for group in staying if _taken(fleet, group)})
+    models = sorted({group.spec.model for group in staying if _taken(fleet, group)})
+    remedies = [f"unload {' or '.join(map(repr, models))}"] * bool(models)
+    remedies += ["lower host_cache"] * bool(fleet.host_bytes(node))
+    remedies += ["lower cpu_device_memory"] * (device.kind is DeviceKind.CPU)
+    remedies += ["lower its num_tokens"] * bool(plan.hisparse)
     return (
-        f"it would offload {needed:,} bytes to host memory, where node {node.node[:8]} has {max(0, room):,} left"
-        + (f" beside {', '.join(map(repr, holders))}; unload one of those, or" if holders else ";")
-        + " lower host_cache or num_tokens"
+        f"it would offload {needed:,} bytes to host memory, where its node has {max(0, room):,} left; "
+        + ", or ".join([*remedies, "use a node with more memory"])
     )
 
 
@@ -63,7 +71,7 @@ def _offloaded_by_a_rank(fleet: Fleet, group: Group) -> int:
     """Count the most that a rank may come to hold: by a rebuild under way, or by an elastic cache that grows back."""
     plans = []
     if model := fleet.model_of(group):
-        plans = [fleet.plan_of(model), model.first_plan if model.elastic_plan else None]
+        plans = [fleet.plan_of(model), model.rebuilt.memory_plan if model.rebuilt else model.first_plan]
         if transaction := model.open_transaction:
             plans += [transaction.former, transaction.target.memory_plan]
     return max([group.geometry.host_bytes, *(plan.geometry.host_bytes for plan in plans if plan)])

@@ -74,16 +74,17 @@ class Ledger:
     ) -> Placement | None:
         """Choose a block for one more replica, on any node or `among` some. The devices in `barred` are not used."""
         rows = self._rows(displace, barred, among)
-        while placement := choose_block(rows, self._demand(displace), self._replicas_on):
-            if not self._host_shortage(placement, displace):
-                break
-            rows = [row for row in rows if row.node != placement.node]
-        return placement
+        while block := choose_block(rows, self._demand(displace), self._replicas_on):
+            if placement := self._with_host_room(block, displace):
+                return placement
+            rows = [row for row in rows if row.node != block.node]
+        return None
 
     def rank(self, barred: Collection[NodeDevice], among: Iterable[NodeReport] | None = None) -> list[Placement]:
         """List the best block of each node where evicting ready groups would make room, with the best node first."""
         blocks = rank_nodes(self._rows(Displace.READY, barred, among), self._demand(Displace.READY), self._replicas_on)
-        return [placement for placement in blocks if not self._host_shortage(placement, Displace.READY)]
+        placements = filter(None, (self._with_host_room(block, Displace.READY) for block in blocks))
+        return sorted(placements, key=lambda placement: len(placement.victims))
 
     def host_room(self) -> int | None:
         """Return what each of the model's replicas may keep in host memory, on the node that has the least."""
@@ -215,6 +216,22 @@ class Ledger:
                 if tier.fingerprint == model.fingerprint and tier.usage.used_bytes and tier.group is None
             },
         )
+
+    def _with_host_room(self, block: Placement, displace: Displace) -> Placement | None:
+        """Add any victims on other devices that the node's memory needs, the least recently used first."""
+        if not self._host_shortage(block, displace):
+            return block
+        rows = self._rows(displace, among=[self._fleet.nodes[block.node]])
+        residents = {
+            each.group: each for row in rows for slot in row.slots for each in slot.residents if each.evictable
+        }
+        holders = host_memory.holders(self._fleet, block.node) - {victim.group for victim in block.victims}
+        for resident in sorted(residents.values(), key=lambda each: each.last_used):
+            if resident.group in holders and resident.model != self._model.name:
+                block = replace(block, victims=(*block.victims, resident))
+                if not self._host_shortage(block, displace):
+                    return block
+        return None
 
     def _host_shortage(self, placement: Placement, displace: Displace) -> str | None:
         """Say why the block's node could not hold what a replica there offloads, if it could not."""

@@ -140,8 +140,8 @@ class MemoryPlanner:
         self._host = offload_planner.HostRoom(config, device, self._cost, max_model_len=model.max_length)
         self._slots = offload_planner.configured_slots(config, model, self._dtype, device)
         has_open_slots = self._slots is not None and self._slots.layers > 1 and config.moe_cache_size is None
-        self._fills_slots = has_open_slots and default_slots is DefaultSlots.WHAT_IS_LEFT
-        if self._slots and self._fills_slots:
+        self.fills_slots = has_open_slots and default_slots is DefaultSlots.WHAT_IS_LEFT
+        if self._slots and self.fills_slots:
             self._slots = replace(self._slots, count=self._slots.least)
         self._hot_buffer_size = max((each.hot_buffer_size or 0 for each in find(model, Indexer)), default=0)
         tp_size = config.tensor_parallel_size
@@ -157,7 +157,7 @@ class MemoryPlanner:
         self._without_drafts: MemoryPlanner | None = None
         if drafts and config.speculation == DEFAULT_SPECULATION:
             keys = with_speculation_of(config, SpeculationPlan())
-            self._without_drafts = variant(keys, default_slots=default_slots if self._fills_slots else DefaultSlots.ALL)
+            self._without_drafts = variant(keys, default_slots=default_slots if self.fills_slots else DefaultSlots.ALL)
         self._with_slots: MemoryPlanner | None = None
         if has_open_slots and default_slots is DefaultSlots.ALL_IF_THEY_FIT:
             self._with_slots = variant(
@@ -184,11 +184,16 @@ class MemoryPlanner:
         """The largest plan that the model could use. Only a model without a KV cache has such a bound."""
         return inf if self._cost.pools else self._fixed(self._defaults)
 
+    @property
+    def needs_slots(self) -> bool:
+        """Whether its experts get only the slots that there is room for, even alone on the device."""
+        return self._with_slots is not None and self._lacks_room(self.allowance)
+
     def plan(self, room: int) -> MemoryPlan:
         """Return the plan that fits in `room` bytes, and within `memory_ratio` of the device."""
         room = min(room, self.allowance)
         if room not in self._plans:
-            if self._slots and self._config.moe_cache_size:
+            if self._slots and self._config.moe_cache_size is not None:
                 offload_planner.check_slot_count(self._slots, budget=room - self.least_bytes + self._slots.bytes)
             planner = self._planner_for(room)
             plan = self._choose_plan(room) if planner is self else planner.plan(room)
@@ -209,9 +214,7 @@ class MemoryPlanner:
         """
         room = min(room, self.allowance)
         halvings = (self._without_drafts or self)._count_halvings(room)
-        return halvings + (
-            self._with_slots.forced_halvings(room) if self._with_slots and self._needs_slots(room) else 0
-        )
+        return halvings + (self._with_slots.forced_halvings(room) if self._with_slots and self._lacks_room(room) else 0)
 
     def fair_share(self, pinned: Sequence["MemoryPlanner"], unpinned: Sequence["MemoryPlanner"]) -> int:
         """Return this pinned model's part of a device that the other `pinned` ones and one of `unpinned` also need.
@@ -253,14 +256,14 @@ class MemoryPlanner:
 
     def _planner_for(self, room: int) -> "MemoryPlanner":
         """Return this planner, unless the default speculation or some experts must give way in `room` bytes."""
-        if self._with_slots and self._needs_slots(room):
+        if self._with_slots and self._lacks_room(room):
             return self._with_slots
         if not (self._without_drafts and (halvings := self._count_halvings(room))):
             return self
         has_room = halvings < len(self._ladder) and halvings <= self.forced_halvings(room)
         return self if has_room else self._without_drafts
 
-    def _needs_slots(self, room: int) -> bool:
+    def _lacks_room(self, room: int) -> bool:
         leanest = self._without_drafts or self
         return leanest._count_halvings(room) == len(leanest._ladder)
 
@@ -280,7 +283,7 @@ class MemoryPlanner:
         *generous, lowest = self._ladder
         least_cost = self._batch_cost(lowest)
         affordable = max(SMALL_BATCH_BYTES, BATCH_SHARE * (room - self._fixed(lowest)))
-        is_cache_given = self._sizing.num_tokens and not (self._bytes_per_request or self._fills_slots)
+        is_cache_given = self._sizing.num_tokens and not (self._bytes_per_request or self.fills_slots)
         for limits in generous:
             if is_cache_given or self._batch_cost(limits) - least_cost <= affordable:
                 with suppress(SizingError):
@@ -317,7 +320,7 @@ class MemoryPlanner:
             speculation=self._speculation.plan(limits),
             hisparse=HiSparsePlan(self._hot_buffer_size, buffer_bytes=hot_buffers) if hot_buffers else None,
         )
-        if self._slots and self._fills_slots:
+        if self._slots and self.fills_slots:
             slots = self._slots.within(self._slots.bytes + room - plan.bytes)
             return replace(plan, geometry=replace(geometry, experts=slots))
         return plan
@@ -327,7 +330,7 @@ class MemoryPlanner:
         keys = self._sizing
         if self._bytes_per_request:  # Only the ladder weighs slots against working memory, so it alone lowers this.
             keys = replace(keys, max_running_requests=limits.max_running_requests)
-        if self._fills_slots:
+        if self.fills_slots:
             share = max(1, int(offload_planner.KV_CACHE_SHARE * budget))
             limits = replace(limits, cache_bytes=min(share, limits.cache_bytes or share))
         geometry = sizing.solve(keys, self._cost, budget, limits)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from cluster.control import host_memory
 from cluster.control.device_shares import planner_for
 from cluster.control.elastic import rooms
 from cluster.control.elastic.moves import Move, Resize
@@ -268,7 +269,7 @@ def _grow(fleet: Fleet, model: ModelRecord, reserved: Reservations, now: float) 
         reserved.promised |= _devices_of(placement)
     if fit.shortage or shrinks_its_own:
         return _make_room(fleet, model, placement, fit, shrinks_its_own, now)
-    after = () if at_once else (*victims, *_draining_on(fleet, placement))
+    after = () if at_once else (*victims, *_draining_on(fleet, placement, fit.plan))
     return StartGroup(model=model, placement=placement, memory_plan=fit.plan, after=after)
 
 
@@ -368,13 +369,14 @@ def _lagging_devices(fleet: Fleet) -> set[NodeDevice]:
     return {(node, device) for node in lagging for device in fleet.nodes[node].devices}
 
 
-def _draining_on(fleet: Fleet, placement: Placement) -> list[str]:
-    """List the groups that are still leaving the chosen block."""
+def _draining_on(fleet: Fleet, placement: Placement, plan: MemoryPlan) -> list[str]:
+    """List the groups that are still leaving the chosen block, or host memory that the plan may need."""
     devices = {slot.device for slot in placement.slots}
+    holders = host_memory.holders(fleet, placement.node) if plan.geometry.host_bytes else set()
     return [
         group.spec.id
         for group in fleet.nodes[placement.node].groups
-        if group.state is GroupState.DRAINING and devices.intersection(group.spec.devices)
+        if group.state is GroupState.DRAINING and (devices.intersection(group.spec.devices) or group.spec.id in holders)
     ]
 
 

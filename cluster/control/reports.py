@@ -162,6 +162,7 @@ def plan_report(plan: MemoryPlan, groups: list[Group]) -> Json:
         "evicted_tokens": tokens,
         "evicted_snapshots": snapshots,
         "drafter": load_reports.drafter(plan),
+        **offload_reports.sizes(plan),
     }
 
 

@@ -39,7 +39,7 @@ class RebuildBody(bodies.StrictObject):
     num_swa_pages: int | None = Field(None, description="a whole number, from the floor to the full pool")
     swa_full_tokens_ratio: float | None = Field(None, description="a number in (0, 1]")
     num_state_slots: int | None = Field(None, description="a whole number above max_running_requests")
-    moe_cache_size: int | None = Field(None, ge=1, description="a whole number, from the experts of one layer to all")
+    moe_cache_size: int | None = Field(None, description="a whole number, from the experts of one layer to all")
     max_prefill_length: int | None = Field(None, ge=1, lt=2**31, description="a whole number from 1")
     elastic: bool | None = Field(None, description="true or false")
     mode: Literal["wait", "preempt", "if_idle"] = Field("wait", description="wait, preempt or if_idle")

@@ -37,7 +37,7 @@ def checked(*arguments):
 
 def test_check_shows_the_slots_and_the_host_memory_of_a_model_that_is_larger_than_its_card(flash):
     shown, slots = rows(muntin("check", flash, *ONE_CARD)), checked(flash, *ONE_CARD)["geometry"]["moe_cache_size"]
-    assert 256 < slots < 11_008 and shown["expert slots"].startswith(f"{slots:,} of 11,008 experts, which are ")
+    assert 4000 <= slots < 11_008 and shown["expert slots"].startswith(f"{slots:,} of 11,008 experts, which are ")
     assert shown["window pool"].startswith("52,096 tokens in 407 pages")
     # An expert is three matrices of 4096 by 2048, at 4.25 bits a weight.
     assert shown["host memory"] == f"{11_008 * 3 * 4096 * 2048 * 4.25 / 8 / 2**30:.1f} GiB of experts for each rank"

@@ -7,15 +7,17 @@ from itertools import product
 import numpy as np
 import pytest
 
+from tests.support.broken_disk import make_unreadable
 from tests.support.cases import sampled
-from tests.support.engines import generate, generate_and_check, rebuild, running
+from tests.support.engines import engine_spec, generate, generate_and_check, rebuild, running
 from tests.support.gguf_files import write_dequantised, write_gguf, write_tiny_checkpoint
 from tests.support.models import tokens
 from tests.support.mtp_models import NOISY, DraftWitness, write_pair
-from tests.support.offloading import check_every_size_across_rebuilds, make_unreadable
+from tests.support.offloading import check_every_size_across_rebuilds
 from tests.support.quantised import write_quantised
 from tests.support.simulation import resized
 from tests.support.speculation import always_drafting
+from workers.engine.core import Engine
 from workers.engine.offloading import ReadFailed
 from workers.model.description import ModelError
 from workers.rebuild import RebuildOrder, RebuildPhase, RebuildStep
@@ -42,12 +44,6 @@ def mapped_experts(engine):
         ]
     is_present = np.concatenate([each.reshape(len(layers[0]), -1).min(axis=1) < 0 for each in pages])
     return set(np.flatnonzero(is_present).tolist())
-
-
-def chosen_experts(engine, prompt):
-    """Return the experts that a prompt of one token needs, by what comes into the memory of a cold engine."""
-    generate(engine, [prompt], 1)
-    return mapped_experts(engine)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +102,9 @@ def test_a_long_prompt_and_a_shrink_keep_the_hottest_experts(tiny):
         return engine.status().expert_traffic.misses - before
 
     with running(tiny("deep_moe"), expert_slots=24, **WEIGHT_CACHE) as engine:
-        favourites = chosen_experts(engine, [7])
+        for _ in range(30):
+            generate(engine, [[7]], 1)
+        favourites = mapped_experts(engine)
         assert len(favourites) == 4 * 2
         generate(engine, [tokens(64 * 8, seed=1)], 1)
         assert misses_of_the_favourite() == 0
@@ -137,8 +135,7 @@ def test_experts_that_lie_in_no_file_cannot_lose_their_slots(tiny):
 def test_a_load_says_where_its_experts_found_no_file(tiny, cache_folder):
     cache_folder.write_text("A file is in the way.")
     with pytest.raises(ModelError, match=f"need a file of .* in {re.escape(str(cache_folder))}"):
-        with running(tiny("deep_moe"), expert_slots="least", **WEIGHT_CACHE):
-            pass
+        Engine(engine_spec(tiny("deep_moe"), expert_slots="least", **WEIGHT_CACHE))
 
 
 @pytest.mark.parametrize("reference", [False, True], ids=["tuned", "reference"])

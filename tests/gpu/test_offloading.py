@@ -96,10 +96,12 @@ def test_the_device_follows_the_rule_that_is_measured_and_streams_through_its_co
     assert set(owners) - {-1} == set(table.owners.tolist()) - {-1}
     assert cache.counters.on_device[:2].tolist() == [table.hits, table.misses]
 
-    hottest = set(np.argsort(-table.heat.ravel())[: slots - 2 * experts].tolist())
+    hottest = set(np.argsort(-table.heat)[:4].tolist())
     for _ in range(3):
         owners = step(np.full((layers, experts), 4), rows=16)
-    assert hottest <= set(owners)
+        table.warm(slice(None), np.full((layers, experts), 4), rows=16)
+        assert hottest <= set(owners)
+    np.testing.assert_allclose(cache._tensors.heat.cpu(), table.heat, rtol=1e-5)
     assert [cache._slabs.page(slot).unique().item() for slot in range(slots)] == owners
 
 

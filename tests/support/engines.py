@@ -91,7 +91,7 @@ def running(folder, **options):
 
 
 def rebuild(engine, **pages):
-    """Commit a rebuild to the given `full_pages`, `window_pages`, `state_slots` or `expert_slots`. Return the answer."""
+    """Commit a rebuild to the sizes that `resized` takes, and return the last answer."""
     target = resized(engine.cache.geometry, **pages)
     for step in (RebuildStep.PREPARE, RebuildStep.APPLY, RebuildStep.COMMIT):
         answer = engine.rebuilds.obey(RebuildOrder(engine.rebuilds.revision + 1, step, target))

@@ -1,9 +1,5 @@
 """Checks of expert slots and HiSparse that any back end must pass. Needs no pytest, since the GPU benchmark uses it."""
 
-import ctypes
-import mmap
-import os
-
 from tests.support import oracle
 from tests.support.engines import generate_and_check, rebuild
 from tests.support.models import tokens
@@ -11,14 +7,6 @@ from tests.support.speculation import knowing
 from workers.messages import Request, Sampling
 
 SIZES = ("least", "middling", "most")
-
-
-def make_unreadable(mapped):
-    """Put an empty file behind a tensor. To read it then fails as it does when a disk has."""
-    map_fixed = 0x10
-    place = ctypes.c_void_p(mapped.data_ptr()), ctypes.c_size_t(mapped.nbytes)
-    with os.fdopen(os.memfd_create("unreadable")) as empty:
-        ctypes.CDLL(None).mmap(*place, mmap.PROT_READ, mmap.MAP_SHARED | map_fixed, empty.fileno(), ctypes.c_long(0))
 
 
 def check_outputs(folder, requests, outputs):

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 EMPTY = -1
 """The owner of a slot that holds nothing, and the slot of an item that has none."""
 
-HEAT_DECAY = 0.5 ** (1 / 16)
-"""What is left of an expert's heat after one step. `benchmarks/expert_traces.py` compares this rule with LRU."""
+RECENT_DECAY = 0.5
+LASTING_DECAY = 0.5 ** (1 / 32)
+"""What one step leaves of each of an expert's two averages. `benchmarks/expert_traces.py` compares this with LRU."""
 
 STREAMING_CHOICES = 2
 """A step streams whole layers if it has this many choices for each expert, since it then needs nearly all of them."""
@@ -49,7 +50,7 @@ def claim_slots(owners: Indices, worth: NDArray[np.float32], wanted: Indices) ->
 def keep_hottest(owners: Indices, heat: NDArray[np.float32], count: int) -> Indices:
     """Return the owners of `count` slots. The hottest stay, and each keeps its slot unless that is gone."""
     held = np.flatnonzero(owners != EMPTY)
-    kept = held[(-heat.ravel()[owners[held]]).argsort(kind="stable")[:count]]
+    kept = held[(-heat[owners[held]]).argsort(kind="stable")[:count]]
     resized = np.full(count, EMPTY, owners.dtype)
     staying, moving = kept[kept < count], kept[kept >= count]
     resized[staying] = owners[staying]
@@ -57,27 +58,41 @@ def keep_hottest(owners: Indices, heat: NDArray[np.float32], count: int) -> Indi
     return resized
 
 
+def streamed_share(streaming_rows: int) -> float:
+    """Return the share that a step which streams gives each of its experts: twice that of an average expert."""
+    return 2 * STREAMING_CHOICES / streaming_rows
+
+
 class ExpertTable:
     """Says which experts have the slots. An expert's number counts on through all layers.
 
-    Its heat is the share of tokens that chose it, summed over the steps with a decay, whether or not it has a slot.
-    The coldest gives way. A step that streams changes no heat, so it passes all its experts through the coldest slots.
+    Its heat is the sum of two moving averages of the share of tokens that choose it, whether or not it has a slot. The
+    recent one acts as LRU does, and the lasting one as LFU. The coldest expert gives way.
+
+    A step that streams leaves the lasting average alone, and gives all its experts one modest share in the recent one.
+    So a long prompt passes through the coldest slots, but keeps its experts from chunk to chunk if they fit there.
     """
 
     def __init__(self, layers: int, experts: int, slots: int, streaming_rows: int) -> None:
         self.owners = np.full(slots, EMPTY)
-        self.heat = np.zeros((layers, experts), np.float32)
+        self._recent = np.zeros((layers, experts), np.float32)
+        self._lasting = np.zeros((layers, experts), np.float32)
         self.streaming_rows = streaming_rows
         self.hits = 0
         self.misses = 0
 
+    @property
+    def heat(self) -> NDArray[np.float32]:
+        return (self._recent + self._lasting).ravel()
+
     def warm(self, layers: int | slice, counts: Indices, rows: int) -> None:
-        """Note how many of a step's `rows` have chosen each expert of some layers, and count those experts as hits."""
-        if rows < self.streaming_rows:
-            heat = self.heat[layers]
-            heat *= HEAT_DECAY
-            heat += counts / np.float32(rows)
-            self.hits += int(np.count_nonzero(counts))
+        """Note how many of a step's `rows` have chosen each expert of some layers. Unless it streams, they are hits."""
+        if rows >= self.streaming_rows:
+            _average_in(self._recent[layers], (counts > 0) * streamed_share(self.streaming_rows), RECENT_DECAY)
+            return
+        _average_in(self._recent[layers], counts / rows, RECENT_DECAY)
+        _average_in(self._lasting[layers], counts / rows, LASTING_DECAY)
+        self.hits += int(np.count_nonzero(counts))
 
     def claim(self, layer: int, counts: Indices, rows: int) -> tuple[Indices, Indices]:
         """Give slots to the chosen experts of one layer. Return those to fetch, and those that were evicted."""
@@ -85,8 +100,12 @@ class ExpertTable:
         wanted = layer * len(counts) + np.flatnonzero(counts)
         if not len(wanted):
             return wanted, wanted
-        claim = claim_slots(self.owners, self.heat.ravel()[self.owners], wanted)
+        claim = claim_slots(self.owners, self.heat[self.owners], wanted)
         if rows < self.streaming_rows:
             self.hits -= len(claim.missed)
             self.misses += len(claim.missed)
         return wanted[claim.missed], claim.evicted
+
+
+def _average_in(averages: NDArray[np.float32], shares: NDArray[np.float64], decay: float) -> None:
+    averages[:] = decay * averages + (1 - decay) * shares.astype(np.float32)

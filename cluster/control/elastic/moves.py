@@ -10,6 +10,7 @@ from cluster.control.elastic.history import DemandHistory
 from cluster.control.elastic.sizes import ElasticSizes
 from cluster.memory_plan import MemoryPlan
 from cluster.state import NodeDevice
+from kvcache.geometry import Geometry
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +21,7 @@ class ElasticCache:
     devices: frozenset[NodeDevice]
     sizes: ElasticSizes
     most_bytes: int  # by its `memory_ratio`
+    first_geometry: Geometry  # with which it was loaded
     history: DemandHistory
     resized_at: float  # or loaded
     longest_pages: int  # the full pages that its running requests would take if each reached its `max_tokens`

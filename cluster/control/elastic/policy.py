@@ -10,6 +10,7 @@ from math import sqrt
 
 import numpy as np
 
+from cluster.control.elastic import expert_slots
 from cluster.control.elastic.curve import HEADROOM
 from cluster.control.elastic.history import HISTORY_SECONDS
 from cluster.control.elastic.market import Market
@@ -66,7 +67,7 @@ def propose(cache: ElasticCache, neighbours: Sequence[ElasticCache], free: FreeB
     for seconds in WINDOW_SECONDS:
         if seconds <= settled_for and (move := _for_reuse(cache, neighbours, free, seconds, now)):
             return move
-    return None
+    return expert_slots.take_back(cache, free, CUT_SECONDS, now) if settled_for >= CUT_SECONDS else None
 
 
 def make_room(donors: Sequence[ElasticCache], shortage: Mapping[NodeDevice, int], why: str, now: float) -> list[Resize]:
@@ -114,7 +115,10 @@ def _for_reuse(
 
 
 def _for_queue(cache: ElasticCache, neighbours: Sequence[ElasticCache], free: FreeBytes, now: float) -> Move | None:
-    """Give a model the pages that its requests wait for. Beyond an even share, it gets only what nobody would miss."""
+    """Give a model the pages that its requests wait for.
+
+    Beyond an even share, it gets only what nobody would miss, and then some of its own expert slots.
+    """
     samples = cache.history.newest(PAGE_WAIT_SAMPLES)
     if not samples or not all(sample.queued_pages for sample in samples):
         return None
@@ -129,7 +133,9 @@ def _for_queue(cache: ElasticCache, neighbours: Sequence[ElasticCache], free: Fr
     market = Market(donors, free, CUT_SECONDS, now)
     costless = Market(neighbours, free, CUT_SECONDS, now).costless
     growth = max(min(below_share, market.most), costless)
-    plan = sizes.within(min(sizes.plan.bytes + growth, cache.most_bytes), path)
+    budget = min(sizes.plan.bytes + growth, cache.most_bytes)
+    plan = sizes.within(budget + expert_slots.lendable_bytes(cache), path)
+    plan = expert_slots.after_lending(plan, lent=min(plan.bytes - budget, expert_slots.lendable_bytes(cache)))
     if plan.geometry.full_pages < sizes.plan.geometry.full_pages * (1 + (QUEUE_MARGIN - 1) / 2):
         return None
     tokens = needed * plan.geometry.page_size

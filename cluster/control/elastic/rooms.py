@@ -30,7 +30,11 @@ def is_elastic(fleet: Fleet, model: ModelRecord) -> bool:
 
 def sizes_of(model: ModelRecord, plan: MemoryPlan, running_pages: int = 0) -> ElasticSizes:
     assert model.facts
-    return ElasticSizes(plan, keys=model.keys, max_model_len=model.facts.max_model_len, running_pages=running_pages)
+    sizes = ElasticSizes(plan, keys=model.keys, max_model_len=model.facts.max_model_len, running_pages=running_pages)
+    if plan.hisparse:  # Its node's memory has been checked for no more pages than it was loaded or rebuilt with.
+        checked = model.rebuilt.memory_plan if model.rebuilt else model.first_plan or plan
+        return replace(sizes, most_full_pages=checked.geometry.full_pages)
+    return sizes
 
 
 def least_bytes(fleet: Fleet, group: Group) -> int:
@@ -49,14 +53,12 @@ def cache_of(fleet: Fleet, model: ModelRecord, for_a_load: bool = False) -> Elas
     devices = frozenset(device for group in groups for device in group.spec.block)
     first, totals = (model.first_plan or sizes.plan).geometry, model.demand.totals
     is_new = totals is None or totals.prompt_tokens < TRIAL_FILLS * first.full_pages * first.page_size
-    most_bytes = int(min(device.memory for _, device in devices) * model.config.memory_ratio)
-    if first.cost.host_bytes:  # Its node has been checked for no more than the host memory that it started with.
-        most_bytes = min(most_bytes, replace(sizes.plan, geometry=first).bytes)
     return ElasticCache(
         model=model.name,
         devices=devices,
         sizes=sizes,
-        most_bytes=most_bytes,
+        most_bytes=int(min(device.memory for _, device in devices) * model.config.memory_ratio),
+        first_geometry=first,
         history=model.demand,
         is_untried=is_new and sizes.plan.geometry.bytes < first.bytes,
         longest_pages=max((demand.longest_pages for demand in _demands(groups)), default=0),

@@ -23,6 +23,7 @@ class ElasticSizes:
     keys: ModelConfig  # those in force, after any rebuilds
     max_model_len: int
     running_pages: int = 0  # the full pages that running requests need
+    most_full_pages: int | None = None
 
     @cached_property
     def present(self) -> Pages:
@@ -59,6 +60,7 @@ class ElasticSizes:
         state = wanted.max(axis=1, where=is_state, initial=least_state)
         if self.keys.num_state_slots:
             state[:] = geometry.state_slots
+        full = full.clip(max=self.most_full_pages or np.iinfo(np.int64).max)
         columns: list[Any] = [full, np.minimum(window, full), state]
         return np.stack(cost.pages_by_pool(*columns), axis=1)
 

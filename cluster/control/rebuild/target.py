@@ -75,16 +75,20 @@ def _plan_in(
     """Plan a rebuild. An explicit `num_tokens` may have all free memory, and what elastic neighbours can give up.
 
     A default stays at the `kept_tokens` that the policy gave it, if it can. Otherwise it gets its share of the free
-    memory, and has its neighbours shrink only if nothing else would do.
+    memory, and has its neighbours shrink only if nothing else would do. So do expert slots that take what is left.
     """
     planner = planner_with(keys)
-    if keys.num_tokens is not None:
-        return planner.plan(room.free + room.reclaimable)
-    if kept_tokens:
+    most = room.free + room.reclaimable
+    if keys.num_tokens is not None and not planner.fills_slots:
+        return planner.plan(most)
+    if kept_tokens and keys.num_tokens is None:
         with suppress(SizingError):
-            return planner_with(keys.model_copy(update={"num_tokens": kept_tokens})).plan(room.free)
+            kept = planner_with(keys.model_copy(update={"num_tokens": kept_tokens}))
+            return kept.plan(room.share if planner.fills_slots else room.free)
     with suppress(SizingError):
         return planner.plan(room.share)
+    if keys.num_tokens is not None or keys.moe_cache_size is not None:  # A given size may go beyond the share.
+        return planner.plan(min(most, max(room.reclaimed_share, planner.least_bytes)))
     return planner.plan(room.reclaimed_share)
 
 
@@ -202,7 +206,7 @@ def _planned_anew(model: ModelRecord, size: PortableSize, device: Device, config
         "max_prefill_length": size.requested_prefill_tokens,
     }
     planner = MemoryPlanner(
-        config=config.model_copy(update=size.keys | exact),
+        config=config.model_copy(update=size.all_keys | exact),
         model=model.source.description,
         device=device,
         drafter=model.source.drafter_description,
@@ -211,7 +215,7 @@ def _planned_anew(model: ModelRecord, size: PortableSize, device: Device, config
     plan = planner.plan(device.memory)
     source = CapacitySource(size.swa_capacity_source)
     geometry = replace(plan.geometry, source=source, prefill_may_grow=size.prefill_may_grow)
-    keys = model.config.model_copy(update=size.keys)
+    keys = model.config.model_copy(update=size.all_keys)
     return ModelSize(keys=keys, memory_plan=replace(plan, geometry=geometry), live_ratio=size.live_ratio)
 
 
@@ -229,7 +233,7 @@ def config_drift(fleet: Fleet, model: ModelRecord) -> dict[str, float | None]:
     if size is None:
         return {}
     defaults = DEFAULTS[fleet.kind_for(model)]
-    wanted = dict(size.keys)
+    wanted = size.all_keys
     if size.effective_prefill_tokens != (wanted["max_prefill_length"] or defaults.max_prefill_length):
         # At start-up, a window pool that is too small for `max_prefill_length` is refused.
         wanted["max_prefill_length"] = size.effective_prefill_tokens

@@ -41,6 +41,11 @@ class PortableSize:
     prefill_may_grow: bool
     num_state_slots: int = 0
 
+    @property
+    def all_keys(self) -> dict[str, int | float | None]:
+        """Every key that a rebuild can set, with None for those that are not set."""
+        return dict.fromkeys(LATER_SIZE_KEYS) | self.keys
+
     def describe(self) -> str:
         """Name the sizes of the pools, for the event log."""
         experts = f", with {count:,} expert slots" if (count := self.keys.get("moe_cache_size")) else ""

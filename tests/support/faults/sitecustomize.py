@@ -5,6 +5,8 @@ Python runs this in every process of that cluster, so the product needs to know 
 A file named `PID.POINT` in the folder `TEST_FAULTS` arms one fault, which fires when that process reaches that point.
 The points are a rebuild's steps on rank 0, and `resize`, where any rank allocates.
 
+A file named `PID.unreadable` there makes that rank's experts fail as on a broken disk.
+
 While the file `TEST_GATE` exists, every request stops after a few tokens. It stays running and keeps its pages, and its
 engine goes on admitting requests and obeying rebuilds.
 
@@ -164,6 +166,20 @@ def add_killer_prompt(module):
     module.EngineService.generate = generate_or_die
 
 
+def add_broken_disk(module):
+    fetch = module.MappedExpertCache.fetch
+
+    def fetch_or_fail(self, layer, *arguments):
+        if os.path.exists(os.path.join(os.environ["TEST_FAULTS"], f"{os.getpid()}.unreadable")):
+            from tests.support.broken_disk import make_unreadable
+
+            for expert in set(range(self._per_layer)) - set(self._table.owners - layer * self._per_layer):
+                make_unreadable(self._layers[layer].records[expert])
+        return fetch(self, layer, *arguments)
+
+    module.MappedExpertCache.fetch = fetch_or_fail
+
+
 def add_stand_in_card(module):
     from tests.support.stand_in_card import StandInCard
 
@@ -185,6 +201,7 @@ PATCHES = {
     "workers.engine.speculation.selection": add_knowing_proposer,
     "workers.engine.speculation.speculator": keep_drafts_behind_gate,
     "workers.kernels.gpu.serving": add_stand_in_card,
+    "workers.kernels.mapped_experts": add_broken_disk,
     "workers.server.service": lambda module: (excuse_held_engines(module), add_killer_prompt(module)),
 }
 

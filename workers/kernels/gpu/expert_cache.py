@@ -95,6 +95,7 @@ class DeviceExpertCache:
             self.counters.on_device,
             layer=layer,
             record_bytes=self._layers[layer].record_bytes,
+            streaming_rows=self._streaming_rows,
             expert_starts=expert_starts,
             live_rows=live_rows,
         )

@@ -14,7 +14,7 @@ from kvcache.slabs import Slabs
 from workers.kernels.gpu.chip import Chip, block_size
 from workers.kernels.gpu.ranking import write_top_k
 from workers.kernels.gpu.slot_counters import count_traffic
-from workers.kernels.slot_table import HEAT_DECAY
+from workers.kernels.slot_table import LASTING_DECAY, RECENT_DECAY, streamed_share
 
 _BLOCK = 2048
 _COPY_BLOCK = 8192
@@ -27,7 +27,8 @@ class SlotTensors:
     """The expert cache's state on the device. Its tensors are only ever changed in place."""
 
     slot_count: torch.Tensor  # [1] of int32
-    heat: torch.Tensor  # [layers, experts]
+    recent: torch.Tensor  # [layers, experts]; this and the next add up to each expert's heat
+    lasting: torch.Tensor
     has_slot: torch.Tensor  # [layers, experts] of int32
     addresses: torch.Tensor  # [layers, experts]: of each expert's record, if it has a slot
     host_records: torch.Tensor  # [layers]: the address of each layer's records in host memory
@@ -43,7 +44,8 @@ class SlotTensors:
 
         return cls(
             slot_count=zeros(torch.int32, 1),
-            heat=zeros(torch.float32, layers, experts),
+            recent=zeros(torch.float32, layers, experts),
+            lasting=zeros(torch.float32, layers, experts),
             has_slot=zeros(torch.int32, layers, experts),
             addresses=zeros(torch.int64, layers, experts),
             host_records=zeros(torch.int64, layers),
@@ -53,17 +55,29 @@ class SlotTensors:
             copies=zeros(torch.int64, 1 + 2 * experts),
         )
 
+    @property
+    def heat(self) -> torch.Tensor:
+        return (self.recent + self.lasting).flatten()
+
+
+@triton.jit
+def _average_in(averages: tl.tensor, shares: tl.tensor, inside: tl.tensor, DECAY: tl.constexpr) -> None:
+    moved = DECAY * tl.load(averages, inside, 0.0) + (1 - DECAY) * shares
+    tl.debug_barrier()
+    tl.store(averages, moved, inside)
+
 
 @triton.jit(do_not_specialize=["layer", "record_bytes"])
 def _claim_experts_kernel(
     layer: tl.tensor,
     record_bytes: tl.tensor,
     expert_starts: tl.tensor,  # as in `SortedPairs`; None to claim a whole layer ahead of its router
-    live_rows: tl.tensor,  # None in a step that streams, which changes no heat
+    live_rows: tl.tensor,  # None in a step that streams
     counters: tl.tensor,
     slabs: tl.tensor,
     slot_count: tl.tensor,  # this and the rest are as in `SlotTensors`
-    heat: tl.tensor,
+    recent: tl.tensor,
+    lasting: tl.tensor,
     has_slot: tl.tensor,
     addresses: tl.tensor,
     host_records: tl.tensor,
@@ -73,7 +87,9 @@ def _claim_experts_kernel(
     copies: tl.tensor,
     SLAB_SLOTS: tl.constexpr,
     SLOT_BYTES: tl.constexpr,
-    DECAY: tl.constexpr,
+    STREAMED_SHARE: tl.constexpr,
+    RECENT_DECAY: tl.constexpr,
+    LASTING_DECAY: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERTS_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -94,12 +110,15 @@ def _claim_experts_kernel(
     fetched_bytes = missing.to(tl.int64) * record_bytes
     if live_rows is None:
         count_traffic(counters, 0 * missing, 0 * missing, fetched_bytes)
+        if expert_starts is not None:
+            _average_in(
+                recent + first + expert, tl.where(is_wanted, STREAMED_SHARE, 0.0), expert < EXPERTS, RECENT_DECAY
+            )
     else:
         count_traffic(counters, tl.sum(is_wanted.to(tl.int32), 0) - missing, missing, fetched_bytes)
         shares = counts.to(tl.float32) / tl.maximum(tl.load(live_rows), 1).to(tl.float32)
-        warmed = tl.load(heat + first + expert, expert < EXPERTS, 0.0) * DECAY + shares
-        tl.debug_barrier()
-        tl.store(heat + first + expert, warmed, expert < EXPERTS)
+        _average_in(recent + first + expert, shares, expert < EXPERTS, RECENT_DECAY)
+        _average_in(lasting + first + expert, shares, expert < EXPERTS, LASTING_DECAY)
     if missing == 0:
         return
 
@@ -113,7 +132,8 @@ def _claim_experts_kernel(
             is_in_layer = (owner >= first) & (owner < first + EXPERTS)
             pairs = expert_starts + (owner - first)
             is_in_use = tl.load(pairs + 1, is_in_layer, 0) > tl.load(pairs, is_in_layer, 0)
-        scores = tl.where(is_in_use, float("-inf"), -tl.load(heat + owner, owner >= 0, 0.0))
+        heat = tl.load(recent + owner, owner >= 0, 0.0) + tl.load(lasting + owner, owner >= 0, 0.0)
+        scores = tl.where(is_in_use, float("-inf"), -heat)
         tl.store(coldness + index, tl.where(owner < 0, 1.0, scores), index < slots)
     tl.debug_barrier()
     write_top_k(coldness, slots, missing, victims, BLOCK)
@@ -151,10 +171,11 @@ def claim_experts(
     *,
     layer: int,
     record_bytes: int,
+    streaming_rows: int,
     expert_starts: torch.Tensor | None,
     live_rows: torch.Tensor | None,
 ) -> None:
-    experts = tensors.heat.shape[1]
+    experts = len(tensors.victims)
     _claim_experts_kernel[(1,)](
         layer=layer,
         record_bytes=record_bytes,
@@ -165,7 +186,9 @@ def claim_experts(
         **vars(tensors),
         SLAB_SLOTS=slabs.slab_pages,
         SLOT_BYTES=slabs.page_elements,
-        DECAY=HEAT_DECAY,
+        STREAMED_SHARE=streamed_share(streaming_rows),
+        RECENT_DECAY=RECENT_DECAY,
+        LASTING_DECAY=LASTING_DECAY,
         EXPERTS=experts,
         EXPERTS_BLOCK=block_size(experts),
         BLOCK=min(_BLOCK, block_size(len(tensors.owners))),
