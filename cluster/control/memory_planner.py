@@ -321,7 +321,7 @@ class MemoryPlanner:
             hisparse=HiSparsePlan(self._hot_buffer_size, buffer_bytes=hot_buffers) if hot_buffers else None,
         )
         if self._slots and self.fills_slots:
-            slots = self._slots.within(self._slots.bytes + room - plan.bytes)
+            slots = offload_planner.slots_in_what_is_left(self._slots, left=room - plan.bytes, room=room)
             return replace(plan, geometry=replace(geometry, experts=slots))
         return plan
 

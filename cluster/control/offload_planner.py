@@ -15,6 +15,9 @@ from workers.spec import DeviceKind
 KV_CACHE_SHARE = 0.1
 """Where experts lack room, a defaulted KV cache gets this share of what the two compete for, or else its least size."""
 
+CPU_PROCESS_BYTES = 448 << 20
+"""A worker's own code and libraries. Slots that take what is left of a CPU device leave this, or a third of it."""
+
 HOST_SHARE = 0.5
 """A defaulted KV cache with HiSparse takes at most this much of its device's share of the host's memory."""
 
@@ -50,6 +53,12 @@ def configured_slots(config: ModelConfig, model: ModelDescription, dtype: DType,
         lack = f"its task is {model.task}" if model.pooler else "this model has no MoE layers"
         raise SizingError(f"moe_cache_size is set, but {lack}; remove it")
     return replace(slots, count=config.moe_cache_size)
+
+
+def slots_in_what_is_left(least: ExpertSlots, left: int, room: int) -> ExpertSlots:
+    """Add as many slots as fit in the bytes that a plan with the `least` has `left` of its `room`."""
+    for_the_process = min(CPU_PROCESS_BYTES, room // 3) if least.is_file_backed else 0
+    return least.within(least.bytes + max(0, left - for_the_process))
 
 
 def check_slot_count(slots: ExpertSlots, budget: int) -> None:

@@ -66,7 +66,7 @@ def test_a_model_has_all_its_experts_or_else_as_many_as_fit(gibibytes, kind, tp_
     if gibibytes * tp_size > 72:
         assert planned.geometry.expert_slots == EXPERTS // tp_size
     if planned.geometry.expert_slots < EXPERTS // tp_size:
-        assert left < SLOT_BYTES
+        assert left < SLOT_BYTES + (kind is DeviceKind.CPU) * (448 << 20)
         assert planned.geometry.host_bytes == (kind is DeviceKind.GPU) * EXPERTS // tp_size * SLOT_BYTES
 
 

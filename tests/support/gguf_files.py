@@ -77,21 +77,21 @@ def write_gguf(folder, file, types="F32", splits=1, metadata=None, edit=None):
     architecture = ARCHITECTURES[config["model_type"]]
     per_split = 0 if splits == 1 else math.ceil(len(tensors) / splits)
     writer = gguf.GGUFWriter(file, architecture, split_max_tensors=per_split)
-    _add_metadata(writer, model_metadata(config) | tokenizer_metadata(folder, config) | (metadata or {}))
+    add_metadata(writer, model_metadata(config) | tokenizer_metadata(folder, config) | (metadata or {}))
     for name, values in tensors.items():
         is_matrix = values.ndim > 1 and name.endswith(".weight") and not re.search("ffn_gate_inp|ssm_conv1d", name)
         chosen = types(name) if callable(types) else types if is_matrix else "F32"
         if values.shape[-1] % gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[chosen]][0]:
             chosen = "F16"
         writer.add_tensor(name, _quantised(values, chosen), raw_dtype=gguf.GGMLQuantizationType[chosen])
-    return _finish(writer)
+    return finish(writer)
 
 
 def write_metadata(file, metadata):
     """Write a GGUF file without tensors."""
     writer = gguf.GGUFWriter(file, "llama")
-    _add_metadata(writer, metadata)
-    return _finish(writer)
+    add_metadata(writer, metadata)
+    return finish(writer)
 
 
 def write_dequantised(folder, file, target):
@@ -149,7 +149,7 @@ def _quantised(values, name):
     return blocks.reshape(*values.shape[:-1], -1)
 
 
-def _add_metadata(writer, metadata):
+def add_metadata(writer, metadata):
     for key, value in metadata.items():
         writer.kv_data[0].pop(key, None)
         if type(value) is int:
@@ -158,7 +158,7 @@ def _add_metadata(writer, metadata):
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
 
 
-def _finish(writer):
+def finish(writer):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

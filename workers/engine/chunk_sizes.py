@@ -16,6 +16,9 @@ SHARED_FLOPS = 12e9
 ALONE_FLOPS = 60e9
 """For each thread. A core with only AVX2 takes about 0.15 s and 0.7 s."""
 
+STREAMING_FACTOR = 4
+"""A chunk may be this much longer while experts lack slots, since each chunk fetches nearly all of those again."""
+
 _GRAIN = 64
 
 
@@ -31,8 +34,9 @@ class ChunkSizes:
         for attention in model.attentions:
             self._flops_per_key[attention.window or model.max_length] += 4 * attention.heads * attention.head_dim
 
-    def wanted(self, *, position: int, alone: bool) -> int:
+    def wanted(self, *, position: int, alone: bool, streams_experts: bool = False) -> int:
         """Return the size for a prompt that has reached `position`, and is perhaps the only request."""
         attention_flops = sum(flops * min(position, keys) for keys, flops in self._flops_per_key.items())
         tokens = self._threads * (ALONE_FLOPS if alone else SHARED_FLOPS) / (self._linear_flops + attention_flops)
+        tokens *= STREAMING_FACTOR if streams_experts else 1
         return min(LONGEST, int(tokens) // _GRAIN * _GRAIN)

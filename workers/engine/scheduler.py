@@ -167,7 +167,8 @@ class Scheduler:
         if not positions:  # Every request is decoding.
             return 0
         alone = len(self.running) + len(self.waiting) == 1
-        wanted = self._chunk_sizes.wanted(position=max(positions), alone=alone)
+        streams_experts = self.cache.geometry.offloads_experts
+        wanted = self._chunk_sizes.wanted(position=max(positions), alone=alone, streams_experts=streams_experts)
         return self.cache.limits.grown_prefill(wanted)
 
     def _end(self, state: RequestState) -> None:

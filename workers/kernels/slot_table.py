@@ -107,5 +107,5 @@ class ExpertTable:
         return wanted[claim.missed], claim.evicted
 
 
-def _average_in(averages: NDArray[np.float32], shares: NDArray[np.float64], decay: float) -> None:
+def _average_in(averages: NDArray[np.float32], shares: NDArray[Any], decay: float) -> None:
     averages[:] = decay * averages + (1 - decay) * shares.astype(np.float32)
