@@ -18,6 +18,7 @@ from benchmarks.gpu import card
 from benchmarks.gpu.jobs import Job
 from tests.gpu import lora_serving, on_card, pooling_serving, recurrent_serving, rig, serving, speculative_serving
 from tests.gpu.cases import CASES
+from tests.support import offloading
 from tests.support.models import TINY, write_tiny
 from tests.support.pooling_models import write_pooling
 from tests.support.quantised import QUANTISED, write_quantised
@@ -64,6 +65,9 @@ def jobs() -> Iterator[Job]:
         check_adapters = lora_serving.check_adapters_against_the_reference
         for family in ("llama", "gpt_oss", "deepseek_v4"):
             yield engine(f"{family} with LoRA adapters{where}", check_adapters, family, tp_size=tp_size)
+        for family in ("deep_moe", "gpt_oss", "deepseek_v4"):
+            yield engine(f"{family} with expert slots{where}", _with_expert_slots, family, tp_size=tp_size)
+        yield engine(f"HiSparse{where}", _with_hisparse, "sparse_deepseek_v4", tp_size=tp_size)
         for name in ("bert_dense", "xlm_roberta_reranker", "qwen3_embedder"):
             yield Job(f"check engine pooling {name}{where}", partial(_pooling, name, tp_size))
     yield engine("FP8 KV cache", serving.check_the_fp8_cache, "gemma3")
@@ -76,7 +80,8 @@ def jobs() -> Iterator[Job]:
         attention = ("attention-128", "attention-64-window-extras", "compressed-4-indexed-wide", "uncached-32")
         spans = ("attention-128-spans", "compressed-4-indexed-spans", "delta-rule-128-spans")
         others = ("moe-fp4", "dense-every-tiling", "dense-Q6_K", "lora-odd-sizes", "delta-rule-128")
-        for name in (*attention, *spans, *others):
+        offloaded = ("moe-slots-streaming", "compressed-4-hisparse")
+        for name in (*attention, *spans, *others, *offloaded):
             yield Job(f"check sanitised {name} {dtypes[-1]}", partial(_under_compute_sanitizer, name, dtypes[-1]))
 
 
@@ -113,6 +118,16 @@ def _pooling(name: str, tp_size: int) -> None:
 def _across_a_rebuild(folder: Path, tp_size: int) -> None:
     with serving.on_triton(folder, tp_size=tp_size) as engine:
         serving.check_across_a_rebuild(engine, folder)
+
+
+def _with_expert_slots(folder: Path, tp_size: int) -> None:
+    with serving.on_triton(folder, expert_slots="least", tp_size=tp_size) as engine:
+        offloading.check_every_size_across_rebuilds(engine, folder)
+
+
+def _with_hisparse(folder: Path, tp_size: int) -> None:
+    with serving.on_triton(folder, hot_buffer_size=20, tp_size=tp_size) as engine:
+        offloading.check_hisparse(engine, folder, reply=card.size(12, 6))
 
 
 def _in_turmoil(folder: Path) -> None:

@@ -21,7 +21,7 @@ from tests.gpu.cases import CASES
 from tests.gpu.lora_serving import write_random_adapter
 from tests.gpu.pooling_serving import pooled
 from tests.gpu.rig import Rig
-from tests.support.engines import running
+from tests.support.engines import rebuild, running
 from tests.support.models import tokens
 from tests.support.speculation import KnowingProposer, always_drafting, speculation
 from workers.engine.pooling import PoolingEngine
@@ -70,6 +70,8 @@ class Compiler:
         options = {"dtype": self._dtype, "kind": DeviceKind.GPU, "max_prefill_length": 256}
         if not describe(folder).pooler:
             options["speculation"] = speculation(max_tokens=15)
+        if folder.name.startswith("sparse_deepseek_v4"):
+            options["hot_buffer_size"] = 16
         with (
             patch("workers.engine.model_runner.device_of", return_value=torch.device("cpu")),
             patch("workers.kernels.gpu.sampling.fill_placeholders", _zero_placeholders),
@@ -84,6 +86,9 @@ class Compiler:
             if "speculation" in options:
                 always_drafting(engine, KnowingProposer(lambda request: [1] * 3, vocabulary=300))
             self._serve(engine, adapter=None)
+            if engine.cache.geometry.experts:
+                rebuild(engine, expert_slots="least")
+                self._serve(engine, adapter=None)
             self._occasion = "adapter"
             adapter = write_random_adapter(describe(folder), Path(scratch, "adapter"), rank=5)
             engine.adapters.set([adapter])

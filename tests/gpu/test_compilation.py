@@ -102,6 +102,7 @@ def test_float32_fits_the_oldest_chip_up_to_the_stated_head_dim(tmp_path):
 @pytest.mark.timeout(1800)
 def test_no_request_waits_for_the_compiler(tiny, tmp_path):
     folders = [tiny(family) for family in ("gpt2", "gemma4", "gpt_oss", "deepseek_v4", "qwen3_5_moe")]
+    folders.append(tiny("sparse_deepseek_v4"))
     check_that_only_loads_compile(folders, tmp_path)
 
 

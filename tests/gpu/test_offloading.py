@@ -82,10 +82,11 @@ def test_the_device_follows_the_rule_that_is_measured_and_streams_through_its_co
     table = ExpertTable(layers, experts, slots, streaming_rows=8)
 
     def step(counts, rows):
+        cache.begin_pass(rows)
         for layer, chosen in zip(held, counts, strict=True):
             starts = torch.tensor([0, *chosen.cumsum()], dtype=torch.int32, device=rig.device)
-            cache.fetch(layer, rows, starts.new_full((1,), rows), starts)
-        cache.join()
+            cache.fetch(layer, starts.new_full((1,), rows), starts)
+        cache.end_pass()
         return cache._tensors.owners[:slots].tolist()
 
     for counts, rows in drifting_trace(layers, experts, top_k=2, steps=25, seed=0, prompt_rows=0):
@@ -103,6 +104,14 @@ def test_the_device_follows_the_rule_that_is_measured_and_streams_through_its_co
         assert hottest <= set(owners)
     np.testing.assert_allclose(cache._tensors.heat.cpu(), table.heat, rtol=1e-5)
     assert [cache._slabs.page(slot).unique().item() for slot in range(slots)] == owners
+
+
+@pytest.mark.parametrize(("slots", "all_bytes", "most_rows"), [(32, 1 << 40, 99), (31, 1 << 20, 7), (16, 1 << 36, 2)])
+def test_a_pass_that_streams_or_fetches_for_seconds_gets_no_graph(slots, all_bytes, most_rows):
+    held = [ExpertRecords(torch.zeros(8, 128, dtype=torch.uint8), form=()) for _ in range(4)]
+    size = ExpertSlots(slots, 4, 8, slot_bytes=all_bytes // 32, all_bytes=all_bytes, is_file_backed=False)
+    cache = Rig(torch.float32).start().cache_experts(ExpertLayers(held, streaming_rows=8, are_mapped=False), size)
+    assert [rows for rows in range(1, 100) if cache.allows_a_graph(rows)] == list(range(1, most_rows + 1))
 
 
 @pytest.mark.slow

@@ -43,6 +43,9 @@ def check_every_size_across_rebuilds(engine, folder, steps_at_each=2):
     for output in engine.generate([]).values():
         output.merge_into(outputs)
     check_outputs(folder, requests, outputs)
+    for seed in range(10):  # A rank with only a few experts may not have missed one while decoding yet.
+        if not engine.status().expert_traffic.misses:
+            generate_and_check(engine, folder, [tokens(2, seed)], 4)
     traffic = engine.status().expert_traffic
     assert traffic.hits and traffic.misses and traffic.fetched_bytes
 

@@ -154,6 +154,9 @@ class TritonKernels:
 
     def _launch(self, forward: Callable[[], torch.Tensor], graphs: StepGraphs | None, batch: Batch) -> torch.Tensor:
         """Queue a forward pass: as one of its `graphs` if any fits the batch, and otherwise kernel by kernel."""
+        if self._expert_cache and not self._expert_cache.allows_a_graph(len(batch)):
+            self._expert_cache.begin_pass(len(batch))
+            graphs = None
         self.page_tables.update(batch.page_changes)
         arrays = BatchArrays.of(batch, self.page_tables, graphs.max_span(len(batch)) if graphs else 1)
         result = graphs.replay(arrays) if graphs else None
@@ -177,7 +180,7 @@ class TritonKernels:
             self._state_addresses = self.page_tables.state_addresses(device_batch.state_slots)
         result = forward()
         if self._expert_cache:
-            self._expert_cache.join()
+            self._expert_cache.end_pass()
         return result
 
     def read_rows(self, store: RowStore) -> torch.Tensor:
@@ -246,7 +249,7 @@ class TritonKernels:
     ) -> torch.Tensor:
         fetch = None
         if self._expert_cache:
-            fetch = partial(self._expert_cache.fetch, experts, len(rows), self._device_batch.live_rows)
+            fetch = partial(self._expert_cache.fetch, experts, self._device_batch.live_rows)
         elif experts not in self._located_experts:
             self._located_experts[experts] = LocatedExperts.of(experts, record_addresses(experts))
         return fused_moe(rows.to(self._dtype), routes, self._located_experts[experts], activation, self._chip, fetch)

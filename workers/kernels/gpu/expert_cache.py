@@ -16,8 +16,11 @@ from workers.kernels.gpu.expert_slots import SlotTensors, claim_experts, fetch_e
 from workers.kernels.gpu.moe import record_addresses
 from workers.kernels.gpu.slot_counters import SlotCounters
 from workers.kernels.interface import ExpertLayers
-from workers.kernels.slot_table import EMPTY, Indices, keep_hottest
+from workers.kernels.slot_table import EMPTY, STREAMING_CHOICES, Indices, keep_hottest
 from workers.status import SlotTraffic
+
+MAX_GRAPH_FETCH = 16 << 30
+"""The most bytes that a CUDA graph may be expected to fetch. The watchdog sees no progress until a graph ends."""
 
 
 class DeviceExpertCache:
@@ -39,7 +42,9 @@ class DeviceExpertCache:
         self._on_device = set() if slots.is_partial else set(self._layers)
         self._pinned: set[ExpertRecords] = set()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._is_streaming = False
+        self._pass_streams = False
+        self._is_fetching_ahead = False
+        self._claim(0, expert_starts=None, live_rows=None)  # There is no slot yet, so this only compiles the kernel.
         self.resize(slots)
 
     @property
@@ -49,27 +54,37 @@ class DeviceExpertCache:
     def addresses_of(self, layer: ExpertRecords) -> torch.Tensor:
         return self._tensors.addresses[self._layers.index(layer)]
 
-    def fetch(self, layer: ExpertRecords, rows: int, live_rows: torch.Tensor, expert_starts: torch.Tensor) -> None:
-        """Queue the fetch of a layer's chosen experts. A long step also starts on the next layer's, beside this one."""
+    def allows_a_graph(self, rows: int) -> bool:
+        """Say whether a pass of so many rows fetches little enough for a CUDA graph. All ranks agree on this."""
+        if not self._slots.is_partial:
+            return True
+        chosen_share = STREAMING_CHOICES * rows / self._streaming_rows
+        absent_bytes = self._slots.all_bytes * (1 - self._slots.count / self._slots.most)
+        return rows < self._streaming_rows and chosen_share * absent_bytes <= MAX_GRAPH_FETCH
+
+    def begin_pass(self, rows: int) -> None:
+        """Announce a pass that is launched kernel by kernel. Only such a pass streams."""
+        self._pass_streams = self._slots.is_partial and rows >= self._streaming_rows
+
+    def fetch(self, layer: ExpertRecords, live_rows: torch.Tensor, expert_starts: torch.Tensor) -> None:
+        """Queue the fetch of a layer's chosen experts. A pass that streams also starts on the next layer's."""
         index = self._layers.index(layer)
-        streams = rows >= self._streaming_rows
-        self.join()
-        self._claim(index, expert_starts, live_rows=None if streams else live_rows)
+        self._join()
+        self._claim(index, expert_starts, live_rows)
         fetch_experts(self._tensors, layer.record_bytes, self._chip)
-        if streams and index + 1 < len(self._layers):
+        if self._pass_streams and index + 1 < len(self._layers):
             self._claim(index + 1, expert_starts=None, live_rows=None)
             self._beside_the_step(
                 lambda: fetch_experts(self._tensors, self._layers[index + 1].record_bytes, self._chip)
             )
 
-    def join(self) -> None:
-        """Have the step wait for a layer that is being streamed. A pass must end with this."""
-        if self._stream and self._is_streaming:
-            torch.cuda.current_stream(self._device).wait_stream(self._stream)
-        self._is_streaming = False
+    def end_pass(self) -> None:
+        self._join()
+        self._pass_streams = False
 
     def resize(self, slots: ExpertSlots) -> None:
         """Wait for the device, and then change the slots."""
+        self._slots = slots
         former = self._tensors.owners[: self._slabs.pages].cpu().numpy().copy()
         heat = self._tensors.heat.cpu().numpy()
         if slots.count >= self._total:
@@ -101,13 +116,19 @@ class DeviceExpertCache:
         )
 
     def _beside_the_step(self, launch: Callable[[], None]) -> None:
-        self._is_streaming = True
+        self._is_fetching_ahead = True
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
             with torch.cuda.stream(self._stream):
                 launch()
         else:
             launch()
+
+    def _join(self) -> None:
+        """Have the step wait for the layer that is being fetched beside it."""
+        if self._stream and self._is_fetching_ahead:
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+        self._is_fetching_ahead = False
 
     def _hold_all(self) -> None:
         self._tensors.owners.fill_(EMPTY)

@@ -72,7 +72,7 @@ def _claim_experts_kernel(
     layer: tl.tensor,
     record_bytes: tl.tensor,
     expert_starts: tl.tensor,  # as in `SortedPairs`; None to claim a whole layer ahead of its router
-    live_rows: tl.tensor,  # None in a step that streams
+    live_rows: tl.tensor,  # None with it
     counters: tl.tensor,
     slabs: tl.tensor,
     slot_count: tl.tensor,  # this and the rest are as in `SlotTensors`
@@ -87,6 +87,7 @@ def _claim_experts_kernel(
     copies: tl.tensor,
     SLAB_SLOTS: tl.constexpr,
     SLOT_BYTES: tl.constexpr,
+    STREAMING_ROWS: tl.constexpr,
     STREAMED_SHARE: tl.constexpr,
     RECENT_DECAY: tl.constexpr,
     LASTING_DECAY: tl.constexpr,
@@ -108,12 +109,11 @@ def _claim_experts_kernel(
     missing = tl.sum(is_missing.to(tl.int32), 0)
     tl.store(copies, missing.to(tl.int64))
     fetched_bytes = missing.to(tl.int64) * record_bytes
-    if live_rows is None:
+    if expert_starts is None:
         count_traffic(counters, 0 * missing, 0 * missing, fetched_bytes)
-        if expert_starts is not None:
-            _average_in(
-                recent + first + expert, tl.where(is_wanted, STREAMED_SHARE, 0.0), expert < EXPERTS, RECENT_DECAY
-            )
+    elif tl.load(live_rows) >= STREAMING_ROWS:
+        count_traffic(counters, 0 * missing, 0 * missing, fetched_bytes)
+        _average_in(recent + first + expert, tl.where(is_wanted, STREAMED_SHARE, 0.0), expert < EXPERTS, RECENT_DECAY)
     else:
         count_traffic(counters, tl.sum(is_wanted.to(tl.int32), 0) - missing, missing, fetched_bytes)
         shares = counts.to(tl.float32) / tl.maximum(tl.load(live_rows), 1).to(tl.float32)
@@ -186,6 +186,7 @@ def claim_experts(
         **vars(tensors),
         SLAB_SLOTS=slabs.slab_pages,
         SLOT_BYTES=slabs.page_elements,
+        STREAMING_ROWS=streaming_rows,
         STREAMED_SHARE=streamed_share(streaming_rows),
         RECENT_DECAY=RECENT_DECAY,
         LASTING_DECAY=LASTING_DECAY,
