@@ -11,9 +11,9 @@ from benchmarks.launched import launched
 from tests.support.models import tokens, write_tiny
 
 ROOT = Path(__file__).parents[1]
-KEYS = {"name": "m", "pinned": True, "dtype": "float32", "max_running_requests": 12, "max_prefill_length": 2048}
+KEYS = {"name": "m", "pinned": True, "dtype": "float32", "max_running_requests": 16, "max_prefill_length": 2048}
 KEYS |= {"max_model_len": 32_000, "memory_ratio": 1.0}
-REPLY = 256
+REPLY = 384
 """The first request is then still decoding when the last has finished its prompt."""
 
 
@@ -46,8 +46,8 @@ def _serve(folder: Path, device: str, hisparse: str, requests: int) -> list[list
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="180MiB", help="the memory of the device")
-    parser.add_argument("--requests", type=int, default=10)
+    parser.add_argument("--device", default="185MiB", help="the memory of the device")
+    parser.add_argument("--requests", type=int, default=16)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         folder = write_tiny("sparse_deepseek_v4", Path(temporary))

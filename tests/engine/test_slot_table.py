@@ -41,14 +41,8 @@ def test_the_yardsticks_give_the_textbooks_figures():
     assert (lru_misses(trace, slots=3), optimal_misses(trace, slots=3)) == (12, 9)
 
 
-@pytest.mark.parametrize("options", [{}, {"requests": 4}, {"stickiness": 0.9}, {"skew": 0.3}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"requests": 4}, {"stickiness": 0.9}, {"skew": 0.3}, {"skew": 2.0}], ids=str)
 def test_the_rule_misses_no_more_than_lru_under_drift_and_long_prompts(options):
     trace = drifting_trace(6, 64, 4, steps=300, seed=7, prompt_rows=1024, topic_steps=100, **options)
     for slots in (64, 128, 256):
         assert optimal_misses(trace, slots) <= muntin_misses(trace, slots) <= lru_misses(trace, slots)
-
-
-def test_a_prompts_experts_stay_from_chunk_to_chunk_where_they_fit():
-    """Routing is so skewed that they do. LRU is then at its best, since it flushes the last topic's hot experts."""
-    trace = drifting_trace(6, 64, 4, steps=300, seed=7, prompt_rows=1024, topic_steps=100, skew=2.0)
-    assert muntin_misses(trace, slots=256) <= 1.05 * lru_misses(trace, slots=256)

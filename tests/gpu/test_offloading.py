@@ -98,9 +98,13 @@ def test_the_device_follows_the_rule_that_is_measured_and_streams_through_its_co
     assert cache.counters.on_device[:2].tolist() == [table.hits, table.misses]
 
     hottest = set(np.argsort(-table.heat)[:4].tolist())
+    prompt = np.full((layers, experts), 4)
+    hot, lukewarm = np.argsort(-table.heat)[[0, 12]]
+    prompt.flat[[hot, lukewarm]] = 0
+    table._lasting.flat[hot] = cache._tensors.lasting.view(-1)[hot] = 0.9
     for _ in range(3):
-        owners = step(np.full((layers, experts), 4), rows=16)
-        table.warm(slice(None), np.full((layers, experts), 4), rows=16)
+        owners = step(prompt, rows=16)
+        table.warm(slice(None), prompt, rows=16)
         assert hottest <= set(owners)
     np.testing.assert_allclose(cache._tensors.heat.cpu(), table.heat, rtol=1e-5)
     assert [cache._slabs.page(slot).unique().item() for slot in range(slots)] == owners

@@ -69,8 +69,10 @@ class ExpertTable:
     Its heat is the sum of two moving averages of the share of tokens that choose it, whether or not it has a slot. The
     recent one acts as LRU does, and the lasting one as LFU. The coldest expert gives way.
 
-    A step that streams leaves the lasting average alone, and gives all its experts one modest share in the recent one.
-    So a long prompt passes through the coldest slots, but keeps its experts from chunk to chunk if they fit there.
+    A step that streams gives all its experts one modest share in the recent average, and nothing in the lasting one.
+    So a long prompt passes through the coldest slots, but keeps its experts from chunk to chunk if they fit there. An
+    expert that none of those many tokens chose has gone out of use, so its lasting average falls at the recent rate,
+    unless that is above the modest share. Such an expert is hot, and no prompt displaces it.
     """
 
     def __init__(self, layers: int, experts: int, slots: int, streaming_rows: int) -> None:
@@ -88,7 +90,9 @@ class ExpertTable:
     def warm(self, layers: int | slice, counts: Indices, rows: int) -> None:
         """Note how many of a step's `rows` have chosen each expert of some layers. Unless it streams, they are hits."""
         if rows >= self.streaming_rows:
-            _average_in(self._recent[layers], (counts > 0) * streamed_share(self.streaming_rows), RECENT_DECAY)
+            share, lasting = streamed_share(self.streaming_rows), self._lasting[layers]
+            _average_in(self._recent[layers], (counts > 0) * share, RECENT_DECAY)
+            lasting[(counts == 0) & (lasting < share)] *= RECENT_DECAY
             return
         _average_in(self._recent[layers], counts / rows, RECENT_DECAY)
         _average_in(self._lasting[layers], counts / rows, LASTING_DECAY)

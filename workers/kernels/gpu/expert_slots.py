@@ -114,6 +114,8 @@ def _claim_experts_kernel(
     elif tl.load(live_rows) >= STREAMING_ROWS:
         count_traffic(counters, 0 * missing, 0 * missing, fetched_bytes)
         _average_in(recent + first + expert, tl.where(is_wanted, STREAMED_SHARE, 0.0), expert < EXPERTS, RECENT_DECAY)
+        is_hot = tl.load(lasting + first + expert, expert < EXPERTS, 1.0) >= STREAMED_SHARE
+        _average_in(lasting + first + expert, 0.0, (expert < EXPERTS) & (counts == 0) & ~is_hot, RECENT_DECAY)
     else:
         count_traffic(counters, tl.sum(is_wanted.to(tl.int32), 0) - missing, missing, fetched_bytes)
         shares = counts.to(tl.float32) / tl.maximum(tl.load(live_rows), 1).to(tl.float32)
