@@ -36,6 +36,11 @@ class AgentSettings:
     weight_cache_bytes: int = 0
 
 
+def offloadable(node_memory: int) -> int:
+    """Return how much of a node's memory models may fill by offloading. Ray and the workers need the rest."""
+    return node_memory - node_memory // 20
+
+
 @dataclass(frozen=True)
 class Device:
     """A GPU, or a slice of a node's cores and memory."""
@@ -47,7 +52,7 @@ class Device:
     product: str = ""
     fault: str | None = None  # why nothing can run on it
     widens_bfloat16: bool = False  # a processor without bfloat16 dot products, which multiplies in float32
-    host_memory: int | None = None  # its node's, which bounds what models offload; None if that is not known
+    host_memory: int | None = None  # what models may offload to its node's memory; None if that is not known
     host_sharers: int = 1  # the devices on its node
 
     @property

@@ -19,7 +19,7 @@ from cluster.memory_plan import MemoryPlan
 from cluster.node.devices import DeviceSettings, discover, node_memory
 from cluster.node.nvml import count_gpus
 from cluster.serving.text_files import check_text_files
-from cluster.state import Device, NodeReport
+from cluster.state import Device, NodeReport, offloadable
 from kvcache.dtype import DType
 from workers import cpu_info
 from workers.model.description import ModelError
@@ -119,7 +119,7 @@ def _node(config: ClusterConfig, gpus: int | None, gpu_memory: str | None, host_
     if not host_memory:
         return NodeReport(node=NODE, serial=0, devices=devices, memory=node_memory())
     memory = _read_size("--host-memory", host_memory)
-    devices = tuple(replace(device, host_memory=memory, host_sharers=len(devices)) for device in devices)
+    devices = tuple(replace(device, host_memory=offloadable(memory), host_sharers=len(devices)) for device in devices)
     return NodeReport(node=NODE, serial=0, devices=devices, memory=memory)
 
 

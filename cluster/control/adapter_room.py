@@ -139,7 +139,9 @@ class _LoadedModel:
     def _explain(self, need: int, most: int) -> str:
         model = self._model
         remedies = ["remove other adapters"] if any(group.adapters.wanted for group in self._groups) else []
-        if self._plan.geometry.pages and not model.has_default_cache:
+        if self._plan.geometry.offloads_experts:  # A smaller KV cache could just give its bytes to the slots.
+            remedies.insert(0, "lower its moe_cache_size with a rebuild")
+        elif self._plan.geometry.pages and not model.has_default_cache:
             remedies.insert(0, "shrink its KV cache with a rebuild")
         if self._ceiling < self._planner.allowance and (neighbours := self._neighbours()):
             remedies.append(f"unload or shrink {', '.join(map(repr, neighbours))}")

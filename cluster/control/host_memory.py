@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from cluster.control.fleet import Fleet
 from cluster.control.placement import Placement
 from cluster.memory_plan import MemoryPlan
-from cluster.state import Group, GroupState, NodeReport
+from cluster.state import Group, GroupState, NodeReport, offloadable
 from workers.spec import DeviceKind
 
 
@@ -18,11 +18,19 @@ def holders(fleet: Fleet, node: str) -> set[str]:
     return {group.spec.id for group in fleet.nodes[node].groups if _taken(fleet, group)}
 
 
+def is_contested(fleet: Fleet, placement: Placement, plan: MemoryPlan) -> bool:
+    """Say whether a replica competes for its node's memory. A CPU's does so even if only other models offload."""
+    is_on_a_cpu = placement.slots[0].device.kind is DeviceKind.CPU
+    return bool(
+        plan.geometry.host_bytes or (is_on_a_cpu and offloaded_bytes(fleet, fleet.nodes[placement.node].groups))
+    )
+
+
 def shortage(fleet: Fleet, placement: Placement, plan: MemoryPlan, with_draining: bool) -> str | None:
     """Say why a block's node could not hold a replica with this plan once the victims have gone, if it could not."""
     device = placement.slots[0].device
     ranks = len(placement.slots)
-    if not plan.geometry.host_bytes or device.host_memory is None:
+    if device.host_memory is None or not is_contested(fleet, placement, plan):
         return None
     node = fleet.nodes[placement.node]
     victims = {victim.group for victim in placement.victims}
@@ -31,17 +39,17 @@ def shortage(fleet: Fleet, placement: Placement, plan: MemoryPlan, with_draining
         for group in node.groups
         if group.spec.id not in victims and (with_draining or group.state is not GroupState.DRAINING)
     ]
-    room = _unheld(fleet, node, staying) - (ranks * plan.bytes if device.kind is DeviceKind.CPU else 0)
-    if (needed := ranks * plan.geometry.host_bytes) <= room:
+    room = _unheld(fleet, node, staying)
+    needed = ranks * (plan.geometry.host_bytes + (plan.bytes if device.kind is DeviceKind.CPU else 0))
+    if needed <= room or not (plan.geometry.host_bytes or offloaded_bytes(fleet, staying)):
         return None
     models = sorted({group.spec.model for group in staying if _taken(fleet, group)})
     remedies = [f"unload {' or '.join(map(repr, models))}"] * bool(models)
     remedies += ["lower host_cache"] * bool(fleet.host_bytes(node))
     remedies += ["lower cpu_device_memory"] * (device.kind is DeviceKind.CPU)
     remedies += ["lower its num_tokens"] * bool(plan.hisparse)
-    return (
-        f"it would offload {needed:,} bytes to host memory, where its node has {max(0, room):,} left; "
-        + ", or ".join([*remedies, "use a node with more memory"])
+    return f"it would take {needed:,} bytes of host memory, where its node has {max(0, room):,} left; " + ", or ".join(
+        [*remedies, "use a node with more memory"]
     )
 
 
@@ -57,7 +65,7 @@ def room_of_replicas(fleet: Fleet, replicas: Sequence[Group]) -> int | None:
 
 
 def _unheld(fleet: Fleet, node: NodeReport, groups: Iterable[Group]) -> int:
-    return node.memory - fleet.host_bytes(node) - sum(_taken(fleet, group) for group in groups)
+    return offloadable(node.memory) - fleet.host_bytes(node) - sum(_taken(fleet, group) for group in groups)
 
 
 def _taken(fleet: Fleet, group: Group) -> int:

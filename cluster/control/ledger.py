@@ -221,7 +221,8 @@ class Ledger:
         """Add any victims on other devices that the node's memory needs, the least recently used first."""
         if not self._host_shortage(block, displace):
             return block
-        rows = self._rows(displace, among=[self._fleet.nodes[block.node]])
+        node = self._fleet.nodes[block.node]
+        rows = [row for kind in DeviceKind for row in rows_of(self._fleet, node, kind, displace, node.taken)]
         residents = {
             each.group: each for row in rows for slot in row.slots for each in slot.residents if each.evictable
         }
@@ -277,7 +278,12 @@ class Ledger:
         causes += ["its own other replicas"] if self._replicas else []
         causes += [f"the {largest.set_aside:,} bytes set aside for host_cache"] if largest.set_aside else []
         causes += ["other Ray jobs"] if any(node.taken for node in self._fleet.nodes.values()) else []
-        return f"no block of {tp_size} {kind} device{'s' * (tp_size > 1)} has room for it beside {' and '.join(causes)}"
+        alone = self._plan_on(largest.device, 0)
+        could_offload = isinstance(alone, MemoryPlan) and alone.geometry.experts and self._model.config.pinned
+        return (
+            f"no block of {tp_size} {kind} device{'s' * (tp_size > 1)} has room for it beside {' and '.join(causes)}"
+            + ("; a lower moe_cache_size would keep fewer of its experts there" if could_offload else "")
+        )
 
     def _faults(self) -> list[str]:
         """List the different faults of the devices of the model's kind."""
@@ -299,11 +305,14 @@ class Ledger:
         return rooms.unheld_bytes(self._fleet, place, leaving={own.spec.id, *draining})
 
     def _holds_tiers(self, node: NodeReport) -> bool:
-        return not self._model.config.host_cache or self._fleet.host_bytes(node) <= node.memory
+        return not self._model.config.host_cache or self._fleet.host_bytes(node) <= self._room_for_tiers(node)
+
+    def _room_for_tiers(self, node: NodeReport) -> int:
+        return node.memory - host_memory.offloaded_bytes(self._fleet, node.groups)
 
     def _too_many_tiers(self, node: NodeReport) -> str:
-        wanted = self._fleet.host_bytes(node)
-        return f"the models' host_cache adds up to {wanted:,} bytes on a node that has {node.memory:,}; lower it"
+        wanted, room = self._fleet.host_bytes(node), self._room_for_tiers(node)
+        return f"the models' host_cache adds up to {wanted:,} bytes on a node that has {room:,}; lower it"
 
     def _rows(
         self,
@@ -379,12 +388,19 @@ class Ledger:
             self._plans[key] = self._try_plan(*key)
         return self._plans[key]
 
+    def _wants_all_experts(self, device: Device) -> bool:
+        """A pinned model that fits a device alone takes no slots by itself. It asks for a node instead."""
+        config = self._model.config
+        return config.pinned and config.moe_cache_size is None and not planner_for(self._model, device).needs_slots
+
     def _try_plan(self, device: Device, pinned: int) -> MemoryPlan | ValueError:
         """Plan the model on a device of which `pinned` bytes cannot be had, or return why it does not fit."""
         try:
             planner = planner_for(self._model, device)
             if not self._settled:
                 memory_plan = planner.plan(self._default_room(device, pinned))
+                if memory_plan.geometry.offloads_experts and self._wants_all_experts(device):
+                    raise ValueError("its experts do not all fit beside the pinned models")
                 if size := self._model.config.host_cache:  # raises if that is too small
                     TierLayout.within(size, memory_plan.geometry.cost, self._model.config.tensor_parallel_size)
                 return memory_plan

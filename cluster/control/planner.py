@@ -372,7 +372,7 @@ def _lagging_devices(fleet: Fleet) -> set[NodeDevice]:
 def _draining_on(fleet: Fleet, placement: Placement, plan: MemoryPlan) -> list[str]:
     """List the groups that are still leaving the chosen block, or host memory that the plan may need."""
     devices = {slot.device for slot in placement.slots}
-    holders = host_memory.holders(fleet, placement.node) if plan.geometry.host_bytes else set()
+    holders = host_memory.holders(fleet, placement.node) if host_memory.is_contested(fleet, placement, plan) else set()
     return [
         group.spec.id
         for group in fleet.nodes[placement.node].groups

@@ -12,7 +12,7 @@ import psutil
 
 from cluster.node.cuda_support import cuda_fault
 from cluster.node.nvml import read_gpu
-from cluster.state import Device
+from cluster.state import Device, offloadable
 from kvcache.dtype import DType
 from workers import cpu_info
 from workers.spec import DeviceKind, Seat
@@ -51,7 +51,7 @@ def discover(resources: Mapping[str, float], settings: DeviceSettings) -> Hardwa
     if measured and (fault := cuda_fault()):
         measured = [replace(gpu, fault=fault) for gpu in measured]
     count = (settings.cpu_devices or (0 if gpus else 1)) if cpus else 0
-    on_this_host = partial(replace, host_memory=_rounded_down(node_memory()), host_sharers=gpus + count)
+    on_this_host = partial(replace, host_memory=offloadable(_rounded_down(node_memory())), host_sharers=gpus + count)
     seats = {on_this_host(gpu): Seat(DeviceKind.GPU, gpu.index) for gpu in _levelled(measured)}
 
     # In this order, a device's slice keeps to one NUMA node where it can, and has both hyper-threads of each core.

@@ -164,10 +164,44 @@ async def test_two_pinned_models_that_need_slots_share_a_device(keys):
     assert slots(world, "a") == pytest.approx(slots(world, "b"), rel=0.1) and not world.violations
 
 
+async def test_two_pinned_models_still_share_their_device_after_a_rebuild_and_an_upgrade():
+    models = {name: {"pinned": True} for name in "ab"}
+    world = await moe_world(models, memory=40 * GIB)
+    await sleep(20)
+    assert (await rebuild(world, "a", num_tokens=16_384))["status"] == "ok"
+    before = slots(world, "a")
+    world.upgrade("second", models)
+    await sleep(60)
+    assert slots(world, "a") == before and slots(world, "b") > 128 and not world.violations
+
+
+async def test_a_pinned_model_that_fits_a_device_alone_waits_for_one_instead_of_taking_slots():
+    world = await moe_world({name: {"pinned": True} for name in "ab"}, memory=80 * GIB)
+    await sleep(20)
+    (loaded,) = world.replicas()
+    with pytest.raises(ApiError, match="beside the pinned models 'a'; a lower moe_cache_size"):
+        await world.call("load", "b")
+    assert loaded.geometry.expert_slots == EXPERTS
+    world.add_node(1, memory=80 * GIB)
+    await sleep(90)
+    assert slots(world, "b") == EXPERTS
+
+
+@pytest.mark.parametrize("order", [("gpu", "cpu"), ("cpu", "gpu")], ids=" then ".join)
+async def test_a_cpu_model_and_a_gpus_experts_never_hold_the_same_memory(order):
+    world = await moe_world({name: {"device": name} for name in order}, host_memory=80 * GIB)
+    (machine,) = world.machines.values()
+    machine.devices += (Device(DeviceKind.CPU, 0, 80 * GIB, DType.BFLOAT16, host_memory=80 * GIB),)
+    for name in order:
+        await world.call("load", name)
+        await sleep(60)
+        assert [replica.spec.model for replica in world.replicas()] == [name]
+
+
 async def test_a_node_holds_the_experts_of_no_more_models_than_its_memory_allows():
     world = await moe_world({"a": {"pinned": True}, "b": {}}, nodes=(2,), host_memory=80 * GIB)
     await sleep(10)
-    with pytest.raises(ApiError, match=r"would offload 57,982,058,496 bytes .* unload 'a'"):
+    with pytest.raises(ApiError, match=r"would take 57,982,058,496 bytes .* unload 'a'"):
         await world.call("load", "b")
     (node,) = (await world.call("cluster"))["nodes"]
     assert node["offloaded_bytes"] == EXPERTS * SLOT_BYTES

@@ -54,8 +54,8 @@ def test_check_refuses_less_host_memory_than_it_says_that_a_replica_needs(tiny, 
 
     line = tiny("deepseek_v4"), "--gpus", tp_size, "-tp", tp_size, "--hisparse-config", "on", "--num-tokens", "128K"
     needed = checked(*line)["offloaded_bytes"]
-    assert checked(*line, "--host-memory", needed)["error"] is None
-    assert "host memory" in checked(*line, "--host-memory", needed - 1)["error"]
+    assert checked(*line, "--host-memory", int(needed / 0.94))["error"] is None
+    assert "host memory" in checked(*line, "--host-memory", int(needed / 0.96))["error"]  # A twentieth is kept free.
 
 
 def test_check_shows_no_host_memory_where_every_expert_has_a_slot_and_no_slots_for_a_dense_model(tiny):

@@ -147,6 +147,17 @@ def test_an_expert_that_cannot_be_read_voids_its_step(tiny, reference):
             generate(engine, [tokens(64, seed=1)], 1)
 
 
+def test_an_expert_that_a_shrink_finds_unreadable_loses_its_slot_and_is_not_left_out_later(tiny):
+    with running(tiny("deep_moe"), reference=True, **WEIGHT_CACHE) as engine:
+        make_unreadable(engine.runner.offloading.experts._layers[0].records)
+        rebuild(engine, expert_slots="middling")
+        for step in (RebuildStep.PREPARE, RebuildStep.APPLY):
+            answer = engine.rebuilds.obey(RebuildOrder(99, step, resized(engine.cache.geometry, expert_slots="most")))
+        assert answer.phase is RebuildPhase.FAILED
+        with pytest.raises(ReadFailed, match="MoE layer 0"):
+            generate(engine, [[7]], 1)
+
+
 def test_a_growth_that_cannot_read_its_experts_is_rolled_back(tiny):
     with running(tiny("deep_moe"), expert_slots="least", **WEIGHT_CACHE) as engine:
         make_unreadable(engine.runner.offloading.experts._layers[-1].records)

@@ -1,6 +1,5 @@
 """An engine gives the same replies with the weight cache as without it, whatever has happened to the cache."""
 
-import multiprocessing.forkserver
 import os
 import resource
 import shutil
@@ -124,7 +123,6 @@ def test_each_rank_has_an_entry_and_rank_0_gives_no_token_once_another_ranks_is_
     folder, private_weight_cache, monkeypatch
 ):
     monkeypatch.setenv("MUNTIN_WEIGHT_CACHE_DIR", str(private_weight_cache))
-    multiprocessing.forkserver.ensure_running()  # The other rank has the environment in which this started.
     before = set(entries(private_weight_cache))
     assert [load(folder, tp_size=2), load(folder, tp_size=2)] == [CacheOutcome.MISS, CacheOutcome.HIT]
     with running(folder, tp_size=2, weight_cache_bytes=PLENTY) as engine:

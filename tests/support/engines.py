@@ -1,6 +1,7 @@
 """Engines in the test's own process, with any further ranks in processes of their own."""
 
 import multiprocessing
+import os
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -66,7 +67,8 @@ def engine_spec(
     )
 
 
-def _follow(spec, rank, rendezvous):
+def _follow(spec, rank, rendezvous, environment):
+    os.environ.update(environment)  # The fork server has that of the test which happened to start it.
     ModelRunner(spec, PlanChannel(Shard(rank, len(spec.seats)), rendezvous)).follow()
 
 
@@ -74,7 +76,8 @@ def _follow(spec, rank, rendezvous):
 def running(folder, **options):
     spec, rendezvous = engine_spec(folder, **options), Rendezvous()
     followers = [
-        _processes.Process(target=_follow, args=(spec, rank, rendezvous)) for rank in range(1, len(spec.seats))
+        _processes.Process(target=_follow, args=(spec, rank, rendezvous, dict(os.environ)))
+        for rank in range(1, len(spec.seats))
     ]
     try:
         for follower in followers:

@@ -42,12 +42,14 @@ def geometry_of_pools(windows, full_pages, window_pages, page_size, running=4, p
 
 
 def resized(geometry, full_pages=None, window_pages=None, state_slots=None, expert_slots=None):
-    """`expert_slots` is a number, or "least", "middling" or "most"."""
+    """The same geometry at other sizes. The window pool never outgrows the full pool.
+
+    `expert_slots` is a number, or "least", "middling" or "most".
+    """
     if expert_slots:
         slots = geometry.experts
         named = {"least": slots.least, "middling": (slots.least + slots.most) // 2, "most": slots.most}
         geometry = replace(geometry, experts=replace(slots, count=named.get(expert_slots, expert_slots)))
-    """The same geometry at other sizes. The window pool never outgrows the full pool."""
     full_pages = full_pages or geometry.full_pages
     window_pages = min(window_pages or geometry.window_pages, full_pages)
     state_slots = state_slots or geometry.state_slots

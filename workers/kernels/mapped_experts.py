@@ -57,7 +57,9 @@ class MappedExpertCache:
 
     def note_pass(self, counts: Indices, rows: int) -> None:
         """Note how many of a pass's rows chose each expert of each layer, so that a rebuild can keep the hottest."""
-        self._table.warm(slice(None), counts, rows)
+        if len(ran := np.flatnonzero(counts.any(axis=1))):  # An MTP layer has passes of its own.
+            layers = slice(ran[0], ran[-1] + 1)
+            self._table.warm(layers, counts[layers], rows)
 
     def fetch(self, layer: int, counts: Indices, rows: int) -> bool:
         """Bring in the experts that some of the `rows` have chosen. False means that they must not be used."""
@@ -80,6 +82,10 @@ class MappedExpertCache:
         if count == len(self._pages):
             self._hold_all()
             return
+        if self._layers[0].records.is_cuda:
+            raise ModelError(
+                "a GPU needs the Triton kernels to offload experts, and this model runs on the reference ones"
+            )
         if not self._are_mapped:
             raise ModelError(
                 "its experts lie in no file, since they were loaded without the weight cache; set moe_cache_size in "
@@ -91,7 +97,10 @@ class MappedExpertCache:
         for expert in np.setdiff1d(former[former != EMPTY], self._table.owners).tolist():
             self._pages[expert].drop()
         if len(former) == len(self._pages):  # Linux has also dropped the rest of each huge page.
-            self._populate(self._table.owners)
+            for slot, expert in enumerate(self._table.owners.tolist()):
+                self.progress += 1
+                if not self._pages[expert].populate():
+                    self._table.owners[slot] = EMPTY  # The step that needs it tries again, and reports the failure.
 
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)

@@ -26,7 +26,7 @@ from workers.layers.loader import WeightLoader, cos_sin_tables
 from workers.layers.mtp import DecoderWithMTP
 from workers.layers.pooling import PoolingModel
 from workers.layers.weight_reader import open_reader
-from workers.model.description import ModelError
+from workers.model.description import Indexer, ModelError, find
 from workers.model.sharding import Shard
 from workers.model.tensors import ExpertMatrices, Linear
 from workers.spec import DeviceKind, EngineSpec
@@ -146,7 +146,9 @@ class ModelLoader:
                 self._folder.discard(key.name, file)
                 return None
             self._folder.trim()
-            identity_note = self._folder.note(key.name, "identity", subject=(key, self._spec.model.max_length))
+            model = self._spec.model  # The identity also covers these two settings, which the key leaves out.
+            hot_buffers = [indexer.hot_buffer_size for indexer in find(model, Indexer)]
+            identity_note = self._folder.note(key.name, "identity", subject=(key, model.max_length, hot_buffers))
             if self._maps_weights:
                 cleanup.pop_all()
             return loaded._replace(

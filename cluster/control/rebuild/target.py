@@ -215,6 +215,8 @@ def _planned_anew(model: ModelRecord, size: PortableSize, device: Device, config
     plan = planner.plan(device.memory)
     source = CapacitySource(size.swa_capacity_source)
     geometry = replace(plan.geometry, source=source, prefill_may_grow=size.prefill_may_grow)
+    if geometry.experts and 0 < size.expert_slots < geometry.expert_slots:  # The rest of the device was not its own.
+        geometry = replace(geometry, experts=replace(geometry.experts, count=size.expert_slots))
     keys = model.config.model_copy(update=size.all_keys)
     return ModelSize(keys=keys, memory_plan=replace(plan, geometry=geometry), live_ratio=size.live_ratio)
 

@@ -40,6 +40,7 @@ class PortableSize:
     effective_prefill_tokens: int
     prefill_may_grow: bool
     num_state_slots: int = 0
+    expert_slots: int = 0  # if some experts have none
 
     @property
     def all_keys(self) -> dict[str, int | float | None]:
@@ -48,7 +49,7 @@ class PortableSize:
 
     def describe(self) -> str:
         """Name the sizes of the pools, for the event log."""
-        experts = f", with {count:,} expert slots" if (count := self.keys.get("moe_cache_size")) else ""
+        experts = f", with {self.expert_slots:,} expert slots" if self.expert_slots else ""
         if self.num_state_slots:
             return f"{self.num_tokens:,} full tokens and {self.num_state_slots:,} state slots{experts}"
         return f"{self.num_tokens:,} full and {self.swa_num_tokens:,} window tokens{experts}"
@@ -79,6 +80,7 @@ class ModelSize:
             effective_prefill_tokens=geometry.effective_prefill,
             prefill_may_grow=geometry.prefill_may_grow,
             num_state_slots=geometry.state_slots,
+            expert_slots=geometry.expert_slots if geometry.offloads_experts else 0,
         )
 
 

@@ -31,7 +31,7 @@ class Panels:
 
     words: torch.Tensor  # 32-bit words: the weights, or their codes
     bias: torch.Tensor | None  # [panel, column]
-    count: int  # of each matrix's panels
+    count: int  # of its panels
     outputs: int
     depth: int  # the inputs, padded to whole words in every strand
     gated: bool = False  # whether each panel holds the gate beside the up projection
