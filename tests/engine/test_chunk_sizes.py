@@ -15,7 +15,7 @@ from workers.engine.chunk_sizes import ChunkSizes
 from workers.messages import Request
 from workers.model.folder import describe
 
-SIZES = SimpleNamespace(wanted=lambda position, alone: 512 if alone else 192 if position < 2000 else 0)
+SIZES = SimpleNamespace(wanted=lambda position, alone, **_: 512 if alone else 192 if position < 2000 else 0)
 SMOLLM_135M = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9}
 SMOLLM_1_7B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24, "num_attention_heads": 32}
 
@@ -83,6 +83,12 @@ def test_attention_over_a_long_context_counts_against_the_budget(tmp_path):
     config = transformers.LlamaConfig(**SMOLLM_1_7B, max_position_embeddings=32_768)
     sizes = ChunkSizes(described(config, tmp_path), threads=128)
     assert [sizes.wanted(position=each, alone=False) for each in (0, 16_384, 32_000)] == [448, 192, 128]
+
+
+def test_a_chunk_grows_four_times_as_far_while_experts_lack_slots(tmp_path):
+    sizes = ChunkSizes(described(transformers.GptOssConfig(), tmp_path), threads=20)
+    plain, streaming = (sizes.wanted(position=0, alone=False, streams_experts=each) for each in (False, True))
+    assert (plain, streaming) == (0, 64)  # A token takes 8 GFLOP, and chunks are multiples of 64.
 
 
 def test_only_the_experts_that_a_token_takes_count(tmp_path):
