@@ -22,7 +22,7 @@ _RECORD_ALIGNMENT = 128
 
 
 @dataclass(frozen=True)
-class _PackedExpert:
+class _SegmentedExpert:
     gate_up: tuple[Segment, ...]  # the gate's outputs come first
     down: tuple[Segment, ...]
 
@@ -31,7 +31,7 @@ class _PackedExpert:
 class LocatedExperts:
     """One layer's experts as `fused_moe` takes them."""
 
-    form: _PackedExpert  # each tensor stands for a field of any record, and holds only where that begins
+    form: _SegmentedExpert  # each tensor stands for a field of any record, and holds only where that begins
     addresses: torch.Tensor  # [experts]: of each record
 
     @classmethod
@@ -44,13 +44,13 @@ class LocatedExperts:
 
 
 def pack_experts(experts: Iterable[Expert], count: int, dtype: torch.dtype, device: torch.device) -> ExpertRecords:
-    def pack(expert: Expert) -> _PackedExpert:
+    def pack(expert: Expert) -> _SegmentedExpert:
         if isinstance(expert.gate, PackedWeights) and expert.gate.input_order is not None:
             # Only some experts' two orders may be equal, and all experts must have one form.
             gate_up = segments_of([expert.gate], dtype, device) + segments_of([expert.up], dtype, device)
         else:
             gate_up = segments_of([expert.gate, expert.up], dtype, device)
-        return _PackedExpert(gate_up=gate_up, down=segments_of([expert.down], dtype, device))
+        return _SegmentedExpert(gate_up=gate_up, down=segments_of([expert.down], dtype, device))
 
     return ExpertRecords.of(map(pack, experts), count, device, alignment=_RECORD_ALIGNMENT)
 
