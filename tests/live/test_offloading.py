@@ -43,8 +43,10 @@ def test_streams_outlast_rebuilds_of_the_slots_and_a_failed_read_names_its_cause
         assert 0 < replica[cache]["hit_rate"] < 1 and replica[cache]["fetched_bytes"]
         wait_for(lambda: client.metric(f'muntin_{cache}_misses_total{{model="{name}",replica="{replica["id"]}"}}'))  # noqa: B023
 
-    (ray.faults / f"{client.model(name)['replicas'][0]['pids'][-1]}.unreadable").touch()
+    fault = ray.faults / f"{client.model(name)['replicas'][0]['pids'][-1]}.unreadable"
+    fault.touch()
     failed = client.http.post("/v1/completions", json=completion(name, tokens(40, seed=9), 4))
+    fault.unlink()
     assert failed.status_code == 503 and "could not be read from its file" in failed.json()["error"]["message"]
     choice = client.complete(name, tokens(40, seed=9), 4, logprobs=0)["choices"][0]
     oracle.check(folder, tokens(40, seed=9), choice["token_ids"], choice["logprobs"]["token_logprobs"])
