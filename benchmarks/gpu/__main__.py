@@ -32,7 +32,8 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("only", nargs="*", help="run only what has one of these in its name: check, time, 8B, MoE...")
     parser.add_argument("--processes", type=int, default=len(cpu_info.usable_cores()), help="checks to run at once")
-    parser.add_argument("--timeout", type=float, default=300, help="seconds after which one job is stopped")
+    timeout = 300 if card.IS_REAL else 900  # The interpreter needs five minutes for the longest check.
+    parser.add_argument("--timeout", type=float, default=timeout, help="seconds after which one job is stopped")
     arguments = parser.parse_args()
     if card.IS_REAL and not torch.cuda.is_available():
         sys.exit("torch finds no GPU. With TRITON_INTERPRET=1 the checks run on the CPU, slowly.")

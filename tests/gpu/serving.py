@@ -13,6 +13,7 @@ from tests.support.speculation import KnowingProposer, always_drafting, speculat
 from workers.engine.sampler import PendingSamples
 from workers.kernels.gpu.serving import ServingKernels
 from workers.messages import Request, Sampling
+from workers.model.folder import describe
 from workers.spec import DeviceKind
 
 
@@ -27,11 +28,10 @@ def on_triton(folder, **options):
         yield engine
 
 
-def allocate_high_pages_first(engine):
+def allocate_high_pages_first(engine, kept=12):
     """Make the next requests take pages that a shrink must move. Return the shrunk and the present pool sizes."""
     pools = engine.cache.pools
     geometry = engine.cache.geometry
-    kept = 12
     for pool in pools.all:
         pool._free.sort(key=lambda page: page >= kept)
     return [{"full_pages": pages, "window_pages": geometry.window_pages} for pages in (kept, geometry.full_pages)]
@@ -119,18 +119,22 @@ def check_that_only_the_fetch_waits(folder, drafts=False):
     penalties = {"repetition_penalty": 1.2, "presence_penalty": 0.1, "logit_bias": {3: 1.0}}
     samplings = Sampling(), Sampling(0.8, top_k=20, top_p=0.9, logprobs=2, **penalties)
     options = {"speculation": speculation(max_tokens=2)} if drafts else {}
+    page_size = describe(folder).page_size
+    max_model_len = max(128, 2 * page_size)
+    pool_pages = max(256 // page_size, 8)  # A shrink must leave room for two requests, however large a page is.
+    prompt_length = max(62, page_size + 2)
     with (
-        on_triton(folder, max_model_len=128, num_tokens=256, **options) as engine,
+        on_triton(folder, max_model_len=max_model_len, num_tokens=pool_pages * page_size, **options) as engine,
         patch.object(PendingSamples, "wait", autospec=True, side_effect=excused) as fetches,
         _sync_debug_mode("error", "default"),
     ):
-        small, large = allocate_high_pages_first(engine)
+        small, large = allocate_high_pages_first(engine, kept=pool_pages * 3 // 4)
         proposer = KnowingProposer(lambda request: [1] * 4, vocabulary=300)
         if drafts:
             always_drafting(engine, proposer)
         steps = 0
         for index in range(6):  # more than the pools hold, so the finished ones are evicted
-            engine.scheduler.add(Request(str(index), tokens(62, seed=index), 4, samplings[index % 2]))
+            engine.scheduler.add(Request(str(index), tokens(prompt_length, seed=index), 4, samplings[index % 2]))
         between_steps = {
             1: lambda: rebuild(engine, **small),
             3: engine.scheduler.preempt_newest,

@@ -149,7 +149,7 @@ def test_half_precision_is_as_accurate_as_that_of_transformers(tiny, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["gemma3", "deepseek_v4", "qwen3_5"])
 def test_a_step_fetches_at_most_once(tiny, family):
     with with_graphs():
         check_that_only_the_fetch_waits(tiny(family))

@@ -96,6 +96,7 @@ def running(folder, **options):
 def rebuild(engine, **pages):
     """Commit a rebuild to the sizes that `resized` takes, and return the last answer."""
     target = resized(engine.cache.geometry, **pages)
+    assert target.effective_prefill > 0, "the window pool is below its floor, so no request would be admitted"
     for step in (RebuildStep.PREPARE, RebuildStep.APPLY, RebuildStep.COMMIT):
         answer = engine.rebuilds.obey(RebuildOrder(engine.rebuilds.revision + 1, step, target))
     assert answer.phase is RebuildPhase.COMMITTED
