@@ -12,7 +12,9 @@ def main() -> None:
     parser.add_argument("--model", default=SMOLLM)
     parser.add_argument("--memory", default="2GiB", help="of the device, which must hold either model but not both")
     options = parser.parse_args()
-    with serving({"cpu_device_memory": options.memory, "models": [{"model": options.model}, {"model": GPT_NEO}]}):
+    models = [{"model": options.model}, {"model": GPT_NEO}]
+    # Elastic caches would shrink until both models fit.
+    with serving({"cpu_device_memory": options.memory, "elastic_cache": False, "models": models}):
         complete(URL, options.model, tokens(32), 1)
         for _ in range(5):
             time.sleep(SPARE_SECONDS)
