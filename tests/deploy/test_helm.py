@@ -3,10 +3,7 @@
 import json
 import re
 import shlex
-import shutil
-import subprocess
 import tomllib
-from base64 import b64decode
 from hashlib import sha256
 from pathlib import Path
 
@@ -20,13 +17,11 @@ from cluster.config import AdapterConfig, ClusterConfig, ConfigError, ModelConfi
 from cluster.hisparse_config import HiSparseConfig
 from cluster.keys_file import NamedKey, parse_keys
 from cluster.speculative_config import SpeculativeConfig
+from tests.support.chart import CHART, Release, helm, needs_helm, with_keys
 from tests.support.ray_cluster import ROOT
 from workers.model.lora import MAX_ADAPTERS
 
-CHART = ROOT / "helm/muntin"
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
-
-needs_helm = pytest.mark.skipif(not shutil.which("helm"), reason="helm is not on PATH; `. .ci/tools` installs it")
 
 GPU = {"workers": {"cpu": {"enabled": False}, "gpu": {"enabled": True, "gpus": 2}}}
 GATEWAY = "muntin-gateway"
@@ -71,41 +66,6 @@ EVERYTHING = {
 }
 
 
-def helm(*arguments, values):
-    """`values` are a dict, or a file's bytes."""
-    file = values if isinstance(values, bytes) else json.dumps(values).encode()
-    done = subprocess.run(["helm", *arguments, CHART, "--values=-"], input=file, capture_output=True)
-    return done.returncode, done.stdout.decode(), done.stderr.decode()
-
-
-class Release:
-    def __init__(self, values):
-        status, self.text, errors = helm("template", "demo", values=values)
-        assert status == 0, errors
-        self.objects = [document for document in yaml.safe_load_all(self.text) if document]
-        self.spec = self.one("RayService")["spec"]
-        self.serve = yaml.safe_load(self.spec["serveConfigV2"])
-        self.args = self.serve["applications"][0]["args"]
-        self.cluster = self.spec["rayClusterConfig"]
-        self.workers = {group["groupName"]: group for group in self.cluster["workerGroupSpecs"]}
-        self.head = self.cluster["headGroupSpec"]
-        self.groups = [self.head, *self.workers.values()]
-
-    def all(self, kind):
-        return [document for document in self.objects if document["kind"] == kind]
-
-    def one(self, kind):
-        (document,) = self.all(kind)
-        return document
-
-    def keys_file(self):
-        (data,) = (secret["data"] for secret in self.all("Secret") if "keys.yaml" in secret["data"])
-        return b64decode(data["keys.yaml"])
-
-    def secrets(self):
-        return {key: b64decode(value).decode() for key, value in self.one("Secret")["data"].items()}
-
-
 def container(group):
     return group["template"]["spec"]["containers"][0]
 
@@ -127,10 +87,6 @@ def with_gateways(count, **values):
     workers = {"cpu": {"replicas": 2}, "large": {"cpus": 16, "memory": "64Gi"}}
     published = {key: EVERYTHING[key] for key in ("secrets", "ingress", "podMonitor")}
     return {"args": {"gateways": count}, "workers": workers} | published | values
-
-
-def with_keys(*keys, **values):
-    return {"keysFile": {"enabled": True, "keys": keys} | values}
 
 
 def budgets(release):

@@ -3,8 +3,8 @@
 import subprocess
 import sys
 
-from tests.deploy.test_helm import Release, needs_helm
 from tests.support.adapters import write_adapter
+from tests.support.chart import Release, needs_helm
 
 
 @needs_helm

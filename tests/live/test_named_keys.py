@@ -9,7 +9,7 @@ from hashlib import sha256
 
 import pytest
 
-from tests.deploy.test_helm import Release, needs_helm, with_keys
+from tests.support.chart import Release, needs_helm, with_keys
 from tests.support.client import Client, completion, wait_for
 from tests.support.models import tokens
 

@@ -11,8 +11,8 @@ from tests.deploy.pods import kuberay
 from tests.deploy.pods.kubelet import Pod
 from tests.deploy.pods.network import NODE_ADDRESS
 from tests.support.client import Client, wait_for
+from tests.support.ray_cluster import TOKEN
 
-RAY_TOKEN = "0123456789abcdef" * 4
 REDIS_PASSWORD = "redis-password"
 FAULT_TOLERANCE = {"enabled": True, "redisAddress": "redis:6379", "passwordSecret": "redis"}
 START_SECONDS = 900
@@ -27,7 +27,7 @@ class Installation:
         self._network = network
         self._folder = folder
         self._numbers = count()
-        self._secrets = {kuberay.CLUSTER: {"auth_token": RAY_TOKEN}, "redis": {"password": REDIS_PASSWORD}}
+        self._secrets = {kuberay.CLUSTER: {"auth_token": TOKEN}, "redis": {"password": REDIS_PASSWORD}}
         for secret in release.all("Secret"):
             data = {key: b64decode(value).decode() for key, value in secret["data"].items()}
             self._secrets[secret["metadata"]["name"]] = data
@@ -79,7 +79,7 @@ class Installation:
 
     def ask_ray(self, method, path, **options):
         url = f"http://{self.head.address}:8265{path}"
-        headers = {"authorization": f"Bearer {RAY_TOKEN}"}
+        headers = {"authorization": f"Bearer {TOKEN}"}
         return httpx.request(method, url, headers=headers, timeout=30, trust_env=False, **options).raise_for_status()
 
     def endpoints(self):

@@ -7,8 +7,8 @@ import pytest
 
 from tests.deploy.pods.installation import FAULT_TOLERANCE, START_SECONDS, Installation
 from tests.deploy.pods.network import NODE_ADDRESS, pod_network
-from tests.deploy.test_helm import Release
 from tests.support import oracle
+from tests.support.chart import Release
 from tests.support.client import wait_for
 from tests.support.mock_hub import mock_hub
 from tests.support.models import SMOLLM, download
