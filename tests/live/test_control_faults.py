@@ -45,6 +45,7 @@ def agent_on(ray, node):
     return pid
 
 
+@pytest.mark.slow
 def test_a_silent_agent_is_named_and_ended_with_its_workers_and_its_group_is_placed_again(ray, folder):
     client = ray.deploy(config(folder, hang_timeout=5, pinned=True))
     (replica,) = client.model("a")["replicas"]

@@ -60,7 +60,8 @@ def test_overlapped_replies_survive_stop_strings_grammars_a_hang_up_and_a_preemp
         wait_for(lambda: not client.cache("m")["replicas"][0]["full"]["locked"])
 
 
-@pytest.mark.parametrize(("seconds", "hang_timeout"), [(12, 4), pytest.param(60, 10, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("seconds", "hang_timeout"), [(12, 4), (60, 10)])
 def test_a_long_prefill_on_a_slow_card_is_no_hang_but_a_stuck_one_is(tiny, tmp_path, seconds, hang_timeout):
     """The host launches the whole prompt at once, and then waits. Only the card's own progress shows that it lives."""
     prompt = tokens(3000, seed=0)

@@ -17,6 +17,8 @@ from tests.support.launcher import launched, wait_until_ready
 from tests.support.models import download
 from tests.support.ray_cluster import ROOT, free_port
 
+pytestmark = pytest.mark.slow
+
 GUIDE = (ROOT / "docs/guides/retrieval.md").read_text()
 
 

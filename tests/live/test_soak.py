@@ -24,6 +24,7 @@ def client(ray, args):
     return ray.deploy(args)
 
 
+@pytest.mark.slow
 def test_a_short_soak_finds_nothing_wrong(ray, args, tiny):
     ray.deploy_afresh(args)
     soak = Soak(ray, basic_cast(tiny), seed=1)
