@@ -49,7 +49,9 @@ def _median_use(server: LaunchedServer, models: list[Path]) -> float:
 
 def _measure(options: argparse.Namespace, models: list[Path], source: Path) -> Iterator[Figure]:
     entries = [{"model": str(model), "name": model.name, "device": "cpu"} for model in models]
-    with launched(source, {"models": entries, "cpu_devices": 1, "cpu_device_memory": DEVICE_MEMORY}) as server:
+    # Elastic caches would shrink until several models fit.
+    args = {"models": entries, "cpu_devices": 1, "cpu_device_memory": DEVICE_MEMORY, "elastic_cache": False}
+    with launched(source, args) as server:
         yield "before any use: PSS, MB", server.pss_bytes().total() / 1e6
         used = models[: options.evicted + 1]
         for model in used:
