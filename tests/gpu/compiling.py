@@ -86,7 +86,7 @@ class Compiler:
             if "speculation" in options:
                 always_drafting(engine, KnowingProposer(lambda request: [1] * 3, vocabulary=300))
             self._serve(engine, adapter=None)
-            if engine.cache.geometry.experts:
+            if not isinstance(engine, PoolingEngine) and engine.cache.geometry.experts:
                 rebuild(engine, expert_slots="least")
                 self._serve(engine, adapter=None)
             self._occasion = "adapter"
