@@ -33,7 +33,11 @@ def with_graphs(tp_size=1):
     if GPUS or tp_size > 1:
         yield
         return
-    with recorded_graphs(), patch("workers.kernels.gpu.graphs.verification_graph_rows", return_value=[4, 12]):
+    with (
+        recorded_graphs(),
+        patch("workers.kernels.gpu.graphs.verification_graph_rows", return_value=[4, 12]),
+        patch("kvcache.drafter.MIN_DRAFTER_PREFILL", 32),
+    ):
         yield
 
 
