@@ -3,8 +3,10 @@
 from collections import Counter
 from types import SimpleNamespace
 
+import pytest
+
 from tests.support.simulation import Simulation, geometry
-from workers.messages import PastEvent, RequestOutput, SchedulerEvent
+from workers.messages import FinishReason, Logprobs, PastEvent, RequestOutput, SchedulerEvent
 from workers.server import event_log
 
 SCHEDULED, PREEMPTED = SchedulerEvent
@@ -32,3 +34,15 @@ def test_events_leave_with_their_age_on_a_requests_output_or_on_an_empty_one(mon
     assert (other.events, short.tokens, short.events) == ((), [7], (PastEvent(SCHEDULED, 5),))
     assert long.is_empty and long.events == (PastEvent(SCHEDULED, 4), PastEvent(PREEMPTED, 3))
     assert log.attach([]) == []  # This reads no clock, or the one above would run out.
+
+
+@pytest.mark.parametrize("scheduled", ["twice", "another"])
+@pytest.mark.parametrize("begins_with", [{"prompt_logprobs": (Logprobs(-1.0, ()),), "tokens": []}, {"tokens": [7]}])
+def test_a_request_keeps_all_its_outputs_of_one_step_and_its_events_go_on_the_first(begins_with, scheduled):
+    first = RequestOutput("twice", logprobs=[], cached_tokens=0, finish=None, **begins_with)
+    last = RequestOutput("twice", tokens=[8], logprobs=[], cached_tokens=0, finish=FinishReason.LENGTH)
+    log = event_log.SchedulerEventLog()
+    log.record(scheduled, SCHEDULED)
+    leaving = log.attach([first, last])
+    assert [output for output in leaving if output.request_id == "twice"] == [first, last]
+    assert (len(first.events), last.events) == (scheduled == "twice", ())

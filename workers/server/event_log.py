@@ -15,13 +15,20 @@ class SchedulerEventLog:
         self._events.append((request_id, event, time.monotonic()))
 
     def attach(self, outputs: list[RequestOutput]) -> list[RequestOutput]:
-        """Return the outputs that are about to leave, with the events. A request that has none gets an empty one."""
+        """Return the outputs that are about to leave, with each request's events on the first of its own.
+
+        A request that has no output gets an empty one. It may also have several, as when one step scores its prompt
+        and ends it.
+        """
         if not self._events:
             return outputs
         now = time.monotonic()
-        by_request = {output.request_id: output for output in outputs}
+        leaving = list(outputs)
+        first_of = {output.request_id: output for output in reversed(outputs)}
         for request_id, event, moment in self._events:
-            output = RequestOutput(request_id, tokens=[], logprobs=[], cached_tokens=0, finish=None)
-            by_request.setdefault(request_id, output).events += (PastEvent(event, seconds_ago=now - moment),)
+            if request_id not in first_of:
+                first_of[request_id] = RequestOutput(request_id, tokens=[], logprobs=[], cached_tokens=0, finish=None)
+                leaving.append(first_of[request_id])
+            first_of[request_id].events += (PastEvent(event, seconds_ago=now - moment),)
         self._events.clear()
-        return list(by_request.values())
+        return leaving

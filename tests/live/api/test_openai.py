@@ -158,14 +158,16 @@ def test_penalties_and_biases_reach_the_draw(lax, stream):
 
 @both_ways
 @pytest.mark.parametrize("max_tokens", [0, 1])
-def test_echo_scores_every_prompt_token_as_transformers_does_even_when_it_is_cached(lax, stream, max_tokens):
-    text = "Zoë said: " + (ROOT / "tests/support/prose.txt").read_text()[:800]
+@pytest.mark.parametrize("letters", [40, 800], ids=["one step", "several steps"])
+def test_echo_scores_every_prompt_token_as_transformers_does_even_when_it_is_cached(lax, stream, max_tokens, letters):
+    text = "Zoë said: " + (ROOT / "tests/support/prose.txt").read_text()[:letters]
     tokens = AutoTokenizer.from_pretrained(download(GPT_NEO)).encode(text)
     options = {"model": GPT_NEO, "prompt": text, "echo": True, "logprobs": 1, "temperature": 0}
     reply = lax.completions.create(**options, max_tokens=max_tokens, stream=stream)
     choices = [chunk.choices[0] for chunk in (reply if stream else [reply])]
     first, *scores = (score for choice in choices if choice.logprobs for score in choice.logprobs.token_logprobs)
-    assert first is None and len(scores) == len(tokens) - 1 + max_tokens and len(tokens) > 128
+    assert first is None and len(scores) == len(tokens) - 1 + max_tokens
+    assert (len(tokens) > 128) == (letters == 800)
     exact = oracle.logprobs(download(GPT_NEO), tokens[:1], tokens[1:])[range(len(tokens) - 1), tokens[1:]]
     assert (torch.tensor(scores[: len(exact)]) - exact).abs().mean() < 0.1  # the server may run in bfloat16
     echoed = "".join(choice.text for choice in choices)
