@@ -36,7 +36,7 @@ def test_a_model_loads_from_a_truncated_kernel_cache_and_mends_it(tiny, tmp_path
         os.truncate(file, size)
     serve_one_request(tiny("llama"), cache=tmp_path)
     mended = {file.name.split("-")[0] for file, size in truncated.items() if file.stat().st_size > size}
-    assert mended == {"work", "dismiss", "sample_token"}
+    assert mended == {"work", "dismiss", "sample_token", "_checksum"}
 
 
 def test_a_model_loads_with_a_file_in_the_place_of_the_kernel_cache(tiny, tmp_path):
