@@ -3,6 +3,18 @@
 import os
 import signal
 from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tests.support.client import wait_for
+
+
+def _has_stopped(pid):
+    """A signal stops the threads one by one, and until its own turn a server's thread still accepts connections."""
+    for thread in Path(f"/proc/{pid}/task").glob("*"):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            if (thread / "stat").read_text().rpartition(")")[2].split()[0] not in "TZX":
+                return False
+    return True
 
 
 @contextmanager
@@ -11,6 +23,8 @@ def signalled(name, *pids):
     for pid in pids:
         os.kill(pid, getattr(signal, name))
     try:
+        if name == "SIGSTOP":
+            wait_for(lambda: all(map(_has_stopped, pids)))
         yield
     finally:
         for pid in pids if name == "SIGSTOP" else ():
