@@ -3,17 +3,21 @@
 import os
 import signal
 from contextlib import contextmanager, suppress
-from pathlib import Path
+
+import psutil
 
 from tests.support.client import wait_for
+
+_NOT_RUNNING = {psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD}
 
 
 def _has_stopped(pid):
     """A signal stops the threads one by one, and until its own turn a server's thread still accepts connections."""
-    for thread in Path(f"/proc/{pid}/task").glob("*"):
-        with suppress(FileNotFoundError, ProcessLookupError):
-            if (thread / "stat").read_text().rpartition(")")[2].split()[0] not in "TZX":
-                return False
+    with suppress(psutil.NoSuchProcess):
+        for thread in psutil.Process(pid).threads():
+            with suppress(psutil.NoSuchProcess):
+                if psutil.Process(thread.id).status() not in _NOT_RUNNING:
+                    return False
     return True
 
 
