@@ -1,10 +1,13 @@
 import logging
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from workers.weight_cache.folder import CacheFolder
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error"}
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # the oracle's idle threads would spin on the cores that servers need
@@ -27,6 +30,19 @@ def pytest_collection_modifyitems(items):
             item.add_marker("live")
         if item.get_closest_marker("live"):
             item.add_marker(pytest.mark.xdist_group("live"))
+
+
+def pytest_terminal_summary(terminalreporter, exitstatus):
+    """Name a full disk as the likely cause of failures, since most of the tests that it fails do not show it."""
+    if exitstatus != pytest.ExitCode.TESTS_FAILED:
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            CacheFolder(Path(folder), limit=0).scratch_file(size=1 << 30).close()
+        except OSError as error:
+            terminalreporter.section("the disk is too full for the tests", red=True)
+            terminalreporter.line(f"The weight cache refuses 1 GiB of weights in {tempfile.gettempdir()}: {error}.")
+            terminalreporter.line("Make room there, or set TMPDIR to a folder on another disk.")
 
 
 @pytest.fixture(scope="session", autouse=True)
