@@ -159,7 +159,7 @@ def test_a_reply_does_not_continue_on_replaced_weights(ray, folder, tmp_path):
 @pytest.mark.parametrize("fault", sampled(["SIGKILL", "SIGSTOP"], ["SIGKILL"]))
 def test_with_two_gateways_new_requests_never_stop_and_either_counts_them_all(ray, folder, fault):
     client = ray.deploy(config(folder, gateways=2))
-    victim, _ = wait_for(lambda: len(pids := ray.replica_pids("gateway")) == 2 and pids)
+    victim, _ = wait_for(lambda: len(pids := ray.listening_gateways()) == 2 and pids)
     wait_for(lambda: client.metric("muntin_gateways_ready") == 2)
     before = client.metric(FINISHED)
     for seed in range(20):
@@ -169,7 +169,7 @@ def test_with_two_gateways_new_requests_never_stop_and_either_counts_them_all(ra
     with signalled(fault, victim), steady_requests(client) as outcomes:
         wait_for(lambda: outcomes)
         assert ray.replica_pids("gateway") and client.metric(FINISHED) >= before + 20
-        wait_for(lambda: not is_running(victim) and len(set(ray.replica_pids("gateway")) - {victim}) == 2)
+        wait_for(lambda: not is_running(victim) and len(ray.listening_gateways() - {victim}) == 2)
         wait_for(lambda: client.metric("muntin_gateways_ready") == 2)
     assert set(outcomes) == {200}
     wait_for(lambda: client.metric(FINISHED) == before + 20 + len(outcomes))

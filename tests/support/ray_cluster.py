@@ -175,6 +175,11 @@ signal.pause()
         alive = (actor for actor in self.actors() if actor["state"] == "ALIVE")
         return [actor["pid"] for actor in alive if actor["class_name"].startswith(f"ServeReplica:muntin:{deployment}")]
 
+    def listening_gateways(self):
+        """Return the processes of the gateways that have started. `replica_pids` also has those that are starting."""
+        app = self._dashboard.get("/api/serve/applications/").json()["applications"]["muntin"]
+        return {each["pid"] for each in app["deployments"]["gateway"]["replicas"] if each["state"] == "RUNNING"}
+
     def running_tasks(self):
         running = {"filter_keys": "state", "filter_predicates": "=", "filter_values": "RUNNING", "limit": 10_000}
         reply = self._dashboard.get("/api/v0/tasks", params=running).json()
