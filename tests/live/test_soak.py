@@ -1,5 +1,7 @@
 """The host tier through a real server, and a short run of `benchmarks.soak`, on one deployment."""
 
+from itertools import count
+
 import pytest
 from transformers import AutoTokenizer
 
@@ -10,6 +12,8 @@ from tests.support import oracle
 from tests.support.client import wait_for
 from tests.support.models import GPT_NEO, download, tokens
 from tests.support.ray_cluster import ROOT
+
+SPARE_SCENES = 4
 
 
 @pytest.fixture(scope="module")
@@ -41,11 +45,19 @@ def test_a_short_soak_finds_nothing_wrong(ray, args, tiny):
 def test_streams_survive_exactly_when_a_process_is_stopped_for_short_or_long_or_killed(ray, args, tiny, victim):
     ray.deploy_afresh(args)
     faults = [Fault(victim, SHORT_STOP_SECONDS), Fault(victim, LONG_STOP_SECONDS), Fault(victim)]
-    soak = Soak(ray, basic_cast(tiny), seed=2, faults=faults)
+
+    def unmet():
+        """A fault can fall between two streams. It is then tried again in a later scene."""
+        return [fault for fault in faults if not soak.tally.counts[f"streams under way at {fault.kind}"]]
+
+    soak = Soak(ray, basic_cast(tiny), seed=2, faults=(unmet()[0] for _ in count()))
     soak.play(scenes=len(faults), seconds_each=0)
+    for _ in range(SPARE_SCENES):
+        if unmet():
+            soak.play(scenes=1, seconds_each=0)
     soak.rest()
     assert not soak.tally.problems
-    assert all(soak.tally.counts[f"streams under way at {fault.kind}"] for fault in faults)
+    assert not unmet()
 
 
 def test_repeated_prefixes_hit_with_a_working_set_of_four_times_the_device(client):
