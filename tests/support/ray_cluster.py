@@ -155,11 +155,14 @@ signal.pause()
 
     def settled_application(self, args):
         def settled():
-            app = self._dashboard.get("/api/serve/applications/").json()["applications"].get("muntin")
+            app = self._application()
             if app and app["deployed_app_config"]["args"] == args and app["status"] in ("RUNNING", "DEPLOY_FAILED"):
                 return app
 
         return wait_for(settled, pause=0.25)
+
+    def _application(self):
+        return self._dashboard.get("/api/serve/applications/").json()["applications"].get("muntin")
 
     def delete_application(self):
         self._deployed = None
@@ -177,8 +180,8 @@ signal.pause()
 
     def listening_gateways(self):
         """Return the processes of the gateways that have started. `replica_pids` also has those that are starting."""
-        app = self._dashboard.get("/api/serve/applications/").json()["applications"]["muntin"]
-        return {each["pid"] for each in app["deployments"]["gateway"]["replicas"] if each["state"] == "RUNNING"}
+        replicas = self._application()["deployments"]["gateway"]["replicas"]
+        return {each["pid"] for each in replicas if each["state"] == "RUNNING"}
 
     def running_tasks(self):
         running = {"filter_keys": "state", "filter_predicates": "=", "filter_values": "RUNNING", "limit": 10_000}
