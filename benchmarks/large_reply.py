@@ -19,6 +19,8 @@ from benchmarks.tiny import write_tiny
 
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}]}
 LARGEST = CHAT | {"n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": 1489, "ignore_eos": True}
+"""Each token counts as 22 entries, so one token more would pass `limits.REPLY_ENTRIES`."""
+
 SMALL = encode("/v1/chat/completions", CHAT | {"max_tokens": 1})
 PROBE_SECONDS = 0.05
 
