@@ -11,6 +11,9 @@ from urllib.request import Request, urlopen
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT_NEO = "EleutherAI/gpt-neo-125m"
 
+_SILENT_SECONDS = 3600
+"""How long a server may send nothing. The last of many long prompts can wait over ten minutes on a busy CPU."""
+
 
 class BadReply(Exception):
     pass
@@ -51,7 +54,7 @@ def _request(url: str, body: dict) -> Request:
 
 
 def call(url: str, **body: object) -> dict:
-    with urlopen(_request(url, body), timeout=600) as reply:
+    with urlopen(_request(url, body), timeout=_SILENT_SECONDS) as reply:
         return json.load(reply)
 
 
@@ -63,7 +66,7 @@ def complete(url: str, model: str, prompt: list[int], count: int, **options: obj
     chunks = []
     text = ""
     usage = None
-    with urlopen(_request(f"{url}/v1/completions", body), timeout=600) as reply:
+    with urlopen(_request(f"{url}/v1/completions", body), timeout=_SILENT_SECONDS) as reply:
         for line in reply:
             if line.startswith((b"data: {", b"data:{")):
                 chunk = json.loads(line[5:])
